@@ -1,0 +1,1 @@
+"""Loaders, ONNX graphs, losses and inference. Import the part that you need."""

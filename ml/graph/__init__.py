@@ -1,0 +1,1 @@
+"""Compose, author, run and show ONNX graphs."""

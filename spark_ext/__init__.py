@@ -1,0 +1,1 @@
+"""Arrays, images and boxes as Spark columns, and tables that hold them."""

@@ -1,0 +1,55 @@
+"""Fixtures for every test: one Spark session, and the command line run in this process."""
+
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+# Tests are short, so the JVM's optimising compiler costs more than it saves.
+os.environ["SPARK_SUBMIT_OPTS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+
+SMALL_JOBS = {
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.log.level": "OFF",
+    "spark.sql.shuffle.partitions": "2",
+    "spark.databricks.delta.snapshotPartitions": "1",
+}
+
+
+@pytest.fixture(scope="session")
+def spark():
+    from spark_ext import session
+
+    spark = session("local[2]", SMALL_JOBS, delta=True)
+    yield spark
+    spark.stop()
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `ndspark ARGUMENTS`. A job that uses Spark needs the `spark` fixture as well."""
+    from jobs.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return run
