@@ -1,0 +1,163 @@
+"""Kinds: how a UDT is stored as a plain struct with a mark, and found again from that mark.
+
+A kind is looked up among the UDT classes that the program has imported. A file never causes an
+import.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from pyspark.sql import types as T
+
+from spark_ext.errors import UserError
+
+KEY = "ndspark"
+FORMAT_VERSION = 1
+VECTOR = "pyspark.ml.linalg.VectorUDT"
+
+
+class ToNumpy(ABC):
+    """A value that loaders and models receive as a tensor. Give the class a `__UDT__` as well."""
+
+    @abstractmethod
+    def to_numpy(self) -> np.ndarray:
+        """Return the value as an array."""
+
+
+class BuiltinType(T.UserDefinedType):
+    """The base of ndspark's own UDTs."""
+
+    kind: str
+
+    @classmethod
+    def module(cls) -> str:
+        return "spark_ext"  # a bare `df.write.parquet` records this path, so it never moves
+
+    def simpleString(self) -> str:
+        return self.kind
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+def kind_of(data_type: T.DataType) -> str | None:
+    """Return the kind of a UDT or of a marked struct, and None for any other type."""
+    if isinstance(data_type, T.UserDefinedType):
+        return vars(type(data_type)).get("kind") or _class_path(type(data_type))
+    if not isinstance(data_type, T.StructType) or not data_type.fields:
+        return None
+    text = (data_type.fields[0].metadata or {}).get(KEY)
+    if text is None:
+        return None
+    try:
+        mark = json.loads(text)
+        kind, newer = str(mark["kind"]), mark["version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"a column's {KEY} mark is damaged: {text!r}.") from None
+    if newer:
+        raise UserError(
+            f"a column is in format version {mark['version']}, but this ndspark reads up to "
+            f"version {FORMAT_VERSION}. Upgrade ndspark."
+        )
+    return kind
+
+
+def udt_of(data_type: T.DataType) -> T.UserDefinedType | None:
+    """Return the UDT that a type is, or that a marked struct stores, if its class is imported."""
+    if isinstance(data_type, T.UserDefinedType):
+        return data_type
+    kind = kind_of(data_type)
+    if kind is None:
+        return None
+    if kind.startswith("pyspark.ml.linalg."):
+        import pyspark.ml.linalg  # noqa: F401  (slow, so only for tables that hold its types)
+    for cls in reversed(list(_imported())):  # a notebook may have defined a class twice
+        if kind in (vars(cls).get("kind"), _class_path(cls)):
+            udt = cls()
+            if udt.sqlType().simpleString() == data_type.simpleString():
+                return udt
+    return None
+
+
+def stored(data_type: T.DataType) -> Any:
+    """Return the type as a table holds it: each UDT a marked struct, and all of it nullable."""
+    if isinstance(data_type, T.UserDefinedType):
+        struct = data_type.sqlType()
+        if not isinstance(struct, T.StructType) or not struct.fields:
+            raise UserError(
+                f"{type(data_type).__name__}.sqlType() is {struct.simpleString()}, but a table "
+                "needs a struct. Wrap it in a StructType of one field."
+            )
+        return _marked(stored(struct), str(kind_of(data_type)))
+    return _map_children(data_type, stored)
+
+
+def restored(data_type: T.DataType) -> Any:
+    """Return a stored type with each known kind as its UDT. An unknown kind stays a struct."""
+    return udt_of(data_type) or _map_children(data_type, restored)
+
+
+def from_json(schema: Any) -> Any:
+    """Parse a Spark schema from a file into its stored form, importing nothing that it names."""
+    return stored(T.StructType.fromJson(_without_udts(schema)))
+
+
+def describe(data_type: T.DataType) -> str:
+    """Spell a type as Spark does, with kinds by name. Types that agree here can share a column."""
+    if kind := kind_of(data_type):
+        return kind
+    if isinstance(data_type, T.StructType):
+        return "struct<" + ",".join(f"{f.name}:{describe(f.dataType)}" for f in data_type) + ">"
+    if isinstance(data_type, T.ArrayType):
+        return f"array<{describe(data_type.elementType)}>"
+    if isinstance(data_type, T.MapType):
+        return f"map<{describe(data_type.keyType)},{describe(data_type.valueType)}>"
+    return data_type.simpleString()
+
+
+def _class_path(cls: type[T.UserDefinedType]) -> str:
+    module = "spark_ext" if issubclass(cls, BuiltinType) else cls.__module__
+    return f"{module}.{cls.__name__}"
+
+
+def _imported(base: type = T.UserDefinedType) -> Iterator[type[T.UserDefinedType]]:
+    for cls in base.__subclasses__():
+        yield cls
+        yield from _imported(cls)
+
+
+def _marked(struct: T.StructType, kind: str) -> T.StructType:
+    """Put the mark on the first child: Spark's operators and Delta keep metadata only there."""
+    first, *others = struct.fields
+    mark = {KEY: json.dumps({"kind": kind, "version": FORMAT_VERSION})}
+    return T.StructType([T.StructField(first.name, first.dataType, True, mark), *others])
+
+
+def _map_children(data_type: T.DataType, change: Callable[[T.DataType], T.DataType]) -> T.DataType:
+    if isinstance(data_type, T.StructType):
+        fields = [T.StructField(f.name, change(f.dataType), True, f.metadata) for f in data_type]
+        return T.StructType(fields)
+    if isinstance(data_type, T.ArrayType):
+        return T.ArrayType(change(data_type.elementType))
+    if isinstance(data_type, T.MapType):
+        return T.MapType(change(data_type.keyType), change(data_type.valueType))
+    return data_type
+
+
+def _without_udts(node: Any) -> Any:
+    """Replace each UDT in a schema's JSON with its storage type, marked if that is a struct."""
+    if isinstance(node, list):
+        return [_without_udts(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if node.get("type") != "udt":
+        return {k: v if k == "metadata" else _without_udts(v) for k, v in node.items()}
+    storage = _without_udts(node["sqlType"])
+    if not isinstance(storage, dict) or not storage.get("fields"):
+        return storage
+    path = str(node.get("pyClass") or node.get("class"))
+    named = (vars(cls).get("kind") for cls in _imported() if _class_path(cls) == path)
+    return _marked(T.StructType.fromJson(storage), next(named, None) or path).jsonValue()

@@ -1,0 +1,80 @@
+"""Get code, models and rows to executors, as artifacts named by their content's hash."""
+
+import functools
+import hashlib
+import io
+import os
+import sys
+import tempfile
+import threading
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from pyspark import SparkFiles, TaskContext
+from pyspark.sql import SparkSession
+
+from spark_ext import files
+
+_PACKAGES = ("spark_ext", "ml", "compress", "jobs")
+_adding = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """A file that Spark sends to each executor once. Tasks capture this small handle.
+
+    Equal content gives an equal handle, so it can key a cache in the worker's process.
+    """
+
+    name: str
+
+    def path(self) -> Path:
+        """Return the executor's own copy. Call it inside a task."""
+        return Path(SparkFiles.get(self.name))
+
+    def read(self) -> bytes:
+        return self.path().read_bytes()
+
+
+def ship(spark: SparkSession, data: bytes) -> Shipment:
+    return Shipment(_add(spark, data, ".bin", pyfile=False))
+
+
+def ship_package(spark: SparkSession) -> None:
+    """Make ndspark importable on executors that have only its dependencies."""
+    root = Path(__file__).parents[1]
+    if root.is_dir():  # or else it came in a zip, through --py-files, and they have it
+        _ship_sources(spark, root, [p for name in _PACKAGES for p in (root / name).rglob("*.py")])
+
+
+def task_cores() -> int:
+    """Return the cores that this process should use: its task's, or else all."""
+    task = TaskContext.get()
+    return task.cpus() if task else os.cpu_count() or 1
+
+
+def _ship_sources(spark: SparkSession, root: Path, sources: list[Path]) -> None:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as package:
+        for source in sorted(sources):  # ZipInfo has a fixed date, so the hash is the content's
+            package.writestr(zipfile.ZipInfo(str(source.relative_to(root))), source.read_bytes())
+    path = sys.path.copy()
+    _add(spark, archive.getvalue(), ".zip", pyfile=True)
+    sys.path[:] = path  # Spark puts the zip on the driver's path too, ahead of the real files
+
+
+@functools.cache
+def _outbox() -> tempfile.TemporaryDirectory[str]:
+    """Spark serves an artifact from its first path, so that must last as long as the process."""
+    return tempfile.TemporaryDirectory(prefix="ndspark-")
+
+
+def _add(spark: SparkSession, data: bytes, suffix: str, *, pyfile: bool) -> str:
+    name = f"ndspark-{hashlib.sha256(data).hexdigest()[:32]}{suffix}"
+    with _adding:
+        path = Path(_outbox().name, name)
+        if not path.exists():
+            files.write_bytes(path, data)
+        spark.addArtifacts(str(path), pyfile=pyfile, file=not pyfile)
+    return name

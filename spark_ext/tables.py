@@ -1,0 +1,160 @@
+"""Write a DataFrame as a Parquet or Delta table of plain structs, and read it back with types."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pyspark.sql import DataFrame, DataFrameWriter, SparkSession
+from pyspark.sql import types as T
+
+from spark_ext import commit, convert, files, kinds, parquet_folder, sessions
+from spark_ext.catalog import Table, open_table
+from spark_ext.errors import UserError, unknown, unwrapped
+from spark_ext.targets import Target, check_target
+
+
+def write_table(
+    df: DataFrame,
+    uri: files.Location,
+    *,
+    format: str | None = None,
+    mode: str = "error",
+    partition_by: Sequence[str] = (),
+) -> None:
+    """Write `df` whole or not at all.
+
+    `format` is "parquet" or "delta": by default an existing table's, or else Parquet. `mode` says
+    what to do if the table exists: "error", "append" or "overwrite".
+    """
+    target = check_target(uri, format, mode)
+    sessions.register(df.sparkSession)
+    if repeated := [name for name, n in Counter(map(str.lower, df.columns)).items() if n > 1]:
+        raise UserError(f"two columns are named {repeated[0]!r}. Rename or drop one.")
+    plain = convert.to_stored(df)
+    partitions = _partitions(plain.schema, target, partition_by)
+    if target.appends_to:
+        _check_append(plain.schema, target.appends_to)
+        plain = plain.select(*map(convert.column, target.appends_to.schema.names))
+    writer = _tuned(plain.write.format(target.format), plain.schema)
+    if partitions:
+        writer = writer.partitionBy(*partitions)
+    with _explained():
+        if target.format == "delta":
+            writer.mode(mode).option("overwriteSchema", mode == "overwrite")
+            writer.save(files.for_spark(target.uri))
+        else:
+            _write_parquet(writer, target, plain.schema, partitions)
+            df.sparkSession.catalog.refreshByPath(files.for_spark(target.uri))
+
+
+def read_table(
+    spark: SparkSession, uri: files.Location, *, version: int | None = None
+) -> DataFrame:
+    """Read a Parquet or Delta table with its types. `version` picks a past one of a Delta table."""
+    table = open_table(uri, version)
+    if table.format == "delta":
+        return convert.to_restored(scan(spark, table))
+    return scan(spark, table, kinds.restored(table.schema))
+
+
+def scan(spark: SparkSession, table: Table, schema: T.StructType | None = None) -> DataFrame:
+    """Read a table in its stored form, which spares a job that works on Arrow any conversion."""
+    sessions.register(spark)
+    root = files.for_spark(table.uri)
+    with _explained():
+        if table.format == "delta":
+            return spark.read.format("delta").option("versionAsOf", table.version).load(root)
+        # With a schema given, Spark does not import the classes that a footer names.
+        reader = spark.read.schema(schema or table.schema).option("__globPaths__", False)
+        if table.has_strays:
+            paths = [files.for_spark(file.uri) for file in table.files]
+            df = reader.option("basePath", root).parquet(*paths)
+        else:
+            df = reader.parquet(root)
+        return df.select(*map(convert.column, table.schema.names))  # Spark puts partitions last
+
+
+def _write_parquet(
+    writer: DataFrameWriter, target: Target, schema: T.StructType, partitions: tuple[str, ...]
+) -> None:
+    if target.appends_to:
+        with commit.appending(target.uri) as folder:
+            writer.save(files.for_spark(folder))
+        return
+    with commit.creating(target.uri, replace=target.mode == "overwrite") as folder:
+        writer.mode("append").save(files.for_spark(folder))
+        if partitions:
+            parquet_folder.write_sidecar(folder, schema, partitions)
+
+
+def _partitions(schema: T.StructType, target: Target, asked: Sequence[str]) -> tuple[str, ...]:
+    names = (asked,) if isinstance(asked, str) else tuple(asked)
+    for name in names:
+        if name not in schema.names:
+            raise unknown("column", name, schema.names)
+        if not isinstance(schema[name].dataType, T.AtomicType):
+            found = kinds.describe(schema[name].dataType)
+            raise UserError(f"cannot partition by {name!r}, which is {found}. Use a plain column.")
+    if target.table is None:
+        return names
+    existing = target.table.partition_by
+    if target.appends_to and names not in ((), existing):
+        raise UserError(f"{target.uri} is partitioned by {list(existing)}, not {list(names)}.")
+    return names or (existing if set(existing) <= set(schema.names) else ())
+
+
+def _check_append(schema: T.StructType, table: Table) -> None:
+    """Compare kinds as well as types: Delta's own check ignores the metadata that holds them."""
+    new = {field.name: field.dataType for field in schema}
+    old = {field.name: field.dataType for field in table.schema}
+    for name in old | new:
+        for spell in (kinds.describe, lambda data_type: data_type.simpleString()):
+            found, expected = (spell(s[name]) if name in s else "missing" for s in (new, old))
+            if found != expected:
+                raise UserError(
+                    f"cannot append to {table.uri}: column {name!r} is {found} in the new rows "
+                    f"and {expected} in the table."
+                )
+
+
+def _tuned(writer: DataFrameWriter, schema: T.StructType) -> DataFrameWriter:
+    """Store blobs as they are, so that a loader can take them straight from the file."""
+    blobs = list(_blob_paths(schema, ()))
+    for path in blobs:
+        writer.option(f"parquet.enable.dictionary#{path}", False)
+        writer.option(f"parquet.column.statistics.enabled#{path}", False)
+    return writer.option("compression", "uncompressed") if blobs else writer
+
+
+def _blob_paths(data_type: T.DataType, path: tuple[str, ...]) -> Iterator[str]:
+    if isinstance(data_type, T.BinaryType):
+        yield ".".join(path)
+    elif isinstance(data_type, T.ArrayType):
+        yield from _blob_paths(data_type.elementType, (*path, "list", "element"))
+    elif isinstance(data_type, T.StructType):
+        for field in data_type:
+            yield from _blob_paths(field.dataType, (*path, field.name))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Turn the JVM's errors for a missing jar or a full disk into one sentence."""
+    try:
+        with unwrapped():
+            yield
+    except UserError:
+        raise
+    except Exception as error:
+        text = str(error)
+        if "No space left on device" in text:
+            raise UserError("the disk is full. The table is as it was before.") from None
+        if "S3AFileSystem not found" in text:
+            option, package = "s3", sessions.HADOOP_AWS
+        elif "find the data source: delta" in text or "Cannot find catalog plugin" in text:
+            option, package = "delta", sessions.delta_package()
+        else:
+            raise
+        raise UserError(
+            f"this session lacks the {option} jars. Start it with session({option}=True), "
+            f"and give spark-submit: --packages {package}"
+        ) from None

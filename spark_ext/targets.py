@@ -1,0 +1,64 @@
+"""Decide whether a table may be written at a location, before any work is spent on it."""
+
+from dataclasses import dataclass
+
+from spark_ext import commit, delta_log, files, parquet_folder
+from spark_ext.catalog import Table, open_table, table_format
+from spark_ext.errors import UserError, unknown
+
+FORMATS = ("parquet", "delta")
+MODES = ("error", "append", "overwrite")
+
+
+@dataclass(frozen=True)
+class Target:
+    uri: str
+    format: str
+    mode: str
+    table: Table | None = None  # the table that is there, where the write depends on it
+
+    @property
+    def appends_to(self) -> Table | None:
+        return self.table if self.mode == "append" else None
+
+
+def check_target(location: files.Location, format: str | None, mode: str) -> Target:
+    """Return the write that `write_table` would make with these options, or refuse it."""
+    if format is not None and format not in FORMATS:
+        raise unknown("format", format, FORMATS)
+    if mode not in MODES:
+        raise unknown("mode", mode, MODES)
+    uri = files.normalize(location)
+    if files.info(uri).is_file:
+        raise UserError(f"{uri} is a file, but a table is a folder. Choose another name.")
+    found = table_format(uri)
+    listing = files.walk(uri) if found == "parquet" else {}
+    if found is None or (found == "parquet" and not listing):
+        return Target(uri, format or "parquet", mode)
+    if found == "delta" and format != "parquet" and not delta_log.has_commits(uri):
+        return Target(uri, "delta", mode)
+    if mode == "error":
+        raise UserError(f"{uri} already exists. Choose the mode append or overwrite.")
+    if format not in (None, found):
+        raise UserError(f"{uri} is a {found} table, not {format}. Write to a new location.")
+    if found == "delta" or mode == "append":
+        return Target(uri, found, mode, open_table(uri))
+    _check_replaceable(uri, {name: item.is_file for name, item in listing.items()})
+    return Target(uri, found, mode)
+
+
+def _check_replaceable(uri: str, is_file: dict[str, bool]) -> None:
+    """Overwriting deletes the folder, so make sure that it is one table and nothing else."""
+    for name in is_file:
+        *folders, last = name.split("/")
+        if last == ".git" or (
+            is_file[name]
+            and not commit.is_hidden(name)
+            and not (last.endswith(".parquet") and all("=" in folder for folder in folders))
+        ):
+            raise UserError(f"will not overwrite {uri}: it holds {name}, which is no table's file.")
+    if files.is_s3(uri) and not parquet_folder.is_unfinished(set(is_file)):
+        raise UserError(
+            f"cannot overwrite {uri} safely: S3 has no rename, so a failure would lose the table. "
+            "Use the Delta format, or write to a new location."
+        )
