@@ -17,10 +17,16 @@ from spark_ext.errors import UserError, require
 
 HADOOP_AWS = "org.apache.hadoop:hadoop-aws:3.5.0"  # must equal the Hadoop inside pyspark
 _REGISTERED = "spark.ndspark.registered"
-_LISTS = ("spark.jars.packages", "spark.sql.extensions")
+_LISTS = ("spark.jars.packages", "spark.jars.excludes", "spark.sql.extensions")
 _DELTA_EXTENSION = "io.delta.sql.DeltaSparkSessionExtension"
 
-# Set on the session, so that they also reach the files that Delta's UPDATE and MERGE rewrite.
+# Delta's own copies of what Spark already has. They would be sent to every executor, unused.
+_IN_SPARK = (
+    "org.apache.hadoop:hadoop-client-api,org.apache.hadoop:hadoop-client-runtime,"
+    "org.apache.parquet:parquet-hadoop,org.apache.logging.log4j:log4j-slf4j2-impl"
+)
+
+# Parquet's are set on the session, so that they reach the files that UPDATE and MERGE rewrite.
 _DEFAULTS = {
     # The writer checks its buffers every 100 rows by default, which exhausts the heap on big cells.
     "parquet.page.size.row.check.min": "1",
@@ -28,6 +34,8 @@ _DEFAULTS = {
     # Small row groups bound a scan's batches, and let a loader mix many groups in little memory.
     "parquet.block.size": str(8 * 2**20),
     "parquet.statistics.truncate.length": "64",
+    # Through Arrow, toPandas stacks a list of arrays: it changes dtypes, and fails on ragged ones.
+    "spark.sql.execution.arrow.pyspark.enabled": "false",
 }
 
 
@@ -125,6 +133,7 @@ def _merged(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, Any]:
 def _delta_settings() -> dict[str, str]:
     return {
         "spark.jars.packages": delta_package(),
+        "spark.jars.excludes": _IN_SPARK,
         "spark.sql.extensions": _DELTA_EXTENSION,
         "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
     }

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 
 import pytest
 
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+from tests.s3_server import KEYS, s3_server
+
+# No test may reach a real store: until the `s3` fixture runs, the endpoint is a closed port.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(KEYS, AWS_ENDPOINT_URL="http://127.0.0.1:1")
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 # Tests are short, so the JVM's optimising compiler costs more than it saves.
 os.environ["SPARK_SUBMIT_OPTS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
@@ -27,6 +32,13 @@ def spark():
     spark = session("local[2]", SMALL_JOBS, delta=True)
     yield spark
     spark.stop()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """A real S3 server. The `spark` fixture has no S3 jars: tests/cluster joins the two."""
+    with s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
 
 
 @dataclass
