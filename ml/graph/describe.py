@@ -22,12 +22,34 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
+def nested(body: Body) -> list[onnx.GraphProto]:
+    """Return the graphs inside this one, at any depth."""
+    found = [graph for node in body.node for graph in subgraphs(node)]
+    for outer in found:
+        found.extend(graph for node in outer.node for graph in subgraphs(node))
+    return found
+
+
 def bodies(model: onnx.ModelProto) -> list[Body]:
     """Return the main graph, the local functions, and every graph nested in one of them."""
-    found: list[Body] = [model.graph, *model.functions]
-    for body in found:
-        found.extend(graph for node in body.node for graph in subgraphs(node))
-    return found
+    roots: list[Body] = [model.graph, *model.functions]
+    return [*roots, *(graph for root in roots for graph in nested(root))]
+
+
+def node_reads(node: onnx.NodeProto) -> list[str]:
+    """Return the names that a node reads, those that its subgraphs capture included."""
+    captured = (name for graph in subgraphs(node) for name in free_names(graph))
+    return [name for name in (*node.input, *captured) if name]
+
+
+def free_names(graph: onnx.GraphProto) -> list[str]:
+    """Return the names that a graph reads but does not define."""
+    defined = {value.name for value in graph.input} | {t.name for t in graph.initializer}
+    defined.update(sparse.values.name for sparse in graph.sparse_initializer)
+    defined.update(name for node in graph.node for name in node.output)
+    read = [name for node in graph.node for name in node_reads(node)]
+    read += [value.name for value in graph.output]
+    return [name for name in dict.fromkeys(read) if name not in defined]
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
@@ -99,3 +121,23 @@ def describe(model: onnx.ModelProto) -> dict[str, Any]:
         "parameters": count_parameters(model),
         "bytes": count_bytes(model),
     }
+
+
+def shown(name: str) -> str:
+    """Return a name as it is, or quoted if it holds something that cannot be printed."""
+    return name if name.isprintable() else repr(name)
+
+
+def summary(model: onnx.ModelProto) -> str:
+    """Return the facts about a model as lines of text."""
+    facts = describe(model)
+    opsets = ", ".join(f"{shown(domain)} {version}" for domain, version in facts["opsets"].items())
+    operators = ", ".join(f"{shown(name)} {count}" for name, count in facts["operators"].items())
+    rows = [("input", f"{shown(port.name)}: {shown(str(port))}") for port in model_inputs(model)]
+    rows += [("output", f"{shown(p.name)}: {shown(str(p))}") for p in model_outputs(model)]
+    rows += [
+        ("opsets", f"{opsets} (IR version {facts['ir_version']})"),
+        ("parameters", f"{facts['parameters']:,} ({facts['bytes']:,} bytes)"),
+        ("nodes", f"{facts['nodes']:,} ({operators})"),
+    ]
+    return "\n".join(f"{label:<11}{text}" for label, text in rows)
