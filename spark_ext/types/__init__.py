@@ -1,0 +1,3 @@
+"""Images, boxes, masks and video as column values. Import them from `spark_ext`."""
+
+__all__: list[str] = []

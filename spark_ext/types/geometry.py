@@ -1,0 +1,200 @@
+"""Points and boxes. They are stored as doubles, and reach a model as float32."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import types as T
+
+from spark_ext.errors import UserError
+from spark_ext.kinds import BuiltinType, ToNumpy
+
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_EXTENT = ("length", "width", "height", "heading")
+
+
+def _doubles(*names: str) -> list[T.StructField]:
+    return [T.StructField(name, T.DoubleType()) for name in names]
+
+
+def matrix(structs: pa.StructArray) -> np.ndarray:
+    """Return structs of numbers as one row each, with nested structs spread out."""
+    columns = [
+        matrix(child) if isinstance(child, pa.StructArray) else child.to_numpy(zero_copy_only=False)
+        for child in structs.flatten()
+    ]
+    return np.column_stack(columns)
+
+
+class _CoordinatesType(BuiltinType):
+    def batch_to_numpy(self, structs: pa.StructArray) -> np.ndarray:
+        return matrix(structs).astype(np.float32)
+
+
+class PointType(_CoordinatesType):
+    """The type of a column of `Point`."""
+
+    kind = "point"
+
+    @classmethod
+    def sqlType(cls) -> T.StructType:
+        return T.StructType(_doubles("x", "y", "z"))
+
+    def serialize(self, obj: "Point") -> tuple[float, ...]:
+        return obj.x, obj.y, obj.z
+
+    def deserialize(self, datum: Any) -> "Point":
+        return Point(*datum)
+
+
+class Box2dType(_CoordinatesType):
+    """The type of a column of `Box2d`."""
+
+    kind = "box2d"
+
+    @classmethod
+    def sqlType(cls) -> T.StructType:
+        return T.StructType(_doubles(*CORNERS))
+
+    def serialize(self, obj: "Box2d") -> tuple[float, ...]:
+        return obj.xmin, obj.ymin, obj.xmax, obj.ymax
+
+    def deserialize(self, datum: Any) -> "Box2d":
+        return Box2d(*datum)
+
+
+class Box3dType(_CoordinatesType):
+    """The type of a column of `Box3d`."""
+
+    kind = "box3d"
+
+    @classmethod
+    def sqlType(cls) -> T.StructType:
+        return T.StructType([T.StructField("center", PointType.sqlType()), *_doubles(*_EXTENT)])
+
+    def serialize(self, obj: "Box3d") -> tuple[Any, ...]:
+        return PointType().serialize(obj.center), obj.length, obj.width, obj.height, obj.heading
+
+    def deserialize(self, datum: Any) -> "Box3d":
+        return Box3d(Point(*datum[0]), *datum[1:])
+
+
+def _make_floats(value: object, names: tuple[str, ...]) -> None:
+    """Spark turns an int or a NumPy scalar in a double field into an error or a null."""
+    for name in names:
+        given = getattr(value, name)
+        try:
+            number = float(given)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not math.isfinite(number):
+            raise UserError(f"a {type(value).__name__}'s {name} is {given!r}, expected a number.")
+        object.__setattr__(value, name, number)
+
+
+@dataclass(frozen=True)
+class Point(ToNumpy):
+    """A point in space. Its tensor is `[x, y, z]`."""
+
+    __UDT__ = PointType()
+
+    x: float
+    y: float
+    z: float = 0.0
+
+    def __post_init__(self) -> None:
+        _make_floats(self, ("x", "y", "z"))
+
+    def to_numpy(self) -> np.ndarray:
+        return np.array([self.x, self.y, self.z], np.float32)
+
+
+@dataclass(frozen=True)
+class Box2d(ToNumpy):
+    """An upright rectangle, with y growing downward. Its tensor is `[xmin, ymin, xmax, ymax]`."""
+
+    __UDT__ = Box2dType()
+
+    xmin: float
+    ymin: float
+    xmax: float
+    ymax: float
+
+    def __post_init__(self) -> None:
+        _make_floats(self, CORNERS)
+        if self.xmin > self.xmax or self.ymin > self.ymax:
+            raise UserError(
+                f"{self} has a negative size: expected xmin <= xmax and ymin <= ymax. "
+                "For x, y, width and height, build it from the top left."
+            )
+
+    @classmethod
+    def from_center(cls, x: float, y: float, width: float, height: float) -> "Box2d":
+        return cls(x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+
+    @classmethod
+    def from_top_left(cls, x: float, y: float, width: float, height: float) -> "Box2d":
+        """Build a box from the four numbers of COCO's `bbox`."""
+        return cls(x, y, x + width, y + height)
+
+    @property
+    def width(self) -> float:
+        return self.xmax - self.xmin
+
+    @property
+    def height(self) -> float:
+        return self.ymax - self.ymin
+
+    @property
+    def area(self) -> float:
+        return self.width * self.height
+
+    def iou(self, other: "Box2d") -> float:
+        """Return the area of the intersection over that of the union, or 0 if both are empty."""
+        across = min(self.xmax, other.xmax) - max(self.xmin, other.xmin)
+        down = min(self.ymax, other.ymax) - max(self.ymin, other.ymin)
+        shared = max(across, 0) * max(down, 0)
+        return shared / (self.area + other.area - shared) if shared else 0.0
+
+    def scale(self, x: float, y: float | None = None) -> "Box2d":
+        """Return the box where it lies once its image is `x` times as wide and `y` as high."""
+        y = x if y is None else y
+        if x <= 0 or y <= 0:
+            raise UserError(f"cannot scale a box by {x} × {y}: expected positive factors.")
+        return Box2d(self.xmin * x, self.ymin * y, self.xmax * x, self.ymax * y)
+
+    def __iter__(self) -> Iterator[float]:
+        return iter((self.xmin, self.ymin, self.xmax, self.ymax))
+
+    def to_numpy(self) -> np.ndarray:
+        return np.array(tuple(self), np.float32)
+
+
+@dataclass(frozen=True)
+class Box3d(ToNumpy):
+    """A cuboid, turned by `heading` radians about the z axis.
+
+    Its tensor is `[x, y, z, length, width, height, heading]`.
+    """
+
+    __UDT__ = Box3dType()
+
+    center: Point
+    length: float
+    width: float
+    height: float
+    heading: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.center, Point):
+            raise UserError(f"a Box3d's center is {self.center!r}, expected a Point.")
+        _make_floats(self, _EXTENT)
+        if min(self.length, self.width, self.height) < 0:
+            raise UserError(f"{self} has a negative size.")
+
+    def to_numpy(self) -> np.ndarray:
+        extent = [getattr(self, name) for name in _EXTENT]
+        return np.array([*self.center.to_numpy(), *extent], np.float32)

@@ -1,0 +1,150 @@
+"""A video file and a range of its frames. Reading one needs the `media` extra."""
+
+import itertools
+import operator
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pyspark.sql import types as T
+
+from spark_ext import files
+from spark_ext.errors import UserError, require
+from spark_ext.kinds import BuiltinType, ToNumpy
+from spark_ext.types import pixels
+
+
+class VideoType(BuiltinType):
+    """The type of a column of `Video`."""
+
+    kind = "video"
+
+    @classmethod
+    def sqlType(cls) -> T.StructType:
+        return T.StructType().add("uri", T.StringType())
+
+    def serialize(self, obj: "Video") -> tuple[str]:
+        return (obj.uri,)
+
+    def deserialize(self, datum: Any) -> "Video":
+        return Video(*datum)
+
+
+class SegmentType(BuiltinType):
+    """The type of a column of `Segment`."""
+
+    kind = "segment"
+
+    @classmethod
+    def sqlType(cls) -> T.StructType:
+        return T.StructType().add("start_fno", T.IntegerType()).add("end_fno", T.IntegerType())
+
+    def serialize(self, obj: "Segment") -> tuple[int, int]:
+        return obj.start_fno, obj.end_fno
+
+    def deserialize(self, datum: Any) -> "Segment":
+        return Segment(*datum)
+
+
+@dataclass(frozen=True)
+class Segment(ToNumpy):
+    """The frames numbered from `start_fno` up to, but without, `end_fno`. -1 means to the end."""
+
+    __UDT__ = SegmentType()
+
+    start_fno: int = 0
+    end_fno: int = -1
+
+    def __post_init__(self) -> None:
+        for name in ("start_fno", "end_fno"):
+            object.__setattr__(self, name, operator.index(getattr(self, name)))
+        if self.start_fno < 0 or (self.end_fno != -1 and self.end_fno < self.start_fno):
+            raise UserError(f"{self}: expected 0 <= start_fno <= end_fno, or an end_fno of -1.")
+
+    def to_numpy(self) -> np.ndarray:
+        return np.array([self.start_fno, self.end_fno], np.int32)
+
+
+class Video:
+    """A video file, given by a local path or an S3 URI. It is read only when used."""
+
+    __UDT__ = VideoType()
+
+    def __init__(self, uri: files.Location) -> None:
+        self.uri = os.fspath(uri)
+
+    def metadata(self) -> dict[str, Any]:
+        """Return width, height, num_frames, duration, bit_rate, frame_rate, codec and size.
+
+        Width and height are those of the frames as shown. Duration is in seconds, size in bytes.
+        """
+        with opened(self.uri, "video") as stream:
+            container, rate = stream.container, stream.average_rate or stream.guessed_rate
+            first = next(container.decode(stream), None)
+            if first is None:
+                raise UserError(f"{self.uri} holds no whole frame.")
+            height, width, _ = _shown(first).shape
+            if stream.duration:
+                duration = float(stream.duration * stream.time_base)
+            else:
+                duration = container.duration and container.duration / 1e6
+            return {
+                "width": width,
+                "height": height,
+                "num_frames": stream.frames or self._count_frames(),
+                "duration": duration,
+                "bit_rate": stream.bit_rate or container.bit_rate or None,
+                "frame_rate": float(rate) if rate else None,
+                "codec": stream.codec.canonical_name,
+                "size": files.info(self.uri).size,
+            }
+
+    def frames(self, segment: Segment | None = None, sample_rate: int = 1) -> Iterator[np.ndarray]:
+        """Yield every `sample_rate`-th frame of the segment, as uint8 height × width × 3."""
+        if sample_rate < 1:
+            raise UserError(f"sample_rate is {sample_rate}, expected 1 or more.")
+        segment = segment or Segment()
+        end = None if segment.end_fno == -1 else segment.end_fno
+        with opened(self.uri, "video") as stream:
+            decoded = stream.container.decode(stream)
+            yield from map(_shown, itertools.islice(decoded, segment.start_fno, end, sample_rate))
+
+    def _count_frames(self) -> int:
+        """Count packets, for containers such as WebM whose header has no count."""
+        with opened(self.uri, "video") as stream:
+            return sum(1 for packet in stream.container.demux(stream) if packet.size)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Video) and self.uri == other.uri
+
+    def __hash__(self) -> int:
+        return hash(self.uri)
+
+    def __repr__(self) -> str:
+        return f"Video({self.uri!r})"
+
+
+@contextmanager
+def opened(uri: str, track: str) -> Iterator[Any]:
+    """Yield a file's main "video" or "audio" stream. FFmpeg's errors are blamed on the file."""
+    av = require("av", "media")
+    sealed = {"protocol_whitelist": "none"}  # a playlist must not make FFmpeg open other files
+    try:
+        with files.open_file(uri) as file, av.open(file, "r", options=sealed) as container:
+            stream = container.streams.best(track)
+            if stream is None:
+                raise UserError(f"{uri} has no {track} track.")
+            if track == "video":
+                pixels.check_size(stream.width, stream.height, uri)
+            yield stream
+    except (av.FFmpegError, OSError) as error:
+        raise UserError(f"{uri} is corrupt, or is not a {track} file: {error}") from None
+
+
+def _shown(frame: Any) -> np.ndarray:
+    """Turn a frame as a player does: phones store upright video on its side."""
+    turns = round(frame.rotation / 90)
+    return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), turns))
