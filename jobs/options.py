@@ -1,15 +1,14 @@
 """Flags that several jobs share, and how they become a Spark session or a mapping."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from pyspark.sql import SparkSession
 
-from spark_ext import files
+from jobs import jvm_output
+from spark_ext import catalog, files, sessions
 from spark_ext.errors import UserError
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
 
 Master = Annotated[
     str | None,
@@ -43,10 +42,24 @@ def input_columns(values: Sequence[str] | None) -> dict[str, str] | str | None:
     return dict(pairs("--input", values, "NAME=COLUMN, as there are several"))
 
 
-def start_spark(master: str | None, *tables: str, delta: bool = False) -> "SparkSession":
-    """Start a session with the Delta and S3 support that these tables or sources need."""
-    from spark_ext import catalog, session
+def names(values: Sequence[str] | None) -> list[str]:
+    """Gather names from a flag that may be repeated, or hold several between commas."""
+    return [name.strip() for value in values or () for name in value.split(",") if name.strip()]
 
+
+def start_spark(
+    master: str | None, *tables: str, delta: bool = False, progress: bool = False
+) -> SparkSession:
+    """Start a session with the Delta and S3 support that these tables need.
+
+    `progress` shows Spark's own bar, for a job that has none of its own.
+    """
     delta = delta or any(catalog.table_format(table) == "delta" for table in tables)
-    quiet = {"spark.log.level": "OFF", "spark.ui.showConsoleProgress": "false"}
-    return session(master, quiet, delta=delta, s3=any(map(files.is_s3, tables)))
+    conf: dict[str, object] = {}
+    if not SparkSession.getActiveSession() and not (master or "").startswith("sc://"):
+        conf["spark.ui.showConsoleProgress"] = str(progress).lower()
+        if not sessions.submitted() and sessions.is_local_master(master or "local"):
+            # A failure comes back as an exception. On a cluster, Spark's warnings say more.
+            conf |= {"spark.log.level": "OFF", "spark.ui.enabled": "false"}
+    with jvm_output.held_back():
+        return sessions.session(master, conf, delta=delta, s3=any(map(files.is_s3, tables)))

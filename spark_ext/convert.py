@@ -8,6 +8,14 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from spark_ext import kinds
+from spark_ext.errors import UserError
+
+
+def quoted(name: str) -> str:
+    """Quote a name for SQL. `${` would be substituted even within the quotes."""
+    if "${" in name:
+        raise UserError(f"{name!r} cannot be named in SQL, since it holds '${{'. Rename it.")
+    return "`" + name.replace("`", "``") + "`"
 
 
 def column(name: str) -> Column:
@@ -15,8 +23,8 @@ def column(name: str) -> Column:
     return F.col("`" + name.replace("`", "``") + "`")
 
 
-def to_stored(df: DataFrame) -> DataFrame:
-    """Replace each UDT, nested ones too, with its marked struct. It all runs in the JVM."""
+def to_structs(df: DataFrame) -> DataFrame:
+    """Return `df` as a table stores it, each UDT a plain struct: the form for Delta's own MERGE."""
     return _each_column(df, unwrap)
 
 
@@ -44,7 +52,7 @@ def wrap(value: Column, data_type: T.DataType) -> Column:
     def restore(values: pa.Array) -> pa.Array:
         return values
 
-    return F.arrow_udf(restore, data_type)(value)
+    return F.arrow_udf(restore, data_type)(value.cast(_unmarked(data_type)))
 
 
 def _each_column(df: DataFrame, change: Callable[[Column, T.DataType], Column]) -> DataFrame:
@@ -61,6 +69,13 @@ def _has_udt(data_type: T.DataType) -> bool:
     if isinstance(data_type, T.MapType):
         return _has_udt(data_type.keyType) or _has_udt(data_type.valueType)
     return isinstance(data_type, T.UserDefinedType)
+
+
+def _unmarked(data_type: T.DataType) -> T.DataType:
+    """Return the type that Spark expects back from the UDF: it compares field metadata too."""
+    if isinstance(data_type, T.UserDefinedType):
+        return _unmarked(data_type.sqlType())
+    return kinds.map_children(data_type, _unmarked)
 
 
 def _plain(value: Column, data_type: T.DataType) -> Column:

@@ -66,6 +66,8 @@ def session(
             builder.master(master)
         if not master or master.startswith("local"):
             os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+            if not submitted() and "spark.driver.host" not in settings:
+                os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")  # nobody else needs to call
         for needs in (_delta_settings() if delta else {}, _s3_settings() if s3 else {}):
             settings = _merged(needs, settings)
         spark = builder.config(map=_merged(_executor_settings(), settings)).getOrCreate()
@@ -89,6 +91,16 @@ def register(spark: SparkSession) -> None:
 def submitted() -> bool:
     """Tell whether spark-submit started this process, and so has already chosen the jars."""
     return "PYSPARK_GATEWAY_PORT" in os.environ
+
+
+def is_local_master(master: str) -> bool:
+    return master.partition("[")[0] == "local"
+
+
+def is_local(spark: SparkSession) -> bool:
+    """Tell whether the session's tasks run on this machine, and so see its files."""
+    connected = type(spark).__module__.startswith("pyspark.sql.connect")
+    return not connected and is_local_master(spark.conf.get("spark.master") or "")
 
 
 def delta_package() -> str:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import io
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -38,7 +39,13 @@ class Shipment:
 
 
 def ship(spark: SparkSession, data: bytes) -> Shipment:
-    return Shipment(_add(spark, data, ".bin", pyfile=False))
+    return Shipment(_add(spark, io.BytesIO(data), ".bin"))
+
+
+def ship_file(spark: SparkSession, path: files.Location) -> Shipment:
+    """Ship a local file without holding it in memory."""
+    with open(path, "rb") as file:
+        return Shipment(_add(spark, file, ".bin"))
 
 
 def ship_package(spark: SparkSession) -> None:
@@ -60,7 +67,7 @@ def _ship_sources(spark: SparkSession, root: Path, sources: list[Path]) -> None:
         for source in sorted(sources):  # ZipInfo has a fixed date, so the hash is the content's
             package.writestr(zipfile.ZipInfo(str(source.relative_to(root))), source.read_bytes())
     path = sys.path.copy()
-    _add(spark, archive.getvalue(), ".zip", pyfile=True)
+    _add(spark, archive, ".zip")
     sys.path[:] = path  # Spark puts the zip on the driver's path too, ahead of the real files
 
 
@@ -70,11 +77,16 @@ def _outbox() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="ndspark-")
 
 
-def _add(spark: SparkSession, data: bytes, suffix: str, *, pyfile: bool) -> str:
-    name = f"ndspark-{hashlib.sha256(data).hexdigest()[:32]}{suffix}"
+def _add(spark: SparkSession, content: io.BufferedIOBase, suffix: str) -> str:
+    content.seek(0)
+    name = f"ndspark-{hashlib.file_digest(content, 'sha256').hexdigest()[:32]}{suffix}"
     with _adding:
         path = Path(_outbox().name, name)
         if not path.exists():
-            files.write_bytes(path, data)
-        spark.addArtifacts(str(path), pyfile=pyfile, file=not pyfile)
+            content.seek(0)
+            with files.beside(path) as scratch:
+                with open(scratch, "wb") as copy:
+                    shutil.copyfileobj(content, copy)
+                scratch.replace(path)
+        spark.addArtifacts(str(path), pyfile=suffix == ".zip", file=suffix != ".zip")
     return name

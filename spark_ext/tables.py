@@ -1,5 +1,6 @@
 """Write a DataFrame as a Parquet or Delta table of plain structs, and read it back with types."""
 
+import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,17 +21,21 @@ def write_table(
     format: str | None = None,
     mode: str = "error",
     partition_by: Sequence[str] = (),
+    on: Sequence[str] = (),
 ) -> None:
     """Write `df` whole or not at all.
 
     `format` is "parquet" or "delta": by default an existing table's, or else Parquet. `mode` says
-    what to do if the table exists: "error", "append" or "overwrite".
+    what to do if the table exists: "error", "append", "overwrite" or, for Delta, "merge". A merge
+    replaces the rows that equal a new one in the columns `on`, and adds the other new rows.
     """
+    if bool(on) != (mode == "merge"):
+        raise UserError("mode='merge' and its key columns, on=[...], go together.")
     target = check_target(uri, format, mode)
     sessions.register(df.sparkSession)
     if repeated := [name for name, n in Counter(map(str.lower, df.columns)).items() if n > 1]:
         raise UserError(f"two columns are named {repeated[0]!r}. Rename or drop one.")
-    plain = convert.to_stored(df)
+    plain = convert.to_structs(df)
     partitions = _partitions(plain.schema, target, partition_by)
     if target.appends_to:
         _check_append(plain.schema, target.appends_to)
@@ -39,7 +44,9 @@ def write_table(
     if partitions:
         writer = writer.partitionBy(*partitions)
     with _explained():
-        if target.format == "delta":
+        if mode == "merge":
+            _merge(plain, target.uri, _key_columns(plain.schema, on))
+        elif target.format == "delta":
             writer.mode(mode).option("overwriteSchema", mode == "overwrite")
             writer.save(files.for_spark(target.uri))
         else:
@@ -87,14 +94,32 @@ def _write_parquet(
             parquet_folder.write_sidecar(folder, schema, partitions)
 
 
-def _partitions(schema: T.StructType, target: Target, asked: Sequence[str]) -> tuple[str, ...]:
+def _merge(source: DataFrame, uri: str, keys: tuple[str, ...]) -> None:
+    view = f"ndspark_{uuid.uuid4().hex}"
+    equal = " AND ".join(f"t.{key} <=> s.{key}" for key in map(convert.quoted, keys))
+    source.createTempView(view)
+    try:
+        source.sparkSession.sql(
+            f"MERGE INTO delta.{convert.quoted(files.for_spark(uri))} t USING {view} s ON {equal} "
+            "WHEN MATCHED THEN UPDATE SET * WHEN NOT MATCHED THEN INSERT *"
+        )
+    finally:
+        source.sparkSession.catalog.dropTempView(view)
+
+
+def _key_columns(schema: T.StructType, asked: Sequence[str]) -> tuple[str, ...]:
     names = (asked,) if isinstance(asked, str) else tuple(asked)
     for name in names:
         if name not in schema.names:
             raise unknown("column", name, schema.names)
         if not isinstance(schema[name].dataType, T.AtomicType):
             found = kinds.describe(schema[name].dataType)
-            raise UserError(f"cannot partition by {name!r}, which is {found}. Use a plain column.")
+            raise UserError(f"column {name!r} is {found}, but a partition or key must be plain.")
+    return names
+
+
+def _partitions(schema: T.StructType, target: Target, asked: Sequence[str]) -> tuple[str, ...]:
+    names = _key_columns(schema, asked)
     if target.table is None:
         return names
     existing = target.table.partition_by
@@ -148,6 +173,8 @@ def _explained() -> Iterator[None]:
         text = str(error)
         if "No space left on device" in text:
             raise UserError("the disk is full. The table is as it was before.") from None
+        if "DELTA_MULTIPLE_SOURCE_ROW_MATCHING" in text:
+            raise UserError("two new rows have the same key. Drop the duplicates first.") from None
         if "S3AFileSystem not found" in text:
             option, package = "s3", sessions.HADOOP_AWS
         elif "find the data source: delta" in text or "Cannot find catalog plugin" in text:

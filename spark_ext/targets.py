@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from spark_ext import commit, delta_log, files, parquet_folder
+from spark_ext import commit, files, parquet_folder
 from spark_ext.catalog import Table, open_table, table_format
+from spark_ext.delta_log import has_commits
 from spark_ext.errors import UserError, unknown
 
 FORMATS = ("parquet", "delta")
-MODES = ("error", "append", "overwrite")
+MODES = ("error", "append", "overwrite", "merge")
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Target:
 
     @property
     def appends_to(self) -> Table | None:
-        return self.table if self.mode == "append" else None
+        return self.table if self.mode in ("append", "merge") else None
 
 
 def check_target(location: files.Location, format: str | None, mode: str) -> Target:
@@ -32,10 +33,12 @@ def check_target(location: files.Location, format: str | None, mode: str) -> Tar
     if files.info(uri).is_file:
         raise UserError(f"{uri} is a file, but a table is a folder. Choose another name.")
     found = table_format(uri)
+    if mode == "merge" and found != "delta":
+        raise UserError(f"the mode merge needs a Delta table, and there is none at {uri}.")
     listing = files.walk(uri) if found == "parquet" else {}
     if found is None or (found == "parquet" and not listing):
         return Target(uri, format or "parquet", mode)
-    if found == "delta" and format != "parquet" and not delta_log.has_commits(uri):
+    if found == "delta" and format != "parquet" and mode != "merge" and not has_commits(uri):
         return Target(uri, "delta", mode)
     if mode == "error":
         raise UserError(f"{uri} already exists. Choose the mode append or overwrite.")

@@ -1,0 +1,1 @@
+"""What `ndspark ingest` reads. Each source is checked first, then read by the executors."""
