@@ -1,5 +1,6 @@
 """NumPy arrays as values in Spark rows."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -32,13 +33,22 @@ class NDArrayType(BuiltinType):
 
 
 class SparkArray(np.ndarray):
-    """An ndarray that tells Spark its type. It differs in nothing else."""
+    """An ndarray that tells Spark its type."""
 
     __UDT__ = NDArrayType()
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         """Let a reduction give a scalar, as it does for a plain ndarray."""
         return array[()] if return_scalar else array.view(SparkArray)
+
+    def item(self, *index: Any) -> Any:
+        """As for any ndarray, except that pandas may not unbox a 0-d cell within `toPandas`.
+
+        `Series.apply` calls this on every 0-d result, which would lose the cell's dtype.
+        """
+        if sys._getframe(1).f_globals.get("__name__") == "pandas.core.algorithms":
+            return self
+        return super().item(*index)
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import types as T
 
-from spark_ext import commit, files
+from spark_ext import commit, files, kinds
 from spark_ext.errors import UserError, unknown
 
 
@@ -48,6 +48,9 @@ class Table:
     files: tuple[DataFile, ...]
     version: int | None = None  # Delta's
     has_strays: bool = False  # its folder holds files of an unfinished append
+
+    def __post_init__(self) -> None:
+        kinds.describe(self.schema)  # reads every mark, and so refuses a newer format
 
     @functools.cached_property
     def rows(self) -> int:

@@ -87,7 +87,9 @@ def _plain(value: Column, data_type: T.DataType) -> Column:
         return F.transform(value, lambda item: _plain(item, data_type.elementType))
     if isinstance(data_type, T.MapType):
         keys = _plain(F.map_keys(value), T.ArrayType(data_type.keyType))
-        return F.map_from_arrays(keys, _plain(F.map_values(value), T.ArrayType(data_type.valueType)))
+        return F.map_from_arrays(
+            keys, _plain(F.map_values(value), T.ArrayType(data_type.valueType))
+        )
     assert isinstance(data_type, T.StructType)
     children = [_plain(value[f.name], f.dataType).alias(f.name) for f in data_type]
     return F.when(value.isNotNull(), F.struct(*children))

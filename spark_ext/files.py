@@ -37,7 +37,7 @@ def normalize(location: Location) -> str:
         return os.path.abspath(os.path.expanduser(text))
     if scheme not in ("s3", "s3a"):
         raise UserError(f"cannot open {scheme}:// locations. Use a local path, s3:// or s3a://.")
-    if "@" in rest.partition("/")[0]:
+    if {"@", ":"} & set(rest.partition("/")[0]):
         raise UserError("an S3 URI must not hold keys. Set AWS_ACCESS_KEY_ID and its secret.")
     return "s3://" + rest.rstrip("/")
 

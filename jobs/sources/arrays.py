@@ -170,6 +170,8 @@ def _check(array: _Array, file_size: int) -> None:
             "and 1-d text or dates, can be stored. Convert it, or omit it with --columns."
         )
     if array.row_bytes > cells.MAX_BYTES:
-        raise UserError(f"a row of {array.name!r} is {array.row_bytes:,} bytes; the limit is 2 GiB.")
+        raise UserError(
+            f"a row of {array.name!r} is {array.row_bytes:,} bytes; the limit is 2 GiB."
+        )
     if not array.member and array.offset + array.shape[0] * array.row_bytes > file_size:
         raise UserError(f"the file is cut short: it ends within array {array.name!r}.")

@@ -1,0 +1,150 @@
+"""A CSV file of image paths and labels."""
+
+import csv
+import io
+import itertools
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from pyspark.sql import types as T
+
+from jobs.sources import labels
+from jobs.sources.images import Entry, Listing, is_image
+from spark_ext import files
+from spark_ext.errors import UserError
+
+_PATH_NAMES = "path filepath imagepath imgpath filename file imagefile imagename image img uri"
+_LABEL_NAMES = "label labels class classname category target"
+_HEADER_LINES = 30  # a title or notes may stand above the header
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-"}
+
+
+class ImageCsv:
+    """Columns are found by their usual names, unless given. The others are kept as text."""
+
+    def __init__(
+        self, source: str, images: str | None, path_column: str | None, label_column: str | None
+    ) -> None:
+        self._source = files.normalize(source)
+        self._root = files.normalize(images or posixpath.dirname(self._source))
+        self._first, self._delimiter, header = self._find_header(path_column)
+        self._width = len(header)
+        self._path = _find(header, path_column or _PATH_NAMES, exact=bool(path_column))
+        self._label = _find(header, label_column or _LABEL_NAMES, exact=bool(label_column))
+        named = {i: name for i, name in enumerate(header) if name and i != self._path}
+        if self._label is None and (label_column or named):
+            raise UserError(
+                f"{source} has no column named {label_column or 'label'!r}. There are: "
+                f"{', '.join(header)}. Name the one with the labels with --label-column."
+            )
+        self._others = {i: name for i, name in named.items() if i != self._label}
+        self._texts = {_cell(row, self._label) for row in self._rows()}
+        if not self._texts:
+            raise UserError(f"{source} has no rows.")
+
+    def listing(self, known: dict[str, int]) -> Listing:
+        fields, parse, classes = self._label_columns(known)
+        fields.add("path", "string")
+        others = {}
+        for index, name in self._others.items():
+            while name.lower() in map(str.lower, ["image", *fields.names]):
+                name += "_"
+            fields.add(name, "string")
+            others[index] = name
+
+        def entries() -> Iterator[Entry]:
+            for row in self._rows():
+                path = _cell(row, self._path).replace("\\", "/")
+                absolute = path.startswith(("/", "~/", "file:/")) or "://" in path
+                uri = files.normalize(path if absolute else files.join(self._root, path))
+                rest = {name: _cell(row, index) or None for index, name in others.items()}
+                yield {"image": uri, "path": path} | parse(_cell(row, self._label)) | rest
+
+        return Listing(entries(), fields, facts={"classes": classes})
+
+    def _label_columns(
+        self, known: dict[str, int]
+    ) -> tuple[T.StructType, Callable[[str], Entry], dict[str, int]]:
+        """Numbers are labels as they are. Any other text names a class, which gets a number."""
+        if self._label is None:
+            return T.StructType(), lambda text: {}, {}
+        texts = {text for text in self._texts if text and text.lower() not in _MISSING}
+        if texts and not known and all(map(_NUMBER.fullmatch, texts)):
+            whole = all(float(text).is_integer() for text in texts)
+            values = {text: int(float(text)) if whole else float(text) for text in texts}
+            fields = T.StructType().add("label", "long" if whole else "double")
+            return fields, lambda text: {"label": values.get(text)}, {}
+        if texts and not known and all(re.fullmatch(r"-?[\d.,]+", text) for text in texts):
+            odd = min(text for text in texts if not _NUMBER.fullmatch(text))
+            raise UserError(f"{self._source}: the label {odd!r} is ambiguous. Write it as 1234.5.")
+        classes = labels.number(map(labels.canonical, self._texts - {""}), known)
+
+        def parse(text: str) -> Entry:
+            name = labels.canonical(text)
+            return {"label": classes.get(name), "category": name or None}
+
+        return T.StructType(list(labels.CLASS_FIELDS)), parse, classes
+
+    @contextmanager
+    def _text(self) -> Iterator[io.TextIOWrapper]:
+        with io.TextIOWrapper(files.open_file(self._source), "utf-8-sig", newline="") as text:
+            try:
+                yield text
+            except UnicodeDecodeError:
+                raise UserError(f"{self._source} is not UTF-8. Save it as 'CSV UTF-8'.") from None
+            except csv.Error as error:
+                raise UserError(f"{self._source} is not valid CSV: {error}.") from None
+
+    def _find_header(self, path_column: str | None) -> tuple[int, str, list[str]]:
+        """Return the number of lines before the data, the delimiter, and the column names."""
+        with self._text() as text:
+            lines = list(itertools.islice(text, _HEADER_LINES))
+        for number, line in enumerate(lines):
+            splits = {
+                d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in ",;\t|"
+            }
+            delimiter = max(splits, key=lambda d: len(splits[d]))
+            cells = [cell.strip() for cell in splits[delimiter]]
+            if _find(cells, path_column or _PATH_NAMES, exact=bool(path_column)) is not None:
+                return number + 1, delimiter, cells
+            if any(map(is_image, cells)):  # data already: that is fine if no header came first
+                if number == 0 and is_image(cells[0]) and len(cells) <= 2 and not path_column:
+                    return 0, delimiter, ["path", "label"][: len(cells)]
+                break
+        raise UserError(
+            f"{self._source} has no header with a column named {path_column or 'path'!r}. It "
+            f"starts with {''.join(lines[:1]).strip()[:200]!r}. Name the column with --path-column."
+        )
+
+    def _rows(self) -> Iterator[list[str]]:
+        with self._text() as text:
+            data = itertools.islice(text, self._first, None)
+            reader = csv.reader(data, delimiter=self._delimiter, skipinitialspace=True)
+            for cells in reader:
+                row, line = [cell.strip() for cell in cells], self._first + reader.line_num
+                if not any(row):
+                    continue
+                if not _cell(row, self._path):
+                    raise UserError(f"{self._source}, line {line}: the path is empty.")
+                if any(row[self._width :]) or "\n" in _cell(row, self._label):
+                    raise UserError(
+                        f"{self._source}, line {line}: the values do not fit the header's "
+                        f"{self._width} columns. Check its quotes and {self._delimiter!r}."
+                    )
+                yield row
+
+
+def _cell(row: list[str], index: int | None) -> str:
+    return row[index] if index is not None and index < len(row) else ""
+
+
+def _find(header: list[str], names: str, *, exact: bool) -> int | None:
+    """Return the index of the first of `names` in the header, whatever its case and spacing."""
+    keys = [re.sub(r"[\W_]", "", cell).lower() for cell in header]
+    for name in [names] if exact else names.split():
+        if (key := re.sub(r"[\W_]", "", name).lower()) in keys:
+            return keys.index(key)
+    return None

@@ -1,0 +1,52 @@
+"""A folder of images, with a class for each subfolder."""
+
+from collections.abc import Iterator
+
+from pyarrow import fs
+from pyspark.sql import types as T
+
+from jobs.sources import labels
+from jobs.sources.images import Entry, Listing, is_image
+from spark_ext import files
+from spark_ext.errors import UserError
+
+
+class ImageFolder:
+    """Images deeper down belong to their top subfolder. Those at the top have no class."""
+
+    def __init__(self, source: str) -> None:
+        self._root = files.normalize(source)
+        self._classes: set[str] = set()
+        images = self._ignored = 0
+        for path in self._paths():
+            images += is_image(path)
+            self._ignored += not is_image(path)
+            if is_image(path) and (name := _class_of(path)):
+                self._classes.add(name)
+        if not images:
+            raise UserError(f"{source} holds no image files ({self._ignored} of other kinds).")
+
+    def listing(self, known: dict[str, int]) -> Listing:
+        numbers = labels.number(self._classes, known)
+
+        def entries() -> Iterator[Entry]:
+            for path in filter(is_image, self._paths()):
+                name = _class_of(path)
+                label = numbers[name] if name else None
+                uri = files.join(self._root, path)
+                yield {"image": uri, "label": label, "category": name, "path": path}
+
+        fields = T.StructType(list(labels.CLASS_FIELDS) if numbers else []).add("path", "string")
+        return Listing(entries(), fields, facts={"classes": numbers, "ignored": self._ignored})
+
+    def _paths(self, folder: str = "") -> Iterator[str]:
+        """Yield the visible files in order, holding only one folder's names at a time."""
+        system, root = files.filesystem(self._root)
+        items = system.get_file_info(fs.FileSelector(f"{root}/{folder}"))
+        for name, is_file in sorted((item.base_name, item.is_file) for item in items):
+            if not name.startswith(".") and name != "__MACOSX":
+                yield from [folder + name] if is_file else self._paths(f"{folder}{name}/")
+
+
+def _class_of(path: str) -> str | None:
+    return labels.canonical(path.partition("/")[0]) if "/" in path else None

@@ -1,0 +1,84 @@
+import datetime
+
+import numpy as np
+import pytest
+
+from jobs.sources import arrays
+from spark_ext import read_table
+
+RNG = np.random.default_rng(0)
+ARRAYS = {
+    "id": np.arange(9),
+    "image": RNG.integers(0, 255, (9, 4, 3), np.uint8),
+    "fortran": np.asfortranarray(RNG.normal(size=(9, 2, 3))),
+    "big": RNG.normal(size=(9, 2)).astype(">f4"),
+    "none": np.empty((9, 0)),
+    "label": np.arange(247, 256).astype(np.uint8),
+    "half": RNG.normal(size=9).astype(">f2"),
+    "flag": RNG.random(9) > 0.5,
+    "name é": np.array([f"ünï {i}" for i in range(9)]),
+    "wave": RNG.normal(size=9) + 1j,
+}
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_each_array_becomes_a_column(spark, cli, tmp_path, monkeypatch, save):
+    monkeypatch.setattr(arrays, "_BATCH_BYTES", 400)  # several batches in each of several tasks
+    save(tmp_path / "data.npz", **ARRAYS, day=np.arange(9).astype("datetime64[D]"))
+    assert cli("ingest", tmp_path / "data.npz", tmp_path / "t", "--json").json["rows"] == 9
+
+    df = read_table(spark, tmp_path / "t")
+    assert dict(df.dtypes)["label"] == "smallint"
+    rows = df.orderBy("id").collect()
+    for name, expected in ARRAYS.items():
+        np.testing.assert_array_equal([row[name] for row in rows], expected)
+    assert (rows[0].image.dtype, rows[0].big.dtype) == (np.uint8, np.float32)
+    assert rows[2].day == datetime.datetime(1970, 1, 3)
+
+    facts = cli("inspect", tmp_path / "t", "--json").json
+    assert (facts["format"], facts["rows"]) == ("parquet", 9)
+    assert facts["columns"][1] == {
+        "name": "image",
+        "type": "ndarray",
+        "sampled": [{"dtype": "uint8", "shape": [4, 3]}],
+    }
+    assert "uint8 [4, 3]" in cli("inspect", tmp_path / "t").out
+
+
+def test_npy_appended_to_delta(spark, cli, tmp_path):
+    np.save(tmp_path / "x.npy", ARRAYS["image"])
+    np.savez(tmp_path / "more.npz", x=ARRAYS["image"][:2], other=np.zeros(5))
+    assert cli("ingest", tmp_path / "x.npy", tmp_path / "t", "--format", "delta").code == 0
+    flags = ["--mode", "append", "--columns", "x"]
+    assert cli("ingest", tmp_path / "more.npz", tmp_path / "t", *flags).code == 0
+    assert cli("inspect", tmp_path / "t", "--json").json["rows"] == 11
+    assert cli("inspect", tmp_path / "t", "--version", 0, "--json").json["rows"] == 9
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ({"x": np.zeros(3), "y": np.zeros(2)}, [], "{'x': 3, 'y': 2}"),
+        ({"x": np.array([{}, {}])}, [], "dtype object"),
+        ({"x": np.float32(1)}, [], "0-d"),
+        ({"x": np.zeros((0, 3))}, [], "no rows"),
+        ({"x": np.zeros(3)}, ["--columns", "z"], "There are: x"),
+        ({"x": np.zeros(3)}, ["--embed"], "--embed does not apply"),
+        (b"not a zip", [], "not a whole NumPy file"),
+    ],
+)
+def test_bad_input(cli, tmp_path, content, flags, message):
+    if isinstance(content, bytes):
+        (tmp_path / "data.npz").write_bytes(content)
+    else:
+        np.savez(tmp_path / "data.npz", **content)
+    outcome = cli("ingest", tmp_path / "data.npz", tmp_path / "t", *flags)
+    assert (outcome.code, outcome.out) == (2, "")
+    assert message in outcome.err
+    assert not (tmp_path / "t").exists()
+
+
+def test_a_truncated_npy_is_refused(cli, tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros((5, 5)))
+    (tmp_path / "x.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-1])
+    assert "cut short" in cli("ingest", tmp_path / "x.npy", tmp_path / "t").err
