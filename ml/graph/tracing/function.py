@@ -1,0 +1,265 @@
+"""`trace`: a NumPy function, and the graphs compiled from it."""
+
+import enum
+import functools
+import importlib
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, overload
+
+import numpy as np
+import onnx
+
+from ml.graph import binding, expression, runtime
+from ml.graph.expression import DEFAULT_OPSET, Expr
+from ml.graph.tracing import kernels
+from ml.graph.tracing.dispatch import lift, plain, tensors_in
+from ml.graph.tracing.rebind import rebound
+from ml.graph.tracing.refusals import refuse, watched
+from ml.graph.tracing.tensor import DATA, Axis, Tensor, is_traced
+from spark_ext.errors import UserError
+
+LOWEST_OPSET = 13
+_SETTINGS = (type(None), type(...), int, float, str, bytes, slice, range, np.generic, np.dtype)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Version:
+    """One compiled form. A shape holds None, or the size where the function has read it."""
+
+    dtypes: dict[str, np.dtype]
+    shapes: dict[str, tuple[int | None, ...]]
+    keywords: dict[str, Any]
+    _outputs: dict[str, tuple[Expr, list[Any]]]
+    _pack: Callable[[list[np.ndarray]], Any]
+    _sessions: list[Any] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        arrays = (f"{k}: {v} {binding.shape_text(self.shapes[k])}" for k, v in self.dtypes.items())
+        return f"({', '.join([*arrays, *(f'{k}={v!r}' for k, v in self.keywords.items())])})"
+
+    def _takes(self, arrays: Mapping[str, np.ndarray]) -> bool:
+        return all(
+            size is None or size == arrays[name].shape[axis]
+            for name, shape in self.shapes.items()
+            for axis, size in enumerate(shape)
+        )
+
+    def _model(self, name: str, opset: int) -> onnx.ModelProto:
+        expression.check_opset(opset, LOWEST_OPSET)
+
+        def dim(size: Any) -> int | str | None:
+            if not isinstance(size, tuple):
+                return size
+            pinned = self.shapes[size[0]][size[1]]
+            return "{}_{}".format(*size) if pinned is None else pinned
+
+        inputs = {
+            key: expression.tensor_type(
+                self.dtypes[key], [dim((key, i)) for i in range(len(shape))]
+            )
+            for key, shape in self.shapes.items()
+        }
+        outputs = {key: expr for key, (expr, _) in self._outputs.items()}
+        model = expression.build(inputs, outputs, opset, name)
+        for value, (expr, sizes) in zip(model.graph.output, self._outputs.values(), strict=True):
+            value.type.CopyFrom(expression.tensor_type(expr.dtype, [dim(size) for size in sizes]))
+        return expression.check(model)
+
+
+class Traced:
+    """A NumPy function that runs as an ONNX graph. Arrays are its inputs; the rest is built in."""
+
+    def __init__(self, function: Callable, opset: int):
+        expression.check_opset(opset, LOWEST_OPSET)
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.opset = function, opset
+        self.name = getattr(function, "__name__", "function")
+        self.signature = inspect.signature(function)
+        self._versions: dict[Any, list[Version]] = {}
+
+    def __reduce__(self) -> Any:
+        module = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
+        if getattr(module, self.name, None) is self:
+            return self.name
+        return Traced, (self.function, self.opset)  # sessions do not pickle
+
+    @property
+    def versions(self) -> list[Version]:
+        """Everything compiled so far."""
+        return [version for group in self._versions.values() for version in group]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(True for _ in tensors_in([args, kwargs])):  # called by another traced function
+            return rebound(self.function)(*args, **kwargs)
+        version, arrays = self._version(args, kwargs)
+        return version._pack(binding.run(version._sessions[0], arrays, None))
+
+    def to_onnx(
+        self, *args: Any, key: Any = None, opset: int | None = None, **kwargs: Any
+    ) -> onnx.ModelProto:
+        """Return the graph for these example arguments, or that of a version compiled before.
+
+        `key` picks it: a `Version`, a dtype, or a tuple of dtypes and keyword values. Keywords
+        narrow the choice.
+        """
+        if args or any(isinstance(value, np.ndarray) for value in kwargs.values()):
+            if key is not None:
+                raise UserError("pass example arguments or `key`, not both.")
+            version = self._version(args, kwargs)[0]
+        else:
+            version = self._pick(key, kwargs)
+        return version._model(self.name, self.opset if opset is None else opset)
+
+    def _pick(self, key: Any, keywords: dict[str, Any]) -> Version:
+        found = [version for version in self.versions if _matches(version, key, keywords)]
+        if len(found) == 1:
+            return found[0]
+        if not self.versions:
+            raise UserError(f"{self.name} is not compiled yet. Call it, or pass example arrays.")
+        problem = f"is ambiguous: {len(found)} versions match" if found else "matches no version"
+        choices = "".join(f"\n  {version}" for version in found or self.versions)
+        raise UserError(
+            f"key={key!r}{f' with {keywords}' if keywords else ''} {problem} of {self.name}. "
+            f"Add keywords, or pass example arrays or one of `versions`. The choices:{choices}"
+        )
+
+    def _version(self, args: tuple, kwargs: dict) -> tuple[Version, dict[str, np.ndarray]]:
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        arrays: dict[str, np.ndarray] = {}
+        settings: dict[str, Any] = {}
+
+        def sort(name: str, value: Any, required: bool) -> Any:
+            if not _is_input(value, required):
+                settings[name] = value
+            elif name in arrays:
+                raise UserError(f"two inputs of {self.name} would be named {name!r}. Rename one.")
+            else:
+                arrays[name] = plain(value)
+
+        self._each(bound, sort)
+        key = (
+            tuple((name, array.dtype, array.ndim) for name, array in arrays.items()),
+            tuple((name, _setting_key(name, value)) for name, value in settings.items()),
+        )
+        for version in self._versions.get(key, ()):
+            if version._takes(arrays):
+                return version, arrays
+        version = self._compile(bound, arrays, settings)
+        version._sessions.append(runtime.make_session(version._model(self.name, self.opset)))
+        self._versions.setdefault(key, []).append(version)
+        return version, arrays
+
+    def _each(self, bound: inspect.BoundArguments, visit: Callable) -> dict[str, Any]:
+        """Map `visit(name, value, required)` over the arguments, those in `*args` included."""
+        result: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            given = self.signature.parameters[name]
+            if given.kind is given.VAR_POSITIONAL:
+                result[name] = tuple(visit(f"{name}{i}", v, True) for i, v in enumerate(value))
+            elif given.kind is given.VAR_KEYWORD:
+                result[name] = {key: visit(key, item, False) for key, item in value.items()}
+            else:
+                required = given.default is given.empty and given.kind is not given.KEYWORD_ONLY
+                result[name] = visit(name, value, required)
+        return result
+
+    def _compile(self, bound: Any, arrays: dict[str, np.ndarray], settings: dict) -> Version:
+        importlib.import_module("ml.graph.tracing.rules")  # only now, as SciPy is slow to import
+        axes = {name: [Axis(name, i) for i in range(a.ndim)] for name, a in arrays.items()}
+        tensors = {name: _input(name, array, axes[name]) for name, array in arrays.items()}
+        bound.arguments = self._each(bound, lambda name, value, _: tensors.get(name, value))
+        with watched(), np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # they speak of the examples only
+            result = rebound(self.function)(*bound.args, **bound.kwargs)
+            results, pack = _unpacked(result, taken=arrays)
+            own = {id(s): (k, i) for k, x in tensors.items() for i, s in enumerate(x.shape)}
+            outputs = {
+                name: (x.expr, [own.get(id(s)) if is_traced(s) else s for s in x.shape])
+                for name, x in results.items()
+            }
+        shapes = {
+            name: tuple(array.shape[axis.index] if axis.pinned else None for axis in axes[name])
+            for name, array in arrays.items()
+        }
+        return Version({k: a.dtype for k, a in arrays.items()}, shapes, settings, outputs, pack)
+
+
+@overload
+def trace(function: Callable, *, opset: int = DEFAULT_OPSET) -> Traced: ...
+@overload
+def trace(*, opset: int = DEFAULT_OPSET) -> Callable[[Callable], Traced]: ...
+def trace(function: Callable | None = None, *, opset: int = DEFAULT_OPSET) -> Any:
+    """Make a NumPy function run as, and export to, an ONNX graph. The default opset is 18."""
+    if function is None:
+        return functools.partial(trace, opset=opset)
+    return Traced(function.function if isinstance(function, Traced) else function, opset)
+
+
+def _input(name: str, array: np.ndarray, axes: list[Axis]) -> Tensor:
+    expr = Expr(name, array.dtype)
+    shape = tuple(
+        Tensor(kernels.size(expr, axis.index), size, (), frozenset([axis]))
+        for axis, size in zip(axes, array.shape, strict=True)
+    )
+    return Tensor(expr, array.view(), shape, frozenset([DATA]))
+
+
+def _unpacked(result: Any, taken: Mapping[str, Any]) -> tuple[dict[str, Tensor], Callable]:
+    """Return the outputs by name, and the function that packs their values as they were."""
+    stem = "output" if not any(name.startswith("output") for name in taken) else "result"
+    pack: Callable[[list[np.ndarray]], Any]
+    if isinstance(result, dict):
+        keys = list(result)
+        named, pack = result, lambda values: dict(zip(keys, values, strict=True))
+    elif hasattr(result, "_fields"):
+        named, pack = result._asdict(), type(result)._make
+    elif isinstance(result, list | tuple):
+        named, pack = {f"{stem}_{i}": item for i, item in enumerate(result)}, type(result)
+    else:
+        named, pack = {stem: result}, lambda values: values[0]
+    if not named or any(value is None for value in named.values()):
+        raise refuse("a function that returns nothing", "Return an array, or a tuple or dict.")
+    return {str(name): lift(value) for name, value in named.items()}, pack
+
+
+def _is_input(value: Any, required: bool) -> bool:
+    if isinstance(value, np.generic | list):
+        return required
+    return hasattr(value, "__array__") and not isinstance(value, type)
+
+
+def _setting_key(name: str, value: Any) -> Any:
+    """Return a key that tells 1 from 1.0 and True, and that no later change can reach."""
+    if isinstance(value, list | tuple | dict):
+        items = value.items() if isinstance(value, dict) else value
+        return type(value), tuple(_setting_key(name, item) for item in items)
+    if isinstance(value, _SETTINGS):
+        return type(value), value.tobytes() if isinstance(value, np.generic) else repr(value)
+    if isinstance(value, enum.Enum | type | np.ufunc | Traced) or inspect.isroutine(value):
+        return value
+    raise UserError(
+        f"the argument {name!r} holds a {type(value).__name__}. Pass each array as an argument of "
+        "its own, and settings as numbers, strings, functions, or tuples and dicts of these."
+    )
+
+
+def _matches(version: Version, key: Any, keywords: dict[str, Any]) -> bool:
+    if any(k not in version.keywords or version.keywords[k] != v for k, v in keywords.items()):
+        return False
+    if key is None or isinstance(key, Version):
+        return key is None or key is version
+    items = key if isinstance(key, tuple) else (key,)
+    dtypes = [np.dtype(item) for item in items if _is_dtype(item)]
+    own = list(version.dtypes.values())
+    values = iter(version.keywords.values())  # those given must come in this order
+    return dtypes == own[: len(dtypes)] and all(_is_dtype(item) or item in values for item in items)
+
+
+def _is_dtype(item: Any) -> bool:
+    names = ("bool", "int", "uint", "float")
+    return isinstance(item, type | np.dtype) or (isinstance(item, str) and item.startswith(names))

@@ -1,0 +1,118 @@
+"""Reach the calls that NumPy does not hand to a tensor: `len(x)`, `np.arange(n)`, `table[y]`.
+
+The function is traced as a copy of itself that sees stand-ins for NumPy, SciPy and `len`. Nothing
+global is patched. Where a copy cannot reach, such calls are refused, as they ask for real values.
+"""
+
+import builtins
+import functools
+import operator
+import random
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ml.graph.tracing.dispatch import RULES, apply, tensors_in
+from ml.graph.tracing.refusals import refuse
+from ml.graph.tracing.tensor import is_traced
+
+_RANDOM = "It would be drawn once and stored in the graph. Pass the numbers as an input."
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_SUBMODULES = ("numpy", "numpy.linalg", "scipy", "scipy.special")
+
+
+class Table(np.ndarray):
+    """A constant array that a tensor can index."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if any(True for _ in tensors_in(key)):
+            return apply(operator.getitem, (np.asarray(self), key), {})
+        return super().__getitem__(key)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(Table)
+
+
+class _Module:
+    def __init__(self, module: types.ModuleType):
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return _library(getattr(self._module, name))
+
+
+class _Random:
+    """Stands for a source of random numbers. Only a generator made from a seed is a constant."""
+
+    def __init__(self, source: Any, name: str):
+        self._source, self._name = source, name
+
+    def __getattr__(self, name: str) -> Any:
+        return _Random(getattr(self._source, name), f"{self._name}.{name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        seeded = any(value is not None for value in (*args, *kwargs.values()))
+        if seeded and self._source in (np.random.default_rng, *_GENERATORS):
+            return self._source(*args, **kwargs)
+        raise refuse(self._name, _RANDOM)
+
+
+def _library(value: Any) -> Any:
+    """Return the stand-in for a module or function of NumPy or SciPy, or else the value."""
+    if isinstance(value, types.ModuleType):
+        if value.__name__ in ("numpy.random", "random"):
+            return _Random(value, value.__name__)
+        return _Module(value) if value.__name__ in _SUBMODULES else value
+    if isinstance(value, _GENERATORS) or isinstance(getattr(value, "__self__", 0), _GENERATORS):
+        return _Random(value, "a random generator")
+    if isinstance(value, np.ufunc) or not callable(value) or not any(f is value for f in RULES):
+        return value
+
+    @functools.wraps(value)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if any(True for _ in tensors_in([args, kwargs])):
+            return apply(value, args, kwargs)
+        return _table(value(*args, **kwargs))
+
+    return call
+
+
+def _table(value: Any) -> Any:
+    return value.view(Table) if type(value) is np.ndarray else value
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if is_traced(value) and value.ndim else len(value)
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*map(_names, inner))
+
+
+def rebound(function: Callable, copies: dict[Any, Callable] | None = None) -> Callable:
+    """Return the copy. Functions of its own module that it calls are copied too."""
+    copies = {} if copies is None else copies
+    if not isinstance(function, types.FunctionType):
+        return function
+    if function in copies:
+        return copies[function]
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, types.FunctionType) and value.__globals__ is function.__globals__:
+            return rebound(value, copies)
+        return value if is_traced(value) else _table(_library(value))
+
+    scope = {**function.__globals__, "__builtins__": {**vars(builtins), "len": _len}}
+    cells = tuple(types.CellType() for _ in function.__closure__ or ())
+    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    copies[function] = copy
+    for name in _names(function.__code__) & function.__globals__.keys():
+        scope[name] = stand_in(scope[name])
+    for cell, original in zip(cells, function.__closure__ or (), strict=True):
+        if original != types.CellType():  # not empty
+            cell.cell_contents = stand_in(original.cell_contents)
+    return copy

@@ -1,0 +1,248 @@
+"""The stand-in for an array, or for a size, while a function is traced."""
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ml.graph.expression import Expr
+from ml.graph.tracing.refusals import refuse
+
+
+@dataclass(eq=False)
+class Axis:
+    """An axis of an input. Once Python has seen its size, the graph holds for that size only."""
+
+    input: str
+    index: int
+    pinned: bool = False
+
+
+DATA = Axis("", -1)  # stands for the values of any input
+
+# Methods that are the NumPy function of the same name, with the array first.
+METHODS = (
+    "all any argmax argmin argsort copy cumsum dot max mean min nonzero prod ravel repeat "
+    "round squeeze std sum swapaxes take var"
+)
+
+
+class Tensor:
+    """`example` is what NumPy computed at this point; a size has a Python number there.
+
+    `shape` holds an int for each axis of fixed size and a `Tensor` for each other. `sources` are
+    the axes, and perhaps `DATA`, on which the value depends.
+    """
+
+    def __init__(self, expr: Expr, example: Any, shape: tuple, sources: frozenset[Axis]):
+        self._expr, self.example, self._shape, self.sources = expr, example, shape, sources
+        self._writes = [0]  # counts writes in place, and is shared with views
+        self._seen = 0
+        self._window: tuple[Tensor, Any] | None = None  # self is window[0][window[1]]
+
+    # Code that asks `isinstance(x, np.ndarray)` must take the branch that it takes untraced.
+    __class__ = property(lambda self: type(self.example))  # type: ignore[assignment]
+    shape = property(lambda self: self._shape)
+    ndim = property(lambda self: len(self._shape))
+    dtype = property(lambda self: self._expr.dtype)
+    T = property(np.transpose)
+    mT = property(np.matrix_transpose)
+
+    @property
+    def size(self) -> Any:
+        return product(self._shape)
+
+    @property
+    def weak(self) -> bool:
+        return type(self.example) in (bool, int, float)
+
+    @property
+    def expr(self) -> Expr:
+        if self._seen != self._writes[0]:
+            raise refuse(
+                "an array that was changed in place through another view of its memory",
+                "Write `a = a + b` for `a += b`, or `.copy()` the view.",
+            )
+        return self._expr
+
+    def share(self, base: "Tensor", key: Any = None) -> None:
+        """Note that this may be a view of `base`: `base[key]`, if there is a key."""
+        self._writes, self._seen = base._writes, base._seen
+        self._window = None if key is None else (base, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        changed = _apply(assigned, self, key, value)
+        if self._window:
+            self._window[0][self._window[1]] = changed
+        else:
+            self._writes[0] += 1
+        self._expr, self.example, self.sources = changed.expr, changed.example, changed.sources
+        self._seen = self._writes[0]
+
+    def known(self, use: str) -> Any:
+        """Give the value to Python, if it follows from sizes that may be pinned."""
+        if DATA in self.sources:
+            raise refuse(use, "It needs the values of a tensor, which only the graph will have.")
+        if batch := sorted(axis.input for axis in self.sources if axis.index == 0):
+            raise refuse(
+                use,
+                f"It needs {batch[0]}.shape[0] as a Python number, but the batch axis is dynamic. "
+                "Keep that size to arithmetic, slices and NumPy calls.",
+            )
+        self.expr  # noqa: B018  (refuses a stale view)
+        for axis in self.sources:
+            axis.pinned = True
+        return self.example
+
+    def __bool__(self) -> bool:
+        return bool(self.known("a Python `if`, `while`, `and` or `or` on a tensor (use np.where)"))
+
+    def __index__(self) -> int:
+        operator.index(self.example)
+        return operator.index(self.known("a tensor used as a Python int (to look up, use np.take)"))
+
+    def __len__(self) -> int:
+        len(self.example)
+        size = self._shape[0]
+        return size.known("len() of, or a loop over, a tensor") if is_traced(size) else size
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[i] for i in range(len(self)))
+
+    def __hash__(self) -> int:
+        return hash(self.known("a tensor used as a key"))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        result = np.array(self.known(_converter()), dtype)
+        result.flags.writeable = bool(copy)  # a write through it would never reach the graph
+        return result
+
+    def __array_function__(self, function: Callable, types: Any, args: Any, kwargs: Any) -> Any:
+        return _apply(function, *args, **kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return _apply(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        return _apply(operator.getitem, self, key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in METHODS.split():
+            return lambda *args, **kwargs: _apply(getattr(np, name), self, *args, **kwargs)
+        if name.startswith("_") or not hasattr(self.example, name):
+            raise AttributeError(f"a traced tensor has no attribute {name!r}")
+        if self.weak:
+            return getattr(self.known(f"`.{name}`"), name)
+        raise refuse(f"`.{name}`")
+
+    def __repr__(self) -> str:
+        return f"traced {self.dtype}, here of shape {np.shape(self.example)}"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.known("a tensor turned into text"), spec) if self.weak else repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.known("round() (use np.round)"), digits)
+
+    def __divmod__(self, other: Any) -> tuple["Tensor", "Tensor"]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> "Tensor":
+        return _apply(np.array if self.weak else np.astype, self, dtype, copy=copy)
+
+    def clip(self, min: Any = None, max: Any = None, **kwargs: Any) -> "Tensor":
+        return _apply(np.clip, self, min, max, **kwargs)
+
+    def flatten(self, *args: Any, **kwargs: Any) -> "Tensor":
+        return self.ravel(*args, **kwargs).copy()
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> "Tensor":
+        return _apply(np.reshape, self, shape[0] if len(shape) == 1 else shape, **kwargs)
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        return _apply(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def is_traced(value: Any) -> bool:
+    return type(value) is Tensor
+
+
+def product(sizes: Any) -> Any:
+    sizes = list(sizes)
+    return math.prod(sizes[1:], start=sizes[0]) if sizes else 1
+
+
+def assigned(array: np.ndarray, key: Any, value: Any) -> np.ndarray:
+    """`array[key] = value`, as a function."""
+    array = array.copy() if isinstance(array, np.ndarray) else array
+    array[key] = value
+    return array
+
+
+def _apply(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    from ml.graph.tracing.dispatch import apply  # it builds on this module
+
+    return apply(function, args, kwargs)
+
+
+def _converter() -> str:
+    """Name the library function that wants a real array, as it offers no way to step in."""
+    frame: Any = sys._getframe(2)
+    name = "a conversion to a plain array (np.asarray(x), np.float32(x) or table[x])"
+    while frame and frame.f_globals.get("__name__", "").startswith(("numpy.", "scipy.")):
+        name = f"{frame.f_globals['__name__'].partition('._')[0]}.{frame.f_code.co_name}"
+        frame = frame.f_back
+    return name
+
+
+def _operate(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
+    if not all(x.weak if is_traced(x) else type(x) in (bool, int, float) for x in operands):
+        return _apply(ufunc, *operands)
+    # Arithmetic on sizes is Python's: it gives Python numbers, which promote weakly.
+    python = getattr(operator, f"__{name}__")
+    examples = [x.example if is_traced(x) else x for x in operands]
+    if bool in map(type, examples) or (name == "pow" and is_traced(operands[1])):
+        return python(*(x.known(f"`{name}` of a size") if is_traced(x) else x for x in operands))
+    example = python(*examples)
+    result = _apply(ufunc, *operands, **({"dtype": float} if type(example) is float else {}))
+    result.example = example
+    return result
+
+
+def _define_operators() -> None:
+    def define(name: str, method: Callable) -> None:
+        setattr(Tensor, f"__{name}__", method)
+
+    def in_place(self: Tensor, other: Any, name: str, ufunc: np.ufunc) -> Any:
+        if isinstance(self.example, np.ndarray):
+            return _apply(ufunc, self, other, out=(self,))
+        return _operate(name, ufunc, self, other)  # scalars never change
+
+    arithmetic = (
+        "add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide mod:remainder "
+        "pow:power matmul:matmul and:bitwise_and or:bitwise_or xor:bitwise_xor "
+        "lshift:left_shift rshift:right_shift"
+    )
+    others = (
+        "lt:less le:less_equal gt:greater ge:greater_equal eq:equal ne:not_equal "
+        "neg:negative pos:positive abs:absolute invert:invert"
+    )
+    for pair in f"{arithmetic} {others}".split():
+        name, ufunc = pair.split(":")[0], getattr(np, pair.split(":")[1])
+        define(name, lambda *operands, n=name, u=ufunc: _operate(n, u, *operands))
+        if pair in arithmetic.split():
+            define(f"r{name}", lambda a, b, n=name, u=ufunc: _operate(n, u, b, a))
+            define(f"i{name}", lambda a, b, n=name, u=ufunc: in_place(a, b, n, u))
+    for convert in (int, float, math.floor, math.ceil):
+        name = convert.__name__
+        define(name, lambda x, f=convert, n=name: f(x.known(f"{n}() of a tensor")))
+
+
+_define_operators()

@@ -1,0 +1,250 @@
+"""Losses as traced functions of `(prediction, label, weight=None)`, and `attach`.
+
+`weight` holds one weight for each row, or for each element. `reduction` is "none", "sum", or
+"mean", which divides by the sum of the weights. Classification losses take logits.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from scipy import special
+
+from ml.graph import binding, loss_graph, merge, runtime
+from ml.graph.binding import Port
+from ml.graph.tracing.function import Traced, trace
+from spark_ext.errors import UserError, unknown
+
+__all__ = [
+    "absolute",
+    "attach",
+    "cross_entropy",
+    "focal",
+    "hinge",
+    "huber",
+    "kl",
+    "log_loss",
+    "quantile",
+    "squared",
+]
+
+Loss = str | Callable[..., Any]
+
+
+def _floats(prediction: Any) -> Any:
+    return prediction if prediction.dtype.kind == "f" else prediction.astype(np.float64)
+
+
+def _paired(prediction: Any, label: Any) -> tuple[Any, Any]:
+    """Give both one dtype and shape: (N, 1) against (N,) must not broadcast to (N, N)."""
+    prediction = _floats(prediction)
+    label = np.asarray(label, prediction.dtype)
+    return prediction, label if label.ndim == prediction.ndim else label.reshape(prediction.shape)
+
+
+def _reduced(loss: Any, weight: Any, reduction: str) -> Any:
+    if reduction not in ("none", "sum", "mean"):
+        raise unknown("reduction", reduction, ["none", "sum", "mean"])
+    if weight is not None:
+        weight = np.asarray(weight, loss.dtype)
+        weight = np.squeeze(weight, tuple(range(loss.ndim, weight.ndim)))
+        weight = np.expand_dims(weight, tuple(range(weight.ndim, loss.ndim)))
+        loss = loss * weight
+    if reduction != "mean":
+        return loss if reduction == "none" else loss.sum()
+    if weight is None:
+        return loss.mean()
+    return (loss.mean() / weight.mean()).astype(loss.dtype)
+
+
+def _check(name: str, value: float, holds: bool, expected: str) -> None:
+    if not holds:
+        raise UserError(f"{name} is {value!r}, expected {expected}.")
+
+
+def _tiny(x: Any) -> Any:
+    return np.finfo(x.dtype).smallest_normal
+
+
+def _log_probabilities(prediction: Any, axis: int, logits: bool) -> Any:
+    prediction = _floats(prediction)
+    if logits:
+        return special.log_softmax(prediction, axis=axis)
+    return np.log(np.maximum(prediction, _tiny(prediction)))
+
+
+def _binary(prediction: Any, label: Any, logits: bool) -> Any:
+    if not logits:
+        yes, no = (np.log(np.maximum(p, _tiny(p))) for p in (prediction, 1 - prediction))
+        return -(label * yes + (1 - label) * no)
+    return np.maximum(prediction, 0) - prediction * label + np.log1p(np.exp(-abs(prediction)))
+
+
+@trace
+def squared(prediction: Any, label: Any, weight: Any = None, *, reduction: str = "mean") -> Any:
+    """`(prediction - label) ** 2`"""
+    prediction, label = _paired(prediction, label)
+    return _reduced((prediction - label) ** 2, weight, reduction)
+
+
+@trace
+def absolute(prediction: Any, label: Any, weight: Any = None, *, reduction: str = "mean") -> Any:
+    """`abs(prediction - label)`"""
+    prediction, label = _paired(prediction, label)
+    return _reduced(abs(prediction - label), weight, reduction)
+
+
+@trace
+def huber(
+    prediction: Any, label: Any, weight: Any = None, *, delta: float = 1.0, reduction: str = "mean"
+) -> Any:
+    """Half the squared error up to `delta`, and linear beyond it."""
+    _check("delta", delta, delta > 0, "a positive number")
+    prediction, label = _paired(prediction, label)
+    error = abs(prediction - label)
+    inner = np.minimum(error, float(delta))
+    return _reduced(inner * (error - 0.5 * inner), weight, reduction)
+
+
+@trace
+def quantile(
+    prediction: Any, label: Any, weight: Any = None, *, q: float = 0.5, reduction: str = "mean"
+) -> Any:
+    """The pinball loss: `q` for each unit predicted too low, `1 - q` for each too high."""
+    _check("q", q, 0 <= q <= 1, "a number from 0 to 1")
+    prediction, label = _paired(prediction, label)
+    error = label - prediction
+    return _reduced(np.maximum(float(q) * error, float(q - 1) * error), weight, reduction)
+
+
+@trace
+def hinge(prediction: Any, label: Any, weight: Any = None, *, reduction: str = "mean") -> Any:
+    """`max(0, 1 - y * prediction)`, for labels that are -1 and 1, or 0 and 1."""
+    prediction, label = _paired(prediction, label)
+    margin = np.where(label > 0, prediction, -prediction)
+    return _reduced(np.maximum(1 - margin, 0), weight, reduction)
+
+
+@trace
+def log_loss(
+    prediction: Any, label: Any, weight: Any = None, *, logits: bool = True, reduction: str = "mean"
+) -> Any:
+    """Binary cross-entropy, for labels from 0 to 1. With `logits=False` it takes probabilities."""
+    return _reduced(_binary(*_paired(prediction, label), logits), weight, reduction)
+
+
+@trace
+def focal(
+    prediction: Any,
+    label: Any,
+    weight: Any = None,
+    *,
+    gamma: float = 2.0,
+    alpha: float | None = 0.25,
+    reduction: str = "mean",
+) -> Any:
+    """The log loss, damped where it is small. `alpha` weighs label 1 and `1 - alpha` label 0."""
+    _check("gamma", gamma, gamma >= 0, "a number that is not negative")
+    prediction, label = _paired(prediction, label)
+    miss = label * special.expit(-prediction) + (1 - label) * special.expit(prediction)
+    loss = _binary(prediction, label, logits=True) * miss ** float(gamma)
+    if alpha is not None:
+        _check("alpha", alpha, 0 <= alpha <= 1, "a number from 0 to 1, or None")
+        loss = loss * (float(alpha) * label + float(1 - alpha) * (1 - label))
+    return _reduced(loss, weight, reduction)
+
+
+@trace
+def cross_entropy(
+    prediction: Any,
+    label: Any,
+    weight: Any = None,
+    *,
+    axis: int = 1,
+    logits: bool = True,
+    reduction: str = "mean",
+) -> Any:
+    """Over the classes on `axis`. A label is a class's number, or a probability for each class."""
+    logs = _log_probabilities(prediction, axis, logits)
+    if label.ndim == logs.ndim and (label.dtype.kind == "f" or label.shape[axis] > 1):
+        label = label.astype(logs.dtype).reshape(logs.shape)  # fail, never broadcast
+        return _reduced(-np.where(label == 0, 0, label * logs).sum(axis), weight, reduction)
+    label = label if label.ndim == logs.ndim else np.expand_dims(label, axis)
+    index = label.astype(np.int64)
+    wrong = (index < 0) | (index != label) if label.dtype.kind == "f" else index < 0
+    index = np.where(wrong, logs.shape[axis], index)  # fail as out of range, never wrap or round
+    return _reduced(-np.take_along_axis(logs, index, axis).squeeze(axis), weight, reduction)
+
+
+@trace
+def kl(
+    prediction: Any,
+    label: Any,
+    weight: Any = None,
+    *,
+    axis: int = 1,
+    logits: bool = True,
+    reduction: str = "mean",
+) -> Any:
+    """KL(label ‖ softmax(prediction)), summed over `axis`. The labels are probabilities."""
+    prediction, label = _paired(prediction, label)
+    terms = label * (np.log(label) - _log_probabilities(prediction, axis, logits))
+    return _reduced(np.where(label == 0, 0, terms).sum(axis), weight, reduction)
+
+
+NAMES = [name for name in __all__ if name != "attach"]
+
+
+def named(loss: Loss) -> Traced:
+    """Return the built-in loss of this name, or the function as a traced one."""
+    if not isinstance(loss, str):
+        return loss if isinstance(loss, Traced) else trace(loss)
+    if loss.replace("-", "_") not in NAMES:
+        raise unknown("loss", loss, NAMES)
+    return globals()[loss.replace("-", "_")]
+
+
+def graph_for(loss: Loss, output: Port, **options: Any) -> onnx.ModelProto:
+    """Return the loss as a graph for this output of a model. `options` are those of `attach`.
+
+    A built-in loss has the inputs `prediction`, `label` and perhaps `weight`, and gives `loss`.
+    """
+    function = named(loss)
+    if function is cross_entropy and options.get("label") is None:
+        options["label"] = np.int64
+    by_element = function is not cross_entropy and any(function is named(name) for name in NAMES)
+    return loss_graph.build(
+        function, output, None if by_element else options.get("axis", 1), options
+    )
+
+
+def attach(
+    model: runtime.ModelSource,
+    loss: Loss,
+    *,
+    output: str | None = None,
+    keep_output: bool = False,
+    **options: Any,
+) -> onnx.ModelProto:
+    """Return one graph from the model's inputs and the labels to the output `loss`.
+
+    `loss` is a built-in one, its name, or a NumPy function. `output` is the model's output to
+    score. `options` are the loss's keywords, and these:
+
+    - `label`: the labels' dtype, or an example array.
+    - `weighted`: add the input `weight`, with one number for each row.
+    - `prediction`: the function's parameter that takes the output, by default its first.
+    """
+    model = runtime.load_model(model)
+    ports = {port.name: port for port in binding.model_outputs(model)}
+    if output is None and len(ports) > 1:
+        raise UserError(f"the model has the outputs {', '.join(ports)}. Name one as `output`.")
+    output = next(iter(ports)) if output is None else output
+    if output not in ports:
+        raise unknown("model output", output, ports)
+    own = max((entry.version for entry in model.opset_import if not entry.domain), default=0)
+    options.setdefault("opset", max(own, named(loss).opset))
+    graph = graph_for(loss, ports[output], **options)
+    match = [(output, options.get("prediction") or graph.graph.input[0].name)]
+    return merge(model, graph, match, keep_outputs=[output] if keep_output else [])
