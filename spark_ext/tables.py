@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pyspark.sql import DataFrame, DataFrameWriter, SparkSession
 from pyspark.sql import types as T
 
-from spark_ext import commit, convert, files, kinds, parquet_folder, sessions
+from spark_ext import blobs, commit, convert, files, kinds, parquet_folder, sessions
 from spark_ext.catalog import Table, open_table
 from spark_ext.errors import UserError, unknown, unwrapped
 from spark_ext.targets import Target, check_target
@@ -40,7 +40,9 @@ def write_table(
     if target.appends_to:
         _check_append(plain.schema, target.appends_to)
         plain = plain.select(*map(convert.column, target.appends_to.schema.names))
-    writer = _tuned(plain.write.format(target.format), plain.schema)
+    writer = plain.write.format(target.format)
+    if blobs.prepare(df.sparkSession, (target.appends_to or plain).schema):
+        writer = writer.option("compression", "uncompressed")  # a loader then need not inflate
     if partitions:
         writer = writer.partitionBy(*partitions)
     with _explained():
@@ -70,6 +72,7 @@ def scan(spark: SparkSession, table: Table, schema: T.StructType | None = None) 
     root = files.for_spark(table.uri)
     with _explained():
         if table.format == "delta":
+            blobs.prepare(spark, table.schema)
             return spark.read.format("delta").option("versionAsOf", table.version).load(root)
         # With a schema given, Spark does not import the classes that a footer names.
         reader = spark.read.schema(schema or table.schema).option("__globPaths__", False)
@@ -140,25 +143,6 @@ def _check_append(schema: T.StructType, table: Table) -> None:
                     f"cannot append to {table.uri}: column {name!r} is {found} in the new rows "
                     f"and {expected} in the table."
                 )
-
-
-def _tuned(writer: DataFrameWriter, schema: T.StructType) -> DataFrameWriter:
-    """Store blobs as they are, so that a loader can take them straight from the file."""
-    blobs = list(_blob_paths(schema, ()))
-    for path in blobs:
-        writer.option(f"parquet.enable.dictionary#{path}", False)
-        writer.option(f"parquet.column.statistics.enabled#{path}", False)
-    return writer.option("compression", "uncompressed") if blobs else writer
-
-
-def _blob_paths(data_type: T.DataType, path: tuple[str, ...]) -> Iterator[str]:
-    if isinstance(data_type, T.BinaryType):
-        yield ".".join(path)
-    elif isinstance(data_type, T.ArrayType):
-        yield from _blob_paths(data_type.elementType, (*path, "list", "element"))
-    elif isinstance(data_type, T.StructType):
-        for field in data_type:
-            yield from _blob_paths(field.dataType, (*path, field.name))
 
 
 @contextmanager

@@ -55,6 +55,7 @@ def test_a_view_shares_its_data_and_acts_as_an_ndarray():
     assert np.shares_memory(plain, viewed)
     assert type(viewed.sum()) is np.int64
     assert NDArrayType() == (viewed * 2).__UDT__
+    assert type(view(np.array(1)).item()) is int
     assert repr(viewed) == repr(plain)
     assert array([1, 2], "f2").dtype == np.float16
     assert empty((2, 0), "i1", order="F").shape == (2, 0)

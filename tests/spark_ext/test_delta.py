@@ -36,7 +36,7 @@ def test_append_overwrite_and_time_travel(spark, table):
 
     other = deltalake.DeltaTable(table)
     assert other.metadata().partition_columns == ["part"]
-    images = pa.table(other.scan()).sort_by("id")["image"].to_pylist()
+    images = sorted(pa.table(other.scan())["image"].to_pylist(), key=str)
     assert images == [{"data": None, "uri": "2.png"}, {"data": None, "uri": "3.png"}]
 
 
