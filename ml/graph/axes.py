@@ -1,0 +1,88 @@
+"""Work out from a graph whether each output has one entry for each row of a batch.
+
+No run can settle that: a detector may find as many boxes as the batch has rows.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import onnx
+from onnx import inliner, shape_inference
+
+from ml.graph.binding import Port, model_inputs, model_outputs
+from ml.graph.describe import nested, node_reads, subgraphs
+
+_ROWS, _SIDE = 1009, 224  # sizes to try for the batch axis and for the other free axes
+
+# The inputs of each operator whose values, and not just shapes, decide the size of its result.
+_SIZING = {
+    **dict.fromkeys(("NonZero", "NonMaxSuppression", "Unique", "Range"), slice(None)),
+    **dict.fromkeys(("Compress", "Slice", "Reshape", "Expand", "Tile", "TopK"), slice(1, None)),
+    **dict.fromkeys(("Resize", "Pad", "Split"), slice(1, None)),
+    **dict.fromkeys(("ConstantOfShape", "If"), slice(1)),
+    "Loop": slice(2),
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    port: Port
+    rank: int | None
+    has_rows: bool  # its first axis is the batch's
+    alone: bool  # each row needs a run of its own
+
+
+def _sized_by_data(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
+    """Return the values whose shapes can depend on the values of the inputs."""
+    valued, sized = set(inputs), set()
+    for node in graph.node:
+        reads = node_reads(node)
+        inner = [n for g in subgraphs(node) for body in (g, *nested(g)) for n in body.node]
+        if (
+            sized.intersection(reads)
+            or valued.intersection(node.input[_SIZING.get(node.op_type, slice(0))])
+            or any(n.op_type in ("NonZero", "NonMaxSuppression", "Compress") for n in inner)
+        ):
+            sized.update(filter(None, node.output))
+            valued.update(filter(None, node.output))
+        elif valued.intersection(reads) and node.op_type not in ("Shape", "Size"):
+            valued.update(filter(None, node.output))
+    return sized
+
+
+def _trial(outline: onnx.ModelProto, rows: int) -> onnx.ModelProto:
+    """Return the model with the shapes that it has for a batch of `rows`, declared or not."""
+    trial = inliner.inline_local_functions(outline)
+    del trial.graph.value_info[:]
+    for value in trial.graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    for value in trial.graph.input:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            if dim.dim_value <= 0:
+                dim.dim_value = _SIDE if axis else rows
+    with suppress(shape_inference.InferenceError):
+        return shape_inference.infer_shapes(trial, data_prop=True)
+    return trial
+
+
+def analyse(outline: onnx.ModelProto) -> dict[str, Output]:
+    """Describe each output, for a model whose inputs' first axis counts rows."""
+    inputs = model_inputs(outline)
+    lead = min(inputs, key=lambda port: -min(len(port.shape or ()), 2))
+    rows, axis = lead.fixed_batch or _ROWS, (lead.shape or (None,))[0]
+    trial = _trial(outline, rows)
+    sized = _sized_by_data(trial.graph, {port.name for port in inputs})
+    outputs = {}
+    for port, tried in zip(model_outputs(outline), model_outputs(trial), strict=True):
+        shape = port.shape if tried.shape is None else tried.shape
+        declared = axis is not None and (port.shape or ())[:1] == (axis,)
+        first = tried.fixed_batch or port.fixed_batch
+        if shape == () or first is not None:
+            has_rows = first == rows or (first == 1 and declared)
+            alone = first != rows
+        else:
+            alone = port.name in sized
+            has_rows = declared or not alone
+        outputs[port.name] = Output(port, None if shape is None else len(shape), has_rows, alone)
+    return outputs
