@@ -1,14 +1,17 @@
 """Flags that several jobs share, and how they become a Spark session or a mapping."""
 
-from collections.abc import Sequence
-from typing import Annotated
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from pyspark.sql import SparkSession
 
 from jobs import jvm_output
 from spark_ext import catalog, files, sessions
-from spark_ext.errors import UserError
+from spark_ext.errors import UserError, unknown
 
 Master = Annotated[
     str | None,
@@ -45,6 +48,27 @@ def input_columns(values: Sequence[str] | None) -> dict[str, str] | str | None:
 def names(values: Sequence[str] | None) -> list[str]:
     """Gather names from a flag that may be repeated, or hold several between commas."""
     return [name.strip() for value in values or () for name in value.split(",") if name.strip()]
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    """Run the user's file and take a function from it, given as `FILE.py:FUNCTION`."""
+    location, _, function = name.rpartition(":")
+    if not location:
+        raise UserError(f"{name} names no function. Write {name}:FUNCTION.")
+    path = Path(files.normalize(location))
+    if not path.is_file():
+        raise UserError(f"{location} is not a local file.")
+    sys.path.insert(0, str(path.parent))  # so that it imports its neighbours, as a script does
+    try:
+        found = runpy.run_path(str(path), run_name=f"user_{path.stem}")
+    except Exception as error:  # the file is the user's, and may raise anything
+        raise UserError(f"cannot run {location}: {type(error).__name__}: {error}") from None
+    finally:
+        sys.path.remove(str(path.parent))
+    functions = {key: value for key, value in found.items() if callable(value)}
+    if function not in functions:
+        raise unknown(f"function in {location}", function, functions)
+    return functions[function]
 
 
 def start_spark(

@@ -1,10 +1,8 @@
 """`ndspark loss`: write a loss as an ONNX file, alone or joined to a model."""
 
 import ast
-import runpy
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -20,25 +18,7 @@ from spark_ext.errors import UserError, unknown
 
 def _function(name: str) -> losses.Loss:
     """Return a built-in name as it is, or run the user's file and take the function from it."""
-    location, _, function = name.rpartition(":")
-    if not location:
-        if name.endswith(".py"):
-            raise UserError(f"{name} names no function. Write {name}:FUNCTION.")
-        return name
-    path = Path(files.normalize(location))
-    if not path.is_file():
-        raise UserError(f"{location} is not a local file.")
-    sys.path.insert(0, str(path.parent))  # so that it imports its neighbours, as a script does
-    try:
-        found = runpy.run_path(str(path), run_name=f"loss_{path.stem}")
-    except Exception as error:  # the file is the user's, and may raise anything
-        raise UserError(f"cannot run {location}: {type(error).__name__}: {error}") from None
-    finally:
-        sys.path.remove(str(path.parent))
-    functions = {key: value for key, value in found.items() if callable(value)}
-    if function not in functions:
-        raise unknown(f"function in {location}", function, functions)
-    return functions[function]
+    return options.load_function(name) if ":" in name or name.endswith(".py") else name
 
 
 def _value(text: str) -> Any:
