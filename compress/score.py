@@ -1,0 +1,122 @@
+"""The default score: how far a network's outputs are from the original's. It needs no labels."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from compress.layers import Layer
+from compress.network import Network, Part, Tensors, attributes
+from compress.patches import real_positions
+from compress.prepare import opset
+from ml.graph.describe import node_reads
+from spark_ext.errors import UserError
+
+SCORES = ("auto", "kl", "squared")
+
+_TEMPERATURE = float(
+    os.environ.get("TEMP", 2.0)
+)  # softens confident rows, so that every row says something
+_SELECTS = {"NonMaxSuppression", "NonZero", "TopK", "Compress", "Unique"}
+
+
+@dataclass(frozen=True)
+class Term:
+    """A scored tensor: logits with classes on `axis`, or else values of typical size `scale`."""
+
+    tensor: str
+    axis: int | None
+    scale: float = 1.0
+
+    def rows(self, tensors: Tensors, mask: np.ndarray) -> np.ndarray:
+        """Return `(positions, classes or features)`, padding left out."""
+        values = self._last(tensors[self.tensor])
+        return values[real_positions(values.shape[:-1], mask)].astype(np.float64)
+
+    def _last(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor[..., None] if self.axis is None else np.moveaxis(tensor, self.axis, -1)
+
+    def divergence(self, original: np.ndarray, found: np.ndarray) -> float:
+        if self.axis is None:  # a masked logit is infinite in both
+            gap = np.subtract(original, found, where=original != found, out=np.zeros_like(found))
+            return float(np.mean(gap**2)) / self.scale**2 if gap.size else 0.0
+        before, after = _log_softmax(original), _log_softmax(found)
+        return float((np.exp(before) * (before - after)).sum(axis=1).mean()) * _TEMPERATURE**2
+
+    def probe(self, tensors: Tensors, mask: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Draw a gradient whose covariance is the curvature of the divergence."""
+        values = self._last(tensors[self.tensor]).astype(np.float32)
+        noise = random.choice(np.float32([-1, 1]), values.shape)
+        real = real_positions(values.shape[:-1], mask)[..., None]
+        each = np.float32(max(real.sum() / len(mask), 1) ** -0.5)
+        if self.axis is None:
+            return (noise * real * each * np.float32(2**0.5 / self.scale))[..., 0]
+        chances = np.exp(_log_softmax(values))
+        noise *= np.sqrt(chances)
+        noise -= chances * noise.sum(axis=-1, keepdims=True)
+        return np.moveaxis(noise * real * each, -1, self.axis)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    logits = np.maximum(logits, -1e30) / _TEMPERATURE
+    logits = logits - logits.max(axis=-1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+
+
+def divergence(terms: Sequence[Term], original: Tensors, found: Tensors, mask: np.ndarray) -> float:
+    """Return the mean over one batch. An output that is no longer finite scores very badly."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        total = sum(t.divergence(t.rows(original, mask), t.rows(found, mask)) for t in terms)
+    return min(max(total, 0.0), 1e12) if np.isfinite(total) else 1e12
+
+
+def choose_terms(
+    network: Network, layers: Sequence[Layer], feeds: Tensors, mask: np.ndarray, score: str
+) -> list[Term]:
+    """Decide what to compare, from one batch.
+
+    An output that is no float, or whose rows are selected by value, gives way to what it is made
+    from. With `auto`, the input of a final softmax and an output named like logits are logits.
+    """
+    moving = network.downstream(use.result for layer in layers for use in layer.uses)
+    selecting = [n for n in network.nodes if n.op_type in _SELECTS and moving & set(n.input)]
+    selected = network.downstream(name for node in selecting for name in node.output)
+    pending = [(name, None) for name in network.outputs if name in moving]
+    terms: dict[str, Term] = {}
+    seen: set[str] = set()
+    while pending:
+        values = Part(network, [name for name, _ in pending])(feeds)
+        later: list[tuple[str, int | None]] = []
+        for name, axis in pending:
+            node, value = network.producers[name], values[name]
+            usable = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+            if node.op_type in ("Softmax", "LogSoftmax", "ArgMax") and score != "squared":
+                default = 0 if node.op_type == "ArgMax" else -1 if opset(network.shell) >= 13 else 1
+                later.append((node.input[0], attributes(node).get("axis", default)))
+            elif not usable or name in selected or (node.op_type == "Identity" and axis is None):
+                named = -1 if node.op_type == "Identity" and _named_logits(name, score) else None
+                later += [(source, named) for source in node_reads(node) if source in moving]
+            else:
+                terms[name] = _term(name, value, axis, mask, score)
+        pending = [(name, axis) for name, axis in dict(later).items() if name not in seen]
+        seen.update(name for name, _ in pending)
+    if layers and not terms:
+        raise UserError("no floating-point output depends on the model's layers. Give eval_func.")
+    return list(terms.values())
+
+
+def _named_logits(name: str, score: str) -> bool:
+    return score == "kl" or (score == "auto" and "logit" in name.lower())
+
+
+def _term(name: str, value: np.ndarray, axis: int | None, mask: np.ndarray, score: str) -> Term:
+    if np.isnan(value).any():
+        raise UserError(f"the original model gives NaN in {name!r} on these rows.")
+    if axis is None and _named_logits(name, score):
+        axis = 1 if value.ndim > 3 else -1
+    if axis is not None and value.ndim > 1 and value.shape[axis] > 1 and value.shape != mask.shape:
+        return Term(name, axis)
+    rows = Term(name, None).rows({name: value}, mask)
+    rows = rows[np.isfinite(rows)]
+    return Term(name, None, float(rows.std() or np.abs(rows).max() or 1) if rows.size else 1.0)

@@ -1,0 +1,121 @@
+"""`ndspark compress`: a model, and a table to fit it on, into a smaller and faster model."""
+
+import functools
+import importlib
+import json
+import posixpath
+from typing import Annotated, Any
+
+import typer
+
+import compress
+from jobs import compress_summary, options, output
+from ml.graph import runtime
+from spark_ext import files
+from spark_ext.errors import UserError
+
+Text = str | None
+Texts = list[str] | None
+
+
+def _flag(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar)
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="The ONNX file to compress.")],
+    out: Annotated[str, _flag("The file to write. A sweep adds each share to its name.", "FILE")],
+    keep: Annotated[Texts, _flag("The share to keep. Several make a sweep.", "SHARE,...")] = None,
+    max_drop: Annotated[float | None, _flag("Or the accuracy that may be lost.", "POINTS")] = None,
+    budget: Annotated[str, _flag("What is counted: params, macs or latency.")] = "params",
+    data: Annotated[Text, _flag("The rows to fit on. Without any, weights alone.", "TABLE")] = None,
+    inputs: options.Inputs = None,
+    label: Annotated[Text, _flag("The column to measure accuracy against.", "COLUMN")] = None,
+    pre: Annotated[Text, _flag("A graph from raw columns to the model's inputs.", "FILE")] = None,
+    include_pre: Annotated[bool, typer.Option("--include-pre", help="Merge it in.")] = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Quantise the result too.")] = False,
+    shape: Annotated[Texts, _flag("Sizes of an input or a named axis.", "[NAME=]SIZE,...")] = None,
+    only: Annotated[Texts, _flag("Change no other layers.", "LAYER,...")] = None,
+    skip: Annotated[Texts, _flag("Leave these layers.", "LAYER,...")] = None,
+    force: Annotated[Texts, _flag("Keep this share of a layer.", "LAYER=SHARE")] = None,
+    rows: Annotated[int | None, _flag("Rows to fit on. By default up to 2,048.")] = None,
+    held_out: Annotated[int | None, _flag("Other rows, to measure on.")] = None,
+    score: Annotated[str, _flag("How outputs are compared: auto, kl or squared.")] = "auto",
+    eval_func: Annotated[Text, _flag("Or your own score of a model.", "FILE.py:FUNCTION")] = None,
+    score_key: Annotated[Text, _flag("A name under which to cache your score.")] = None,
+    seed: Annotated[int, _flag("Chooses the rows.")] = 0,
+    cache: Annotated[Text, _flag("Save measurements here, and reuse them.", "FOLDER")] = None,
+    report: Annotated[Text, _flag("Write a report: .html, or else .json.", "FILE")] = None,
+    master: options.Master = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Make a model smaller and faster by low-rank factorisation, with no training."""
+    keeps = list(dict.fromkeys(_number("--keep", text) for text in options.names(keep)))
+    models, reports = (_targets(target, keeps) for target in (out, report))
+    if set(map(files.normalize, models)) & set(map(files.normalize, reports)):
+        raise UserError("--out and --report name the same file.")
+    for target in models + reports:
+        files.check_free(target, overwrite)
+    if master and not (data or eval_func):
+        raise UserError("--master needs --data or --eval-func. Weights alone need no Spark.")
+    forced = options.pairs("--force", force, "LAYER=SHARE")
+    settings: dict[str, Any] = {
+        **{"max_drop": max_drop, "budget": budget, "int8": int8, "shape": _shapes(shape)},
+        **{"data": data, "inputs": options.input_columns(inputs), "label": label, "seed": seed},
+        **{"pre": pre, "include_pre": include_pre, "rows": rows, "held_out": held_out},
+        **{"score": score, "score_key": score_key, "cache": cache},
+        "eval_func": options.load_function(eval_func) if eval_func else None,
+        "only": options.names(only) or None,
+        "skip": options.names(skip),
+        "force": {name: _number("--force", share) for name, share in forced},
+        "spark": functools.partial(options.start_spark, master, *([data] if data else [])),
+    }
+    with output.progress() as progress:
+        if keeps:
+            results = compress.sweep(model, keeps, progress=progress, **settings)
+        else:
+            results = [compress.compress(model, progress=progress, **settings)]
+    facts, text = [], []
+    for index, result in enumerate(results):
+        written = save(result, models[index], reports[index] if reports else None)
+        facts.append({**result.report, "out": models[index]})
+        text += [*compress_summary.summary(result.report), *written]
+    output.show(facts[0] if len(facts) == 1 else {"results": facts}, as_json, *text)
+
+
+def save(result: compress.Result, out: str | None, report: str | None) -> list[str]:
+    """Write the model and the report, and return a line for each."""
+    if out:
+        runtime.save_model(result.model, out)
+    if report:
+        plain = report.lower().endswith(".json")
+        html = importlib.import_module("compress.html") if not plain else None
+        page = html.render(result.report) if html else json.dumps(result.report, indent=1)
+        files.write_bytes(report, page.encode())
+    return [f"Wrote {target}" for target in (out, report) if target]
+
+
+def _targets(target: str | None, keeps: list[float]) -> list[str]:
+    if target is None:
+        return []
+    stem, suffix = posixpath.splitext(target)
+    return [f"{stem}-{keep}{suffix}" for keep in keeps] if len(keeps) > 1 else [target]
+
+
+def _number(flag: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise UserError(f"{flag} has {text!r}, expected a share in (0, 1], such as 0.25.") from None
+
+
+def _shapes(values: Texts) -> dict[str, list[int]] | list[int] | None:
+    shapes = {}
+    for value in values or ():
+        name, _, text = value.rpartition("=")
+        sizes = options.names([text.replace("x", ",")])
+        if not sizes or not all(map(str.isdecimal, sizes)):
+            raise UserError(f"--shape is {value!r}, expected [NAME=]SIZE,SIZE,...")
+        shapes[name] = list(map(int, sizes))
+    return shapes[""] if list(shapes) == [""] else shapes or None
