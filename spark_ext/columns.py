@@ -59,7 +59,7 @@ def rows(values: Values) -> Sequence[Any]:
 
 def stack(values: list[Any]) -> np.ndarray | list[Any]:
     """Stack arrays that are all of one shape and dtype. Return any other list as it is."""
-    if not values or not all(isinstance(value, np.ndarray) for value in values):
+    if not values or not all(isinstance(value, np.ndarray | np.generic) for value in values):
         return values
     return np.stack(values) if len({(v.shape, v.dtype) for v in values}) == 1 else values
 

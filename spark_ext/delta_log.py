@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+from pyspark.sql import types as T
 
 from spark_ext import files, kinds
 from spark_ext.catalog import DataFile, Table
@@ -18,6 +19,11 @@ from spark_ext.errors import UserError, require
 def has_commits(uri: str) -> bool:
     """Tell a table from the empty log that a failed first write leaves."""
     return any(name[0].isdigit() for name in files.walk(files.join(uri, "_delta_log")))
+
+
+def physical_name(field: T.StructField) -> str:
+    """Return a field's name in the data files. Under column mapping it outlives any renaming."""
+    return str((field.metadata or {}).get("delta.columnMapping.physicalName", field.name))
 
 
 def open_delta(uri: str, version: int | None) -> Table:

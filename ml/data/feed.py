@@ -1,0 +1,133 @@
+"""A table, opened with a loader's settings: gives any span of any epoch, and keeps no position."""
+
+import numbers
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ml.data import forms, order, parts
+from ml.data.plan import cores, open_plan
+from ml.data.scan import WHOLE
+from ml.data.stream import Stream
+from spark_ext import files
+from spark_ext.errors import UserError
+
+_BLOCK = 4 * 2**20  # small batches are dealt many at a time, to spread the cost of Python
+
+
+def whole_number(name: str, value: Any, least: int | None = 0) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise UserError(f"{name} is {value!r}, expected a whole number.")
+    if least is not None and int(value) < least:
+        raise UserError(f"{name} is {value}, expected {least} or more.")
+    return int(value)
+
+
+@dataclass
+class Settings:
+    """The options that all loaders share. `Reader` describes them."""
+
+    columns: Sequence[str] | None = None
+    filter: pc.Expression | None = None
+    shuffle: bool = False
+    seed: int = 0
+    rank: int = 0
+    world_size: int = 1
+    remainder: str = "drop"
+    version: int | None = None
+    memory_mb: float = 256
+
+    def __post_init__(self) -> None:
+        self.shuffle = bool(self.shuffle)
+        self.seed = whole_number("seed", self.seed, None)
+        self.world_size = whole_number("world_size", self.world_size, 1)
+        self.rank = whole_number("rank", self.rank)
+        if self.version is not None:
+            self.version = whole_number("version", self.version)
+        if self.rank >= self.world_size:
+            raise UserError(f"rank is {self.rank}, expected 0 to {self.world_size - 1}.")
+        if self.remainder not in ("drop", "uneven"):
+            raise UserError(f"remainder is {self.remainder!r}, expected 'drop' or 'uneven'.")
+        if not isinstance(self.memory_mb, int | float) or not 0 < self.memory_mb < float("inf"):
+            raise UserError(f"memory_mb is {self.memory_mb!r}, expected a positive number.")
+
+
+class Feed:
+    def __init__(self, uri: files.Location, settings: Settings) -> None:
+        self.settings = settings
+        self.plan = open_plan(uri, settings.columns, settings.filter, settings.version)
+        self.names = [column.name for column in self.plan.columns]
+        self.rows = sum(self.plan.counts)
+        self._row_size = sum(self.plan.sizes) // max(self.rows, 1) + 1
+        self._window = max(1, int(settings.memory_mb * 2**20) // 2)  # one in use, one loading
+        self._decodes = any(forms.decodes(column.data_type) for column in self.plan.columns)
+        self._layouts: dict[int, parts.Layouts] = defaultdict(dict)
+        self._forms: dict[str, forms.Forms] | None = None
+        if settings.shuffle:
+            self._warn_of_large_groups()
+
+    def span(self) -> range:
+        """Return this rank's positions in every epoch. Those that no rank gets are the last."""
+        rank, ranks = self.settings.rank, self.settings.world_size
+        dropped = self.rows % ranks if self.settings.remainder == "drop" else 0
+        return order.share(range(self.rows - dropped), rank, ranks)
+
+    def survey(self, effort: int = 1) -> dict[str, forms.Forms]:
+        if self._forms is None:
+            self._forms = forms.survey(self.plan, effort)
+        return self._forms
+
+    def block(self, size: int) -> int:
+        """Return how many rows are best dealt at once, as a multiple of `size`."""
+        rows = 16 if self._decodes else _BLOCK // self._row_size
+        return max(1, rows // size) * size
+
+    def batches(self, epoch: int, span: range, size: int) -> Iterator[dict[str, Any]]:
+        if not span:
+            return
+        plan, known = self.plan, self.survey()
+        uneven = {n: f for n, f in known.items() if not isinstance(f, forms.Form) or f.is_ragged}
+
+        def load(group: int, rows: np.ndarray, positions: np.ndarray) -> list[parts.Part]:
+            layouts = self._layouts[group]
+            return parts.load(plan.groups[group], plan.columns, (rows, positions), layouts)
+
+        def deal(loaded: list[parts.Part], rows: range) -> list[dict]:
+            batches = parts.deal(loaded, plan.columns, rows, size)
+            for batch in batches:
+                for name, form in uneven.items():
+                    batch[name] = forms.conformed(batch[name], form)
+            return batches
+
+        stream = Stream(load, deal, self._loaders(), cores())
+        yield from stream.run(self._windows(epoch), span, self.block(size))
+
+    def _windows(self, epoch: int) -> list[order.Window]:
+        counts, sizes = self.plan.counts, self.plan.sizes
+        if self.settings.shuffle:
+            return order.shuffled(counts, sizes, self._window, f"{self.settings.seed}/{epoch}")
+        return order.in_order(counts, sizes, self._window)
+
+    def _loaders(self) -> int:
+        """On S3, keep a window's worth of requests in flight, so that their waits overlap."""
+        if not files.is_s3(self.plan.uri):
+            return cores()
+        largest = min(max(group.size for group in self.plan.groups), WHOLE)
+        return min(max(self._window // (largest + 1), cores()), 64)
+
+    def _warn_of_large_groups(self) -> None:
+        counts, sizes = self.plan.counts, self.plan.sizes
+        reads = np.dot(order.cuts_of(counts, sizes, self._window), sizes) / max(sum(sizes), 1)
+        if reads > 2 and max(sizes) > WHOLE:
+            enough = min(16 * max(sizes), 2 * sum(sizes)) // 2**20 + 1
+            warnings.warn(
+                f"{self.plan.uri} has row groups of up to {max(sizes) // 2**20} MB. To mix them "
+                f"in memory_mb={self.settings.memory_mb}, each is read {reads:.0f} times an "
+                f"epoch. Pass memory_mb={enough}, or rewrite the table with write_table.",
+                stacklevel=4,
+            )

@@ -1,0 +1,79 @@
+"""Pad ragged columns to the largest row of their batch, and say how large each row was."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from spark_ext.errors import UserError, unknown
+
+Pad = Mapping[str, Any] | Sequence[str] | None  # fill values by column, or columns to fill with 0
+
+
+def fills(pad: Pad, names: Collection[str] | None) -> dict[str, Any]:
+    """Return the fill value of each column to pad, checked against `names` if they are known."""
+    pad = [pad] if isinstance(pad, str) else pad or {}
+    chosen = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(pad, 0)
+    for name in chosen:
+        if names is not None and name not in names:
+            raise unknown("column", name, names)
+    return chosen
+
+
+def padded(batch: dict[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Add NAME_length for each padded column, and NAME_shape if its rows have several axes."""
+    for name, fill in fills(chosen, batch).items():
+        values = batch[name]
+        if isinstance(values, dict):
+            inner = {key: fill for key, child in values.items() if _has_axes(child)}
+            batch[name] = padded(values, inner)
+            continue
+        batch[name], shapes = _pad(name, values, fill)
+        added = {f"{name}_length": shapes[:, 0].copy()}
+        if shapes.shape[1] > 1:
+            added[f"{name}_shape"] = shapes
+        if taken := added.keys() & batch.keys():
+            raise UserError(
+                f"padding {name!r} would replace the column {min(taken)!r}. Leave it out."
+            )
+        batch |= added
+    return batch
+
+
+def _has_axes(values: Any) -> bool:
+    if isinstance(values, np.ndarray):
+        return values.ndim > 1
+    return isinstance(values, dict) or any(isinstance(row, np.ndarray | list) for row in values)
+
+
+def _pad(name: str, rows: Sequence[Any], fill: Any) -> tuple[np.ndarray, np.ndarray]:
+    if any(row is None for row in rows):
+        raise UserError(
+            f"cannot pad column {name!r}, which has a null. "
+            f"Leave such rows out with filter=pyarrow.compute.field({name!r}).is_valid()."
+        )
+    found = {
+        f"{row.dtype} of rank {row.ndim}" if isinstance(row, np.ndarray) else type(row).__name__
+        for row in rows
+    }
+    if len(found) > 1 or not isinstance(rows[0], np.ndarray) or not rows[0].ndim:
+        raise UserError(
+            f"cannot pad column {name!r}: found {' and '.join(sorted(found))}, "
+            "expected arrays of one dtype and rank."
+        )
+    shapes, dtype = np.array([row.shape for row in rows], np.int64), rows[0].dtype
+    if dtype.kind == "O":
+        fill = fill or ""
+    elif not _fits(fill, dtype):
+        raise UserError(f"cannot pad column {name!r} with {fill!r}: its dtype is {dtype}.")
+    out = np.full((len(rows), *shapes.max(axis=0)), fill, dtype)
+    for target, row in zip(out, rows, strict=True):
+        target[tuple(map(slice, row.shape))] = row
+    return out, shapes
+
+
+def _fits(fill: Any, dtype: np.dtype) -> bool:
+    try:
+        return bool(np.array(fill, dtype) == fill) or dtype.kind in "fc"
+    except (OverflowError, TypeError, ValueError):
+        return False

@@ -1,0 +1,179 @@
+"""Byte ranges of a table's file, from disk or S3. Whatever goes wrong names the file.
+
+Files are read, never mapped: touching a mapping of a truncated file would kill the process.
+"""
+
+import functools
+import io
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+
+from spark_ext import files
+from spark_ext.catalog import DataFile
+from spark_ext.errors import UserError
+
+_TAIL = 2**16
+_GAP = 2**18  # ranges nearer than this are fetched in one request
+_PAUSES = (0.1, 1.0)  # seconds before each new try, after the S3 client's own retries
+
+
+class LocalSource:
+    """An open file on disk."""
+
+    def __init__(self, file: DataFile) -> None:
+        self.file = file
+        self.stream = pa.OSFile(file.uri)
+        if self.stream.size() != file.size:
+            raise OSError("its size has changed")
+
+    def hold(self, ranges: Iterable[range]) -> None:
+        """Do nothing: a read from disk costs too little to plan for."""
+
+    def read(self, offset: int, size: int) -> pa.Buffer:
+        buffer = pa.allocate_buffer(size)
+        self.read_into(offset, [buffer], size)
+        return buffer
+
+    def read_into(self, offset: int, buffers: list, size: int) -> None:
+        if os.preadv(self.stream.fileno(), buffers, offset) != size:
+            raise OSError("it ends early")
+
+    def expect(self, span: range) -> None:
+        """Have the system bring a range into its cache, in the background."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.stream.fileno(), span.start, len(span), os.POSIX_FADV_WILLNEED)
+
+    def close(self) -> None:
+        self.stream.close()
+
+
+class S3Source:
+    """An object on S3. Reads within the ranges that it holds make no request."""
+
+    def __init__(self, file: DataFile) -> None:
+        self.file = file
+        system, path = files.filesystem(file.uri)
+        # Opening through a fragment that knows the size spares a HEAD request.
+        self._object = (
+            ds.ParquetFileFormat().make_fragment(path, system, file_size=file.size).open()
+        )
+        self._held: list[tuple[int, pa.Buffer]] = []
+
+    @property
+    def stream(self) -> pa.NativeFile:
+        return pa.PythonFile(_Stream(self), "r")
+
+    def hold(self, ranges: Iterable[range]) -> None:
+        merged: list[range] = []
+        for span in sorted(ranges, key=lambda span: span.start):
+            if merged and span.start - merged[-1].stop < _GAP:
+                merged[-1] = range(merged[-1].start, max(span.stop, merged[-1].stop))
+            else:
+                merged.append(span)
+        self._held += [(span.start, self.read(span.start, len(span))) for span in merged]
+
+    def read(self, offset: int, size: int) -> pa.Buffer:
+        for start, buffer in self._held:
+            if start <= offset and offset + size <= start + buffer.size:
+                return buffer.slice(offset - start, size)
+        for pause in _PAUSES:
+            try:
+                return self._fetch(offset, size)
+            except OSError:
+                if _change(self.file):
+                    raise
+                time.sleep(pause)
+        return self._fetch(offset, size)
+
+    def _fetch(self, offset: int, size: int) -> pa.Buffer:
+        self._object.seek(offset)
+        buffer = self._object.read_buffer(size)
+        if buffer.size != size:
+            raise OSError("it ends early")
+        return buffer
+
+    def close(self) -> None:
+        self._held = []
+        self._object.close()
+
+
+class _Stream(io.RawIOBase):
+    """An S3 source as the file object that pyarrow's Parquet reader takes."""
+
+    def __init__(self, source: S3Source) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._source.file.size)[whence]
+        return self._position
+
+    def read_buffer(self, size: int) -> pa.Buffer:
+        size = min(size, self._source.file.size - self._position)
+        self._position += size
+        return self._source.read(self._position - size, size)
+
+    def read(self, size: int = -1) -> bytes:
+        return bytes(self.read_buffer(self._source.file.size if size < 0 else size))
+
+
+Source = LocalSource | S3Source
+
+
+@contextmanager
+def opened(file: DataFile) -> Iterator[Source]:
+    """Open a file, and turn any failure to read or decode it into an error with its name."""
+    try:
+        source = S3Source(file) if files.is_s3(file.uri) else LocalSource(file)
+        try:
+            yield source
+        finally:
+            source.close()
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(_change(file) or f"cannot read {file.uri}: {error}") from None
+
+
+def read_tail(source: Source) -> tuple[bytes, bytes]:
+    """Return the file's footer, and its last bytes."""
+    size = source.file.size
+    tail = bytes(source.read(max(0, size - _TAIL), min(size, _TAIL)))
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if tail[-4:] != b"PAR1" or length > size:
+        raise UserError(f"{source.file.uri} is not a whole Parquet file: it has no footer.")
+    footer = tail[-length:] if length <= len(tail) else bytes(source.read(size - length, length))
+    return footer, tail
+
+
+@functools.lru_cache(maxsize=256)
+def parse_footer(footer: bytes) -> pq.FileMetaData:
+    """Parse a footer. Plans keep footers as bytes, which take far less memory."""
+    return pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return an empty array from Arrow's pool, which reuses pages where malloc maps new ones."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    return np.ndarray(shape, dtype, pa.allocate_buffer(size)) if size else np.empty(shape, dtype)
+
+
+def _change(file: DataFile) -> str | None:
+    """Say how a file differs from the one that the table listed, if that can be told."""
+    try:
+        found = files.info(file.uri)
+    except OSError:
+        return None
+    advice = "Restore the file, or open the table again if it was rewritten."
+    if not found.is_file:
+        return f"{file.uri} is missing. {advice}"
+    if found.size != file.size:
+        return f"{file.uri} has {found.size:,} bytes, expected {file.size:,}. {advice}"
+    return None

@@ -1,0 +1,73 @@
+"""Run a span of an epoch on threads: the next window loads while this one is dealt out."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from ml.data.order import Window
+from ml.data.parts import Part
+
+
+@dataclass(frozen=True)
+class Stream:
+    load: Callable[[int, np.ndarray, np.ndarray], list[Part]]  # group, rows, positions
+    deal: Callable[[list[Part], range], list[dict]]
+    loaders: int
+    dealers: int
+
+    def run(self, windows: list[Window], span: range, block: int) -> Iterator[dict]:
+        """Yield the batches of `span`, dealt `block` rows at a time.
+
+        The threads belong to this one pass, so a forked process never inherits a pool.
+        """
+        waiting = deque(
+            w for w in windows if max(w.span.start, span.start) < min(w.span.stop, span.stop)
+        )
+        blocks = (span[start : start + block] for start in range(0, len(span), block))
+        started: deque[tuple[Window, Future]] = deque()
+        dealing: deque[tuple[range, Future]] = deque()
+        pools = [ThreadPoolExecutor(n, "ndspark") for n in (1, self.loaders, self.dealers)]
+        planner, loaders, dealers = pools
+
+        def plan(window: Window) -> list[Future]:
+            return [loaders.submit(self.load, *draw) for draw in window.draws(span)]
+
+        def start_window() -> None:
+            window = waiting.popleft()
+            started.append((window, planner.submit(plan, window)))
+
+        def deal(plans: list[Future], rows: range) -> list[dict]:
+            loads = [load for planned in plans for load in planned.result()]
+            return self.deal([part for load in loads for part in load.result()], rows)
+
+        def start_block() -> None:
+            if rows := next(blocks, None):
+                while waiting and waiting[0].span.start < rows.stop:
+                    start_window()
+                plans = [
+                    planned
+                    for window, planned in started
+                    if window.span.start < rows.stop and rows.start < window.span.stop
+                ]
+                dealing.append((rows, dealers.submit(deal, plans, rows)))
+
+        try:
+            for _ in range(self.dealers + 1):
+                start_block()
+            while dealing:
+                rows, dealt = dealing.popleft()
+                batches = deque(dealt.result())
+                del dealt  # a batch is freed as soon as its user drops it
+                while started and started[0][0].span.stop <= rows.stop:
+                    started.popleft()
+                start_block()
+                while waiting and len(started) < 2:
+                    start_window()
+                while batches:
+                    yield batches.popleft()
+        finally:
+            for pool in pools:
+                pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,171 @@
+import copy
+import datetime
+import decimal
+
+import numpy as np
+import pytest
+import torch
+from pyspark.sql import types as T
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from ml.data import Reader
+from ml.torch import Dataset, collate
+from spark_ext import Box2d, Box2dType, UserError, cells
+from tests.ml.data.tables import ids_of, numbered, pictures, write
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
+EVERY_ROW = list(range(103))
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return numbered(tmp_path_factory.mktemp("t"), [41, 62])  # fewer row groups than workers
+
+
+@pytest.fixture
+def objects(tmp_path):
+    columns = {"id": range(4), "boxes": [[Box2d(0, 0, 1, 2)] * n for n in (0, 1, 2, 2)]}
+    return write(tmp_path / "t", columns, {"boxes": T.ArrayType(Box2dType())})
+
+
+def forked(kind, dataset, batch_size, workers, **options):
+    context = "fork" if workers else None
+    return kind(
+        dataset, batch_size, num_workers=workers, multiprocessing_context=context, **options
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 8])
+def test_rows_batched_by_torch(table, workers):
+    batches = list(forked(DataLoader, Dataset(table, shuffle=True), 8, workers))
+    assert sorted(ids_of(batches)) == EVERY_ROW
+    assert batches[0]["x"].shape == (8, 3, 2) and batches[0]["x"].dtype == torch.int32
+
+
+@pytest.mark.parametrize(("workers", "batch_size"), [(0, 10), (3, 10), (4, 50)])
+def test_len_is_exact_with_any_workers(table, workers, batch_size):
+    loader = forked(DataLoader, Dataset(table, batch_size=batch_size, shuffle=True), None, workers)
+    batches = [ids_of([batch]) for batch in loader]
+    assert len(batches) == len(loader)
+    expected = Reader(table, batch_size=batch_size, shuffle=True)
+    assert sorted(batches) == sorted(ids_of([batch]) for batch in expected)
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_set_epoch_reaches_persistent_workers(table, context):
+    dataset = copy.deepcopy(Dataset(table, shuffle=True))
+    loader = DataLoader(
+        dataset, 8, num_workers=2, persistent_workers=True, multiprocessing_context=context
+    )
+    orders = []
+    for epoch in (0, 1, 0):
+        dataset.set_epoch(epoch)
+        orders.append(ids_of(loader))
+    assert orders[0] == orders[2] != orders[1] and sorted(orders[1]) == EVERY_ROW
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_every_type_becomes_a_tensor_of_its_own_dtype(tmp_path, batch_size):
+    columns = {name: np.ones((2, 3), name) for name in cells.DTYPES} | {
+        "small": np.array([1, 2], np.float32),
+        "text": ["a", "b"],
+        "price": [decimal.Decimal("1.5")] * 2,
+        "day": [datetime.date(1970, 1, 3)] * 2,
+        "struct": [{"n": 1}, {"n": 2}],
+    }
+    dataset = Dataset(write(tmp_path / "t", columns), batch_size=batch_size)
+    (batch,) = DataLoader(dataset, None if batch_size else 2)
+    assert all(batch[name].dtype == getattr(torch, name) for name in cells.DTYPES)
+    assert batch["small"].dtype == torch.float32 and list(batch["text"]) == ["a", "b"]
+    assert batch["price"].tolist() == [1.5, 1.5] and batch["day"].tolist() == [2, 2]
+    assert batch["struct"]["n"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_transform_takes_one_row(table, batch_size):
+    def transform(row):
+        assert row["x"].shape == (3, 2) and row["label"].shape == ()
+        return row["x"].add_(1).flip(0), int(row["label"])
+
+    dataset = Dataset(table, batch_size=batch_size, transform=transform)
+    x, labels = next(iter(DataLoader(dataset, None if batch_size else 4)))
+    np.testing.assert_array_equal(x.numpy(), pictures(range(4))[:, ::-1] + 1, strict=True)
+    assert labels.tolist() == [0, 1, 2, 3]
+
+
+def test_ragged_columns_stay_lists(objects):
+    for loader in (
+        DataLoader(Dataset(objects), 2, collate_fn=collate),
+        DataLoader(Dataset(objects, batch_size=2), None),
+        DataLoader(Dataset(objects, batch_size=2, transform=dict), None),
+    ):
+        batches = list(loader)
+        assert all(isinstance(b["boxes"], list) and b["id"].shape == (2,) for b in batches)
+        assert [row.shape for b in batches for row in b["boxes"]] == [
+            (0, 4),
+            (1, 4),
+            (2, 4),
+            (2, 4),
+        ]
+
+
+def test_padding_follows_the_transform(objects):
+    dataset = Dataset(
+        objects, batch_size=4, transform=lambda row: {"y": row["boxes"][:, 3]}, pad={"y": -1}
+    )
+    (batch,) = dataset
+    assert batch["y"].tolist() == [[-1, -1], [2, -1], [2, 2], [2, 2]]
+    assert batch["y_length"].tolist() == [0, 1, 2, 2]
+    with pytest.raises(UserError, match="pad needs a batch_size"):
+        Dataset(objects, pad=["boxes"])
+
+
+def test_nulls_are_none(tmp_path):
+    path = write(tmp_path / "t", {"n": [1, None], "s": [None, {"a": 1}]})
+    for loader in (DataLoader(Dataset(path), 2, collate_fn=collate), Dataset(path, batch_size=2)):
+        assert list(loader) == [{"n": [torch.tensor(1), None], "s": [None, {"a": torch.tensor(1)}]}]
+
+
+def test_a_process_group_started_later_is_followed(table, monkeypatch):
+    dataset, whole = Dataset(table), Dataset(table, rank=0, world_size=1)
+    for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    assert len(dataset) == 51 and ids_of(dataset) == list(range(51, 102)) and len(whole) == 103
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("rows", [False, True], ids=["batches", "rows"])
+def test_stateful_dataloader_resumes_at_every_step(table, workers, rows):
+    def loader():
+        dataset = Dataset(table, batch_size=None if rows else 24, shuffle=True, memory_mb=0.004)
+        return forked(StatefulDataLoader, dataset, 24 if rows else None, workers)
+
+    first = loader()
+    first.dataset.set_epoch(3)
+    states, batches = [first.state_dict()], []
+    for batch in first:
+        batches.append(ids_of([batch]))
+        states.append(first.state_dict())
+    finished = first.state_dict()
+    for step, state in enumerate(states):
+        resumed = loader()
+        resumed.load_state_dict(state)
+        assert [ids_of([batch]) for batch in resumed] == batches[step:]
+    resumed = loader()
+    resumed.load_state_dict(finished)
+    for each in (first, resumed):
+        each.dataset.set_epoch(4)
+    assert ids_of(resumed) == ids_of(first) != [n for batch in batches for n in batch]
+
+
+def test_a_position_that_cannot_be_known_is_refused(table):
+    dataset = Dataset(table, batch_size=50)
+    state = dataset.state_dict()
+    loader = forked(DataLoader, dataset, None, 1)
+    list(loader)
+    with pytest.raises(UserError, match="StatefulDataLoader"):
+        dataset.state_dict()
+    dataset.load_state_dict(state)
+    with pytest.raises(UserError, match=r"num_workers=0, but .* num_workers=1"):
+        list(loader)
