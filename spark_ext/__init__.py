@@ -1,6 +1,9 @@
 """Arrays, images and boxes as Spark columns, and tables that hold them."""
 
+from spark_ext import functions
 from spark_ext.arrays import NDArrayType, array, empty, view
+from spark_ext.convert import to_structs
+from spark_ext.display import preview
 from spark_ext.errors import UserError
 from spark_ext.kinds import ToNumpy
 from spark_ext.sessions import register, session
@@ -30,9 +33,12 @@ __all__ = [
     "VideoType",
     "array",
     "empty",
+    "functions",
+    "preview",
     "read_table",
     "register",
     "session",
+    "to_structs",
     "view",
     "write_table",
 ]

@@ -48,6 +48,7 @@ class Table:
     files: tuple[DataFile, ...]
     version: int | None = None  # Delta's
     has_strays: bool = False  # its folder holds files of an unfinished append
+    written_as: T.StructType | None = None  # the files' own types, where Rikai's differ from ours
 
     def __post_init__(self) -> None:
         kinds.describe(self.schema)  # reads every mark, and so refuses a newer format

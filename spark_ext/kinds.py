@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from pyspark.sql import types as T
+from pyspark.sql.pandas.types import to_arrow_type
 
 from spark_ext.errors import UserError
 
@@ -33,6 +35,10 @@ class BuiltinType(T.UserDefinedType):
     kind: str
 
     @classmethod
+    @abstractmethod
+    def sqlType(cls) -> T.StructType: ...
+
+    @classmethod
     def module(cls) -> str:
         return "spark_ext"  # a bare `df.write.parquet` records this path, so it never moves
 
@@ -41,6 +47,21 @@ class BuiltinType(T.UserDefinedType):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+    def conformed(self, structs: pa.StructArray) -> pa.StructArray:
+        """Match fields by name: pyarrow, as Rikai used it, reordered them and left some out."""
+        same = structs.type.names == self.sqlType().names
+        return structs if same else structs.cast(to_arrow_type(self))
+
+    def objects(self, structs: pa.StructArray) -> list[Any]:
+        children = (child.to_pylist() for child in self.conformed(structs).flatten())
+        return [self.deserialize(row) for row in zip(*children, strict=True)]
+
+
+def builtins() -> dict[str, type[BuiltinType]]:
+    """Return ndspark's own UDT classes by kind."""
+    ours = (cls for cls in _imported(BuiltinType) if cls.__module__.startswith("spark_ext."))
+    return {cls.kind: cls for cls in ours if "kind" in vars(cls)}
 
 
 def kind_of(data_type: T.DataType) -> str | None:
@@ -75,7 +96,8 @@ def udt_of(data_type: T.DataType) -> T.UserDefinedType | None:
     if kind.startswith("pyspark.ml.linalg."):
         import pyspark.ml.linalg  # noqa: F401  (slow, so only for tables that hold its types)
     for cls in reversed(list(_imported())):  # a notebook may have defined a class twice
-        if kind in (vars(cls).get("kind"), _class_path(cls)):
+        complete = cls.deserialize is not T.UserDefinedType.deserialize
+        if complete and kind in (vars(cls).get("kind"), _class_path(cls)):
             udt = cls()
             if udt.sqlType().simpleString() == data_type.simpleString():
                 return udt
@@ -92,12 +114,12 @@ def stored(data_type: T.DataType) -> Any:
                 "needs a struct. Wrap it in a StructType of one field."
             )
         return _marked(stored(struct), str(kind_of(data_type)))
-    return _map_children(data_type, stored)
+    return map_children(data_type, stored)
 
 
 def restored(data_type: T.DataType) -> Any:
     """Return a stored type with each known kind as its UDT. An unknown kind stays a struct."""
-    return udt_of(data_type) or _map_children(data_type, restored)
+    return udt_of(data_type) or map_children(data_type, restored)
 
 
 def from_json(schema: Any) -> Any:
@@ -123,7 +145,7 @@ def _class_path(cls: type[T.UserDefinedType]) -> str:
     return f"{module}.{cls.__name__}"
 
 
-def _imported(base: type = T.UserDefinedType) -> Iterator[type[T.UserDefinedType]]:
+def _imported(base: type = T.UserDefinedType) -> Iterator[Any]:
     for cls in base.__subclasses__():
         yield cls
         yield from _imported(cls)
@@ -136,7 +158,7 @@ def _marked(struct: T.StructType, kind: str) -> T.StructType:
     return T.StructType([T.StructField(first.name, first.dataType, True, mark), *others])
 
 
-def _map_children(data_type: T.DataType, change: Callable[[T.DataType], T.DataType]) -> T.DataType:
+def map_children(data_type: T.DataType, change: Callable[[T.DataType], T.DataType]) -> T.DataType:
     if isinstance(data_type, T.StructType):
         fields = [T.StructField(f.name, change(f.dataType), True, f.metadata) for f in data_type]
         return T.StructType(fields)

@@ -11,10 +11,11 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 from spark_ext import commit, files, kinds
 from spark_ext.catalog import DataFile, Table
 from spark_ext.errors import UserError
+from spark_ext.rikai import layouts
 
 # Footers lack the partition columns, so a partitioned table keeps its whole schema in this file.
 SIDECAR = "_ndspark.json"
-_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _AS_SPARK_READS = {
     pa.uint8(): T.ShortType(),
@@ -36,6 +37,16 @@ def is_unfinished(names: set[str]) -> bool:
 
 
 def open_parquet(uri: str) -> Table:
+    table = _open(uri)
+    if not table.files:
+        return table
+    footer = table.files[0].footer
+    return layouts.adopted(
+        table, lambda: T.StructType([_field(f) for f in footer().schema.to_arrow_schema()])
+    )
+
+
+def _open(uri: str) -> Table:
     if (single := files.info(uri)).is_file:
         file = DataFile(uri, single.size)
         return Table(uri, "parquet", _file_schema(file), (), (file,))
@@ -106,7 +117,7 @@ def _typed(texts: dict[str, str | None], schema: T.StructType) -> dict[str, obje
 def _file_schema(file: DataFile) -> T.StructType:
     """Take Spark's record of each column where there is one: only it has the kinds."""
     footer = file.footer()
-    recorded = (footer.metadata or {}).get(_SPARK_SCHEMA)
+    recorded = (footer.metadata or {}).get(SPARK_SCHEMA)
     known = {f.name: f for f in kinds.from_json(json.loads(recorded))} if recorded else {}
     return T.StructType([known.get(f.name) or _field(f) for f in footer.schema.to_arrow_schema()])
 

@@ -14,6 +14,8 @@ from pyspark.sql import SparkSession
 
 from spark_ext import files, ship
 from spark_ext.errors import UserError, require
+from spark_ext.functions._sql import register_functions
+from spark_ext.rikai.source import register_source
 
 HADOOP_AWS = "org.apache.hadoop:hadoop-aws:3.5.0"  # must equal the Hadoop inside pyspark
 _REGISTERED = "spark.ndspark.registered"
@@ -76,7 +78,7 @@ def session(
 
 
 def register(spark: SparkSession) -> None:
-    """Prepare a session: ship ndspark to its executors, and apply the settings that it needs."""
+    """Prepare a session: apply settings, ship ndspark, and add its SQL functions and "rikai"."""
     if spark.conf.get(_REGISTERED, None):
         return
     # With this on, a @udf over a Parquet scan of a UDT column fails or hangs (Spark 4.2).
@@ -85,6 +87,8 @@ def register(spark: SparkSession) -> None:
         if spark.conf.get(name, None) is None:
             spark.conf.set(name, value)
     ship.ship_package(spark)
+    register_functions(spark)
+    register_source(spark)
     spark.conf.set(_REGISTERED, "true")
 
 

@@ -1,7 +1,6 @@
 """Write a DataFrame as a Parquet or Delta table of plain structs, and read it back with types."""
 
 import uuid
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,7 +10,7 @@ from pyspark.sql import types as T
 from spark_ext import blobs, commit, convert, files, kinds, parquet_folder, sessions
 from spark_ext.catalog import Table, open_table
 from spark_ext.errors import UserError, unknown, unwrapped
-from spark_ext.targets import Target, check_target
+from spark_ext.targets import Target, check_append, check_names, check_target
 
 
 def write_table(
@@ -33,12 +32,11 @@ def write_table(
         raise UserError("mode='merge' and its key columns, on=[...], go together.")
     target = check_target(uri, format, mode)
     sessions.register(df.sparkSession)
-    if repeated := [name for name, n in Counter(map(str.lower, df.columns)).items() if n > 1]:
-        raise UserError(f"two columns are named {repeated[0]!r}. Rename or drop one.")
+    check_names(df.columns)
     plain = convert.to_structs(df)
     partitions = _partitions(plain.schema, target, partition_by)
     if target.appends_to:
-        _check_append(plain.schema, target.appends_to)
+        check_append(plain.schema, target.appends_to)
         plain = plain.select(*map(convert.column, target.appends_to.schema.names))
     writer = plain.write.format(target.format)
     if blobs.prepare(df.sparkSession, (target.appends_to or plain).schema):
@@ -61,7 +59,7 @@ def read_table(
 ) -> DataFrame:
     """Read a Parquet or Delta table with its types. `version` picks a past one of a Delta table."""
     table = open_table(uri, version)
-    if table.format == "delta":
+    if table.format == "delta" or table.written_as:
         return convert.to_restored(scan(spark, table))
     return scan(spark, table, kinds.restored(table.schema))
 
@@ -75,12 +73,15 @@ def scan(spark: SparkSession, table: Table, schema: T.StructType | None = None) 
             blobs.prepare(spark, table.schema)
             return spark.read.format("delta").option("versionAsOf", table.version).load(root)
         # With a schema given, Spark does not import the classes that a footer names.
-        reader = spark.read.schema(schema or table.schema).option("__globPaths__", False)
+        reader = spark.read.schema(table.written_as or schema or table.schema)
+        reader = reader.option("__globPaths__", False)
         if table.has_strays:
             paths = [files.for_spark(file.uri) for file in table.files]
             df = reader.option("basePath", root).parquet(*paths)
         else:
             df = reader.parquet(root)
+        if table.written_as:
+            return df.select(*(convert.column(f.name).cast(f.dataType) for f in table.schema))
         return df.select(*map(convert.column, table.schema.names))  # Spark puts partitions last
 
 
@@ -129,20 +130,6 @@ def _partitions(schema: T.StructType, target: Target, asked: Sequence[str]) -> t
     if target.appends_to and names not in ((), existing):
         raise UserError(f"{target.uri} is partitioned by {list(existing)}, not {list(names)}.")
     return names or (existing if set(existing) <= set(schema.names) else ())
-
-
-def _check_append(schema: T.StructType, table: Table) -> None:
-    """Compare kinds as well as types: Delta's own check ignores the metadata that holds them."""
-    new = {field.name: field.dataType for field in schema}
-    old = {field.name: field.dataType for field in table.schema}
-    for name in old | new:
-        for spell in (kinds.describe, lambda data_type: data_type.simpleString()):
-            found, expected = (spell(s[name]) if name in s else "missing" for s in (new, old))
-            if found != expected:
-                raise UserError(
-                    f"cannot append to {table.uri}: column {name!r} is {found} in the new rows "
-                    f"and {expected} in the table."
-                )
 
 
 @contextmanager

@@ -1,8 +1,11 @@
 """Decide whether a table may be written at a location, before any work is spent on it."""
 
+from collections import Counter
 from dataclasses import dataclass
 
-from spark_ext import commit, files, parquet_folder
+from pyspark.sql import types as T
+
+from spark_ext import commit, files, kinds, parquet_folder
 from spark_ext.catalog import Table, open_table, table_format
 from spark_ext.delta_log import has_commits
 from spark_ext.errors import UserError, unknown
@@ -48,6 +51,30 @@ def check_target(location: files.Location, format: str | None, mode: str) -> Tar
         return Target(uri, found, mode, open_table(uri))
     _check_replaceable(uri, {name: item.is_file for name, item in listing.items()})
     return Target(uri, found, mode)
+
+
+def check_names(columns: list[str]) -> None:
+    if repeated := [name for name, n in Counter(map(str.lower, columns)).items() if n > 1]:
+        raise UserError(f"two columns are named {repeated[0]!r}. Rename or drop one.")
+
+
+def check_append(schema: T.StructType, table: Table) -> None:
+    """Compare kinds as well as types: Delta's own check ignores the metadata that holds them."""
+    if table.written_as:
+        raise UserError(
+            f"cannot append to {table.uri}, whose files are in Rikai's own layout. "
+            "Copy it first, with write_table(read_table(spark, uri), new_uri)."
+        )
+    new = {field.name: field.dataType for field in schema}
+    old = {field.name: field.dataType for field in table.schema}
+    for name in old | new:
+        for spell in (kinds.describe, lambda data_type: data_type.simpleString()):
+            found, expected = (spell(s[name]) if name in s else "missing" for s in (new, old))
+            if found != expected:
+                raise UserError(
+                    f"cannot append to {table.uri}: column {name!r} is {found} in the new rows "
+                    f"and {expected} in the table."
+                )
 
 
 def _check_replaceable(uri: str, is_file: dict[str, bool]) -> None:

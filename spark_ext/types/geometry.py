@@ -31,7 +31,7 @@ def matrix(structs: pa.StructArray) -> np.ndarray:
 
 class _CoordinatesType(BuiltinType):
     def batch_to_numpy(self, structs: pa.StructArray) -> np.ndarray:
-        return matrix(structs).astype(np.float32)
+        return matrix(self.conformed(structs)).astype(np.float32)
 
 
 class PointType(_CoordinatesType):

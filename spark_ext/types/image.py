@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from pyspark.sql import types as T
 from spark_ext import cells, files
 from spark_ext.errors import UserError
 from spark_ext.kinds import BuiltinType, ToNumpy
-from spark_ext.types import pixels
+from spark_ext.types import drawing, pixels
 from spark_ext.types.geometry import Box2d
 
 
@@ -34,9 +34,7 @@ class ImageType(BuiltinType):
         return Image(uri if data is None else data)
 
     def batch_to_numpy(self, structs: pa.StructArray) -> cells.Tensors:
-        rows = zip(*(child.to_pylist() for child in structs.flatten()), strict=True)
-        arrays: list[Any] = [self.deserialize(row).to_numpy() for row in rows]
-        return np.stack(arrays) if len({array.shape for array in arrays}) == 1 else arrays
+        return pixels.stack([image.to_numpy() for image in self.objects(structs)])
 
 
 class Image(ToNumpy):
@@ -73,7 +71,7 @@ class Image(ToNumpy):
 
         `format` is by default that of the URI's extension, or PNG. `options` go to Pillow's `save`.
         """
-        format = format or pixels.format_for(uri)
+        format = format or pixels.format_for(uri) or "PNG"
         image = cls(pixels.encode(pixels.upright(picture), format, **options))
         return image if uri is None else image.save(uri)
 
@@ -125,6 +123,20 @@ class Image(ToNumpy):
         """Return the picture resampled (bicubic, antialiased), as an embedded PNG."""
         pixels.check_size(width, height, "the size asked for")
         return Image.from_pil(self._decode().resize((width, height), PIL.Resampling.BICUBIC))
+
+    def draw(self, *objects: Any, labels: Sequence[Any] | None = None) -> "Image":
+        """Return the picture with boxes and masks on it, given one by one or in lists.
+
+        `labels` has a text for each. A tuple of shapes is one object, with one colour and label.
+        """
+        flat = [part for item in objects for part in (item if isinstance(item, list) else [item])]
+        return Image.from_pil(drawing.draw(self.to_pil(), flat, labels))
+
+    def __or__(self, objects: Any) -> "Image":
+        return self.draw(objects)
+
+    def _repr_png_(self) -> bytes:
+        return pixels.for_notebook(self._decode())
 
     def _decode(self) -> PIL.Image:
         return pixels.decode(self.to_bytes(), self.uri or repr(self))

@@ -4,9 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import ArrayLike
+from PIL import Image as PIL
 from pyspark.sql import types as T
 
+from spark_ext import cells
 from spark_ext.errors import UserError
 from spark_ext.kinds import BuiltinType, ToNumpy
 from spark_ext.types import pixels, raster
@@ -43,6 +46,9 @@ class MaskType(BuiltinType):
             raise UserError(f"a stored mask has type {form}, expected 1, 2 or 3.")
         return Mask._from_runs(form, runs, height, width)
 
+    def batch_to_numpy(self, structs: pa.StructArray) -> cells.Tensors:
+        return pixels.stack([mask.to_numpy() for mask in self.objects(structs)])
+
 
 class Mask(ToNumpy):
     """The pixels of an image that belong to an object: those where `array` is not zero.
@@ -71,7 +77,7 @@ class Mask(ToNumpy):
     @classmethod
     def from_polygons(cls, polygons: Iterable[ArrayLike], height: int, width: int) -> "Mask":
         """Build the union of polygons, each a flat list `x0, y0, x1, y1, ...` as in COCO."""
-        parts = [raster.narrow(np.asarray(polygon, np.float64)) for polygon in polygons]
+        parts = [raster.narrow(polygon) for polygon in polygons]
         return cls.__new__(cls)._set(POLYGONS, parts, height, width)
 
     @classmethod
@@ -123,6 +129,13 @@ class Mask(ToNumpy):
         if self._form == ROW_RUNS:
             return flat.reshape(self.height, self.width)
         return np.ascontiguousarray(flat.reshape(self.width, self.height).T)
+
+    def to_pil(self) -> PIL.Image:
+        """Return the region in white on black."""
+        return PIL.fromarray(self.to_numpy() * np.uint8(255))
+
+    def _repr_png_(self) -> bytes:
+        return pixels.for_notebook(self.to_pil())
 
     @property
     def area(self) -> int:

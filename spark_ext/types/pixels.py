@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,16 @@ from PIL import ImageOps
 from spark_ext.errors import UserError, unknown
 
 MAX_PIXELS = 80_000_000
+SHOWN_SIZE = 1024  # the longer side of a picture in a notebook, at most
 MODES = ("RGB", "L", "RGBA")
 # Pillow knows more, but hands some of them, such as PostScript, to other programs.
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 
 
 def check_size(width: int, height: int, name: str) -> None:
-    if width < 1 or height < 1 or width * height > MAX_PIXELS:
+    if not isinstance(width, Integral) or not isinstance(height, Integral):
+        raise UserError(f"{name} is {width!r} × {height!r} pixels, expected whole numbers.")
+    if min(int(width), int(height)) < 1 or int(width) * int(height) > MAX_PIXELS:
         raise UserError(
             f"{name} is {width} × {height} pixels, but the limit is 1 to {MAX_PIXELS:,} pixels."
         )
@@ -45,7 +49,7 @@ def opened(data: bytes, name: str) -> Iterator[PIL.Image]:
 
 
 def decode(data: bytes, name: str) -> PIL.Image:
-    """Return a file's first frame as `upright` does. `name` is what an error calls the file."""
+    """Return a file's first frame as `upright` would. An error calls the file `name`."""
     with opened(data, name) as picture:
         picture.load()
         ImageOps.exif_transpose(picture, in_place=True)
@@ -65,10 +69,8 @@ def eight_bit(picture: PIL.Image) -> PIL.Image:
         if "transparency" in picture.info:
             grey.putalpha(PIL.fromarray(values != picture.info["transparency"]))
         picture = grey
-    if picture.has_transparency_data:
-        mode = "RGBA"
-    else:
-        mode = "L" if picture.mode in ("1", "L") else "RGB"
+    opaque = "L" if picture.mode in ("1", "L") else "RGB"
+    mode = "RGBA" if picture.has_transparency_data else opaque
     return picture if picture.mode == mode else picture.convert(mode)
 
 
@@ -108,7 +110,16 @@ def encode(picture: PIL.Image, format: str, **options: Any) -> bytes:
     return file.getvalue()
 
 
-def format_for(uri: str | os.PathLike[str] | None) -> str:
-    """Return the format that a file's name asks for: PNG, unless it has an image's extension."""
+def for_notebook(picture: PIL.Image) -> bytes:
+    picture.thumbnail((SHOWN_SIZE, SHOWN_SIZE))
+    return encode(picture, "PNG")
+
+
+def format_for(uri: str | os.PathLike[str] | None) -> str | None:
+    """Return the format that a file's name asks for, if it has an image's extension."""
     extension = os.path.splitext(uri or "")[1].lower()
-    return PIL.registered_extensions().get(extension, "PNG")
+    return name if (name := PIL.registered_extensions().get(extension)) in FORMATS else None
+
+
+def stack(arrays: list[Any]) -> np.ndarray | list[Any]:
+    return np.stack(arrays) if len({array.shape for array in arrays}) == 1 else arrays

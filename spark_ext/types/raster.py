@@ -1,6 +1,7 @@
 """COCO's two ways to describe a region, run lengths and polygons, turned into pixels."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from spark_ext.errors import UserError
 
@@ -40,15 +41,19 @@ def parse_runs(text: str | bytes) -> list[int]:
     return runs
 
 
-def narrow(coordinates: np.ndarray) -> np.ndarray:
+def narrow(polygon: ArrayLike) -> np.ndarray:
     """Return a polygon in float32, as it is stored, such that it still covers the same pixels.
 
     Coordinates such as 10.1 lie just where the fine grid rounds, so the nearest float32 may fall
     on the other side. Those take the next float32 instead.
     """
+    try:
+        coordinates = np.asarray(polygon, np.float64)
+    except (TypeError, ValueError):
+        coordinates = np.array(np.nan)
     if coordinates.ndim != 1 or len(coordinates) % 2 or not (abs(coordinates) < 2**18).all():
         raise UserError(
-            f"a polygon is {coordinates.tolist()!s:.80}, expected a flat list x0, y0, x1, y1, ... "
+            f"a polygon is {polygon!s:.80}, expected a flat list x0, y0, x1, y1, ... "
             f"of numbers within ±{2**18:,}."
         )
     near = coordinates.astype(np.float32)

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from PIL import Image as PIL
 from pyspark.sql import types as T
 
 from spark_ext import files
 from spark_ext.errors import UserError, require
 from spark_ext.kinds import BuiltinType, ToNumpy
 from spark_ext.types import pixels
+from spark_ext.types.geometry import matrix
 
 
 class VideoType(BuiltinType):
@@ -47,6 +50,9 @@ class SegmentType(BuiltinType):
 
     def deserialize(self, datum: Any) -> "Segment":
         return Segment(*datum)
+
+    def batch_to_numpy(self, structs: pa.StructArray) -> np.ndarray:
+        return matrix(self.conformed(structs)).astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -83,10 +89,7 @@ class Video:
         """
         with opened(self.uri, "video") as stream:
             container, rate = stream.container, stream.average_rate or stream.guessed_rate
-            first = next(container.decode(stream), None)
-            if first is None:
-                raise UserError(f"{self.uri} holds no whole frame.")
-            height, width, _ = _shown(first).shape
+            width, height = self._first_frame(stream).size
             if stream.duration:
                 duration = float(stream.duration * stream.time_base)
             else:
@@ -111,6 +114,19 @@ class Video:
         with opened(self.uri, "video") as stream:
             decoded = stream.container.decode(stream)
             yield from map(_shown, itertools.islice(decoded, segment.start_fno, end, sample_rate))
+
+    def to_pil(self) -> PIL.Image:
+        """Return the first frame."""
+        with opened(self.uri, "video") as stream:
+            return self._first_frame(stream)
+
+    def _repr_png_(self) -> bytes:
+        return pixels.for_notebook(self.to_pil())
+
+    def _first_frame(self, stream: Any) -> PIL.Image:
+        for frame in stream.container.decode(stream):
+            return PIL.fromarray(_shown(frame))
+        raise UserError(f"{self.uri} holds no whole frame.")
 
     def _count_frames(self) -> int:
         """Count packets, for containers such as WebM whose header has no count."""
@@ -141,7 +157,7 @@ def opened(uri: str, track: str) -> Iterator[Any]:
                 pixels.check_size(stream.width, stream.height, uri)
             yield stream
     except (av.FFmpegError, OSError) as error:
-        raise UserError(f"{uri} is corrupt, or is not a {track} file: {error}") from None
+        raise UserError(f"{uri} is corrupt, or is no video or audio file: {error}") from None
 
 
 def _shown(frame: Any) -> np.ndarray:
