@@ -79,7 +79,7 @@ services:
   demo:
     <<: *driver
     profiles: [demo]
-    command: [ndspark, demo, --master, "spark://master:7077", --folder, "s3://ndspark/demo"]
+    command: [sh, -c, "ndspark demo --master spark://master:7077 --table s3://ndspark/demo-$$(date +%s)"]
 
 volumes:
   ivy:
