@@ -1,14 +1,17 @@
 """The `ndspark` command: find the job, run it, and turn a mistake into a short message."""
 
 import importlib
+import io
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr
 
 import typer
 
 from jobs import commands
 from spark_ext.errors import UserError, unwrapped
+from spark_ext.sessions import submitted
 
 
 def _application(arguments: Sequence[str]) -> typer.Typer:
@@ -20,11 +23,24 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     return app
 
 
+@contextmanager
+def _stderr_on_failure() -> Iterator[None]:
+    held = io.StringIO()
+    try:
+        with redirect_stderr(held):
+            yield
+    except SystemExit as stop:
+        sys.stderr.write(held.getvalue() if stop.code else "")
+        raise
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one job. It always ends in `SystemExit`: 0, or 2 for a user's mistake."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    # spark-submit joins our stderr to its stdout, where JSON must stand alone.
+    alone = submitted() and "--json" in arguments
     try:
-        with unwrapped():
+        with unwrapped(), _stderr_on_failure() if alone else nullcontext():
             _application(arguments)(list(arguments), prog_name="ndspark")
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
