@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image as PIL
 from pyspark.sql import DataFrame, Row
 
-from spark_ext import convert
+from spark_ext import convert, kinds
 from spark_ext.errors import UserError, unwrapped
 from spark_ext.types import drawing, pixels
 from spark_ext.types.image import Image
@@ -27,8 +27,11 @@ def preview(df: DataFrame, rows: int = 10, *, size: int = 192) -> "Preview":
     """Fetch the first rows, which a notebook shows with thumbnails of at most `size` pixels."""
     if rows < 0 or size < 1:
         raise UserError(f"rows is {rows} and size is {size}, expected positive numbers.")
+    first = df.limit(rows).toDF(*map(str, range(len(df.columns))))  # a join may repeat a name
+    if kinds.restored(first.schema).simpleString() != first.schema.simpleString():
+        first = convert.to_restored(convert.to_structs(first))  # as from SQL on a table's path
     with unwrapped():
-        return Preview(df.columns, convert.to_restored(df.limit(rows)).collect(), size)
+        return Preview(df.columns, first.collect(), size)
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Preview:
             more = [f"and {len(value) - _ITEMS} more"] if len(value) > _ITEMS else []
             gap = " " if isinstance(value[0], Image) else "<br>"
             return gap.join([self._html(item, []) for item in value[:_ITEMS]] + more)
-        text = html.escape(_text(value))
+        text, picture = html.escape(_text(value)), None
         try:
             picture = _picture(value)
             if picture is None:
@@ -70,7 +73,7 @@ class Preview:
             shapes, labels = [found[0] for found in objects], [found[1] for found in objects]
             return _tag(drawing.draw(picture, shapes, labels, self.size), text)
         except UserError as error:  # one bad file must not hide the other rows
-            shown = self._html(value, []) if objects else text
+            shown = self._html(value, []) if picture and objects else text
             return f"{shown}<br><em>{html.escape(str(error))}</em>"
 
     def _nested(self, value: Any) -> str:

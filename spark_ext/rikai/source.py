@@ -97,6 +97,7 @@ class _Reader(DataSourceReader):
         if (file := partition.file) is None:
             return
         footer, wanted = file.footer(), to_arrow_schema(self.schema, timezone="UTC")
+        stored = to_arrow_schema(kinds.stored(self.schema), timezone="UTC")
         first, end = (footer.num_row_groups * (partition.index + n) // partition.of for n in (0, 1))
         with files.open_file(file.uri) as source:
             parquet = pq.ParquetFile(source, metadata=footer, coerce_int96_timestamp_unit="us")
@@ -105,8 +106,21 @@ class _Reader(DataSourceReader):
                 facts = footer.row_group(group)
                 rows = facts.num_rows * _BYTES_PER_BATCH // max(facts.total_byte_size, 1)
                 for batch in parquet.iter_batches(min(rows + 1, 10_000), [group], names):
-                    columns = [_column(batch, field, file) for field in wanted]
-                    yield pa.record_batch(columns, schema=wanted)
+                    columns = [_column(batch, field, file) for field in stored]
+                    yield pa.record_batch(
+                        _Relabelled(pa.record_batch(columns, schema=stored), wanted)
+                    )
+
+
+@dataclass
+class _Relabelled:
+    """A batch under another schema. A cast would refuse a null vector, whose `type` is required."""
+
+    batch: pa.RecordBatch
+    schema: pa.Schema
+
+    def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]:
+        return self.schema.__arrow_c_schema__(), self.batch.__arrow_c_array__()[1]
 
 
 def _column(batch: pa.RecordBatch, field: pa.Field, file: DataFile) -> pa.Array:

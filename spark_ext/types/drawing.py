@@ -1,6 +1,7 @@
 """Draw boxes, masks and labels on a picture."""
 
 import itertools
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -73,8 +74,10 @@ def _outline(box: Box2d, canvas: PIL.Image) -> tuple[int, ...]:
 
 
 def _write(pen: Any, text: str, corner: tuple[int, ...], colour: str, longest: int) -> None:
+    """Write a label above a corner, without accents: Pillow's own font has none."""
     size = max(10, longest // 45)
-    font, text = ImageFont.load_default(size), " ".join(text.split())[:40]
+    font, letters = ImageFont.load_default(size), unicodedata.normalize("NFKD", text[:40])
+    text = " ".join("".join(c for c in letters if not unicodedata.combining(c)).split())
     x, y = max(corner[0], 0), max(corner[1] - size - 3, 0)
     pen.rectangle((x, y, x + pen.textlength(text, font) + 3, y + size + 2), fill=colour)
     pen.text((x + 2, y), text, fill="white", font=font)

@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+
+from spark_ext import Segment, UserError, Video, files
+from spark_ext.types.spectrogram import spectrogram
+from tests.spark_ext.media import noise, write_video
+
+FILMS = list((Path(__file__).parents[3] / "shared/outside/media").glob("*.mp4"))
+
+
+def test_metadata_and_frames_on_disk_and_on_s3(tmp_path, s3):
+    frames = write_video(path := tmp_path / "a b.mkv")
+    files.write_bytes(remote := s3.uri() + "/a.mkv", path.read_bytes())
+    for video in (Video(path), Video(remote)):
+        expected = {"width": 24, "height": 16, "num_frames": 20, "duration": 2.0, "frame_rate": 10}
+        assert video.metadata().items() >= (expected | {"codec": "ffv1"}).items()
+        assert video.metadata()["size"] == path.stat().st_size
+        np.testing.assert_array_equal(list(video.frames()), frames)
+        np.testing.assert_array_equal(list(video.frames(Segment(3, 12), 3)), frames[3:12:3])
+    for video in map(Video, FILMS):
+        assert video.metadata()["num_frames"] == sum(1 for _ in video.frames())
+
+
+def test_a_video_stored_on_its_side_is_turned_upright(tmp_path):
+    frame = noise(16, 24, 3)
+    with av.open(str(path := tmp_path / "phone.mov"), "w") as file:
+        stream = file.add_stream("png", 10, width=24, height=16, pix_fmt="rgb24")
+        file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")) + stream.encode())
+    data = bytearray(path.read_bytes())
+    matrix = data.index(b"tkhd") + 44
+    clockwise = np.array([0, 1, 0, -1, 0, 0, 16, 0, 2**14]) << 16
+    data[matrix : matrix + 36] = clockwise.astype(">i4").tobytes()
+    path.write_bytes(data)
+    np.testing.assert_array_equal(next(Video(path).frames()), frame[::-1].swapaxes(0, 1))
+    assert Video(path).metadata()["width"] == 16
+
+
+def test_a_spectrogram_shows_each_tone_at_its_time_pitch_and_level(tmp_path):
+    write_video(path := tmp_path / "tones.mkv")
+    picture = spectrogram(Video(path), Segment(), 40)[::-1]  # 100 Hz a row
+    assert picture.argmax(axis=0).tolist() == [10] * 20 + [30] * 20
+    assert picture.max() == round(255 * (1 - 20 / 100))  # a tenth of full scale is -20 dB
+    assert set(spectrogram(Video(path), Segment(10, 11), 40)[::-1].argmax(axis=0)) == {30}
+
+
+def test_files_that_cannot_be_read_are_named(tmp_path):
+    write_video(silent := tmp_path / "silent.mkv", sound=False)
+    with pytest.raises(UserError, match=r"silent\.mkv has no audio"):
+        spectrogram(Video(silent), Segment(), 8)
+    playlist = b"ffconcat version 1.0\nfile silent.mkv\n"  # it must not lead to another file
+    for content in (b"", b"some text" * 99, silent.read_bytes()[:200], playlist):
+        (path := tmp_path / "bad.mp4").write_bytes(content)
+        with pytest.raises(UserError, match=r"bad\.mp4"):
+            Video(path).metadata()
+    with pytest.raises(UserError, match="start_fno <= end_fno"):
+        Segment(5, 2)
