@@ -11,6 +11,7 @@ import threading
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from pyspark import SparkFiles, TaskContext
 from pyspark.sql import SparkSession
@@ -19,6 +20,7 @@ from spark_ext import files
 
 _PACKAGES = ("spark_ext", "ml", "compress", "jobs")
 _adding = threading.Lock()
+_added: WeakKeyDictionary[SparkSession, set[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -88,5 +90,7 @@ def _add(spark: SparkSession, content: io.BufferedIOBase, suffix: str) -> str:
                 with open(scratch, "wb") as copy:
                     shutil.copyfileobj(content, copy)
                 scratch.replace(path)
-        spark.addArtifacts(str(path), pyfile=suffix == ".zip", file=suffix != ".zip")
+        if name not in _added.setdefault(spark, set()):  # Spark warns of a second time
+            spark.addArtifacts(str(path), pyfile=suffix == ".zip", file=suffix != ".zip")
+            _added[spark].add(name)
     return name

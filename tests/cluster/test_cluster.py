@@ -79,7 +79,7 @@ def connect_port():
 @pytest.fixture(scope="module")
 def driver(cluster, s3, connect_port):
     """A driver on the cluster, which serves Spark Connect too."""
-    conf = SMALL_JOBS | EXECUTORS | {"spark.log.level": "INFO"}
+    conf = SMALL_JOBS | EXECUTORS | {"spark.log.level": "WARN"}
     conf["spark.plugins"] = "org.apache.spark.sql.connect.SparkConnectPlugin"
     conf["spark.connect.grpc.binding.address"] = "127.0.0.1"
     conf["spark.connect.grpc.binding.port"] = connect_port
