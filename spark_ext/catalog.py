@@ -84,7 +84,10 @@ def open_table(location: files.Location, version: int | None = None) -> Table:
     from spark_ext import delta_log, parquet_folder  # they build this module's classes
 
     uri = files.normalize(location)
-    found = table_format(uri)
+    try:
+        found = table_format(uri)
+    except OSError as error:  # no permission, wrong keys, or a server that does not answer
+        raise UserError(f"cannot open {uri}: {error}") from None
     if found is None:
         raise UserError(f"there is no table at {uri}.")
     if found == "delta":

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from spark_ext import files
@@ -59,11 +58,6 @@ class S3Source:
 
     def __init__(self, file: DataFile) -> None:
         self.file = file
-        system, path = files.filesystem(file.uri)
-        # Opening through a fragment that knows the size spares a HEAD request.
-        self._object = (
-            ds.ParquetFileFormat().make_fragment(path, system, file_size=file.size).open()
-        )
         self._held: list[tuple[int, pa.Buffer]] = []
 
     @property
@@ -89,19 +83,30 @@ class S3Source:
             except OSError:
                 if _change(self.file):
                     raise
+                _s3_object.cache_clear()
                 time.sleep(pause)
         return self._fetch(offset, size)
 
     def _fetch(self, offset: int, size: int) -> pa.Buffer:
-        self._object.seek(offset)
-        buffer = self._object.read_buffer(size)
+        settings = tuple(files.aws_settings().items())
+        opened = _s3_object(os.getpid(), settings, self.file.uri, self.file.size)
+        buffer = opened.get_stream(offset, size).read_buffer(size)
         if buffer.size != size:
             raise OSError("it ends early")
         return buffer
 
     def close(self) -> None:
         self._held = []
-        self._object.close()
+
+
+@functools.lru_cache(maxsize=4096)
+def _s3_object(pid: int, settings: tuple, uri: str, size: int) -> pa.NativeFile:
+    """Open an object once for each process and set of settings: opening costs a request."""
+    system, path = files.filesystem(uri)
+    opened = system.open_input_file(path)
+    if opened.size() != size:
+        raise OSError("its size has changed")
+    return opened
 
 
 class _Stream(io.RawIOBase):
