@@ -170,10 +170,14 @@ def cross_entropy(
     if label.ndim == logs.ndim and (label.dtype.kind == "f" or label.shape[axis] > 1):
         label = label.astype(logs.dtype).reshape(logs.shape)  # fail, never broadcast
         return _reduced(-np.where(label == 0, 0, label * logs).sum(axis), weight, reduction)
-    label = label if label.ndim == logs.ndim else np.expand_dims(label, axis)
-    index = label.astype(np.int64)
-    wrong = (index < 0) | (index != label) if label.dtype.kind == "f" else index < 0
-    index = np.where(wrong, logs.shape[axis], index)  # fail as out of range, never wrap or round
+    # A label that is negative or no whole number must fail as out of range, not wrap or round.
+    if label.dtype.kind == "f":
+        label = np.where(label == np.floor(label), label, -1).astype(np.int64)
+    index = label.astype(np.uint32).astype(np.int64)
+    if logs.ndim == 2 and index.ndim == 1 and axis in (1, -1):
+        index = np.broadcast_to(index, logs.shape[:1])
+        return _reduced(-logs[np.arange(len(logs)), index], weight, reduction)
+    index = index if index.ndim == logs.ndim else np.expand_dims(index, axis)
     return _reduced(-np.take_along_axis(logs, index, axis).squeeze(axis), weight, reduction)
 
 

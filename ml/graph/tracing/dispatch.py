@@ -30,13 +30,15 @@ class Rule:
 
 
 RULES: dict[Any, Rule] = {}
+_ARRAYS = ("a", "A", "arr", "array", "ary", "m", "x")  # NumPy's names for a first, array argument
 
 
 def rule(*functions: Any, view: bool = False) -> Callable[[Callable], Callable]:
     """Register `build(like, *args, **kwargs)`, where `like` is NumPy's result on the examples.
 
     It returns a `Draft`, or a tensor made by other NumPy calls, or a list of these. An argument
-    that its signature lacks is refused. `view` says that the result may share memory.
+    that its signature lacks is refused. `view` says that the result may share memory. A first
+    argument that is an array arrives as a tensor.
     """
 
     def register(build: Callable) -> Callable:
@@ -59,6 +61,8 @@ def apply(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     if (out := kwargs.pop("out", None)) is not None:
         return _apply_into(out[0] if type(out) is tuple else out, function, args, kwargs)
     operands = list(tensors_in([args, kwargs]))
+    for operand in operands:
+        operand.refresh()
     if function in (np.shape, np.size) and is_traced(array := args[0]):
         return array.shape if function is np.shape else _size(*args, **kwargs)
     if function in (np.ndim, np.result_type, np.iscomplexobj):  # no value or size matters to them
@@ -70,7 +74,7 @@ def apply(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return function(*args, **kwargs)
     found = RULES[function]
     try:
-        found.signature.bind(None, *args, **kwargs)
+        bound = found.signature.bind(None, *args, **kwargs)
     except TypeError as error:
         names = ", ".join(list(found.signature.parameters)[1:])
         raise refuse(f"this call of {name_of(function)}", f"{error}. It takes: {names}.") from None
@@ -78,19 +82,27 @@ def apply(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     like = function(*example_args, **example_kwargs)
     if operands and like is operands[0].example and type(like) is np.ndarray and not found.view:
         return operands[0]
+    bound.arguments["like"] = like
+    first = next(iter(list(bound.arguments)[1:]), "")
+    if first in _ARRAYS:
+        bound.arguments[first] = lift(bound.arguments[first])
     try:
-        built = found.build(like, *args, **kwargs)
+        built = found.build(*bound.args, **bound.kwargs)
     except kernels.MissingKernel as error:
         why = f"{error}. Convert with .astype(np.float32), if that is precise enough."
         raise refuse(name_of(function), why) from None
     several = type(like) in (list, tuple)
     pairs = zip(built, like, strict=True) if several else [(built, like)]
     results = [_finish(function, draft, example, operands) for draft, example in pairs]
+    key = _window(args[1]) if function is operator.getitem else None
+    base = _viewed(args, operands) if found.view and key is not False else None
     for result in results:
-        if found.view and is_traced(array := _viewed(args, operands)):
-            key = _window(args[1]) if function is operator.getitem else None
-            if key is not False and isinstance(result.example, np.ndarray):
-                result.share(array, key)
+        if base is None or not isinstance(result.example, np.ndarray):
+            break
+        if is_traced(base):
+            result.share(base, key)
+        else:
+            result.writable = False
     return type(like)(results) if several else results[0]
 
 

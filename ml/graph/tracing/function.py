@@ -4,6 +4,7 @@ import enum
 import functools
 import importlib
 import inspect
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,7 +18,7 @@ from ml.graph import binding, expression, runtime
 from ml.graph.expression import DEFAULT_OPSET, Expr
 from ml.graph.tracing import kernels
 from ml.graph.tracing.dispatch import lift, plain, tensors_in
-from ml.graph.tracing.rebind import rebound
+from ml.graph.tracing.rebind import captured, rebound
 from ml.graph.tracing.refusals import refuse, watched
 from ml.graph.tracing.tensor import DATA, Axis, Tensor, is_traced
 from spark_ext.errors import UserError
@@ -80,6 +81,7 @@ class Traced:
         self.name = getattr(function, "__name__", "function")
         self.signature = inspect.signature(function)
         self._versions: dict[Any, list[Version]] = {}
+        self._captured: list[Any] = []
 
     def __reduce__(self) -> Any:
         module = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
@@ -129,7 +131,6 @@ class Traced:
 
     def _version(self, args: tuple, kwargs: dict) -> tuple[Version, dict[str, np.ndarray]]:
         bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
         arrays: dict[str, np.ndarray] = {}
         settings: dict[str, Any] = {}
 
@@ -141,7 +142,14 @@ class Traced:
             else:
                 arrays[name] = plain(value)
 
+        for name, given in self.signature.parameters.items():
+            if isinstance(given.default, (*_SETTINGS, tuple)) and name not in bound.arguments:
+                settings[name] = given.default  # so that naming a default compiles nothing new
         self._each(bound, sort)
+        order = {name: i for i, name in enumerate(self.signature.parameters)}
+        settings = dict(sorted(settings.items(), key=lambda item: order.get(item[0], len(order))))
+        if not all(map(operator.is_, self._captured, captured(self.function))):
+            self._versions.clear()  # a global that the graphs hold has been assigned anew
         key = (
             tuple((name, array.dtype, array.ndim) for name, array in arrays.items()),
             tuple((name, _setting_key(name, value)) for name, value in settings.items()),
@@ -152,6 +160,7 @@ class Traced:
         version = self._compile(bound, arrays, settings)
         version._sessions.append(runtime.make_session(version._model(self.name, self.opset)))
         self._versions.setdefault(key, []).append(version)
+        self._captured = captured(self.function)
         return version, arrays
 
     def _each(self, bound: inspect.BoundArguments, visit: Callable) -> dict[str, Any]:

@@ -34,7 +34,7 @@ _KERNELS = {
 }
 _SIGN_BLIND = {"CumSum", "MatMul", "Neg", "Where"}  # the same bits for uint64 as for int64
 _BOOLEAN = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN"}
-_POSITIONS = {"ArgMax", "ArgMin", "NonZero", "Shape"}
+_POSITIONS = {"ArgMax", "ArgMin", "NonZero", "Shape", "Size"}
 LAST = np.iinfo(np.int64).max
 
 
@@ -97,6 +97,11 @@ def size(x: Expr, axis: int) -> Expr:
 
 def reshape(x: Expr, shape: Expr) -> Expr:
     return K.Reshape(x, shape=shape, allowzero=Since(14, 1))
+
+
+def expand_but(x: Expr, other: Expr, axis: int) -> Expr:
+    """Broadcast against `other` on every axis but one."""
+    return K.Expand(x, shape=K.ScatterElements(K.Shape(other), indices=[axis], updates=[1]))
 
 
 def flip(x: Expr, axis: int) -> Expr:

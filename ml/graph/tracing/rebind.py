@@ -5,7 +5,9 @@ global is patched. Where a copy cannot reach, such calls are refused, as they as
 """
 
 import builtins
+import dis
 import functools
+import inspect
 import operator
 import random
 import types
@@ -87,15 +89,49 @@ def _len(value: Any) -> Any:
     return value.shape[0] if is_traced(value) and value.ndim else len(value)
 
 
-def _names(code: types.CodeType) -> set[str]:
+@functools.lru_cache(maxsize=1024)
+def _globals(code: types.CodeType, opname: str = "LOAD_GLOBAL") -> frozenset[str]:
+    """Return the globals that the code, or code nested in it, reads or assigns."""
+    own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname == opname)
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*map(_names, inner))
+    return own.union(*(_globals(nested, opname) for nested in inner))
+
+
+def _content(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None
+
+
+def _has_stand_in(cell: types.CellType) -> bool:
+    """Other cells stay shared, so that a `nonlocal` assignment reaches them."""
+    value = _content(cell)
+    return isinstance(value, types.FunctionType) or _table(_library(value)) is not value
+
+
+def captured(function: Callable) -> list[Any]:
+    """Return what the function, and those of its module that it calls, read from outside."""
+    found: list[Any] = []
+    queue = [inspect.unwrap(function)]
+    for own in queue:
+        if not isinstance(own, types.FunctionType):
+            continue
+        values = [own.__globals__.get(name) for name in sorted(_globals(own.__code__))]
+        for value in values + [_content(cell) for cell in own.__closure__ or ()]:
+            found.append(value)
+            inner = inspect.unwrap(value) if callable(value) else None
+            if inspect.isfunction(inner) and inner.__module__ == own.__module__:
+                queue.extend([] if inner in queue else [inner])
+    return found
 
 
 def rebound(function: Callable, copies: dict[Any, Callable] | None = None) -> Callable:
     """Return the copy. Functions of its own module that it calls are copied too."""
     copies = {} if copies is None else copies
-    if not isinstance(function, types.FunctionType):
+    if isinstance(function, types.MethodType):
+        return types.MethodType(rebound(function.__func__, copies), function.__self__)
+    if not isinstance(function, types.FunctionType) or _globals(function.__code__, "STORE_GLOBAL"):
         return function
     if function in copies:
         return copies[function]
@@ -106,13 +142,14 @@ def rebound(function: Callable, copies: dict[Any, Callable] | None = None) -> Ca
         return value if is_traced(value) else _table(_library(value))
 
     scope = {**function.__globals__, "__builtins__": {**vars(builtins), "len": _len}}
-    cells = tuple(types.CellType() for _ in function.__closure__ or ())
+    originals = function.__closure__ or ()
+    cells = tuple(types.CellType() if _has_stand_in(cell) else cell for cell in originals)
     copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     copies[function] = copy
-    for name in _names(function.__code__) & function.__globals__.keys():
+    for name in function.__globals__.keys() & _globals(function.__code__):
         scope[name] = stand_in(scope[name])
-    for cell, original in zip(cells, function.__closure__ or (), strict=True):
-        if original != types.CellType():  # not empty
+    for cell, original in zip(cells, originals, strict=True):
+        if cell is not original:
             cell.cell_contents = stand_in(original.cell_contents)
     return copy

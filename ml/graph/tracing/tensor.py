@@ -42,10 +42,11 @@ class Tensor:
         self._expr, self.example, self._shape, self.sources = expr, example, shape, sources
         self._writes = [0]  # counts writes in place, and is shared with views
         self._seen = 0
+        self.writable = True  # a view of a plain array is not: the write would never reach that
         self._window: tuple[Tensor, Any] | None = None  # self is window[0][window[1]]
 
     # Code that asks `isinstance(x, np.ndarray)` must take the branch that it takes untraced.
-    __class__ = property(lambda self: type(self.example))  # type: ignore[assignment]
+    __class__ = property(lambda self: type(self.example))
     shape = property(lambda self: self._shape)
     ndim = property(lambda self: len(self._shape))
     dtype = property(lambda self: self._expr.dtype)
@@ -62,29 +63,42 @@ class Tensor:
 
     @property
     def expr(self) -> Expr:
-        if self._seen != self._writes[0]:
+        self.refresh()
+        return self._expr
+
+    def refresh(self) -> None:
+        """Catch up with writes through other views, as a slice can by slicing again."""
+        if self._seen == self._writes[0]:
+            return
+        if not self._window:
             raise refuse(
                 "an array that was changed in place through another view of its memory",
                 "Write `a = a + b` for `a += b`, or `.copy()` the view.",
             )
-        return self._expr
+        self._become(self._window[0][self._window[1]])
+
+    def _become(self, new: "Tensor") -> None:
+        self._expr, self.example, self.sources = new._expr, new.example, new.sources
+        self._seen = self._writes[0]
 
     def share(self, base: "Tensor", key: Any = None) -> None:
         """Note that this may be a view of `base`: `base[key]`, if there is a key."""
-        self._writes, self._seen = base._writes, base._seen
+        self._writes, self._seen, self.writable = base._writes, base._seen, base.writable
         self._window = None if key is None else (base, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if not self.writable:
+            raise refuse("a write into a view of a plain array", "Write into a `.copy()` of it.")
         changed = _apply(assigned, self, key, value)
         if self._window:
             self._window[0][self._window[1]] = changed
         else:
             self._writes[0] += 1
-        self._expr, self.example, self.sources = changed.expr, changed.example, changed.sources
-        self._seen = self._writes[0]
+        self._become(changed)
 
     def known(self, use: str) -> Any:
         """Give the value to Python, if it follows from sizes that may be pinned."""
+        self.refresh()
         if DATA in self.sources:
             raise refuse(use, "It needs the values of a tensor, which only the graph will have.")
         if batch := sorted(axis.input for axis in self.sources if axis.index == 0):
@@ -93,7 +107,6 @@ class Tensor:
                 f"It needs {batch[0]}.shape[0] as a Python number, but the batch axis is dynamic. "
                 "Keep that size to arithmetic, slices and NumPy calls.",
             )
-        self.expr  # noqa: B018  (refuses a stale view)
         for axis in self.sources:
             axis.pinned = True
         return self.example
@@ -103,7 +116,7 @@ class Tensor:
 
     def __index__(self) -> int:
         operator.index(self.example)
-        return operator.index(self.known("a tensor used as a Python int (to look up, use np.take)"))
+        return operator.index(self.known("a tensor used as a Python int"))
 
     def __len__(self) -> int:
         len(self.example)
@@ -197,7 +210,7 @@ def _converter() -> str:
     frame: Any = sys._getframe(2)
     name = "a conversion to a plain array (np.asarray(x), np.float32(x) or table[x])"
     while frame and frame.f_globals.get("__name__", "").startswith(("numpy.", "scipy.")):
-        name = f"{frame.f_globals['__name__'].partition('._')[0]}.{frame.f_code.co_name}"
+        name = f"{frame.f_globals['__name__'].partition('._')[0]}.{frame.f_code.co_qualname}"
         frame = frame.f_back
     return name
 

@@ -16,7 +16,7 @@ def _full(like: Any, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
 
 @rule(np.full_like)
 def _full_like(like: Any, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
-    return _full(like, lift(a).shape if shape is None else shape, fill_value)
+    return _full(like, a.shape if shape is None else shape, fill_value)
 
 
 rule(np.zeros, np.empty)(lambda like, shape, dtype=None: _full(like, shape, 0))
@@ -62,4 +62,4 @@ def _array(like: Any, object: Any, dtype: Any = None, *, copy: Any = None) -> An
 
 @rule(np.ascontiguousarray, view=True)
 def _contiguous(like: Any, a: Any, dtype: Any = None) -> Any:
-    return np.atleast_1d(lift(a))
+    return np.atleast_1d(a)

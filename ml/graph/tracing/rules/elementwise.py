@@ -154,12 +154,20 @@ def _where(like: Any, condition: Any, x: Any = None, y: Any = None, /) -> Any:
     return Draft(result, broadcast(*(lift(value).shape for value in (condition, x, y))))
 
 
+@rule(np.select)
+def _select(like: Any, condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    result: Any = lift(default).astype(like.dtype)
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        result = np.where(condition, lift(choice).astype(like.dtype), result)
+    return result
+
+
 @rule(np.clip)
 def _clip(
     like: Any, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
-    result: Any = lift(a)
+    result: Any = a
     bounds = [lift(bound) for bound in (low, high) if bound is not None]
     if like.dtype.kind in "iu" and any(x.weak for x in bounds):  # it may lie outside the dtype
         result = result.astype(like.dtype if like.dtype == np.uint64 else np.int64)
@@ -195,7 +203,7 @@ def _nan_to_num(like: Any, x: Any, *, nan: Any = 0, posinf: Any = None, neginf: 
 def _isclose(
     like: Any, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Any:
-    a, b = lift(a), lift(b) * 1.0
+    b = operator.mul(lift(b), 1.0)
     close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | np.equal(a, b)
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 

@@ -5,8 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from ml.graph.expression import Node
 from ml.graph.tracing import kernels
-from ml.graph.tracing.dispatch import Draft, axes_of, lift, rule, sources, typed, vector
+from ml.graph.tracing.dispatch import (
+    Draft,
+    axes_of,
+    common_size,
+    lift,
+    rule,
+    sources,
+    typed,
+    vector,
+)
 from ml.graph.tracing.kernels import LAST, K
 from ml.graph.tracing.refusals import refuse
 from ml.graph.tracing.tensor import Tensor, assigned, is_traced, product
@@ -35,7 +45,9 @@ def _items(key: Any, ndim: int) -> tuple[list[Any], bool]:
 
 def _slice(x: Draft, axis: int, item: slice) -> Draft:
     step = 1 if item.step is None else operator.index(item.step)
-    bounds = [b if b is None or is_traced(b) else int(b) for b in (item.start, item.stop)]
+    bounds: list[Any] = [
+        b if b is None or is_traced(b) else int(b) for b in (item.start, item.stop)
+    ]
     expr, shape = x.expr, list(x.shape)
     if step < 0:  # Slice clamps a backward start unlike NumPy, so go forward over the reversed axis
         expr = kernels.flip(expr, axis)
@@ -49,10 +61,26 @@ def _slice(x: Draft, axis: int, item: slice) -> Draft:
     return Draft(expr, shape)
 
 
+def _counts_to(index: Tensor, size: Any) -> bool:
+    """Say whether the index is `np.arange(size)`."""
+    node = index.expr.source
+    if not (is_traced(size) and isinstance(node, Node) and node.op_type == "Range"):
+        return False
+    start, stop, step = node.operands
+    return start.source == 0 and stop is size.expr and step.source == 1
+
+
 @rule(operator.getitem, view=True)
-def _getitem(like: Any, a: Any, key: Any) -> Draft:
-    a = lift(a)
+def _getitem(like: Any, a: Any, key: Any) -> Any:
     items, together = _items(key, a.ndim)
+    if len(items) == 2 and all(is_traced(item) and item.ndim == 1 for item in items):
+        rows, columns = items  # `a[np.arange(n), labels]`, as in most classification losses
+        if _counts_to(rows, columns.shape[0]):
+            places = K.Unsqueeze(typed(columns, np.int64), axes=[1])
+            picked = K.GatherElements(a.expr, indices=places, axis=1)
+            return Draft(K.Squeeze(picked, axes=[1]), columns.shape)
+        if _counts_to(rows, a.shape[0]):
+            return np.take_along_axis(a, columns[:, None], 1).squeeze(1)
     x = Draft(a.expr, a.shape)
     for axis, item in enumerate(items):
         if item is None:
@@ -92,7 +120,6 @@ def _positions(a: Tensor) -> Any:
 @rule(assigned)
 def _assigned(like: Any, a: Any, key: Any, value: Any) -> Any:
     value = lift(value).astype(a.dtype)
-    a.expr  # noqa: B018  (refuses a stale view)
     if isinstance(key, np.ndarray) and key.dtype == bool and not value.ndim:
         mask = np.expand_dims(lift(key), tuple(range(key.ndim, a.ndim)))
         return Draft(np.where(mask, value, a).expr, a.shape)
@@ -109,19 +136,21 @@ def _assigned(like: Any, a: Any, key: Any, value: Any) -> Any:
 
 @rule(np.take)
 def _take(like: Any, a: Any, indices: Any, axis: Any = None) -> Any:
-    a = lift(a).ravel() if axis is None else lift(a)
+    a = a.ravel() if axis is None else a
     return a[*[ALL] * axes_of(axis, a.ndim)[0], lift(indices).astype(np.int64)]
 
 
 @rule(np.take_along_axis)
 def _take_along_axis(like: Any, arr: Any, indices: Any, axis: Any = -1) -> Any:
-    arr = lift(arr).ravel() if axis is None else lift(arr)
-    key = [
-        np.expand_dims(np.arange(size, like=arr), tuple(range(1, arr.ndim - i)))
-        for i, size in enumerate(arr.shape)
-    ]
-    key[axes_of(axis, arr.ndim)[0]] = indices
-    return arr[tuple(key)]
+    arr = arr.ravel() if axis is None else arr
+    indices, axis = lift(indices).astype(np.int64), axes_of(axis, arr.ndim)[0]
+    pairs = list(zip(arr.shape, indices.shape, strict=True))
+    shape = [own if i == axis else common_size([size, own]) for i, (size, own) in enumerate(pairs)]
+    data, places = arr.expr, indices.expr
+    if any(size is not own for i, (size, own) in enumerate(pairs) if i != axis):
+        data = kernels.expand_but(data, indices.expr, axis)
+        places = kernels.expand_but(places, arr.expr, axis)
+    return Draft(K.GatherElements(data, indices=places, axis=axis), shape)
 
 
 @rule(np.nonzero)

@@ -13,7 +13,7 @@ from ml.graph.tracing.tensor import product
 
 @rule(np.matmul)
 def _matmul(like: Any, a: Any, b: Any, /) -> Draft:
-    a, b = lift(a), lift(b)
+    b = lift(b)
     x, y = typed(a, like.dtype), typed(b, like.dtype)
     shape = broadcast(a.shape[:-2], b.shape[:-2])
     shape += [*a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())]
@@ -22,7 +22,7 @@ def _matmul(like: Any, a: Any, b: Any, /) -> Draft:
 
 @rule(np.tensordot)
 def _tensordot(like: Any, a: Any, b: Any, axes: Any = 2) -> Any:
-    a, b = lift(a), lift(b)
+    b = lift(b)
     if not isinstance(axes, list | tuple):
         axes = list(range(-axes, 0)), list(range(axes))
     summed_a, summed_b = axes_of(axes[0], a.ndim), axes_of(axes[1], b.ndim)
@@ -37,7 +37,7 @@ def _tensordot(like: Any, a: Any, b: Any, axes: Any = 2) -> Any:
 
 @rule(np.dot)
 def _dot(like: Any, a: Any, b: Any) -> Any:
-    a, b = lift(a).astype(like.dtype), lift(b).astype(like.dtype)
+    a, b = a.astype(like.dtype), lift(b).astype(like.dtype)
     if not a.ndim or not b.ndim:
         return a * b
     return a @ b if b.ndim <= 2 else np.tensordot(a, b, (-1, -2))
@@ -45,13 +45,13 @@ def _dot(like: Any, a: Any, b: Any) -> Any:
 
 @rule(np.inner)
 def _inner(like: Any, a: Any, b: Any, /) -> Any:
-    a, b = lift(a), lift(b)
+    b = lift(b)
     return np.tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else np.dot(a, b)
 
 
 @rule(np.outer)
 def _outer(like: Any, a: Any, b: Any) -> Any:
-    return lift(a).ravel()[:, None] * lift(b).ravel()
+    return a.ravel()[:, None] * lift(b).ravel()
 
 
 @rule(np.einsum, view=True)

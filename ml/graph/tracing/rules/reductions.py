@@ -23,14 +23,13 @@ def _count(a: Any, axis: Any) -> Any:
 
 def _along(a: Any, axis: Any) -> tuple[Any, int]:
     """Return the array and its one axis. With no axis NumPy flattens the array."""
-    a = lift(a)
     return (a.ravel(), 0) if axis is None or not a.ndim else (a, axes_of(axis, a.ndim)[0])
 
 
 def _fold(
     how: str, like: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False
 ) -> Any:
-    a, axes, keepdims = lift(a), axes_of(axis, lift(a).ndim), bool(keepdims)
+    axes, keepdims = axes_of(axis, a.ndim), bool(keepdims)
     if like.dtype == bool:
         return (np.any if how == "add" else np.all)(a, axis, keepdims=keepdims)
     x = typed(a, like.dtype)
@@ -88,7 +87,10 @@ def _ptp(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 @rule(np.mean)
 def _mean(like: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
     wide = np.float32 if like.dtype == np.float16 else like.dtype
-    return np.sum(a, axis, wide, keepdims=keepdims) / _count(a, axis)
+    total = np.sum(a, axis, wide, keepdims=keepdims)
+    if axis is None and like.dtype.kind == "f":  # the same, in fewer nodes
+        return Draft(K.Div(total.expr, K.Size(a.expr)), total.shape)
+    return total / _count(a, axis)
 
 
 @rule(np.var)
@@ -114,13 +116,30 @@ def _nanmean(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> A
     return np.nansum(a if a.dtype.kind == "f" else a * 1.0, axis, keepdims=keepdims) / count
 
 
+@rule(np.nanmax)
+def _nanmax(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return _past_nan(np.max, -np.inf, a, axis, keepdims)
+
+
+@rule(np.nanmin)
+def _nanmin(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return _past_nan(np.min, np.inf, a, axis, keepdims)
+
+
+def _past_nan(extreme: Any, neutral: float, a: Any, axis: Any, keepdims: Any) -> Any:
+    if a.dtype.kind != "f":
+        return extreme(a, axis, keepdims=keepdims)
+    result = extreme(np.where(np.isnan(a), neutral, a), axis, keepdims=keepdims)
+    return np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, result)
+
+
 @rule(np.average)
 def _average(
     like: Any, a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False
 ) -> Any:
     if weights is None:
         return np.mean(a, axis, keepdims=keepdims)
-    a, weights = lift(a).astype(like.dtype), lift(weights).astype(like.dtype)
+    a, weights = a.astype(like.dtype), lift(weights).astype(like.dtype)
     if weights.ndim != a.ndim:
         axes = axes_of(axis, a.ndim)
         others = [i for i in range(a.ndim) if i not in axes]
@@ -183,7 +202,7 @@ def _median(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> An
 
 
 def _ufunc_reduce(reduce: Any, like: Any, a: Any, axis: Any = 0, *, keepdims: Any = False) -> Any:
-    return reduce(lift(a), axis, keepdims=keepdims)
+    return reduce(a, axis, keepdims=keepdims)
 
 
 for _ufunc, _reduce in {

@@ -31,7 +31,7 @@ def _size(size: Any) -> Any:
 def _reshape(like: Any, a: Any, /, shape: Any, order: str = "C") -> Draft:
     if order != "C":
         raise refuse(f"order={order!r}", "Transpose first, and keep the order 'C'.")
-    a, sizes = lift(a), sizes_of(shape)
+    sizes = sizes_of(shape)
     for axis, size in enumerate(sizes):
         if lift(size).example < 0:
             operator.index(size)
@@ -46,7 +46,7 @@ def _reshape(like: Any, a: Any, /, shape: Any, order: str = "C") -> Draft:
 
 @rule(np.ravel, view=True)
 def _ravel(like: Any, a: Any, order: str = "C") -> Any:
-    return a if a.ndim == 1 else a.reshape(-1, order=order)
+    return a if a.ndim == 1 else _reshape(like, a, -1, order)
 
 
 @rule(np.transpose, view=True)
@@ -100,7 +100,7 @@ def _at_least(like: Any, a: Any, /) -> Any:
 
 @rule(np.broadcast_to, view=True)
 def _broadcast_to(like: Any, array: Any, shape: Any) -> Any:
-    array, sizes = lift(array), sizes_of(shape)
+    sizes = sizes_of(shape)
     if len(sizes) == array.ndim and all(map(operator.is_, sizes, array.shape)):
         return array
     return Draft(K.Expand(array.expr, shape=vector(sizes)), sizes)
@@ -144,6 +144,12 @@ def _vstack(like: Any, tup: Any) -> Any:
     return np.concatenate([np.atleast_2d(lift(a)) for a in tup])
 
 
+@rule(np.dstack)
+def _dstack(like: Any, tup: Any) -> Any:
+    planes = (np.atleast_2d(lift(a)) for a in tup)
+    return np.concatenate([a[..., None] if a.ndim == 2 else a for a in planes], 2)
+
+
 @rule(np.column_stack)
 def _column_stack(like: Any, tup: Any) -> Any:
     return np.concatenate([a.reshape(-1, 1) if a.ndim < 2 else a for a in map(lift, tup)], 1)
@@ -151,7 +157,7 @@ def _column_stack(like: Any, tup: Any) -> Any:
 
 @rule(np.append)
 def _append(like: Any, arr: Any, values: Any, axis: Any = None) -> Any:
-    return np.concatenate([np.copy(lift(arr)), np.copy(lift(values))], axis)
+    return np.concatenate([np.copy(arr), np.copy(lift(values))], axis)
 
 
 @rule(np.split, view=True)
@@ -164,7 +170,7 @@ def _split(like: Any, ary: Any, indices_or_sections: Any, axis: Any = 0) -> list
 
 @rule(np.tile)
 def _tile(like: Any, A: Any, reps: Any) -> Any:
-    a, counts = lift(A), sizes_of(reps)
+    a, counts = A, sizes_of(reps)
     a = np.expand_dims(a, tuple(range(like.ndim - a.ndim)))
     pairs = list(zip([1] * (like.ndim - len(counts)) + counts, a.shape, strict=True))
     spread = np.expand_dims(a, tuple(range(0, 2 * a.ndim, 2)))
@@ -176,7 +182,7 @@ def _tile(like: Any, A: Any, reps: Any) -> Any:
 def _repeat(like: Any, a: Any, repeats: Any, axis: Any = None) -> Any:
     if lift(repeats).ndim:
         raise refuse("np.repeat with a count for each element", "Pass one count, or use np.take.")
-    a = lift(a).ravel() if axis is None else np.atleast_1d(lift(a))
+    a = a.ravel() if axis is None else np.atleast_1d(a)
     axis = axes_of(axis, a.ndim)[0]
     before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     copies = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, size, repeats, *after))
@@ -202,7 +208,7 @@ def _pad(
 ) -> Any:
     if mode not in ("constant", "edge", "reflect", "wrap") or lift(constant_values).ndim:
         raise refuse(f"this np.pad(mode={mode!r})", "Use one constant, edge, reflect or wrap.")
-    widths = lift(pad_width)
+    widths: Any = lift(pad_width)
     widths = np.broadcast_to(widths if widths.sources else widths.example, (array.ndim, 2))
     for axis, size in enumerate(array.shape):
         left, right = sizes_of(widths[axis])

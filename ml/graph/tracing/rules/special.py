@@ -7,7 +7,7 @@ from scipy import special
 
 from ml.graph.expression import Expr
 from ml.graph.tracing import kernels
-from ml.graph.tracing.dispatch import Draft, axes_of, lift, rule, typed
+from ml.graph.tracing.dispatch import Draft, axes_of, rule, typed
 from ml.graph.tracing.kernels import K, where
 from ml.graph.tracing.rules import formulas
 from ml.graph.tracing.rules.elementwise import define
@@ -49,7 +49,6 @@ define(
 
 @rule(special.softmax)
 def _softmax(like: Any, x: Any, axis: Any = None) -> Any:
-    x = lift(x)
     if len(axes := axes_of(axis, x.ndim)) == 1 and x.dtype.kind == "f":
         return Draft(K.Softmax(x.expr, axis=axes[0]), x.shape)
     powers = np.exp(x - np.max(x, axis, keepdims=True))
@@ -58,7 +57,6 @@ def _softmax(like: Any, x: Any, axis: Any = None) -> Any:
 
 @rule(special.log_softmax)
 def _log_softmax(like: Any, x: Any, axis: Any = None) -> Any:
-    x = lift(x)
     if len(axes := axes_of(axis, x.ndim)) == 1 and x.dtype.kind == "f":
         return Draft(kernels.log_softmax(typed(x, like.dtype), axes[0]), x.shape)
     shifted = x - np.max(x, axis, keepdims=True)
@@ -67,7 +65,7 @@ def _log_softmax(like: Any, x: Any, axis: Any = None) -> Any:
 
 @rule(special.logsumexp)
 def _logsumexp(like: Any, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    a = np.atleast_1d(lift(a).astype(like.dtype))
+    a = np.atleast_1d(a.astype(like.dtype))
     top = np.max(a, axis, keepdims=True)
     peaks = a == top  # leaving them out of the sum keeps the digits of the small terms
     count = peaks.sum(axis, dtype=like.dtype, keepdims=True)

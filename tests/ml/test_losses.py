@@ -1,0 +1,161 @@
+"""The losses against torch and scikit-learn, and `attach`."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import mean_pinball_loss
+from torch.nn import functional as F
+from torchvision.ops import sigmoid_focal_loss
+
+from ml import losses
+from ml.graph import binding, op
+from ml.graph.runtime import load_model, make_session
+from spark_ext.errors import UserError
+
+ROOT = Path(__file__).parents[2]
+RNG = np.random.default_rng(0)
+SCORES, REAL, WEIGHT = RNG.normal(size=(7, 4)) * 3, RNG.normal(size=(7, 4)), RNG.random(7)
+CLASSES, BITS = RNG.integers(0, 4, 7), RNG.integers(0, 2, (7, 4))
+SHARES = np.vstack([np.eye(4)[:2], RNG.dirichlet(np.ones(4), 5)])
+
+
+def unreduced(function, **keywords):
+    return partial(function, reduction="none", **keywords)
+
+
+def torch_kl(scores, shares):
+    return F.kl_div(scores.log_softmax(1), shares, reduction="none").sum(1)
+
+
+def torch_hinge(scores, bits):
+    return F.margin_ranking_loss(scores, 0 * scores, 2 * bits - 1, margin=1, reduction="none")
+
+
+CASES = [
+    ("squared", {}, REAL, unreduced(F.mse_loss)),
+    ("absolute", {}, REAL, unreduced(F.l1_loss)),
+    ("huber", {"delta": 1.5}, REAL, unreduced(F.huber_loss, delta=1.5)),
+    ("quantile", {"q": 0.8}, REAL, lambda p, y: 0.8 * F.relu(y - p) + 0.2 * F.relu(p - y)),
+    ("hinge", {}, BITS * 1.0, torch_hinge),
+    ("log_loss", {}, SHARES, unreduced(F.binary_cross_entropy_with_logits)),
+    ("focal", {}, BITS * 1.0, sigmoid_focal_loss),
+    (
+        "focal",
+        {"alpha": None, "gamma": 0.5},
+        SHARES,
+        partial(sigmoid_focal_loss, alpha=-1, gamma=0.5),
+    ),
+    ("cross_entropy", {}, CLASSES, unreduced(F.cross_entropy)),
+    ("cross_entropy", {}, SHARES, unreduced(F.cross_entropy)),
+    ("kl", {}, SHARES, torch_kl),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("name", "keywords", "label", "reference"), CASES)
+def test_against_torch(name, keywords, label, reference, dtype):
+    loss, tolerance = partial(getattr(losses, name), **keywords), 20 * np.finfo(dtype).eps
+    scores = SCORES.astype(dtype)
+    each = reference(torch.tensor(scores, dtype=torch.float64), torch.tensor(label)).numpy()
+    weights = np.broadcast_to(WEIGHT, each.T.shape).T
+    for found, expected in [
+        (loss(scores, label, reduction="none"), each),
+        (loss(scores, label, reduction="sum"), each.sum()),
+        (loss(scores, label), each.mean()),
+        (loss(scores, label, WEIGHT, reduction="none"), each * weights),
+        (loss(scores, label, weight=WEIGHT), np.average(each, weights=weights)),
+    ]:
+        np.testing.assert_allclose(found, expected.astype(dtype), tolerance, tolerance, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("name", "keywords", "label", "reference"), CASES[4:])
+def test_extreme_logits(name, keywords, label, reference, dtype):
+    scores = np.random.default_rng(1).choice([-1e30, -1e4, -90, 0, 90, 1e4, 1e30], (7, 4))
+    found = getattr(losses, name)(scores.astype(dtype), label, reduction="none", **keywords)
+    assert np.isfinite(found).all()
+    expected = reference(torch.tensor(scores), torch.tensor(label))
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_other_forms_of_label_and_prediction():
+    expected = F.cross_entropy(torch.tensor(SCORES), torch.tensor(CLASSES)).item()
+    for label in (
+        CLASSES[:, None],
+        CLASSES.astype(np.uint8),
+        CLASSES * 1.0,
+        np.eye(4, dtype=int)[CLASSES],
+    ):
+        assert losses.cross_entropy(SCORES, label) == pytest.approx(expected)
+    shares = torch.tensor(SCORES).softmax(1).numpy()
+    assert losses.cross_entropy(shares, CLASSES, logits=False) == pytest.approx(expected)
+    assert losses.cross_entropy(SCORES[None], CLASSES[None], axis=-1) == pytest.approx(expected)
+    assert losses.cross_entropy(SCORES.T[None], CLASSES[None]) == pytest.approx(expected)
+    assert losses.kl(np.array([[0, -np.inf]]), np.array([[1.0, 0]])) == 0
+
+    binary = F.binary_cross_entropy(torch.tensor(shares), torch.tensor(BITS * 1.0)).item()
+    assert losses.log_loss(shares, BITS > 0, logits=False) == pytest.approx(binary)
+    assert np.isfinite(losses.log_loss(BITS * 1.0, 1 - BITS, logits=False))
+    assert losses.hinge(SCORES, BITS) == losses.hinge(SCORES, 2 * BITS - 1)
+
+    pinball = mean_pinball_loss(REAL[:, 0], SCORES[:, 0], alpha=0.9, sample_weight=WEIGHT)
+    assert losses.quantile(SCORES[:, :1], REAL[:, 0], WEIGHT, q=0.9) == pytest.approx(pinball)
+
+
+@pytest.mark.parametrize("label", [-1, 4, 0.5])
+def test_a_label_that_is_no_class_fails(label):
+    losses.cross_entropy(SCORES[:1], np.array([label * 0]))
+    with pytest.raises(UserError, match="failed"):
+        losses.cross_entropy(SCORES[:1], np.array([label]))
+
+
+def test_bad_settings():
+    with pytest.raises(UserError, match="no reduction named 'avg'"):
+        losses.squared(SCORES, REAL, reduction="avg")
+    with pytest.raises(UserError, match="q is 2"):
+        losses.quantile(SCORES, REAL, q=2)
+
+
+MODELS = [ROOT / "jobs/demo/fashion_resnet14.onnx"]
+MODELS += [p for n in ("cifar*", "tf-*") for p in (ROOT.parent / "shared/outside/onnx").glob(n)]
+
+
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
+def test_attach_to_real_models(path):
+    model = load_model(path)
+    (port,) = binding.model_inputs(model)
+    x = RNG.normal(size=(port.fixed_batch or 3, *port.shape[1:])).astype(port.dtype)
+    scores = torch.tensor(make_session(model).run(None, {port.name: x})[0])
+    label, weight = np.full(len(x), scores.shape[1] - 1), np.arange(1, len(x) + 1, dtype=np.float32)
+    whole = losses.attach(path, losses.cross_entropy, reduction="none", weighted=True)
+    found = make_session(whole).run(["loss"], {port.name: x, "label": label, "weight": weight})[0]
+    expected = F.cross_entropy(scores, torch.tensor(label), reduction="none").numpy() * weight
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
+    assert len({port.shape[0] for port in binding.model_inputs(whole)}) == 1
+
+
+@pytest.mark.parametrize("name", losses.NAMES)
+def test_attach_each_by_name(name):
+    label = CLASSES if name == "cross_entropy" else SHARES
+    whole = losses.attach(op.Neg("x").to_onnx({"x": SCORES}), name)
+    found = make_session(whole).run(["loss"], {"x": SCORES, "label": label})[0]
+    assert found == pytest.approx(getattr(losses, name)(-SCORES, label))
+
+
+def test_attach_a_function_to_one_of_two_outputs():
+    def picked(y, scores, power=1):
+        return scores[np.arange(len(y)), y] ** power
+
+    model = op.to_onnx({"x": SCORES}, {"a": op.Neg("x"), "b": op.Abs("x")})
+    with pytest.raises(UserError, match="outputs a, b"):
+        losses.attach(model, "squared")
+    with pytest.raises(UserError, match=r"label=np\.int64"):
+        losses.attach(model, picked, output="b", prediction="scores")
+    whole = losses.attach(
+        model, picked, output="b", keep_output=True, prediction="scores", label=np.int64, power=3
+    )
+    found = make_session(whole).run(["loss", "a", "b"], {"x": SCORES, "y": CLASSES})[0]
+    np.testing.assert_allclose(found, picked(CLASSES, abs(SCORES), 3))
