@@ -12,6 +12,8 @@ from compress.network import Network
 from compress.sensitivity import Ladder, candidates
 from compress.solve import Problem
 
+_MOST_MISSED = 0.05
+
 
 def vbmf_rank(matrix: np.ndarray) -> int:
     """Return how many singular values stand out from the noise. It can be 0."""
@@ -35,25 +37,27 @@ def vbmf_rank(matrix: np.ndarray) -> int:
     return int(kept[free_energy.argmin()].sum())
 
 
-def vbmf_choice(layer: Layer, weight: np.ndarray) -> Choice | None:
-    """Return Tucker-2 for a kernel and SVD for a matrix, or None if that would not shrink it."""
-    outputs = max(vbmf_rank(group.reshape(layer.outputs, -1)) for group in weight)
-    choice = Choice("svd", (outputs,))
-    if "tucker2" in forms.methods(layer):
-        inputs = max(vbmf_rank(group.reshape(-1, layer.inputs)) for group in weight)
-        choice = Choice("tucker2", (inputs, outputs))
-    shrinks = forms.parameters(layer, choice) < forms.parameters(layer, None)
-    return choice if shrinks and min(choice.ranks) > 0 else None
+def vbmf_ranks(layer: Layer, weight: np.ndarray, method: str) -> tuple[int, ...]:
+    """Return a rank for the inputs, if the method has one, and a rank for the outputs."""
+    shapes = [(-1, layer.inputs)] * (method == "tucker2") + [(layer.outputs, -1)]
+    return tuple(max(vbmf_rank(group.reshape(shape)) for group in weight) for shape in shapes)
 
 
 def estimate(network: Network, layer: Layer) -> tuple[Ladder, Choice | None]:
-    """Return the layer's options, with the share of its weight that each misses, and VBMF's."""
+    """Return the layer's options, with the share of its weight that each misses, and VBMF's.
+
+    VBMF takes the bulk of a trained weight for noise, which a network cannot always spare. So each
+    rank is raised until it keeps most of the weight. None means that it then saves nothing.
+    """
     weight = layer.read(network)
     problem = Problem(layer, weight, None, None)
     method = "tucker2" if "tucker2" in forms.methods(layer) else "svd"
     options = [[*choice, error] for choice, error in candidates(problem, method).items()]
-    choice = vbmf_choice(layer, weight)
-    if choice:
-        tails = zip(problem.estimates(method), choice.ranks, strict=True)
-        options.append([*choice, float(sum(tail[rank] for tail, rank in tails))])
+    tails = problem.estimates(method)
+    found = zip(vbmf_ranks(layer, weight, method), tails, strict=True)
+    ranks = tuple(max(rank, int(np.argmax(tail <= _MOST_MISSED)), 1) for rank, tail in found)
+    choice = Choice(method, ranks)
+    if forms.parameters(layer, choice) >= layer.stored:
+        return {"measured": [], "options": options}, None
+    options.append([*choice, float(sum(t[rank] for t, rank in zip(tails, ranks, strict=True)))])
     return {"measured": [], "options": options}, choice

@@ -24,7 +24,10 @@ _ELEMENTWISE = {
 }
 _MOVES = {"Slice", "Gather", "Pad", "Expand", "Tile", "DepthToSpace", "SpaceToDepth", "Resize"}
 _RESHAPES = ("Identity", "Dropout", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_READS_NO_VALUES = {"Shape", "Size"}
+_FLAT = {  # their outputs do not move when their inputs move a little
+    *("Shape", "Size", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN"),
+    *("IsInf", "ArgMax", "ArgMin", "Sign", "Floor", "Ceil", "Round"),
+}
 
 
 class Step:
@@ -210,7 +213,7 @@ class Backward:
         self._network, self.opset = network, opset(network.shell)
         self._carrying, self._nodes = set(wanted), []
         for node in network.between((), ends):
-            if node.op_type not in _READS_NO_VALUES and not self._carrying.isdisjoint(
+            if node.op_type not in _FLAT and not self._carrying.isdisjoint(
                 node_reads(node)
             ):
                 self._carrying.update(node.output)

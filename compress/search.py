@@ -2,6 +2,7 @@
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,37 +63,37 @@ class Search:
         self._parameters = count_parameters(self._prepared)
         if settings.budget != "latency" and keeps and not settings.force and not of_layers:
             self._check_reachable(min(keeps))
-        self.analysis = Analysis(study)
-        self._fitter = Fitter(study.network, study.work, study.runner, self.analysis.metrics)
         self._sent = study.runner.send(self._prepared.SerializeToString())
         self.trials: dict[int, Trial] = {}
         self.before: Facts = {}
         self.notes: list[str] = []
         self.plain: Facts | None = None
-        self._plain_model: onnx.ModelProto | None = None
-        if study.work.chunks:
-            self._quantize_plain()
+        with ThreadPoolExecutor(1) as beside:  # the analysis starts with a stage of one task
+            plain = beside.submit(self._quantize_plain)
+            self.analysis = Analysis(study)
+        self._plain_model = plain.result()
+        self._fitter = Fitter(study.network, study.work, study.runner, self.analysis.metrics)
         with study.stage("allocate"):
             self.whole, start = self._totals()
             self.frontier, self._free = self.analysis.frontier(start)
             self._rest = start - self._free
 
-    def _quantize_plain(self) -> None:
+    def _quantize_plain(self) -> onnx.ModelProto | None:
+        if not self.study.work.chunks:
+            return None
         try:
-            self._plain_model = self._quantize(self._sent)
-            runtime.make_session(self._plain_model, threads=1)
+            model = self._quantize(self._sent)
+            runtime.make_session(model, threads=1)
         except UserError as error:
             if self.study.settings.int8:
                 raise
-            self._plain_model = None
             self.notes.append(f"Plain int8 is not shown: {error}")
+            return None
+        return model
 
     def _quantize(self, model: Parcel[bytes]) -> onnx.ModelProto:
-        with self.study.stage("int8"):
-            (found,) = self.study.runner.all(
-                [functools.partial(_quantized, self.study.work, model)]
-            )
-        return onnx.load_from_string(found)
+        task = functools.partial(_quantized, self.study.work, model)
+        return onnx.load_from_string(self.study.runner.run(task))
 
     def _totals(self) -> tuple[int, int]:
         """Return the original's cost, and the cost with no layer factorised."""
@@ -196,7 +197,8 @@ class Search:
             saved = sum(costs.of(layer, None) - costs.of(layer, c) for layer, c in chosen)
             facts["macs"] = costs.total - saved
         if study.settings.int8:
-            model = self._quantize(study.runner.send(model.SerializeToString()))
+            with study.stage("int8"):
+                model = self._quantize(study.runner.send(model.SerializeToString()))
         check(model, "the compressed model")
         with study.stage("evaluate"):
             facts.update(self._measure(model))

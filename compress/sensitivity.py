@@ -27,7 +27,7 @@ from spark_ext.errors import UserError
 EvalFunc = Callable[[onnx.ModelProto], float]
 
 LADDER = (0.75, 0.5, 0.3, 0.18, 0.1, 0.055, 0.028, 0.0)  # shares of a layer; the last is rank 1
-_STEPS = int(os.environ.get("LSTEPS", 24))
+_STEPS = int(os.environ.get("LSTEPS", 18))
 
 
 class Ladder(TypedDict):
@@ -64,7 +64,7 @@ def candidates(problem: Problem, method: str) -> dict[Choice, float]:
     sizes = np.asarray(forms.parameters(problem.layer, Choice(method, tuple(ranks))))
     errors = sum(tail[rank] for tail, rank in zip(tails, ranks, strict=True)) + np.float64(1e-12)
     fits = sizes < forms.parameters(problem.layer, None)
-    even = np.logical_and.reduce([np.vectorize(forms.aligned)(rank) for rank in ranks])
+    even = np.logical_and.reduce([np.isin(r, [*filter(forms.aligned, np.unique(r))]) for r in ranks])
     order, chosen = np.lexsort((errors, sizes)), set()
     for allowed, spacing in ((fits, 1.02), (fits & even, 1.0)):
         index = order[allowed[order]]
@@ -126,11 +126,12 @@ def _rungs(
     """
     layer, winner = problem.layer, ""
     whole = forms.parameters(layer, None)
-    least = min(forms.parameters(layer, next(iter(found))) for found in rough.values() if found)
+    sizes = {c: forms.parameters(layer, c) for found in rough.values() for c in found}
+    least = min(sizes.values())
     for rung, share in enumerate(LADDER):
         fits = []
         for method, found in rough.items():
-            small = [c for c in found if forms.parameters(layer, c) <= max(share * whole, least)]
+            small = [c for c in found if sizes[c] <= max(share * whole, least)]
             if small and (rung % 2 == 0 or not share or method in ("svd", winner)):
                 fits.append(problem.fit(small[-1], _STEPS))
                 errors[small[-1]] = fits[-1].error

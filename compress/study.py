@@ -24,6 +24,7 @@ from ml.graph import binding, runtime
 from spark_ext.errors import UserError
 
 _PROBE_ROWS = 32
+_LEAST_ROWS = 1024
 _CONFIRMING = 3  # with max_drop, this many times the usual rows are held out
 
 
@@ -125,7 +126,11 @@ class Study:
             self.row_costs = costs.Costs.measure(self.network, self.layers, typical)
         assert self.row_costs
         sizes = Sizes.affordable(self.row_costs.total)
-        fit, held_out = settings.rows or sizes.fit, settings.held_out or more * sizes.held_out
+        usable = [layer for layer in self.layers if not layer.reason]
+        # Enough rows for 32 patches to each dimension of the layer that has fewest.
+        needed = [32 * layer.width // self.row_costs.positions(layer) for layer in usable]
+        fit = settings.rows or min(max([_LEAST_ROWS, *needed]), sizes.fit)
+        held_out = settings.held_out or more * sizes.held_out
         if fit + held_out > count:
             held_out = min(settings.held_out or max(count // 3, count - fit, 1), count - 1)
             fit = min(fit, count - held_out)

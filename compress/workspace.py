@@ -71,11 +71,11 @@ class Sizes:
         return cls(
             batch=rows(2e10, 4, 32),
             chunk=rows(2e11, 32, 256),
-            fit=rows(1.2e12, 256, 2048),
+            fit=rows(1.2e12, 256, 4096),
             held_out=rows(6e11, 128, 2048),
             influence=rows(4e10, 32, 1024),
-            statistics=(rows(2.5e10, 32, 2048), rows(3e11, 32, 2048)),
-            score=rows(1.1e10, 16, 256),
+            statistics=(rows(1.2e10, 32, 2048), rows(3e11, 32, 2048)),
+            score=rows(1e10, 16, 256),
         )
 
 

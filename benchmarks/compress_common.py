@@ -1,0 +1,56 @@
+"""What the compression benchmarks share: tables, the command as a user runs it, and accuracy."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.common import PeakMemory, fashion, scaled
+from ml.graph.runtime import make_session
+
+
+def ndspark(*arguments):
+    """Run the command. Return its JSON, its seconds, and the peak MB of each kind of process."""
+    command = [Path(sys.executable).with_name("ndspark"), *map(str, arguments), "--json"]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as job, PeakMemory(job.pid) as memory:
+        out = job.stdout.read()
+    if job.returncode:
+        raise SystemExit(job.returncode)
+    return json.loads(out), time.perf_counter() - start, memory.peaks
+
+
+def ingest(table, **columns):
+    """Make a table of these arrays, unless an earlier run left it."""
+    if not Path(table).exists():
+        np.savez(f"{table}.npz", **columns)
+        ndspark("ingest", f"{table}.npz", table)
+        Path(f"{table}.npz").unlink()
+    return table
+
+
+def ragged_table(table, **columns):
+    pq.write_table(pa.table(columns), table)
+    return table
+
+
+def training_rows(count=60_000):
+    images, labels = fashion("train")
+    return {"image": scaled(images[:count]), "label": labels[:count]}
+
+
+def test_accuracy(model):
+    """Return the percentage of the 10,000 test images that the model gets right."""
+    images, labels = fashion("test")
+    session = make_session(model if not isinstance(model, Path) else str(model))
+    found = [session.run(None, {"image": part})[0] for part in np.split(scaled(images), 200)]
+    return 100 * np.mean(np.concatenate(found).argmax(axis=1) == labels)
+
+
+def stages(report):
+    return ", ".join(f"{name} {seconds:.1f}" for name, seconds in report["seconds"].items())
