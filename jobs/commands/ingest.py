@@ -21,7 +21,7 @@ _KINDS = {"npz": "NumPy", "npy": "NumPy", "csv": "CSV", "tsv": "CSV", "json": "C
 _FLAGS = {
     "NumPy": {"columns"},
     "folder": {"embed", "skip-bad"},
-    "CSV": {"embed", "skip-bad", "images", "path-column", "label-column"},
+    "CSV": {"embed", "skip-bad", "images", "path-column", "label-column", "label-names"},
     "COCO": {"embed", "skip-bad", "images"},
 }
 Text = str | None
@@ -36,6 +36,7 @@ def command(
     images: Annotated[Text, typer.Option(help="The folder that image paths start from.")] = None,
     path_column: Annotated[Text, typer.Option(help="The CSV's column of paths.")] = None,
     label_column: Annotated[Text, typer.Option(help="The CSV's column of labels.")] = None,
+    label_names: Annotated[bool, typer.Option("--label-names", help="Labels are names.")] = False,
     embed: Annotated[bool, typer.Option("--embed", help="Store bytes, not URIs.")] = False,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Omit corrupt images.")] = False,
     master: options.Master = None,
@@ -47,7 +48,7 @@ def command(
     target = check_target(table, format, mode)
     kind = _kind(source)
     given = {"columns": columns, "images": images, "embed": embed, "skip-bad": skip_bad}
-    given |= {"path-column": path_column, "label-column": label_column}
+    given |= {"path-column": path_column, "label-column": label_column, "label-names": label_names}
     for flag, value in given.items():
         if value and flag not in _FLAGS[kind]:
             raise UserError(f"--{flag} does not apply to a {kind} source.")
@@ -56,7 +57,9 @@ def command(
     if kind == "NumPy":
         opened = ArrayFile(source, options.names(columns))
     elif kind == "CSV":
-        opened = ImageCsv(source, images, path_column, label_column)
+        opened = ImageCsv(
+            source, images, path_column=path_column, label_column=label_column, as_names=label_names
+        )
     else:
         opened = CocoFile(source, images) if kind == "COCO" else ImageFolder(source)
 

@@ -5,7 +5,7 @@ import io
 import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pyspark.sql import types as T
@@ -18,16 +18,21 @@ from spark_ext.errors import UserError
 _PATH_NAMES = "path filepath imagepath imgpath filename file imagefile imagename image img uri"
 _LABEL_NAMES = "label labels class classname category target"
 _HEADER_LINES = 30  # a title or notes may stand above the header
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-"}
 
 
 class ImageCsv:
     """Columns are found by their usual names, unless given. The others are kept as text."""
 
     def __init__(
-        self, source: str, images: str | None, path_column: str | None, label_column: str | None
+        self,
+        source: str,
+        images: str | None = None,
+        *,
+        path_column: str | None = None,
+        label_column: str | None = None,
+        as_names: bool = False,
     ) -> None:
+        self._as_names = as_names
         self._source = files.normalize(source)
         self._root = files.normalize(images or posixpath.dirname(self._source))
         self._first, self._delimiter, header = self._find_header(path_column)
@@ -46,7 +51,10 @@ class ImageCsv:
             raise UserError(f"{source} has no rows.")
 
     def listing(self, known: dict[str, int]) -> Listing:
-        fields, parse, classes = self._label_columns(known)
+        meaning = labels.Meaning(T.StructType(), {}, {})
+        if self._label is not None:
+            meaning = labels.interpret(self._texts, known, self._as_names, self._delimiter)
+        fields = meaning.fields
         fields.add("path", "string")
         others = {}
         for index, name in self._others.items():
@@ -61,32 +69,10 @@ class ImageCsv:
                 absolute = path.startswith(("/", "~/", "file:/")) or "://" in path
                 uri = files.normalize(path if absolute else files.join(self._root, path))
                 rest = {name: _cell(row, index) or None for index, name in others.items()}
-                yield {"image": uri, "path": path} | parse(_cell(row, self._label)) | rest
+                label = meaning.values.get(_cell(row, self._label), {})
+                yield {"image": uri, "path": path} | label | rest
 
-        return Listing(entries(), fields, facts={"classes": classes})
-
-    def _label_columns(
-        self, known: dict[str, int]
-    ) -> tuple[T.StructType, Callable[[str], Entry], dict[str, int]]:
-        """Numbers are labels as they are. Any other text names a class, which gets a number."""
-        if self._label is None:
-            return T.StructType(), lambda text: {}, {}
-        texts = {text for text in self._texts if text and text.lower() not in _MISSING}
-        if texts and not known and all(map(_NUMBER.fullmatch, texts)):
-            whole = all(float(text).is_integer() for text in texts)
-            values = {text: int(float(text)) if whole else float(text) for text in texts}
-            fields = T.StructType().add("label", "long" if whole else "double")
-            return fields, lambda text: {"label": values.get(text)}, {}
-        if texts and not known and all(re.fullmatch(r"-?[\d.,]+", text) for text in texts):
-            odd = min(text for text in texts if not _NUMBER.fullmatch(text))
-            raise UserError(f"{self._source}: the label {odd!r} is ambiguous. Write it as 1234.5.")
-        classes = labels.number(map(labels.canonical, self._texts - {""}), known)
-
-        def parse(text: str) -> Entry:
-            name = labels.canonical(text)
-            return {"label": classes.get(name), "category": name or None}
-
-        return T.StructType(list(labels.CLASS_FIELDS)), parse, classes
+        return Listing(entries(), fields, facts={"classes": meaning.classes})
 
     @contextmanager
     def _text(self) -> Iterator[io.TextIOWrapper]:

@@ -1,15 +1,63 @@
-"""Number the classes of a source, in agreement with the table that it is appended to."""
+"""Turn labels into numbers, in agreement with the table that they are appended to."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
 from pyspark.sql import SparkSession
 from pyspark.sql import types as T
 
 from spark_ext import tables
 from spark_ext.catalog import Table
+from spark_ext.errors import UserError
 
 CLASS_FIELDS = (T.StructField("label", T.LongType()), T.StructField("category", T.StringType()))
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
+
+
+@dataclass(frozen=True)
+class Meaning:
+    fields: T.StructType
+    values: dict[str, dict[str, Any]]  # for each label as it was typed, its value in each field
+    classes: dict[str, int]
+
+
+def interpret(texts: set[str], known: dict[str, int], as_names: bool, delimiter: str) -> Meaning:
+    """Numbers are labels as they are, and other text names a class. A doubtful mix is refused."""
+    present = {text for text in texts if text.lower() not in _MISSING}
+    numbers = {text: float(text) for text in present if _NUMBER.fullmatch(text)}
+    if not as_names:
+        _check_clear(present, numbers, known, delimiter)
+    if numbers and not known and not as_names:
+        whole = all(value.is_integer() for value in numbers.values())
+        fields = T.StructType().add("label", "long" if whole else "double")
+        values = {text: {"label": int(n) if whole else n} for text, n in numbers.items()}
+        return Meaning(fields, {text: {"label": None} for text in texts} | values, {})
+    names = {text: canonical(text) or None for text in texts}
+    classes = number(filter(None, names.values()), known)
+    named = {t: {"label": classes.get(name or ""), "category": name} for t, name in names.items()}
+    return Meaning(T.StructType(list(CLASS_FIELDS)), named, classes)
+
+
+def _check_clear(
+    texts: set[str], numbers: dict[str, float], known: dict[str, int], delimiter: str
+) -> None:
+    way_out = "Mend it, or pass --label-names to take each label as a class name, just as it is."
+    spellings: dict[str, str] = {}
+    for text in sorted(texts):
+        if text in numbers:  # a file with semicolons comes from where 1.200 is a whole number
+            doubtful = delimiter == ";" and bool(_THOUSANDS.fullmatch(text))
+        else:
+            doubtful = not known and bool(numbers or re.fullmatch(r"-?[\d., ]+", text))
+            key = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+            if (other := spellings.setdefault(key, canonical(text))) != canonical(text):
+                raise UserError(f"the labels {other!r} and {text!r} may be one class. {way_out}")
+        if doubtful:
+            raise UserError(f"the label {text!r} is ambiguous among numbers. {way_out}")
 
 
 def canonical(name: str) -> str:

@@ -79,9 +79,9 @@ def test_a_csv(spark, cli, tmp_path):
     ]
 
 
-def entries(tmp_path, content):
+def entries(tmp_path, content, **options):
     (tmp_path / "list.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    listing = ImageCsv(str(tmp_path / "list.csv"), None, None, None).listing({})
+    listing = ImageCsv(str(tmp_path / "list.csv"), **options).listing({})
     return [(entry["path"], entry["label"]) for entry in listing.entries]
 
 
@@ -108,12 +108,20 @@ def test_a_csv_as_users_save_it(tmp_path, content):
         ("path,label\na.png,1\nb,c.png,2", "line 3"),
         ("path,label\n,1", "line 2: the path is empty"),
         ("path;label\na.png;1,5", "'1,5' is ambiguous"),
+        ("path;label\na.png;1.200", "'1.200' is ambiguous"),
+        ("path,label\na.png,1\nb.png,#DIV/0!", "'#DIV/0!' is ambiguous"),
+        ("path,label\na.png,cat\nb.png,Cat.", "'Cat.' and 'cat' may be one class"),
         ("path,label\n", "no rows"),
     ],
 )
 def test_an_unclear_csv_names_the_cause(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         entries(tmp_path, content)
+
+
+def test_labels_taken_as_names(tmp_path):
+    found = entries(tmp_path, "path,label\nx.png,a\ny.png,7\nz.png,A", as_names=True)
+    assert found == [("x.png", 2), ("y.png", 0), ("z.png", 1)]
 
 
 def small_coco():
