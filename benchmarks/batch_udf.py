@@ -1,7 +1,6 @@
 """Time `batch_udf` against a row `@udf`, on a Parquet table of Fashion-MNIST's 28×28 images."""
 
 import argparse
-import statistics
 import tempfile
 import time
 
@@ -42,6 +41,10 @@ def make_table(spark, uri, copies):
     return spark_ext.read_table(spark, uri)
 
 
+def unchanged(images: pa.Array) -> pa.Array:
+    return images
+
+
 def seconds(df, function):
     start = time.perf_counter()
     df.select(function("image")).write.format("noop").mode("overwrite").save()
@@ -50,23 +53,28 @@ def seconds(df, function):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--copies", type=int, default=4, help="of the 60,000 training images")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--copies", type=int, default=2, help="of the 60,000 training images")
+    parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
     spark = spark_ext.session("local[2]", {"spark.ui.showConsoleProgress": "false"})
     with tempfile.TemporaryDirectory() as folder:
         df = make_table(spark, f"{folder}/table", options.copies)
-        print(f"{df.count():,} rows; seconds, the median of {options.repeats}")
+        print(f"{df.count():,} rows; seconds, the best of {options.repeats}")
+        nothing = F.arrow_udf(unchanged, spark_ext.NDArrayType())
+        floor = min(seconds(df, nothing) for _ in range(5))  # this also warms the JVM up
+        print(f"an Arrow UDF that returns its input: {floor:.2f}")
         print(f"{'':18}{'@udf':>8}{'no Arrow':>10}{'batch':>8}{'speed-up':>10}")
+        pairs = []
         for name, (returns, of_row, of_batch) in CASES.items():
             udfs = [F.udf(of_row, returns), F.udf(of_row, returns, useArrow=False)]
             udfs.append(batch_udf(of_batch, returns))
-            checked = df.limit(100).select(*(udf("image") for udf in udfs)).collect()
-            for *by_row, by_batch in checked:
-                np.testing.assert_allclose(by_row, [by_batch] * 2, rtol=1e-12)
             rounds = [[seconds(df, udf) for udf in udfs] for _ in range(options.repeats)]
-            row, pickled, batch = map(statistics.median, zip(*rounds, strict=True))
+            row, pickled, batch = map(min, zip(*rounds, strict=True))
             print(f"{name:18}{row:8.2f}{pickled:10.2f}{batch:8.2f}{row / batch:9.1f}×", flush=True)
+            pairs.append(F.array(udfs[0]("image"), udfs[2]("image")))
+        for checked in df.limit(100).select(*pairs).collect():
+            for by_row, by_batch in checked:
+                np.testing.assert_allclose(by_row, by_batch, rtol=1e-12)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def test_every_function_is_registered_for_sql(spark):
 
 
 def test_boxes_in_python_and_sql_agree_with_the_class(spark, table, capsys):
-    numbers = np.random.default_rng(0).uniform(0, 9, (40, 4)).tolist() + [[1.0, 1.0, 0.0, 0.0]]
+    numbers = [*np.random.default_rng(0).uniform(0, 9, (40, 4)).tolist(), [1.0, 1.0, 0.0, 0.0]]
     boxes = [Box2d.from_top_left(*row) for row in numbers]
     others = [*boxes[1:-1], boxes[0], boxes[-1]]
     df = table([*zip(numbers, boxes, others, strict=True), (None, None, boxes[0])], ["n", "a", "b"])

@@ -45,7 +45,7 @@ SHOWN_AS = {
     "16 bits": (encoded(PIL.fromarray(GREY * np.uint16(257))), three(GREY)),
     "16 bits with a hole": (
         encoded(PIL.fromarray(GREY * np.uint16(257)), transparency=int(GREY[0, 0]) * 257),
-        three(np.where(GREY == GREY[0, 0], np.uint8(255), GREY)),
+        three(np.where(GREY[0, 0] == GREY, np.uint8(255), GREY)),
     ),
     "16-bit pgm": (b"P5 8 6 65535\n" + (GREY * np.uint16(257)).tobytes(), three(GREY)),
     "big-endian tiff": (
