@@ -14,7 +14,7 @@ from spark_ext.errors import UserError, unwrapped
 from spark_ext.sessions import submitted
 
 
-def _application(arguments: Sequence[str]) -> typer.Typer:
+def application(arguments: Sequence[str]) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback(help="From a Spark table of tensors to a small, fast model.")(lambda: None)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     alone = submitted() and "--json" in arguments
     try:
         with unwrapped(), _stderr_on_failure() if alone else nullcontext():
-            _application(arguments)(list(arguments), prog_name="ndspark")
+            application(arguments)(list(arguments), prog_name="ndspark")
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

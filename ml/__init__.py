@@ -1,1 +1,3 @@
 """Loaders, ONNX graphs, losses and inference. Import the part that you need."""
+
+__all__: list[str] = []
