@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from jobs import options, output, scoring
-from jobs.commands import loss
 from ml.scoring import evaluation
 from ml.scoring.measures import bind_with_label, measures_for
 from ml.scoring.scorer import Model
@@ -50,7 +49,8 @@ def command(
     with redirect_stdout(sys.stderr):  # what a user's loss prints is no part of the result
         names = options.names(metric) or ["accuracy"]
         asked = {
-            name: loss._function(name) if re.search(r"\.py(:|$)", name) else name for name in names
+            name: options.load_function(name) if re.search(r"\.py(:|$)", name) else name
+            for name in names
         }
         measures = measures_for(prepared, asked, scored)
         bound = bind_with_label(prepared, offered, options.input_columns(inputs), label, measures)

@@ -93,6 +93,8 @@ class RowPlan:
 
 
 def _layout(column: str, cell: Any) -> tuple[np.dtype, tuple[int, ...]]:
+    if isinstance(cell, str):
+        return np.dtype(object), ()
     if not isinstance(cell, np.ndarray | np.generic):
         raise UserError(
             f"column {column!r} has a row that is no tensor: it holds nulls or lists of unequal "

@@ -38,7 +38,7 @@ class Measures:
 def _name(metric: Metric) -> str:
     if isinstance(metric, str | os.PathLike):
         return os.fspath(metric)
-    return getattr(metric, "__name__", "loss")
+    return getattr(metric, "__name__", "loss") if callable(metric) else "loss"
 
 
 def _is_graph(loss: Metric) -> bool:

@@ -110,11 +110,11 @@ def _encode(rows: Rows, data_type: T.DataType) -> pa.Array:
 
 
 def _scored(
-    batches: Iterator[pa.Array], scorer: Scorer, types: Mapping[str, T.DataType], out: T.StructType
+    batches: Iterator[Any], scorer: Scorer, types: Mapping[str, T.DataType], out: T.StructType
 ) -> Iterator[pa.Array]:
     chunks = Chunks(scorer.plan)
     for batch in batches:
-        for arrays in chunks.of(batch.flatten()):
+        for arrays in chunks.of(batch if isinstance(batch, tuple) else [batch]):
             decoded, valid = decode(arrays, types)
             results: list[Rows] = [[] for _ in out]
             if valid is None or valid.any():
@@ -124,7 +124,7 @@ def _scored(
             if valid is not None:
                 places = pa.array(np.cumsum(valid) - 1, mask=~valid)
                 encoded = [array.take(places) for array in encoded]
-            yield pa.StructArray.from_arrays(encoded, out.names)
+            yield encoded[0] if len(out) == 1 else pa.StructArray.from_arrays(encoded, out.names)
 
 
 def prediction_columns(
@@ -143,9 +143,11 @@ def prediction_columns(
     def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
         return _scored(batches, scorer, types, schema)
 
-    scored = F.arrow_udf(predict, schema)(F.struct(*selected))
+    lone = len(schema) == 1  # then no struct is needed, which would cost the JVM a copy of each row
+    scored = F.arrow_udf(predict, schema[0].dataType if lone else schema)(*selected)
+    values = [scored] if lone else [scored[field] for field in schema.names]
     facts = {"format": 1, "model_sha256": model.sha256, **source}
     return [
-        scored[field].alias(name, metadata={PROVENANCE: facts | {"output": output.port.name}})
-        for field, name, output in zip(schema.names, names, scorer.plan.outputs, strict=True)
+        value.alias(name, metadata={PROVENANCE: facts | {"output": output.port.name}})
+        for value, name, output in zip(values, names, scorer.plan.outputs, strict=True)
     ]

@@ -112,7 +112,7 @@ def _holds_tensors(data_type: T.DataType) -> bool:
 
 def _without_decimals(data_type: T.DataType) -> T.DataType:
     if isinstance(data_type, T.ArrayType):
-        return T.ArrayType(_without_decimals(data_type.elementType))
+        return T.ArrayType(_without_decimals(data_type.elementType), data_type.containsNull)
     return T.DoubleType() if isinstance(data_type, T.DecimalType) else data_type
 
 
@@ -126,11 +126,11 @@ def feed(df: DataFrame, names: Iterable[str]) -> tuple[list[Column], dict[str, T
                 f"column {name!r} is {kinds.describe(data_type)}, which a model cannot take. "
                 "Expected arrays, images, numbers, text, or lists of them."
             )
-        value = convert.unwrap(convert.column(name), data_type)
-        if "decimal" in data_type.simpleString():
-            value = value.cast(kinds.stored(_without_decimals(data_type)))
+        value = convert.column(name)  # a UDT reaches Arrow as its struct, with no conversion
+        if (plain := _without_decimals(data_type)) != data_type:
+            value = value.cast(plain)
         selected.append(value.alias(f"c{len(selected)}"))
-        types[name] = kinds.restored(_without_decimals(data_type))
+        types[name] = kinds.restored(plain)
     return selected, types
 
 
@@ -152,7 +152,7 @@ def decode(
 def first_row(df: DataFrame, names: Iterable[str]) -> dict[str, Any] | None:
     """Read one row in which none of these columns is null."""
     selected, types = feed(df, names)
-    table = df.select(*selected).dropna().limit(1).toArrow()
+    table = convert.to_structs(df.select(*selected)).dropna().limit(1).toArrow()
     cells, _ = decode(table.columns, types)
     return {name: rows[0] for name, rows in cells.items()} if len(table) else None
 

@@ -68,3 +68,14 @@ def test_each_row_gets_its_own_result(signature, body, rows, expected):
 def test_what_cannot_be_told_apart_is_refused(signature, message):
     with pytest.raises(UserError, match=message):
         scored(signature, FLAT + POSITIVE + "y = Compress(f, keep)", X)
+
+
+def test_text_beside_rows_of_several_shapes():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        g (string[N] a, float[N,L] b) => (string[N] c, float[N,L] d) { c = Identity(a) d = Neg(b) }
+    """)
+    inputs = {port: port.name for port in binding.model_inputs(model)}
+    plan = RowPlan(inputs, list(axes.analyse(model).values()))
+    words = np.array(["a", "bb", "", "dddd", "é"], object)
+    found, _ = plan.run(runtime.make_session(model), {"a": words, "b": RAGGED})
+    assert found == list(words)
