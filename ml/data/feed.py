@@ -2,7 +2,6 @@
 
 import numbers
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from ml.data import forms, order, parts
+from ml.data import dealing, forms, order, parts
 from ml.data.plan import cores, open_plan
 from ml.data.scan import WHOLE
-from ml.data.stream import Stream
+from ml.data.stream import Stream, Together
 from spark_ext import files
 from spark_ext.errors import UserError
 
@@ -66,7 +65,7 @@ class Feed:
         self._row_size = sum(self.plan.sizes) // max(self.rows, 1) + 1
         self._window = max(1, int(settings.memory_mb * 2**20) // 2)  # one in use, one loading
         self._decodes = any(forms.decodes(column.data_type) for column in self.plan.columns)
-        self._layouts: dict[int, parts.Layouts] = defaultdict(dict)
+        self._loader = parts.Loader(self.plan.columns)
         self._forms: dict[str, forms.Forms] | None = None
         if settings.shuffle:
             self._warn_of_large_groups()
@@ -94,17 +93,19 @@ class Feed:
         uneven = {n: f for n, f in known.items() if not isinstance(f, forms.Form) or f.is_ragged}
 
         def load(group: int, rows: np.ndarray, positions: np.ndarray) -> list[parts.Part]:
-            layouts = self._layouts[group]
-            return parts.load(plan.groups[group], plan.columns, (rows, positions), layouts)
+            return self._loader.load(group, plan.groups[group], rows, positions)
 
-        def deal(loaded: list[parts.Part], rows: range) -> list[dict]:
-            batches = parts.deal(loaded, plan.columns, rows, size)
+        def deal(loaded: list[parts.Part], rows: range, together: Together) -> list[dict]:
+            batches = dealing.deal(loaded, plan.columns, rows, size, together)
             for batch in batches:
                 for name, form in uneven.items():
                     batch[name] = forms.conformed(batch[name], form)
             return batches
 
-        stream = Stream(load, deal, self._loaders(), cores())
+        # Large batches are filled one at a time, by all cores: few buffers stay in the CPU's cache.
+        is_large = size * self._row_size > 2 * _BLOCK and not self._decodes and not uneven
+        dealers, team = (1, cores()) if is_large else (cores(), 1)
+        stream = Stream(load, deal, self._loaders(), dealers, team)
         yield from stream.run(self._windows(epoch), span, self.block(size))
 
     def _windows(self, epoch: int) -> list[order.Window]:

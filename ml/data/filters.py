@@ -54,7 +54,7 @@ class Filter:
         return passed
 
     def _bounds(self, scan: Scan) -> list[pc.Expression]:
-        """Return what statistics promise. Those of floats leave NaN out, so they promise nothing."""
+        """Return what statistics promise. Those of floats leave NaN out, so they go unused."""
         facts = []
         for column in self._columns:
             kind = column.arrow_type

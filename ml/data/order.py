@@ -94,7 +94,7 @@ def cuts_of(counts: Sequence[int], sizes: Sequence[int], limit: int) -> list[int
 
 
 def permutation(key: str, count: int) -> np.ndarray:
-    """Sort the numbers below `count` by a hash of each. In its low bits, a hash holds its number."""
+    """Sort the numbers below `count` by a hash of each. A hash's low bits hold its number."""
     low = np.uint64((1 << count.bit_length()) - 1)
     tagged = _hashes(key, count) & ~low | np.arange(count, dtype=np.uint64)
     tagged.sort()

@@ -5,11 +5,11 @@ that it does not fully recognise, and that chunk is then decoded in the general 
 """
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from ml.data import storage
 from ml.data.scan import Column, Scan, extent
@@ -39,46 +39,60 @@ class Layout:
     def offsets(self, rows: np.ndarray) -> np.ndarray:
         """Return where in the file these rows' values start."""
         stride = _PREFIX + self.size
-        before = np.cumsum(self.counts) - self.counts
-        return np.repeat(self.starts - before * stride, self.counts)[rows] + rows * stride
+        before = self.counts.cumsum() - self.counts
+        return (self.starts - before * stride).repeat(self.counts)[rows] + rows * stride
 
 
-@dataclass(frozen=True)
-class CellsOnDisk:
-    """Large cells, left in their file until they can be read into their place in a batch."""
+@dataclass(slots=True)
+class Cells:
+    """Cells left where they lie, in a file or a copy of their chunk, until a batch needs them."""
 
-    file: DataFile
-    dtype: np.dtype
-    shape: tuple[int, ...]  # as of an ndarray of them all
+    layout: Layout
+    home: DataFile | np.ndarray  # the array has a cell at every byte of the chunk
     offsets: np.ndarray
 
-    def __getitem__(self, rows: Any) -> "CellsOnDisk":
-        offsets = self.offsets[rows]
-        return CellsOnDisk(self.file, self.dtype, (len(offsets), *self.shape[1:]), offsets)
+    @property
+    def dtype(self) -> np.dtype:
+        return self.layout.dtype
 
-    def read_into(self, out: np.ndarray, places: np.ndarray) -> None:
-        rows, prefix = out.reshape(len(out), -1).view(np.uint8), bytearray(_PREFIX)
-        size = rows.shape[1]
-        with storage.opened(self.file) as source:
-            assert isinstance(source, storage.LocalSource)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.offsets), *self.layout.shape
+
+    def __getitem__(self, rows: Any) -> "Cells":
+        return Cells(self.layout, self.home, self.offsets[rows])
+
+    def copy_to(self, items: np.ndarray, places: np.ndarray) -> None:
+        """Fill `places` of an array that has one opaque item for each row."""
+        if isinstance(self.home, np.ndarray):
+            items[places] = self.home[self.offsets]
+            return
+        size, out, prefix = items.itemsize, items.view(np.uint8).data, bytearray(_PREFIX)
+        with storage.descriptor(self.home) as file:
             for offset, place in zip(self.offsets.tolist(), places.tolist(), strict=True):
-                source.read_into(offset, [prefix, rows[place]], _PREFIX + size)
+                cell = out[place * size : (place + 1) * size]
+                if os.preadv(file, [prefix, cell], offset) != _PREFIX + size:
+                    raise OSError("it ends early")
                 if int.from_bytes(prefix, "little") != size:
                     raise OSError(_DAMAGED)
 
 
-def take(scan: Scan, layout: Layout, rows: np.ndarray) -> np.ndarray | CellsOnDisk:
-    source, offsets, shape = scan.source, layout.offsets(rows), (len(rows), *layout.shape)
+def take(scan: Scan, layout: Layout, rows: np.ndarray) -> np.ndarray | Cells:
+    source, offsets = scan.source, layout.offsets(rows)
     if _stays_on_disk(scan, layout.size):
         assert isinstance(source, storage.LocalSource)
         source.expect(layout.span)
-        return CellsOnDisk(source.file, layout.dtype, shape, offsets)
+        return Cells(layout, source.file, offsets)
     chunk = source.read(layout.span.start, len(layout.span))
-    offsets -= layout.span.start
-    if (_at_every_byte(chunk, np.dtype("<u4"))[offsets] != layout.size).any():
-        raise OSError(_DAMAGED)
-    taken = _at_every_byte(chunk, np.dtype((np.void, layout.size)))[offsets + _PREFIX]
-    return taken.view(layout.dtype).reshape(shape)
+    for start, count in zip(layout.starts.tolist(), layout.counts.tolist(), strict=True):
+        prefixes = np.ndarray(count, "<u4", chunk, start - layout.span.start, _PREFIX + layout.size)
+        if prefixes.tobytes() != layout.size.to_bytes(_PREFIX, "little") * count:
+            raise OSError(_DAMAGED)
+    home = np.ndarray(chunk.size - layout.size + 1, (np.void, layout.size), chunk, strides=(1,))
+    offsets += _PREFIX - layout.span.start
+    if len(rows) > 0.9 * scan.group.rows:
+        return Cells(layout, home, offsets)
+    return home[offsets].view(layout.dtype).reshape(-1, *layout.shape)  # frees the other rows
 
 
 def locate(scan: Scan, column: Column) -> Layout | None:
@@ -156,11 +170,6 @@ def _pages(source: storage.Source, span: range, stride: int, optional: bool) -> 
 
 def _stays_on_disk(scan: Scan, size: int) -> bool:
     return isinstance(scan.source, storage.LocalSource) and size >= _LARGE
-
-
-def _at_every_byte(buffer: pa.Buffer, dtype: np.dtype) -> np.ndarray:
-    """Return a view whose element i is the item that starts at byte i."""
-    return np.ndarray(buffer.size - dtype.itemsize + 1, dtype, buffer, strides=(1,))
 
 
 def _thrift_struct(data: bytes, at: int) -> tuple[dict, int]:

@@ -15,7 +15,7 @@ from pyspark.sql.pandas.types import to_arrow_type
 from ml.data import pages, storage
 from ml.data.filters import Filter
 from ml.data.scan import Column, Group, Leaves, extent
-from spark_ext import files
+from spark_ext import files, kinds
 from spark_ext.catalog import DataFile, Table, open_table
 from spark_ext.delta_log import physical_name
 from spark_ext.errors import UserError, unknown
@@ -96,7 +96,8 @@ def _columns(table: Table) -> dict[str, Column]:
         elif pa.types.is_dictionary(found):
             found = found.value_type
         name = physical_name(field) if is_delta else field.name
-        columns[field.name] = Column(field.name, name, field.dataType, found, is_delta)
+        kind = kinds.kind_of(field.dataType)
+        columns[field.name] = Column(field.name, name, field.dataType, found, kind, is_delta)
     return columns
 
 

@@ -24,6 +24,7 @@ class Column:
     stored_name: str  # differs under Delta's column mapping
     data_type: T.DataType
     arrow_type: pa.DataType
+    kind: str | None
     is_delta: bool
 
 
@@ -81,8 +82,17 @@ class Scan:
             step = group.rows if group.size <= WHOLE else max(1, group.rows * _STEP // group.size)
         self.step = step
         self.is_whole = step >= group.rows
-        self.leaves = Leaves(source.stream, group.footer, 0 if self.is_whole else 2**20)
-        self.chunk = self.leaves.metadata.row_group(group.index).column
+        self._leaves: Leaves | None = None
+
+    @property
+    def leaves(self) -> Leaves:
+        if self._leaves is None:
+            buffer_size = 0 if self.is_whole else 2**20
+            self._leaves = Leaves(self.source.stream, self.group.footer, buffer_size)
+        return self._leaves
+
+    def chunk(self, number: int) -> pq.ColumnChunkMetaData:
+        return self.leaves.metadata.row_group(self.group.index).column(number)
 
     def hold(self, numbers: Sequence[int]) -> None:
         """Fetch these leaves in as few requests as can be."""

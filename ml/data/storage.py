@@ -5,6 +5,7 @@ Files are read, never mapped: touching a mapping of a truncated file would kill 
 
 import functools
 import io
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -37,12 +38,9 @@ class LocalSource:
 
     def read(self, offset: int, size: int) -> pa.Buffer:
         buffer = pa.allocate_buffer(size)
-        self.read_into(offset, [buffer], size)
-        return buffer
-
-    def read_into(self, offset: int, buffers: list, size: int) -> None:
-        if os.preadv(self.stream.fileno(), buffers, offset) != size:
+        if os.preadv(self.stream.fileno(), [buffer], offset) != size:
             raise OSError("it ends early")
+        return buffer
 
     def expect(self, span: range) -> None:
         """Have the system bring a range into its cache, in the background."""
@@ -144,7 +142,20 @@ def opened(file: DataFile) -> Iterator[Source]:
         finally:
             source.close()
     except (OSError, pa.ArrowException) as error:
-        raise UserError(_change(file) or f"cannot read {file.uri}: {error}") from None
+        raise _failure(file, error) from None
+
+
+@contextmanager
+def descriptor(file: DataFile) -> Iterator[int]:
+    """Like `opened`, for a few reads of a file on disk, at a fraction of the cost."""
+    try:
+        number = os.open(file.uri, os.O_RDONLY)
+        try:
+            yield number
+        finally:
+            os.close(number)
+    except OSError as error:
+        raise _failure(file, error) from None
 
 
 def read_tail(source: Source) -> tuple[bytes, bytes]:
@@ -166,8 +177,12 @@ def parse_footer(footer: bytes) -> pq.FileMetaData:
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Return an empty array from Arrow's pool, which reuses pages where malloc maps new ones."""
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     return np.ndarray(shape, dtype, pa.allocate_buffer(size)) if size else np.empty(shape, dtype)
+
+
+def _failure(file: DataFile, error: Exception) -> UserError:
+    return UserError(_change(file) or f"cannot read {file.uri}: {error}")
 
 
 def _change(file: DataFile) -> str | None:

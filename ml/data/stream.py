@@ -10,13 +10,16 @@ import numpy as np
 from ml.data.order import Window
 from ml.data.parts import Part
 
+Together = Callable[[Callable[[], None]], None]  # runs one function on a team's threads at once
+
 
 @dataclass(frozen=True)
 class Stream:
     load: Callable[[int, np.ndarray, np.ndarray], list[Part]]  # group, rows, positions
-    deal: Callable[[list[Part], range], list[dict]]
+    deal: Callable[[list[Part], range, Together], list[dict]]
     loaders: int
-    dealers: int
+    dealers: int  # blocks in the making at once
+    team: int  # threads that copy the arrays of one block
 
     def run(self, windows: list[Window], span: range, block: int) -> Iterator[dict]:
         """Yield the batches of `span`, dealt `block` rows at a time.
@@ -29,8 +32,14 @@ class Stream:
         blocks = (span[start : start + block] for start in range(0, len(span), block))
         started: deque[tuple[Window, Future]] = deque()
         dealing: deque[tuple[range, Future]] = deque()
-        pools = [ThreadPoolExecutor(n, "ndspark") for n in (1, self.loaders, self.dealers)]
-        planner, loaders, dealers = pools
+        sizes = (1, self.loaders, self.dealers, max(self.team - 1, 1))
+        pools = planner, loaders, dealers, copiers = [ThreadPoolExecutor(n) for n in sizes]
+
+        def together(task: Callable[[], None]) -> None:
+            others = [copiers.submit(task) for _ in range(self.team - 1)]
+            task()
+            for other in others:
+                other.result()
 
         def plan(window: Window) -> list[Future]:
             return [loaders.submit(self.load, *draw) for draw in window.draws(span)]
@@ -41,7 +50,7 @@ class Stream:
 
         def deal(plans: list[Future], rows: range) -> list[dict]:
             loads = [load for planned in plans for load in planned.result()]
-            return self.deal([part for load in loads for part in load.result()], rows)
+            return self.deal([part for load in loads for part in load.result()], rows, together)
 
         def start_block() -> None:
             if rows := next(blocks, None):
@@ -55,7 +64,7 @@ class Stream:
                 dealing.append((rows, dealers.submit(deal, plans, rows)))
 
         try:
-            for _ in range(self.dealers + 1):
+            for _ in range(self.dealers + (self.team == 1)):
                 start_block()
             while dealing:
                 rows, dealt = dealing.popleft()

@@ -1,0 +1,172 @@
+"""Each loader's own store, and the ways that it offers to read one shuffled epoch into torch.
+
+A peer has `write(path, images, labels)`, and `open(path, shape, batch_size)`, which returns its
+ways by name. A way takes an epoch's number and gives (images, labels) batches of torch tensors.
+"""
+
+import importlib.util
+import json
+import math
+import os
+import sys
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch.utils.data import DataLoader
+
+from ml.torch import Dataset
+from spark_ext import NDArrayType, cells, convert, session, write_table
+
+
+def random_batches(count, size, epoch):
+    order = np.random.default_rng(epoch).permutation(count)
+    return (order[start : start + size] for start in range(0, count, size))
+
+
+def flat_table(images, labels):
+    rows = pa.FixedSizeListArray.from_arrays(images.reshape(-1), math.prod(images.shape[1:]))
+    return pa.table({"image": rows, "label": labels})
+
+
+def flat_tensors(table, shape):
+    image, label = (table[name] for name in ("image", "label"))
+    pixels = image.chunk(0) if image.num_chunks == 1 else image.combine_chunks()
+    pixels = pixels.flatten().to_numpy().reshape(-1, *shape)
+    return torch.from_numpy(pixels), torch.from_numpy(label.to_numpy())
+
+
+class Memmap:
+    name, module = "NumPy memmap", "numpy"
+
+    def write(self, path, images, labels):
+        path.mkdir()
+        np.save(path / "images.npy", images)
+        np.save(path / "labels.npy", labels)
+
+    def open(self, path, shape, batch_size):
+        images = np.asarray(np.load(path / "images.npy", mmap_mode="r"))
+        labels = np.load(path / "labels.npy")
+
+        def epoch(number):
+            for rows in random_batches(len(labels), batch_size, number):
+                yield torch.from_numpy(images[rows]), torch.from_numpy(labels[rows])
+
+        return {"random rows": epoch}
+
+
+class Ours:
+    name, module = "ndspark", "ml"
+
+    def write(self, path, images, labels):
+        """Hand Spark the rows in files, as a user's data would come, and call `write_table`."""
+        raw = path.with_name("input.parquet")
+        table = pa.table({"image": cells.from_numpy(images), "label": labels})
+        pq.write_table(table, raw, row_group_size=2**23 // images[0].nbytes, use_dictionary=False)
+        df = session().read.parquet(str(raw))
+        write_table(df.select(convert.wrap(df.image, NDArrayType()).alias("image"), "label"), path)
+        raw.unlink()
+
+    def open(self, path, shape, batch_size):
+        dataset = Dataset(path, batch_size=batch_size, shuffle=True)
+        loader = DataLoader(dataset, batch_size=None)
+
+        def epoch(number):
+            dataset.set_epoch(number)
+            return ((batch["image"], batch["label"]) for batch in loader)
+
+        return {"DataLoader, batch_size=None": epoch}
+
+
+class Lance:
+    name, module = "Lance", "lance"
+
+    def write(self, path, images, labels):
+        import lance
+
+        lance.write_dataset(flat_table(images, labels), path)
+
+    def open(self, path, shape, batch_size):
+        import lance
+        from lance.sampler import ShardedBatchSampler
+        from lance.torch.data import LanceDataset
+
+        dataset = lance.dataset(path)
+
+        def whole_batches(number):
+            sampler = ShardedBatchSampler(0, 1, randomize=True, seed=number)
+            for batch in LanceDataset(dataset, batch_size, sampler=sampler):
+                yield batch["image"].reshape(-1, *shape), batch["label"]
+
+        def rows(number):
+            for chosen in random_batches(dataset.count_rows(), batch_size, number):
+                yield flat_tensors(dataset.take(np.sort(chosen)), shape)
+
+        return {"shuffles whole batches only": whole_batches, "take": rows}
+
+
+class Datasets:
+    name, module = "Hugging Face datasets", "datasets"
+
+    def write(self, path, images, labels):
+        import datasets
+
+        datasets.Dataset(flat_table(images, labels)).save_to_disk(path)
+
+    def open(self, path, shape, batch_size):
+        import datasets
+
+        dataset = datasets.load_from_disk(path)
+        as_arrow, as_numpy = dataset.with_format("arrow"), dataset.with_format("numpy", dtype=None)
+
+        def arrow(number):
+            for chosen in random_batches(len(dataset), batch_size, number):
+                yield flat_tensors(as_arrow[chosen], shape)
+
+        def numpy(number):
+            for batch in as_numpy.shuffle(number, keep_in_memory=True).iter(batch_size):
+                image = torch.from_numpy(batch["image"]).reshape(-1, *shape)
+                yield image, torch.from_numpy(batch["label"])
+
+        return {"Arrow format": arrow, "NumPy format": numpy}
+
+
+class Rikai:
+    name, module = "Rikai", "rikai"
+
+    def write(self, path, images, labels):
+        """Write its layout with pyarrow: its own writer needs Spark 3.2 and a jar."""
+        array = NDArrayType().jsonValue() | {"pyClass": "rikai.spark.types.NDArrayType"}
+        fields = [{"name": "image", "type": array}, {"name": "label", "type": "long"}]
+        schema = json.dumps({"type": "struct", "fields": fields})
+        table = pa.table(
+            {"image": cells.from_numpy(images), "label": labels},
+            metadata={"org.apache.spark.sql.parquet.row.metadata": schema},
+        )
+        path.mkdir()
+        rows = 2**25 // images[0].nbytes  # Rikai's 32 MB row groups
+        pq.write_table(table, path / "part-0.parquet", rows, compression="none")
+
+    def open(self, path, shape, batch_size):
+        if "rikai" not in sys.modules:
+            sys.path.append(os.environ["RIKAI"])
+            for name in ("rikai.spark.sql.codegen", "rikai.spark.utils"):
+                sys.modules[name] = mock.Mock()  # its Spark side, which needs Spark 3.2
+        from rikai.pytorch.data import Dataset as RikaiDataset
+
+        def epoch(number):
+            loader = DataLoader(RikaiDataset(str(path)), batch_size)
+            return ((batch["image"], batch["label"]) for batch in loader)
+
+        return {"not shuffled": epoch}
+
+
+def is_installed(peer):
+    if peer.module == "rikai":
+        return "RIKAI" in os.environ
+    return importlib.util.find_spec(peer.module) is not None
+
+
+MEMMAP, OURS, PEERS = Memmap(), Ours(), [Lance(), Datasets(), Rikai()]

@@ -1,0 +1,110 @@
+"""Deal the rows of many parts out into batches."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ml.data import pages, storage
+from ml.data.parts import Held, Part, convert, is_array
+from ml.data.scan import Column
+from ml.data.stream import Together
+from spark_ext import cells, columns
+
+
+def deal(
+    parts: Iterable[Part], wanted: Sequence[Column], span: range, size: int, together: Together
+) -> list[dict]:
+    """Return the rows at these positions, in batches of `size`."""
+    cuts, bounds = [], np.array([span.start, span.stop])
+    for part in parts:
+        first, last = part.positions.searchsorted(bounds).tolist()
+        if first < last:
+            cuts.append((part, slice(first, last)))
+    places = [part.positions[cut] - span.start for part, cut in cuts]
+    starts = range(0, len(span), size)
+    batches: list[dict] = [{} for _ in starts]
+    for column in wanted:
+        slices = [part.columns[column.name][cut] for part, cut in cuts]
+        if _are_alike(slices):
+            merged = _scattered(slices, places, len(span), together)
+        else:
+            merged = _merged(column, slices, np.concatenate(places))
+        for batch, start in zip(batches, starts, strict=True):
+            values = merged[start : start + size]
+            if isinstance(values, pa.Array):
+                values = convert(column, values)
+            elif isinstance(values, list):
+                values = columns.stack(values)
+            batch[column.name] = values
+    return batches
+
+
+def _are_alike(slices: list[Any]) -> bool:
+    if any(isinstance(piece, pa.Array) for piece in slices):
+        return False
+    return len({(piece.dtype, piece.shape[1:]) for piece in slices}) == 1
+
+
+def _scattered(slices: list[Any], places: list[np.ndarray], count: int, together: Together) -> Any:
+    out = storage.allocate((count, *slices[0].shape[1:]), slices[0].dtype)
+    if not out.size:
+        return out
+    items, tasks = _as_items(out), iter(list(zip(slices, places, strict=True)))
+
+    def copy() -> None:
+        for piece, own in tasks:
+            if isinstance(piece, pages.Cells):
+                piece.copy_to(items, own)
+            elif out.ndim == 1:
+                out[own] = piece
+            else:
+                items[own] = _as_items(piece)
+
+    if out.ndim == 1:
+        copy()
+    else:
+        together(copy)
+    return out
+
+
+def _merged(column: Column, slices: list[Any], places: np.ndarray) -> Any:
+    """Return one column of a block: an ndarray if that is sure to be its form, else its rows."""
+    order = np.empty_like(places)
+    order[places] = np.arange(len(places))
+    # Past 2 GiB, Arrow's 32-bit offsets would overflow.
+    if not is_array(column) and sum(piece.nbytes for piece in slices) <= cells.MAX_BYTES:
+        arrays = [pa.array(piece) if isinstance(piece, np.ndarray) else piece for piece in slices]
+        array = pa.concat_arrays(arrays).take(order)
+        return convert(column, array) if _is_regular(array) else array
+    rows = [row for piece in slices for row in _rows(column, piece)]
+    return [rows[index] for index in order.tolist()]
+
+
+def _is_regular(array: pa.Array) -> bool:
+    """Tell cheaply that an array converts to one ndarray."""
+    if array.null_count:
+        return False
+    if isinstance(array, pa.FixedSizeListArray):
+        return _is_regular(array.flatten())
+    return isinstance(array, pa.FixedShapeTensorArray) or pa.types.is_primitive(array.type)
+
+
+def _as_items(array: np.ndarray) -> np.ndarray:
+    """View each row as one opaque item, which NumPy moves with a single memcpy."""
+    size = math.prod(array.shape[1:]) * array.itemsize
+    return np.ndarray(len(array), (np.void, size), array)
+
+
+def _rows(column: Column, piece: Held) -> Sequence[Any]:
+    if isinstance(piece, pa.Array):
+        values = convert(column, piece)
+    else:
+        values = _scattered(
+            [piece], [np.arange(piece.shape[0])], piece.shape[0], lambda copy: copy()
+        )
+    if isinstance(values, np.ndarray) and is_array(column):
+        return [values[index, ...] for index in range(len(values))]  # 0-d rows stay arrays
+    return columns.rows(values)
