@@ -43,8 +43,8 @@ class Kernel:
                 yield from function(*(batch if isinstance(batch, tuple) else (batch,)))
 
         whole.__name__ = in_pieces.__name__ = self.name
-        chosen: Any = in_pieces if self.streams else whole
-        return F.arrow_udf(chosen, self.returns)
+        chosen = in_pieces if self.streams else whole
+        return F.arrow_udf(chosen, self.returns)  # type: ignore[call-overload]
 
     def __call__(self, *arguments: Any) -> Column:
         """Apply it. A string names a column, and any other plain value is a literal."""

@@ -34,7 +34,8 @@ class VectorUDT(T.UserDefinedType):
 
 def guessed(data_type: T.DataType) -> T.DataType:
     """Return the type with each struct that has the fields of one of our UDTs as that UDT."""
-    for cls in (VectorUDT, *kinds.builtins().values()):
+    known: list[type[T.UserDefinedType]] = [VectorUDT, *kinds.builtins().values()]
+    for cls in known:
         if cls.sqlType().simpleString() == data_type.simpleString():
             return cls()
     return kinds.map_children(data_type, guessed)

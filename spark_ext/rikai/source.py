@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
 from pyspark.sql import types as T
 from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
@@ -29,7 +30,11 @@ def register_source(spark: SparkSession) -> None:
     class Source(RikaiSource):
         home = os.getcwd()  # Spark starts those processes in a scratch folder
 
-    spark.dataSource.register(Source)
+    try:
+        spark.dataSource.register(Source)
+    except AnalysisException as error:  # after `newSession`, Spark looks in the active session
+        if error.getCondition() != "DATA_SOURCE_ALREADY_EXISTS":
+            raise
 
 
 class RikaiSource(DataSource):

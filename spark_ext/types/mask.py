@@ -147,7 +147,7 @@ class Mask(ToNumpy):
         if (self.height, self.width) != (other.height, other.width):
             raise UserError(f"cannot compare {self} with {other}: their sizes differ.")
         ours, theirs = self.to_numpy(), other.to_numpy()
-        return float(np.count_nonzero(ours & theirs) / max(np.count_nonzero(ours | theirs), 1))
+        return int((ours & theirs).sum()) / max(int((ours | theirs).sum()), 1)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mask) and np.array_equal(self.to_numpy(), other.to_numpy())

@@ -38,6 +38,11 @@ def test_every_function_is_registered_for_sql(spark):
     assert registered >= set(N.__all__) - {"batch_udf"}
 
 
+def test_a_second_session_can_be_prepared(spark):
+    spark_ext.register(other := spark.newSession())
+    assert other.sql("SELECT area(box2d(0, 0, 2, 3))").first()[0] == 6
+
+
 def test_boxes_in_python_and_sql_agree_with_the_class(spark, table, capsys):
     numbers = [*np.random.default_rng(0).uniform(0, 9, (40, 4)).tolist(), [1.0, 1.0, 0.0, 0.0]]
     boxes = [Box2d.from_top_left(*row) for row in numbers]
