@@ -1,6 +1,6 @@
 """Compress two public models through the command line: `minilm FOLDER` or `resnet50 FOLDER`.
 
-It needs `pip install huggingface_hub tokenizers safetensors`. The text is Debian's `fortunes` and
+It needs `pip install huggingface_hub "tokenizers<1" safetensors`. The text is Debian's `fortunes` and
 the photographs are its `mate-backgrounds`, or else the folders FORTUNES and PHOTOS.
 """
 
@@ -34,10 +34,12 @@ def tokens(texts):
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
-    tokenizer.no_padding()
     encoded = tokenizer.encode_batch([str(text) for text in texts])
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    return {name: [getattr(one, field) for one in encoded] for name, field in fields.items()}
+    return {  # without the tokenizer's own padding
+        name: [list(getattr(one, field))[: sum(one.attention_mask)] for one in encoded]
+        for name, field in fields.items()
+    }
 
 
 def embeddings(model, columns):

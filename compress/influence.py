@@ -1,6 +1,5 @@
 """Weight each layer's outputs by their effect on the score, from back-propagated probes."""
 
-import os
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,8 +14,8 @@ from compress.workspace import Workspace
 _MAX_OUTPUTS = 4096  # wider layers weight their outputs equally
 _DIRECTIONS = 512  # the eigenvectors that a metric keeps
 _TASK_VALUES = 2**24  # the covariances that one task holds
-_DAMPING = float(os.environ.get("DAMP", 0.05))
-_REDUCE = float(os.environ.get("REDUCE", 0.0))
+_DAMPING = 0.05
+_REDUCE = 0.0
 
 
 def tasks(layers: Iterable[Layer]) -> list[list[Layer]]:

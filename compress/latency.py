@@ -19,7 +19,11 @@ from ml.graph import binding, runtime
 
 def race(models: Sequence[onnx.ModelProto], feeds: Tensors, seconds: float) -> list[float]:
     """Return each model's seconds for one batch. They run in turn, so noise meets all alike."""
-    return _race([runtime.make_session(model, threads=1) for model in models], feeds, seconds)
+    return _race([_open(model) for model in models], feeds, seconds)
+
+
+def _open(model: onnx.ModelProto) -> ort.InferenceSession:
+    return runtime.make_session(model, threads=1)
 
 
 def _race(sessions: Sequence[ort.InferenceSession], feeds: Tensors, seconds: float) -> list[float]:
@@ -79,4 +83,4 @@ class LayerTimer:
         if self._int8:
             model = onnx.shape_inference.infer_shapes(model)
             model = quantize(model, [{value.name: have[value.name] for value in model.graph.input}])
-        return runtime.make_session(model, threads=1)
+        return _open(model)

@@ -7,7 +7,6 @@ them again by the same steps, so the result does not depend on where tasks run.
 
 import functools
 import math
-import os
 import pickle
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +29,8 @@ from spark_ext import files
 Plan = Mapping[str, Choice]
 State = tuple[Tensors, Tensors]  # the live tensors of the original network, and of the new one
 
-_STEPS = int(os.environ.get("STEPS", 120))
+_STEPS = 120
+_PATCHES = 48  # sampled for each dimension of a patch
 _SHARD_ROWS = 1024
 _HELD_BYTES = 2**29  # statistics that may be on their way to the driver
 
@@ -124,7 +124,7 @@ def gather(work: Workspace, step: Step, shard: range) -> Moments | None:
     targets = [layer.target] if layer.target and step.edits else []
     wanted, now = Part(original, targets), Part(changed, statistics.sources(layer) + targets)
     per_row = math.ceil(
-        max(16384, int(os.environ.get("PER", 48)) * layer.width) / min(work.sizes.fit, 2048)
+        max(16384, _PATCHES * layer.width) / min(work.sizes.fit, 2048)
     )
     seed = [work.seed, 3, layer.position, shard.start]
     collector = statistics.Collector(original, layer, per_row, seed)

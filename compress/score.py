@@ -1,6 +1,5 @@
 """The default score: how far a network's outputs are from the original's. It needs no labels."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,9 +14,7 @@ from spark_ext.errors import UserError
 
 SCORES = ("auto", "kl", "squared")
 
-_TEMPERATURE = float(
-    os.environ.get("TEMP", 2.0)
-)  # softens confident rows, so that every row says something
+_TEMPERATURE = 2.0  # softens confident rows, so that every row says something
 _SELECTS = {"NonMaxSuppression", "NonZero", "TopK", "Compress", "Unique"}
 
 

@@ -5,7 +5,6 @@ after the layer. The sizes in between get a loss by interpolating on the error o
 """
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -27,7 +26,7 @@ from spark_ext.errors import UserError
 EvalFunc = Callable[[onnx.ModelProto], float]
 
 LADDER = (0.75, 0.5, 0.3, 0.18, 0.1, 0.055, 0.028, 0.0)  # shares of a layer; the last is rank 1
-_STEPS = int(os.environ.get("LSTEPS", 18))
+_STEPS = 18
 
 
 class Ladder(TypedDict):

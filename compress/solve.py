@@ -1,7 +1,6 @@
 """Factorise one layer against its statistics. Arrays in, arrays out: no graphs, no Spark."""
 
 import functools
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,8 @@ from compress.layers import Layer
 from compress.statistics import Moments
 from compress.whiten import Metric, Whitening, regress
 
-_RIDGE = float(os.environ.get("RIDGE", 3e-4))
+_RIDGE = 3e-4
+_FREQUENCY_POWER = 1.0
 _STEP_MACS = 4e8  # a step that costs more than this is taken fewer times
 
 
@@ -179,7 +179,7 @@ class Problem:
 def _smoothed(moments: Moments) -> np.ndarray:
     """Return the frequencies of a table's rows, with Good and Turing's share for unseen rows."""
     once = np.count_nonzero(np.round(moments.mean * moments.count) == 1) / moments.count
-    return (moments.mean + max(once, 0.02) / moments.mean.size) ** float(os.environ.get("TPOW", 1))
+    return (moments.mean + max(once, 0.02) / moments.mean.size) ** _FREQUENCY_POWER
 
 
 def _product(choice: Choice, factors: list[np.ndarray]) -> np.ndarray:

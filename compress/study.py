@@ -126,8 +126,9 @@ class Study:
             self.row_costs = costs.Costs.measure(self.network, self.layers, typical)
         assert self.row_costs
         sizes = Sizes.affordable(self.row_costs.total)
-        usable = [layer for layer in self.layers if not layer.reason]
-        # Enough rows for 32 patches to each dimension of the layer that has fewest.
+        # Enough rows for 32 patches to each dimension of every layer of some weight.
+        slight = sum(layer.stored for layer in self.layers) / 200
+        usable = [layer for layer in self.layers if not layer.reason and layer.stored > slight]
         needed = [32 * layer.width // self.row_costs.positions(layer) for layer in usable]
         fit = settings.rows or min(max([_LEAST_ROWS, *needed]), sizes.fit)
         held_out = settings.held_out or more * sizes.held_out

@@ -5,7 +5,6 @@ result. The covariance is nearly a Kronecker product over channels and kernel ax
 divided out, as every factorisation survives it, and what remains is near the identity.
 """
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +13,8 @@ import scipy.linalg
 from compress.layers import Layer
 from compress.statistics import Moments
 
-_NEIGHBOURS = float(
-    os.environ.get("RHO", 0.6)
-)  # the correlation of adjacent activations, assumed when there are no rows
-_SHRINK = float(os.environ.get("SHRINK", 0.2))
+_NEIGHBOURS = 0.6  # the correlation of adjacent activations, assumed when there are no rows
+_SHRINK = 0.2
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,78 @@
+"""The compressor on real Spark, through a table on disk."""
+
+import os
+
+import numpy as np
+import pytest
+
+from compress import compress
+from compress.distribute import TableSource
+from spark_ext import read_table, view, write_table
+from spark_ext.errors import UserError
+from tests.compress import zoo
+
+MODEL = zoo.mlp()
+DATA = zoo.labelled(MODEL)
+
+
+@pytest.fixture(scope="module")
+def table(spark, tmp_path_factory):
+    """Sorted by label, with a null row and a repeated one."""
+    order = np.argsort(DATA["y"])
+    rows = [(view(DATA["x"][index]), int(DATA["y"][index])) for index in order]
+    path = str(tmp_path_factory.mktemp("compress") / "table")
+    write_table(spark.createDataFrame([*rows, rows[0], (None, 3)], ["a.b", "y"]), path)
+    return path
+
+
+def test_the_sample_spans_a_sorted_table_whatever_its_partitions(spark, table):
+    def sample(frame, limit, seed=0):
+        source = TableSource(frame)
+        source.start(spark)
+        count, rows = source.sample(["a.b"], "y", limit, seed)
+        found = [(row["a.b"].tobytes(), row["y"]) for row in rows]
+        assert len(found) == count
+        return found
+
+    first = sample(table, 100)
+    assert first == sample(read_table(spark, table).repartition(3), 100)
+    labels = np.array([label for _, label in first])
+    assert abs(labels.mean() - DATA["y"].mean()) < 3 * DATA["y"].std() / 10
+    everything = sample(table, 10_000, seed=1)
+    assert sorted(everything) == sorted(zip(map(np.ndarray.tobytes, DATA["x"]), DATA["y"], strict=True))
+    assert everything[:100] != first
+
+
+def test_executors_give_what_this_process_does(spark):
+    here, there = (compress(MODEL, keep=0.3, data=DATA, label="y", spark=s) for s in (None, spark))
+    assert there.model == here.model
+    assert there.report["layers"] == here.report["layers"]
+    assert there.report["after"]["accuracy"] == here.report["after"]["accuracy"]
+
+
+def error_of(model):
+    return zoo.relative_error(*(zoo.run(one, {"x": DATA["x"]}) for one in (model, MODEL)))
+
+
+def test_eval_func_runs_on_executors_with_its_module(spark):
+    driver = os.getpid()
+
+    def score(model):
+        assert os.getpid() != driver
+        return -error_of(model)
+
+    result = compress(MODEL, keep=0.7, only=["two"], eval_func=score, spark=spark)
+    assert result.report["after"]["eval_func"] == pytest.approx(-error_of(result.model))
+
+
+def test_a_mistake_found_on_an_executor_is_a_short_message(spark):
+    with pytest.raises(UserError, match=r"^eval_func returned 'high', expected a number\.$"):
+        compress(MODEL, keep=0.5, eval_func=lambda model: "high", spark=spark)
+
+
+def test_ragged_list_columns(spark):
+    rows = [(ids.tolist(), [1] * len(ids)) for ids in zoo.sentences(150)["ids"]]
+    frame = spark.createDataFrame(rows, "ids array<int>, attention_mask array<int>")
+    report = compress(zoo.transformer(), keep=0.8, data=frame, only=["tokens"]).report
+    assert report["rows"] == {"fit": 100, "held_out": 50}
+    assert report["after"]["cosine"] > 0.999

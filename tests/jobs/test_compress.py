@@ -1,0 +1,91 @@
+"""`ndspark compress` and `ndspark demo`."""
+
+import json
+
+import numpy as np
+import onnx
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.compress import zoo
+
+RAW = np.random.default_rng(0).integers(256, size=(400, 32), dtype=np.uint8)
+SCALED = {"x": RAW / np.float32(128) - 1}
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(zoo.mlp(), "model.onnx")
+    pre = zoo.build(
+        """pre (uint8[N, 32] raw) => (float[N, 32] scaled) <float k = {128}, float one = {1}>
+        { real = Cast<to=1>(raw) small = Div(real, k) scaled = Sub(small, one) }"""
+    )
+    onnx.save(pre, "pre.onnx")
+    labels = zoo.run(zoo.mlp(), SCALED)[0].argmax(axis=1)
+    table = pa.table({"pixels": np.int32(RAW).tolist(), "label": labels})
+    pq.write_table(table, "rows.parquet")
+    pq.write_table(table.slice(0, 0), "empty.parquet")
+    return tmp_path
+
+
+def test_raw_columns_through_a_preprocessing_graph(spark, cli, folder):
+    flags = "--data rows.parquet --input pixels --label label --pre pre.onnx --include-pre"
+    more = "--keep 0.5 --out small.onnx --report report.html --skip logits --json"
+    report = cli("compress", "model.onnx", *flags.split(), *more.split()).json
+    assert report["before"]["parameters"] == zoo.parameters(zoo.mlp())
+    assert report["before"]["accuracy"] == 100 and report["after"]["accuracy"] > 90
+    (found,) = zoo.run(onnx.load("small.onnx"), {"raw": RAW})
+    assert zoo.relative_error(found, zoo.run(zoo.mlp(), SCALED)[0]) < 0.05
+    assert "it was skipped" in (folder / "report.html").read_text()
+
+
+def test_a_blind_sweep_with_layer_controls(cli, folder):
+    flags = "--keep 0.8,0.6 --out small.onnx --report r.json --only one --force two=0.25 --shape 5,32"
+    outcome = cli("compress", "model.onnx", *flags.split())
+    assert outcome.code == 0 and "Parameters" in outcome.out and "small-0.6.onnx" in outcome.out
+    for keep in (0.8, 0.6):
+        report = json.loads((folder / f"r-{keep}.json").read_text())
+        assert zoo.parameters(onnx.load(f"small-{keep}.onnx")) == report["after"]["parameters"]
+        assert report["timed_shapes"] == {"x": [5, 32]}
+        assert [layer["ranks"] for layer in report["layers"]][1:] == [[5], None]
+
+
+def test_an_eval_func_from_a_file_that_imports_its_neighbour(spark, cli, folder):
+    (folder / "neighbour_of_score.py").write_text("def count(m): return len(m.graph.node)")
+    (folder / "score.py").write_text(
+        "import neighbour_of_score\ndef few(model): return -neighbour_of_score.count(model)"
+    )
+    flags = "--keep 0.8 --only two --out small.onnx --eval-func score.py:few --json"
+    report = cli("compress", "model.onnx", *flags.split()).json
+    assert (report["before"]["eval_func"], report["after"]["eval_func"]) == (-6, -7)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("rows.parquet --keep 0.5", "not an ONNX model"),
+        ("model.onnx --keep 20%", "--keep has '20%'"),
+        ("model.onnx --keep 2", "expected a share in (0, 1]"),
+        ("model.onnx --keep 0.5 --report pre.onnx", "already exists"),
+        ("model.onnx --keep 0.5 --shape x=big", "--shape is 'x=big'"),
+        ("model.onnx --keep 0.5 --data nowhere", "there is no table"),
+        ("model.onnx --keep 0.5 --data rows.parquet --input image", "There are: pixels, label"),
+        ("model.onnx --keep 0.5 --data rows.parquet --input pixels", "int32 [32] in each row"),
+        ("model.onnx --keep 0.5 --data empty.parquet --input pixels", "empty"),
+    ],
+)
+def test_a_mistake_exits_2_and_writes_nothing(spark, cli, folder, arguments, message):
+    before = sorted(folder.iterdir())
+    outcome = cli("compress", *arguments.split(), "--out", "small.onnx")
+    assert (outcome.code, outcome.out) == (2, "")
+    assert message in outcome.err and "Traceback" not in outcome.err
+    assert sorted(folder.iterdir()) == before
+
+
+def test_the_demo(spark, cli, tmp_path):
+    report = cli("demo", "--out", tmp_path / "small.onnx", "--json").json
+    assert zoo.parameters(onnx.load(tmp_path / "small.onnx")) <= 0.2 * 694_922
+    assert report["rows"]["fit"] + report["rows"]["held_out"] == 3000
+    assert report["after"]["accuracy"] > report["before"]["accuracy"] - 1 > 91
