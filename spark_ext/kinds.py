@@ -145,7 +145,7 @@ def _class_path(cls: type[T.UserDefinedType]) -> str:
     return f"{module}.{cls.__name__}"
 
 
-def _imported(base: type = T.UserDefinedType) -> Iterator[Any]:
+def _imported(base: Any = T.UserDefinedType) -> Iterator[Any]:
     for cls in base.__subclasses__():
         yield cls
         yield from _imported(cls)
