@@ -72,7 +72,7 @@ def compare(folder, case, peers, rounds):
     times = {key: [] for key in ways}
     for epoch in range(1, rounds + 1):  # in turns, so that any drift falls on all alike
         for key, way in ways.items():
-            if sum(times[key]) < 3:  # a slow way needs fewer rounds
+            if sum(times[key]) < 2:  # a slow way needs fewer rounds
                 times[key].append(seconds(way, epoch, count, shape))
     rates = {key: count / statistics.median(taken) for key, taken in times.items()}
 

@@ -4,8 +4,10 @@ A peer has `write(path, images, labels)`, and `open(path, shape, batch_size)`, w
 ways by name. A way takes an epoch's number and gives (images, labels) batches of torch tensors.
 """
 
+import functools
 import importlib.util
 import json
+import logging
 import math
 import os
 import sys
@@ -71,13 +73,15 @@ class Ours:
 
     def open(self, path, shape, batch_size):
         dataset = Dataset(path, batch_size=batch_size, shuffle=True)
-        loader = DataLoader(dataset, batch_size=None)
 
-        def epoch(number):
+        def epoch(loader, number):
             dataset.set_epoch(number)
             return ((batch["image"], batch["label"]) for batch in loader)
 
-        return {"DataLoader, batch_size=None": epoch}
+        return {
+            "Dataset": functools.partial(epoch, dataset),
+            "Dataset in a DataLoader": functools.partial(epoch, DataLoader(dataset, None)),
+        }
 
 
 class Lance:
@@ -155,6 +159,8 @@ class Rikai:
             for name in ("rikai.spark.sql.codegen", "rikai.spark.utils"):
                 sys.modules[name] = mock.Mock()  # its Spark side, which needs Spark 3.2
         from rikai.pytorch.data import Dataset as RikaiDataset
+
+        logging.getLogger("Rikai").setLevel(logging.WARNING)
 
         def epoch(number):
             loader = DataLoader(RikaiDataset(str(path)), batch_size)

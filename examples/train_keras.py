@@ -3,7 +3,7 @@
     pip install tf2onnx
     python examples/train_keras.py TABLE model.onnx
 
-TABLE has the columns image (uint8, 28×28) and label. docs/loaders.md shows how to make it.
+TABLE has the columns image (uint8, 28×28) and label. `ndspark ingest` makes one from an .npz.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python examples/train_torch.py TABLE model.onnx
 
-TABLE has the columns image (uint8, 28×28) and label. docs/loaders.md shows how to make it.
+TABLE has the columns image (uint8, 28×28) and label. `ndspark ingest` makes one from an .npz.
 """
 
 import argparse

@@ -56,8 +56,9 @@ def from_table(
         return feed.batches(next(epochs), feed.span(), rows)
 
     if not fills and not any(map(_is_ragged, tf.nest.flatten(promises))):
-        dataset = _in_blocks(batches, promises, feed.block(size or 1))
-        dataset = dataset.rebatch(size) if size else dataset.unbatch()
+        dataset = _in_blocks(batches, promises, block := feed.block(size or 1))
+        if block != size:
+            dataset = dataset.rebatch(size) if size else dataset.unbatch()
     elif size:
         dataset = _in_ragged_batches(lambda: batches(size), promises, fills)
     else:
@@ -156,11 +157,38 @@ def _dense_spec(promise: Promise, *leading: None) -> "tf.TensorSpec":
 
 
 def _in_blocks(batches: Callable, promises: dict, rows: int) -> "tf.data.Dataset":
-    """Cross from Python to TensorFlow once for many batches: each crossing is slow."""
-    specs = tf.nest.map_structure(lambda promise: _dense_spec(promise, None), promises)
-    return tf.data.Dataset.from_generator(
-        lambda: (_each(_fitted, promises, batch) for batch in batches(rows)), output_signature=specs
-    )
+    """Cross from Python to TensorFlow once for many batches: each crossing is slow.
+
+    A generator's values are copied and a `numpy_function`'s are not, so the generator hands over
+    only a ticket for each block.
+    """
+    specs = [_dense_spec(promise, None) for promise in tf.nest.flatten(promises)]
+    tickets = itertools.count()
+    waiting: dict[int, list[np.ndarray]] = {}
+
+    def issue() -> Iterator[int]:
+        ticket = next(tickets)
+        try:
+            for batch in batches(rows):
+                waiting[ticket] = tf.nest.flatten(_each(_fitted, promises, batch))
+                yield ticket
+                ticket = next(tickets)
+        finally:
+            waiting.pop(ticket, None)
+
+    def redeem(ticket: "tf.Tensor") -> dict:
+        tensors = tf.numpy_function(
+            lambda n: waiting.pop(int(n)), [ticket], [s.dtype for s in specs]
+        )
+        tensors = tf.nest.flatten(tensors)
+        for tensor, spec in zip(tensors, specs, strict=True):
+            tensor.set_shape(spec.shape)
+        return tf.nest.pack_sequence_as(promises, tensors)
+
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # the feed reads ahead already
+    issued = tf.data.Dataset.from_generator(issue, output_signature=tf.TensorSpec((), tf.int64))
+    return issued.map(tf.autograph.experimental.do_not_convert(redeem)).with_options(options)
 
 
 def _in_rows(batches: Callable, promises: dict) -> "tf.data.Dataset":

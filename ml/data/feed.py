@@ -65,7 +65,8 @@ class Feed:
         self._row_size = sum(self.plan.sizes) // max(self.rows, 1) + 1
         self._window = max(1, int(settings.memory_mb * 2**20) // 2)  # one in use, one loading
         self._decodes = any(forms.decodes(column.data_type) for column in self.plan.columns)
-        self._loader = parts.Loader(self.plan.columns)
+        fits = sum(g.size + 8 * g.rows for g in self.plan.groups) <= self._window
+        self._loader = parts.Loader(self.plan.columns, fits and not files.is_s3(self.plan.uri))
         self._forms: dict[str, forms.Forms] | None = None
         if settings.shuffle:
             self._warn_of_large_groups()

@@ -36,11 +36,12 @@ class Layout:
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def offsets(self, rows: np.ndarray) -> np.ndarray:
-        """Return where in the file these rows' values start."""
+    def offsets(self) -> np.ndarray:
+        """Return where in the file each row's value starts."""
         stride = _PREFIX + self.size
         before = self.counts.cumsum() - self.counts
-        return (self.starts - before * stride).repeat(self.counts)[rows] + rows * stride
+        origins = (self.starts - before * stride).repeat(self.counts)
+        return origins + np.arange(len(origins)) * stride
 
 
 @dataclass(slots=True)
@@ -62,6 +63,12 @@ class Cells:
     def __getitem__(self, rows: Any) -> "Cells":
         return Cells(self.layout, self.home, self.offsets[rows])
 
+    def compacted(self) -> "Cells | np.ndarray":
+        """Let go of the chunk's other cells."""
+        if not isinstance(self.home, np.ndarray):
+            return self
+        return self.home[self.offsets].view(self.dtype).reshape(self.shape)
+
     def copy_to(self, items: np.ndarray, places: np.ndarray) -> None:
         """Fill `places` of an array that has one opaque item for each row."""
         if isinstance(self.home, np.ndarray):
@@ -77,22 +84,20 @@ class Cells:
                     raise OSError(_DAMAGED)
 
 
-def take(scan: Scan, layout: Layout, rows: np.ndarray) -> np.ndarray | Cells:
-    source, offsets = scan.source, layout.offsets(rows)
-    if _stays_on_disk(scan, layout.size):
+def take(scan: Scan, layout: Layout) -> Cells:
+    """Return all the cells of a chunk, having read it unless they are large."""
+    source, span, size = scan.source, layout.span, layout.size
+    if _stays_on_disk(scan, size):
         assert isinstance(source, storage.LocalSource)
-        source.expect(layout.span)
-        return Cells(layout, source.file, offsets)
-    chunk = source.read(layout.span.start, len(layout.span))
+        source.expect(span)
+        return Cells(layout, source.file, layout.offsets())
+    chunk = source.read(span.start, len(span))
     for start, count in zip(layout.starts.tolist(), layout.counts.tolist(), strict=True):
-        prefixes = np.ndarray(count, "<u4", chunk, start - layout.span.start, _PREFIX + layout.size)
-        if prefixes.tobytes() != layout.size.to_bytes(_PREFIX, "little") * count:
+        prefixes = np.ndarray(count, "<u4", chunk, start - span.start, _PREFIX + size)
+        if prefixes.tobytes() != size.to_bytes(_PREFIX, "little") * count:
             raise OSError(_DAMAGED)
-    home = np.ndarray(chunk.size - layout.size + 1, (np.void, layout.size), chunk, strides=(1,))
-    offsets += _PREFIX - layout.span.start
-    if len(rows) > 0.9 * scan.group.rows:
-        return Cells(layout, home, offsets)
-    return home[offsets].view(layout.dtype).reshape(-1, *layout.shape)  # frees the other rows
+    home = np.ndarray(chunk.size - size + 1, (np.void, size), chunk, strides=(1,))
+    return Cells(layout, home, layout.offsets() + (_PREFIX - span.start))
 
 
 def locate(scan: Scan, column: Column) -> Layout | None:

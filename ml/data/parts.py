@@ -31,11 +31,15 @@ def is_array(column: Column) -> bool:
 class Loader:
     """Loads parts, and remembers for later epochs what is slow to find and small to keep."""
 
-    def __init__(self, wanted: Sequence[Column]) -> None:
-        self._wanted = wanted
+    def __init__(self, wanted: Sequence[Column], keeps_arrays: bool) -> None:
+        """`keeps_arrays` is for a table on disk that fits in one window: it is read only once."""
+        self._wanted, self._keeps_arrays = wanted, keeps_arrays
         self._layouts: dict[tuple[int, str], pages.Layout | None] = {}
-        self._labels: dict[tuple[int, str], np.ndarray] = {}  # plain numbers beside direct arrays
+        self._kept: dict[tuple[int, str], np.ndarray | pages.Cells] = {}
         self._room = _LABEL_BYTES
+
+    def __reduce__(self) -> tuple:
+        return Loader, (self._wanted, self._keeps_arrays)  # a worker gets none of what is kept
 
     def load(
         self, number: int, group: Group, rows: np.ndarray, positions: np.ndarray
@@ -69,20 +73,24 @@ class Loader:
         ready: dict[str, Held] = {}
         for column in self._wanted:
             key = number, column.name
-            if key in self._labels:
-                ready[column.name] = self._labels[key][rows]
+            if key in self._kept:
+                ready[column.name] = self._kept[key][rows]
             elif is_array(column):
                 if key not in self._layouts:
                     self._layouts[key] = pages.locate(scan, column)
                 if layout := self._layouts[key]:
-                    ready[column.name] = pages.take(scan, layout, rows)
+                    found = pages.take(scan, layout)
+                    if self._keeps_arrays:
+                        self._kept[key] = found
+                    is_sparse = not self._keeps_arrays and len(rows) < 0.9 * scan.group.rows
+                    ready[column.name] = found[rows].compacted() if is_sparse else found[rows]
         return ready
 
     def _remember(self, number: int, arrays: dict[str, pa.Array]) -> None:
         """Starting Parquet's decoder for a few labels costs as much as reading a megabyte."""
         for name, array in arrays.items():
             if self._room > 0 and _is_numbers(array):
-                labels = self._labels[number, name] = np.array(array.to_numpy(False))
+                labels = self._kept[number, name] = np.array(array.to_numpy(False))
                 self._room -= labels.nbytes + 256
 
 

@@ -1,6 +1,7 @@
 """What is read from files and what is not, the direct path for arrays, and damaged files."""
 
 import os
+import pickle
 import threading
 
 import numpy as np
@@ -155,6 +156,15 @@ def test_a_file_lost_in_the_middle_of_an_epoch_is_named(tmp_path, shape, damage)
     damage(tmp_path / "part-0011.parquet")
     with pytest.raises(UserError, match=r"part-0011.parquet (is missing|has 100 bytes)"):
         list(batches)
+
+
+def test_a_table_that_fits_is_kept_but_still_checked_and_never_pickled(tmp_path, direct):
+    reader = Reader(numbered(tmp_path, [500, 500]), shuffle=True)
+    assert ids_of(reader) == ids_of(reader) and len(direct) == 2
+    assert len(pickle.dumps(reader)) < 10_000
+    os.truncate(tmp_path / "part-0001.parquet", 100)
+    with pytest.raises(UserError, match=r"part-0001\.parquet has 100 bytes"):
+        list(reader)
 
 
 @pytest.mark.parametrize("size", [0, 5, 300])
