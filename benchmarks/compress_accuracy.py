@@ -11,4 +11,6 @@ if __name__ == "__main__":
         report = result.report
         after, before = report["after"], report["before"]
         shares = ", ".join(f"{after[n] / before[n]:.3f} of the {n}" for n in ("parameters", "macs"))
-        print(f"{report['mode']}, keep {report['keep']}: {test_accuracy(result.model):.2f}, {shares}")
+        print(
+            f"{report['mode']}, keep {report['keep']}: {test_accuracy(result.model):.2f}, {shares}"
+        )

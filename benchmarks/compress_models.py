@@ -2,6 +2,7 @@
 
 It needs `pip install huggingface_hub "tokenizers<1" safetensors`. The text is Debian's `fortunes` and
 the photographs are its `mate-backgrounds`, or else the folders FORTUNES and PHOTOS.
+Further flags go to the command.
 """
 
 import os
@@ -57,7 +58,9 @@ def minilm(folder):
     compressed(model, table, 0.7, folder / "minilm-small.onnx")
     unseen = tokens(texts[:1000])
     before, after = (embeddings(str(m), unseen) for m in (model, folder / "minilm-small.onnx"))
-    print(f"mean cosine on 1,000 sentences outside the table: {np.vecdot(before, after).mean():.4f}")
+    print(
+        f"mean cosine on 1,000 sentences outside the table: {np.vecdot(before, after).mean():.4f}"
+    )
 
 
 def crops(count):
@@ -83,7 +86,9 @@ def export_resnet50(path):
     weights = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
     network.load_state_dict(safetensors.torch.load_file(weights))
     names = {"input_names": ["image"], "output_names": ["logits"]}
-    torch.onnx.export(network, torch.zeros(2, 3, 224, 224), path, dynamic_shapes=[{0: "N"}], **names)
+    torch.onnx.export(
+        network, torch.zeros(2, 3, 224, 224), path, dynamic_shapes=[{0: "N"}], **names
+    )
 
 
 def resnet50(folder):
@@ -94,8 +99,10 @@ def resnet50(folder):
 
 
 def compressed(model, table, keep, out):
-    flags = ["--data", table, "--keep", keep, "--out", out, "--overwrite"]
-    report, seconds, peaks = ndspark("compress", model, *flags, "--report", out.with_suffix(".json"))
+    flags = ["--data", table, "--keep", keep, "--out", out, "--overwrite", *sys.argv[3:]]
+    report, seconds, peaks = ndspark(
+        "compress", model, *flags, "--report", out.with_suffix(".json")
+    )
     print(f"keep {keep}: {seconds:.0f} s ({stages(report)}), peak MB {peaks}")
     print(f"rows {report['rows']}")
     for side in ("before", "after", "plain_int8"):

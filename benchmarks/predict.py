@@ -5,13 +5,13 @@ Each Spark contender reads a Parquet table and sends its outputs to the `noop` s
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import psutil
 import pyarrow as pa
 from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql import types as T
@@ -24,18 +24,25 @@ from spark_ext import NDArrayType, cells, read_table, session, write_table
 CORES = len(os.sched_getaffinity(0))
 
 
+def clocks():
+    """Return the wall time, and the CPU time of this process, the JVM and its workers."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return np.array([time.perf_counter(), sum(sum(p.cpu_times()[:4]) for p in family)])
+
+
 def race(title, rows, contenders, rounds):
-    """Warm each contender up, run them in turn, and print the median rows per second."""
+    """Warm each contender up, run them in turn, and print the median rates."""
     times = {name: [] for name in contenders}
     for _ in range(1 + rounds):
         for name, run in contenders.items():
-            start = time.perf_counter()
+            start = clocks()
             run()
-            times[name].append(time.perf_counter() - start)
-    rates = [rows / statistics.median(seconds[1:]) for seconds in times.values()]
-    print(f"{title}, {rows:,} rows")
-    for name, rate in zip(times, rates, strict=True):
-        print(f"  {name:<44}{rate:>12,.0f} rows/s {rate / rates[0]:6.2f}×", flush=True)
+            times[name].append(clocks() - start)
+    rates = np.array([rows / np.median(seconds[1:], axis=0) for seconds in times.values()])
+    print(f"{title}, {rows:,} rows: rows per second, and per CPU second")
+    for name, rate, ratio in zip(times, rates, rates / rates[0], strict=True):
+        figures = "".join(f"{r:>12,.0f} {x:5.2f}×" for r, x in zip(rate, ratio, strict=True))
+        print(f"  {name:<44}{figures}", flush=True)
 
 
 def table(spark, folder, block, copies, as_lists=False):
@@ -134,7 +141,7 @@ def main():
     spark = session(f"local[{CORES}]", quiet)
     with tempfile.TemporaryDirectory() as folder:
         if options.only != "tiny":
-            reference(spark, folder, 10_000, options.rounds)
+            reference(spark, folder, 16_000, options.rounds)
         if options.only != "reference":
             tiny(spark, folder, 784, 60_000, options.rounds)
             tiny(spark, folder, 16, 1_000_000, options.rounds)

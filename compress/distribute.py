@@ -140,7 +140,9 @@ class TableSource:
         frame = self._data
         assert isinstance(frame, DataFrame)
         plain = [convert.unwrap(convert.column(n), self._schema[n].dataType) for n in names]
-        frame = frame.select(*(value.alias(f"c{i}") for i, value in enumerate(plain))).dropna()
+        frame = frame.select(*(value.alias(f"c{i}") for i, value in enumerate(plain)))
+        for name in frame.columns:  # not `dropna`, which would hide NaN too
+            frame = frame.where(F.col(name).isNotNull())
         hashed = (f"c{names.index(name)}" for name in inputs)
         frame = frame.withColumn("key", F.xxhash64(F.lit(seed).cast("long"), *hashed))
         with unwrapped():

@@ -213,9 +213,7 @@ class Backward:
         self._network, self.opset = network, opset(network.shell)
         self._carrying, self._nodes = set(wanted), []
         for node in network.between((), ends):
-            if node.op_type not in _FLAT and not self._carrying.isdisjoint(
-                node_reads(node)
-            ):
+            if node.op_type not in _FLAT and not self._carrying.isdisjoint(node_reads(node)):
                 self._carrying.update(node.output)
                 self._nodes.append(node)
         blocked = [node for node in self._nodes if not self._has_rule(node)]

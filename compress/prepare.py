@@ -1,11 +1,15 @@
 """Bring any export to one form: flat, with weights as initialisers and batch norm folded."""
 
+import graphlib
+import heapq
+from collections.abc import Iterator
+
 import numpy as np
 import onnx
 from onnx import helper, inliner, numpy_helper, version_converter
 
 from compress.network import Edit, Network, Part, attributes
-from ml.graph.describe import count_bytes
+from ml.graph.describe import count_bytes, node_reads
 from spark_ext.errors import UserError
 
 _MAX_BYTES = 2**31 - 2**24  # what one protobuf message holds, less room for the nodes
@@ -72,7 +76,23 @@ def _network(model: onnx.ModelProto) -> Network:
     shell.ir_version = max(shell.ir_version, 4)  # before 4, weights had to be inputs too
     shell = onnx.ModelProto.FromString(shell.SerializeToString())  # frees the weights' copy
     nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
-    return Network(shell, tuple([node] for node in nodes), constants)
+    return Network(shell, tuple([node] for node in _in_order(nodes)), constants)
+
+
+def _in_order(nodes: list[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Sort nodes that an optimiser left out of order. Those in order stay so."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = [[makers[name] for name in node_reads(node) if name in makers] for node in nodes]
+    sorter, ready = graphlib.TopologicalSorter(dict(enumerate(needs))), list[int]()
+    try:
+        sorter.prepare()
+    except graphlib.CycleError:
+        raise UserError("the model's graph has a cycle, so it cannot run.") from None
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        yield nodes[ready[0]]
+        sorter.done(heapq.heappop(ready))
 
 
 def _fold_constants(network: Network) -> Network:

@@ -92,7 +92,9 @@ def add(total: Sums, more: Sums) -> None:
 
 
 def _sums(task: str, original: np.ndarray, found: np.ndarray, batch: Batch) -> Sums:
-    rows, real = batch.real, real_positions(original.shape, batch.mask) & np.isfinite(original)
+    rows, real = batch.real, np.isfinite(original)
+    if original.ndim > 2:  # with two axes, the second counts features even if it fits the mask
+        real &= real_positions(original.shape, batch.mask)
     old, new = (
         np.where(real, a, 0).reshape(len(a), -1)[rows].astype(float) for a in (original, found)
     )

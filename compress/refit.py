@@ -123,9 +123,7 @@ def gather(work: Workspace, step: Step, shard: range) -> Moments | None:
     ]
     targets = [layer.target] if layer.target and step.edits else []
     wanted, now = Part(original, targets), Part(changed, statistics.sources(layer) + targets)
-    per_row = math.ceil(
-        max(16384, _PATCHES * layer.width) / min(work.sizes.fit, 2048)
-    )
+    per_row = math.ceil(max(16384, _PATCHES * layer.width) / min(work.sizes.fit, 2048))
     seed = [work.seed, 3, layer.position, shard.start]
     collector = statistics.Collector(original, layer, per_row, seed)
     with ExitStack() as stack:

@@ -1,7 +1,7 @@
 """The default score: how far a network's outputs are from the original's. It needs no labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from compress.layers import Layer
 from compress.network import Network, Part, Tensors, attributes
 from compress.patches import real_positions
 from compress.prepare import opset
+from ml.graph.binding import model_outputs
 from ml.graph.describe import node_reads
 from spark_ext.errors import UserError
 
@@ -25,11 +26,16 @@ class Term:
     tensor: str
     axis: int | None
     scale: float = 1.0
+    by_row: bool = False  # it has no axis of tokens, though one of its sizes may equal theirs
+
+    def _real(self, values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        rows = mask.reshape(len(mask), -1).any(axis=1)
+        return real_positions(values.shape[:-1], rows if self.by_row else mask)
 
     def rows(self, tensors: Tensors, mask: np.ndarray) -> np.ndarray:
         """Return `(positions, classes or features)`, padding left out."""
         values = self._last(tensors[self.tensor])
-        return values[real_positions(values.shape[:-1], mask)].astype(np.float64)
+        return values[self._real(values, mask)].astype(np.float64)
 
     def _last(self, tensor: np.ndarray) -> np.ndarray:
         return tensor[..., None] if self.axis is None else np.moveaxis(tensor, self.axis, -1)
@@ -45,7 +51,7 @@ class Term:
         """Draw a gradient whose covariance is the curvature of the divergence."""
         values = self._last(tensors[self.tensor]).astype(np.float32)
         noise = random.choice(np.float32([-1, 1]), values.shape)
-        real = real_positions(values.shape[:-1], mask)[..., None]
+        real = self._real(values, mask)[..., None]
         each = np.float32(max(real.sum() / len(mask), 1) ** -0.5)
         if self.axis is None:
             return (noise * real * each * np.float32(2**0.5 / self.scale))[..., 0]
@@ -82,6 +88,8 @@ def choose_terms(
     pending = [(name, None) for name in network.outputs if name in moving]
     terms: dict[str, Term] = {}
     seen: set[str] = set()
+    ports = model_outputs(network.shell)
+    ragged = {p.name for p in ports if not all(isinstance(n, int) for n in (p.shape or ())[1:])}
     while pending:
         values = Part(network, [name for name, _ in pending])(feeds)
         later: list[tuple[str, int | None]] = []
@@ -95,7 +103,8 @@ def choose_terms(
                 named = -1 if node.op_type == "Identity" and _named_logits(name, score) else None
                 later += [(source, named) for source in node_reads(node) if source in moving]
             else:
-                terms[name] = _term(name, value, axis, mask, score)
+                by_row = value.ndim <= 2 and name not in ragged
+                terms[name] = _term(Term(name, axis, by_row=by_row), value, mask, score)
         pending = [(name, axis) for name, axis in dict(later).items() if name not in seen]
         seen.update(name for name, _ in pending)
     if layers and not terms:
@@ -107,13 +116,16 @@ def _named_logits(name: str, score: str) -> bool:
     return score == "kl" or (score == "auto" and "logit" in name.lower())
 
 
-def _term(name: str, value: np.ndarray, axis: int | None, mask: np.ndarray, score: str) -> Term:
+def _term(term: Term, value: np.ndarray, mask: np.ndarray, score: str) -> Term:
+    name, axis = term.tensor, term.axis
     if np.isnan(value).any():
         raise UserError(f"the original model gives NaN in {name!r} on these rows.")
     if axis is None and _named_logits(name, score):
         axis = 1 if value.ndim > 3 else -1
-    if axis is not None and value.ndim > 1 and value.shape[axis] > 1 and value.shape != mask.shape:
-        return Term(name, axis)
-    rows = Term(name, None).rows({name: value}, mask)
+    by_token = value.shape == mask.shape and not term.by_row
+    if axis is not None and value.ndim > 1 and value.shape[axis] > 1 and not by_token:
+        return replace(term, axis=axis)
+    term = replace(term, axis=None)
+    rows = term.rows({name: value}, mask)
     rows = rows[np.isfinite(rows)]
-    return Term(name, None, float(rows.std() or np.abs(rows).max() or 1) if rows.size else 1.0)
+    return replace(term, scale=float(rows.std() or np.abs(rows).max() or 1) if rows.size else 1.0)

@@ -63,7 +63,9 @@ def candidates(problem: Problem, method: str) -> dict[Choice, float]:
     sizes = np.asarray(forms.parameters(problem.layer, Choice(method, tuple(ranks))))
     errors = sum(tail[rank] for tail, rank in zip(tails, ranks, strict=True)) + np.float64(1e-12)
     fits = sizes < forms.parameters(problem.layer, None)
-    even = np.logical_and.reduce([np.isin(r, [*filter(forms.aligned, np.unique(r))]) for r in ranks])
+    even = np.logical_and.reduce(
+        [np.isin(r, [*filter(forms.aligned, np.unique(r))]) for r in ranks]
+    )
     order, chosen = np.lexsort((errors, sizes)), set()
     for allowed, spacing in ((fits, 1.02), (fits & even, 1.0)):
         index = order[allowed[order]]

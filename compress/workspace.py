@@ -75,7 +75,7 @@ class Sizes:
             held_out=rows(6e11, 128, 2048),
             influence=rows(4e10, 32, 1024),
             statistics=(rows(1.2e10, 32, 2048), rows(3e11, 32, 2048)),
-            score=rows(1e10, 16, 256),
+            score=rows(1e10, 8, 256),
         )
 
 

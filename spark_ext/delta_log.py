@@ -62,7 +62,9 @@ def _data_files(uri: str, log: Any) -> tuple[DataFile, ...]:
     actions = pa.table(log.get_add_actions(flatten=False))
     wanted = {"path", "size_bytes", "num_records", "partition"}
     found = []
-    for row in actions.select([name for name in actions.column_names if name in wanted]).to_pylist():
+    for row in actions.select(
+        [name for name in actions.column_names if name in wanted]
+    ).to_pylist():
         path = _resolve(uri, row["path"])
         partition = row.get("partition") or {}
         gone = deleted.get(path.rpartition("/")[2])

@@ -38,7 +38,7 @@ def command(
     only: Annotated[Texts, _flag("Change no other layers.", "LAYER,...")] = None,
     skip: Annotated[Texts, _flag("Leave these layers.", "LAYER,...")] = None,
     force: Annotated[Texts, _flag("Keep this share of a layer.", "LAYER=SHARE")] = None,
-    rows: Annotated[int | None, _flag("Rows to fit on. By default up to 2,048.")] = None,
+    rows: Annotated[int | None, _flag("Rows to fit on. By default up to 4,096.")] = None,
     held_out: Annotated[int | None, _flag("Other rows, to measure on.")] = None,
     score: Annotated[str, _flag("How outputs are compared: auto, kl or squared.")] = "auto",
     eval_func: Annotated[Text, _flag("Or your own score of a model.", "FILE.py:FUNCTION")] = None,
@@ -61,10 +61,10 @@ def command(
         raise UserError("--master needs --data or --eval-func. Weights alone need no Spark.")
     forced = options.pairs("--force", force, "LAYER=SHARE")
     settings: dict[str, Any] = {
-        **{"max_drop": max_drop, "budget": budget, "int8": int8, "shape": _shapes(shape)},
-        **{"data": data, "inputs": options.input_columns(inputs), "label": label, "seed": seed},
-        **{"pre": pre, "include_pre": include_pre, "rows": rows, "held_out": held_out},
-        **{"score": score, "score_key": score_key, "cache": cache},
+        "max_drop": max_drop, "budget": budget, "int8": int8, "shape": _shapes(shape),
+        "data": data, "inputs": options.input_columns(inputs), "label": label, "seed": seed,
+        "pre": pre, "include_pre": include_pre, "rows": rows, "held_out": held_out,
+        "score": score, "score_key": score_key, "cache": cache,
         "eval_func": options.load_function(eval_func) if eval_func else None,
         "only": options.names(only) or None,
         "skip": options.names(skip),

@@ -34,7 +34,7 @@ class Output:
 
 def _sized_by_data(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
     """Return the values whose shapes can depend on the values of the inputs."""
-    valued, sized = set(inputs), set()
+    valued, sized = set(inputs), set[str]()
     for node in graph.node:
         reads = node_reads(node)
         inner = [n for g in subgraphs(node) for body in (g, *nested(g)) for n in body.node]

@@ -27,7 +27,7 @@ def _used_up(parents: Sequence[Part], drawn: Sequence[Link], keep: Iterable[str]
 
 
 def merge_outline(
-    sources: dict[str, Source], match: Match | None, keep: Iterable[str], held: Weights
+    sources: Mapping[str, Source], match: Match | None, keep: Iterable[str], held: Weights
 ) -> onnx.ModelProto:
     """Merge two models, given by their labels, and leave their large tensors in `held`."""
     parent, child = load_parts(sources, held)

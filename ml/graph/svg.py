@@ -48,7 +48,8 @@ def _cards(graph: onnx.GraphProto) -> tuple[list[_Card], list[tuple[Box, Box]]]:
     """Return a card for each input, node and output. Constants are written on their readers."""
     types = value_types(graph)
     constants = {tensor.name: tensor_text(tensor) for tensor in graph.initializer}
-    cards, edges = [], []
+    cards: list[_Card] = []
+    edges: list[tuple[Box, Box]] = []
     makers: dict[str, Box] = {}
 
     def add(card: _Card, reads: list[str], writes: list[str]) -> None:

@@ -144,7 +144,8 @@ def prediction_columns(
         return _scored(batches, scorer, types, schema)
 
     lone = len(schema) == 1  # then no struct is needed, which would cost the JVM a copy of each row
-    scored = F.arrow_udf(predict, schema[0].dataType if lone else schema)(*selected)
+    result: Any = schema[0].dataType if lone else schema
+    scored = F.arrow_udf(predict, result)(*selected)  # type: ignore[call-overload]
     values = [scored] if lone else [scored[field] for field in schema.names]
     facts = {"format": 1, "model_sha256": model.sha256, **source}
     return [

@@ -118,7 +118,8 @@ def _without_decimals(data_type: T.DataType) -> T.DataType:
 
 def feed(df: DataFrame, names: Iterable[str]) -> tuple[list[Column], dict[str, T.DataType]]:
     """Return the columns to send to Python, each once, and the types to decode them as."""
-    selected, types = [], {}
+    selected: list[Column] = []
+    types = {}
     for name in dict.fromkeys(names):
         data_type = df.schema[name].dataType
         if not _holds_tensors(data_type):

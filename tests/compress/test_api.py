@@ -156,7 +156,11 @@ def test_a_latency_budget_holds_on_a_clock_that_the_layers_mispredict(monkeypatc
     monkeypatch.setattr(latency, "_open", lambda model: model)
     result = compress(MODEL, keep=0.8, budget="latency", data=X, int8=int8)
     assert 0.6 < clock(result.model) / clock(MODEL) <= 0.8
-    assert {rank for layer in result.report["layers"] for rank in layer["ranks"] or ()} <= {4, 8, 16}
+    assert {rank for layer in result.report["layers"] for rank in layer["ranks"] or ()} <= {
+        4,
+        8,
+        16,
+    }
     with pytest.raises(UserError, match="smallest reachable"):
         compress(MODEL, keep=0.2, budget="latency", data=X, int8=int8)
 
@@ -222,7 +226,9 @@ def test_an_interrupted_run_resumes_and_damaged_entries_are_measured_again(tmp_p
         patch.setattr(sensitivity, "measure", failing)
         compress(MODEL, cache=tmp_path, **options)
     resumed = compress(MODEL, cache=tmp_path, **options)
-    assert resumed.report["measurements"]["measured"] == len(zoo.layers(clean)["logits"]["sensitivity"])
+    assert resumed.report["measurements"]["measured"] == len(
+        zoo.layers(clean)["logits"]["sensitivity"]
+    )
     for pattern in ("ladder-*", "metric-*"):
         entry = next(tmp_path.glob(pattern))
         entry.write_bytes(entry.read_bytes()[:200])

@@ -29,9 +29,15 @@ def old():
         """g (float[4, 32] x, float[32, 48] w1, float[48] b1, float[48, 16] w2, float[16] b2)
         => (float[4, 16] y) { h = Gemm(x, w1, b1) a = Relu(h) y = Gemm(a, w2, b2) }""",
         opset=7,
-        **{"w1": (32, 48), "b1": (48,), "w2": (48, 16), "b2": (16,)},
+        w1=(32, 48), b1=(48,), w2=(48, 16), b2=(16,),
     )
     model.ir_version = 3
+    return model
+
+
+def unsorted():
+    model = zoo.mlp()
+    model.graph.node.reverse()
     return model
 
 
@@ -40,7 +46,7 @@ def functions():
         """g (float[N, 32] x) => (float[N, 16] y) { h = local.Dense(x, w1) y = local.Dense(h, w2) }
         <domain: "local", opset_import: ["": 17]> Dense (a, w) => (c) { b = MatMul(a, w) c = Tanh(b) }""",
         opset='17, "local": 1',
-        **{"w1": (32, 48), "w2": (48, 16)},
+        w1=(32, 48), w2=(48, 16),
     )
 
 
@@ -55,6 +61,7 @@ MODELS = {
     "float16": (lambda: zoo.mlp("float16", np.float16), {"x": np.float16(VECTORS["x"])}),
     "float64": (lambda: zoo.mlp("double", np.float64), {"x": np.float64(VECTORS["x"])}),
     "constants": (in_constants, VECTORS),
+    "unsorted": (unsorted, VECTORS),
     "old": (old, VECTORS),
     "functions": (functions, VECTORS),
     "transformer": (zoo.transformer, {**IDS, "attention_mask": np.ones((203, 8), np.int64)}),
@@ -74,7 +81,7 @@ MODELS = {
         graph(
             "(float[N, 16, 9] x) => (float[N, 16, 5] y)",
             "a = Conv(x, w, b) r = Relu(a) y = Conv(r, w, b)",
-            **{"w": (16, 16, 3), "b": (16,)},
+            w=(16, 16, 3), b=(16,),
         ),
         {"x": normal(100, 16, 9)},
     ),
@@ -84,7 +91,7 @@ MODELS = {
             """first = Transpose<perm=[0, 3, 1, 2]>(x) w = Transpose<perm=[3, 2, 0, 1]>(kernel)
             c = Conv<auto_pad="SAME_UPPER">(first, w) last = Transpose<perm=[0, 2, 3, 1]>(c)
             y = Add(last, b)""",
-            **{"kernel": zoo.weight((16, 16, 3, 3)).transpose(2, 3, 1, 0).copy(), "b": (16,)},
+            kernel=zoo.weight((16, 16, 3, 3)).transpose(2, 3, 1, 0).copy(), b=(16,),
         ),
         {"x": normal(100, 6, 6, 16)},
     ),
@@ -92,7 +99,7 @@ MODELS = {
         graph(
             "(float[N, 32, 4, 4, 4] x) => (float[N, 32, 2, 2, 2] y)",
             "y = Conv<group=2>(x, w, b)",
-            **{"w": (32, 16, 3, 3, 3), "b": (32,)},
+            w=(32, 16, 3, 3, 3), b=(32,),
         ),
         {"x": normal(100, 32, 4, 4, 4)},
     ),
@@ -100,7 +107,7 @@ MODELS = {
         graph(
             "(float[N, 32] x) => (float[N, 24] y)",
             "t = Transpose(x) y = Gemm<transA=1, transB=1, alpha=0.5, beta=3.0>(t, w, b)",
-            **{"w": (24, 32), "b": (24,)},
+            w=(24, 32), b=(24,),
         ),
         VECTORS,
     ),
@@ -109,7 +116,7 @@ MODELS = {
             "(float[N, 32] x) => (float[N, 32] y)",
             """h = MatMul(x, w1) both = SequenceConstruct(h, x) a = MatMul(h, w2) b = MatMul(a, w3)
             back = SequenceAt(both, one) y = Add(b, back)""",
-            **{"w1": (32, 32), "w2": (32, 32), "w3": (32, 32), "one": np.array(1)},
+            w1=(32, 32), w2=(32, 32), w3=(32, 32), one=np.array(1),
         ),
         VECTORS,
     ),
@@ -151,11 +158,8 @@ def test_a_shared_weight_is_one_layer_and_stays_shared():
 
 def test_external_data(tmp_path):
     onnx.save(zoo.mlp(), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
-    found = compress(tmp_path / "m.onnx", keep=0.5).model
-    assert found == compress(zoo.mlp(), keep=0.5).model or all(
-        np.array_equal(array, zoo.stored(found)[name])
-        for name, array in zoo.stored(compress(zoo.mlp(), keep=0.5).model).items()
-    )
+    found, expected = (compress(m, keep=0.5).model for m in (tmp_path / "m.onnx", zoo.mlp()))
+    np.testing.assert_equal(zoo.stored(found), zoo.stored(expected))
 
 
 def test_layers_that_are_left_say_why():
@@ -175,8 +179,8 @@ def test_layers_that_are_left_say_why():
                 then_branch = a () => (float[N, 16] inner) { inner = MatMul(quantised, w6) },
                 else_branch = b () => (float[N, 16] same) { same = Identity(plain) }>
         }""",
-        **{"w1": (16, 1, 3, 3), "w2": (16, 16, 2, 2), "w3": (16, 16), "w4": (16, 16)},
-        **{"w6": (16, 16), "bytes": np.ones((16, 16), np.int8), "scale": np.array(0.1, "f")},
+        w1=(16, 1, 3, 3), w2=(16, 16, 2, 2), w3=(16, 16), w4=(16, 16),
+        w6=(16, 16), bytes=np.ones((16, 16), np.int8), scale=np.array(0.1, "f"),
     )
     result = compress(model, keep=0.99)
     assert {name: layer["reason"] for name, layer in zoo.layers(result).items()} == {
@@ -205,7 +209,9 @@ def test_masked_positions_count_in_neither_statistics_nor_scores():
     mask = np.array([np.arange(12) < len(row) for row in rows["ids"]], np.int64)
     for filler in (0, 57):
         ids = np.array([np.pad(r, (0, 12 - len(r)), constant_values=filler) for r in rows["ids"]])
-        results.append(compress(zoo.transformer(), keep=0.4, data={"ids": ids, "attention_mask": mask}))
+        results.append(
+            compress(zoo.transformer(), keep=0.4, data={"ids": ids, "attention_mask": mask})
+        )
     results.append(compress(zoo.transformer(), keep=0.4, data=rows))
     first, other, ragged = (result.report for result in results)
     assert first["layers"] == other["layers"]

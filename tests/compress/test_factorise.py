@@ -99,7 +99,9 @@ def test_predicted_costs_are_those_of_the_rewritten_graph(geometry, method):
     network, layer, feeds = convolution(geometry)
     choice, row = Choice(method, (3, 5) if method == "tucker2" else (3,)), {"x": feeds["x"][:1]}
     changed = network.edited(placeholder(network, layer, choice))
-    assert zoo.parameters(changed.to_model()) - len(network.array("b")) == forms.parameters(layer, choice)
+    assert zoo.parameters(changed.to_model()) - len(network.array("b")) == forms.parameters(
+        layer, choice
+    )
     costs = Costs.measure(network, [layer], row)
     assert costs.of(layer, None) == costs.total
     assert costs.of(layer, choice) == Costs.measure(changed, [], row).total
@@ -146,7 +148,9 @@ def test_merged_moments_keep_their_precision_far_from_zero():
     rows, drifts = 1000 + zoo.normal(1, 900, 5), zoo.normal(1, 900, 3, seed=1)
     total = None
     for part in (slice(0, 7), slice(7, 500), slice(500, 900)):
-        total = statistics.merge(total, statistics.Moments.of(rows[:, part].copy(), drifts[:, part]))
+        total = statistics.merge(
+            total, statistics.Moments.of(rows[:, part].copy(), drifts[:, part])
+        )
     expected = np.cov(np.float64(np.concatenate([rows[0], drifts[0]], axis=1)).T, bias=True)
     np.testing.assert_allclose(total.scatter[0] / 900, expected[:5, :5], atol=1e-4)
     np.testing.assert_allclose(total.cross[0] / 900, expected[5:, :5], atol=1e-4)

@@ -39,7 +39,9 @@ def test_the_sample_spans_a_sorted_table_whatever_its_partitions(spark, table):
     labels = np.array([label for _, label in first])
     assert abs(labels.mean() - DATA["y"].mean()) < 3 * DATA["y"].std() / 10
     everything = sample(table, 10_000, seed=1)
-    assert sorted(everything) == sorted(zip(map(np.ndarray.tobytes, DATA["x"]), DATA["y"], strict=True))
+    assert sorted(everything) == sorted(
+        zip(map(np.ndarray.tobytes, DATA["x"]), DATA["y"], strict=True)
+    )
     assert everything[:100] != first
 
 
@@ -68,6 +70,12 @@ def test_eval_func_runs_on_executors_with_its_module(spark):
 def test_a_mistake_found_on_an_executor_is_a_short_message(spark):
     with pytest.raises(UserError, match=r"^eval_func returned 'high', expected a number\.$"):
         compress(MODEL, keep=0.5, eval_func=lambda model: "high", spark=spark)
+
+
+def test_nan_in_a_plain_column_is_not_taken_for_null(spark):
+    frame = spark.createDataFrame([(x.tolist(), np.nan) for x in DATA["x"][:9]], ["x", "y"])
+    with pytest.raises(UserError, match="column 'y' holds NaN"):
+        compress(MODEL, keep=0.5, data=frame, label="y")
 
 
 def test_ragged_list_columns(spark):

@@ -42,7 +42,9 @@ def test_raw_columns_through_a_preprocessing_graph(spark, cli, folder):
 
 
 def test_a_blind_sweep_with_layer_controls(cli, folder):
-    flags = "--keep 0.8,0.6 --out small.onnx --report r.json --only one --force two=0.25 --shape 5,32"
+    flags = (
+        "--keep 0.8,0.6 --out small.onnx --report r.json --only one --force two=0.25 --shape 5,32"
+    )
     outcome = cli("compress", "model.onnx", *flags.split())
     assert outcome.code == 0 and "Parameters" in outcome.out and "small-0.6.onnx" in outcome.out
     for keep in (0.8, 0.6):
