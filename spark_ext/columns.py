@@ -79,7 +79,7 @@ def _vectors(column: pa.StructArray) -> Values:
     values = _lists(column.field("values"), T.DoubleType())
     if pc.all(pc.equal(column.field("type"), 1), min_count=0).as_py():
         return values
-    dense = list(values)
+    dense: list[Any] = list(values)
     for row, (size, indices) in enumerate(
         zip(column.field("size").to_pylist(), column.field("indices").to_pylist(), strict=True)
     ):

@@ -9,7 +9,6 @@ Spark writes into a staging folder. Then:
 - S3 cannot rename, so a new table is written in place, with `_unfinished` in it until the end.
 """
 
-import fcntl
 import glob
 import json
 import os
@@ -41,7 +40,7 @@ def uncommitted(uri: str, names: Iterable[str]) -> set[str]:
 def recover(uri: str) -> None:
     """Put back a table whose overwrite was killed between its two renames."""
     if not files.is_s3(uri) and _previous(target := Path(uri).resolve()).exists():
-        with _locked(target.parent):
+        with files.locked(target.parent):
             _settle(target)
 
 
@@ -62,7 +61,7 @@ def creating(uri: str, *, replace: bool) -> Iterator[str]:
     target = Path(uri).resolve()
     with _staging(target) as staged:
         yield str(staged)
-        with _locked(target.parent):
+        with files.locked(target.parent):
             _settle(target)
             if target.exists():
                 if not replace and any(target.iterdir()):
@@ -88,7 +87,7 @@ def appending(uri: str) -> Iterator[str]:
     target = Path(uri).resolve()
     with _staging(target) as folder:
         yield str(folder)
-        with _locked(target.parent):
+        with files.locked(target.parent):
             for pending in target.glob(_PENDING + "*"):  # we hold the lock, so its writer is dead
                 for name in uncommitted(uri, [pending.name]) & files.walk(uri).keys():
                     (target / name).unlink()
@@ -127,26 +126,16 @@ def _settle(target: Path, discard: Path | None = None) -> None:
 
 
 @contextmanager
-def _locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
-    finally:
-        os.close(handle)
-
-
-@contextmanager
 def _staging(target: Path) -> Iterator[Path]:
     """Yield a path beside the target. A live writer locks its own, so the others are litter."""
     with files.beside(target) as scratch, ExitStack() as held:
-        with _locked(target.parent):
+        with files.locked(target.parent):
             pattern = glob.escape(f".{target.name}.") + "?" * 32 + ".tmp"
             for litter in target.parent.glob(pattern):
-                with suppress(OSError), _locked(litter, wait=False):
+                with suppress(OSError), files.locked(litter, wait=False):
                     files.delete(litter)
             scratch.mkdir()
-            held.enter_context(_locked(scratch))
+            held.enter_context(files.locked(scratch))
         try:
             yield scratch / "table"
         finally:

@@ -52,7 +52,8 @@ def wrap(value: Column, data_type: T.DataType) -> Column:
     def restore(values: pa.Array) -> pa.Array:
         return values
 
-    return F.arrow_udf(restore, data_type)(value.cast(_unmarked(data_type)))
+    udf = F.arrow_udf(restore, data_type)  # type: ignore[call-overload]
+    return udf(value.cast(_unmarked(data_type)))
 
 
 def _each_column(df: DataFrame, change: Callable[[Column, T.DataType], Column]) -> DataFrame:

@@ -1,5 +1,6 @@
 """Files on disk or S3: one spelling for a URI, and writes that never leave half a file."""
 
+import fcntl
 import functools
 import os
 import uuid
@@ -148,6 +149,17 @@ def beside(target: Location) -> Iterator[Path]:
         yield scratch
     finally:
         delete(scratch)
+
+
+@contextmanager
+def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold a local folder against other processes. The lock ends if its holder dies."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(handle)
 
 
 def write_bytes(location: Location, data: bytes) -> None:

@@ -99,7 +99,7 @@ def udt_of(data_type: T.DataType) -> T.UserDefinedType | None:
         complete = cls.deserialize is not T.UserDefinedType.deserialize
         if complete and kind in (vars(cls).get("kind"), _class_path(cls)):
             udt = cls()
-            if udt.sqlType().simpleString() == data_type.simpleString():
+            if stored(udt.sqlType()).simpleString() == data_type.simpleString():
                 return udt
     return None
 

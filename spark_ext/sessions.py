@@ -5,11 +5,15 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import pyspark
+from pyspark.errors import PySparkRuntimeError
+from pyspark.java_gateway import launch_gateway
 from pyspark.sql import SparkSession
 
 from spark_ext import files, ship
@@ -18,6 +22,7 @@ from spark_ext.functions._sql import register_functions
 from spark_ext.rikai.source import register_source
 
 HADOOP_AWS = "org.apache.hadoop:hadoop-aws:3.5.0"  # must equal the Hadoop inside pyspark
+_IVY = "~/.ivy2.5.2"  # where Spark keeps the jars that it fetches
 _REGISTERED = "spark.ndspark.registered"
 _LISTS = ("spark.jars.packages", "spark.jars.excludes", "spark.sql.extensions")
 _DELTA_EXTENSION = "io.delta.sql.DeltaSparkSessionExtension"
@@ -54,25 +59,17 @@ def session(
     all local cores. `delta` and `s3` add the jars and settings for those.
     """
     settings = {name: str(value) for name, value in (conf or {}).items()}
-    master = master or settings.pop("spark.master", None) or os.environ.get("SPARK_REMOTE")
+    configured = settings.pop("spark.master", None)
+    master = master or configured or os.environ.get("SPARK_REMOTE")
     running = SparkSession.getActiveSession()
-    builder = SparkSession.Builder()
     if master and master.startswith("sc://"):
-        spark = builder.remote(master).config(map=dict(settings)).getOrCreate()
+        spark = SparkSession.Builder().remote(master).config(map=dict(settings)).getOrCreate()
     elif running:
         spark = _reuse(running, master, settings, delta)
     else:
-        if not submitted():
-            _check_java()
-        if master:
-            builder.master(master)
-        if not master or master.startswith("local"):
-            os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-            if not submitted() and "spark.driver.host" not in settings:
-                os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")  # nobody else needs to call
         for needs in (_delta_settings() if delta else {}, _s3_settings() if s3 else {}):
             settings = _merged(needs, settings)
-        spark = builder.config(map=_merged(_executor_settings(), settings)).getOrCreate()
+        spark = _start(master, _merged(_executor_settings(), settings))
     register(spark)
     return spark
 
@@ -111,6 +108,46 @@ def delta_package() -> str:
     require("delta", "delta")
     spark_line = ".".join(pyspark.__version__.split(".")[:2])
     return f"io.delta:delta-spark_{spark_line}_2.13:{version('delta-spark')}"
+
+
+def _start(master: str | None, settings: dict[str, Any]) -> SparkSession:
+    builder = SparkSession.Builder().config(map=settings)
+    if master:
+        builder.master(master)
+    if submitted():
+        master = master or launch_gateway().jvm.System.getProperty("spark.master")
+    else:
+        _check_java()
+    if not master or master.startswith("local"):  # a cluster's Python may lie elsewhere
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+        if not submitted() and "spark.driver.host" not in settings:
+            os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")  # nobody else needs to call
+    packages = settings.get("spark.jars.packages")
+    if submitted() or not packages:
+        return builder.getOrCreate()
+    with _fetching(packages, settings.get("spark.jars.ivy", _IVY)):
+        try:
+            return builder.getOrCreate()
+        except PySparkRuntimeError as error:
+            if error.getCondition() != "JAVA_GATEWAY_EXITED":
+                raise
+            raise UserError(
+                f"Spark did not start, and its output says why. It had to fetch {packages} from "
+                "Maven Central: for a mirror, set spark.jars.repositories."
+            ) from None
+
+
+@contextmanager
+def _fetching(packages: str, ivy: str) -> Iterator[None]:
+    """Let one process at a time download jars: two at once spoil each other's files."""
+    home = Path(ivy).expanduser()
+    names = ("{}_{}-{}.jar".format(*p.split(":")) for p in packages.split(",") if p.count(":") == 2)
+    if all((home / "jars" / name).exists() for name in names):
+        yield
+        return
+    home.mkdir(parents=True, exist_ok=True)
+    with files.locked(home):
+        yield
 
 
 def _reuse(

@@ -9,14 +9,17 @@ import sys
 import tempfile
 import threading
 import zipfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+import pyarrow as pa
 from pyspark import SparkFiles, TaskContext
 from pyspark.sql import SparkSession
 
 from spark_ext import files
+from spark_ext.errors import UserError
 
 _PACKAGES = ("spark_ext", "ml", "compress", "jobs")
 _adding = threading.Lock()
@@ -55,6 +58,27 @@ def ship_package(spark: SparkSession) -> None:
     root = Path(__file__).parents[1]
     if root.is_dir():  # or else it came in a zip, through --py-files, and they have it
         _ship_sources(spark, root, [p for name in _PACKAGES for p in (root / name).rglob("*.py")])
+
+
+def check_shared(spark: SparkSession, path: str) -> None:
+    """Refuse a local path that is not the same folder on the executors.
+
+    Each would write on a disk of its own, and Spark would report success for a table without rows.
+    """
+
+    def look(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for _ in batches:
+            yield pa.record_batch({"seen": [os.path.exists(witness)]})
+
+    with files.beside(Path(path).resolve()) as scratch:
+        scratch.touch()
+        witness = str(scratch)
+        answers = spark.range(10_000).mapInArrow(look, "seen boolean").collect()  # a task a core
+    if not all(answer.seen for answer in answers):
+        raise UserError(
+            f"the executors do not share {os.path.dirname(path)} with this machine, so their rows "
+            "would be lost. Write to S3, or to a mount that has one path everywhere."
+        )
 
 
 def task_cores() -> int:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pyspark.sql import DataFrame, DataFrameWriter, SparkSession
 from pyspark.sql import types as T
 
-from spark_ext import blobs, commit, convert, files, kinds, parquet_folder, sessions
+from spark_ext import blobs, commit, convert, files, kinds, parquet_folder, sessions, ship
 from spark_ext.catalog import Table, open_table
 from spark_ext.errors import UserError, unknown, unwrapped
 from spark_ext.targets import Target, check_append, check_names, check_target
@@ -35,6 +35,8 @@ def write_table(
     check_names(df.columns)
     plain = convert.to_structs(df)
     partitions = _partitions(plain.schema, target, partition_by)
+    if mode == "overwrite":
+        _check_static(df.sparkSession, target, partitions)
     if target.appends_to:
         check_append(plain.schema, target.appends_to)
         plain = plain.select(*map(convert.column, target.appends_to.schema.names))
@@ -44,6 +46,8 @@ def write_table(
     if partitions:
         writer = writer.partitionBy(*partitions)
     with _explained():
+        if not files.is_s3(target.uri) and not sessions.is_local(df.sparkSession):
+            ship.check_shared(df.sparkSession, target.uri)
         if mode == "merge":
             _merge(plain, target.uri, _key_columns(plain.schema, on))
         elif target.format == "delta":
@@ -130,6 +134,16 @@ def _partitions(schema: T.StructType, target: Target, asked: Sequence[str]) -> t
     if target.appends_to and names not in ((), existing):
         raise UserError(f"{target.uri} is partitioned by {list(existing)}, not {list(names)}.")
     return names or (existing if set(existing) <= set(schema.names) else ())
+
+
+def _check_static(spark: SparkSession, target: Target, partitions: tuple[str, ...]) -> None:
+    """A user who set this expects the partitions that get no new rows to stay."""
+    setting = "spark.sql.sources.partitionOverwriteMode"
+    if partitions and str(spark.conf.get(setting)).lower() == "dynamic":
+        raise UserError(
+            f"{setting} is dynamic, but an overwrite replaces all of {target.uri}. "
+            "Set it to static, or use a Delta table and the mode merge."
+        )
 
 
 @contextmanager

@@ -1,17 +1,26 @@
 """Decide whether a table may be written at a location, before any work is spent on it."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 
 from pyspark.sql import types as T
 
-from spark_ext import commit, files, kinds, parquet_folder
+from spark_ext import files, kinds, parquet_folder
 from spark_ext.catalog import Table, open_table, table_format
 from spark_ext.delta_log import has_commits
 from spark_ext.errors import UserError, unknown
 
 FORMATS = ("parquet", "delta")
 MODES = ("error", "append", "overwrite", "merge")
+# Below any partition folders: data, or what we, Spark, Rikai, pyarrow and the Finder leave with it.
+_TABLE_FILE = re.compile(
+    r"([^/]*=[^/]*/)*("
+    r"[^/]*\.parquet|\.[^/]*\.(crc|tmp)|\.DS_Store|\._[^/]*"
+    r"|_(SUCCESS|unfinished|ndspark\.json|(common_)?metadata|(pending-|started_|committed_)\w*)"
+    r"|(_temporary|_rikai|_staging-\w*|\.spark-staging-[^/]*)/.*)",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -79,13 +88,8 @@ def check_append(schema: T.StructType, table: Table) -> None:
 
 def _check_replaceable(uri: str, is_file: dict[str, bool]) -> None:
     """Overwriting deletes the folder, so make sure that it is one table and nothing else."""
-    for name in is_file:
-        *folders, last = name.split("/")
-        if last == ".git" or (
-            is_file[name]
-            and not commit.is_hidden(name)
-            and not (last.endswith(".parquet") and all("=" in folder for folder in folders))
-        ):
+    for name in filter(is_file.__getitem__, is_file):
+        if not _TABLE_FILE.fullmatch(name):
             raise UserError(f"will not overwrite {uri}: it holds {name}, which is no table's file.")
     if files.is_s3(uri) and not parquet_folder.is_unfinished(set(is_file)):
         raise UserError(

@@ -64,6 +64,7 @@ def command(
         opened = CocoFile(source, images) if kind == "COCO" else ImageFolder(source)
 
     spark = options.start_spark(master, table, delta=target.format == "delta", progress=True)
+    facts: dict[str, Any]
     if isinstance(opened, ArrayFile):
         df, facts = opened.frame(spark), {"rows": opened.rows}
     else:

@@ -50,6 +50,8 @@ class _Array:
             return cells.from_numpy(rows)
         if rows.dtype.kind == "M":
             return pa.array(rows.astype("datetime64[us]"))
+        if rows.dtype.kind in "SU":  # pyarrow would end each value at its first zero byte
+            return pa.array(rows.tolist(), pa.binary() if rows.dtype.kind == "S" else pa.string())
         if rows.dtype.name == "uint64" and (rows >= 2**63).any():
             raise UserError(f"array {self.name!r} holds {rows.max()}, too large for a bigint.")
         return pa.array(rows.astype(_WIDENED.get(rows.dtype.name, rows.dtype.newbyteorder("="))))
@@ -88,7 +90,7 @@ class ArrayFile:
         for name in columns:
             if name not in found:
                 raise unknown("array", name, found)
-        self.arrays = [found[name] for name in columns or found]
+        self.arrays = [found[name] for name in dict.fromkeys(columns or found)]
         for array in self.arrays:
             _check(array, size)
         lengths = {array.name: array.shape[0] for array in self.arrays}

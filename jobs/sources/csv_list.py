@@ -82,7 +82,7 @@ class ImageCsv:
             except UnicodeDecodeError:
                 raise UserError(f"{self._source} is not UTF-8. Save it as 'CSV UTF-8'.") from None
             except csv.Error as error:
-                raise UserError(f"{self._source} is not valid CSV: {error}.") from None
+                raise UserError(f"{self._source} is not valid CSV: {error}. Check its quotes.") from None
 
     def _find_header(self, path_column: str | None) -> tuple[int, str, list[str]]:
         """Return the number of lines before the data, the delimiter, and the column names."""
@@ -108,7 +108,8 @@ class ImageCsv:
     def _rows(self) -> Iterator[list[str]]:
         with self._text() as text:
             data = itertools.islice(text, self._first, None)
-            reader = csv.reader(data, delimiter=self._delimiter, skipinitialspace=True)
+            # Unless it is strict, a quote that is never closed swallows all the rows after it.
+            reader = csv.reader(data, delimiter=self._delimiter, skipinitialspace=True, strict=True)
             for cells in reader:
                 row, line = [cell.strip() for cell in cells], self._first + reader.line_num
                 if not any(row):

@@ -1,5 +1,6 @@
 """A folder of images, with a class for each subfolder."""
 
+import os
 from collections.abc import Iterator
 
 from pyarrow import fs
@@ -39,13 +40,27 @@ class ImageFolder:
         fields = T.StructType(list(labels.CLASS_FIELDS) if numbers else []).add("path", "string")
         return Listing(entries(), fields, facts={"classes": numbers, "ignored": self._ignored})
 
-    def _paths(self, folder: str = "") -> Iterator[str]:
+    def _paths(self, folder: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
         """Yield the visible files in order, holding only one folder's names at a time."""
         system, root = files.filesystem(self._root)
-        items = system.get_file_info(fs.FileSelector(f"{root}/{folder}"))
-        for name, is_file in sorted((item.base_name, item.is_file) for item in items):
-            if not name.startswith(".") and name != "__MACOSX":
-                yield from [folder + name] if is_file else self._paths(f"{folder}{name}/")
+        here = f"{root}/{folder}"
+        real = here if files.is_s3(self._root) else os.path.realpath(here)
+        if real in above:
+            raise UserError(f"{here.rstrip('/')} is a link to a folder that holds it. Remove it.")
+        items = system.get_file_info(fs.FileSelector(here))
+        try:
+            found = sorted((item.base_name, item.type == fs.FileType.Directory) for item in items)
+        except UnicodeDecodeError as error:
+            raise UserError(
+                f"{here} holds {bytes(error.object)!r}, whose name is not UTF-8. Rename it."
+            ) from None
+        for name, is_folder in found:
+            if name.startswith(".") or name == "__MACOSX":
+                continue
+            if is_folder:
+                yield from self._paths(f"{folder}{name}/", (*above, real))
+            else:
+                yield folder + name
 
 
 def _class_of(path: str) -> str | None:

@@ -15,7 +15,8 @@ from pyspark.sql.conversion import LocalDataToArrowConversion
 from spark_ext import Image, ImageType, ship
 from spark_ext.errors import UserError
 
-_SUFFIXES = "jpg jpeg jpe jfif png bmp gif tif tiff webp avif ppm pgm pbm pnm"
+# HEIC cannot be decoded, but a phone's photos must not be passed over as if they were stray files.
+_SUFFIXES = "jpg jpeg jpe jfif png bmp gif tif tiff webp avif ppm pgm pbm pnm jp2 heic heif"
 _CHUNK = 64  # entries in one record batch of the manifest
 _TASK_CHUNKS = 32
 _BATCH_BYTES = 16 * 2**20

@@ -35,12 +35,17 @@ def interpret(texts: set[str], known: dict[str, int], as_names: bool, delimiter:
     if numbers and not known and not as_names:
         whole = all(value.is_integer() for value in numbers.values())
         fields = T.StructType().add("label", "long" if whole else "double")
-        values = {text: {"label": int(n) if whole else n} for text, n in numbers.items()}
+        values = {text: {"label": _integer(text) if whole else n} for text, n in numbers.items()}
         return Meaning(fields, {text: {"label": None} for text in texts} | values, {})
     names = {text: canonical(text) or None for text in texts}
     classes = number(filter(None, names.values()), known)
     named = {t: {"label": classes.get(name or ""), "category": name} for t, name in names.items()}
     return Meaning(T.StructType(list(CLASS_FIELDS)), named, classes)
+
+
+def _integer(text: str) -> int:
+    """Digits do not pass through a float, which would round a long id."""
+    return int(text) if text.lstrip("+-").isdecimal() else int(float(text))
 
 
 def _check_clear(
@@ -51,6 +56,8 @@ def _check_clear(
     for text in sorted(texts):
         if text in numbers:  # a file with semicolons comes from where 1.200 is a whole number
             doubtful = delimiter == ";" and bool(_THOUSANDS.fullmatch(text))
+            if abs(numbers[text]) >= 2**63:
+                raise UserError(f"the label {text!r} is too large a number. {way_out}")
         else:
             doubtful = not known and bool(numbers or re.fullmatch(r"-?[\d., ]+", text))
             key = unicodedata.normalize("NFKC", text).casefold().rstrip(".")

@@ -43,7 +43,7 @@ def draw(
     pen = ImageDraw.Draw(canvas)
     scale = canvas.width / picture.width, canvas.height / picture.height
     for shapes, label, colour in zip(
-        groups, labels or itertools.repeat(None), itertools.cycle(_COLOURS)
+        groups, itertools.repeat(None) if labels is None else labels, itertools.cycle(_COLOURS)
     ):
         boxes = [shape.scale(*scale) for shape in shapes if isinstance(shape, Box2d)]
         for box in boxes:
