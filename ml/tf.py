@@ -9,8 +9,9 @@ import numpy as np
 from pyspark.sql import types as T
 
 from ml.data import padding
-from ml.data.feed import Feed, Settings, whole_number
+from ml.data.feed import Feed
 from ml.data.forms import Form
+from ml.data.settings import Settings, whole_number
 from ml.data.signature import Promise
 from spark_ext import columns, files
 from spark_ext.errors import UserError, require, unknown
@@ -45,7 +46,7 @@ def from_table(
     epochs = itertools.count(whole_number("epoch", epoch))
     if isinstance(output_signature, Mapping) and settings.get("columns") is None:
         settings["columns"] = list(output_signature)
-    feed = Feed(uri, Settings(**settings))
+    feed = Feed(uri, Settings.of(settings))
     promises = _promises(feed, output_signature, size)
     fills = padding.fills(pad, promises)
     as_tuple = isinstance(output_signature, tuple | list)

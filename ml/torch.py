@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ml.data import order, padding
-from ml.data.feed import Feed, Settings, whole_number
+from ml.data.feed import Feed
+from ml.data.settings import Settings, whole_number
 from ml.data.state import Cursor, Position
 from spark_ext import files
 from spark_ext.errors import UserError, require
@@ -44,9 +45,12 @@ class Dataset(torch.utils.data.IterableDataset):
         self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         if pad and batch_size is None:
             raise UserError("pad needs a batch_size: single rows have nothing to be padded to.")
+        if transform is not None and not callable(transform):
+            raise UserError(f"transform is {transform!r}, expected a function of one row.")
         self._transform = transform
-        self._given = {n: settings.pop(n) for n in ("rank", "world_size") if n in settings}
-        self._feed = Feed(uri, Settings(**settings, **_distributed() | self._given))
+        given = {name: settings.pop(name, None) for name in ("rank", "world_size")}
+        self._given: dict[str, Any] = {n: v for n, v in given.items() if v is not None}
+        self._feed = Feed(uri, Settings.of(settings | _distributed() | self._given))
         self._fills = padding.fills(pad, None if transform else self._feed.names)
         self._cursor = Cursor(self._feed, self._batch_size)
         # In shared memory, since persistent workers keep their own copy of any plain attribute.
@@ -132,14 +136,24 @@ class Dataset(torch.utils.data.IterableDataset):
 
 def collate(rows: Sequence[Any]) -> Any:
     """Batch rows as torch does, but leave a column that is ragged or has a null as a list."""
+    if all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows) and not _numbers(
+        rows
+    ):
+        return [_collated(field) for field in zip(*rows, strict=True)]  # such as [image, label]
+    return _collated(rows)
+
+
+def _collated(rows: Sequence[Any]) -> Any:
     first = rows[0]
     if all(isinstance(row, Mapping) and row.keys() == first.keys() for row in rows):
-        return {name: collate([row[name] for row in rows]) for name in first}
+        return {name: _collated([row[name] for row in rows]) for name in first}
     if all(isinstance(row, tuple) and len(row) == len(first) for row in rows):
-        fields = [collate(field) for field in zip(*rows, strict=True)]
+        fields = [_collated(field) for field in zip(*rows, strict=True)]
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
     if all(isinstance(row, int | float) for row in rows):
         return torch.from_numpy(np.array(rows))
+    if flat := _numbers(rows):  # such as a tokenizer's ids
+        rows = np.split(np.array(flat), np.cumsum([len(row) for row in rows[:-1]], dtype=int))
     values = [_tensors(row) for row in rows]
     if all(isinstance(value, torch.Tensor) and not hasattr(value, _RAGGED) for value in values):
         alike = len({(value.shape, value.dtype) for value in values}) == 1
@@ -147,7 +161,13 @@ def collate(rows: Sequence[Any]) -> Any:
     return values
 
 
-def _distributed() -> dict[str, int]:
+def _numbers(rows: Sequence[Any]) -> list[int | float]:
+    """Return the items of all rows, if each row is a list of Python's own numbers."""
+    flat = [n for row in rows for n in row] if all(isinstance(row, list) for row in rows) else []
+    return flat if all(isinstance(n, int | float) for n in flat) else []
+
+
+def _distributed() -> dict[str, Any]:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return {}
     return {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
@@ -185,7 +205,12 @@ def _arrays(value: Any) -> Any:
         return {name: _arrays(child) for name, child in value.items()}
     if isinstance(value, list):
         return [_arrays(child) for child in value]
-    return value.numpy() if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    try:
+        return value.detach().numpy()
+    except TypeError as error:
+        raise UserError(f"pad takes tensors that NumPy can hold: {error}.") from None
 
 
 def _rows(values: Any, form: Any) -> list[Any]:

@@ -1,59 +1,19 @@
 """A table, opened with a loader's settings: gives any span of any epoch, and keeps no position."""
 
-import numbers
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from ml.data import dealing, forms, order, parts
 from ml.data.plan import cores, open_plan
 from ml.data.scan import WHOLE
+from ml.data.settings import Settings
 from ml.data.stream import Stream, Together
 from spark_ext import files
-from spark_ext.errors import UserError
 
 _BLOCK = 4 * 2**20  # small batches are dealt many at a time, to spread the cost of Python
-
-
-def whole_number(name: str, value: Any, least: int | None = 0) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise UserError(f"{name} is {value!r}, expected a whole number.")
-    if least is not None and int(value) < least:
-        raise UserError(f"{name} is {value}, expected {least} or more.")
-    return int(value)
-
-
-@dataclass
-class Settings:
-    """The options that all loaders share. `Reader` describes them."""
-
-    columns: Sequence[str] | None = None
-    filter: pc.Expression | None = None
-    shuffle: bool = False
-    seed: int = 0
-    rank: int = 0
-    world_size: int = 1
-    remainder: str = "drop"
-    version: int | None = None
-    memory_mb: float = 256
-
-    def __post_init__(self) -> None:
-        self.shuffle = bool(self.shuffle)
-        self.seed = whole_number("seed", self.seed, None)
-        self.world_size = whole_number("world_size", self.world_size, 1)
-        self.rank = whole_number("rank", self.rank)
-        if self.version is not None:
-            self.version = whole_number("version", self.version)
-        if self.rank >= self.world_size:
-            raise UserError(f"rank is {self.rank}, expected 0 to {self.world_size - 1}.")
-        if self.remainder not in ("drop", "uneven"):
-            raise UserError(f"remainder is {self.remainder!r}, expected 'drop' or 'uneven'.")
-        if not isinstance(self.memory_mb, int | float) or not 0 < self.memory_mb < float("inf"):
-            raise UserError(f"memory_mb is {self.memory_mb!r}, expected a positive number.")
 
 
 class Feed:

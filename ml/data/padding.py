@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ml.data.settings import column_names
 from spark_ext.errors import UserError, unknown
 
 Pad = Mapping[str, Any] | Sequence[str] | None  # fill values by column, or columns to fill with 0
@@ -12,8 +13,8 @@ Pad = Mapping[str, Any] | Sequence[str] | None  # fill values by column, or colu
 
 def fills(pad: Pad, names: Collection[str] | None) -> dict[str, Any]:
     """Return the fill value of each column to pad, checked against `names` if they are known."""
-    pad = [pad] if isinstance(pad, str) else pad or {}
-    chosen = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(pad, 0)
+    given = column_names("pad", () if pad is None else pad)
+    chosen = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(given, 0)
     for name in chosen:
         if names is not None and name not in names:
             raise unknown("column", name, names)

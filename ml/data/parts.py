@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,8 @@ from spark_ext.errors import UserError
 
 _LABEL_BYTES = 4 * 2**20
 
-Held = np.ndarray | pages.Cells | pa.Array  # numbers and arrays of one shape are not in Arrow
+# Numbers, and arrays of one shape, are not in Arrow.
+Held: TypeAlias = np.ndarray | pages.Cells | pa.Array
 
 
 @dataclass(frozen=True)

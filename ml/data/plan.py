@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql.pandas.types import to_arrow_type
 
 from ml.data import pages, storage
 from ml.data.filters import Filter
-from ml.data.scan import Column, Group, Leaves, extent
+from ml.data.scan import Column, Group, Leaves, arrow_type, extent
 from spark_ext import files, kinds
 from spark_ext.catalog import DataFile, Table, open_table
 from spark_ext.delta_log import physical_name
@@ -92,7 +91,7 @@ def _columns(table: Table) -> dict[str, Column]:
     for field in table.schema:
         found = None if field.name in table.partition_by else stored.get(field.name)
         if found is None:
-            found = to_arrow_type(field.dataType)
+            found = arrow_type(field.dataType)
         elif pa.types.is_dictionary(found):
             found = found.value_type
         name = physical_name(field) if is_delta else field.name
@@ -102,7 +101,7 @@ def _columns(table: Table) -> dict[str, Column]:
 
 
 def _chosen(known: dict[str, Column], names: Sequence[str] | None) -> tuple[Column, ...]:
-    names = list(known) if names is None else [names] if isinstance(names, str) else list(names)
+    names = list(known if names is None else names)
     for name in names:
         if name not in known:
             raise unknown("column", name, known)

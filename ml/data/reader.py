@@ -6,7 +6,8 @@ from typing import Any
 import pyarrow.compute as pc
 
 from ml.data import padding
-from ml.data.feed import Feed, Settings, whole_number
+from ml.data.feed import Feed
+from ml.data.settings import Settings, whole_number
 from ml.data.state import Cursor, Position
 from spark_ext import files
 

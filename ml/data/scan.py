@@ -1,6 +1,7 @@
 """Read a row group as the table's columns: by their present names and types, with partitions."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +45,10 @@ class Group:
         if self.mask is None:
             return np.ones(self.rows, bool)
         return np.unpackbits(np.frombuffer(self.mask, np.uint8), count=self.rows).view(bool)
+
+
+def arrow_type(data_type: T.DataType) -> pa.DataType:
+    return to_arrow_type(data_type, timezone="UTC")
 
 
 class Leaves:
@@ -130,13 +135,31 @@ class Scan:
             return pa.nulls(count, column.arrow_type)
         if column.is_delta:
             return _logical(array, column.data_type)
-        try:
-            return array if array.type == column.arrow_type else array.cast(column.arrow_type)
-        except pa.ArrowException:
-            raise UserError(
-                f"column {column.name!r} is {array.type} in {file.uri}, but {column.arrow_type} "
-                "in the table's first file. Write all files with one schema."
-            ) from None
+        if array.type == column.arrow_type:
+            return array
+        if not _loses(array.type, column.arrow_type):
+            with suppress(pa.ArrowException):
+                return array.cast(column.arrow_type)
+        raise UserError(
+            f"column {column.name!r} is {array.type} in {file.uri}, but {column.arrow_type} "
+            "in the table's first file. Write all files with one schema."
+        )
+
+
+def _loses(found: pa.DataType, wanted: pa.DataType) -> bool:
+    """Tell the casts that Arrow calls safe, but that round a value or change what it means."""
+    if hasattr(found, "value_type"):  # a list or a dictionary
+        return _loses(found.value_type, getattr(wanted, "value_type", wanted))
+    if pa.types.is_struct(found) and pa.types.is_struct(wanted):
+        types = {field.name: field.type for field in wanted}
+        return any(_loses(f.type, types[f.name]) for f in found if f.name in types)
+    if pa.types.is_floating(found) and pa.types.is_floating(wanted):
+        return bool(found.bit_width > wanted.bit_width)
+    return not pa.types.is_null(found) and _is_number(found) != _is_number(wanted)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def _logical(array: pa.Array, data_type: T.DataType) -> pa.Array:
@@ -146,7 +169,7 @@ def _logical(array: pa.Array, data_type: T.DataType) -> pa.Array:
         children = [
             _logical(stored[physical_name(field)], field.dataType)
             if physical_name(field) in stored
-            else pa.nulls(len(array), to_arrow_type(field.dataType))
+            else pa.nulls(len(array), arrow_type(field.dataType))
             for field in data_type
         ]
         return pa.StructArray.from_arrays(children, data_type.names, mask=_nulls(array))
@@ -157,7 +180,7 @@ def _logical(array: pa.Array, data_type: T.DataType) -> pa.Array:
         keys = _logical(array.keys, data_type.keyType)
         items = _logical(array.items, data_type.valueType)
         return pa.MapArray.from_arrays(array.offsets, keys, items, mask=_nulls(array))
-    return array.cast(to_arrow_type(data_type))
+    return array.cast(arrow_type(data_type))
 
 
 def _nulls(array: pa.Array) -> pa.Array | None:

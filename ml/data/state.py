@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ml.data.feed import Feed, whole_number
+from ml.data.feed import Feed
+from ml.data.settings import whole_number
 from spark_ext.errors import UserError
 
 STATE_VERSION = 1
@@ -68,7 +69,7 @@ class Cursor:
             raise UserError("this is not a loader's state. Pass what state_dict() returned.")
         if state["version"] != STATE_VERSION:
             raise UserError(
-                f"the state has version {state['version']}, but this ndspark reads version "
+                f"the state has version {state['version']!r}, but this ndspark reads version "
                 f"{STATE_VERSION}. Upgrade ndspark."
             )
         if missing := (_NEEDED | {"worker", *self._setup()}) - state.keys():
@@ -77,6 +78,8 @@ class Cursor:
         epoch, done = (whole_number(f"the state's {n}", state[n]) for n in ("epoch", "rows_done"))
         if done > len(self._feed.span()):
             raise UserError(f"the state is damaged: {done} of {len(self._feed.span())} rows done.")
+        if not isinstance(state["worker"], list | tuple) or len(state["worker"]) != 2:
+            raise UserError(f"the state is damaged: its worker is {state['worker']!r}.")
         self.loaded = Position(epoch, done, tuple(state["worker"]))
         return self.loaded
 
