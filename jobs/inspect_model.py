@@ -29,6 +29,8 @@ def inspect_model(
         if view is None:
             raise UserError(f"--out needs a view to write. Add --view with {', '.join(VIEWS)}.")
         files.check_free(out, overwrite)
+    elif overwrite:
+        raise UserError("--overwrite applies to --out, which was not given.")
     if view is not None and view not in VIEWS:
         raise unknown("view", view, VIEWS)
     outline = runtime.load_outline(path, Weights())

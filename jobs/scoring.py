@@ -1,10 +1,11 @@
 """What `predict` and `evaluate` share: their flags, and the choice of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
-from pyspark.errors import AnalysisException
+from pyspark.errors import AnalysisException, PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from jobs import options
@@ -31,18 +32,29 @@ def chosen_columns(table: Table, columns: Sequence[str] | None) -> list[str]:
     return names
 
 
+def _refusal(where: str, error: Exception) -> UserError:
+    reason = str(error).strip().partition("\n")[0].partition(" SQLSTATE")[0]
+    return UserError(f"--where is {where!r}, which Spark refuses: {reason}")
+
+
+@contextmanager
 def chosen_rows(
     spark: SparkSession, table: Table, where: str | None, partitions: int | None
-) -> DataFrame:
+) -> Iterator[DataFrame]:
+    """Yield the rows. A filter can fail when it is parsed, or later, on a row's value."""
     df = tables.scan(spark, table)
     if where is not None:
         try:
             df = df.where(where)
             df.schema  # noqa: B018  (Spark Connect checks an expression only when asked)
         except AnalysisException as error:
-            reason = str(error).strip().partition("\n")[0].partition(" SQLSTATE")[0]
-            raise UserError(f"--where is {where!r}, which Spark refuses: {reason}") from None
-    return df.repartition(partitions) if partitions else df
+            raise _refusal(where, error) from None
+    try:
+        yield df.repartition(partitions) if partitions else df
+    except PySparkException as error:
+        if where is None or "== SQL" not in str(error):  # Spark quotes the text that failed
+            raise
+        raise _refusal(where, error) from None
 
 
 def source_facts(table: Table, where: str | None) -> dict[str, Any]:

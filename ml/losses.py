@@ -4,6 +4,7 @@
 "mean", which divides by the sum of the weights. Classification losses take logits.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from scipy import special
 
 from ml.graph import binding, loss_graph, merge, runtime
 from ml.graph.binding import Port
+from ml.graph.describe import gives_probabilities
 from ml.graph.tracing.function import Traced, trace
 from spark_ext.errors import UserError, unknown
 
@@ -225,7 +227,7 @@ def graph_for(loss: Loss, output: Port, **options: Any) -> onnx.ModelProto:
 
 def attach(
     model: runtime.ModelSource,
-    loss: Loss,
+    loss: Loss | onnx.ModelProto,
     *,
     output: str | None = None,
     keep_output: bool = False,
@@ -233,8 +235,8 @@ def attach(
 ) -> onnx.ModelProto:
     """Return one graph from the model's inputs and the labels to the output `loss`.
 
-    `loss` is a built-in one, its name, or a NumPy function. `output` is the model's output to
-    score. `options` are the loss's keywords, and these:
+    `loss` is a built-in one, its name, a NumPy function, or a graph. `output` is the model's output
+    to score. `options` are the loss's keywords, and these:
 
     - `label`: the labels' dtype, or an example array.
     - `weighted`: add the input `weight`, with one number for each row.
@@ -247,8 +249,21 @@ def attach(
     output = next(iter(ports)) if output is None else output
     if output not in ports:
         raise unknown("model output", output, ports)
-    own = max((entry.version for entry in model.opset_import if not entry.domain), default=0)
-    options.setdefault("opset", max(own, named(loss).opset))
-    graph = graph_for(loss, ports[output], **options)
+    if isinstance(loss, onnx.ModelProto):
+        if unused := options.keys() - {"prediction"}:
+            raise UserError(f"the loss is a finished graph, so {min(unused)} cannot be set.")
+        graph = loss
+    else:
+        function = named(loss)
+        own = max((entry.version for entry in model.opset_import if not entry.domain), default=0)
+        options.setdefault("opset", max(own, function.opset))
+        takes_logits = function in (log_loss, cross_entropy, kl) and "logits" not in options
+        if takes_logits and gives_probabilities(model.graph, output):
+            warnings.warn(
+                f"the output {output!r} holds probabilities, but {function.name} takes logits. "
+                "Pass logits=False, or --set logits=false.",
+                stacklevel=2,
+            )
+        graph = graph_for(function, ports[output], **options)
     match = [(output, options.get("prediction") or graph.graph.input[0].name)]
     return merge(model, graph, match, keep_outputs=[output] if keep_output else [])

@@ -57,9 +57,9 @@ def command(
         plan = prepared.plan(bound, measures.outputs, batch_size)
 
         spark = options.start_spark(master, data, progress=True)
-        df = scoring.chosen_rows(spark, table, where, partitions)
-        scorer = prepared.send(spark, plan, provider)
-        results = evaluation.measure(df, prepared, scorer, measures, label)
+        with scoring.chosen_rows(spark, table, where, partitions) as df:
+            scorer = prepared.send(spark, plan, provider)
+            results = evaluation.measure(df, prepared, scorer, measures, label)
 
     width = max(map(len, results)) + 2
     lines = [f"{n:<{width}}{v:{',' if isinstance(v, int) else '.6g'}}" for n, v in results.items()]

@@ -68,6 +68,8 @@ def command(
     files.check_free(out, overwrite)
     keywords = {k: _value(v) for k, v in options.pairs("--set", settings, "KEYWORD=VALUE")}
     given = {"reduction": reduction, "label": label_dtype, "prediction": prediction}
+    if taken := keywords.keys() & {"model", "loss", "output", "weighted"}:
+        raise UserError(f"--set takes keywords of the loss, and {min(taken)} is the job's own.")
     keywords |= {key: value for key, value in given.items() if value} | {"weighted": weighted}
     with redirect_stdout(sys.stderr):  # what the user's code prints is no part of the result
         loss = _function(name)

@@ -16,7 +16,10 @@ from spark_ext.targets import check_target
 
 def _outputs(values: list[str] | None, model: Model) -> dict[str, str] | None:
     named = [f"{v}={v}" if v in model.outputs or "=" not in v else v for v in values or ()]
-    return dict(options.pairs("--output", named, "NAME or NAME=COLUMN")) or None
+    pairs = options.pairs("--output", named, "NAME or NAME=COLUMN")
+    if len(dict(pairs)) < len(pairs):
+        raise UserError("--output names one output twice, but each gets one column.")
+    return dict(pairs) or None
 
 
 def command(
@@ -43,8 +46,9 @@ def command(
 ) -> None:
     """Run a model over a table, and write its outputs as new columns."""
     table = open_table(data, version)
-    if files.normalize(out) == table.uri:
-        raise UserError("--out is the table that --data names. Write to another.")
+    shorter, longer = sorted([f"{files.normalize(out)}/", f"{table.uri}/"], key=len)
+    if longer.startswith(shorter):
+        raise UserError("--out and --data are one table, or one holds the other. Write elsewhere.")
     mode = "overwrite" if overwrite else "error"
     if not overwrite and table_format(out) and files.walk(out):
         raise UserError(f"{out} already exists. Pass --overwrite to replace it.")
@@ -55,13 +59,12 @@ def command(
     plan = prepared.plan(bound, names, batch_size)
 
     spark = options.start_spark(master, data, out, delta=target.format == "delta", progress=True)
-    df, source = (
-        scoring.chosen_rows(spark, table, where, partitions),
-        scoring.source_facts(table, where),
-    )
-    scorer = prepared.send(spark, plan, provider)
-    new = predictions.prediction_columns(df, prepared, scorer, list(names.values()), source)
-    write_table(df.select(*map(convert.column, copied), *new), out, format=target.format, mode=mode)
+    source = scoring.source_facts(table, where)
+    with scoring.chosen_rows(spark, table, where, partitions) as df:
+        scorer = prepared.send(spark, plan, provider)
+        new = predictions.prediction_columns(df, prepared, scorer, list(names.values()), source)
+        scored = df.select(*map(convert.column, copied), *new)
+        write_table(scored, out, format=target.format, mode=mode)
 
     written = open_table(out)
     facts = {"table": written.uri, "format": written.format, "rows": written.rows}

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 from onnx import checker, shape_inference
 
+from ml.graph import maps
 from ml.graph.links import Link, align_axes, narrow
 from ml.graph.naming import unique
 from ml.graph.parts import Part
@@ -95,6 +96,7 @@ def assemble(
     for index, value in enumerate(outputs):
         if value in sources and value.producer() is None:  # an input that is passed straight on
             outputs[index] = ir.Value(name=value.name, type=value.type, shape=value.shape)
+            outputs[index].metadata_props.update(value.metadata_props)
             nodes.append(ir.Node("", "Identity", [sources[value]], outputs=[outputs[index]]))
             forced[outputs[index]] = forced.get(value, str(value.name))
 
@@ -127,6 +129,7 @@ def assemble(
         metadata_props={k: v for part in parts for k, v in part.model.metadata_props.items()},
     )
     outline = ir.serde.serialize_model(model)
+    maps.restore(outline)
     return _checked(outline) if style.complete else outline
 
 

@@ -5,6 +5,7 @@ No run can settle that: a detector may find as many boxes as the batch has rows.
 
 from contextlib import suppress
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 
 import onnx
 from onnx import inliner, shape_inference
@@ -50,9 +51,24 @@ def _sized_by_data(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
     return sized
 
 
+def _sort(graph: onnx.GraphProto) -> None:
+    """Put the nodes in running order. onnxruntime takes them in any, but shape inference not."""
+    nodes = list(graph.node)
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    needs = {
+        i: [makers[n] for n in node_reads(node) if n in makers] for i, node in enumerate(nodes)
+    }
+    if any(maker > index for index, found in needs.items() for maker in found):
+        with suppress(CycleError):  # onnxruntime will say so
+            ordered = [nodes[index] for index in TopologicalSorter(needs).static_order()]
+            graph.ClearField("node")
+            graph.node.extend(ordered)
+
+
 def _trial(outline: onnx.ModelProto, rows: int) -> onnx.ModelProto:
     """Return the model with the shapes that it has for a batch of `rows`, declared or not."""
     trial = inliner.inline_local_functions(outline)
+    _sort(trial.graph)
     del trial.graph.value_info[:]
     for value in trial.graph.output:
         if value.type.HasField("tensor_type"):
@@ -80,7 +96,9 @@ def analyse(outline: onnx.ModelProto) -> dict[str, Output]:
         first = tried.fixed_batch or port.fixed_batch
         if shape == () or first is not None:
             has_rows = first == rows or (first == 1 and declared)
-            alone = first != rows
+            # In [N, K, 4], the other rows of a batch would decide K.
+            varies = port.name in sized and not all(isinstance(d, int) for d in (shape or ())[1:])
+            alone = first != rows or (varies and rows in (1, _ROWS))
         else:
             alone = port.name in sized
             has_rows = declared or not alone

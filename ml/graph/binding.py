@@ -88,6 +88,8 @@ def bind(ports: Sequence[Port], columns: Iterable[str], inputs: Inputs = None) -
                 "Name a column for each input, as NAME=COLUMN."
             )
         inputs = {names[0]: inputs}
+    if not isinstance(inputs, Mapping | None):
+        raise UserError(f"inputs is {inputs!r}, expected {{model input: column}} or one column.")
     chosen = dict(inputs or {})
     for name, column in chosen.items():
         if name not in names:
@@ -214,4 +216,10 @@ def run_rows(
                     f"{size} rows, expected its first axis to count them."
                 )
         parts.append([result[:count] for result in results])
+        for name, first, last in zip(names, parts[0], parts[-1], strict=True):
+            if np.shape(first)[1:] != np.shape(last)[1:]:
+                raise UserError(
+                    f"the output {name!r} is {shape_text(first.shape[1:])} for one row and "
+                    f"{shape_text(last.shape[1:])} for another, expected one shape in all batches."
+                )
     return parts[0] if len(parts) == 1 else [np.concatenate(p) for p in zip(*parts, strict=True)]

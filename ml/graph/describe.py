@@ -67,6 +67,21 @@ def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
                 yield from attribute.tensors
 
 
+def gives_probabilities(graph: onnx.GraphProto, output: str) -> bool:
+    """Say whether an output comes from a softmax, a sigmoid or one of scikit-learn's like them."""
+    makers = {name: node for node in graph.node for name in node.output}
+    node = makers.pop(output, None)
+    while node and node.op_type in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze"):
+        node = makers.pop(node.input[0], None)
+    return node is not None and (
+        node.op_type in ("Softmax", "Sigmoid", "TreeEnsembleClassifier")
+        or any(
+            a.name == "post_transform" and a.s in (b"SOFTMAX", b"LOGISTIC") for a in node.attribute
+        )
+        or (node.op_type == "Normalizer" and any(a.s == b"L1" for a in node.attribute))
+    )
+
+
 def count_parameters(model: onnx.ModelProto) -> int:
     """Count the elements of the stored tensors, in Constant nodes and subgraphs too.
 

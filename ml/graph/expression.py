@@ -190,7 +190,7 @@ class _Builder:
         return names
 
     def _attribute(self, formal: onnx.defs.OpSchema.Attribute, value: Any) -> onnx.AttributeProto:
-        kind: Any = int(formal.type)
+        kind: Any = formal.type.value
         if kind == onnx.AttributeProto.GRAPH and isinstance(value, Expr | tuple | list):
             results = [value] if isinstance(value, Expr) else value
             value = self.graph(formal.name, {self._fresh(formal.name): item for item in results})
@@ -228,11 +228,14 @@ class _Builder:
 
 
 def _literal(value: Any, dtype: Any, formal: Any, op_type: str) -> np.ndarray:
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise UserError(f"{op_type} got {value!r}, whose rows differ in length.") from None
     if dtype is None:
         first = {"b": "bool", "f": "float" if array.size else "int64", "U": "string"}
         choices = (first.get(array.dtype.kind, "int64"), "float", "int64", "int32", "bool")
-        name = next((name for name in choices if f"tensor({name})" in formal.types), array.dtype)
+        name = next((c for c in choices if f"tensor({c})" in formal.types), array.dtype.str)
         dtype = {"float": "float32", "string": object}.get(name, name)
     result = array.astype(dtype)
     if result.dtype.kind in "biu" and not np.array_equal(result, array):

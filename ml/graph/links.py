@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ml.graph import maps
 from ml.graph.binding import Dim, Port, dtype_text, shape_text
 from ml.graph.naming import unique
 from ml.graph.parts import Part
@@ -23,6 +24,8 @@ class Link(NamedTuple):
 
     def fits(self) -> bool:
         a, b = self.source, self.target
+        if maps.is_hidden(a) or maps.is_hidden(b):
+            return a.type is None and b.type is None
         same_type = a.type is None or b.type is None or a.type == b.type
         found = _dims(a)
         return same_type and (found is None or Port("", None, _dims(b)).takes(found))
@@ -45,7 +48,7 @@ def _dims(value: ir.Value) -> tuple[Dim, ...] | None:
 def _text(value: ir.Value) -> str:
     if isinstance(value.type, ir.TensorType):
         return f"{value.name!r} ({dtype_text(value.type.dtype.numpy())} {shape_text(_dims(value))})"
-    return f"{value.name!r} ({value.type or 'no type'})"
+    return f"{value.name!r} ({value.type or ('maps' if maps.is_hidden(value) else 'no type')})"
 
 
 def pairs(match: Match | None) -> list[tuple[str, str]]:

@@ -105,6 +105,7 @@ def rename(
         for index, name in unique(kinds, kinds.values()).items():
             nodes[index].name = name
     else:
+        names = dict(names)
         edges = [name for node in nodes for name in (*node.input, *node.output)]
         _check(names, [*(item.name for item in named), *edges], [node.name for node in nodes])
         named += [node for node in nodes if node.name]

@@ -51,7 +51,11 @@ class _Operators:
         return [*_schemas(), "to_onnx"]
 
     def to_onnx(
-        self, inputs: Mapping[str, Any], outputs: Mapping[str, Expr], *, opset: int = DEFAULT_OPSET
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Expr | str],
+        *,
+        opset: int = DEFAULT_OPSET,
     ) -> onnx.ModelProto:
         """Return the model with these named outputs.
 
@@ -59,8 +63,11 @@ class _Operators:
         a name or None for each dynamic axis.
         """
         expression.check_opset(opset)
+        if not isinstance(inputs, Mapping):
+            raise UserError(f"the inputs are a {type(inputs).__name__}, expected {{name: array}}.")
         types = {name: _input_type(name, value) for name, value in inputs.items()}
-        model = expression.build(types, outputs, opset, "graph")
+        results = {name: _result(name, value) for name, value in outputs.items()}
+        model = expression.build(types, results, opset, "graph")
         if not all(map(_has_rank, model.graph.output)):
             _learn_ranks(model, inputs)
         return expression.check(model)
@@ -130,6 +137,14 @@ def _input_type(name: str, value: Any) -> onnx.TypeProto:
         raise UserError(
             f"input {name!r} is {value!r}, expected an example array or (dtype, shape)."
         ) from None
+
+
+def _result(name: str, value: Any) -> Expr:
+    if not isinstance(value, Expr | str):
+        raise UserError(
+            f"output {name!r} is {type(value).__name__}, expected one result or an input's name."
+        )
+    return Expr(value) if isinstance(value, str) else value
 
 
 def _has_rank(value: onnx.ValueInfoProto) -> bool:

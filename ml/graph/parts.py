@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
-from ml.graph import opsets
+from ml.graph import maps, opsets
 from ml.graph.describe import bodies, free_names
 from ml.graph.naming import separate_functions
 from ml.graph.runtime import ModelSource, load_outline
@@ -98,6 +98,7 @@ def _declare_dangling(graph: onnx.GraphProto) -> list[str]:
 
 
 def _part(label: str, proto: onnx.ModelProto, dangling: list[str]) -> Part:
+    maps.hide(proto)
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:

@@ -59,9 +59,16 @@ class _Task:
             return
         predictions = outputs[self.measures.scored]
         for name, loss in self.losses.items():
-            metrics.add_values(
-                tally, name, _flat(loss({"output": predictions, "label": labels})[0])
-            )
+            try:
+                values = loss(
+                    dict(zip(loss.plan.inputs.values(), (predictions, labels), strict=True))
+                )
+            except UserError as error:
+                raise UserError(
+                    f"cannot compute {name} from the output {self.measures.scored!r} and the "
+                    f"labels in {self.label!r}. Check their shapes and the labels' range: {error}"
+                ) from None
+            metrics.add_values(tally, name, _flat(values[0]))
         if asked := self.measures.classification.values():
             batch = metrics.Classified(_alike(predictions, "outputs"), _alike(labels, "labels"))
             batch.add_to(tally, asked)
@@ -116,9 +123,11 @@ def _loss_scorers(
             raise UserError(_NO_ROWS)
         example = np.asarray(row[label])
     for name, loss in measures.losses.items():
-        graph = loss_model(loss, model.output(str(measures.scored)), example)
-        ports = sorted((port.name for port in graph.inputs), key=lambda n: n != "prediction")
-        plan = graph.plan(dict(zip(ports, ("output", "label"), strict=True)), graph.outputs, None)
+        graph = loss_model(loss, model, str(measures.scored), example)
+        graph.inputs.sort(key=lambda port: port.name != "prediction")
+        prediction, truth = (port.name for port in graph.inputs)
+        sides = {prediction: f"{measures.scored} (predicted)", truth: label}
+        plan = graph.plan(sides, graph.outputs, None)
         yield name, graph.send(df.sparkSession, plan, None)
 
 

@@ -10,13 +10,13 @@ import onnx
 
 from ml import losses, metrics
 from ml.graph import binding
-from ml.graph.axes import Output
 from ml.graph.binding import Inputs, Port
+from ml.graph.describe import gives_probabilities
 from ml.scoring.scorer import Model
 from spark_ext.errors import UserError, unknown
 
 Metric = str | os.PathLike[str] | onnx.ModelProto | Callable[..., Any]
-Metrics = Iterable[Metric] | Mapping[str, Metric] | str
+Metrics = Iterable[Metric] | Mapping[str, Metric] | Metric
 COUNTS = ("rows", "skipped")
 
 
@@ -46,7 +46,8 @@ def _is_graph(loss: Metric) -> bool:
 
 
 def measures_for(model: Model, asked: Metrics, output: str | None) -> Measures:
-    asked = [asked] if isinstance(asked, str) else asked
+    if isinstance(asked, str) or not isinstance(asked, Iterable):
+        asked = [asked]
     items = asked.items() if isinstance(asked, Mapping) else [(_name(m), m) for m in asked]
     found = Measures()
     for name, metric in items:
@@ -103,8 +104,9 @@ def bind_with_label(
     return binding.bind(ports, offered, inputs) | dict.fromkeys(takers, label)
 
 
-def loss_model(loss: Any, output: Output, label: np.ndarray) -> Model:
-    """Return the loss as a model of two inputs. `label` is one row's, as an example."""
+def loss_model(loss: Any, scored: Model, name: str, label: np.ndarray) -> Model:
+    """Return the loss of an output as a model of two inputs. `label` is one row's, as an example."""
+    output = scored.output(name)
     if _is_graph(loss):
         model = Model(loss)
     else:
@@ -114,9 +116,12 @@ def loss_model(loss: Any, output: Output, label: np.ndarray) -> Model:
         options: dict[str, Any] = {}
         if "reduction" in function.signature.parameters:
             options["reduction"] = "none"
+        if isinstance(loss, str) and "logits" in function.signature.parameters:
+            options["logits"] = not gives_probabilities(scored.outline.graph, name)
         if function is losses.cross_entropy:
-            options["label"] = label[None] if label.size > 1 else np.int64
-        elif not any(function is losses.named(name) for name in losses.NAMES):
+            number = np.zeros(1) if label.dtype.kind == "f" else np.int64  # MLlib's are doubles
+            options["label"] = label[None] if label.size > 1 else number
+        elif not any(function is losses.named(own) for own in losses.NAMES):
             options["label"] = _example(label, port)
         model = Model(losses.graph_for(function, port, **options))
     if len(model.inputs) != 2 or len(model.outputs) != 1:

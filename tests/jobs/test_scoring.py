@@ -69,6 +69,8 @@ def test_evaluate_with_a_loss_from_a_file(cli, table, logits, tmp_path):
         ([], "--input image=COLUMN"),
         (["--input", "pixels", "--where", "idd > 3"], "idd"),
         (["--input", "pixels", "--where", "id >"], "--where"),
+        (["--input", "pixels", "--where", "concat('a', id) > 3"], "--where"),
+        (["--input", "pixels", "--output", "logits=a", "--output", "logits=b"], "twice"),
         (["--input", "pixels", "--columns", "id,lable"], "mean 'label'"),
         (["--input", "label"], "int64 [] in each row"),
     ],
@@ -78,3 +80,8 @@ def test_a_mistake_is_short_and_writes_nothing(cli, table, tmp_path, flags, mess
     assert outcome.code == 2
     assert message in outcome.err.rpartition("error: ")[2][:400]
     assert not list(tmp_path.iterdir())
+
+
+def test_the_output_may_not_lie_in_the_source(cli, table):
+    outcome = cli("predict", MODEL, "--data", table, "--input", "pixels", "--out", table / "out")
+    assert (outcome.code, (table / "out").exists()) == (2, False)

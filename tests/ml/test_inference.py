@@ -136,6 +136,13 @@ def test_evaluate_agrees_with_scikit_learn_however_it_is_partitioned(df):
     assert again["loss"] == found["loss"]
 
 
+def test_evaluate_probabilities_against_labels_that_are_doubles(df):
+    soft = model("(float[N,4] x) => (float[N,4] y) { p = Softmax(x) y = Identity(p) }")
+    rows = df.withColumn("label", F.col("label") * 1.0)
+    found = evaluate(rows, soft, label="label", inputs="a.list", metrics="cross_entropy")
+    assert found["cross_entropy"] == pytest.approx(sk.log_loss(LABELS, softmax(X, 1)), rel=1e-6)
+
+
 def test_evaluate_a_single_score(df):
     top = model("""(float[N,4] x) => (float[N,1] y, float[N,4] other)
         { y = ReduceMean<axes = [1]>(x) other = Neg(x) }""")
@@ -151,6 +158,9 @@ def test_evaluate_a_single_score(df):
     ("attempt", "message"),
     [
         (lambda df: predict(df, SAME, outputs={"y": "ID"}), "already a column 'ID'"),
+        (lambda df: predict(X, SAME), "found numpy.ndarray"),
+        (lambda df: predict(df, SAME, inputs=["x"]), "or one column"),
+        (lambda df: evaluate(df, SAME, label="id", metrics=losses.kl), "kl from .* column 'id'"),
         (lambda df: predict(df, SAME, outputs=["z"]), "no model output named 'z'"),
         (lambda df: predict(df.select(F.struct("id").alias("x")), SAME), "struct<id:bigint>"),
         (lambda df: evaluate(df, SAME, label="label", metrics=["acuracy"]), "mean 'accuracy'"),

@@ -159,3 +159,16 @@ def test_attach_a_function_to_one_of_two_outputs():
     )
     found = make_session(whole).run(["loss", "a", "b"], {"x": SCORES, "y": CLASSES})[0]
     np.testing.assert_allclose(found, picked(CLASSES, abs(SCORES), 3))
+
+
+def test_attach_a_graph():
+    model, graph = op.Neg("x").to_onnx({"x": SCORES}), losses.huber.to_onnx(SCORES, SHARES, delta=2)
+    (found,) = make_session(losses.attach(model, graph)).run(None, {"x": SCORES, "label": SHARES})
+    assert found == pytest.approx(F.huber_loss(*map(torch.tensor, (-SCORES, SHARES)), delta=2))
+    with pytest.raises(UserError, match="delta cannot be set"):
+        losses.attach(model, graph, delta=3)
+
+
+def test_attach_warns_of_a_second_softmax():
+    with pytest.warns(UserWarning, match="logits=False"):
+        losses.attach(op.Softmax("x").to_onnx({"x": SCORES}), "cross_entropy")

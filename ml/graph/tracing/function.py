@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import operator
+import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -76,6 +77,8 @@ class Traced:
 
     def __init__(self, function: Callable, opset: int):
         expression.check_opset(opset, LOWEST_OPSET)
+        if not callable(function):
+            raise UserError(f"expected a function to trace, found {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
         self.function, self.opset = function, opset
         self.name = getattr(function, "__name__", "function")
@@ -118,6 +121,9 @@ class Traced:
 
     def _pick(self, key: Any, keywords: dict[str, Any]) -> Version:
         found = [version for version in self.versions if _matches(version, key, keywords)]
+        if not found and _is_dtype(key):  # the first input may be of another type, as labels are
+            others = (version for version in self.versions if _matches(version, None, keywords))
+            found = [version for version in others if np.dtype(key) in version.dtypes.values()]
         if len(found) == 1:
             return found[0]
         if not self.versions:
@@ -270,5 +276,6 @@ def _matches(version: Version, key: Any, keywords: dict[str, Any]) -> bool:
 
 
 def _is_dtype(item: Any) -> bool:
-    names = ("bool", "int", "uint", "float")
-    return isinstance(item, type | np.dtype) or (isinstance(item, str) and item.startswith(names))
+    if isinstance(item, str):
+        return re.fullmatch(r"bool|u?int(8|16|32|64)?|float(16|32|64)?", item) is not None
+    return isinstance(item, type | np.dtype)

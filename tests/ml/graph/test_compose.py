@@ -303,3 +303,19 @@ def test_deep_graphs_take_linear_work():
         return pstats.Stats(profile).total_calls
 
     assert calls(5000) < 11 * calls(500)
+
+
+def test_scikit_learns_maps_pass_through():
+    head = '<ir_version: 8, opset_import: ["": 12, "ai.onnx.ml": 1]> g '
+    classifier = onnx.parser.parse_model(f"""{head}
+        (float[N,3] x) => (float[N,3] s, seq(map(int64, float)) odds)
+        {{ s = Softmax(x) odds = ai.onnx.ml.ZipMap<classlabels_int64s = [4,5,6]>(s) }}""")
+    negate = model("y = Neg(x)")
+    whole = merge(merge(negate, classifier), negate)
+    assert whole.graph.output[0] == classifier.graph.output[1]
+    expected = ort.InferenceSession(classifier.SerializeToString()).run(None, {"x": -X})
+    odds, y = ort.InferenceSession(whole.SerializeToString()).run(None, {"x": X})
+    assert odds == expected[1]
+    np.testing.assert_array_equal(y, -expected[0])
+    with pytest.raises(UserError, match=r"'odds' \(maps\).*float32 \[N, 3\]"):
+        merge(classifier, negate, [("odds", "x")])

@@ -18,6 +18,7 @@ def ints(name, *values):
 
 FLAT = ints("s", -1) + "f = Reshape(x, s) "
 POSITIVE = "z = Constant<value = float {0}>() keep = Greater(f, z) "
+PICKED = "y = Compress<axis = 1>(x, keep) f = ReduceMax<axes = [0], keepdims = 0>(x) "
 COUNT = "ones = Cast<to = 7>(keep) n = ReduceSum(ones) " + ints("b", 0)
 
 
@@ -49,6 +50,11 @@ def scored(signature, body, rows):
                 ("y = Compress(f, keep)", lambda r: r[r > 0]),
                 (COUNT + "y = Slice(f, b, n)", lambda r: r[: (r > 0).sum()]),
             ]
+        ),
+        # A detector may keep a batch axis before its detections, and list its nodes in any order.
+        *(
+            (f"(float[{n},3] x) => (float[{n},K] y)", PICKED + POSITIVE, X, lambda r: r[r > 0])
+            for n in ("N", 1)
         ),
     ],
 )

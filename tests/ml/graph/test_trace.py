@@ -127,6 +127,9 @@ def test_a_key_picks_a_version():
         traced.to_onnx(key=np.float32)
     with pytest.raises(UserError, match=r"(?s)no version.*float64"):
         traced.to_onnx(key=np.int64)
+    mixed, labels = trace(log_likelihood), X.astype(np.int64)
+    mixed(labels, X), mixed(labels, doubles)
+    assert mixed.to_onnx(key="float64") == mixed.to_onnx(labels, doubles)
 
 
 @pytest.mark.parametrize("opset", [13, 17, 18, 21, 23])
