@@ -1,6 +1,5 @@
 """`compress` and `sweep`: the whole job, from a model to results."""
 
-import importlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import onnx
 
 import ml.graph
+from compress.html import render
 from compress.report import report
 from compress.search import Search
 from compress.sensitivity import EvalFunc
@@ -30,7 +30,7 @@ class Result:
         return f"<Result: {before:,} parameters to {after:,}>"
 
     def _repr_html_(self) -> str:
-        return importlib.import_module("compress.html").render(self.report)
+        return render(self.report)
 
 
 def compress(

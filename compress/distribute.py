@@ -19,7 +19,7 @@ from pyspark.sql import functions as F
 from threadpoolctl import threadpool_limits
 
 from compress.network import CORES, Network
-from compress.rows import Row
+from compress.rows import Row, wanted_columns
 from compress.workspace import SCRATCH, Parcel, Runner, T
 from spark_ext import catalog, columns, convert, files, sessions, ship, tables
 from spark_ext.errors import UserError, unwrapped
@@ -136,7 +136,7 @@ class TableSource:
         self, inputs: Sequence[str], label: str | None, limit: int, seed: int
     ) -> tuple[int, Iterator[Row]]:
         """Return a count of up to `limit` distinct rows with no nulls, and then the rows."""
-        names = list(dict.fromkeys([*inputs, *[label] * (label is not None)]))
+        names = wanted_columns(inputs, label)
         frame = self._data
         assert isinstance(frame, DataFrame)
         plain = [convert.unwrap(convert.column(n), self._schema[n].dataType) for n in names]

@@ -15,7 +15,6 @@ _MAX_OUTPUTS = 4096  # wider layers weight their outputs equally
 _DIRECTIONS = 512  # the eigenvectors that a metric keeps
 _TASK_VALUES = 2**24  # the covariances that one task holds
 _DAMPING = 0.05
-_REDUCE = 0.0
 
 
 def tasks(layers: Iterable[Layer]) -> list[list[Layer]]:
@@ -40,7 +39,6 @@ def measure(work: Workspace, layers: Sequence[Layer]) -> dict[str, Metric]:
     forward = Part(network, backward.needs)
     random = np.random.default_rng([work.seed, 1])
     sums: dict[str, np.ndarray] = {}
-    pooled: dict[str, np.ndarray] = {}
     counts = dict.fromkeys((layer.name for layer in layers), 0)
     for batch in work.batches(work.sizes.influence) if backward.wanted else ():
         values = forward(batch.feeds)
@@ -54,15 +52,6 @@ def measure(work: Workspace, layers: Sequence[Layer]) -> dict[str, Metric]:
                 rows = rows.reshape(len(rows), layer.groups, -1).swapaxes(0, 1)
                 sums[layer.name] = sums.get(layer.name, 0) + rows.mT @ rows
                 counts[layer.name] += rows.shape[1]
-                if _REDUCE:
-                    p = (
-                        (moved * real[..., None])
-                        .reshape(len(moved), -1, moved.shape[-1])
-                        .sum(1)[None]
-                    )
-                    pooled[layer.name] = pooled.get(layer.name, 0) + p.mT @ p
-    for n in pooled:
-        sums[n] = sums[n] + _REDUCE * pooled[n] * np.trace(sums[n][0]) / np.trace(pooled[n][0])
     found = {name: _metric(total, counts[name]) for name, total in sums.items()}
     return {name: metric for name, metric in found.items() if metric}
 

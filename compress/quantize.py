@@ -1,4 +1,4 @@
-"""onnxruntime's static int8 quantisation, with the same settings for our model and the plain one."""
+"""onnxruntime's static int8 quantisation, set up alike for our model and the plain one."""
 
 import logging
 import tempfile

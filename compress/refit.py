@@ -37,7 +37,7 @@ _HELD_BYTES = 2**29  # statistics that may be on their way to the driver
 
 @dataclass(frozen=True)
 class Step:
-    """`cuts` are where activations are saved, up to this layer. `edits` come with their last use."""
+    """`cuts` are where activations are saved, up to this layer. `edits` have their last use."""
 
     run: str
     layer: Layer
@@ -66,7 +66,7 @@ class Fitter:
         chosen = [layer for layer in layers if layer.name in plan]
         layers = refitted(layers, plan) if self.work.chunks else chosen
         run, cuts = uuid.uuid4().hex, _cuts(self.network, layers)
-        edits, sent = [], []
+        edits, sent = [], list[tuple[int, Parcel[Edit]]]()
         for index, layer in enumerate(layers):
             progress("Fitting", index, len(layers))
             reached = tuple(cut for cut in cuts if cut <= layer.position)

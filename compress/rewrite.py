@@ -1,6 +1,7 @@
 """Turn a layer's factors into the ONNX nodes that replace it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -71,7 +72,7 @@ def _convolutions(
     given, rank = attributes(old), len(layer.kernel)
     nodes, source = [], use.source
     for index, (factor, weight) in enumerate(zip(chain, names, strict=True)):
-        options = {
+        options: dict[str, Any] = {
             "kernel_shape": _kernel(layer, factor),
             "group": layer.groups * (factor.outputs if factor.depthwise else 1),
         }
@@ -90,7 +91,7 @@ def _convolutions(
 
 def _products(network: Network, use: Use, names: Sequence[str]) -> list[onnx.NodeProto]:
     (old,) = network.slots[use.position]
-    options, nodes = attributes(old), []
+    options, nodes = attributes(old), list[onnx.NodeProto]()
 
     def add(op: str, *inputs: str) -> str:
         result = _unused(network, f"{use.result}/factor{len(nodes)}")

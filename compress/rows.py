@@ -22,6 +22,10 @@ class Source(Protocol):
     ) -> tuple[int, Iterator[Row]]: ...
 
 
+def wanted_columns(inputs: Sequence[str], label: str | None) -> list[str]:
+    return list(dict.fromkeys(inputs if label is None else [*inputs, label]))
+
+
 class ArraySource:
     """Columns in memory: one array, or a mapping of arrays or of lists of rows."""
 
@@ -38,7 +42,7 @@ class ArraySource:
     def sample(
         self, inputs: Sequence[str], label: str | None, limit: int, seed: int
     ) -> tuple[int, Iterator[Row]]:
-        found = {name: self._data[name] for name in [*inputs, *[label] * (label is not None)]}
+        found = {name: self._data[name] for name in wanted_columns(inputs, label)}
         values = {n: c if isinstance(c, list) else np.atleast_1d(c) for n, c in found.items()}
         lengths = {name: len(column) for name, column in values.items()}
         if len(set(lengths.values())) > 1:

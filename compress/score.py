@@ -29,7 +29,7 @@ class Term:
     by_row: bool = False  # it has no axis of tokens, though one of its sizes may equal theirs
 
     def _real(self, values: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        rows = mask.reshape(len(mask), -1).any(axis=1)
+        rows = np.asarray(mask.reshape(len(mask), -1).any(axis=1))
         return real_positions(values.shape[:-1], rows if self.by_row else mask)
 
     def rows(self, tensors: Tensors, mask: np.ndarray) -> np.ndarray:
@@ -50,7 +50,7 @@ class Term:
     def probe(self, tensors: Tensors, mask: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Draw a gradient whose covariance is the curvature of the divergence."""
         values = self._last(tensors[self.tensor]).astype(np.float32)
-        noise = random.choice(np.float32([-1, 1]), values.shape)
+        noise = random.choice(np.array([-1, 1], np.float32), values.shape)
         real = self._real(values, mask)[..., None]
         each = np.float32(max(real.sum() / len(mask), 1) ** -0.5)
         if self.axis is None:
@@ -85,7 +85,7 @@ def choose_terms(
     moving = network.downstream(use.result for layer in layers for use in layer.uses)
     selecting = [n for n in network.nodes if n.op_type in _SELECTS and moving & set(n.input)]
     selected = network.downstream(name for node in selecting for name in node.output)
-    pending = [(name, None) for name in network.outputs if name in moving]
+    pending: list[tuple[str, int | None]] = [(n, None) for n in network.outputs if n in moving]
     terms: dict[str, Term] = {}
     seen: set[str] = set()
     ports = model_outputs(network.shell)

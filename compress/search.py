@@ -235,8 +235,8 @@ class Search:
             fact["bytes"], fact["latency_ms"], fact["speedup"] = one.ByteSize(), None, None
             if study.timed:
                 first = self.before.get("latency_ms") or 1e3 * times[0]
-                fact["speedup"] = times[0] / times[at]
-                fact["latency_ms"] = first / fact["speedup"]
+                speedup = times[0] / times[at]
+                fact["latency_ms"], fact["speedup"] = first / speedup, speedup
         macs = study.costs.total if study.costs else None
         whole = {"parameters": count_parameters(study.original), "macs": macs}
         self.before = self.before or whole | facts[0] | {"drop_error": None}

@@ -59,9 +59,9 @@ def candidates(problem: Problem, method: str) -> dict[Choice, float]:
     """Return a method's choices that shrink the layer, the smallest first, with rough errors."""
     tails = problem.estimates(method)
     grids = np.meshgrid(*(forms.ranks_up_to(len(tail) - 1) for tail in tails), indexing="ij")
-    ranks = [grid.ravel() for grid in grids]
+    ranks: list[Any] = [grid.ravel() for grid in grids]  # every combination is priced at once
     sizes = np.asarray(forms.parameters(problem.layer, Choice(method, tuple(ranks))))
-    errors = sum(tail[rank] for tail, rank in zip(tails, ranks, strict=True)) + np.float64(1e-12)
+    errors = np.sum([tail[rank] for tail, rank in zip(tails, ranks, strict=True)], axis=0) + 1e-12
     fits = sizes < forms.parameters(problem.layer, None)
     even = np.logical_and.reduce(
         [np.isin(r, [*filter(forms.aligned, np.unique(r))]) for r in ranks]

@@ -58,7 +58,9 @@ class Settings:
             check_share(f"the forced share of {name!r}", share)
         for name, least in (("rows", 1), ("held_out", 1), ("seed", 0)):
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
+            if value is not None and (
+                not isinstance(value, numbers.Integral) or int(value) < least
+            ):
                 raise UserError(f"{name} is {value!r}, expected a whole number from {least}.")
         if self.max_drop is not None and not 0 < self.max_drop < 100:
             raise UserError(f"max_drop is {self.max_drop}, expected points between 0 and 100.")

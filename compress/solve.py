@@ -12,7 +12,6 @@ from compress.statistics import Moments
 from compress.whiten import Metric, Whitening, regress
 
 _RIDGE = 3e-4
-_FREQUENCY_POWER = 1.0
 _STEP_MACS = 4e8  # a step that costs more than this is taken fewer times
 
 
@@ -179,7 +178,7 @@ class Problem:
 def _smoothed(moments: Moments) -> np.ndarray:
     """Return the frequencies of a table's rows, with Good and Turing's share for unseen rows."""
     once = np.count_nonzero(np.round(moments.mean * moments.count) == 1) / moments.count
-    return (moments.mean + max(once, 0.02) / moments.mean.size) ** _FREQUENCY_POWER
+    return moments.mean + max(once, 0.02) / moments.mean.size
 
 
 def _product(choice: Choice, factors: list[np.ndarray]) -> np.ndarray:

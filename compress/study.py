@@ -71,7 +71,7 @@ class Study:
         if isinstance(data, (str, os.PathLike, *([sql.DataFrame] if sql else []))):
             from compress.distribute import TableSource
 
-            table = TableSource(data)
+            table = TableSource(settings.data)
         source = None if data is None else table or ArraySource(data)
         if source:
             feeder = Feeder(self.ports, source.columns, settings.inputs, settings.label, self.pre)
@@ -156,7 +156,7 @@ class Study:
             if batch.labels is not None:
                 alike = [i for i, o in enumerate(outputs) if o[index].shape[1:] == output.shape[1:]]
                 output = np.concatenate([outputs[i][index] for i in alike])
-                labels = np.concatenate([batches[i].labels for i in alike])  # type: ignore[misc]
+                labels = np.concatenate([batches[i].labels for i in alike])
             self.task = quality.task_of(output, labels, any(t.axis is not None for t in terms))
             if self.task == "scores" and labels is not None:
                 quality.truth(self.task, labels, output)

@@ -34,7 +34,7 @@ class Batch:
     @property
     def real(self) -> np.ndarray:
         """Which rows are real. The others fill up a fixed batch size."""
-        return self.mask.reshape(len(self.mask), -1).any(axis=1)
+        return np.asarray(self.mask.reshape(len(self.mask), -1).any(axis=1))
 
 
 class Parcel(Protocol[Opened]):

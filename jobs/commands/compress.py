@@ -1,7 +1,6 @@
 """`ndspark compress`: a model, and a table to fit it on, into a smaller and faster model."""
 
 import functools
-import importlib
 import json
 import posixpath
 from typing import Annotated, Any
@@ -9,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import compress
+from compress.html import render
 from jobs import compress_summary, options, output
 from ml.graph import runtime
 from spark_ext import files
@@ -61,10 +61,21 @@ def command(
         raise UserError("--master needs --data or --eval-func. Weights alone need no Spark.")
     forced = options.pairs("--force", force, "LAYER=SHARE")
     settings: dict[str, Any] = {
-        "max_drop": max_drop, "budget": budget, "int8": int8, "shape": _shapes(shape),
-        "data": data, "inputs": options.input_columns(inputs), "label": label, "seed": seed,
-        "pre": pre, "include_pre": include_pre, "rows": rows, "held_out": held_out,
-        "score": score, "score_key": score_key, "cache": cache,
+        "max_drop": max_drop,
+        "budget": budget,
+        "int8": int8,
+        "shape": _shapes(shape),
+        "data": data,
+        "inputs": options.input_columns(inputs),
+        "label": label,
+        "seed": seed,
+        "pre": pre,
+        "include_pre": include_pre,
+        "rows": rows,
+        "held_out": held_out,
+        "score": score,
+        "score_key": score_key,
+        "cache": cache,
         "eval_func": options.load_function(eval_func) if eval_func else None,
         "only": options.names(only) or None,
         "skip": options.names(skip),
@@ -90,8 +101,7 @@ def save(result: compress.Result, out: str | None, report: str | None) -> list[s
         runtime.save_model(result.model, out)
     if report:
         plain = report.lower().endswith(".json")
-        html = importlib.import_module("compress.html") if not plain else None
-        page = html.render(result.report) if html else json.dumps(result.report, indent=1)
+        page = json.dumps(result.report, indent=1) if plain else render(result.report)
         files.write_bytes(report, page.encode())
     return [f"Wrote {target}" for target in (out, report) if target]
 

@@ -82,7 +82,9 @@ class ImageCsv:
             except UnicodeDecodeError:
                 raise UserError(f"{self._source} is not UTF-8. Save it as 'CSV UTF-8'.") from None
             except csv.Error as error:
-                raise UserError(f"{self._source} is not valid CSV: {error}. Check its quotes.") from None
+                raise UserError(
+                    f"{self._source} is not valid CSV: {error}. Check its quotes."
+                ) from None
 
     def _find_header(self, path_column: str | None) -> tuple[int, str, list[str]]:
         """Return the number of lines before the data, the delimiter, and the column names."""

@@ -190,7 +190,7 @@ class _Builder:
         return names
 
     def _attribute(self, formal: onnx.defs.OpSchema.Attribute, value: Any) -> onnx.AttributeProto:
-        kind: Any = formal.type.value
+        kind = formal.type.value  # type: ignore[attr-defined]
         if kind == onnx.AttributeProto.GRAPH and isinstance(value, Expr | tuple | list):
             results = [value] if isinstance(value, Expr) else value
             value = self.graph(formal.name, {self._fresh(formal.name): item for item in results})

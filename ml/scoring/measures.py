@@ -105,7 +105,7 @@ def bind_with_label(
 
 
 def loss_model(loss: Any, scored: Model, name: str, label: np.ndarray) -> Model:
-    """Return the loss of an output as a model of two inputs. `label` is one row's, as an example."""
+    """Return an output's loss as a model of two inputs. `label` is one row's, as an example."""
     output = scored.output(name)
     if _is_graph(loss):
         model = Model(loss)

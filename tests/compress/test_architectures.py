@@ -29,7 +29,10 @@ def old():
         """g (float[4, 32] x, float[32, 48] w1, float[48] b1, float[48, 16] w2, float[16] b2)
         => (float[4, 16] y) { h = Gemm(x, w1, b1) a = Relu(h) y = Gemm(a, w2, b2) }""",
         opset=7,
-        w1=(32, 48), b1=(48,), w2=(48, 16), b2=(16,),
+        w1=(32, 48),
+        b1=(48,),
+        w2=(48, 16),
+        b2=(16,),
     )
     model.ir_version = 3
     return model
@@ -44,9 +47,11 @@ def unsorted():
 def functions():
     return build(
         """g (float[N, 32] x) => (float[N, 16] y) { h = local.Dense(x, w1) y = local.Dense(h, w2) }
-        <domain: "local", opset_import: ["": 17]> Dense (a, w) => (c) { b = MatMul(a, w) c = Tanh(b) }""",
+        <domain: "local", opset_import: ["": 17]>
+        Dense (a, w) => (c) { b = MatMul(a, w) c = Tanh(b) }""",
         opset='17, "local": 1',
-        w1=(32, 48), w2=(48, 16),
+        w1=(32, 48),
+        w2=(48, 16),
     )
 
 
@@ -81,7 +86,8 @@ MODELS = {
         graph(
             "(float[N, 16, 9] x) => (float[N, 16, 5] y)",
             "a = Conv(x, w, b) r = Relu(a) y = Conv(r, w, b)",
-            w=(16, 16, 3), b=(16,),
+            w=(16, 16, 3),
+            b=(16,),
         ),
         {"x": normal(100, 16, 9)},
     ),
@@ -91,7 +97,8 @@ MODELS = {
             """first = Transpose<perm=[0, 3, 1, 2]>(x) w = Transpose<perm=[3, 2, 0, 1]>(kernel)
             c = Conv<auto_pad="SAME_UPPER">(first, w) last = Transpose<perm=[0, 2, 3, 1]>(c)
             y = Add(last, b)""",
-            kernel=zoo.weight((16, 16, 3, 3)).transpose(2, 3, 1, 0).copy(), b=(16,),
+            kernel=zoo.weight((16, 16, 3, 3)).transpose(2, 3, 1, 0).copy(),
+            b=(16,),
         ),
         {"x": normal(100, 6, 6, 16)},
     ),
@@ -99,7 +106,8 @@ MODELS = {
         graph(
             "(float[N, 32, 4, 4, 4] x) => (float[N, 32, 2, 2, 2] y)",
             "y = Conv<group=2>(x, w, b)",
-            w=(32, 16, 3, 3, 3), b=(32,),
+            w=(32, 16, 3, 3, 3),
+            b=(32,),
         ),
         {"x": normal(100, 32, 4, 4, 4)},
     ),
@@ -107,7 +115,8 @@ MODELS = {
         graph(
             "(float[N, 32] x) => (float[N, 24] y)",
             "t = Transpose(x) y = Gemm<transA=1, transB=1, alpha=0.5, beta=3.0>(t, w, b)",
-            w=(24, 32), b=(24,),
+            w=(24, 32),
+            b=(24,),
         ),
         VECTORS,
     ),
@@ -116,7 +125,10 @@ MODELS = {
             "(float[N, 32] x) => (float[N, 32] y)",
             """h = MatMul(x, w1) both = SequenceConstruct(h, x) a = MatMul(h, w2) b = MatMul(a, w3)
             back = SequenceAt(both, one) y = Add(b, back)""",
-            w1=(32, 32), w2=(32, 32), w3=(32, 32), one=np.array(1),
+            w1=(32, 32),
+            w2=(32, 32),
+            w3=(32, 32),
+            one=np.array(1),
         ),
         VECTORS,
     ),
@@ -179,8 +191,13 @@ def test_layers_that_are_left_say_why():
                 then_branch = a () => (float[N, 16] inner) { inner = MatMul(quantised, w6) },
                 else_branch = b () => (float[N, 16] same) { same = Identity(plain) }>
         }""",
-        w1=(16, 1, 3, 3), w2=(16, 16, 2, 2), w3=(16, 16), w4=(16, 16),
-        w6=(16, 16), bytes=np.ones((16, 16), np.int8), scale=np.array(0.1, "f"),
+        w1=(16, 1, 3, 3),
+        w2=(16, 16, 2, 2),
+        w3=(16, 16),
+        w4=(16, 16),
+        w6=(16, 16),
+        bytes=np.ones((16, 16), np.int8),
+        scale=np.array(0.1, "f"),
     )
     result = compress(model, keep=0.99)
     assert {name: layer["reason"] for name, layer in zoo.layers(result).items()} == {

@@ -173,7 +173,8 @@ def test_batch_norm_is_folded_without_changing_the_outputs():
 def test_batch_norm_is_folded_into_a_matrix(layer):
     norm = {name: 1 + zoo.weight((9,), seed) for seed, name in enumerate("ghmv")}
     model = zoo.build(
-        f"g (float[N, 12] x) => (float[N, 9] y) {{ z = {layer} y = BatchNormalization(z, g, h, m, v) }}",
+        f"g (float[N, 12] x) => (float[N, 9] y) "
+        f"{{ z = {layer} y = BatchNormalization(z, g, h, m, v) }}",
         **{"w": (12, 9), "b": (9,), **norm},
     )
     folded, feeds = prepare(model).to_model(), {"x": zoo.normal(5, 12)}

@@ -9,10 +9,19 @@ from compress.prepare import _network
 from tests.compress import zoo
 
 CONSTANTS = {
-    "w": (6, 4, 3, 2), "grouped": (6, 2, 3, 3), "depth": (4, 1, 3, 3), "right": (6, 5),
-    "row": (6,), "four": 1 + zoo.weight((4,)), "half": np.array(0.5, np.float32),
-    "one": np.array([1]), "three": np.array([3]), "pads": np.array([0, 0, 1, 2, 0, 0, 2, 1]),
-    "picks": np.array([2, 0, 2]), "scales": np.float32([1, 1, 2, 2]), "flat": (120, 7),
+    "w": (6, 4, 3, 2),
+    "grouped": (6, 2, 3, 3),
+    "depth": (4, 1, 3, 3),
+    "right": (6, 5),
+    "row": (6,),
+    "four": 1 + zoo.weight((4,)),
+    "half": np.array(0.5, np.float32),
+    "one": np.array([1]),
+    "three": np.array([3]),
+    "pads": np.array([0, 0, 1, 2, 0, 0, 2, 1]),
+    "picks": np.array([2, 0, 2]),
+    "scales": np.float32([1, 1, 2, 2]),
+    "flat": (120, 7),
 }
 GRAPHS = [
     "y = Conv<strides=[2, 1], pads=[1, 0, 2, 1], dilations=[1, 2]>(x, w)",

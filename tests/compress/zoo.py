@@ -63,7 +63,12 @@ def mlp(kind="float", dtype=np.float32):
             logits = Gemm(b, w3, b3)
         }}""",
         dtype=dtype,
-        w1=(48, 32), b1=(48,), w2=(48, 40), b2=(40,), w3=(40, 10), b3=(10,),
+        w1=(48, 32),
+        b1=(48,),
+        w2=(48, 40),
+        b2=(40,),
+        w3=(40, 10),
+        b3=(10,),
     )
 
 
@@ -91,7 +96,10 @@ def resnet():
             head = Gemm<transB=1>(flat, w4)
             chances = Softmax(head)
         }""",
-        w0=(16, 3, 3, 3), b0=(16,), w1=(16, 16, 3, 3), w2=(16, 16, 3, 3),
+        w0=(16, 3, 3, 3),
+        b0=(16,),
+        w1=(16, 16, 3, 3),
+        w2=(16, 16, 3, 3),
         **{"b2": (16,), "w3": (24, 16, 3, 3), "b3": (24,), "w4": (10, 24), **norm},
     )
 
@@ -120,8 +128,13 @@ def transformer(ending="out = Identity(normed)", width=32):
             normed = LayerNormalization(summed, gain)
             {ending}
         }}""",
-        table=(100, 32), wq=(32, 16), wk=(32, 16), wu=(32, 64), bu=(64,),
-        wd=(64, 32), gain=np.ones(32, np.float32),
+        table=(100, 32),
+        wq=(32, 16),
+        wk=(32, 16),
+        wu=(32, 64),
+        bu=(64,),
+        wd=(64, 32),
+        gain=np.ones(32, np.float32),
     )
 
 
