@@ -35,6 +35,8 @@ def quantize(model: onnx.ModelProto, calibration: Iterable[Tensors]) -> onnx.Mod
                 # Attention adds huge negative masks, which leave no precision for anything else.
                 op_types_to_quantize=["Conv", "Gemm", "MatMul"] if attends else None,
                 per_channel=True,
+                # Without VNNI, x86 adds products in 16 bits, which full-range weights overflow.
+                reduce_range=True,
                 activation_type=quantization.QuantType.QUInt8,
                 extra_options={"MatMulConstBOnly": True},
             )

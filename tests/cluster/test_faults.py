@@ -11,14 +11,14 @@ from tests.servers import ROOT, kill_tree, running, wait_for
 
 NDSPARK = [sys.executable, ROOT / "jobs" / "submit.py"]
 FILL_THE_DISK = """
-import os, sys
-import numpy as np
+import subprocess, sys
 from tests.cluster.standalone import job
 from jobs.cli import main
 from ml.data import Reader
 
 disk, small, large = sys.argv[1:]
 for format in ("delta", "parquet"):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "none", disk], check=True)
     table = f"{disk}/{format}"
     job("ingest", small, table, "--format", format)
     for mode in ("overwrite", "append"):
@@ -26,8 +26,6 @@ for format in ("delta", "parquet"):
             main(["ingest", large, table, "--mode", mode])
         except SystemExit as stop:
             print(format, mode, stop.code, sum(len(batch["x"]) for batch in Reader(table)))
-    if format == "delta":
-        os.system(f"find {table} -name '*.parquet' -size +100k -delete")  # what VACUUM would do
 """
 
 
@@ -55,9 +53,8 @@ def test_the_disk_fills_during_a_write(tmp_path):
     (tmp_path / "disk").mkdir()
     np.savez(tmp_path / "small.npz", x=np.ones((3, 4)))
     np.savez(tmp_path / "large.npz", x=np.ones((100, 10_000)))
-    mount = 'mount -t tmpfs -o size=2m none "$0" && exec "$@"'
     paths = [tmp_path / name for name in ("disk", "small.npz", "large.npz")]
-    command = ["unshare", "-rm", "sh", "-c", mount, paths[0], sys.executable, "-c", FILL_THE_DISK]
+    command = ["unshare", "-rm", sys.executable, "-c", FILL_THE_DISK]
     done = subprocess.run([*command, *paths], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.splitlines() == [
         f"{format} {mode} 2 3"

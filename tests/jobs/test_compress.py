@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
     )
     onnx.save(pre, "pre.onnx")
     labels = zoo.run(zoo.mlp(), SCALED)[0].argmax(axis=1)
-    table = pa.table({"pixels": np.int32(RAW).tolist(), "label": labels})
+    table = pa.table({"pixels": np.int64(RAW).tolist(), "label": labels})
     pq.write_table(table, "rows.parquet")
     pq.write_table(table.slice(0, 0), "empty.parquet")
     return tmp_path
@@ -74,7 +74,7 @@ def test_an_eval_func_from_a_file_that_imports_its_neighbour(spark, cli, folder)
         ("model.onnx --keep 0.5 --shape x=big", "--shape is 'x=big'"),
         ("model.onnx --keep 0.5 --data nowhere", "there is no table"),
         ("model.onnx --keep 0.5 --data rows.parquet --input image", "There are: pixels, label"),
-        ("model.onnx --keep 0.5 --data rows.parquet --input pixels", "int32 [32] in each row"),
+        ("model.onnx --keep 0.5 --data rows.parquet --input pixels", "int64 [32] in each row"),
         ("model.onnx --keep 0.5 --data empty.parquet --input pixels", "empty"),
     ],
 )
