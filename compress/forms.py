@@ -82,9 +82,12 @@ def macs(layer: Layer, choice: Choice | None, extents: Sequence[Extent]) -> int:
     return total
 
 
-def ranks_up_to(limit: int) -> list[int]:
+def ranks_up_to(layer: Layer, limit: int) -> list[int]:
     """Return the ranks worth telling apart: steps of 2%, and all that are `aligned`."""
     steps = {round(1.02**power) for power in range(int(math.log(max(limit, 1), 1.02)) + 1)}
+    if len(layer.kernel) == 2 and layer.groups == 1:
+        # With other channel counts, onnxruntime leaves its blocked layout, at half the speed.
+        steps = {rank if rank < 8 else rank - rank % 4 for rank in steps}
     return sorted(steps.union(filter(aligned, range(1, limit + 1))))
 
 

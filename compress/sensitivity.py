@@ -58,7 +58,8 @@ class Callback:
 def candidates(problem: Problem, method: str) -> dict[Choice, float]:
     """Return a method's choices that shrink the layer, the smallest first, with rough errors."""
     tails = problem.estimates(method)
-    grids = np.meshgrid(*(forms.ranks_up_to(len(tail) - 1) for tail in tails), indexing="ij")
+    offered = (forms.ranks_up_to(problem.layer, len(tail) - 1) for tail in tails)
+    grids = np.meshgrid(*offered, indexing="ij")
     ranks: list[Any] = [grid.ravel() for grid in grids]  # every combination is priced at once
     sizes = np.asarray(forms.parameters(problem.layer, Choice(method, tuple(ranks))))
     errors = np.sum([tail[rank] for tail, rank in zip(tails, ranks, strict=True)], axis=0) + 1e-12

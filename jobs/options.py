@@ -1,5 +1,6 @@
 """Flags that several jobs share, and how they become a Spark session or a mapping."""
 
+import os
 import runpy
 import sys
 from collections.abc import Callable, Sequence
@@ -72,11 +73,16 @@ def load_function(name: str) -> Callable[..., Any]:
 
 
 def start_spark(
-    master: str | None, *tables: str, delta: bool = False, progress: bool = False
+    master: str | None,
+    *tables: str,
+    delta: bool = False,
+    progress: bool = False,
+    light: bool = False,
 ) -> SparkSession:
     """Start a session with the Delta and S3 support that these tables need.
 
-    `progress` shows Spark's own bar, for a job that has none of its own.
+    `progress` shows Spark's own bar, for a job that has none of its own. A `light` job does its
+    work in Python, so the JVM's optimising compiler would take more time than it gives back.
     """
     delta = delta or any(catalog.table_format(table) == "delta" for table in tables)
     conf: dict[str, object] = {}
@@ -85,5 +91,8 @@ def start_spark(
         if not sessions.submitted() and sessions.is_local_master(master or "local"):
             # A failure comes back as an exception. On a cluster, Spark's warnings say more.
             conf |= {"spark.log.level": "OFF", "spark.ui.enabled": "false"}
+            conf["spark.databricks.delta.snapshotPartitions"] = os.cpu_count()  # or else 50
+            if light:
+                conf["spark.driver.defaultJavaOptions"] = "-XX:TieredStopAtLevel=1"
     with jvm_output.held_back():
         return sessions.session(master, conf, delta=delta, s3=any(map(files.is_s3, tables)))

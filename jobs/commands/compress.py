@@ -1,6 +1,5 @@
 """`ndspark compress`: a model, and a table to fit it on, into a smaller and faster model."""
 
-import functools
 import json
 import posixpath
 from typing import Annotated, Any
@@ -80,7 +79,7 @@ def command(
         "only": options.names(only) or None,
         "skip": options.names(skip),
         "force": {name: _number("--force", share) for name, share in forced},
-        "spark": functools.partial(options.start_spark, master, *([data] if data else [])),
+        "spark": lambda: options.start_spark(master, *([data] if data else []), light=True),
     }
     with output.progress() as progress:
         if keeps:

@@ -34,7 +34,7 @@ def command(
         table, mode = table or f"{folder}/fashion", "overwrite" if overwrite else "error"
         check_target(table, None, mode)
         progress("Writing the table", 0, 1)
-        spark = options.start_spark(master, table)
+        spark = options.start_spark(master, table, light=True)
         with np.load(_DEMO / "fashion_sample.npz") as sample:
             images = (sample["image"][:, None].astype(np.float32) / 255 - 0.5) / 0.5
             np.savez(f"{folder}/scaled.npz", image=images, label=sample["label"])
