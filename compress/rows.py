@@ -114,10 +114,14 @@ class Feeder:
             key = tuple(s[masked or self._fixed_length(p, cells[p.name]) > 0 :] for p, s in shapes)
             groups.setdefault(key, []).append(index)
         fixed = binding.fixed_batch(self._ports)
-        step = fixed or size
-        picks = [
-            g[start : start + step] for g in groups.values() for start in range(0, len(g), step)
-        ]
+        lengths = [sum(cells[p.name][row].size for p in self._ports) for row in range(len(rows))]
+        picks = []
+        for group in groups.values():
+            # Small batches of like lengths need little padding, and a few still span all lengths.
+            ragged = len({lengths[index] for index in group}) > 1
+            step = fixed or (max(size // 4, 1) if ragged else size)
+            group.sort(key=lengths.__getitem__)
+            picks += [group[start : start + step] for start in range(0, len(group), step)]
         return [self._batch(cells, labels, pick, fixed or len(pick)) for pick in sorted(picks)]
 
     def _fixed_length(self, port: Port, cells: Sequence[np.ndarray]) -> int:
