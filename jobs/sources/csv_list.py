@@ -1,6 +1,7 @@
 """A CSV file of image paths and labels."""
 
 import csv
+import functools
 import io
 import itertools
 import posixpath
@@ -109,11 +110,8 @@ class ImageCsv:
 
     def _rows(self) -> Iterator[list[str]]:
         with self._text() as text:
-            data = itertools.islice(text, self._first, None)
-            # Unless it is strict, a quote that is never closed swallows all the rows after it.
-            reader = csv.reader(data, delimiter=self._delimiter, skipinitialspace=True, strict=True)
-            for cells in reader:
-                row, line = [cell.strip() for cell in cells], self._first + reader.line_num
+            for line, cells in self._records(itertools.islice(text, self._first, None)):
+                row = [cell.strip() for cell in cells]
                 if not any(row):
                     continue
                 if not _cell(row, self._path):
@@ -124,6 +122,26 @@ class ImageCsv:
                         f"{self._width} columns. Check its quotes and {self._delimiter!r}."
                     )
                 yield row
+
+    def _records(self, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
+        """Yield each record with the number of its first line.
+
+        A quote that is never closed would swallow the rows after it, so a record of several lines
+        must be strict CSV. Any other may have a space after a quote, as typed ones do.
+        """
+        parse = functools.partial(csv.reader, delimiter=self._delimiter, skipinitialspace=True)
+        lines, copy = itertools.tee(lines)
+        reader, done = parse(lines), 0
+        try:
+            for cells in reader:
+                if len(own := list(itertools.islice(copy, reader.line_num - done))) > 1:
+                    list(parse(own, strict=True))
+                yield self._first + done + 1, cells
+                done = reader.line_num
+        except csv.Error as error:
+            raise UserError(
+                f"{self._source}, line {self._first + done + 1}: {error}. Check its quotes."
+            ) from None
 
 
 def _cell(row: list[str], index: int | None) -> str:

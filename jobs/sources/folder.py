@@ -49,12 +49,14 @@ class ImageFolder:
             raise UserError(f"{here.rstrip('/')} is a link to a folder that holds it. Remove it.")
         items = system.get_file_info(fs.FileSelector(here))
         try:
-            found = sorted((item.base_name, item.type == fs.FileType.Directory) for item in items)
+            found = {item.base_name: item.type == fs.FileType.Directory for item in items}
         except UnicodeDecodeError as error:
             raise UserError(
                 f"{here} holds {bytes(error.object)!r}, whose name is not UTF-8. Rename it."
             ) from None
-        for name, is_folder in found:
+        if not files.is_s3(self._root):  # Arrow leaves out a link whose file is gone
+            found = dict.fromkeys(os.listdir(here), False) | found
+        for name, is_folder in sorted(found.items()):
             if name.startswith(".") or name == "__MACOSX":
                 continue
             if is_folder:

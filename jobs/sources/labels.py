@@ -1,5 +1,6 @@
 """Turn labels into numbers, in agreement with the table that they are appended to."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -33,7 +34,7 @@ def interpret(texts: set[str], known: dict[str, int], as_names: bool, delimiter:
     if not as_names:
         _check_clear(present, numbers, known, delimiter)
     if numbers and not known and not as_names:
-        whole = all(value.is_integer() for value in numbers.values())
+        whole = all(value.is_integer() and abs(value) < 2**63 for value in numbers.values())
         fields = T.StructType().add("label", "long" if whole else "double")
         values = {text: {"label": _integer(text) if whole else n} for text, n in numbers.items()}
         return Meaning(fields, {text: {"label": None} for text in texts} | values, {})
@@ -56,7 +57,8 @@ def _check_clear(
     for text in sorted(texts):
         if text in numbers:  # a file with semicolons comes from where 1.200 is a whole number
             doubtful = delimiter == ";" and bool(_THOUSANDS.fullmatch(text))
-            if abs(numbers[text]) >= 2**63:
+            is_id = text.lstrip("+-").isdecimal() and not known  # a double would round it
+            if abs(numbers[text]) >= (2**63 if is_id else math.inf):
                 raise UserError(f"the label {text!r} is too large a number. {way_out}")
         else:
             doubtful = not known and bool(numbers or re.fullmatch(r"-?[\d., ]+", text))

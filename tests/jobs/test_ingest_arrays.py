@@ -16,7 +16,8 @@ ARRAYS = {
     "label": np.arange(247, 256).astype(np.uint8),
     "half": RNG.normal(size=9).astype(">f2"),
     "flag": RNG.random(9) > 0.5,
-    "name é": np.array([f"ünï {i}" for i in range(9)]),
+    "name é": np.array([f"ünï\0{i}" for i in range(9)]),
+    "digest": np.array([bytes([i, 0, 1]) for i in range(9)]),
     "wave": RNG.normal(size=9) + 1j,
 }
 
@@ -49,7 +50,7 @@ def test_npy_appended_to_delta(spark, cli, tmp_path):
     np.save(tmp_path / "x.npy", ARRAYS["image"])
     np.savez(tmp_path / "more.npz", x=ARRAYS["image"][:2], other=np.zeros(5))
     assert cli("ingest", tmp_path / "x.npy", tmp_path / "t", "--format", "delta").code == 0
-    flags = ["--mode", "append", "--columns", "x"]
+    flags = ["--mode", "append", "--columns", "x,x"]
     assert cli("ingest", tmp_path / "more.npz", tmp_path / "t", *flags).code == 0
     assert cli("inspect", tmp_path / "t", "--json").json["rows"] == 11
     assert cli("inspect", tmp_path / "t", "--version", 0, "--json").json["rows"] == 9

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from PIL import Image as PIL
 from pycocotools import mask as coco_mask
 
 from jobs.sources.csv_list import ImageCsv
+from jobs.sources.folder import ImageFolder
 from spark_ext import Box2d, UserError, read_table
 from tests.servers import ROOT
 
@@ -43,6 +45,23 @@ def test_a_folder_as_it_really_is(spark, cli, tmp_path):
         (3, "ant", True),
         (2, "dog", True),  # an append keeps the table's numbers
     ]
+
+
+def test_links_and_undecodable_photos_are_not_passed_over(tmp_path):
+    source = tmp_path / "source"
+    picture(tmp_path / "elsewhere" / "1.png")
+    picture(source / "cat" / "2.HEIC")
+    (source / "cat" / "gone.png").symlink_to(tmp_path / "absent.png")
+    (source / "dog").symlink_to(tmp_path / "elsewhere")
+    paths = [entry["path"] for entry in ImageFolder(str(source)).listing({}).entries]
+    assert paths == ["cat/2.HEIC", "cat/gone.png", "dog/1.png"]
+
+    (source / "cat" / "loop").symlink_to(source)
+    with pytest.raises(UserError, match="cat/loop is a link to a folder that holds it"):
+        ImageFolder(str(source))
+    (source / os.fsdecode(b"caf\xe9.png")).touch()
+    with pytest.raises(UserError, match=r"caf\\xe9\.png.*not UTF-8"):
+        ImageFolder(str(source))
 
 
 def test_bad_images_stop_the_job_or_are_listed(spark, cli, tmp_path):
@@ -93,6 +112,7 @@ def entries(tmp_path, content, **options):
         'My list, 2024\n\n"label"\t"image_path"\n3.0\t"a 1.png"\n\tb.png',
         "sep=,\r,path , label,\r0, a 1.png , 3,\r1,b.png\r",
         "a 1.png,3\nb.png,\n",
+        'path,label,note\n"a 1.png" , "3" ,"Best" shot\nb.png,,"two\nlines"\n',
     ],
 )
 def test_a_csv_as_users_save_it(tmp_path, content):
@@ -112,11 +132,20 @@ def test_a_csv_as_users_save_it(tmp_path, content):
         ("path,label\na.png,1\nb.png,#DIV/0!", "'#DIV/0!' is ambiguous"),
         ("path,label\na.png,cat\nb.png,Cat.", "'Cat.' and 'cat' may be one class"),
         ("path,label\n", "no rows"),
+        ('path,label,note\na.png,1,\nb.png,2,"open\nc.png,3,', "line 3: .*quotes"),
+        ('path,label,note\na.png,1,"open\nb.png,2,"shut"', "line 2: .*quotes"),
+        (f"path,label\na.png,{2**64}", "too large a number"),
     ],
 )
 def test_an_unclear_csv_names_the_cause(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         entries(tmp_path, content)
+
+
+@pytest.mark.parametrize("label", [2**53 + 1, 6.02e23])
+def test_large_labels_keep_their_value(tmp_path, label):
+    ((_, found),) = entries(tmp_path, f"path,label\na.png,{label}")
+    assert (found, type(found)) == (label, type(label))
 
 
 def test_labels_taken_as_names(tmp_path):
