@@ -8,17 +8,10 @@ from ml.scoring import evaluation, predictions
 from ml.scoring.measures import Metrics, bind_with_label, measures_for
 from ml.scoring.predictions import Outputs
 from ml.scoring.scorer import Model
-from spark_ext.errors import UserError, unwrapped
+from spark_ext.convert import check_frame
+from spark_ext.errors import unwrapped
 
 __all__ = ["evaluate", "predict"]
-
-
-def _check_frame(df: object) -> None:
-    if not isinstance(df, DataFrame):
-        raise UserError(
-            f"expected a Spark DataFrame, found {type(df).__module__}.{type(df).__name__}. "
-            "Open a table with read_table(spark, uri)."
-        )
 
 
 def predict(
@@ -36,7 +29,7 @@ def predict(
     input takes the column of its name. `outputs` is `{model output: new column}`, by default
     all. `provider` names an onnxruntime execution provider, by default the CPU's.
     """
-    _check_frame(df)
+    check_frame(df)
     prepared = Model(model)
     names = predictions.output_columns(prepared, outputs, df.columns)
     plan = prepared.plan(bind(prepared.inputs, df.columns, inputs), names, batch_size)
@@ -62,7 +55,7 @@ def evaluate(
     loss (its name, a NumPy function or an ONNX graph), or an output of the model to average.
     A mapping names them. `output` is the one to compare with the labels, if there are several.
     """
-    _check_frame(df)
+    check_frame(df)
     prepared = Model(model)
     measures = measures_for(prepared, metrics, output)
     bound = bind_with_label(prepared, df.columns, inputs, label, measures)

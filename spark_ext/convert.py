@@ -23,6 +23,14 @@ def column(name: str) -> Column:
     return F.col("`" + name.replace("`", "``") + "`")
 
 
+def check_frame(df: object) -> None:
+    if not isinstance(df, DataFrame):
+        raise UserError(
+            f"expected a Spark DataFrame, found {type(df).__module__}.{type(df).__name__}. "
+            "Make one with read_table(spark, uri) or spark.createDataFrame."
+        )
+
+
 def to_structs(df: DataFrame) -> DataFrame:
     """Return `df` as a table stores it, each UDT a plain struct: the form for Delta's own MERGE."""
     return _each_column(df, unwrap)

@@ -33,9 +33,9 @@ def open_delta(uri: str, version: int | None) -> Table:
     try:
         log = deltalake.DeltaTable(uri, storage_options=_storage_options(uri))
         if version is not None:
-            if not 0 <= version <= log.version():
-                raise UserError(f"{uri} has versions 0 to {log.version()}, not {version}.")
-            log.load_as_version(version)
+            if version not in range(log.version() + 1):
+                raise UserError(f"{uri} has versions 0 to {log.version()}, not {version!r}.")
+            log.load_as_version(int(version))
         schema = kinds.from_json(json.loads(log.schema().to_json()))
         partition_by = tuple(log.metadata().partition_columns)
         return Table(uri, "delta", schema, partition_by, _data_files(uri, log), log.version())

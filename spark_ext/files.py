@@ -30,6 +30,8 @@ AWS_VARIABLES = (
 
 def normalize(location: Location) -> str:
     """Return an absolute local path or an `s3://` URI, with no trailing slash."""
+    if not isinstance(location, str | os.PathLike):
+        raise UserError(f"expected one path or URI, found {type(location).__name__}.")
     text = os.fspath(location)
     if text.startswith("file:/"):
         return os.path.abspath(unquote(urlsplit(text).path))

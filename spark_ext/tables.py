@@ -1,5 +1,6 @@
 """Write a DataFrame as a Parquet or Delta table of plain structs, and read it back with types."""
 
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ def write_table(
     what to do if the table exists: "error", "append", "overwrite" or, for Delta, "merge". A merge
     replaces the rows that equal a new one in the columns `on`, and adds the other new rows.
     """
+    convert.check_frame(df)
     if bool(on) != (mode == "merge"):
         raise UserError("mode='merge' and its key columns, on=[...], go together.")
     target = check_target(uri, format, mode)
@@ -36,7 +38,7 @@ def write_table(
     plain = convert.to_structs(df)
     partitions = _partitions(plain.schema, target, partition_by)
     if mode == "overwrite":
-        _check_static(df.sparkSession, target, partitions)
+        _check_static(df.sparkSession, target)
     if target.appends_to:
         check_append(plain.schema, target.appends_to)
         plain = plain.select(*map(convert.column, target.appends_to.schema.names))
@@ -52,7 +54,7 @@ def write_table(
             _merge(plain, target.uri, _key_columns(plain.schema, on))
         elif target.format == "delta":
             writer.mode(mode).option("overwriteSchema", mode == "overwrite")
-            writer.save(files.for_spark(target.uri))
+            writer.option("partitionOverwriteMode", "static").save(files.for_spark(target.uri))
         else:
             _write_parquet(writer, target, plain.schema, partitions)
             df.sparkSession.catalog.refreshByPath(files.for_spark(target.uri))
@@ -128,6 +130,8 @@ def _key_columns(schema: T.StructType, asked: Sequence[str]) -> tuple[str, ...]:
 
 def _partitions(schema: T.StructType, target: Target, asked: Sequence[str]) -> tuple[str, ...]:
     names = _key_columns(schema, asked)
+    if names and set(names) == set(schema.names):
+        raise UserError("partition_by names every column, which leaves nothing to store in files.")
     if target.table is None:
         return names
     existing = target.table.partition_by
@@ -136,10 +140,12 @@ def _partitions(schema: T.StructType, target: Target, asked: Sequence[str]) -> t
     return names or (existing if set(existing) <= set(schema.names) else ())
 
 
-def _check_static(spark: SparkSession, target: Target, partitions: tuple[str, ...]) -> None:
+def _check_static(spark: SparkSession, target: Target) -> None:
     """A user who set this expects the partitions that get no new rows to stay."""
     setting = "spark.sql.sources.partitionOverwriteMode"
-    if partitions and str(spark.conf.get(setting)).lower() == "dynamic":
+    if str(spark.conf.get(setting)).lower() != "dynamic":
+        return
+    if target.table.partition_by if target.table else any("=" in n for n in files.walk(target.uri)):
         raise UserError(
             f"{setting} is dynamic, but an overwrite replaces all of {target.uri}. "
             "Set it to static, or use a Delta table and the mode merge."
@@ -148,7 +154,7 @@ def _check_static(spark: SparkSession, target: Target, partitions: tuple[str, ..
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    """Turn the JVM's errors for a missing jar or a full disk into one sentence."""
+    """Turn the JVM's errors that a user can mend, such as a missing jar, into one sentence."""
     try:
         with unwrapped():
             yield
@@ -160,6 +166,11 @@ def _explained() -> Iterator[None]:
             raise UserError("the disk is full. The table is as it was before.") from None
         if "DELTA_MULTIPLE_SOURCE_ROW_MATCHING" in text:
             raise UserError("two new rows have the same key. Drop the duplicates first.") from None
+        if found := re.search(r"(?s)DELTA_INVALID_CHARACTERS.*column names: (.*?)\.\n", text):
+            raise UserError(
+                f"Delta takes no space or any of ,;{{}}()= in a column's name. Rename {found[1]}, "
+                "or write Parquet."
+            ) from None
         if "S3AFileSystem not found" in text:
             option, package = "s3", sessions.HADOOP_AWS
         elif "find the data source: delta" in text or "Cannot find catalog plugin" in text:

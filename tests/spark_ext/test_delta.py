@@ -33,6 +33,8 @@ def test_append_overwrite_and_time_travel(spark, table):
     assert rows(spark, table, version=0) == list(map(row, range(3)))
     with pytest.raises(UserError, match="versions 0 to 2, not 3"):
         read_table(spark, table, version=3)
+    with pytest.raises(UserError, match="not 'latest'"):
+        read_table(spark, table, version="latest")
 
     other = deltalake.DeltaTable(table)
     assert other.metadata().partition_columns == ["part"]

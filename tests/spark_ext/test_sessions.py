@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 from spark_ext import UserError, files, session, sessions
@@ -28,6 +30,19 @@ def test_a_running_session_is_reused_but_not_passed_off_as_another(spark):
     assert spark.conf.get("spark.ndspark.test") == "1"
     with pytest.raises(UserError, match=r"running on local\[2\], not local\[5\]"):
         session("local[5]")
+    assert session("local[2]", {"spark.master": "local[5]"}) is spark
+
+
+def test_one_process_at_a_time_fetches_jars(tmp_path):
+    def is_free():
+        with suppress(BlockingIOError), files.locked(tmp_path, wait=False):
+            return True
+
+    with sessions._fetching("org.a:b:1.0", str(tmp_path)):
+        assert not is_free()
+    files.write_bytes(tmp_path / "jars" / "org.a_b-1.0.jar", b"")
+    with sessions._fetching("org.a:b:1.0", str(tmp_path)):
+        assert is_free()
 
 
 def test_register_keeps_the_users_own_settings(spark):

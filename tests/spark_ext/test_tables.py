@@ -1,6 +1,7 @@
 import datetime
 import json
 import sys
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -10,8 +11,9 @@ import pytest
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import Row
 
-from spark_ext import NDArrayType, UserError, array, read_table, write_table
+from spark_ext import NDArrayType, UserError, array, read_table, sessions, write_table
 from spark_ext.catalog import open_table
+from spark_ext.targets import check_target
 
 
 def frame(spark, ids):
@@ -126,7 +128,32 @@ def test_bad_options(spark, tmp_path, options, message):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "other/part-0.parquet"])
+def test_rows_that_cannot_be_written(spark, tmp_path):
+    spaced = spark.range(1).toDF("taken by")
+    for df, options, message in [
+        (np.ones(2), {}, "expected a Spark DataFrame, found numpy"),
+        (spaced, {"partition_by": ["taken by"]}, "names every column"),
+        (spaced, {"format": "delta"}, "Rename taken by, or write Parquet"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            write_table(df, tmp_path / "t", **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", ["parquet", "delta"])
+def test_a_dynamic_overwrite_never_drops_partitions(spark, tmp_path, format):
+    df = spark.range(1).selectExpr("id", "id AS key")
+    spark.conf.set("spark.sql.sources.partitionOverwriteMode", "dynamic")
+    try:
+        write_table(df, tmp_path / "t", format=format, mode="overwrite", partition_by=["key"])
+        with pytest.raises(UserError, match="is dynamic, but an overwrite replaces all"):
+            write_table(df.limit(0), tmp_path / "t", mode="overwrite")
+    finally:
+        spark.conf.unset("spark.sql.sources.partitionOverwriteMode")
+    assert open_table(tmp_path / "t").rows == 1
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "other/part-0.parquet", ".env", "_old/a.parquet"])
 def test_overwrite_spares_a_folder_that_is_no_table(spark, tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("precious")
@@ -135,7 +162,25 @@ def test_overwrite_spares_a_folder_that_is_no_table(spark, tmp_path, name):
     assert (tmp_path / name).read_text() == "precious"
 
 
+def test_overwrite_takes_a_table_with_what_other_tools_left_in_it(tmp_path):
+    for name in ("k=1/a.parquet", "k=1/.a.parquet.crc", ".DS_Store", "_metadata", "_rikai/a.json"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert check_target(tmp_path, None, "overwrite").format == "parquet"
+
+
+def test_a_path_that_executors_do_not_share_is_refused(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr(sessions, "is_local", lambda spark: False)
+    write_table(spark.range(1), tmp_path / "t")
+    monkeypatch.setattr(Path, "touch", lambda path: None)  # the driver's file never reaches them
+    with pytest.raises(UserError, match="executors do not share"):
+        write_table(spark.range(1, 2), tmp_path / "t", mode="overwrite")
+    assert open_table(tmp_path / "t").rows == len(list(tmp_path.iterdir())) == 1
+
+
 def test_what_is_no_table_is_named(tmp_path):
+    with pytest.raises(UserError, match="one path or URI, found list"):
+        open_table([tmp_path])
     with pytest.raises(UserError, match="no table at"):
         open_table(tmp_path / "absent")
     with pytest.raises(UserError, match="no Parquet files"):

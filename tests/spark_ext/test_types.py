@@ -110,6 +110,8 @@ def test_boxes_and_masks_are_drawn_where_they_lie():
     expected[3:9, 2:12], expected[4:8, 3:11] = True, False
     np.testing.assert_array_equal(drawn.any(axis=2), expected)
     assert black.draw(Mask(region), labels=["cat"]) != black.draw(Mask(region))
+    boxes = [Box2d(2, 3, 12, 9), Box2d(20, 20, 30, 25)]
+    assert black.draw(boxes, labels=np.array([0, 7])) == black.draw(boxes, labels=["0", "7"])
     with pytest.raises(UserError, match="does not fit"):
         black.draw(Mask(region.T))
 
