@@ -46,7 +46,7 @@ def from_table(
     epochs = itertools.count(whole_number("epoch", epoch))
     if isinstance(output_signature, Mapping) and settings.get("columns") is None:
         settings["columns"] = list(output_signature)
-    feed = Feed(uri, Settings.of(settings))
+    feed = Feed(uri, Settings.of(settings, "output_signature", "epoch"))
     promises = _promises(feed, output_signature, size)
     fills = padding.fills(pad, promises)
     as_tuple = isinstance(output_signature, tuple | list)

@@ -50,7 +50,7 @@ class Dataset(torch.utils.data.IterableDataset):
         self._transform = transform
         given = {name: settings.pop(name, None) for name in ("rank", "world_size")}
         self._given: dict[str, Any] = {n: v for n, v in given.items() if v is not None}
-        self._feed = Feed(uri, Settings.of(settings | _distributed() | self._given))
+        self._feed = Feed(uri, Settings.of(settings | _distributed() | self._given, "transform"))
         self._fills = padding.fills(pad, None if transform else self._feed.names)
         self._cursor = Cursor(self._feed, self._batch_size)
         # In shared memory, since persistent workers keep their own copy of any plain attribute.
@@ -136,9 +136,8 @@ class Dataset(torch.utils.data.IterableDataset):
 
 def collate(rows: Sequence[Any]) -> Any:
     """Batch rows as torch does, but leave a column that is ragged or has a null as a list."""
-    if all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows) and not _numbers(
-        rows
-    ):
+    alike = all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows)
+    if alike and not _numbers(rows):
         return [_collated(field) for field in zip(*rows, strict=True)]  # such as [image, label]
     return _collated(rows)
 

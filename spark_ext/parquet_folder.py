@@ -23,6 +23,8 @@ _AS_SPARK_READS = {
     pa.uint32(): T.LongType(),
     pa.uint64(): T.DecimalType(20, 0),
     pa.float16(): T.FloatType(),
+    pa.string_view(): T.StringType(),
+    pa.binary_view(): T.BinaryType(),
 }
 
 

@@ -53,6 +53,8 @@ def _pad(name: str, rows: Sequence[Any], fill: Any) -> tuple[np.ndarray, np.ndar
             f"cannot pad column {name!r}, which has a null. "
             f"Leave such rows out with filter=pyarrow.compute.field({name!r}).is_valid()."
         )
+    if any(isinstance(row, list) for row in rows):
+        rows = _typed(rows, fill)
     found = {
         f"{row.dtype} of rank {row.ndim}" if isinstance(row, np.ndarray) else type(row).__name__
         for row in rows
@@ -60,7 +62,7 @@ def _pad(name: str, rows: Sequence[Any], fill: Any) -> tuple[np.ndarray, np.ndar
     if len(found) > 1 or not isinstance(rows[0], np.ndarray) or not rows[0].ndim:
         raise UserError(
             f"cannot pad column {name!r}: found {' and '.join(sorted(found))}, "
-            "expected arrays of one dtype and rank."
+            "expected arrays of one dtype and rank, with no nulls in them."
         )
     shapes, dtype = np.array([row.shape for row in rows], np.int64), rows[0].dtype
     if dtype.kind == "O":
@@ -71,6 +73,19 @@ def _pad(name: str, rows: Sequence[Any], fill: Any) -> tuple[np.ndarray, np.ndar
     for target, row in zip(out, rows, strict=True):
         target[tuple(map(slice, row.shape))] = row
     return out, shapes
+
+
+def _typed(rows: Sequence[Any], fill: Any) -> list[Any]:
+    """Make arrays of lists of text, and of empty lists, which take after the other rows."""
+    like = next((row for row in rows if isinstance(row, np.ndarray)), None)
+    if like is None:
+        like = np.array([fill], object if any(rows) else None)
+    typed = []
+    for row in rows:
+        if isinstance(row, list) and all(isinstance(item, str) for item in row):
+            row = np.array(row, object) if row else np.empty((0,) * like.ndim, like.dtype)
+        typed.append(row)
+    return typed
 
 
 def _fits(fill: Any, dtype: np.dtype) -> bool:

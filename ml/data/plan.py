@@ -90,7 +90,7 @@ def _columns(table: Table) -> dict[str, Column]:
     columns = {}
     for field in table.schema:
         found = None if field.name in table.partition_by else stored.get(field.name)
-        if found is None:
+        if found in (None, pa.string_view(), pa.binary_view()):  # Arrow cannot take rows of views
             found = arrow_type(field.dataType)
         elif pa.types.is_dictionary(found):
             found = found.value_type

@@ -43,7 +43,7 @@ class Settings:
     def __post_init__(self) -> None:
         if self.columns is not None:
             self.columns = column_names("columns", self.columns)
-        if self.shuffle not in (True, False):
+        if self.shuffle not in (True, False, None):  # None is DataLoader's own default
             raise UserError(f"shuffle is {self.shuffle!r}, expected True or False.")
         self.shuffle = bool(self.shuffle)
         self.seed = whole_number("seed", self.seed, None)
@@ -61,9 +61,10 @@ class Settings:
             raise UserError(f"memory_mb is {self.memory_mb!r}, expected a positive number.")
 
     @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> "Settings":
+    def of(cls, keywords: Mapping[str, Any], *own: str) -> "Settings":
+        """`own` names the loader's other options, for the message about a misspelt one."""
         known = [field.name for field in fields(cls)]
         for name in keywords:
             if name not in known:
-                raise unknown("option", name, known)
+                raise unknown("option", name, [*known, "batch_size", "pad", *own])
         return cls(**keywords)

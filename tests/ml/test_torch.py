@@ -1,6 +1,7 @@
 import copy
 import datetime
 import decimal
+import json
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ml.data import Reader
 from ml.torch import Dataset, collate
-from spark_ext import Box2d, Box2dType, UserError, cells
+from spark_ext import Box2d, Box2dType, Mask, MaskType, UserError, cells
 from tests.ml.data.tables import ids_of, numbered, pictures, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
@@ -119,6 +120,40 @@ def test_padding_follows_the_transform(objects):
     assert batch["y_length"].tolist() == [0, 1, 2, 2]
     with pytest.raises(UserError, match="pad needs a batch_size"):
         Dataset(objects, pad=["boxes"])
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+def test_padding_annotations_of_which_an_image_has_none(tmp_path, transform):
+    kind = T.ArrayType(T.StructType().add("mask", MaskType()).add("name", "string"))
+    rows = [[(Mask(np.ones((n + 1, 2))), "cat")] * n for n in (0, 1, 2, 0)]
+    path = write(tmp_path / "t", {"objects": rows}, {"objects": kind})
+    mixed, none = (
+        b["objects"] for b in Dataset(path, batch_size=3, transform=transform, pad="objects")
+    )
+    assert mixed["mask"].shape == (3, 2, 3, 2) and mixed["mask"].dtype == torch.uint8
+    assert mixed["mask"].sum((2, 3)).tolist() == [[0, 0], [4, 0], [6, 6]]
+    assert mixed["name"] == [["", ""], ["cat", ""], ["cat", "cat"]]
+    assert none["mask"].shape[:2] == (1, 0) and none["mask_length"].tolist() == [0]
+
+
+def test_a_transform_may_give_pythons_lists(objects):
+    def tokens(row):
+        return {"ids": [7] * int(row["id"]), "w": torch.ones(1, requires_grad=True)}
+
+    (batch,) = Dataset(objects, batch_size=4, transform=tokens, pad=["ids", "w"])
+    assert batch["ids"].tolist() == [[0, 0, 0], [7, 0, 0], [7, 7, 0], [7, 7, 7]]
+    pairs = [[torch.full((3,), n), n] for n in range(2)]
+    torch.testing.assert_close(collate(pairs), torch.utils.data.default_collate(pairs))
+    assert collate([[1, 2, 3], [4, 5, 6]]).shape == (2, 3)
+
+
+def test_options(table):
+    dataset = Dataset(table, rank=None, world_size=None, shuffle=None, memory_mb=np.int64(9))
+    assert ids_of(dataset) == EVERY_ROW and json.dumps(dataset.state_dict())
+    with pytest.raises(UserError, match="Did you mean 'batch_size'"):
+        Dataset(table, batchsize=2)
+    with pytest.raises(UserError, match="expected a function of one row"):
+        Dataset(table, transform=[dict])
 
 
 def test_nulls_are_none(tmp_path):

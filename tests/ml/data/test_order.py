@@ -186,6 +186,7 @@ def test_a_state_fits_a_copy_but_not_a_lookalike(tmp_path):
         (state | {"version": 2}, "version 2.*Upgrade"),
         ({"version": 1}, "lacks"),
         (state | {"rows_done": 3}, "3 of 2 rows"),
+        (state | {"worker": 0}, "its worker is 0"),
     ]:
         with pytest.raises(UserError, match=message):
             Reader(one).load_state_dict(bad)

@@ -3,6 +3,7 @@
 import datetime
 from dataclasses import dataclass
 
+import deltalake
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,7 +13,7 @@ from pyspark.sql import types as T
 
 import spark_ext
 from ml.data import Reader
-from spark_ext import Box2d, Box2dType, Image, ImageType, NDArrayType, UserError, cells
+from spark_ext import Box2d, Box2dType, Image, ImageType, NDArrayType, UserError, cells, kinds
 from tests.ml.data.tables import ids_of, numbered, write
 
 BOXES = T.ArrayType(Box2dType())
@@ -83,6 +84,7 @@ def test_plain_parquet(tmp_path):
         "flag": np.arange(6) > 2,
         "day": days,
         "text": list("abcdeé"),
+        "view": pa.array(list("abcdeé"), pa.string_view()),
         "coded": pa.array(list("xyxyxy")).dictionary_encode(),
         "list": pa.array(grid.tolist(), pa.large_list(pa.list_(pa.uint8()))),
         "fixed": pa.FixedSizeListArray.from_arrays(grid.ravel(), 6),
@@ -98,7 +100,7 @@ def test_plain_parquet(tmp_path):
     assert sorted(order) == list(range(6)) and order.dtype == np.uint8
     for name in ("half", "flag", "day"):
         same(batch[name], columns[name][order])
-    assert batch["text"].tolist() == ["abcdeé"[n] for n in order]
+    assert batch["text"].tolist() == batch["view"].tolist() == ["abcdeé"[n] for n in order]
     assert batch["coded"].tolist() == ["xy"[n % 2] for n in order]
     same(batch["list"], grid[order])
     same(batch["fixed"], grid.reshape(6, 6)[order])
@@ -203,6 +205,36 @@ def test_partitions_and_files_that_lack_a_column(tmp_path):
         list(Reader(tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [(np.float32(1), 0.1), ([np.float32(1)], [0.1]), ({"n": 1}, {"n": "007"}), (True, 2)],
+)
+def test_a_later_file_is_not_rounded_or_parsed_to_fit_the_first(tmp_path, first, later):
+    write(tmp_path / "a.parquet", {"v": [first]})
+    write(tmp_path / "b.parquet", {"v": [later]})
+    with pytest.raises(UserError, match=r"'v' is .* in .*b\.parquet, but"):
+        list(Reader(tmp_path))
+
+
+def test_delta_timestamps(tmp_path):
+    times = np.array(["2020-01-01T05", "2021-06-01"], "datetime64[us]")
+    zoned = pa.array(times, pa.timestamp("us", "UTC"))
+    table = pa.table({"at": zoned, "part": zoned, "local": times})
+    deltalake.write_deltalake(tmp_path, table, partition_by=["part"])
+    batch = only(Reader(tmp_path, filter=pc.field("at") > zoned[0]))
+    for name in table.column_names:
+        same(batch[name], times[1:])
+
+
+def test_a_users_type_that_holds_one_of_ours_is_restored():
+    class CellType(SpanType):
+        @classmethod
+        def sqlType(cls):
+            return T.StructType().add("cell", NDArrayType())
+
+    assert kinds.restored(kinds.stored(CellType())) == CellType()
+
+
 def test_an_empty_table_or_selection_has_no_batches(tmp_path):
     for reader in (
         Reader(numbered(tmp_path / "a", [0]), shuffle=True),
@@ -216,7 +248,10 @@ def test_an_empty_table_or_selection_has_no_batches(tmp_path):
     [
         ({"columns": ["lable"]}, "Did you mean 'label'"),
         ({"columns": []}, "one or more names"),
+        ({"columns": [0]}, "expected the names of columns"),
         ({"pad": ["y"]}, "no column named 'y'"),
+        ({"pad": True}, "pad is True, expected the names"),
+        ({"shuffle": "false"}, "expected True or False"),
         ({"filter": "id > 1"}, "expected a pyarrow expression"),
         ({"filter": pc.field("idd") > 1}, "idd.*The columns are: id, label, x"),
         ({"filter": pc.field("id")}, "gives int64"),
