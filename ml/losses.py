@@ -144,13 +144,15 @@ def focal(
     *,
     gamma: float = 2.0,
     alpha: float | None = 0.25,
+    logits: bool = True,
     reduction: str = "mean",
 ) -> Any:
     """The log loss, damped where it is small. `alpha` weighs label 1 and `1 - alpha` label 0."""
     _check("gamma", gamma, gamma >= 0, "a number that is not negative")
     prediction, label = _paired(prediction, label)
-    miss = label * special.expit(-prediction) + (1 - label) * special.expit(prediction)
-    loss = _binary(prediction, label, logits=True) * miss ** float(gamma)
+    yes = special.expit(prediction) if logits else prediction
+    no = special.expit(-prediction) if logits else 1 - prediction
+    loss = _binary(prediction, label, logits) * (label * no + (1 - label) * yes) ** float(gamma)
     if alpha is not None:
         _check("alpha", alpha, 0 <= alpha <= 1, "a number from 0 to 1, or None")
         loss = loss * (float(alpha) * label + float(1 - alpha) * (1 - label))
@@ -200,6 +202,7 @@ def kl(
 
 
 NAMES = [name for name in __all__ if name != "attach"]
+OF_LOGITS = (log_loss, focal, cross_entropy, kl)
 
 
 def named(loss: Loss) -> Traced:
@@ -257,7 +260,7 @@ def attach(
         function = named(loss)
         own = max((entry.version for entry in model.opset_import if not entry.domain), default=0)
         options.setdefault("opset", max(own, function.opset))
-        takes_logits = function in (log_loss, cross_entropy, kl) and "logits" not in options
+        takes_logits = function in OF_LOGITS and "logits" not in options
         if takes_logits and gives_probabilities(model.graph, output):
             warnings.warn(
                 f"the output {output!r} holds probabilities, but {function.name} takes logits. "

@@ -65,6 +65,8 @@ class _Operators:
         expression.check_opset(opset)
         if not isinstance(inputs, Mapping):
             raise UserError(f"the inputs are a {type(inputs).__name__}, expected {{name: array}}.")
+        if not isinstance(outputs, Mapping):
+            raise UserError(f"outputs is a {type(outputs).__name__}, expected {{name: result}}.")
         types = {name: _input_type(name, value) for name, value in inputs.items()}
         results = {name: _result(name, value) for name, value in outputs.items()}
         model = expression.build(types, results, opset, "graph")

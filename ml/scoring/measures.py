@@ -116,7 +116,7 @@ def loss_model(loss: Any, scored: Model, name: str, label: np.ndarray) -> Model:
         options: dict[str, Any] = {}
         if "reduction" in function.signature.parameters:
             options["reduction"] = "none"
-        if isinstance(loss, str) and "logits" in function.signature.parameters:
+        if function in losses.OF_LOGITS:
             options["logits"] = not gives_probabilities(scored.outline.graph, name)
         if function is losses.cross_entropy:
             number = np.zeros(1) if label.dtype.kind == "f" else np.int64  # MLlib's are doubles

@@ -79,6 +79,7 @@ def test_a_function_in_a_file(cli):
         ("hubber", "Did you mean 'huber'"),
         ("huber --set delt=1", "Did you mean 'delta'"),
         ("huber --set delta=big", "huber failed"),
+        ("huber --set output=y --model model.onnx", "output is the job's own"),
         ("huber --reduction avg", "no reduction named"),
         ("huber --label-dtype text", "expected a dtype"),
         ("huber --model model.onnx --rank 3", "without --model"),

@@ -86,3 +86,8 @@ def test_external_data_must_be_loaded_and_beside_its_model(tmp_path):
         (tmp_path / "cache" / "other.onnx").write_bytes(model.SerializeToString())
         with pytest.raises(UserError, match="outside its folder"):
             runtime.load_model(tmp_path / "cache" / "other.onnx")
+
+
+def test_inspect_overwrites_only_an_out_file(cli, tmp_path):
+    outcome = cli("inspect", layer(tmp_path, 0), "--overwrite")
+    assert outcome.code == 2 and "applies to --out" in outcome.err

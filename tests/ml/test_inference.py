@@ -139,8 +139,10 @@ def test_evaluate_agrees_with_scikit_learn_however_it_is_partitioned(df):
 def test_evaluate_probabilities_against_labels_that_are_doubles(df):
     soft = model("(float[N,4] x) => (float[N,4] y) { p = Softmax(x) y = Identity(p) }")
     rows = df.withColumn("label", F.col("label") * 1.0)
-    found = evaluate(rows, soft, label="label", inputs="a.list", metrics="cross_entropy")
-    assert found["cross_entropy"] == pytest.approx(sk.log_loss(LABELS, softmax(X, 1)), rel=1e-6)
+    asked = {"named": "cross_entropy", "given": losses.cross_entropy}
+    found = evaluate(rows, soft, label="label", inputs="a.list", metrics=asked)
+    assert found["named"] == found["given"]
+    assert found["named"] == pytest.approx(sk.log_loss(LABELS, softmax(X, 1)), rel=1e-6)
 
 
 def test_evaluate_a_single_score(df):

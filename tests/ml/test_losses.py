@@ -99,6 +99,8 @@ def test_other_forms_of_label_and_prediction():
     binary = F.binary_cross_entropy(torch.tensor(shares), torch.tensor(BITS * 1.0)).item()
     assert losses.log_loss(shares, BITS > 0, logits=False) == pytest.approx(binary)
     assert np.isfinite(losses.log_loss(BITS * 1.0, 1 - BITS, logits=False))
+    focal = sigmoid_focal_loss(torch.tensor(shares).logit(), torch.tensor(BITS * 1.0)).mean()
+    assert losses.focal(shares, BITS, logits=False) == pytest.approx(focal.item())
     assert losses.hinge(SCORES, BITS) == losses.hinge(SCORES, 2 * BITS - 1)
 
     pinball = mean_pinball_loss(REAL[:, 0], SCORES[:, 0], alpha=0.9, sample_weight=WEIGHT)

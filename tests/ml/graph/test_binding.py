@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+from ml.graph import op
 from ml.graph.binding import Port, bind, conform, run_rows
 from ml.graph.runtime import make_session
 from spark_ext.errors import UserError
@@ -65,3 +66,9 @@ def test_any_number_of_rows_runs(size, rows):
     model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]>' + graph)
     x = np.arange(2 * rows, dtype=np.float32).reshape(rows, 2)
     np.testing.assert_array_equal(run_rows(make_session(model), {"x": x}, batch_size=3)[0], -x)
+
+
+def test_an_output_whose_shape_differs_between_batches_is_named():
+    model = op.MatMul("x", op.Transpose("x")).to_onnx({"x": (np.float32, ["N", 2])})
+    with pytest.raises(UserError, match=r"'output' is \[2\] for one row and \[1\] for another"):
+        run_rows(make_session(model), {"x": np.ones((3, 2), np.float32)}, batch_size=2)

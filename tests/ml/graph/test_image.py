@@ -10,6 +10,7 @@ from PIL import Image as Pillow
 from torchvision import transforms
 from torchvision.transforms import functional as F
 
+from ml import graph
 from ml.graph import image, merge, op
 from ml.graph.runtime import make_session
 from spark_ext import Image
@@ -120,3 +121,8 @@ def test_before_a_fixed_batch_export_of_an_old_opset():
 def test_mistakes(keywords, message):
     with pytest.raises(UserError, match=message):
         image.preprocess(**keywords)
+
+
+def test_the_module_is_an_attribute_of_the_package(monkeypatch):
+    monkeypatch.delattr(graph, "image")  # as before its first import
+    assert graph.image is image

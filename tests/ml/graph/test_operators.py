@@ -78,6 +78,11 @@ def test_control_flow():
     np.testing.assert_array_equal(run(result, X=X)[0], 8 * X + 1)
 
 
+def test_an_input_as_an_output():
+    (found,) = make_session(op.to_onnx({"X": X}, {"copy": "X"})).run(["copy"], {"X": X})
+    np.testing.assert_array_equal(found, X)
+
+
 def test_a_rank_that_only_the_examples_tell():
     np.testing.assert_array_equal(run(op.Reshape("X", "to"), X=X, to=np.array([12]))[0], X.ravel())
 
@@ -102,6 +107,10 @@ def test_depth_and_names_that_look_generated():
         (lambda: op.Gelu("X"), "opset 18 has no operator Gelu"),
         (lambda: op.Add(op.Shape("X"), 0.5), "takes int64"),
         (lambda: op.Neg(op.TopK("X", [1])), "2 values as one input"),
+        (lambda: op.Add("X", [[1], [1, 2]]), "rows differ in length"),
+        (lambda: op.to_onnx([X], {"y": op.Neg("X")}), "expected {name: array}"),
+        (lambda: op.to_onnx({"X": X}, [op.Neg("X")]), "expected {name: result}"),
+        (lambda: op.to_onnx({"X": X}, {"y": X}), "output 'y' is ndarray"),
     ],
 )
 def test_mistakes(build, message):

@@ -111,6 +111,11 @@ def test_a_global_named_like_an_attribute_is_not_captured():
     assert len(traced.versions) == 2
 
 
+def test_only_a_function_is_traced():
+    with pytest.raises(UserError, match="expected a function to trace, found int"):
+        trace(17)
+
+
 def test_a_key_picks_a_version():
     traced = trace(log_likelihood)
     with pytest.raises(UserError, match="not compiled yet"):

@@ -119,6 +119,7 @@ def test_rename_swaps_names_and_reaches_subgraphs():
         rename(model, {"t": "u"})
     with pytest.raises(UserError, match="no value or node named 'tt'"):
         rename(model, {"tt": "u"})
+    assert rename(model, [("t", "r")]) == rename(model, {"t": "r"})
 
 
 def test_inspect_gives_facts_and_views(tmp_path, capsys):
