@@ -1,4 +1,4 @@
-"""What each part of the solver is worth: `compress_ablation resnet14|minilm [CACHE]`.
+"""What each part of the solver is worth: `compress_ablation resnet14|mobilenet|minilm`.
 
 One plan is fitted again and again, each time without one part. The figure is the relative error of
 the output on held-out rows.
@@ -17,9 +17,30 @@ from compress.settings import Settings
 from compress.study import Study
 
 
+def mobilenet():
+    """Train a short MobileNetV2 on 20,000 Fashion-MNIST images, once over."""
+    import torch
+    import torchvision
+
+    torch.manual_seed(0)
+    blocks = [[1, 16, 1, 1], [4, 32, 2, 2], [6, 64, 2, 2], [6, 96, 2, 1]]
+    network = torchvision.models.MobileNetV2(10, inverted_residual_setting=blocks)
+    network.features[0][0] = torch.nn.Conv2d(1, 32, 3, 2, 1, bias=False)
+    images, labels = (torch.tensor(column) for column in training_rows(20_000).values())
+    optimizer = torch.optim.Adam(network.parameters(), 2e-3)
+    for some, truth in zip(images.split(64), labels.split(64), strict=True):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(network(some), truth).backward()
+        optimizer.step()
+    names = {"input_names": ["image"], "output_names": ["logits"], "dynamic_shapes": [{0: "N"}]}
+    return torch.onnx.export(network.eval(), images[:2], verbose=False, **names).model_proto
+
+
 def subject(name):
     if name == "resnet14":
         return MODEL, training_rows(), 0.05
+    if name == "mobilenet":
+        return mobilenet(), training_rows(), 0.2
     from benchmarks import compress_models as models
 
     path = models.hf_hub_download(models.MINILM, "onnx/model.onnx")
@@ -42,7 +63,7 @@ def variants(search):
 
 if __name__ == "__main__":
     model, data, keep = subject(sys.argv[1])
-    study = Study(model, Settings(data=data, held_out=1024, cache=next(iter(sys.argv[2:]), None)))
+    study = Study(model, Settings(data=data, rows=1024, held_out=512))
     study.start()
     search = Search(study, [keep], of_layers=False)
     for name, change in variants(search).items():

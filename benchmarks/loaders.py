@@ -8,6 +8,7 @@ The stores take 6 GB under --folder, and are kept for the next run.
 """
 
 import argparse
+import itertools
 import statistics
 import time
 import warnings
@@ -51,6 +52,16 @@ def tensorflow_way(path, batch_size):
     return lambda _: ((batch["image"], batch["label"]) for batch in dataset)
 
 
+def tensorflow_floor(count, shape, batch_size):
+    """Hand out one batch from memory again and again: what tf.data costs with no loader."""
+    import tensorflow as tf
+
+    batch = {"image": np.zeros((batch_size, *shape), np.uint8), "label": np.zeros(batch_size, int)}
+    dataset = tf.data.Dataset.from_tensors(batch).repeat(count // batch_size)
+    last = {name: column[: count % batch_size] for name, column in batch.items()}
+    return lambda _: ((b["image"], b["label"]) for b in itertools.chain(dataset, [last]))
+
+
 def seconds(way, epoch, count, shape):
     start, seen = time.perf_counter(), 0
     for images, _ in way(epoch):
@@ -68,6 +79,7 @@ def compare(folder, case, peers, rounds):
         for name, way in peer.open(store(folder, case, peer), shape, batch_size).items()
     }
     ways["ndspark, TensorFlow", "tf.data"] = tensorflow_way(store(folder, case, OURS), batch_size)
+    ways["TensorFlow alone", "no loading"] = tensorflow_floor(count, shape, batch_size)
     first = {key: seconds(way, 0, count, shape) for key, way in ways.items()}
     times = {key: [] for key in ways}
     for epoch in range(1, rounds + 1):  # in turns, so that any drift falls on all alike

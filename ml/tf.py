@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +58,7 @@ def from_table(
         return feed.batches(next(epochs), feed.span(), rows)
 
     if not fills and not any(map(_is_ragged, tf.nest.flatten(promises))):
-        dataset = _in_blocks(batches, promises, block := feed.block(size or 1))
+        dataset = _in_blocks(feed, epochs, promises, block := feed.block(size or 1))
         if block != size:
             dataset = dataset.rebatch(size) if size else dataset.unbatch()
     elif size:
@@ -157,39 +158,47 @@ def _dense_spec(promise: Promise, *leading: None) -> "tf.TensorSpec":
     return tf.TensorSpec(shape, tf.string if promise.dtype.kind == "O" else promise.dtype)
 
 
-def _in_blocks(batches: Callable, promises: dict, rows: int) -> "tf.data.Dataset":
+def _in_blocks(feed: Feed, epochs: Iterator[int], promises: dict, rows: int) -> "tf.data.Dataset":
     """Cross from Python to TensorFlow once for many batches: each crossing is slow.
 
-    A generator's values are copied and a `numpy_function`'s are not, so the generator hands over
-    only a ticket for each block.
+    `from_generator` would copy each block, and make the whole process's malloc slower. Without it,
+    nothing tells us that a pass was abandoned. So a new pass closes the others, and one that is
+    still alive opens again where it was.
     """
     specs = [_dense_spec(promise, None) for promise in tf.nest.flatten(promises)]
-    tickets = itertools.count()
-    waiting: dict[int, list[np.ndarray]] = {}
+    span, paused = feed.span(), dict[tuple[int, int], Iterator[dict[str, Any]]]()
 
-    def issue() -> Iterator[int]:
-        ticket = next(tickets)
-        try:
-            for batch in batches(rows):
-                waiting[ticket] = tf.nest.flatten(_each(_fitted, promises, batch))
-                yield ticket
-                ticket = next(tickets)
-        finally:
-            waiting.pop(ticket, None)
+    def begin() -> np.int64:
+        paused.clear()
+        return np.int64(next(epochs))
 
-    def redeem(ticket: "tf.Tensor") -> dict:
-        tensors = tf.numpy_function(
-            lambda n: waiting.pop(int(n)), [ticket], [s.dtype for s in specs]
-        )
-        tensors = tf.nest.flatten(tensors)
-        for tensor, spec in zip(tensors, specs, strict=True):
-            tensor.set_shape(spec.shape)
-        return tf.nest.pack_sequence_as(promises, tensors)
+    def fetch(place: np.ndarray) -> list[np.ndarray]:
+        epoch, start = place.tolist()
+        batches = paused.pop((epoch, start), None) or feed.batches(epoch, span[start:], rows)
+        block = next(batches)
+        if start + rows < len(span):
+            paused[epoch, start + rows] = batches
+        return tf.nest.flatten(_each(_fitted, promises, block))
+
+    @tf.autograph.experimental.do_not_convert
+    def one_pass(_: "tf.Tensor") -> "tf.data.Dataset":
+        epoch = tf.reshape(tf.numpy_function(begin, [], tf.int64), ())
+
+        def block(start: "tf.Tensor") -> dict:
+            found = tf.numpy_function(fetch, [tf.stack([epoch, start])], [s.dtype for s in specs])
+            tensors = tf.nest.flatten(found)
+            for tensor, spec in zip(tensors, specs, strict=True):
+                tensor.set_shape(spec.shape)
+            return tf.nest.pack_sequence_as(promises, tensors)
+
+        starts = tf.data.Dataset.range(0, len(span), rows)
+        return starts.map(tf.autograph.experimental.do_not_convert(block))
 
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # the feed reads ahead already
-    issued = tf.data.Dataset.from_generator(issue, output_signature=tf.TensorSpec((), tf.int64))
-    return issued.map(tf.autograph.experimental.do_not_convert(redeem)).with_options(options)
+    dataset = tf.data.Dataset.range(1).flat_map(one_pass).with_options(options)
+    weakref.finalize(dataset, paused.clear)  # TensorFlow keeps the functions above for ever
+    return dataset
 
 
 def _in_rows(batches: Callable, promises: dict) -> "tf.data.Dataset":

@@ -13,7 +13,7 @@ from ml.data.settings import Settings
 from ml.data.stream import Stream, Together
 from spark_ext import files
 
-_BLOCK = 4 * 2**20  # small batches are dealt many at a time, to spread the cost of Python
+_BLOCK = 8 * 2**20  # small batches are dealt many at a time, to spread the cost of Python
 
 
 class Feed:
@@ -64,7 +64,7 @@ class Feed:
             return batches
 
         # Large batches are filled one at a time, by all cores: few buffers stay in the CPU's cache.
-        is_large = size * self._row_size > 2 * _BLOCK and not self._decodes and not uneven
+        is_large = size * self._row_size > _BLOCK and not self._decodes and not uneven
         dealers, team = (1, cores()) if is_large else (cores(), 1)
         stream = Stream(load, deal, self._loaders(), dealers, team)
         yield from stream.run(self._windows(epoch), span, self.block(size))

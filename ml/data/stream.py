@@ -1,5 +1,6 @@
 """Run a span of an epoch on threads: the next window loads while this one is dealt out."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -78,5 +79,5 @@ class Stream:
                 while batches:
                     yield batches.popleft()
         finally:
-            for pool in pools:
+            for pool in () if sys.is_finalizing() else pools:
                 pool.shutdown(wait=False, cancel_futures=True)

@@ -58,6 +58,15 @@ def test_shapes_cardinality_and_epochs(tf, from_table, table, batch_size, monkey
         assert ids_of(dataset) == ids_of(reader)
 
 
+def test_a_pass_goes_on_after_another_has_started(from_table, table, monkeypatch):
+    monkeypatch.setattr(feed, "_BLOCK", 1000)
+    dataset = from_table(table, batch_size=10, shuffle=True)
+    first = iter(dataset)
+    begun = [next(first)]
+    next(iter(dataset))
+    assert ids_of([*begun, *first]) == ids_of(Reader(table, shuffle=True))
+
+
 def test_every_type(tf, from_table, tmp_path):
     pixels = np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3)
     columns = {name: np.ones((2, 3), name) for name in cells.DTYPES} | {
