@@ -66,8 +66,8 @@ def compress(
 
 def sweep(model: runtime.ModelSource, keeps: Iterable[float], **options: Any) -> list[Result]:
     """Return a result for each of `keeps`, from one analysis. It takes `compress`'s options."""
-    if not (keeps := list(keeps)):
-        raise UserError("keeps is empty, expected one share or more.")
+    if not isinstance(keeps, Iterable) or not (keeps := list(keeps)):
+        raise UserError(f"keeps is {keeps!r}, expected a list of one share or more.")
     return run(model, keeps, Settings(**options))
 
 
@@ -88,7 +88,7 @@ def run(
         if settings.max_drop:
             trials = [search.for_drop(settings.max_drop)]
         else:
-            trials = [search.for_keep(keep) for keep in keeps or [1.0]]
+            trials = [search.for_keep(keep) for keep in keeps] or [search.largest()]
     finally:
         study.runner.close()
     results = []

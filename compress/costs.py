@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 
 from compress import forms
 from compress.forms import Choice, Extent
-from compress.layers import Layer
+from compress.layers import RECURRENT, Layer
 from compress.network import Network, Part, Tensors, attributes
 from compress.rows import is_mask
 from ml.graph import binding
@@ -17,7 +18,9 @@ from spark_ext.errors import UserError, unknown
 
 Shapes = Mapping[str, int | Sequence[int]] | Sequence[int] | None
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_CONVOLUTIONS = ("Conv", "ConvInteger", "FusedConv")
+_MATRICES = ("Gemm", "MatMul", "MatMulInteger", "FusedGemm", "FusedMatMul")
+_PRODUCTS = (*_CONVOLUTIONS, *_MATRICES, *RECURRENT, "ConvTranspose", "Einsum", "Attention")
 
 
 def example(
@@ -36,13 +39,13 @@ def example(
     for name in given.keys() - {*axes, *(port.name for port in ports)}:
         raise unknown("input or axis", name, dict.fromkeys([port.name for port in ports] + axes))
     sizes = {name: np.atleast_1d(value).tolist() for name, value in given.items()}
+    if not all(isinstance(size, int) and size > 0 for value in sizes.values() for size in value):
+        raise UserError(f"shape is {given}, expected whole sizes of 1 or more.")
     for port in (port for port in ports if port.name in given):
         if not port.takes(sizes[port.name]):
             raise UserError(f"the shape of {port.name!r} is {sizes[port.name]}, expected {port}.")
         named = zip(port.shape or (), sizes[port.name], strict=False)
         sizes.update({dim: [size] for dim, size in named if isinstance(dim, str)})
-    if any(size < 1 for value in sizes.values() for size in value):
-        raise UserError(f"shape is {given}, expected sizes of 1 or more.")
     feeds, batch = {}, None
     for port in ports:
         seen = (None, *row[port.name].shape[1:]) if row else None
@@ -77,6 +80,29 @@ def repeated(feeds: Tensors, ports: Sequence[Port], rows: int) -> Tensors:
     return {name: np.repeat(a, rows, axis=0) if a.ndim else a for name, a in feeds.items()}
 
 
+def _macs(node: onnx.NodeProto, shapes: Mapping[str, tuple[int, ...]]) -> int:
+    op, options = node.op_type, attributes(node)
+    source, weight, *more = (shapes.get(name, ()) for name in node.input[:3])
+    results = math.prod(shapes.get(node.output[0], ()))
+    if op in _CONVOLUTIONS:
+        return results * math.prod(weight[1:])
+    if op in _MATRICES:
+        return results * source[-2 if options.get("transA") else -1]
+    if op in RECURRENT:
+        return math.prod(source[:2]) * (math.prod(weight) + math.prod(more[0]))
+    if op == "ConvTranspose":
+        return math.prod(source) * math.prod(weight[1:])
+    if op == "Attention":  # onnxruntime's operator of this name takes other inputs
+        return 0 if node.domain else (math.prod(source) + results) * weight[-2]
+    sizes: dict[str | int, int] = {}  # of an Einsum's letters, and of the axes of its "..."
+    terms = options["equation"].decode().replace(" ", "").partition("->")[0].split(",")
+    for term, shape in zip(terms, (source, weight, *more), strict=False):
+        before, _, after = term.partition("...")
+        axes: list[str | int] = [*before, *range(len(before + after) - len(shape), 0), *after]
+        sizes.update({a: max(size, sizes.get(a, 0)) for a, size in zip(axes, shape, strict=True)})
+    return math.prod(sizes.values())
+
+
 @dataclass(frozen=True)
 class Costs:
     """`total` and `of` are for one row. `extents` holds each use of each layer."""
@@ -87,21 +113,14 @@ class Costs:
 
     @classmethod
     def measure(cls, network: Network, layers: Sequence[Layer], feeds: Tensors) -> "Costs":
-        nodes = [n for n in network.nodes if n.op_type in _PRODUCTS and n.output[0] in network.born]
-        names = [name for node in nodes for name in (*node.input[:2], node.output[0])]
+        moving = (n for n in network.nodes if not network.born.keys().isdisjoint(n.output))
+        nodes = [node for node in moving if node.op_type in _PRODUCTS and len(node.input) > 1]
+        names = [name for node in nodes for name in (*node.input[:3], node.output[0]) if name]
         names += [use.result for layer in layers if not layer.reason for use in layer.uses]
         found = Part(network, [name for name in names if name not in network.constants])(feeds)
         shapes = {name: tuple(tensor.dims) for name, tensor in network.constants.items()}
         shapes.update((name, array.shape) for name, array in found.items())
-        total = 0
-        for node in nodes:
-            source, weight, result = (shapes[name] for name in (*node.input[:2], node.output[0]))
-            if node.op_type.startswith("Conv"):
-                total += math.prod(result if node.op_type == "Conv" else source) * math.prod(
-                    weight[1:]
-                )
-            else:
-                total += math.prod(result) * source[0 if attributes(node).get("transA") else -1]
+        total = sum(_macs(node, shapes) for node in nodes)
         extents: dict[str, list[Extent]] = {}
         for layer in (layer for layer in layers if not layer.reason):
             for use in layer.uses:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import pickle
 import sys
 import sysconfig
@@ -14,14 +15,16 @@ from typing import Any, Generic
 
 import pyarrow as pa
 from pyspark import SparkFiles, cloudpickle
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql.types import ArrayType, DataType
 from threadpoolctl import threadpool_limits
 
 from compress.network import CORES, Network
 from compress.rows import Row, wanted_columns
 from compress.workspace import SCRATCH, Parcel, Runner, T
-from spark_ext import catalog, columns, convert, files, sessions, ship, tables
+from spark_ext import catalog, columns, convert, files, kinds, sessions, ship, tables
+from spark_ext.arrays import NDArrayType
 from spark_ext.errors import UserError, unwrapped
 
 _JOBS = 128  # tasks in flight. Each is a job, as Spark Connect returns a job's results in order
@@ -117,6 +120,13 @@ def _pickled_with_source(function: Any) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
+def _empty(name: str, data_type: DataType) -> Column:
+    """Say whether a stored cell holds no value, as the tokens of a blank line do."""
+    if kinds.kind_of(data_type) == NDArrayType.kind:
+        return F.array_contains(f"{name}.shape", 0)
+    return F.size(name) == 0 if isinstance(data_type, ArrayType) else F.lit(False)
+
+
 class TableSource:
     """Samples a table by the hash of each row's inputs, so its layout makes no difference."""
 
@@ -135,7 +145,7 @@ class TableSource:
     def sample(
         self, inputs: Sequence[str], label: str | None, limit: int, seed: int
     ) -> tuple[int, Iterator[Row]]:
-        """Return a count of up to `limit` distinct rows with no nulls, and then the rows."""
+        """Return a count of up to `limit` distinct rows, none null or empty, and then the rows."""
         names = wanted_columns(inputs, label)
         frame = self._data
         assert isinstance(frame, DataFrame)
@@ -143,7 +153,9 @@ class TableSource:
         frame = frame.select(*(value.alias(f"c{i}") for i, value in enumerate(plain)))
         for name in frame.columns:  # not `dropna`, which would hide NaN too
             frame = frame.where(F.col(name).isNotNull())
-        hashed = (f"c{names.index(name)}" for name in inputs)
+        hashed = [f"c{names.index(name)}" for name in inputs]
+        empty = map(_empty, hashed, (self._schema[name].dataType for name in inputs))
+        frame = frame.where(~functools.reduce(operator.and_, empty))
         frame = frame.withColumn("key", F.xxhash64(F.lit(seed).cast("long"), *hashed))
         with unwrapped():
             keys = frame.select("key").distinct().orderBy("key").limit(limit).toArrow()

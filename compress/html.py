@@ -78,6 +78,8 @@ def _method(report: Report) -> str:
     text += ", in int8." if report["int8"] else "."
     if rows["fit"]:
         text += f" Fitted on {rows['fit']:,} rows, and measured on {rows['held_out']:,} others."
+    if report["output"]:
+        text += f" The output compared is {report['output']}."
     if report["timed_shapes"]:
         shapes = ", ".join(f"{name} {shape}" for name, shape in report["timed_shapes"].items())
         text += f" Timed on one thread, with {shapes}."
@@ -116,7 +118,7 @@ def _curves(report: Report) -> list[str]:
         if dots:
             charts.append(scatter(dots, title, _FIGURES[quality][0]))
     if (not charts or len(report["curve"]) < 3) and report["predicted"]:  # too few for a curve
-        floor = report["after"]["parameters"] / report["before"]["parameters"] / 4
+        floor = report["after"]["parameters"] / max(report["before"]["parameters"], 1) / 4
         points = [point for point in report["predicted"] if point["share"] >= floor]
         points = points or report["predicted"]  # the smallest sizes would flatten the rest
         dots = [Dot(point["share"] * 100, point["loss"], "ours") for point in points]

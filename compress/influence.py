@@ -49,7 +49,7 @@ def measure(work: Workspace, layers: Sequence[Layer]) -> dict[str, Metric]:
                 moved = patches.channels_last(layer, slope)
                 real = patches.real_positions(moved.shape[:-1], batch.mask)
                 rows = np.nan_to_num(moved[real], copy=False, posinf=0, neginf=0)
-                rows = rows.reshape(len(rows), layer.groups, -1).swapaxes(0, 1)
+                rows = rows.reshape(len(rows), layer.groups, layer.outputs).swapaxes(0, 1)
                 sums[layer.name] = sums.get(layer.name, 0) + rows.mT @ rows
                 counts[layer.name] += rows.shape[1]
     found = {name: _metric(total, counts[name]) for name, total in sums.items()}

@@ -17,11 +17,12 @@ from ml.graph.describe import subgraphs
 
 MIN_CHANNELS = 8
 MAX_WIDTH = 5000  # the widest covariance that is accumulated: 100 MB
+RECURRENT = ("LSTM", "GRU", "RNN")
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _KINDS = {"Conv": "conv", "Gemm": "matrix", "MatMul": "matrix", "Gather": "table"}
 _NO_METHOD = {
-    *("ConvTranspose", "DeformConv", "Einsum", "LSTM", "GRU", "RNN", "Attention", "FusedConv"),
+    *("ConvTranspose", "DeformConv", "Einsum", *RECURRENT, "Attention", "FusedConv", "FusedMatMul"),
     *("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "MatMulNBits", "FusedGemm"),
 }
 
@@ -103,7 +104,7 @@ def find_layers(network: Network) -> list[Layer]:
 
 
 def _layers_at(network: Network, position: int, node: onnx.NodeProto) -> Iterator[Layer]:
-    name, op = node.name or node.output[0], node.op_type
+    name, op = next(filter(None, [node.name, *node.output])), node.op_type
     for inner in (inner for body in subgraphs(node) for inner in body.node):
         if inner.op_type in ("Conv", "Gemm", "MatMul"):
             reason, uses = f"it is inside the body of {op}", (Use(position, "", ""),)
@@ -124,8 +125,9 @@ def _layers_at(network: Network, position: int, node: onnx.NodeProto) -> Iterato
     ):
         return
     if not known:
-        if sizes:
-            yield replace(layer, stored=max(sizes), reason=f"there is no factorisation for {op}")
+        if max(sizes, default=0) > 1:
+            stored = sum(sizes[:2]) if op in RECURRENT else max(sizes)
+            yield replace(layer, stored=stored, reason=f"there is no factorisation for {op}")
     elif tensor is None or source not in network.born:
         if op == "Conv" or weight not in network.born or source not in network.born:
             where = "is computed or quantised" if source in network.born else "is its first operand"

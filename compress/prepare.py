@@ -111,13 +111,18 @@ def _fold_constants(network: Network) -> Network:
         elif node.op_type == "Identity":
             aliases[name] = node.input[0]
             nodes.append(node)  # a body of `If` or `Loop` may still read it
-        elif node.op_type in _REARRANGE and sole and len(constants[node.input[0]].dims) > 1:
+        elif node.op_type in _REARRANGE and sole and _is_weight(constants[node.input[0]]):
             value = Part(Network(network.shell, ([node],), constants), [name])({})[name]
             constants[name] = numpy_helper.from_array(value, name)
         else:
             nodes.append(node)
     folded = Network(network.shell, tuple([node] for node in nodes), constants)
     return _rebuilt(folded, folded.between((), folded.outputs))
+
+
+def _is_weight(tensor: onnx.TensorProto) -> bool:
+    """Integers are a quantised weight, which a folded `Cast` would make four times as large."""
+    return len(tensor.dims) > 1 and "INT" not in onnx.TensorProto.DataType.Name(tensor.data_type)
 
 
 def _fold_batch_norms(network: Network) -> Network:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from compress.network import CORES
+from compress.network import CORES, Network, Part
 from compress.patches import real_positions
+from compress.score import Term
 from compress.workspace import Batch, Parcel
 from ml.graph import binding, runtime
 from spark_ext.errors import UserError
@@ -15,25 +16,65 @@ from spark_ext.errors import UserError
 Sums = dict[str, float]
 
 
-def head(outputs: Sequence[Any], batch: Batch) -> int | None:
-    """Return which output is judged: the first numeric one with a row for each row."""
-    for index, output in enumerate(outputs):
+def head(
+    network: Network, terms: Sequence[Term], batches: Sequence[Batch]
+) -> tuple[str, str] | None:
+    """Return the output that is judged and its task, or None if none has a row for each row.
+
+    It is the one that best answers the labels, or with no labels the first that holds classes.
+    """
+    run = Part(network, network.outputs)
+    results = [run(batch.feeds) for batch in batches]
+    ranked = [node for node in network.nodes if node.op_type == "TopK"]
+    logits = network.downstream(term.tensor for term in terms if term.axis is not None)
+    logits -= network.downstream(name for node in ranked for name in node.output)
+    misses, errors = dict[tuple[str, str], float](), []
+    for name in network.outputs:
+        output = results[0][name]
         numeric = isinstance(output, np.ndarray) and output.dtype.kind in "fiub"
-        if numeric and output.shape[:1] == (len(batch.mask),):
-            return index
-    return None
+        if not numeric or output.shape[:1] != (len(batches[0].mask),) or not output.size:
+            continue
+        pairs = [(_with_rows(r[name], b), b.labels) for r, b in zip(results, batches, strict=True)]
+        pairs = [pair for pair in pairs if pair[0].shape[1:] == output.shape[1:]]
+        given = [labels for _, labels in pairs if labels is not None]
+        output = np.concatenate([found for found, _ in pairs])
+        labels = np.concatenate(given) if given else None
+        if output.ndim == 2 and any(node.output[1] == name for node in ranked):
+            output = output[:, 0]  # the best of the top classes
+        try:
+            task = task_of(output, labels, name in logits)
+            misses[name, task] = task == "values" if labels is None else _miss(task, output, labels)
+        except UserError as error:
+            errors.append(error)
+    if errors and not misses:
+        raise errors[0]
+    return min(misses, key=misses.__getitem__, default=None)
+
+
+def _with_rows(output: np.ndarray, batch: Batch) -> np.ndarray:
+    """Give back the axis that a final `squeeze()` takes from a batch of one row."""
+    squeezed = len(batch.mask) == 1 and output.ndim < 2 and output.shape != (1,)
+    return output[None] if squeezed else output
+
+
+def _miss(task: str, output: np.ndarray, labels: np.ndarray) -> float:
+    """Return the share of the labels, or of their variance, that an output gets wrong."""
+    if task != "values":
+        return float(np.mean(_classes(task, output) != truth(task, labels, output)))
+    gap = output - labels.reshape(output.shape).astype(float)
+    return float(np.mean(gap**2) / (labels.var(dtype=float) or 1))
 
 
 def task_of(output: np.ndarray, labels: np.ndarray | None, logits: bool) -> str:
     """Say how an output answers: "scores" for classes, a "class", a "chance", or "values"."""
     width = output[0].size
     flat = output.ndim == 2 or output.shape[1:2] == (width,)
+    if labels is not None and labels.dtype.kind not in "fiub":
+        raise UserError("the labels are text, expected class numbers from 0, or values.")
     if output.dtype.kind != "f" and width == 1:
         return "class"
     if labels is None:
         return "scores" if logits and flat and width > 1 else "values"
-    if labels.dtype.kind not in "fiub":
-        raise UserError("the labels are text, expected class numbers from 0, or values.")
     whole = bool((labels == np.round(labels.astype(float))).all())
     if width > 1 and flat and whole and (labels[0].size == 1 or _one_hot(labels, width)):
         return "scores"
@@ -42,7 +83,8 @@ def task_of(output: np.ndarray, labels: np.ndarray | None, logits: bool) -> str:
     if labels[0].size != width:
         raise UserError(
             f"a label has shape {list(labels.shape[1:])} and the model's output "
-            f"{list(output.shape[1:])}, expected a class number or a value for each output."
+            f"{list(output.shape[1:])}, expected one class number for each row, or a value for "
+            "each output. Compression needs no label: leave it out."
         )
     return "values"
 
@@ -79,7 +121,7 @@ def compare(
     sessions = [runtime.make_session(model.open(), threads=CORES.get()) for model in models]
     totals: list[Sums] = [{} for _ in models]
     for batch in (batch for chunk in chunks for batch in chunk.open()):
-        results = [binding.run(session, batch.feeds, [output])[0] for session in sessions]
+        results = [_with_rows(binding.run(s, batch.feeds, [output])[0], batch) for s in sessions]
         for total, found in zip(totals, results, strict=True):
             if found.shape == results[0].shape and len(found) == len(batch.mask):
                 add(total, _sums(task, results[0], found, batch))

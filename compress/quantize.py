@@ -18,8 +18,12 @@ def quantize(model: onnx.ModelProto, calibration: Iterable[Tensors]) -> onnx.Mod
     """Return the model in QDQ form: int8 weights by channel, and uint8 activations."""
     from onnxruntime import quantization  # takes a second
 
+    kinds = {tensor.data_type for tensor in model.graph.initializer if len(tensor.dims) > 1}
+    if not kinds & {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}:
+        raise UserError("int8 needs weights in float32 or float16, and the model has none.")
     source = onnx.ModelProto()
-    source.CopyFrom(with_opset(model, 13))  # earlier ones have one scale for a whole weight
+    # Before opset 13 a weight has one scale for all its channels, and before 19 none in float16.
+    source.CopyFrom(with_opset(model, 19 if onnx.TensorProto.FLOAT16 in kinds else 13))
     weights = {tensor.name for tensor in source.graph.initializer}
     attends = any(n.op_type == "MatMul" and weights.isdisjoint(n.input) for n in source.graph.node)
     feeds = iter(calibration)

@@ -24,6 +24,15 @@ def report(search: Search, trial: Trial, keep: float | None) -> dict[str, Any]:
         notes.append("The weights alone were factorised. Data would do better: give --data.")
     if study.costs is None:
         notes.append("MACs and latency need the sizes of the inputs: give --shape.")
+    elif not study.timed:
+        notes.append("The model does not run on a batch of made-up inputs, so it was not timed.")
+    if (accuracy := search.before["accuracy"]) is not None and accuracy < 50:
+        notes.append(
+            f"The original's output {study.output!r} is right on only {accuracy:.0f}% of the rows. "
+            "Check that the labels are its class numbers, and that the inputs are scaled for it."
+        )
+    if mode == "data" and any(node.op_type.startswith("Random") for node in study.network.nodes):
+        notes.append("The model draws random numbers, which count as error in every comparison.")
     if settings.eval_func and settings.cache is not None and not settings.score_key:
         notes.append("The scores of eval_func were not cached, as it has no score_key.")
     limits = np.geomspace(max(frontier.costs[0], 1), max(frontier.costs[-1], 1) + 1, 40)
@@ -35,6 +44,7 @@ def report(search: Search, trial: Trial, keep: float | None) -> dict[str, Any]:
         "max_drop": settings.max_drop,
         "int8": bool(settings.int8),
         "score": "eval_func" if settings.eval_func else "+".join(sorted(kinds)) or "weights",
+        "output": study.output or None,
         "seed": int(settings.seed),
         "rows": {"fit": int(study.work.sizes.fit), "held_out": int(study.work.sizes.held_out)},
         "timed_shapes": {name: list(array.shape) for name, array in study.timed.items()},

@@ -1,5 +1,6 @@
 """Turn sampled rows into the batches that a model takes: checked, preprocessed and padded."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -38,6 +39,8 @@ class ArraySource:
                 "or a dict of arrays."
             )
         self._data, self.columns = data, list(data.keys())
+        if not all(isinstance(name, str) for name in self.columns):
+            raise UserError("the columns of data need names. Give a plain matrix as an array.")
 
     def sample(
         self, inputs: Sequence[str], label: str | None, limit: int, seed: int
@@ -47,10 +50,12 @@ class ArraySource:
         lengths = {name: len(column) for name, column in values.items()}
         if len(set(lengths.values())) > 1:
             raise UserError(f"the columns have {lengths} rows, expected the same number in each.")
-        order = np.random.default_rng(seed).permutation(max(lengths.values()))[:limit]
+        order = np.random.default_rng(seed).permutation(max(lengths.values()))
         rows = ({name: column[index] for name, column in values.items()} for index in order)
-        complete = [row for row in rows if all(cell is not None for cell in row.values())]
-        return len(complete), iter(complete)
+        complete = (row for row in rows if all(cell is not None for cell in row.values()))
+        filled = (row for row in complete if any(_cell(row, name).size for name in inputs))
+        chosen = list(itertools.islice(filled, limit))
+        return len(chosen), iter(chosen)
 
 
 def is_mask(port: Port) -> bool:
@@ -91,7 +96,15 @@ class Feeder:
     ) -> None:
         if label is not None and label not in columns:
             raise unknown("column", label, columns)
+        for port in ports:
+            first, *others = ("batch" in str(dim).lower() for dim in port.shape or [None])
+            if any(others) and not first:
+                raise UserError(
+                    f"the model's input {port.name!r} takes {port}, and rows can only be fed "
+                    "along the first axis. Export it with the batch first, or give no data."
+                )
         self._ports, self.label = ports, label
+        self._ragged: set[str] = set()  # the inputs whose rows have been seen to differ in shape
         self._matches = pre_matches(pre, ports) if pre else []
         self._raw = binding.model_inputs(pre) if pre else []
         self._pre = runtime.make_session(pre, threads=1) if pre else None
@@ -107,6 +120,7 @@ class Feeder:
             name: [_cell(row, column) for row in rows] for name, column in self.columns.items()
         }
         cells.update(self._preprocessed(cells))
+        self._ragged.update(name for name in cells if len({c.shape for c in cells[name]}) > 1)
         labels = None if self.label is None else [_cell(row, self.label) for row in rows]
         masked, groups = any(map(is_mask, self._ports)), dict[Any, list[int]]()
         for index in range(len(rows)):
@@ -129,9 +143,9 @@ class Feeder:
         length = port.shape[1] if port.shape and len(port.shape) == 2 else None
         if not isinstance(length, int) or cells[0].ndim != 1:
             return 0
-        tokens = port.dtype is not None and port.dtype.kind == "i"
-        ragged = tokens and any(cell.shape != cells[0].shape for cell in cells)
-        return length if ragged or any(map(is_mask, self._ports)) else 0
+        tokens = is_mask(port) or (port.dtype is not None and port.dtype.kind == "i")
+        short = port.name in self._ragged or any(map(is_mask, self._ports))
+        return length if tokens and short else 0
 
     def _preprocessed(self, cells: dict[str, list[np.ndarray]]) -> dict[str, list[np.ndarray]]:
         if self._pre is None:
@@ -177,7 +191,7 @@ class Feeder:
                 values, port, column=column, strict=not is_mask(port)
             )
         for port in filter(is_mask, self._ports[::-1]):
-            if feeds[port.name].ndim == 2 and feeds[port.name].max() == 1:
+            if feeds[port.name].ndim == 2 and feeds[port.name].max(initial=0) == 1:
                 mask = rows[:, None] & (feeds[port.name] == 1)
         if labels and len({labels[index].shape for index in pick}) > 1:
             raise UserError(f"the labels in {self.label!r} differ in shape, expected one a row.")
@@ -185,7 +199,10 @@ class Feeder:
 
 
 def _cell(row: Row, column: str) -> np.ndarray:
-    cell = np.asarray(row[column])
+    try:
+        cell = np.asarray(row[column])
+    except ValueError:
+        raise UserError(f"column {column!r} holds lists of unequal lengths within a row.") from None
     if cell.dtype.kind == "O" and not all(isinstance(value, str) for value in cell.flat):
         raise UserError(f"column {column!r} holds nulls or values that are no tensor within a row.")
     _check_finite(cell, f"column {column!r}")

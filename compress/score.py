@@ -96,11 +96,12 @@ def choose_terms(
         for name, axis in pending:
             node, value = network.producers[name], values[name]
             usable = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+            copy = node.op_type in ("Identity", "Cast")
             if node.op_type in ("Softmax", "LogSoftmax", "ArgMax") and score != "squared":
                 default = 0 if node.op_type == "ArgMax" else -1 if opset(network.shell) >= 13 else 1
                 later.append((node.input[0], attributes(node).get("axis", default)))
-            elif not usable or name in selected or (node.op_type == "Identity" and axis is None):
-                named = -1 if node.op_type == "Identity" and _named_logits(name, score) else None
+            elif not usable or name in selected or (copy and axis is None):
+                named = -1 if copy and usable and _named_logits(name, score) else None
                 later += [(source, named) for source in node_reads(node) if source in moving]
             else:
                 by_row = value.ndim <= 2 and name not in ragged

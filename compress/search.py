@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -39,9 +41,20 @@ class Trial:
 
 
 def unreachable(keep: float, budget: str, least: float) -> UserError:
+    advice = "Raise keep, or skip or force fewer layers."
+    if least >= 1:
+        advice = "Factorising these layers gains nothing, so choose another budget."
     return UserError(
         f"keep {keep} cannot be reached: the smallest reachable is {rounded_up(least)} of the "
-        f"{_NOUNS[budget]}. Raise keep, or skip or force fewer layers."
+        f"{_NOUNS[budget]}. {advice}"
+    )
+
+
+def _nothing_to_do(keep: float, reasons: Iterable[str]) -> UserError:
+    left = "".join(f" Left {count}: {why}." for why, count in Counter(reasons).most_common(3))
+    return UserError(
+        f"keep {keep} cannot be reached: no layer can be factorised, so the smallest reachable "
+        f"is 1.{left or ' The model has no Conv, Gemm, MatMul or embedding table with a weight.'}"
     )
 
 
@@ -61,6 +74,9 @@ class Search:
         self.study, self._of_layers, settings = study, of_layers, study.settings
         self._prepared = study.network.to_model()
         self._parameters = count_parameters(self._prepared)
+        by_int8 = settings.int8 and settings.budget == "latency"
+        if not study.free and min(keeps, default=1) < 1 and not by_int8:
+            raise _nothing_to_do(min(keeps), study.reasons.values())
         if settings.budget != "latency" and keeps and not settings.force and not of_layers:
             self._check_reachable(min(keeps))
         self._sent = study.runner.send(self._prepared.SerializeToString())
@@ -117,6 +133,10 @@ class Search:
             least -= cost(layer, None) - min(cost(layer, choice) for choice in [None, *smallest])
         if least > keep * whole:
             raise unreachable(keep, budget, least / whole)
+
+    def largest(self) -> Trial:
+        """Return the plan that loses least: the forced layers alone, or else VBMF's ranks."""
+        return self.build(len(self.frontier.costs) - 1)
 
     def for_keep(self, keep: float) -> Trial:
         budget, least = self.study.settings.budget, int(self.frontier.costs[0])
@@ -176,7 +196,7 @@ class Search:
                     low = index
         if best:
             return best
-        trial, rows = self.build(len(costs) - 1), self.study.work.sizes.held_out
+        trial, rows = self.largest(), self.study.work.sizes.held_out
         if trial.facts["drop"] > points:
             raise UserError(
                 f"no model is within {points} points: the largest loses {trial.facts['drop']:.2f}. "

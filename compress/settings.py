@@ -54,16 +54,19 @@ class Settings:
             raise unknown("budget", self.budget, BUDGETS)
         if self.score not in SCORES:
             raise unknown("score", self.score, SCORES)
+        if not isinstance(self.force, Mapping | None):
+            raise UserError(f"force is {self.force!r}, expected {{layer: share}}.")
         for name, share in (self.force or {}).items():
             check_share(f"the forced share of {name!r}", share)
         for name, least in (("rows", 1), ("held_out", 1), ("seed", 0)):
             value = getattr(self, name)
-            if value is not None and (
+            if (value is not None or name == "seed") and (
                 not isinstance(value, numbers.Integral) or int(value) < least
             ):
                 raise UserError(f"{name} is {value!r}, expected a whole number from {least}.")
-        if self.max_drop is not None and not 0 < self.max_drop < 100:
-            raise UserError(f"max_drop is {self.max_drop}, expected points between 0 and 100.")
+        drop: Any = self.max_drop
+        if drop is not None and not (isinstance(drop, numbers.Real) and 0 < float(drop) < 100):
+            raise UserError(f"max_drop is {drop!r}, expected points between 0 and 100.")
         if self.label is not None and not isinstance(self.label, str):
             raise UserError("label must name a column. Give data as a dict of arrays that has it.")
         if self.eval_func is not None and not callable(self.eval_func):

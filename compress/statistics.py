@@ -7,6 +7,7 @@ import numpy as np
 from compress import patches
 from compress.layers import Layer
 from compress.network import Network, Tensors
+from spark_ext.errors import UserError
 
 _BLOCK = 2**23  # values gathered before they are multiplied: large enough for BLAS to run well
 
@@ -101,7 +102,14 @@ class Collector:
         """Return the moments so far, or None if no position was seen."""
         if sum(rows.size for rows in self._rows):
             drifts = np.concatenate(self._drifts, axis=1) if self._drifts else None
-            self._total = merge(self._total, Moments.of(np.concatenate(self._rows, axis=1), drifts))
+            with np.errstate(over="ignore", invalid="ignore"):
+                more = Moments.of(np.concatenate(self._rows, axis=1), drifts)
+            if not all(np.isfinite(a).all() for a in (more.scatter, more.cross) if a is not None):
+                raise UserError(
+                    f"some rows give the layer {self._layer.name!r} NaN or values too large to "
+                    "square. Check the data for fill values, and that it is scaled for the model."
+                )
+            self._total = merge(self._total, more)
         self._rows, self._drifts = [], []
         return self._total
 

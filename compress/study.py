@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-import numpy as np
-
 from compress import costs, quality
 from compress.layers import Layer, find_layers
 from compress.network import Part, Tensors
@@ -101,7 +99,10 @@ class Study:
                 )
             self.costs = costs.Costs.measure(self.network, self.layers, feeds)
             batch = batch or Sizes.affordable(self.costs.total).batch
-            self.timed = costs.repeated(feeds, self.ports, batch)
+            timed = costs.repeated(feeds, self.ports, batch)
+            if optional:
+                Part(self.network, self.network.outputs)(timed)
+            self.timed = timed
 
     def _sample(self, source: Source, feeder: Feeder) -> None:
         settings, more = self.settings, _CONFIRMING if self.settings.max_drop else 1
@@ -116,6 +117,11 @@ class Study:
             raise UserError(
                 f"the data is empty or too small: it has {found} without nulls. "
                 "At least one is needed to fit on, and one to measure on."
+            )
+        if (settings.held_out or 0) >= count:
+            raise UserError(
+                f"held_out is {settings.held_out} and the data has {count} usable rows, which "
+                "leaves none to fit on."
             )
         first = list(itertools.islice(rows, _PROBE_ROWS))
         singles = sorted(feeder.batches(first, 1), key=lambda batch: batch.mask.sum())
@@ -146,27 +152,18 @@ class Study:
     def _judge(self, batches: list[Batch], sizes: Sizes) -> None:
         """Decide what is scored, and how the labels are compared."""
         network, score, batch = self.network, self.settings.score, batches[0]
-        run = Part(network, network.outputs)
-        outputs = [list(run(some.feeds).values()) for some in batches]
-        index = quality.head(outputs[0], batch)
         choose = functools.partial(choose_terms, network, self.layers, batch.feeds, batch.mask)
         terms = choose(score)
-        if index is not None:
-            self.output, output, labels = network.outputs[index], outputs[0][index], None
-            if batch.labels is not None:
-                alike = [i for i, o in enumerate(outputs) if o[index].shape[1:] == output.shape[1:]]
-                output = np.concatenate([outputs[i][index] for i in alike])
-                labels = np.concatenate([batches[i].labels for i in alike])
-            self.task = quality.task_of(output, labels, any(t.axis is not None for t in terms))
-            if self.task == "scores" and labels is not None:
-                quality.truth(self.task, labels, output)
+        if judged := quality.head(network, terms, batches):
+            self.output, self.task = judged
+            if self.task == "scores" and batch.labels is not None:
                 terms = choose("kl") if score == "auto" and len(terms) == 1 else terms
         elif batch.labels is not None:
             raise UserError("no output of the model has a row for each label. Leave out label.")
         if self.settings.max_drop and self.task == "values":
             raise UserError(
-                "max_drop counts points of accuracy, and the model's output is not known to hold "
-                "classes. Give class numbers as label, or use keep."
+                "max_drop counts points of accuracy, and no output is known to give one class for "
+                "each row. If one does, give class numbers as label. Or else use keep."
             )
         seen = {
             name for node in network.between((), [t.tensor for t in terms]) for name in node.output

@@ -40,6 +40,8 @@ def summary(report: dict[str, Any]) -> list[RenderableType]:
         lines.append(
             f"Fitted on {rows['fit']:,} rows, and measured on {rows['held_out']:,} others."
         )
+    if report["output"]:
+        lines.append(f"The output compared is {report['output']}.")
     if after["drop"] is not None:
         what = "Agreement" if after["accuracy"] is None else "Accuracy"
         margin = 1.96 * after["drop_error"]

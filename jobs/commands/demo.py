@@ -8,6 +8,7 @@ import numpy as np
 import typer
 
 import compress
+from compress.settings import check_share
 from jobs import compress_summary, options, output
 from jobs.commands.compress import save
 from jobs.sources.arrays import ArrayFile
@@ -28,6 +29,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Put 3,000 Fashion-MNIST images in a table, and compress a ResNet-14 against it."""
+    check_share("keep", keep)
     for target in filter(None, (out, report)):
         files.check_free(target, overwrite)
     with tempfile.TemporaryDirectory() as folder, output.progress() as progress:

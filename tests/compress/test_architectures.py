@@ -271,4 +271,5 @@ def test_real_exports_come_out_valid_or_are_refused(path):
         assert "resnet" not in path.stem
     else:
         onnx.checker.check_model(result.model, full_check=True)
+        assert "<h1>" in result._repr_html_()
         assert zoo.parameters(result.model) <= 0.6 * result.report["before"]["parameters"]

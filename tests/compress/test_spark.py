@@ -17,11 +17,12 @@ DATA = zoo.labelled(MODEL)
 
 @pytest.fixture(scope="module")
 def table(spark, tmp_path_factory):
-    """Sorted by label, with a null row and a repeated one."""
+    """Sorted by label, with a null row, an empty one and a repeated one."""
     order = np.argsort(DATA["y"])
     rows = [(view(DATA["x"][index]), int(DATA["y"][index])) for index in order]
     path = str(tmp_path_factory.mktemp("compress") / "table")
-    write_table(spark.createDataFrame([*rows, rows[0], (None, 3)], ["a.b", "y"]), path)
+    rows += [rows[0], (None, 3), (view(DATA["x"][0, :0]), 3)]
+    write_table(spark.createDataFrame(rows, ["a.b", "y"]), path)
     return path
 
 
@@ -80,7 +81,7 @@ def test_nan_in_a_plain_column_is_not_taken_for_null(spark):
 
 def test_ragged_list_columns(spark):
     rows = [(ids.tolist(), [1] * len(ids)) for ids in zoo.sentences(150)["ids"]]
-    frame = spark.createDataFrame(rows, "ids array<int>, attention_mask array<int>")
+    frame = spark.createDataFrame([*rows, ([], [])], "ids array<int>, attention_mask array<int>")
     report = compress(zoo.transformer(), keep=0.8, data=frame, only=["tokens"]).report
     assert report["rows"] == {"fit": 100, "held_out": 50}
     assert report["after"]["cosine"] > 0.999

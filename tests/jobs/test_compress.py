@@ -86,6 +86,12 @@ def test_a_mistake_exits_2_and_writes_nothing(spark, cli, folder, arguments, mes
     assert sorted(folder.iterdir()) == before
 
 
+def test_the_demo_checks_keep_before_it_writes_a_table(cli, tmp_path):
+    outcome = cli("demo", "--keep", "2", "--table", tmp_path / "table")
+    assert outcome.code == 2 and "expected a share" in outcome.err
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_demo(spark, cli, tmp_path):
     report = cli("demo", "--out", tmp_path / "small.onnx", "--json").json
     assert zoo.parameters(onnx.load(tmp_path / "small.onnx")) <= 0.2 * 694_922
