@@ -1,7 +1,7 @@
 """Deal the rows of many parts out into batches."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,27 @@ def deal(
     return batches
 
 
+def as_one(parts: list[Part]) -> list[Part]:
+    """Join parts that hold only numbers and places on disk, since one part is quicker to deal."""
+    positions = np.concatenate([part.positions for part in parts])
+    order, held = positions.argsort(), dict[str, Held]()
+    for name in parts[0].columns:
+        pieces: list[Any] = [part.columns[name] for part in parts]
+        if not _are_alike(pieces):
+            return parts
+        if all(isinstance(piece, np.ndarray) and piece.ndim == 1 for piece in pieces):
+            held[name] = np.concatenate(pieces)[order]
+        elif stored := pages.joined(pieces):
+            held[name] = stored[order]
+        else:
+            return parts
+    return [Part(positions[order], held)]
+
+
+def _alone(task: Callable[[], None]) -> None:
+    task()
+
+
 def _are_alike(slices: list[Any]) -> bool:
     if any(isinstance(piece, pa.Array) for piece in slices):
         return False
@@ -52,12 +73,17 @@ def _scattered(slices: list[Any], places: list[np.ndarray], count: int, together
     out = storage.allocate((count, *slices[0].shape[1:]), slices[0].dtype)
     if not out.size:
         return out
+    if stored := pages.joined(slices):
+        pages.read_into(out, stored, np.concatenate(places), together)
+        return out
     items, tasks = _as_items(out), iter(list(zip(slices, places, strict=True)))
 
     def copy() -> None:
         for piece, own in tasks:
-            if isinstance(piece, pages.Cells):
-                piece.copy_to(items, own)
+            if isinstance(piece, pages.Cells) and piece.is_on_disk:
+                pages.read_into(out, piece, own, _alone)
+            elif isinstance(piece, pages.Cells):
+                items[own] = piece.home[piece.offsets]
             elif out.ndim == 1:
                 out[own] = piece
             else:
@@ -102,9 +128,7 @@ def _rows(column: Column, piece: Held) -> Sequence[Any]:
     if isinstance(piece, pa.Array):
         values = convert(column, piece)
     else:
-        values = _scattered(
-            [piece], [np.arange(piece.shape[0])], piece.shape[0], lambda copy: copy()
-        )
+        values = _scattered([piece], [np.arange(piece.shape[0])], piece.shape[0], _alone)
     if isinstance(values, np.ndarray) and is_array(column):
         return [values[index, ...] for index in range(len(values))]  # 0-d rows stay arrays
     return columns.rows(values)

@@ -66,7 +66,7 @@ class Feed:
         # Large batches are filled one at a time, by all cores: few buffers stay in the CPU's cache.
         is_large = size * self._row_size > _BLOCK and not self._decodes and not uneven
         dealers, team = (1, cores()) if is_large else (cores(), 1)
-        stream = Stream(load, deal, self._loaders(), dealers, team)
+        stream = Stream(load, dealing.as_one, deal, self._loaders(), dealers, team)
         yield from stream.run(self._windows(epoch), span, self.block(size))
 
     def _windows(self, epoch: int) -> list[order.Window]:

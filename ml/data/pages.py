@@ -6,6 +6,7 @@ that it does not fully recognise, and that chunk is then decoded in the general 
 
 import math
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,6 @@ import numpy as np
 from ml.data import storage
 from ml.data.scan import Column, Scan, extent
 from spark_ext import cells
-from spark_ext.catalog import DataFile
 
 _LARGE = 2**16  # from this size, one system call for each cell costs less than one more copy
 _PREFIX = 4  # each value follows its length
@@ -46,10 +46,10 @@ class Layout:
 
 @dataclass(slots=True)
 class Cells:
-    """Cells left where they lie, in a file or a copy of their chunk, until a batch needs them."""
+    """Cells left where they lie, in files or a copy of their chunk, until a batch needs them."""
 
     layout: Layout
-    home: DataFile | np.ndarray  # the array has a cell at every byte of the chunk
+    home: np.ndarray  # the file of each row, or else a cell at every byte of the chunk
     offsets: np.ndarray
 
     @property
@@ -60,28 +60,53 @@ class Cells:
     def shape(self) -> tuple[int, ...]:
         return len(self.offsets), *self.layout.shape
 
+    @property
+    def is_on_disk(self) -> bool:
+        return self.home.dtype.kind == "O"
+
     def __getitem__(self, rows: Any) -> "Cells":
-        return Cells(self.layout, self.home, self.offsets[rows])
+        home = self.home[rows] if self.is_on_disk else self.home
+        return Cells(self.layout, home, self.offsets[rows])
 
     def compacted(self) -> "Cells | np.ndarray":
         """Let go of the chunk's other cells."""
-        if not isinstance(self.home, np.ndarray):
+        if self.is_on_disk:
             return self
         return self.home[self.offsets].view(self.dtype).reshape(self.shape)
 
-    def copy_to(self, items: np.ndarray, places: np.ndarray) -> None:
-        """Fill `places` of an array that has one opaque item for each row."""
-        if isinstance(self.home, np.ndarray):
-            items[places] = self.home[self.offsets]
-            return
-        size, out, prefix = items.itemsize, items.view(np.uint8).data, bytearray(_PREFIX)
-        with storage.descriptor(self.home) as file:
-            for offset, place in zip(self.offsets.tolist(), places.tolist(), strict=True):
-                cell = out[place * size : (place + 1) * size]
-                if os.preadv(file, [prefix, cell], offset) != _PREFIX + size:
+
+def joined(pieces: Sequence[Any]) -> Cells | None:
+    """Return the pieces as one, if all are cells on disk. They must have one dtype and shape."""
+    if not all(isinstance(piece, Cells) and piece.is_on_disk for piece in pieces):
+        return None
+    homes, offsets = zip(*((piece.home, piece.offsets) for piece in pieces), strict=True)
+    return Cells(pieces[0].layout, np.concatenate(homes), np.concatenate(offsets))
+
+
+def read_into(out: np.ndarray, stored: Cells, places: np.ndarray, together: Callable) -> None:
+    """Fill these rows of `out` from disk.
+
+    A mapped file would be a little faster. But its pages would count as the process's memory, and
+    a file that is cut short would kill the process.
+    """
+    size, homes = stored.layout.size, stored.home.tolist()
+    target = out.reshape(-1).view(np.uint8).data
+    tasks = iter(list(zip(homes, stored.offsets.tolist(), (places * size).tolist(), strict=True)))
+
+    def read() -> None:
+        prefix = bytearray(_PREFIX)
+        for file, offset, start in tasks:
+            try:
+                buffers: list[Any] = [prefix, target[start : start + size]]
+                if os.preadv(numbers[file.uri], buffers, offset) != _PREFIX + size:
                     raise OSError("it ends early")
                 if int.from_bytes(prefix, "little") != size:
                     raise OSError(_DAMAGED)
+            except OSError as error:
+                raise storage.failure(file, error) from None
+
+    with storage.descriptors(homes) as numbers:
+        together(read)
 
 
 def take(scan: Scan, layout: Layout) -> Cells:
@@ -90,7 +115,7 @@ def take(scan: Scan, layout: Layout) -> Cells:
     if _stays_on_disk(scan, size):
         assert isinstance(source, storage.LocalSource)
         source.expect(span)
-        return Cells(layout, source.file, layout.offsets())
+        return Cells(layout, np.full(scan.group.rows, source.file, object), layout.offsets())
     chunk = source.read(span.start, len(span))
     for start, count in zip(layout.starts.tolist(), layout.counts.tolist(), strict=True):
         prefixes = np.ndarray(count, "<u4", chunk, start - span.start, _PREFIX + size)

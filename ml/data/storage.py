@@ -7,6 +7,7 @@ import functools
 import io
 import math
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -44,8 +45,13 @@ class LocalSource:
 
     def expect(self, span: range) -> None:
         """Have the system bring a range into its cache, in the background."""
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.stream.fileno(), span.start, len(span), os.POSIX_FADV_WILLNEED)
+        if sys.platform != "linux":
+            return
+        file = self.stream.fileno()
+        try:  # asking for what it has already would cost a tenth of reading it
+            os.preadv(file, [bytearray(1)], span[len(span) // 2], os.RWF_NOWAIT)
+        except OSError:
+            os.posix_fadvise(file, span.start, len(span), os.POSIX_FADV_WILLNEED)
 
     def close(self) -> None:
         self.stream.close()
@@ -142,20 +148,24 @@ def opened(file: DataFile) -> Iterator[Source]:
         finally:
             source.close()
     except (OSError, pa.ArrowException) as error:
-        raise _failure(file, error) from None
+        raise failure(file, error) from None
 
 
 @contextmanager
-def descriptor(file: DataFile) -> Iterator[int]:
-    """Like `opened`, for a few reads of a file on disk, at a fraction of the cost."""
+def descriptors(wanted: Iterable[DataFile]) -> Iterator[dict[str, int]]:
+    """Open files on disk for a few reads, at a fraction of the cost of `opened`."""
+    numbers: dict[str, int] = {}
     try:
-        number = os.open(file.uri, os.O_RDONLY)
-        try:
-            yield number
-        finally:
+        for file in wanted:
+            if file.uri not in numbers:
+                try:
+                    numbers[file.uri] = os.open(file.uri, os.O_RDONLY)
+                except OSError as error:
+                    raise failure(file, error) from None
+        yield numbers
+    finally:
+        for number in numbers.values():
             os.close(number)
-    except OSError as error:
-        raise _failure(file, error) from None
 
 
 def read_tail(source: Source) -> tuple[bytes, bytes]:
@@ -181,7 +191,7 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, pa.allocate_buffer(size)) if size else np.empty(shape, dtype)
 
 
-def _failure(file: DataFile, error: Exception) -> UserError:
+def failure(file: DataFile, error: Exception) -> UserError:
     return UserError(_change(file) or f"cannot read {file.uri}: {error}")
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ Together = Callable[[Callable[[], None]], None]  # runs one function on a team's
 @dataclass(frozen=True)
 class Stream:
     load: Callable[[int, np.ndarray, np.ndarray], list[Part]]  # group, rows, positions
+    join: Callable[[list[Part]], list[Part]]  # those of one window
     deal: Callable[[list[Part], range, Together], list[dict]]
     loaders: int
     dealers: int  # blocks in the making at once
@@ -33,25 +34,30 @@ class Stream:
         blocks = (span[start : start + block] for start in range(0, len(span), block))
         started: deque[tuple[Window, Future]] = deque()
         dealing: deque[tuple[range, Future]] = deque()
-        sizes = (1, self.loaders, self.dealers, max(self.team - 1, 1))
-        pools = planner, loaders, dealers, copiers = [ThreadPoolExecutor(n) for n in sizes]
+        sizes = (1, self.loaders, 1, self.dealers, max(self.team - 1, 1))
+        pools = planner, loaders, joiner, dealers, copiers = [*map(ThreadPoolExecutor, sizes)]
 
         def together(task: Callable[[], None]) -> None:
             others = [copiers.submit(task) for _ in range(self.team - 1)]
-            task()
+            try:
+                task()
+            finally:
+                wait(others)  # they may be using files that our caller will close
             for other in others:
                 other.result()
 
         def plan(window: Window) -> list[Future]:
             return [loaders.submit(self.load, *draw) for draw in window.draws(span)]
 
+        def join(planned: Future) -> list[Part]:
+            return self.join([part for load in planned.result() for part in load.result()])
+
         def start_window() -> None:
             window = waiting.popleft()
-            started.append((window, planner.submit(plan, window)))
+            started.append((window, joiner.submit(join, planner.submit(plan, window))))
 
         def deal(plans: list[Future], rows: range) -> list[dict]:
-            loads = [load for planned in plans for load in planned.result()]
-            return self.deal([part for load in loads for part in load.result()], rows, together)
+            return self.deal([part for parts in plans for part in parts.result()], rows, together)
 
         def start_block() -> None:
             if rows := next(blocks, None):
