@@ -92,7 +92,7 @@ def start_spark(
             # A failure comes back as an exception. On a cluster, Spark's warnings say more.
             conf |= {"spark.log.level": "OFF", "spark.ui.enabled": "false"}
             conf["spark.databricks.delta.snapshotPartitions"] = os.cpu_count()  # or else 50
-            if light:
-                conf["spark.driver.defaultJavaOptions"] = "-XX:TieredStopAtLevel=1"
+        if light and not sessions.submitted():
+            conf["spark.driver.defaultJavaOptions"] = "-XX:TieredStopAtLevel=1"
     with jvm_output.held_back():
         return sessions.session(master, conf, delta=delta, s3=any(map(files.is_s3, tables)))
