@@ -53,7 +53,7 @@ def seconds(df, function):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--copies", type=int, default=2, help="of the 60,000 training images")
+    parser.add_argument("--copies", type=int, default=6, help="of the 60,000 training images")
     parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
     spark = spark_ext.session("local[2]", {"spark.ui.showConsoleProgress": "false"})

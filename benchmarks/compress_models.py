@@ -1,8 +1,7 @@
 """Compress two public models through the command line: `minilm FOLDER` or `resnet50 FOLDER`.
 
-It needs `pip install huggingface_hub "tokenizers<1" safetensors`. The text is Debian's `fortunes`
-and the photographs are its `mate-backgrounds`, or else the folders FORTUNES and PHOTOS.
-Further flags go to the command.
+The text is Debian's `fortunes` and the photographs are its `mate-backgrounds`, or else the folders
+FORTUNES and PHOTOS. Further flags go to the command.
 """
 
 import os

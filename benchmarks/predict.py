@@ -14,6 +14,7 @@ import onnx
 import psutil
 import pyarrow as pa
 from pyspark.ml.functions import predict_batch_udf
+from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from benchmarks.common import MODEL, fashion, scaled
@@ -103,6 +104,10 @@ def reference(spark, folder, rows, rounds):
     race("The reference model", len(images), contenders, rounds)
 
 
+def zeros(column: pa.Array) -> pa.Array:
+    return pa.array(np.zeros(len(column), np.int32))
+
+
 def tiny(spark, folder, features, rows, rounds):
     rng = np.random.default_rng(0)
     model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17]>
@@ -124,10 +129,12 @@ def tiny(spark, folder, features, rows, rounds):
     block = rng.normal(size=(10_000, features)).astype(np.float32)
     copies = rows // len(block)
     lists, arrays = (table(spark, folder, block, copies, as_lists) for as_lists in (True, False))
+    ignore = F.arrow_udf(zeros, "int")
     contenders = {
         "predict_batch_udf, array<float> column": drain(lists.select(peer("x"))),
         "predict, array<float> column": drain(predict(lists, model).select("y")),
         "predict, ndarray column": drain(predict(arrays, model).select("y")),
+        "an Arrow UDF that only receives that column": drain(arrays.select(ignore("x"))),
     }
     race(f"A linear model of {features} features", copies * len(block), contenders, rounds)
 
@@ -143,7 +150,7 @@ def main():
         if options.only != "tiny":
             reference(spark, folder, 16_000, options.rounds)
         if options.only != "reference":
-            tiny(spark, folder, 784, 60_000, options.rounds)
+            tiny(spark, folder, 784, 240_000, options.rounds)
             tiny(spark, folder, 16, 1_000_000, options.rounds)
 
 
