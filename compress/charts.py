@@ -37,9 +37,10 @@ def scatter(dots: Sequence[Dot], x_title: str, y_title: str) -> str:
         size = 5 if dot.label else 2.5
         parts.append(f'<circle class="{dot.style}" cx="{x:.1f}" cy="{y:.1f}" r="{size}">{tip}')
         parts.append("</circle>")
-        if dot.label:
-            anchor = "end" if x > (_LEFT + _RIGHT) / 2 else "start"
-            parts.append(_text(x, y + (18 if dot.style == "chosen" else -9), dot.label, anchor))
+    for index, dot in enumerate(dot for dot in dots if dot.label):  # beside the dots, they collide
+        x = _RIGHT - 258 + 90 * index
+        parts += [f'<circle class="{dot.style}" cx="{x}" cy="7" r="5"/>']
+        parts += [_text(x + 9, 11, dot.label, "start")]
     return _svg(_WIDTH, _HEIGHT, f"{y_title} against {x_title}", parts)
 
 
