@@ -207,11 +207,12 @@ OF_LOGITS = (log_loss, focal, cross_entropy, kl)
 
 def named(loss: Loss) -> Traced:
     """Return the built-in loss of this name, or the function as a traced one."""
-    if not isinstance(loss, str):
+    if callable(loss):
         return loss if isinstance(loss, Traced) else trace(loss)
-    if loss.replace("-", "_") not in NAMES:
-        raise unknown("loss", loss, NAMES)
-    return globals()[loss.replace("-", "_")]
+    name = str(loss).replace("-", "_")
+    if name not in NAMES:
+        raise unknown("loss", str(loss), NAMES)
+    return globals()[name]
 
 
 def graph_for(loss: Loss, output: Port, **options: Any) -> onnx.ModelProto:
