@@ -8,7 +8,7 @@ from benchmarks.compress_common import ingest, ndspark, stages, test_accuracy, t
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     table, out = ingest(folder / "fashion", **training_rows()), folder / "small.onnx"
     flags = ["--data", table, "--label", "label", "--keep", 0.2, "--out", out, "--overwrite"]
     report, seconds, peaks = ndspark("compress", MODEL, *flags)

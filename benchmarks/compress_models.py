@@ -109,5 +109,5 @@ def compressed(model, table, keep, out):
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).mkdir(exist_ok=True)
+    Path(sys.argv[2]).mkdir(parents=True, exist_ok=True)
     {"minilm": minilm, "resnet50": resnet50}[sys.argv[1]](Path(sys.argv[2]))

@@ -31,5 +31,5 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).mkdir(exist_ok=True)
+    Path(sys.argv[2]).mkdir(parents=True, exist_ok=True)
     {"executors": executors, "memory": memory}[sys.argv[1]](Path(sys.argv[2]))
