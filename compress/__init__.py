@@ -4,8 +4,3 @@ from ndspark.compress.aidge import Compressor, Flags
 from ndspark.compress.api import Result, compress, sweep
 
 __all__ = ["Compressor", "Flags", "Result", "compress", "sweep"]
-
-if __name__ == "compress":  # imported from the root of a checkout, by its earlier name
-    from ndspark._aliases import alias
-
-    alias(__name__)

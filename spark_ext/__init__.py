@@ -43,7 +43,6 @@ __all__ = [
     "write_table",
 ]
 
-if __name__ == "spark_ext":  # imported from the root of a checkout, by its earlier name
-    from ndspark._aliases import alias
-
-    alias(__name__)
+# In a checkout, this folder hides the installed `spark_ext.py`, so it must do that file's job.
+if __name__ == "spark_ext":
+    import ndspark._stored_names  # noqa: F401

@@ -1,4 +1,4 @@
-"""Each call that the release took still binds as it did, under the old names and the new.
+"""Each call that the release took still binds as it did.
 
 `frozen/public_names.txt` is never written again. `docs/api.md` pins what was added since.
 """
@@ -79,9 +79,9 @@ def breaks(text, function, name=""):
     return found + [f"{n} is required" for n in required if n not in old]
 
 
-def find(path, prefix):
+def find(path):
     home = max((m for m in reference.MODULES if f"ndspark.{path}".startswith(f"{m}.")), key=len)
-    module = importlib.import_module(prefix + home.removeprefix("ndspark."))
+    module = importlib.import_module(home)
     name, *members = f"ndspark.{path}".removeprefix(f"{home}.").split(".")
     assert name in module.__all__
     value = getattr(module, name)
@@ -93,8 +93,7 @@ def find(path, prefix):
 @pytest.mark.parametrize("line", CALLS, ids=lambda line: line.partition("(")[0])
 def test_a_released_call_still_binds(line):
     path, bracket, rest = line.partition("(")
-    value = find(path, "ndspark.")
-    assert find(path, "") == value
+    value = find(path)
     if bracket:
         assert breaks(bracket + rest, value, path) == []
 
@@ -142,7 +141,7 @@ def test_the_check_notices_a_lost_flag_member_or_order():
     assert flag_breaks(["models", "--gone"], commands()["merge"]) == ["--gone", "--out"]
     assert flag_breaks(["table", "source"], commands()["ingest"]) == ["order"]
     with pytest.raises(AttributeError):
-        find("spark_ext.Box2d.gone", "ndspark.")
+        find("spark_ext.Box2d.gone")
 
 
 def test_every_public_name_has_a_docstring():

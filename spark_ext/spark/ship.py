@@ -19,7 +19,7 @@ import pyarrow as pa
 from pyspark import SparkFiles, TaskContext
 from pyspark.sql import SparkSession
 
-from ndspark import _aliases
+import ndspark
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
@@ -68,12 +68,15 @@ def withdraw(shipment: Shipment) -> None:
 
 def ship_package(spark: SparkSession) -> None:
     """Make ndspark importable on executors that have only its dependencies."""
-    root = Path(_aliases.__file__).parent
-    if not root.is_dir():  # it came in a zip, through --py-files, and they have it
+    root = Path(ndspark.__file__).parent
+    if not root.is_dir():  # The package came in a zip, through --py-files, so executors have it.
         return
-    paths = [*root.glob("*.py"), *(p for n in _aliases.PACKAGES for p in (root / n).rglob("*.py"))]
+    paths = list(root.glob("*.py"))
+    for package in ("spark_ext", "ml", "compress", "jobs"):  # In a checkout, these are links.
+        paths += (root / package).rglob("*.py")
     sources = {str(path.relative_to(root.parent)): path.read_bytes() for path in paths}
-    _ship_sources(spark, sources | {f"{n}.py": _aliases.STUB.encode() for n in _aliases.PACKAGES})
+    sources["spark_ext.py"] = sources["ndspark/_stored_names.py"]
+    _ship_sources(spark, sources)
 
 
 def check_shared(spark: SparkSession, path: str) -> None:

@@ -1,5 +1,0 @@
-"""The earlier name of `ndspark.compress`."""
-
-from ndspark._aliases import alias
-
-alias(__name__)

@@ -1,5 +1,0 @@
-"""The earlier name of `ndspark.jobs`."""
-
-from ndspark._aliases import alias
-
-alias(__name__)

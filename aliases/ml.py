@@ -1,5 +1,0 @@
-"""The earlier name of `ndspark.ml`."""
-
-from ndspark._aliases import alias
-
-alias(__name__)
