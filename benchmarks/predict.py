@@ -16,7 +16,8 @@ from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql import types as T
 
 from benchmarks.common import MODEL, fashion, scaled
-from ndspark.ml.graph.running.runtime import load_model, make_session
+from ndspark.ml.graph.model.loading import load_model
+from ndspark.ml.graph.running.runtime import make_session
 from ndspark.ml.inference import predict
 from ndspark.spark_ext import NDArrayType, cells, read_table, session, write_table
 from ndspark.spark_ext.versions import arrow_udf

@@ -27,7 +27,8 @@ from pyspark.sql import types as T
 
 from benchmarks.predict import CORES, race
 from ndspark.jobs.commands import predict
-from ndspark.ml.graph.running.runtime import load_model, make_session
+from ndspark.ml.graph.model.loading import load_model
+from ndspark.ml.graph.running.runtime import make_session
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.sources import resolve
 from ndspark.spark_ext import session
@@ -48,7 +49,7 @@ def sentences(stsb, sst2):
 
 @cache
 def opened(path):
-    return Card.of(load_model(path)), make_session(path, threads=1, tuned=True)
+    return Card.of(load_model(path)), make_session(path, threads=1)
 
 
 def bare_texts(path, texts):

@@ -12,8 +12,7 @@ from ndspark.compress.graph.example import Shapes
 from ndspark.compress.measure.scorers import EvalFunc
 from ndspark.compress.report.html import render
 from ndspark.compress.settings import Settings
-from ndspark.ml.graph.model import binding
-from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.model import binding, loading
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
@@ -34,7 +33,7 @@ class Result:
 
 
 def compress(
-    model: runtime.ModelSource,
+    model: loading.ModelSource,
     *,
     keep: float | str | None = None,
     budget: str = "params",
@@ -50,7 +49,7 @@ def compress(
     label: str | None = None,
     rows: int | None = None,
     held_out: int | None = None,
-    pre: runtime.ModelSource | None = None,
+    pre: loading.ModelSource | None = None,
     include_pre: bool = False,
     score: str = "auto",
     eval_func: EvalFunc | None = None,
@@ -81,7 +80,7 @@ def compress(
     return Result(*pipeline.run(model, [] if keep is None else [keep], settings)[0])
 
 
-def sweep(model: runtime.ModelSource, keeps: Iterable[float | str], **options: Any) -> list[Result]:
+def sweep(model: loading.ModelSource, keeps: Iterable[float | str], **options: Any) -> list[Result]:
     """Return a result for each of `keeps`, from one analysis. It takes `compress`'s options."""
     if isinstance(keeps, str) or not isinstance(keeps, Iterable) or not (keeps := list(keeps)):
         raise UserError(f"keeps is {keeps!r}, expected a list of one share or more.")

@@ -29,7 +29,7 @@ from ndspark.compress.plan.budgets import BUDGETS, Baseline
 from ndspark.compress.settings import Settings
 from ndspark.compress.techniques.base import Subject, Technique
 from ndspark.ml.feeding.feeder import Feeder, pre_matches
-from ndspark.ml.graph.model import linked
+from ndspark.ml.graph.model import linked, loading
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.hub.sources import resolve
@@ -62,19 +62,19 @@ class Ready:
     confirming: Sample = field(default_factory=Sample)
 
 
-def load(model: runtime.ModelSource, settings: Settings) -> Loaded:
+def load(model: loading.ModelSource, settings: Settings) -> Loaded:
     """Find the user's mistakes that need no rows."""
-    original = runtime.load_linked(resolve(model))
+    original = loading.load_linked(resolve(model))
     network = prepare(
         original.model, *[_INT8_OPSET] * bool({"int8", "int4"} & {*settings.precisions})
     )
     network = tying.tied(network) if "int4" in settings.precisions else network
-    layers, pre = find_layers(network), settings.pre and runtime.load_model(settings.pre)
+    layers, pre = find_layers(network), settings.pre and loading.load_model(settings.pre)
     matches = pre_matches(pre, network.ports) if pre else []
     sizes = count_parameters(original.model), linked.size(original.model)
     del original
     storage.store(network.model)
-    runtime.make_session(network.linked().model, threads=1, packed=False)
+    runtime.check_loads(network.linked().model)
     return Loaded(network, layers, settings.fixed(layers), *sizes, pre or None, matches)
 
 

@@ -28,8 +28,7 @@ from ndspark.compress.techniques.applying import Builder
 from ndspark.compress.techniques.base import Option, Technique
 from ndspark.compress.workshop import Workshop
 from ndspark.ml import graph
-from ndspark.ml.graph.model import linked
-from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.model import linked, loading
 from ndspark.spark_ext.errors import UserError
 
 Keep = float | str
@@ -41,7 +40,7 @@ class ResultWarning(UserWarning):
 
 
 def run(
-    model: runtime.ModelSource, keeps: Sequence[Any], settings: Settings, *, of_layers: bool = False
+    model: loading.ModelSource, keeps: Sequence[Any], settings: Settings, *, of_layers: bool = False
 ) -> list[tuple[onnx.ModelProto, dict[str, Any]]]:
     """Return a model and a report for each of `keeps`, or one if there is none.
 

@@ -15,8 +15,7 @@ from ndspark.compress.measure.scorers import EvalFunc
 from ndspark.compress.plan.budgets import BUDGETS
 from ndspark.compress.techniques import TECHNIQUES
 from ndspark.compress.techniques.base import Wishes
-from ndspark.ml.graph.model import binding
-from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.model import binding, loading
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, unknown
 
@@ -57,7 +56,7 @@ class Settings:
     label: str | None = None
     rows: int | None = None
     held_out: int | None = None
-    pre: runtime.ModelSource | None = None
+    pre: loading.ModelSource | None = None
     include_pre: bool = False
     score: str = "auto"
     eval_func: EvalFunc | None = None

@@ -147,7 +147,7 @@ class Workshop:
             before |= {"latency_ms": 1e3 * stopwatch.seconds, "speedup": 1.0}
             after |= {"latency_ms": 1e3 * stopwatch.seconds * share, "speedup": 1 / share}
         else:
-            runtime.make_session(model, threads=1, packed=False)
+            runtime.check_loads(model)
         self.before = self.before or before
         cost = (
             self.budget.whole / after["speedup"]

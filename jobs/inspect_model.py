@@ -8,9 +8,8 @@ import onnx
 from ndspark.jobs import output
 from ndspark.ml.graph import to_python, to_svg, to_text
 from ndspark.ml.graph.composing.compose import check_usable
-from ndspark.ml.graph.model import describe
+from ndspark.ml.graph.model import describe, loading
 from ndspark.ml.graph.model.weights import Weights
-from ndspark.ml.graph.running import runtime
 from ndspark.ml.hub import summary
 from ndspark.ml.hub.card import Card
 from ndspark.spark_ext import files
@@ -54,7 +53,7 @@ def inspect_model(
 
 
 def _show(path: str, view: str | None, out: str | None, as_json: bool) -> None:
-    facts, text = described(runtime.load_outline(path, Weights()))
+    facts, text = described(loading.load_outline(path, Weights()))
     if view is None:
         output.show(facts, as_json, text)
         return

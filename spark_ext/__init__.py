@@ -1,5 +1,7 @@
 """Arrays, images and boxes as Spark columns, and tables that hold them."""
 
+import importlib
+
 from ndspark.spark_ext import functions
 from ndspark.spark_ext.arrays import NDArrayType, array, empty, view
 from ndspark.spark_ext.convert import to_structs
@@ -45,4 +47,4 @@ __all__ = [
 
 # In a checkout, this folder hides the installed `spark_ext.py`, so it must do that file's job.
 if __name__ == "spark_ext":
-    import ndspark._stored_names  # noqa: F401
+    importlib.import_module("ndspark._stored_names")

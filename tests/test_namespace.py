@@ -1,8 +1,6 @@
 """What a built wheel and the checkout install, and the module names that stored data uses."""
 
 import os
-import pickle
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -10,7 +8,6 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder

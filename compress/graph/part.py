@@ -27,7 +27,7 @@ class Part:
         if missing := [name for name in self._want if name not in have]:
             if self._session is None:
                 model = self._network.part(have, missing)
-                self._session = runtime.frugal_session(model, threads=CORES.get())
+                self._session = runtime.low_memory_session(model, threads=CORES.get())
             feeds = {port.name: have[port.name] for port in self._session.get_inputs()}
             found.update(zip(missing, binding.run(self._session, feeds, missing), strict=True))
         return found

@@ -1,11 +1,7 @@
 """Time the pieces of a network, so that any plan can be priced without being built."""
 
-import json
 import math
 import platform
-import tempfile
-import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +16,7 @@ from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.part import Part
 from ndspark.compress.graph.prepare import flatten
 from ndspark.compress.measure.cache import Cache, digest
-from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.running import timing
 
 _NARROW = 16
 _RUNS = 4
@@ -107,7 +103,7 @@ class Kernels:
         if name not in self._known:
             if (seconds := self._cache.get(name)) is None:
                 model, feeds = make()
-                self._cache.put(name, seconds := _profile(model, feeds, ignored))
+                self._cache.put(name, seconds := timing.time_kernels(model, feeds, ignored, _RUNS))
             self._known[name] = seconds
         return self._known[name]
 
@@ -133,26 +129,3 @@ def _one_layer(source: list[int], weight: list[int], options: dict[str, Any]) ->
     y = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)
     graph = helper.make_graph([node], "layer", [x], [y], stored)
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-
-
-def _profile(model: onnx.ModelProto, feeds: Tensors, ignored: set[str]) -> float:
-    """Return the seconds that the model's kernels take, each at its quickest.
-
-    The profiler reads the wall clock, which on a busy machine runs on while a long kernel waits
-    for a core. So this thread's own time is a ceiling.
-    """
-    own = math.inf
-    with tempfile.TemporaryDirectory() as folder:
-        session = runtime.make_session(model, threads=1, profile=f"{folder}/run")
-        for _ in range(_RUNS):
-            start = time.thread_time()
-            session.run(None, {port.name: feeds[port.name] for port in session.get_inputs()})
-            own = min(own, time.thread_time() - start)
-        events = json.loads(Path(session.end_profiling()).read_text())
-    kept, borders = dict[str, float](), dict[str, float]()
-    for event in events:
-        if event["name"].endswith("_kernel_time"):
-            quickest = borders if event["args"]["op_name"] in ignored else kept
-            quickest[event["name"]] = min(quickest.get(event["name"], math.inf), event["dur"])
-    seconds, rest = (sum(times.values()) / 1e6 for times in (kept, borders))
-    return min(seconds, own - rest if rest < own else own)

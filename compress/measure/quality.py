@@ -117,7 +117,9 @@ def _mark(
     exam: Exam, model: Parcel[Linked], shards: Sequence[Sample], name: str, numbers: range
 ) -> Iterator[tuple[int, str, _Marks]]:
     def opened(source: Any) -> Any:
-        return functools.cache(lambda: runtime.frugal_session(source().model, threads=CORES.get()))
+        return functools.cache(
+            lambda: runtime.low_memory_session(source().model, threads=CORES.get())
+        )
 
     original, session = opened(exam.original.open().linked), opened(model.open)
     for number in numbers:

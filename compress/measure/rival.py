@@ -16,11 +16,10 @@ from ndspark.compress.data.rows import Sample
 from ndspark.compress.execution.runner import Parcel
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.prepare import with_opset
-from ndspark.compress.measure import timing
 from ndspark.ml.feeding import independence
 from ndspark.ml.graph.model import binding, weights
 from ndspark.ml.graph.model.describe import count_bytes
-from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.running import runtime, timing
 from ndspark.spark_ext.errors import UserError
 
 _PRODUCTS = ["Conv", "Gemm", "MatMul"]
@@ -113,7 +112,7 @@ def plain_int8(
         raise errors[0]
     sessions = {kind: session for kind, (_, session) in models.items()}
     times = dict(
-        zip(sessions, timing.race_sessions(list(sessions.values()), timed, 0.3), strict=True)
+        zip(sessions, timing.time_sessions(list(sessions.values()), timed, 0.3), strict=True)
     )
     feeds = [batch.feeds for batch in batches[:4]]
     expected = _outputs(runtime.make_session(model, threads=1), feeds)

@@ -13,7 +13,7 @@ from ndspark.compress.pipeline import ResultWarning
 from ndspark.compress.report.html import render
 from ndspark.compress.settings import size_in_bytes
 from ndspark.jobs import compress_summary, judging, options, output
-from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.model import loading
 from ndspark.ml.metrics.metric import Metric
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
@@ -126,7 +126,7 @@ def command(
 def save(result: compress.Result, out: str | None, report: str | None) -> list[str]:
     """Write the model and the report, and return a line for each."""
     if out:
-        runtime.save_model(result.model, out)
+        loading.save_model(result.model, out)
     if report:
         plain = report.lower().endswith(".json")
         page = json.dumps(result.report, indent=1) if plain else render(result.report)

@@ -10,9 +10,8 @@ import typer
 
 from ndspark.jobs import options, output
 from ndspark.ml import losses
-from ndspark.ml.graph.model import describe
+from ndspark.ml.graph.model import describe, loading
 from ndspark.ml.graph.model.binding import Port
-from ndspark.ml.graph.running import runtime
 from ndspark.ml.hub.sources import resolve
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, unknown
@@ -79,6 +78,6 @@ def command(
             graph = losses.attach(resolve(model), loss, output=scored, **keywords)
         else:
             graph = losses.graph_for(loss, _prediction(dtype, rank), **keywords)
-    runtime.save_model(graph, out)
+    loading.save_model(graph, out)
     facts = {"files": [out], **describe.describe(graph)}
     output.show(facts, as_json, f"Wrote {out}", describe.summary(graph))

@@ -7,9 +7,8 @@ import typer
 
 from ndspark.jobs import options, output
 from ndspark.ml.graph.composing import compose
-from ndspark.ml.graph.model import describe
+from ndspark.ml.graph.model import describe, loading
 from ndspark.ml.graph.model.weights import Weights
-from ndspark.ml.graph.running import runtime
 from ndspark.ml.hub.sources import resolve
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
@@ -19,10 +18,10 @@ def _chain(
     paths: list[str], matches: list[tuple[str, str]], keep: list[str], held: Weights
 ) -> onnx.ModelProto:
     """Merge the files in turn. A match applies at each step that has both of its names."""
-    whole, label = runtime.load_outline(resolve(paths[0]), held), paths[0]
+    whole, label = loading.load_outline(resolve(paths[0]), held), paths[0]
     unused = {f"--match {a}={b}" for a, b in matches} | {f"--keep-output {name}" for name in keep}
     for path in paths[1:]:
-        child = runtime.load_outline(resolve(path), held)
+        child = loading.load_outline(resolve(path), held)
         match, kept = matches, keep
         if len(paths) > 2:
             gives = {value.name for value in whole.graph.output}

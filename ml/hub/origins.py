@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 from pyarrow import fs
 
-from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.model import loading
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, require
 
@@ -249,4 +249,4 @@ class Registry:
             path = Path(mlflow.artifacts.download_artifacts(self.name, dst_path=scratch), inner)
             if not path.resolve().is_relative_to(Path(scratch).resolve()):
                 raise UserError(f"{self.name} names a file outside itself: {inner!r}.")
-            runtime.save_model(runtime.load_model(path), folder / GRAPHS[0])
+            loading.save_model(loading.load_model(path), folder / GRAPHS[0])

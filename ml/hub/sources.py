@@ -6,8 +6,8 @@ import os
 
 import onnx
 
-from ndspark.ml.graph.running import runtime
-from ndspark.ml.graph.running.runtime import ModelSource
+from ndspark.ml.graph.model import loading
+from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.hub import origins
 from ndspark.ml.hub.card import TASKS
 from ndspark.spark_ext import files
@@ -35,9 +35,9 @@ def export(
     if task is not None and task not in TASKS:
         raise unknown("task", task, TASKS)
     if origin := origins.find(source):
-        return runtime.load_model(_cached(origin, task, preprocessor))
+        return loading.load_model(_cached(origin, task, preprocessor))
     if task is None and preprocessor is None:
-        return runtime.load_model(source)
+        return loading.load_model(source)
     from ndspark.ml.hub.exporting import build
 
     return build.from_onnx(source, task, _giver(preprocessor))
@@ -71,5 +71,5 @@ def _cached(origin: origins.Origin, task: str | None, preprocessor: files.Locati
             ) from None
         with files.locked(folder):  # jobs that start together export once
             if not target.exists():
-                runtime.save_model(build.from_origin(origin, task, giver), target)
+                loading.save_model(build.from_origin(origin, task, giver), target)
     return str(target)

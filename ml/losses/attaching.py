@@ -7,10 +7,9 @@ import numpy as np
 import onnx
 
 from ndspark.ml.graph import merge
-from ndspark.ml.graph.model import binding
+from ndspark.ml.graph.model import binding, loading
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.describe import gives_probabilities
-from ndspark.ml.graph.running import runtime
 from ndspark.ml.losses import shaping
 from ndspark.ml.losses.builtin import cross_entropy
 from ndspark.ml.losses.names import NAMES, OF_LOGITS, Loss, named
@@ -30,7 +29,7 @@ def graph_for(loss: Loss, output: Port, **options: Any) -> onnx.ModelProto:
 
 
 def attach(
-    model: runtime.ModelSource,
+    model: loading.ModelSource,
     loss: Loss | onnx.ModelProto,
     *,
     output: str | None = None,
@@ -46,7 +45,7 @@ def attach(
     - `weighted`: add the input `weight`, with one number for each row.
     - `prediction`: the function's parameter that takes the output, by default its first.
     """
-    model = runtime.load_model(model)
+    model = loading.load_model(model)
     ports = {port.name: port for port in binding.model_outputs(model)}
     if output is None and len(ports) > 1:
         raise UserError(

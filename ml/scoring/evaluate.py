@@ -5,7 +5,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 
 from ndspark.ml.graph.model.binding import Inputs
-from ndspark.ml.graph.running.runtime import ModelSource
+from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.metrics.metric import Metrics
 from ndspark.ml.scoring.judging import running
 from ndspark.ml.scoring.judging.evaluation import Evaluation

@@ -3,7 +3,7 @@
 from pyspark.sql import DataFrame
 
 from ndspark.ml.graph.model.binding import Inputs
-from ndspark.ml.graph.running.runtime import ModelSource
+from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.scoring.predictions import Outputs, Prediction
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.convert import check_frame

@@ -19,13 +19,13 @@ from pyspark.sql import DataFrame, SparkSession
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.independence import Arithmetic
 from ndspark.ml.feeding.plan import RowPlan
-from ndspark.ml.graph.model import binding
+from ndspark.ml.graph.model import binding, loading
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.describe import count_bytes, tensors
+from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.graph.model.weights import ONE_FILE_BYTES, Weights
 from ndspark.ml.graph.running import axes, runtime
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.graph.running.runtime import ModelSource
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.sources import resolve
 from ndspark.ml.scoring import probe
@@ -43,7 +43,7 @@ class Model:
     """A model that has been read and analysed, and is ready to be sent."""
 
     def __init__(self, source: ModelSource) -> None:
-        proto, path = runtime.parse_model(resolve(source))
+        proto, path = loading.parse_model(resolve(source))
         held = Weights()
         self.outline = held.outline(proto, path)
         self.inputs = binding.model_inputs(self.outline)
@@ -85,7 +85,7 @@ class Model:
         label: str | None = None,
         pre: ModelSource | None = None,
     ) -> Feeder:
-        graph = None if pre is None else runtime.load_model(resolve(pre))
+        graph = None if pre is None else loading.load_model(resolve(pre))
         return Feeder(self.outline, columns, inputs, label=label, pre=graph)
 
     def plan(
@@ -126,7 +126,7 @@ def _session(
         for name, shipment in zip(FILE_NAMES, shipments, strict=False):
             Path(folder, name).symlink_to(shipment.path().resolve())  # the names that it expects
         path = str(Path(folder, FILE_NAMES[0]))
-        return runtime.make_session(path, threads=threads, providers=providers, tuned=True)
+        return runtime.make_session(path, threads=threads, providers=providers)
 
 
 @dataclass(frozen=True)

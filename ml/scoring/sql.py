@@ -6,8 +6,8 @@ import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from ndspark.ml.feeding.wiring import Wiring
-from ndspark.ml.graph.running import runtime
-from ndspark.ml.graph.running.runtime import ModelSource
+from ndspark.ml.graph.model import loading
+from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.hub.sources import resolve
 from ndspark.ml.scoring.chunks import Types, fed_type
 from ndspark.ml.scoring.predictions import Outputs, Prediction
@@ -36,7 +36,7 @@ def register_model(
     returns the output, or a struct if there are several or `errors` is "null".
     """
     prepared = Model(model)
-    graph = None if pre is None else runtime.load_model(resolve(pre))
+    graph = None if pre is None else loading.load_model(resolve(pre))
     if isinstance(inputs, str):  # as for `predict`: the one input, whatever it is called
         feeder = prepared.feeder([inputs], inputs, pre=graph)
         arguments = [inputs]

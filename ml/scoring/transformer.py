@@ -20,7 +20,7 @@ from pyspark.ml.util import (
 from pyspark.sql import DataFrame
 
 from ndspark.ml.graph.model.binding import Inputs
-from ndspark.ml.graph.running.runtime import ModelSource
+from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.scoring.predict import predict
 from ndspark.ml.scoring.predictions import Outputs
 from ndspark.ml.scoring.scorer import FILE_NAMES, Model

@@ -1,11 +1,12 @@
 import pytest
 
-from ndspark.compress.measure import timing
+from ndspark.ml.graph.running import timing
 
 
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
-    race = timing.race_sessions
+    """Time every model for the fewest rounds."""
+    time_sessions = timing.time_sessions
     monkeypatch.setattr(
-        timing, "race_sessions", lambda sessions, feeds, _: race(sessions, feeds, 0)
+        timing, "time_sessions", lambda sessions, feeds, _: time_sessions(sessions, feeds, 0)
     )

@@ -14,7 +14,7 @@ from ndspark.compress import compress
 from ndspark.compress.graph import storage
 from ndspark.compress.graph.part import Part
 from ndspark.compress.graph.prepare import prepare
-from ndspark.ml.graph.model import linked, mapped, weights
+from ndspark.ml.graph.model import linked, loading, mapped, weights
 from ndspark.ml.graph.running import runtime
 from ndspark.spark_ext.errors import UserError
 from tests.compress import zoo
@@ -70,12 +70,12 @@ def test_weights_in_files_give_the_result_of_weights_in_memory(make, options, lo
 def test_a_budget_of_bytes_holds_for_the_files_that_are_saved(lower, tmp_path, limit):
     lower(limit)
     result = compress(zoo.mlp(), keep=0.9, budget="bytes", data=zoo.normal(100, 32))
-    runtime.save_model(result.model, tmp_path / "out.onnx")
+    loading.save_model(result.model, tmp_path / "out.onnx")
     sizes = [file.stat().st_size for file in tmp_path.glob("out.onnx*")]
     assert len(sizes) == (2 if limit == 3000 else 1)
     assert sum(sizes) <= result.report["after"]["bytes"] <= 0.9 * result.report["before"]["bytes"]
     assert zoo.stored(onnx.load(tmp_path / "out.onnx")).keys() == zoo.stored(result.model).keys()
-    assert runtime.load_model(tmp_path / "out.onnx") == result.model
+    assert loading.load_model(tmp_path / "out.onnx") == result.model
 
 
 def test_executors_map_a_large_model_and_score_it_whole(spark, lower):
@@ -92,7 +92,7 @@ def test_executors_map_a_large_model_and_score_it_whole(spark, lower):
 
 def test_a_part_refers_to_only_its_own_weights_and_holds_none(lower):
     lower()
-    original = runtime.load_linked(zoo.mlp())
+    original = loading.load_linked(zoo.mlp())
     network, x = prepare(original.model), {"x": zoo.normal(3, 32)}
     first = network.nodes[0].output[0]
     stored = [t for t in network.part(x, [first]).graph.initializer if len(t.dims) == 2]

@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 from ndspark.ml.graph import merge
-from ndspark.ml.graph.model import weights
+from ndspark.ml.graph.model import loading, weights
 from ndspark.ml.graph.running import runtime
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
@@ -63,13 +63,13 @@ def test_past_the_limit_a_model_is_replaced_whole_or_not_at_all(cli, tmp_path, m
     assert "cut short" in cli("merge", out, third, "--out", out, "--overwrite").err
     assert sorted(map(str, out.parent.iterdir())) == written
     check(str(out), X @ W[0] @ W[1] @ W[2])
-    check(runtime.load_model(out), X @ W[0] @ W[1] @ W[2])
+    check(loading.load_model(out), X @ W[0] @ W[1] @ W[2])
 
 
 def test_external_data_on_s3(s3, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "ONE_FILE_BYTES", 5000)
     uri = f"{s3.uri()}/all.onnx"
-    runtime.save_model(merge(layer(tmp_path, 0), layer(tmp_path, 1)), uri)
+    loading.save_model(merge(layer(tmp_path, 0), layer(tmp_path, 1)), uri)
     assert files.exists(f"{uri}.data")
     check(merge(uri, layer(tmp_path, 2)), X @ W[0] @ W[1] @ W[2])
 
@@ -82,12 +82,12 @@ def test_external_data_must_be_loaded_and_beside_its_model(tmp_path):
     (tmp_path / "cache").mkdir()
     for name in ("model.onnx", "data"):
         (tmp_path / "cache" / name).symlink_to(path.with_name(name))
-    check(runtime.load_model(tmp_path / "cache" / "model.onnx"), X @ W[0])
+    check(loading.load_model(tmp_path / "cache" / "model.onnx"), X @ W[0])
     for location in ("../0/data", "data"):
         model.graph.initializer[0].external_data[0].value = location
         (tmp_path / "cache" / "other.onnx").write_bytes(model.SerializeToString())
         with pytest.raises(UserError, match="outside its folder"):
-            runtime.load_model(tmp_path / "cache" / "other.onnx")
+            loading.load_model(tmp_path / "cache" / "other.onnx")
 
 
 def test_inspect_overwrites_only_an_out_file(cli, tmp_path):

@@ -13,7 +13,8 @@ from torchvision.ops import sigmoid_focal_loss
 from ndspark.ml import losses
 from ndspark.ml.graph import op
 from ndspark.ml.graph.model import binding
-from ndspark.ml.graph.running.runtime import load_model, make_session
+from ndspark.ml.graph.model.loading import load_model
+from ndspark.ml.graph.running.runtime import make_session
 from ndspark.spark_ext.errors import UserError
 from tests import outside
 

@@ -31,7 +31,7 @@ from ndspark.compress.recover.distill.ranks import Team
 from ndspark.compress.recover.distill.targets import Targets
 from ndspark.compress.recover.distill.training import Course, train
 from ndspark.ml.feeding.feeder import Feeder
-from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.model import loading
 from ndspark.spark_ext import files
 
 _METHOD = 1  # raise it when a change to lessons or training outdates those in a cache
@@ -71,7 +71,7 @@ class _Saved:
     path: str
 
     def open(self) -> Network:
-        return flatten(runtime.load_model(self.path))
+        return flatten(loading.load_model(self.path))
 
 
 class Distiller:
@@ -203,7 +203,7 @@ class Distiller:
             return 1
         ranks = max(n for n in range(1, ranks + 1) if not course.width % n)
         path = files.join(self._folder, f"{course.name}.onnx")
-        runtime.save_model(course.network.open().to_model(), path)
+        loading.save_model(course.network.open().to_model(), path)
         try:
             with _watching(course.step_reached, tell), runner.ledger.waiting():
                 job = replace(course, network=_Saved(path)).on_rank

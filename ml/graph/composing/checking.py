@@ -8,8 +8,8 @@ from onnx import checker, shape_inference
 from ndspark.ml.graph.composing.parts import Source, tidy
 from ndspark.ml.graph.model import fused, opsets
 from ndspark.ml.graph.model.describe import free_names
+from ndspark.ml.graph.model.loading import load_outline, name_of
 from ndspark.ml.graph.model.weights import Weights
-from ndspark.ml.graph.running.runtime import load_outline, name_of
 from ndspark.spark_ext.errors import UserError
 
 

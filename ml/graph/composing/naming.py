@@ -8,9 +8,9 @@ import onnx
 
 from ndspark.ml.graph.composing import cards
 from ndspark.ml.graph.model.describe import bodies, nested
+from ndspark.ml.graph.model.loading import ModelSource, load_outline
 from ndspark.ml.graph.model.opsets import reconcile
 from ndspark.ml.graph.model.weights import Weights
-from ndspark.ml.graph.running.runtime import ModelSource, load_outline
 from ndspark.spark_ext.errors import UserError, unknown
 
 Key = TypeVar("Key", bound=Hashable)

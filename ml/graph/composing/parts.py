@@ -12,8 +12,8 @@ from onnx import numpy_helper
 from ndspark.ml.graph.composing.naming import separate_functions
 from ndspark.ml.graph.model import maps, opsets
 from ndspark.ml.graph.model.describe import bodies, free_names
+from ndspark.ml.graph.model.loading import ModelSource, load_outline
 from ndspark.ml.graph.model.weights import Weights
-from ndspark.ml.graph.running.runtime import ModelSource, load_outline
 from ndspark.spark_ext.errors import UserError, unknown
 
 Source = ModelSource | onnx.GraphProto

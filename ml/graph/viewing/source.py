@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
-from ndspark.ml.graph.running.runtime import ModelSource, load_model
+from ndspark.ml.graph.model.loading import ModelSource, load_model
 
 _WIDTH = 100
 _LITERAL_ITEMS = 64  # larger tensors are written in base64

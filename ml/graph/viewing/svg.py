@@ -9,7 +9,7 @@ from unicodedata import east_asian_width
 import onnx
 
 from ndspark.ml.graph.model.describe import node_reads, shown
-from ndspark.ml.graph.running.runtime import ModelSource
+from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.graph.viewing.layout import GAP_Y, MARGIN, Box, arrange
 from ndspark.ml.graph.viewing.text import (
     attribute_text,

@@ -11,9 +11,9 @@ from onnx.external_data_helper import uses_external_data
 
 from ndspark.ml.graph.model.binding import Port, dtype_text
 from ndspark.ml.graph.model.describe import Body, shown
+from ndspark.ml.graph.model.loading import ModelSource, load_outline
 from ndspark.ml.graph.model.opsets import ONNX_ERRORS, reconcile
 from ndspark.ml.graph.model.weights import Weights
-from ndspark.ml.graph.running.runtime import ModelSource, load_outline
 
 _ITEMS = 8  # longer lists of numbers are left out
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import onnx
 
-from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.model import loading
 from ndspark.ml.hub import origins
 from ndspark.ml.hub.exporting import foreign
 from ndspark.ml.hub.exporting.checkpoint import Caution, Checkpoint
@@ -30,7 +30,7 @@ def from_origin(
     with _fetched(origin) as checkpoint, _preprocessor(giver) as given, _explained(origin.name):
         if checkpoint.graph:
             own = checkpoint if foreign.preprocesses(checkpoint) else None
-            model = runtime.load_model(checkpoint.graph)
+            model = loading.load_model(checkpoint.graph)
             return foreign.attach(model, task, given or own)
         checkpoint.check()
         for module in ("torch", "onnxscript", checkpoint.library):
@@ -44,10 +44,10 @@ def from_origin(
 
 
 def from_onnx(
-    source: runtime.ModelSource, task: str | None, giver: origins.Origin | None
+    source: loading.ModelSource, task: str | None, giver: origins.Origin | None
 ) -> onnx.ModelProto:
     """Return a copy of an ONNX model with a task, a preprocessor or both."""
-    model = runtime.load_model(source)
+    model = loading.load_model(source)
     if model is source:
         model = onnx.ModelProto()
         model.CopyFrom(source)

@@ -9,8 +9,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ndspark.ml import graph
+from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.binding import Port, model_inputs, model_outputs, shape_text
-from ndspark.ml.graph.running import runtime
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import pictures, tokens
 from ndspark.ml.hub.exporting.checkpoint import Caution, Checkpoint
@@ -54,7 +54,7 @@ def attach(model: onnx.ModelProto, task: str | None, giver: Checkpoint | None) -
 def _offer(giver: Checkpoint, model: onnx.ModelProto) -> tuple[Card, Any]:
     """Return the card of the giver's own model, and that model if it says how to pool."""
     if not preprocesses(giver):
-        card = giver.graph and Card.of(runtime.parse_model(giver.graph)[0])
+        card = giver.graph and Card.of(loading.parse_model(giver.graph)[0])
         if not card or not card.inputs:
             raise UserError(f"{giver.name} has no tokeniser and no image preprocessing.")
         return card, None

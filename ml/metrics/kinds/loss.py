@@ -12,7 +12,7 @@ from ndspark.ml import losses
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.independence import Arithmetic
 from ndspark.ml.feeding.plan import RowPlan
-from ndspark.ml.graph.model import binding
+from ndspark.ml.graph.model import binding, loading
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.running import axes, runtime
 from ndspark.ml.graph.running.rows import Rows
@@ -53,7 +53,7 @@ class Loss(Cost):
             renumbered = self._renumbers(label[None])
             model = self._traced(np.zeros(label.shape, np.int64) if renumbered else label)
         else:
-            model = runtime.load_model(self._source)
+            model = loading.load_model(self._source)
         inputs = sorted(binding.model_inputs(model), key=lambda port: port.name != "prediction")
         outputs = axes.analyse(model)
         if len(inputs) != 2 or len(outputs) != 1:

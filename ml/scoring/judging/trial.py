@@ -8,7 +8,7 @@ from typing import Any
 from pyspark.sql import types as T
 
 from ndspark.ml.graph.model.binding import Inputs
-from ndspark.ml.graph.running.runtime import ModelSource
+from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.metrics import catalog
 from ndspark.ml.metrics.kinds.confusion import Confusion
 from ndspark.ml.metrics.kinds.counts import OfClasses

@@ -40,7 +40,7 @@ def clock(monkeypatch):
     def start(self, original, feeds):
         self.feeds, self.seconds = feeds, seconds(original.to_model()) * 1e-6
 
-    monkeypatch.setattr(kernels, "_profile", lambda model, *_: seconds(model, 50) * 1e-6)
+    monkeypatch.setattr(kernels.timing, "time_kernels", lambda model, *_: seconds(model, 50) * 1e-6)
     monkeypatch.setattr(timing.Stopwatch, "__init__", start)
     monkeypatch.setattr(timing.Stopwatch, "share", lambda s, m: seconds(m) * 1e-6 / s.seconds)
     return seconds
@@ -59,7 +59,9 @@ def test_a_latency_budget_holds_on_a_clock_that_the_kernels_mispredict(clock, in
 def test_a_latency_budget_is_spent_though_kernels_alone_seem_three_times_as_fast(
     clock, monkeypatch
 ):
-    monkeypatch.setattr(kernels, "_profile", lambda model, *_: clock(model, 500) * 1e-6 / 3)
+    monkeypatch.setattr(
+        kernels.timing, "time_kernels", lambda model, *_: clock(model, 500) * 1e-6 / 3
+    )
     result = compress(MODEL, keep=0.85, budget="latency", data=X)
     assert 0.7 < clock(result.model) / clock(MODEL) <= 0.85
 

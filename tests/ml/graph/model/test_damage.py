@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 from ndspark.jobs.inspect_model import inspect_model
 from ndspark.ml import losses
 from ndspark.ml.graph import check, merge, to_python, to_svg, to_text
-from ndspark.ml.graph.running.runtime import load_model
+from ndspark.ml.graph.model.loading import load_model
 from ndspark.spark_ext.errors import UserError
 from tests.ml.graph.models import model, run
 
