@@ -22,6 +22,7 @@ from ndspark.spark_ext.functions._kernels import (
     by_batch,
     structs_of,
 )
+from ndspark.spark_ext.numeric import boxes as box_math
 from ndspark.spark_ext.types.geometry import CORNERS, Box2d, Box2dType, matrix
 
 Formula = Callable[[Any, Any, Any, Any], tuple[Any, Any, Any, Any]]
@@ -45,12 +46,14 @@ def box2d_from_top_left(*coordinates: ColumnOrName | float) -> Column:
 
 def area(box: ColumnOrName) -> Column:
     """Return a box's area."""
-    return _area(*_opened(box)).alias("area")
+    return box_math.area_of_corners(_opened(box)).alias("area")
 
 
 def iou(first: ColumnOrName | Box2d, second: ColumnOrName | Box2d) -> Column:
     """Return the area of two boxes' intersection over that of their union. Empty boxes give 0."""
-    shared, union = overlap(_opened(first), _opened(second), F.least, F.greatest)
+    shared, union = box_math.intersection_and_union(
+        _opened(first), _opened(second), F.least, F.greatest
+    )
     return F.when(union == 0, 0.0).otherwise(shared / union).alias("iou")
 
 
@@ -64,18 +67,6 @@ def _from_center(x: Any, y: Any, width: Any, height: Any) -> tuple[Any, Any, Any
 
 def _from_top_left(x: Any, y: Any, width: Any, height: Any) -> tuple[Any, Any, Any, Any]:
     return x, y, x + width, y + height
-
-
-def _area(xmin: Any, ymin: Any, xmax: Any, ymax: Any) -> Any:
-    return (xmax - xmin) * (ymax - ymin)
-
-
-def overlap(a: Any, b: Any, least: Any, greatest: Any) -> tuple[Any, Any]:
-    """Return the areas of the intersection and of the union."""
-    starts = [greatest(a[axis], b[axis]) for axis in (0, 1)]
-    ends = [greatest(least(a[axis + 2], b[axis + 2]), starts[axis]) for axis in (0, 1)]
-    shared = _area(*starts, *ends)
-    return shared, _area(*a) + _area(*b) - shared
 
 
 def _opened(box: ColumnOrName | Box2d) -> list[Column]:
@@ -130,17 +121,20 @@ _sql_from_top_left = _box_kernel("box2d_from_top_left", _from_top_left)
 
 @by_batch("area", T.DoubleType())
 def _sql_area(boxes: pa.Array) -> pa.Array:
-    return pa.array(_area(*_numbers(boxes)), mask=_any_null(boxes))
+    return pa.array(box_math.areas(_numbers(boxes)), mask=_any_null(boxes))
 
 
 @by_batch("iou", T.DoubleType())
 def _sql_iou(first: pa.Array, second: pa.Array) -> pa.Array:
-    shared, union = overlap(_numbers(first), _numbers(second), np.minimum, np.maximum)
-    return pa.array(shared / np.where(union == 0, 1, union), mask=_any_null(first, second))
+    first_boxes, second_boxes = _numbers(first), _numbers(second)
+    ious = box_math.iou(first_boxes, second_boxes)
+    # A plain struct may hold a NaN, which `Box2d` refuses. Spark's own arithmetic passes it on.
+    ious[np.isnan(first_boxes + second_boxes).any(axis=1)] = np.nan
+    return pa.array(ious, mask=_any_null(first, second))
 
 
 def _numbers(boxes: pa.Array) -> np.ndarray:
-    return matrix(structs_of(boxes, Box2dType())).astype(np.float64).T  # (4, rows)
+    return matrix(structs_of(boxes, Box2dType())).astype(np.float64)  # (rows, 4)
 
 
 def _any_null(*columns: pa.Array) -> np.ndarray:

@@ -6,9 +6,9 @@ from pyspark.sql import Column
 from pyspark.sql import types as T
 
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.functions._boxes import overlap
 from ndspark.spark_ext.functions._kernels import ColumnOrName
 from ndspark.spark_ext.functions._numbers import lists, of_rank, on_numbers
+from ndspark.spark_ext.numeric.boxes import non_max_suppression
 
 
 def nms(
@@ -47,26 +47,23 @@ def _nms(
             f"nms got the box {boxes[inverted][0].tolist()}, whose size is negative. "
             "Give xmin, ymin, xmax and ymax, not a centre or a size."
         )
-    unknown = np.isnan(scores).any(1) | np.isnan(boxes).any((1, 2))
-    order = np.argsort(-scores, 1, kind="stable")
-    kept = _greedy(
-        np.take_along_axis(boxes.astype(float), order[..., None], 1).transpose(2, 0, 1).copy(),
-        np.take_along_axis(labels, order, 1),
-        iou_threshold,
-    )
-    kept[unknown] = False
-    return lists(pa.array(order[kept]), kept.sum(1), unknown)
+    has_nan = np.isnan(scores).any(1) | np.isnan(boxes).any((1, 2))
+    rows, indices = _suppress_in_each_row(boxes, scores, labels, iou_threshold)
+    valid = ~has_nan[rows]
+    return lists(pa.array(indices[valid]), np.bincount(rows[valid], minlength=len(boxes)), has_nan)
 
 
-def _greedy(corners: np.ndarray, labels: np.ndarray, threshold: float) -> np.ndarray:
-    """Say which boxes stay, of corners (4, rows, boxes) with the best first. Rows go in step."""
-    kept, waiting = np.zeros(labels.shape, bool), np.ones(labels.shape, bool)
-    while len(rows := np.flatnonzero(waiting.any(1))):
-        best = waiting[rows].argmax(1)
-        kept[rows, best], waiting[rows, best] = True, False
-        rest = slice(best.min() + 1, None)
-        winners = corners[:, rows, best, None]
-        shared, union = overlap(winners, corners[:, rows, rest], np.minimum, np.maximum)
-        rivals = labels[rows, rest] == labels[rows, best, None]
-        waiting[rows, rest] &= ~(rivals & (shared / union > threshold))
-    return kept
+def _suppress_in_each_row(
+    boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, threshold: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row of each box that is kept and its index there, by row and then by score.
+
+    All rows go through one call, in which each class of each row is a group of its own.
+    """
+    row_count, boxes_per_row = scores.shape
+    classes, class_numbers = np.unique(labels.ravel(), return_inverse=True, equal_nan=False)
+    rows = np.repeat(np.arange(row_count), boxes_per_row)
+    groups = rows * len(classes) + class_numbers
+    kept = non_max_suppression(boxes.reshape(-1, 4), scores.ravel(), threshold, groups=groups)
+    kept = kept[np.argsort(rows[kept], kind="stable")]
+    return rows[kept], kept - rows[kept] * boxes_per_row

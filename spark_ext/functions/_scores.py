@@ -14,6 +14,7 @@ from ndspark.spark_ext.arrays import NDArrayType
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.functions._kernels import ColumnOrName, Kernel
 from ndspark.spark_ext.functions._numbers import lists, of_rank, on_numbers
+from ndspark.spark_ext.numeric import vectors as vector_math
 
 Vector = ColumnOrName | Sequence[float] | np.ndarray
 _RANKED = T.ArrayType(T.StructType().add("index", T.LongType()).add("score", T.DoubleType()))
@@ -80,13 +81,6 @@ def _like(result: np.ndarray, rows: np.ndarray) -> pa.Array:
     return cells.from_numpy(result.astype(rows.dtype if rows.dtype.kind == "f" else float))
 
 
-def _unit(rows: np.ndarray, axis: int) -> np.ndarray:
-    rows = rows.astype(float)
-    largest = abs(rows).max(axis, keepdims=True, initial=0)
-    rows /= np.where(largest == 0, 1, largest)  # so that no square overflows or vanishes
-    return rows / np.where(largest == 0, 1, np.linalg.norm(rows, axis=axis, keepdims=True))
-
-
 def _paired(first: np.ndarray, second: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     first, second = (of_rank(rows, 1, name, "Pool or reshape it.") for rows in (first, second))
     if first.shape != second.shape:
@@ -146,7 +140,7 @@ def _sigmoid(array: np.ndarray) -> pa.Array:
 
 @on_numbers("l2_normalize", NDArrayType(), axis=int)
 def _l2_normalize(array: np.ndarray, axis: int = -1) -> pa.Array:
-    return _like(_unit(array, _axis(array, axis, "l2_normalize")), array)
+    return _like(vector_math.l2_normalize(array, _axis(array, axis, "l2_normalize")), array)
 
 
 @on_numbers("dot", T.DoubleType())
@@ -156,5 +150,4 @@ def _dot(first: np.ndarray, second: np.ndarray) -> pa.Array:
 
 @on_numbers("cosine", T.DoubleType())
 def _cosine(first: np.ndarray, second: np.ndarray) -> pa.Array:
-    units = (_unit(rows, 1) for rows in _paired(first, second, "cosine"))
-    return pa.array(np.einsum("ij,ij->i", *units).clip(-1, 1))
+    return pa.array(vector_math.cosine(*_paired(first, second, "cosine")))

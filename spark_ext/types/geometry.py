@@ -11,6 +11,7 @@ from pyspark.sql import types as T
 
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.kinds import BuiltinType, ToNumpy
+from ndspark.spark_ext.numeric.boxes import intersection_and_union
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _EXTENT = ("length", "width", "height", "heading")
@@ -152,12 +153,14 @@ class Box2d(ToNumpy):
     def area(self) -> float:
         return self.width * self.height
 
+    @property
+    def _corners(self) -> tuple[float, float, float, float]:
+        return self.xmin, self.ymin, self.xmax, self.ymax
+
     def iou(self, other: "Box2d") -> float:
         """Return the area of the intersection over that of the union, or 0 if both are empty."""
-        across = min(self.xmax, other.xmax) - max(self.xmin, other.xmin)
-        down = min(self.ymax, other.ymax) - max(self.ymin, other.ymin)
-        shared = max(across, 0) * max(down, 0)
-        return shared / (self.area + other.area - shared) if shared else 0.0
+        intersection, union = intersection_and_union(self._corners, other._corners, min, max)
+        return intersection / union if intersection else 0.0
 
     def scale(self, x: float, y: float | None = None) -> "Box2d":
         """Return the box where it lies once its image is `x` times as wide and `y` as high."""
@@ -167,7 +170,7 @@ class Box2d(ToNumpy):
         return Box2d(self.xmin * x, self.ymin * y, self.xmax * x, self.ymax * y)
 
     def __iter__(self) -> Iterator[float]:
-        return iter((self.xmin, self.ymin, self.xmax, self.ymax))
+        return iter(self._corners)
 
     def to_numpy(self) -> np.ndarray:
         return np.array(tuple(self), np.float32)
