@@ -5,14 +5,15 @@ weights. Here they become one graph, in which a small `If` stays wherever they d
 """
 
 import hashlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from ndspark.compress.graph.network import Network, bodies
+from ndspark.compress.graph.network import Network
+from ndspark.ml.graph.editing.ir_nodes import remove_node, subgraphs_of, values_read
 
 _BRANCHES = ("then_branch", "else_branch")
 
@@ -46,17 +47,12 @@ def _content(tensor: ir.TensorProtocol) -> Hashable:
     return tensor.dtype, str(tensor.shape), hashlib.sha256(tensor.tobytes()).digest()
 
 
-def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    inner = [one for body in bodies(node) for one in ir.traversal.RecursiveGraphIterator(body)]
-    return (value for one in (node, *inner) for value in one.inputs if value is not None)
-
-
 def _copy(node: ir.Node, values: dict[ir.Value, ir.Value], suffix: str) -> ir.Node:
     """Return a node that reads what `values` maps its inputs to, and add its outputs there."""
     options = dict(node.attributes)
     for name in (name for name, one in options.items() if one.type == ir.AttributeType.GRAPH):
         body = options[name].as_graph().clone(allow_outer_scope_values=True)
-        for inner in ir.traversal.RecursiveGraphIterator(body):
+        for inner in body.all_nodes():
             for slot, value in enumerate(inner.inputs):
                 inner.replace_input_with(slot, value and values.get(value, value))
         options[name] = ir.AttrGraph(name, body)
@@ -93,10 +89,7 @@ class _Zip:
                 self._join((node.outputs[0], waiting.pop(0).outputs[0]))
         for old, one, other in zip(self._node.outputs, first.outputs, second.outputs, strict=True):
             _stand_in(self._node, old, self._join((one, other)))
-        for node in (node for branch in self._branches for node in branch.all_nodes()):
-            for slot in range(len(node.inputs)):
-                node.replace_input_with(slot, None)
-        self._graph.remove(self._node, safe=True)
+        remove_node(self._node)
 
     def _constant(self, value: ir.Value) -> ir.Value:
         assert value.const_value is not None
@@ -133,7 +126,7 @@ class _Zip:
     def _inputs(self, pair: Pair) -> list[Pair] | None:
         """Pair the inputs of the two values' makers, if those are alike."""
         one, other = (value.producer() if self._is_inside(value) else None for value in pair)
-        if not one or not other or bodies(one) or pair[0].index() != pair[1].index():
+        if not one or not other or subgraphs_of(one) or pair[0].index() != pair[1].index():
             return None
         if _form(one) != _form(other):
             return None
@@ -172,7 +165,7 @@ class _Zip:
         for node in reversed(branch):
             if not wanted.isdisjoint(node.outputs):
                 nodes.append(node)
-                wanted.update(filter(self._is_inside, _reads(node)))
+                wanted.update(filter(self._is_inside, values_read(node)))
         values, output = dict(self._outside), ir.Value(name=name, type=result.type)
         copies = [_copy(node, values, f"/{name}") for node in reversed(nodes)]
         copies.append(ir.node("Identity", [values.get(result, result)], outputs=[output]))

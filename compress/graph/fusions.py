@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 
 import onnx
 
-from ndspark.compress.graph.editor import Editor
+from ndspark.compress.graph.editor import NetworkEditor
 from ndspark.compress.graph.network import Network, Node
 
 _NORMS = {
@@ -51,7 +51,7 @@ def without(network: Network, fusions: Collection[str]) -> Network:
     whole = _integers(network) if adds else ()
     if not (adds := [add for add in adds if add.output[0] not in whole]):
         return network
-    editor = Editor(network)
+    editor = NetworkEditor(network)
     for add in adds:
-        editor.rename_operator(add.output[0], "Sum")
-    return editor.done()
+        editor.replace_operation(add.output[0], "Sum", add.input)
+    return editor.to_network()

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ndspark.compress.graph import storage
 from ndspark.ml.feeding.decoders import caches
+from ndspark.ml.graph.editing.ir_nodes import values_read
 from ndspark.ml.graph.model import binding, maps
 from ndspark.ml.graph.model.linked import Linked
 
@@ -31,25 +32,19 @@ class Node:
 
     @classmethod
     def of(cls, node: ir.Node) -> "Node":
-        inner = [one for body in bodies(node) for one in ir.traversal.RecursiveGraphIterator(body)]
-        read = (value for one in (node, *inner) for value in one.inputs if value is not None)
         return cls(
             node.name or "",
             node.op_type,
             node.domain,
             [(value and value.name) or "" for value in node.inputs],
             [value.name or "" for value in node.outputs],
-            [value.name for value in read if value.name and value.graph is node.graph],
+            [value.name for value in values_read(node) if value.name and value.graph is node.graph],
             {name: _plain(attribute.value) for name, attribute in node.attributes.items()},
         )
 
 
 def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
-
-
-def bodies(node: ir.Node) -> list[ir.Graph]:
-    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,34 +3,18 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper, inliner, version_converter
+from onnx import inliner
 from onnx_ir.passes import common
 
 from ndspark.compress.graph import branching, storage
-from ndspark.compress.graph.editor import Editor
+from ndspark.compress.graph.editor import NetworkEditor
 from ndspark.compress.graph.network import Network, Node
 from ndspark.compress.graph.part import Part
+from ndspark.ml.graph.editing.upgrade import upgrade_opset
 from ndspark.ml.graph.model import binding, maps
 from ndspark.spark_ext.errors import UserError
 
 _REARRANGE = {"Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze"}
-
-
-def with_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
-    """Return the model with an opset of at least `least`."""
-    found = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
-    if not 0 < found < least:
-        return model
-    try:
-        converted = version_converter.convert_version(model, least)
-    except (RuntimeError, version_converter.ConvertError) as error:
-        raise UserError(
-            f"the model has opset {found}, expected {least} or later, and ONNX cannot "
-            f"convert it: {str(error).strip()}. Export it again with a newer opset."
-        ) from None
-    needed = helper.find_min_ir_version_for([helper.make_opsetid("", least)])
-    converted.ir_version = max(converted.ir_version, needed)
-    return converted
 
 
 def prepare(model: onnx.ModelProto, opset: int = 7) -> Network:
@@ -43,7 +27,7 @@ def flatten(model: onnx.ModelProto, opset: int = 7) -> Network:
     fed = {port.name for port in binding.model_inputs(model)}
     inputs = [value for value in model.graph.input if value.name in fed]
     interface = onnx.GraphProto(input=inputs, output=model.graph.output)
-    model = with_opset(model, opset)
+    model = upgrade_opset(model, opset)
     if model.functions:
         model = inliner.inline_local_functions(model, convert_version=True)
     if any(entry.domain == "ai.onnx.ml" for entry in model.opset_import):
@@ -89,10 +73,10 @@ def _fold_rearranging(network: Network) -> Network:
             folded.append(node.output[0])
     if not folded:
         return network
-    editor, stored = Editor(network), Part(network, folded)({})
+    editor, stored = NetworkEditor(network), Part(network, folded)({})
     for name in folded:
-        editor.replace(name, editor.constant(f"{name}/folded", stored[name]))
-    return editor.done()
+        editor.replace_value(name, editor.add_constant(f"{name}/folded", stored[name]))
+    return editor.to_network()
 
 
 def _is_weight(tensor: ir.TensorProtocol) -> bool:
@@ -104,13 +88,13 @@ def _fold_batch_norms(network: Network) -> Network:
     norms = [node for node in network.nodes if node.op_type == "BatchNormalization"]
     if not norms:
         return network
-    editor = Editor(network)
+    editor = NetworkEditor(network)
     for norm in norms:
         _fold(editor, norm)
-    return editor.done()
+    return editor.to_network()
 
 
-def _fold(editor: Editor, norm: Node) -> None:
+def _fold(editor: NetworkEditor, norm: Node) -> None:
     """Move a batch norm into the Conv or Gemm before it, if that is possible."""
     network = editor.network
     layer = network.producers.get(norm.input[0])
@@ -130,13 +114,15 @@ def _fold(editor: Editor, norm: Node) -> None:
     bias = network.array(stored[1]) * beta if stored[1:] else 0.0
     outputs_first = layer.op_type == "Conv" or options.get("transB")
     scaled = weight * (gain.reshape(-1, *[1] * (weight.ndim - 1)) if outputs_first else gain)
-    editor.set(stored[0], scaled)
+    editor.set_constant(stored[0], scaled)
     bias = ((bias - mean) * gain + shift).astype(weight.dtype)
-    inputs = [layer.input[0], stored[0], editor.constant(f"{norm.output[0]}/folded_bias", bias)]
-    editor.before(layer.output[0])
+    inputs = [layer.input[0], stored[0], editor.add_constant(f"{norm.output[0]}/folded_bias", bias)]
+    editor.move_before(layer.output[0])
     kind = "Gemm" if layer.op_type == "MatMul" else layer.op_type
-    result = editor.add(kind, inputs, f"{norm.output[0]}/folded", label=layer.name, **options)
-    editor.replace(norm.output[0], result)
+    result = editor.add_node(
+        kind, inputs, f"{norm.output[0]}/folded", node_name=layer.name, **options
+    )
+    editor.replace_value(norm.output[0], result)
 
 
 def _makes_matrix(network: Network, node: Node) -> bool:

@@ -44,10 +44,15 @@ def _weights(model: ir.Model) -> list[tuple[ir.Value, ir.Tensor]]:
     return [(v, t) for v, t in plain if t.size > SMALL and t.dtype.bitwidth >= 8]
 
 
+def spill_threshold() -> int:
+    """Return how many bytes of new weights a large model may keep in memory."""
+    return mapped.LARGE // 2
+
+
 def settle(model: ir.Model) -> None:
     """Move a large model's new weights to a temporary file, once there are many."""
     if is_large(model):
-        store(model, mapped.LARGE // 2)
+        store(model, spill_threshold())
 
 
 def store(model: ir.Model, least: int = _WORTHWHILE) -> None:

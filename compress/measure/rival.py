@@ -15,8 +15,9 @@ import onnx_ir as ir
 from ndspark.compress.data.rows import Sample
 from ndspark.compress.execution.runner import Parcel
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.graph.prepare import with_opset
 from ndspark.ml.feeding import independence
+from ndspark.ml.graph.editing.traversal import nested_graphs
+from ndspark.ml.graph.editing.upgrade import upgrade_opset
 from ndspark.ml.graph.model import binding, weights
 from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.ml.graph.running import runtime, timing
@@ -38,7 +39,7 @@ def quantize(
     if not kinds & {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}:
         raise UserError("int8 needs weights in float32 or float16, and the model has none.")
     # Before opset 13 a weight has one scale for all its channels, and before 19 none in float16.
-    model = with_opset(model, 19 if onnx.TensorProto.FLOAT16 in kinds else 13)
+    model = upgrade_opset(model, 19 if onnx.TensorProto.FLOAT16 in kinds else 13)
     stored = {tensor.name for tensor in model.graph.initializer}
     attends = any(
         n.op_type == "Attention" or (n.op_type == "MatMul" and stored.isdisjoint(n.input))
@@ -72,7 +73,7 @@ def quantize(
         raise UserError(f"onnxruntime cannot quantise the model: {error}") from None
     finally:
         logging.root.removeHandler(quiet)
-    if any(attribute.HasField("g") for node in result.graph.node for attribute in node.attribute):
+    if nested_graphs(result.graph):
         ordered = ir.from_proto(result)  # the quantiser's order ignores what a branch reads
         ordered.graph.sort()
         result = ir.to_proto(ordered)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ndspark.compress.execution.runner import Parcel, Progress, Runner
 from ndspark.compress.graph.costs import Costs
-from ndspark.compress.graph.editor import edited
+from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.footprint import Candidate, Site
 from ndspark.compress.measure.cache import Cache
 from ndspark.compress.measure.influence import Emphasis, Influence
@@ -75,7 +75,7 @@ class Measuring:
     def _run(self, site: Site, offer: Offer) -> dict[Candidate, float]:
         network = self.work.network.open()
         loss = self.callback.loss if self.callback else Scorer(self.work, site)
-        return {c: loss(edited(network, edit())) for c, edit in offer.rungs.items()}
+        return {c: loss(apply_edits(network, edit())) for c, edit in offer.rungs.items()}
 
 
 def can_run(work: Workspace, sites: Sequence[Site], costs: Costs) -> bool:

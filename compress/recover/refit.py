@@ -18,7 +18,7 @@ from ndspark.compress.execution.runner import Parcel, Progress, Runner
 from ndspark.compress.execution.tape import Tape
 from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph.costs import Costs
-from ndspark.compress.graph.editor import Edit, edited, set_constants
+from ndspark.compress.graph.editor import Edit, apply_edits, set_constants
 from ndspark.compress.graph.layers import MAX_WIDTH, Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.part import Part, carried
@@ -96,7 +96,7 @@ def refit(
 ) -> Network:
     """Fit these layers of `network`, which may already be cut, toward the `original`."""
     if not fits or not work.rows.count or costs is None:
-        return edited(network, *(f.solver(network, f.layer, None, f.influence) for f in fits))
+        return apply_edits(network, *(f.solver(network, f.layer, None, f.influence) for f in fits))
     steps, run = _steps(network, fits), uuid.uuid4().hex
     saves, cut = _saves(original, network, steps, costs), network is not original
     edits, sent = list[Edit](), list[tuple[set[str], Parcel[list[Edit]]]]()
@@ -115,7 +115,7 @@ def refit(
                 changed = results | {fit.layer.target for fit in group if fit.layer.target}
                 sent.append((changed, runner.send(edits[-len(group) :])))
     progress("Fitting", len(fits), len(fits))
-    return edited(network, *edits)
+    return apply_edits(network, *edits)
 
 
 def _steps(network: Network, fits: Sequence[Fit]) -> list[list[Fit]]:
@@ -197,7 +197,9 @@ def _changed(step: _Step, have: Sequence[str], want: Sequence[str]) -> Network:
     """Return the network with those edits that lie between these tensors."""
     start = step.network.open()
     made = {name for node in start.between(have, want) for name in node.output}
-    return edited(start, *(e for names, sent in step.edits if names & made for e in sent.open()))
+    return apply_edits(
+        start, *(e for names, sent in step.edits if names & made for e in sent.open())
+    )
 
 
 def _states(step: _Step, numbers: range) -> Iterator[tuple[int, Iterable[_State]]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ndspark.compress.execution.runner import Progress, Runner
-from ndspark.compress.graph.editor import edited
+from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.layers import Layer, find_layers
 from ndspark.compress.graph.network import Network
 from ndspark.compress.measure.influence import Influence
@@ -29,7 +29,9 @@ class Builder:
         network, _ = self._reshape(picks)
         solvers, layers = self._solvers(picks, sketch=True), find_layers(network)
         chosen = (layer for layer in layers if layer.weight in solvers)
-        return edited(network, *(solvers[one.weight](network, one, None, None) for one in chosen))
+        return apply_edits(
+            network, *(solvers[one.weight](network, one, None, None) for one in chosen)
+        )
 
     def fit(
         self, picks: Sequence[Pick], influences: Mapping[str, Influence]

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from ndspark.compress.graph.structure.editing import Editor, with_inner
 from ndspark.compress.graph.structure.operators import ELEMENTWISE, MIXERS, weight_of
-from ndspark.compress.graph.structure.sizes import (
-    Shapes,
-    Sizes,
+from ndspark.compress.graph.structure.size_arguments import (
+    add_axis_length,
+)
+from ndspark.compress.graph.structure.sizes import Shapes, Sizes
+from ndspark.ml.graph.editing.editor import GraphEditor
+from ndspark.ml.graph.editing.ir_nodes import (
     attribute,
+    is_constant,
     name_of,
-    operator,
-    stored,
+    qualified_op,
+    values_read,
 )
 
 Recipe = tuple[int | tuple[str, int], ...]  # a shape, from numbers and other tensors' axes
@@ -42,9 +45,13 @@ def find_branches(model: ir.Model, shapes: Shapes) -> list[Branch]:
     sizes, found = Sizes(model, shapes), []
     order = {node: index for index, node in enumerate(model.graph)}
     for node in model.graph:
-        if operator(node) not in ("Add", "Sum") or len(node.inputs) != 2 or not sizes.cover(node):
+        if (
+            qualified_op(node) not in ("Add", "Sum")
+            or len(node.inputs) != 2
+            or not sizes.cover(node)
+        ):
             continue
-        if any(stored(value) for value in node.inputs):
+        if any(is_constant(value) for value in node.inputs):
             continue
         sides = [_Side(node, slot, sizes, order) for slot in (0, 1)]
         forks = sides[0].depths.keys() & sides[1].depths.keys()
@@ -73,28 +80,29 @@ def drop(model: ir.Model, branch: Branch, constant: np.ndarray | None) -> None:
 
     A branch that went with another one, which held it, is passed over.
     """
-    editor = Editor(model)
+    editor = GraphEditor(model)
     values = {name_of(value): value for node in model.graph for value in node.outputs}
     if branch.result not in values or (node := values[branch.result].producer()) is None:
         return
     values.update({name_of(value): value for value in model.graph.inputs})
     skip = values[branch.skip]
     if constant is None:
-        editor.become(node, "Identity", [skip])
+        editor.replace_operation(node, "Identity", [skip])
     else:
-        mean = editor.constant(
+        mean = editor.add_constant(
             f"{node.name}/mean", np.asarray(constant, _dtype(values[branch.value]).numpy())
         )
-        editor.become(node, "Add", [skip, mean])
+        editor.replace_operation(node, "Add", [skip, mean])
     for name, recipe in branch.borrowed:
         if name in values and (asker := values[name].producer()) is not None:
+            editor.move_before(asker)
             parts = [
-                editor.integers(asker, [size])
+                editor.add_integers([size])
                 if isinstance(size, int)
-                else editor.length(asker, values[size[0]], size[1])
+                else add_axis_length(editor, asker, values[size[0]], size[1])
                 for size in recipe
             ]
-            editor.become(asker, "Identity", [editor.add(asker, "Concat", parts, axis=0)])
+            editor.replace_operation(asker, "Identity", [editor.add_node("Concat", parts, axis=0)])
     editor.finish()
 
 
@@ -105,7 +113,7 @@ class _Side:
         value, other = add.inputs[slot], add.inputs[1 - slot]
         assert value is not None and other is not None and add.graph is not None
         self.value, self._sizes, self._order = value, sizes, order
-        self._lenders = [*(one for one in add.graph.inputs if not stored(one)), other]
+        self._lenders = [*(one for one in add.graph.inputs if not is_constant(one)), other]
         self.nodes: set[ir.Node] = set()
         self._askers: dict[ir.Node, Recipe] = {}
         self._collect()
@@ -129,7 +137,7 @@ class _Side:
             if any(one.is_graph_output() or taken[one] < self._uses(one) for one in node.outputs):
                 continue
             self.nodes.add(node)
-            for value in (one for inner in with_inner(node) for one in inner.inputs if one):
+            for value in values_read(node):
                 taken[value] += not self._recipe(node)
                 if (maker := value.producer()) in self._order and maker not in queued:
                     assert maker is not None
@@ -141,7 +149,7 @@ class _Side:
 
     def _recipe(self, node: ir.Node) -> Recipe | None:
         """Say how a Shape node can do without its input, if it can."""
-        if operator(node) != "Shape" or node not in self._order or not node.predecessors():
+        if qualified_op(node) != "Shape" or node not in self._order or not node.predecessors():
             return None
         axes = {
             sizes: (name_of(value), axis)
@@ -163,10 +171,12 @@ class _Side:
 
         def climb(node: ir.Node) -> list[ir.Value]:
             below = [depths[value] for value in node.outputs if value in depths]
-            if not below or operator(node) == "Shape":
+            if not below or qualified_op(node) == "Shape":
                 return []
             layer = weight_of(node) is not None
-            inputs = [one for one in node.inputs[: 1 if layer else None] if one and not stored(one)]
+            inputs = [
+                one for one in node.inputs[: 1 if layer else None] if one and not is_constant(one)
+            ]
             for value in inputs:
                 depths[value] = min(depths.get(value, len(self._order)), min(below) + layer)
             return inputs
@@ -181,7 +191,7 @@ class _Side:
 
 
 def _plain(node: ir.Node) -> bool:
-    return operator(node) in ELEMENTWISE or operator(node) in MIXERS
+    return qualified_op(node) in ELEMENTWISE or qualified_op(node) in MIXERS
 
 
 def _dtype(value: ir.Value | None) -> ir.DataType:

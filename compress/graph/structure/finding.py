@@ -7,10 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ndspark.compress.graph.structure.flow import Flow
-from ndspark.compress.graph.structure.sizes import Shapes, Sizes, name_of
+from ndspark.compress.graph.structure.sizes import Shapes, Sizes
 from ndspark.compress.graph.structure.ties import FIXED
 from ndspark.compress.graph.structure.units import Left, Link, Site, Units
 from ndspark.compress.graph.structure.walking import all_labels, walk
+from ndspark.ml.graph.editing.ir_nodes import name_of
 
 
 def find_units(model: ir.Model, shapes: Shapes) -> tuple[list[Units], list[Left]]:

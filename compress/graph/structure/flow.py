@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ndspark.compress.graph.structure.sizes import Shape, Sizes, given, name_of, stored, title
+from ndspark.compress.graph.structure.sizes import Shape, Sizes
 from ndspark.compress.graph.structure.ties import Ties, along, compact, varying
 from ndspark.compress.graph.structure.units import Site
+from ndspark.ml.graph.editing.ir_nodes import describe_node, is_constant, name_of, optional_input
 
 Labels = np.ndarray | None  # None: nothing in the tensor can be cut
 Seeds = dict[tuple[ir.Node, int], int]  # (node, input or RESULT) -> an axis that gets new labels
@@ -53,7 +54,7 @@ class Flow:
 
     def get(self, node: ir.Node, slot: int = 0) -> Labels:
         """Return the labels of a node's input."""
-        value = given(node, slot)
+        value = optional_input(node, slot)
         self._seen.add((node, slot))
         if (axis := self.seeds.get((node, slot))) is not None:
             if (node, slot) not in self._sown:
@@ -102,7 +103,7 @@ class Flow:
         mixed = {axis % labels.ndim for axis in axes} & set(varying(labels))
         if not mixed:
             return labels
-        reason = cause if isinstance(cause, str) else f"{title(cause)} mixes them"
+        reason = cause if isinstance(cause, str) else f"{describe_node(cause)} mixes them"
         if mixed == set(varying(labels)):
             self.ties.fix(labels, reason)
             return None
@@ -136,7 +137,7 @@ class Flow:
                 self.ties.tie(joined, labels)
                 joined = compact(np.minimum(joined, labels))
             else:  # only one axis of a tensor is cut
-                self.fix(found.pop(slot), f"{title(node)} spreads them over other units")
+                self.fix(found.pop(slot), f"{describe_node(node)} spreads them over other units")
         for slot, _, shape in operands:
             if joined is not None and slot not in found:
                 self.follow(node, slot, joined, shape)
@@ -149,15 +150,17 @@ class Flow:
         for axis in varying(labels):
             if axis < extra or shape[axis - extra] == 1:
                 continue
-            if stored(value):
+            if is_constant(value):
                 self.site("constant", node, labels, axis, slot, axis - extra)
             else:
-                reason = f"{title(node)} ties them to {name_of(value)!r}, which cannot be cut"
+                reason = (
+                    f"{describe_node(node)} ties them to {name_of(value)!r}, which cannot be cut"
+                )
                 self.pins.append(Pin(labels, axis, reason, (value, axis - extra)))
 
     def parameter(self, node: ir.Node, slot: int, labels: np.ndarray) -> None:
         """Tie an optional input to `labels`, which broadcast with it."""
-        if given(node, slot) is None:
+        if optional_input(node, slot) is None:
             return
         own = self.get(node, slot)
         if own is None:
@@ -193,4 +196,4 @@ class Flow:
 
 
 def _unknown(node: ir.Node) -> str:
-    return f"they cannot be followed through {title(node)}"
+    return f"they cannot be followed through {describe_node(node)}"

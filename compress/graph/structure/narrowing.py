@@ -1,12 +1,22 @@
 """Where only one position of a sequence is read in the end, compute only that one."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
-from ndspark.compress.graph.structure.editing import Editor
 from ndspark.compress.graph.structure.operators import LAYERS
 from ndspark.compress.graph.structure.positions import LAST, Position, needs, selection
-from ndspark.compress.graph.structure.sizes import Shapes, Sizes, array, attribute, operator, stored
+from ndspark.compress.graph.structure.size_arguments import (
+    SLICE_INPUTS_SINCE,
+    add_axis_length,
+    change_size,
+    set_integers,
+    set_slice_bounds,
+)
+from ndspark.compress.graph.structure.sizes import Shapes, Sizes
+from ndspark.ml.graph.editing.editor import GraphEditor, ValueRef
+from ndspark.ml.graph.editing.ir_nodes import attribute, constant_array, is_constant, qualified_op
 
 Plan = dict[ir.Node, tuple[Position, dict[int, Position]]]  # the result's position, the inputs'
 
@@ -26,7 +36,7 @@ def narrow(model: ir.Model, shapes: Shapes) -> bool:
             break
         barred |= stuck
     if plan:
-        _apply(Editor(model), plan, picks, sizes)
+        _apply(GraphEditor(model), plan, picks, sizes)
     return bool(plan)
 
 
@@ -48,7 +58,7 @@ def _possible(
             asked.get((user, slot))
             for value in used
             for user, slot in value.uses()
-            if operator(user) != "Shape" or user.graph is not graph or not sizes.cover(user)
+            if qualified_op(user) != "Shape" or user.graph is not graph or not sizes.cover(user)
         }
         position = wanted.pop() if len(wanted) == 1 else None
         if position is not None and (inputs := needs(node, position, sizes)):
@@ -86,16 +96,16 @@ def _maker(node: ir.Node, slot: int) -> ir.Node | None:
     return None if value is None else value.producer()
 
 
-def _apply(editor: Editor, plan: Plan, picks: dict[ir.Node, Position], sizes: Sizes) -> None:
+def _apply(editor: GraphEditor, plan: Plan, picks: dict[ir.Node, Position], sizes: Sizes) -> None:
     wholes: dict[ir.Node | None, tuple[ir.Value, int]] = {}  # where the full length can be read
-    slices: dict[tuple[ir.Value, Position], ir.Value] = {}
+    slices: dict[tuple[ir.Value, Position], ValueRef] = {}
     # Sizes are read before the first edit, as the probes know nothing of new tensors.
     askers = [
         (user, node, sizes.entries_read(user.outputs[0]), len(sizes.of(value)))
         for node in plan
         for value in node.outputs
         for user in value.consumers()
-        if operator(user) == "Shape"
+        if qualified_op(user) == "Shape"
     ]
     for node, position in picks.items():
         if _maker(node, 0) in plan:
@@ -107,56 +117,61 @@ def _apply(editor: Editor, plan: Plan, picks: dict[ir.Node, Position], sizes: Si
                 continue
             if (value, needed) not in slices:
                 slices[value, needed] = _slice(editor, node, value, needed)
-            editor.feed(node, slot, slices[value, needed])
+            editor.set_input(node, slot, slices[value, needed])
             wholes[node] = value, needed.axis
         if node.op_type == "Reshape":
             _reshape(editor, node, position, sizes)
     for user, node, read, rank in askers:
         axes = range(rank)[attribute(user, "start") : attribute(user, "end")]
         if plan[node][0].axis in (axes[entry] for entry in read):
-            one = editor.integers(user, [1])
-            length = editor.length(user, *wholes[node])
+            editor.move_before(user)
+            one = editor.add_integers([1])
+            length = add_axis_length(editor, user, *wholes[node])
             factors = [length if axis == plan[node][0].axis else one for axis in axes]
-            shape = editor.add(user, "Shape", user.inputs, **user.attributes)
-            editor.become(user, "Mul", [shape, editor.add(user, "Concat", factors, axis=0)])
+            shape = editor.add_node("Shape", user.inputs, **dict[str, Any](user.attributes))
+            editor.replace_operation(
+                user, "Mul", [shape, editor.add_node("Concat", factors, axis=0)]
+            )
     editor.finish()
 
 
-def _slice(editor: Editor, before: ir.Node, value: ir.Value, position: Position) -> ir.Value:
-    result = editor.add(before, "Slice", [value])
-    node = result.producer()
-    assert node is not None
-    editor.set_bounds(node, [position.at], [position.at + 1 or LAST])
-    editor.set(node, "axes", 3, [position.axis], input_since=10)
+def _slice(editor: GraphEditor, before: ir.Node, value: ir.Value, position: Position) -> ValueRef:
+    editor.move_before(before)
+    result = editor.add_node("Slice", [value])
+    node = editor.node(result)
+    set_slice_bounds(editor, node, [position.at], [position.at + 1 or LAST])
+    set_integers(editor, node, "axes", 3, [position.axis], input_since=SLICE_INPUTS_SINCE)
     return result
 
 
-def _take_first(editor: Editor, node: ir.Node, position: Position, sizes: Sizes) -> None:
+def _take_first(editor: GraphEditor, node: ir.Node, position: Position, sizes: Sizes) -> None:
     if position.at == 0:
         return
+    editor.move_before(node)
     if node.op_type == "Gather":
-        editor.feed(node, 1, editor.integers(node, np.zeros(sizes.of(node.inputs[1]))))
+        editor.set_input(node, 1, editor.add_integers(np.zeros(sizes.of(node.inputs[1]))))
         return
     starts, ends = sizes.integers(node, "starts", 1), sizes.integers(node, "ends", 2)
     rank = len(sizes.of(node.inputs[0]))
     axes = [axis % rank for axis in sizes.integers(node, "axes", 3, range(len(starts)))]
     entry = axes.index(position.axis)
     starts[entry], ends[entry] = 0, 1
-    editor.set_bounds(node, starts, ends)
+    set_slice_bounds(editor, node, starts, ends)
 
 
-def _reshape(editor: Editor, node: ir.Node, position: Position, sizes: Sizes) -> None:
-    def to_one(part: ir.Value | None, chosen: np.ndarray) -> ir.Value:
-        if chosen.all() or stored(part):
-            return editor.integers(
-                node, chosen if chosen.all() else np.where(chosen, 1, array(part))
+def _reshape(editor: GraphEditor, node: ir.Node, position: Position, sizes: Sizes) -> None:
+    def to_one(part: ir.Value | None, chosen: np.ndarray) -> ValueRef:
+        if chosen.all() or is_constant(part):
+            return editor.add_integers(
+                chosen if chosen.all() else np.where(chosen, 1, constant_array(part))
             )
-        others = editor.add(node, "Mul", [part, editor.integers(node, 1 - chosen)])
-        return editor.add(node, "Add", [others, editor.integers(node, chosen)])
+        others = editor.add_node("Mul", [part, editor.add_integers(1 - chosen)])
+        return editor.add_node("Add", [others, editor.add_integers(chosen)])
 
+    editor.move_before(node)
     if position.alone(node.outputs[0], sizes):
-        editor.change_size(node, 1, position.axis, sizes.parts(node.inputs[1]), to_one)
+        change_size(editor, node, 1, position.axis, sizes.parts(node.inputs[1]), to_one)
     else:
         shape = list(sizes.of(node.outputs[0]))
         shape[position.axis] = -1
-        editor.feed(node, 1, editor.integers(node, shape))
+        editor.set_input(node, 1, editor.add_integers(shape))

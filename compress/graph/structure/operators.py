@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from ndspark.compress.graph.structure.sizes import Sizes, attribute, operator, stored
+from ndspark.compress.graph.structure.sizes import Sizes
+from ndspark.ml.graph.editing.ir_nodes import attribute, is_constant, qualified_op
 
 ELEMENTWISE = frozenset(
     """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Dropout Elu
@@ -42,7 +43,7 @@ _VIEWS = ("Cast", "Identity", "Transpose")
 
 def mixed_axes(node: ir.Node, sizes: Sizes) -> Sequence[int]:
     """Return the axes that one of the MIXERS works along; all of them if that is unknown."""
-    kind, rank = operator(node), len(sizes.of(node.inputs[0]))
+    kind, rank = qualified_op(node), len(sizes.of(node.inputs[0]))
     if kind in POOLS:
         return range(2, rank)
     if kind in NORMS:
@@ -72,13 +73,13 @@ def permutation(node: ir.Node, rank: int) -> list[int]:
 
 def weight_of(node: ir.Node) -> tuple[ir.Value, list[int]] | None:
     """Return a layer's initialiser, and which of its axes the layer sees in which place."""
-    if operator(node) not in LAYERS:
+    if qualified_op(node) not in LAYERS:
         return None
     value, views = node.inputs[1], []
-    while value is not None and (view := value.producer()) and operator(view) in _VIEWS:
+    while value is not None and (view := value.producer()) and qualified_op(view) in _VIEWS:
         views.append(view)
         value = view.inputs[0]
-    if value is None or value.const_value is None or not stored(value):
+    if value is None or value.const_value is None or not is_constant(value):
         return None
     axes = list(range(len(value.const_value.shape)))
     for view in reversed(views):
@@ -92,7 +93,7 @@ def final_uses(value: ir.Value) -> Iterator[tuple[ir.Node | None, int]]:
     if value.is_graph_output():
         yield None, 0
     for node, slot in value.uses():
-        if operator(node) in _VIEWS:
+        if qualified_op(node) in _VIEWS:
             yield from final_uses(node.outputs[0])
         else:
             yield node, slot

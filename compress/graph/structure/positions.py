@@ -15,7 +15,8 @@ from ndspark.compress.graph.structure.operators import (
     mixed_axes,
     permutation,
 )
-from ndspark.compress.graph.structure.sizes import Shape, Sizes, attribute, given, operator
+from ndspark.compress.graph.structure.sizes import Shape, Sizes
+from ndspark.ml.graph.editing.ir_nodes import attribute, optional_input, qualified_op
 
 LAST = 2**31 - 1  # as the end of a slice: beyond any length
 _UNORDERED = {"q_num_heads", "kv_num_heads", "num_heads", "scale", "softcap", "softmax_precision"}
@@ -38,7 +39,7 @@ class Position(NamedTuple):
 
 def selection(node: ir.Node, sizes: Sizes) -> Position | None:
     """Return the position that a Gather or Slice takes, if that is a single, constant one."""
-    if operator(node) not in ("Gather", "Slice") or not sizes.cover(node):
+    if qualified_op(node) not in ("Gather", "Slice") or not sizes.cover(node):
         return None
     rank, picks = len(sizes.of(node.inputs[0])), []
     if node.op_type == "Gather":
@@ -62,7 +63,7 @@ def selection(node: ir.Node, sizes: Sizes) -> Position | None:
 
 def needs(node: ir.Node, position: Position, sizes: Sizes) -> dict[int, Position]:
     """Return the position needed of each input that has the sequence, or nothing if it mixes."""
-    if operator(node) in RESHAPES:
+    if qualified_op(node) in RESHAPES:
         return _reshaped(node, position, sizes)
     whole = _lengths(node.outputs[0], position.axis, sizes)
     steps = _steps(node, position.axis, sizes)
@@ -76,7 +77,7 @@ def _lengths(value: ir.Value | None, axis: int, sizes: Sizes) -> Shape:
 
 
 def _steps(node: ir.Node, axis: int, sizes: Sizes) -> list[tuple[int, int]]:
-    kind, rank = operator(node), len(sizes.of(node.outputs[0]))
+    kind, rank = qualified_op(node), len(sizes.of(node.outputs[0]))
     under = aligned(node, axis, sizes)
     if kind in ELEMENTWISE:
         return under
@@ -99,7 +100,7 @@ def _steps(node: ir.Node, axis: int, sizes: Sizes) -> list[tuple[int, int]]:
         axes = sizes.integers(node, "axes", 3, range(count))
         return [(0, axis)] if axes and axis not in [one % rank for one in axes] else []
     if kind == "RotaryEmbedding" and axis == rank - 2:
-        return [(0, axis), *((slot, 1) for slot in ((3,) if given(node, 3) else (1, 2)))]
+        return [(0, axis), *((slot, 1) for slot in ((3,) if optional_input(node, 3) else (1, 2)))]
     if kind in ("Attention", "com.microsoft.MultiHeadAttention") and axis == rank - 2:
         return _queries(node, axis, under)
     return []
@@ -110,7 +111,11 @@ def _queries(node: ir.Node, axis: int, under: list[tuple[int, int]]) -> list[tup
     if any(attribute(node, name) for name in node.attributes.keys() - _UNORDERED):
         return []
     mask, padding = (5, 4) if node.domain else (3, None)
-    if any(node.inputs[mask + 1 :]) or (padding and given(node, padding)) or not given(node, 1):
+    if (
+        any(node.inputs[mask + 1 :])
+        or (padding and optional_input(node, padding))
+        or not optional_input(node, 1)
+    ):
         return []
     return [(0, axis), *((slot, own) for slot, own in under if slot == mask)]
 

@@ -8,6 +8,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ndspark.ml.graph.editing.ir_nodes import (
+    attribute,
+    constant_array,
+    default_opset,
+    is_constant,
+    name_of,
+    optional_input,
+    qualified_op,
+)
+
 Shape = tuple[int, ...]
 Shapes = Mapping[str, tuple[Shape, ...]]
 
@@ -23,41 +33,11 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
-def operator(node: ir.Node) -> str:
-    """Return a node's type, after its domain unless that is ONNX's own."""
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
-
-
-def given(node: ir.Node, slot: int) -> ir.Value | None:
-    return node.inputs[slot] if slot < len(node.inputs) else None
-
-
-def stored(value: ir.Value | None) -> bool:
-    return value is not None and value.const_value is not None and value.is_initializer()
-
-
-def array(value: ir.Value | None) -> np.ndarray:
-    assert value is not None and value.const_value is not None
-    return value.const_value.numpy()
-
-
-def name_of(value: ir.Value | None) -> str:
-    return "" if value is None else value.name or ""
-
-
-def title(node: ir.Node) -> str:
-    return f"{node.op_type} {node.name!r}"
-
-
 class Sizes:
     """The probes' shapes. Where one probe is enough, it is that with the fewest axes of 1."""
 
     def __init__(self, model: ir.Model, shapes: Shapes) -> None:
-        self.opset = model.opset_imports.get("", model.opset_imports.get("ai.onnx", 1))
+        self.opset = default_opset(model)
         self._shapes = shapes
         self._probes = min(map(len, shapes.values()), default=1)
         self._best = max(
@@ -109,7 +89,7 @@ class Sizes:
         """Return an argument that is an attribute or an input, by opset. None if it varies."""
         if name in node.attributes:
             return np.ravel(attribute(node, name)).tolist()
-        if (value := given(node, slot)) is None:
+        if (value := optional_input(node, slot)) is None:
             return default
         found = [self._value(value, probe) for probe in range(self._probes)]
         if found[0] is None or any(one is None or (one != found[0]).any() for one in found):
@@ -119,7 +99,7 @@ class Sizes:
     def parts(self, value: ir.Value | None) -> tuple[int, ...]:
         """Return the lengths of the pieces that a list of sizes is joined from."""
         node = None if value is None else value.producer()
-        if node is not None and operator(node) == "Concat" and self.cover(node):
+        if node is not None and qualified_op(node) == "Concat" and self.cover(node):
             return tuple(self.of(part)[0] for part in node.inputs)
         return self.of(value)
 
@@ -129,7 +109,7 @@ class Sizes:
         if value.is_graph_output():
             return set(entries)
         for node, slot in value.uses():
-            kind = operator(node) if slot == 0 and node.graph is value.graph else ""
+            kind = qualified_op(node) if slot == 0 and node.graph is value.graph else ""
             if kind == "Gather" and (indices := self.integers(node, "indices", 1)):
                 read.update(entries[index] for index in indices)
             elif kind == "Slice" and (taken := self._taken(node)):
@@ -147,14 +127,18 @@ class Sizes:
         if (value, probe) not in self._values:
             found, shapes = None, self.every(value)
             if shapes and math.prod(shapes[probe]) <= _SMALL:
-                found = array(value) if stored(value) else self._compute(value.producer(), probe)
+                found = (
+                    constant_array(value)
+                    if is_constant(value)
+                    else self._compute(value.producer(), probe)
+                )
             self._values[value, probe] = None if found is None else np.reshape(found, shapes[probe])
         return self._values[value, probe]
 
     def _compute(self, node: ir.Node | None, probe: int) -> np.ndarray | None:
         if node is None:
             return None
-        kind, get = operator(node), functools.partial(attribute, node)
+        kind, get = qualified_op(node), functools.partial(attribute, node)
         if kind == "Shape" and (shapes := self.every(node.inputs[0])):
             return np.array(shapes[probe][get("start") : get("end")], np.int64)
         if kind not in (*_ARITHMETIC, "Cast", "Concat", "Gather", "Slice"):

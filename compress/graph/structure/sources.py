@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from ndspark.compress.graph.structure.flow import RESULT, Seeds
 from ndspark.compress.graph.structure.operators import ELEMENTWISE, RESHAPES, aligned, permutation
-from ndspark.compress.graph.structure.sizes import Sizes, attribute, operator, stored
+from ndspark.compress.graph.structure.sizes import Sizes
+from ndspark.ml.graph.editing.ir_nodes import attribute, is_constant, qualified_op
 
 Axis = tuple[ir.Value, int]
 
@@ -30,7 +31,7 @@ def find_seeds(wanted: list[Axis], sizes: Sizes) -> Seeds:
             possible = bool(steps)
             for slot, earlier in steps:
                 assert node is not None
-                if slot == RESULT or stored(node.inputs[slot]):
+                if slot == RESULT or is_constant(node.inputs[slot]):
                     found[node, slot] = earlier
                 elif (source := node.inputs[slot]) is not None:
                     todo.append((source, earlier))
@@ -42,7 +43,7 @@ def find_seeds(wanted: list[Axis], sizes: Sizes) -> Seeds:
 
 def _back(node: ir.Node, axis: int, sizes: Sizes) -> list[tuple[int, int]]:
     """Return each (input, axis) that an axis of the node's result comes from."""
-    kind, shape = operator(node), sizes.of(node.outputs[0])
+    kind, shape = qualified_op(node), sizes.of(node.outputs[0])
     ranks = [0 if value is None else len(sizes.of(value)) for value in node.inputs]
     under = aligned(node, axis, sizes)
     first = [step for step in under if step[0] == 0]

@@ -6,9 +6,10 @@ import onnx_ir as ir
 from ndspark.compress.graph.structure.flow import Flow, Seeds
 from ndspark.compress.graph.structure.operators import final_uses
 from ndspark.compress.graph.structure.rules import RULES
-from ndspark.compress.graph.structure.sizes import Sizes, name_of, operator, title
+from ndspark.compress.graph.structure.sizes import Sizes
 from ndspark.compress.graph.structure.sources import find_seeds
 from ndspark.compress.graph.structure.ties import varying
+from ndspark.ml.graph.editing.ir_nodes import describe_node, name_of, qualified_op
 
 _WALKS = 3  # each further one starts from the constants that the last one found it needs
 
@@ -38,13 +39,16 @@ def all_labels(flow: Flow) -> list[np.ndarray]:
 def _forward(graph: ir.Graph, sizes: Sizes, seeds: Seeds) -> Flow:
     flow = Flow(sizes, seeds)
     for node in graph:
-        rule = RULES.get(operator(node))
+        rule = RULES.get(qualified_op(node))
         if rule and sizes.cover(node):
             rule(flow, node)
         flow.close(node)
         extras = [] if node.op_type == "Split" else node.outputs[1:]
         if any(value.uses() or value.is_graph_output() for value in extras):  # rules ignore them
-            flow.fix(flow.labels.get(node.outputs[0]), f"{title(node)} gives more than one result")
+            flow.fix(
+                flow.labels.get(node.outputs[0]),
+                f"{describe_node(node)} gives more than one result",
+            )
             flow.stop(node)
     for value, labels in flow.labels.items():
         if value.is_graph_output():
@@ -55,7 +59,7 @@ def _forward(graph: ir.Graph, sizes: Sizes, seeds: Seeds) -> Flow:
     for (weight, _), labels in flow.weights.items():
         for user, slot in final_uses(weight):
             if user not in layers or slot != 1:
-                other = title(user) if user else "an output"
+                other = describe_node(user) if user else "an output"
                 flow.fix(labels, f"{other} also uses the weight {name_of(weight)!r}")
     return flow
 

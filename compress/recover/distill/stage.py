@@ -15,7 +15,7 @@ import torch
 
 from ndspark.compress.data.rows import Chunk, Sample
 from ndspark.compress.execution.runner import Held, Progress, Runner, timed
-from ndspark.compress.graph.editor import edited, set_constants
+from ndspark.compress.graph.editor import apply_edits, set_constants
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.part import Part
 from ndspark.compress.graph.prepare import flatten
@@ -191,7 +191,7 @@ class Distiller:
         start = Checkpoint.load(self._cache, name).step
         processes = self._run(course, lambda n: tell(rows * n // steps)) if start < steps else 0
         saved = Checkpoint.load(self._cache, name)
-        best = edited(network, functools.partial(set_constants, saved.best))
+        best = apply_edits(network, functools.partial(set_constants, saved.best))
         curve = [(rows * step // steps, score) for step, score in saved.curve]
         return Taught(best, curve, saved.rate, processes, rows * start // steps)
 

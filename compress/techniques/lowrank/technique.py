@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.compress.graph.editor import Edit, Editor, set_constants
+from ndspark.compress.graph.editor import Edit, NetworkEditor, set_constants
 from ndspark.compress.graph.footprint import (
     Candidate,
     Change,
@@ -150,7 +150,7 @@ def placeholder(choice: Choice, network: Network, layer: Layer, *_: Any) -> Edit
     return functools.partial(rewrite, layer, choice, Solution(weights, None))
 
 
-def rewrite(layer: Layer, choice: Choice, solution: Solution, editor: Editor) -> None:
+def rewrite(layer: Layer, choice: Choice, solution: Solution, editor: NetworkEditor) -> None:
     set_constants(layer.shifted(editor.network, solution.shift), editor)
     dtype, chain, names = editor.network.array(layer.weight).dtype, forms.factors(layer, choice), []
     for index, (factor, weight) in enumerate(zip(chain, solution.weights, strict=True)):
@@ -159,13 +159,13 @@ def rewrite(layer: Layer, choice: Choice, solution: Solution, editor: Editor) ->
         else:
             stored = weight[0, :, 0].T
         wish = f"{layer.weight}/factor{index}"
-        names.append(editor.constant(wish, stored.astype(dtype, order="C"), layer.weight))
+        names.append(editor.add_constant(wish, stored.astype(dtype, order="C"), layer.weight))
     for use in layer.uses:
-        editor.before(use.result)
+        editor.move_before(use.result)
         if layer.kind == "conv":
-            editor.replace(use.result, _convolutions(editor, layer, use, chain, names))
+            editor.replace_value(use.result, _convolutions(editor, layer, use, chain, names))
         else:
-            editor.replace(use.result, _products(editor, use, names))
+            editor.replace_value(use.result, _products(editor, use, names))
 
 
 def _kernel(layer: Layer, factor: Product) -> list[int]:
@@ -173,7 +173,7 @@ def _kernel(layer: Layer, factor: Product) -> list[int]:
 
 
 def _convolutions(
-    editor: Editor, layer: Layer, use: Use, chain: Sequence[Product], names: Sequence[str]
+    editor: NetworkEditor, layer: Layer, use: Use, chain: Sequence[Product], names: Sequence[str]
 ) -> str:
     """Only the last factor has a bias, so zero padding means the same before any of them."""
     old, rank, source = editor.network.producers[use.result], len(layer.kernel), use.source
@@ -189,17 +189,17 @@ def _convolutions(
         if factor.axes and "auto_pad" in old.options:
             options["auto_pad"] = old.options["auto_pad"]
         bias = old.input[2:] if index == len(chain) - 1 else ()
-        source = editor.add(
+        source = editor.add_node(
             "Conv", [source, weight, *bias], f"{use.result}/factor{index}", **options
         )
     return source
 
 
-def _products(editor: Editor, use: Use, names: Sequence[str]) -> str:
+def _products(editor: NetworkEditor, use: Use, names: Sequence[str]) -> str:
     old = editor.network.producers[use.result]
 
     def add(op: str, *inputs: str, **options: Any) -> str:
-        return editor.add(op, inputs, f"{use.result}/factor", **options)
+        return editor.add_node(op, inputs, f"{use.result}/factor", **options)
 
     first, second = [add("Transpose", name) for name in names[::-1]] if use.flipped else names
     source = add("Transpose", use.source) if old.options.get("transA") else use.source

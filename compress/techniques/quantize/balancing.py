@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ndspark.compress.graph.editor import edited, set_constants
+from ndspark.compress.graph.editor import apply_edits, set_constants
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Node, Tensors
 from ndspark.compress.graph.part import Part
@@ -49,7 +49,7 @@ def balanced(subject: Subject, batches: Sequence[Tensors]) -> Network:
         shares = np.max([peaks[n] / (peaks[n].max() or 1) for n in stream.tensors], axis=0)
         if np.isfinite(shares).all():
             _scale(network, stream, np.maximum(shares, _FLOOR) ** _STRENGTH, arrays)
-    found = edited(network, functools.partial(set_constants, arrays))
+    found = apply_edits(network, functools.partial(set_constants, arrays))
     # Shapes cannot tell a mean over the channels from one over an axis of their size.
     read = {layer.uses[0].result for stream in streams for layer in stream.readers}
     before, after = (Part(one, read - set(peaks))(batches[0]) for one in (network, found))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ndspark.compress.graph.costs import Costs
-from ndspark.compress.graph.editor import Edit, Editor, edited, set_constants
+from ndspark.compress.graph.editor import Edit, NetworkEditor, apply_edits, set_constants
 from ndspark.compress.graph.footprint import Candidate, Change, Footprint, Site, Storage
 from ndspark.compress.graph.layers import Layer, find_layers
 from ndspark.compress.graph.network import Network
@@ -144,7 +144,7 @@ def _sketch(bits: int, network: Network) -> Network:
 
 def _nearest(network: Network, bits: Mapping[str, int]) -> Network:
     layers = (layer for layer in find_layers(network) if layer.weight in bits)
-    return edited(network, *(solve(bits[x.weight], network, x, None, None) for x in layers))
+    return apply_edits(network, *(solve(bits[x.weight], network, x, None, None) for x in layers))
 
 
 def _in_order(network: Network, bits: Mapping[str, int], fitting: Fitting) -> Network:
@@ -154,7 +154,7 @@ def _in_order(network: Network, bits: Mapping[str, int], fitting: Fitting) -> Ne
     runner, work = fitting.runner, replace(fitting.work, network=fitting.runner.send(network))
     tables = [x for x in find_layers(network) if x.weight in bits and x.kind == "table"]
     tasks = [functools.partial(_table, work, table, bits[table.weight]) for table in tables]
-    started = edited(network, *runner.all(tasks))
+    started = apply_edits(network, *runner.all(tasks))
     fits = [
         Fit(_product(layer), functools.partial(solve, bits[layer.weight]), None)
         for layer in find_layers(started)
@@ -195,6 +195,8 @@ def solve(
     return functools.partial(_write, layer, found, bias)
 
 
-def _write(layer: Layer, found: blocks.Blocks, bias: dict[str, np.ndarray], editor: Editor) -> None:
+def _write(
+    layer: Layer, found: blocks.Blocks, bias: dict[str, np.ndarray], editor: NetworkEditor
+) -> None:
     set_constants(bias, editor)
     packing.write(layer, found, editor)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ndspark.compress.graph.editor import Editor, set_constants
+from ndspark.compress.graph.editor import NetworkEditor, set_constants
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.techniques.quantize.rounding import Grid, Rounded
 
@@ -16,15 +16,17 @@ _MOST_BIAS = 2**30
 class Writer:
     """Layers that read one tensor in one form share its quantisation."""
 
-    def __init__(self, editor: Editor) -> None:
+    def __init__(self, editor: NetworkEditor) -> None:
         self._editor, self._network = editor, editor.network
         self._shared: dict[tuple[str, ...], Any] = {}
 
     def _add(self, op: str, *inputs: str, **options: Any) -> str:
-        return self._editor.add(op, inputs, f"{inputs[0].partition('/int8')[0]}/int8", **options)
+        return self._editor.add_node(
+            op, inputs, f"{inputs[0].partition('/int8')[0]}/int8", **options
+        )
 
     def _constant(self, array: Any, dtype: type = np.float32) -> str:
-        return self._editor.constant("int8", np.asarray(array, dtype))
+        return self._editor.add_constant("int8", np.asarray(array, dtype))
 
     def _grid(self, grid: Grid) -> tuple[str, str]:
         return self._constant(grid.step), self._constant(grid.zero, np.uint8)
@@ -37,7 +39,7 @@ class Writer:
         return name if layer.itemsize == 4 else self._add("Cast", name, to=int(ir.DataType.FLOAT))
 
     def _integers(self, layer: Layer, values: np.ndarray) -> str:
-        return self._editor.constant(f"{layer.weight}/int8", values, layer.weight)
+        return self._editor.add_constant(f"{layer.weight}/int8", values, layer.weight)
 
     def _weight(self, layer: Layer, values: np.ndarray, rounded: Rounded, axis: int) -> str:
         steps = self._constant(rounded.steps.ravel())
@@ -55,7 +57,7 @@ class Writer:
     def half(self, layer: Layer) -> None:
         """Store a weight in float16. onnxruntime widens it once, as it loads the model."""
         values = self._network.array(layer.weight).astype(np.float16)
-        name = self._editor.constant(f"{layer.weight}/float16", values, layer.weight)
+        name = self._editor.add_constant(f"{layer.weight}/float16", values, layer.weight)
         self._stored(layer, name, None)
 
     def weights(self, layer: Layer, rounded: Rounded) -> None:
@@ -75,12 +77,12 @@ class Writer:
 
         by_row = layer.kind == "table" or not layer.transposed
         for use in (use for use in layer.uses if use.lookup):  # only the rows that are read
-            self._editor.before(use.result)
+            self._editor.move_before(use.result)
             rows = self._add("Gather", values, use.source)
             own = self._add("Gather", steps, use.source) if steps and by_row else steps
-            self._editor.replace(use.result, widened(rows, own))
-        self._editor.before_readers(layer.weight)
-        self._editor.replace(layer.weight, widened(values, steps))
+            self._editor.replace_value(use.result, widened(rows, own))
+        self._editor.move_after(layer.weight)
+        self._editor.replace_value(layer.weight, widened(values, steps))
 
     def matrix(
         self, layer: Layer, rounded: Rounded, grid: Grid | None, shift: np.ndarray | None
@@ -90,19 +92,19 @@ class Writer:
         node, after = self._network.producers[use.result], self._network.only_reader(use.result)
         bias = layer.shifted(self._network, shift)
         set_constants(bias, editor)
-        editor.before(use.result)
+        editor.move_before(use.result)
         weight = self._weight(layer, rounded.values[0].T, rounded, axis=1)
         added = after and layer.bias in after.input and all(b.ndim == 1 for b in bias.values())
         fused = layer.bias and bias and (added or layer.bias in node.input)
         if grid and fused and (whole := self._bias(bias[str(layer.bias)], rounded, grid)):
             result = self._with_bias(layer, weight, whole, grid)
             end = after.output[0] if after and layer.bias not in node.input else use.result
-            return editor.replace(end, self._as_stored(result, layer))
+            return editor.replace_value(end, self._as_stored(result, layer))
         source, peaks = self._source(layer, grid, flat=False)
         result = self._add("MatMul", self._add("DequantizeLinear", *source), weight)
         result = self._as_stored(self._add("Mul", result, peaks) if peaks else result, layer)
         own = [name for name in node.input[2:] if name]
-        return editor.replace(use.result, self._add("Add", result, *own) if own else result)
+        return editor.replace_value(use.result, self._add("Add", result, *own) if own else result)
 
     def _with_bias(self, layer: Layer, weight: str, bias: str, grid: Grid) -> str:
         """Only Gemm adds its bias within the kernel, and it takes two axes."""
@@ -151,20 +153,21 @@ class Writer:
         """`tensor` quantises what it reads and writes."""
         (use,), bias = layer.uses, layer.shifted(self._network, shift)
         set_constants(bias, self._editor)
-        self._editor.before(use.result)
+        self._editor.move_before(use.result)
         inputs = [self._weight(layer, layer.stored_as(rounded.values), rounded, axis=0)]
         for name in self._network.producers[use.result].input[2:]:
             if name in self._network.constants:
                 whole = self._bias(bias.get(name, self._network.array(name)), rounded, grid)
                 inputs.append(whole or name)
-        self._editor.feed(use.result, inputs)
+        for slot, name in enumerate(inputs, 1):
+            self._editor.set_input(use.result, slot, name)
 
     def tensor(self, name: str, grid: Grid, readers: list[str] | None) -> None:
-        self._editor.wrap(name, functools.partial(self._there_and_back, grid), readers)
+        self._editor.insert_after(name, functools.partial(self._there_and_back, grid), readers)
 
     def apart(self, name: str) -> None:
         """Keep a tensor's maker from being fused with its grid, by a sum of one term."""
-        self._editor.wrap(name, functools.partial(self._add, "Sum"))
+        self._editor.insert_after(name, functools.partial(self._add, "Sum"))
 
     def _there_and_back(self, grid: Grid, name: str) -> str:
         numbers = self._grid(grid)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from ndspark.compress.graph.editor import Editor
+from ndspark.compress.graph.editor import NetworkEditor
 from ndspark.compress.graph.layers import Layer, Use
 from ndspark.compress.graph.network import Network
 from ndspark.compress.techniques.quantize.blocks import BLOCK, Blocks
@@ -38,28 +38,28 @@ def _packed(values: np.ndarray, bits: int) -> np.ndarray:
     return even[..., ::2] | even[..., 1::2] << 4
 
 
-def write(layer: Layer, blocks: Blocks, editor: Editor) -> None:
+def write(layer: Layer, blocks: Blocks, editor: NetworkEditor) -> None:
     writer = _Writer(editor, layer, blocks)
     for use in layer.uses:
-        editor.before(use.result)
-        editor.replace(use.result, writer.lookup(use) if use.lookup else writer.product(use))
+        editor.move_before(use.result)
+        editor.replace_value(use.result, writer.lookup(use) if use.lookup else writer.product(use))
 
 
 class _Writer:
-    def __init__(self, editor: Editor, layer: Layer, blocks: Blocks) -> None:
+    def __init__(self, editor: NetworkEditor, layer: Layer, blocks: Blocks) -> None:
         self._editor, self._layer, self._blocks = editor, layer, blocks
         self._dtype = editor.network.constants[layer.weight].dtype
         self._name = name = f"{layer.weight}/int{blocks.bits}"
-        self._values = editor.constant(name, _packed(blocks.values, blocks.bits), layer.weight)
-        self._zeros = editor.constant(f"{name}/zeros", _packed(blocks.zeros, blocks.bits))
-        self._steps = editor.constant(f"{name}/steps", blocks.steps)
-        self._factors = editor.constant(f"{name}/factors", blocks.factors)
+        self._values = editor.add_constant(name, _packed(blocks.values, blocks.bits), layer.weight)
+        self._zeros = editor.add_constant(f"{name}/zeros", _packed(blocks.zeros, blocks.bits))
+        self._steps = editor.add_constant(f"{name}/steps", blocks.steps)
+        self._factors = editor.add_constant(f"{name}/factors", blocks.factors)
 
     def _add(self, op: str, *inputs: str, **options: object) -> str:
-        return self._editor.add(op, inputs, f"{self._name}/{op}", **options)  # type: ignore[arg-type]
+        return self._editor.add_node(op, inputs, f"{self._name}/{op}", **options)  # type: ignore[arg-type]
 
     def _sizes(self, *sizes: int) -> str:
-        return self._editor.constant(f"{self._name}/sizes", np.array(sizes, np.int64))
+        return self._editor.add_constant(f"{self._name}/sizes", np.array(sizes, np.int64))
 
     def _as_stored(self, name: str) -> str:
         return name if self._dtype == _FLOAT else self._add("Cast", name, to=int(self._dtype))
@@ -104,7 +104,7 @@ class _Writer:
         if self._blocks.bits == 8:
             return self._add("Cast", rows, to=_FLOAT)
         halves = np.stack(np.divmod(np.arange(256, dtype=np.float32), 16)[::-1], axis=1)
-        table = self._editor.constant(f"{self._name}/halves", halves.astype(np.uint8))
+        table = self._editor.add_constant(f"{self._name}/halves", halves.astype(np.uint8))
         both = self._add("Gather", table, self._add("Cast", rows, to=int(ir.DataType.INT32)))
         return self._first(self._add("Cast", both, to=_FLOAT), count + count % 2, count)
 

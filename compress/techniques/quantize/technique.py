@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndspark.compress.graph.editor import Editor
+from ndspark.compress.graph.editor import NetworkEditor
 from ndspark.compress.graph.footprint import (
     Candidate,
     Change,
@@ -184,7 +184,7 @@ def _quantised(
     regions = find_regions(network, [layer for layer in integer if layer.kind == "conv"])
     tensors = list(dict.fromkeys(regions.grids.values()))
     found = calibrate(network, integer, tensors, most, fitting) if fitting and integer else None
-    editor = Editor(network)
+    editor = NetworkEditor(network)
     writer, grids = Writer(editor), found.tensors if found else dict.fromkeys(tensors, _CLAMPING)
     for layer, form in forms.items():
         if form == "float16":
@@ -204,7 +204,7 @@ def _quantised(
         writer.tensor(name, grids[owner], regions.entries.get(name))
     for name in float_pools(network, regions) if regions.grids else ():
         writer.apart(name)
-    return editor.done()
+    return editor.to_network()
 
 
 def _guess(network: Network, layer: Layer, form: str) -> tuple[Rounded, np.ndarray, Grid | None]:

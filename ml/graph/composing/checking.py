@@ -6,8 +6,10 @@ import onnx
 from onnx import checker, shape_inference
 
 from ndspark.ml.graph.composing.parts import Source, tidy
-from ndspark.ml.graph.model import fused, opsets
-from ndspark.ml.graph.model.describe import free_names
+from ndspark.ml.graph.editing import ort_operators
+from ndspark.ml.graph.editing.traversal import free_names
+from ndspark.ml.graph.editing.upgrade import ONNX_ERRORS
+from ndspark.ml.graph.model import opsets
 from ndspark.ml.graph.model.loading import load_outline, name_of
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.spark_ext.errors import UserError
@@ -41,7 +43,7 @@ def checked(outline: onnx.ModelProto, label: str, *, mend: bool = True) -> onnx.
     """Check an outline, and fill in what its outputs leave unsaid. `mend` drops stale shapes."""
     if not outline.graph.output:
         raise UserError(f"{label} has no output. Declare one, or keep one with keep_outputs.")
-    fused.hide(outline)
+    ort_operators.hide(outline)
     try:
         checker.check_model(_typed(outline))  # first, as inference trusts the graph's structure
         try:
@@ -58,9 +60,9 @@ def checked(outline: onnx.ModelProto, label: str, *, mend: bool = True) -> onnx.
             if not output.type.tensor_type.HasField("shape"):
                 output.type.CopyFrom(known.type)
         checker.check_model(_ranked(inferred))
-    except opsets.ONNX_ERRORS as error:
+    except ONNX_ERRORS as error:
         raise UserError(f"{label} is not a valid model: {' '.join(str(error).split())}") from None
-    fused.restore(outline)
+    ort_operators.restore(outline)
     return outline
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import onnx
 
 from ndspark.ml.graph.composing import cards
-from ndspark.ml.graph.model.describe import bodies, nested
+from ndspark.ml.graph.editing.traversal import model_nodes, nested_graphs
 from ndspark.ml.graph.model.loading import ModelSource, load_outline
 from ndspark.ml.graph.model.opsets import reconcile
 from ndspark.ml.graph.model.weights import Weights
@@ -36,7 +36,7 @@ def unique(wishes: Mapping[Key, str], taken: Iterable[str] = ()) -> dict[Key, st
 
 def separate_functions(models: Sequence[onnx.ModelProto]) -> None:
     """Rename local functions, so that no model calls another's unless the two are the same."""
-    calls = [[node for body in bodies(model) for node in body.node] for model in models]
+    calls = [model_nodes(model) for model in models]
     operators: set[tuple[str, str]] = set()
     for model, nodes in zip(models, calls, strict=True):
         local = {(function.domain, function.name) for function in model.functions}
@@ -94,7 +94,7 @@ def rename(
     """
     held = Weights()
     result = load_outline(model, held)
-    graphs = [result.graph, *nested(result.graph)]
+    graphs = [result.graph, *nested_graphs(result.graph)]
     nodes = [node for graph in graphs for node in graph.node]
     named: list[Any] = [
         item for g in graphs for item in (*g.input, *g.output, *g.value_info, *g.initializer)

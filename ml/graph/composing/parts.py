@@ -10,8 +10,9 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from ndspark.ml.graph.composing.naming import separate_functions
+from ndspark.ml.graph.editing.traversal import bodies, free_names
+from ndspark.ml.graph.editing.upgrade import ONNX_ERRORS
 from ndspark.ml.graph.model import maps, opsets
-from ndspark.ml.graph.model.describe import bodies, free_names
 from ndspark.ml.graph.model.loading import ModelSource, load_outline
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.spark_ext.errors import UserError, unknown
@@ -137,6 +138,6 @@ def load_parts(sources: Mapping[str, Source], held: Weights, *, infer: bool = Fa
     separate_functions(list(models.values()))
     for label, model in models.items():
         if infer or not all(v.type.tensor_type.HasField("shape") for v in model.graph.output):
-            with suppress(*opsets.ONNX_ERRORS):  # the check of the whole names the cause
+            with suppress(*ONNX_ERRORS):  # the check of the whole names the cause
                 models[label] = onnx.shape_inference.infer_shapes(model)
     return [_part(label, model, dangling[label]) for label, model in models.items()]

@@ -15,7 +15,8 @@ import onnx
 from onnx import AttributeProto, TensorProto, defs, helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
-from ndspark.ml.graph.model.describe import Body, nested, tensor_bytes
+from ndspark.ml.graph.editing.traversal import Body, body_nodes
+from ndspark.ml.graph.model.describe import tensor_bytes
 from ndspark.spark_ext.errors import UserError
 
 MAX_NESTING = 30  # of subgraphs, and of calls of local functions. Protobuf reads little more
@@ -147,13 +148,9 @@ def _schema(operator: str, domain: str, version: int) -> tuple[Any, dict[str, An
     return schema, schema.attributes
 
 
-def _all_nodes(body: Body) -> list[onnx.NodeProto]:
-    return [node for graph in (body, *nested(body)) for node in graph.node]
-
-
 def _check_nodes(body: Body, versions: dict[str, int]) -> None:
     """Compare the nodes with their operators' schemas. A bare graph has no versions to go by."""
-    for node in _all_nodes(body) if versions else ():
+    for node in body_nodes(body) if versions else ():
         domain = "" if node.domain == "ai.onnx" else node.domain
         version = versions.get(domain) or (0 if domain else versions.get("ai.onnx"))
         if not version and not domain:
@@ -180,7 +177,7 @@ def _check_calls(model: onnx.ModelProto) -> None:
     owners: dict[Any, Body] = {(f.domain, f.name, f.overload): f for f in model.functions}
     owners[None] = model.graph
     uses = {
-        key: [(node.domain, node.op_type, node.overload) for node in _all_nodes(body)]
+        key: [(node.domain, node.op_type, node.overload) for node in body_nodes(body)]
         for key, body in owners.items()
     }
     try:

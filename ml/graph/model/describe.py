@@ -2,69 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import onnx
 from onnx import TensorProto
 
+from ndspark.ml.graph.editing.traversal import Body, bodies, model_nodes, node_reads, tensors  # noqa: F401
 from ndspark.ml.graph.model.binding import Port, dtype_text, model_inputs, model_outputs
 
-Body = onnx.GraphProto | onnx.FunctionProto
-
 _BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}  # these types are packed
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
-
-
-def nested(body: Body) -> list[onnx.GraphProto]:
-    """Return the graphs inside this one, at any depth."""
-    found = [graph for node in body.node for graph in subgraphs(node)]
-    for outer in found:
-        found.extend(graph for node in outer.node for graph in subgraphs(node))
-    return found
-
-
-def bodies(model: onnx.ModelProto) -> list[Body]:
-    """Return the main graph, the local functions, and every graph nested in one of them."""
-    roots: list[Body] = [model.graph, *model.functions]
-    return [*roots, *(graph for root in roots for graph in nested(root))]
-
-
-def node_reads(node: onnx.NodeProto) -> list[str]:
-    """Return the names that a node reads, those that its subgraphs capture included."""
-    captured = (name for graph in subgraphs(node) for name in free_names(graph))
-    return [name for name in (*node.input, *captured) if name]
-
-
-def free_names(graph: onnx.GraphProto) -> list[str]:
-    """Return the names that a graph reads but does not define."""
-    defined = {value.name for value in graph.input} | {t.name for t in graph.initializer}
-    defined.update(sparse.values.name for sparse in graph.sparse_initializer)
-    defined.update(name for node in graph.node for name in node.output)
-    read = [name for node in graph.node for name in node_reads(node)]
-    read += [value.name for value in graph.output]
-    return [name for name in dict.fromkeys(read) if name not in defined]
-
-
-def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    """Yield every stored tensor: initialisers and node attributes, at any depth."""
-    for body in bodies(model):
-        if isinstance(body, onnx.GraphProto):
-            yield from body.initializer
-            yield from (sparse.values for sparse in body.sparse_initializer)
-        for node in body.node:
-            for attribute in node.attribute:
-                if attribute.HasField("t"):
-                    yield attribute.t
-                if attribute.HasField("sparse_tensor"):
-                    yield attribute.sparse_tensor.values
-                yield from attribute.tensors
 
 
 def gives_probabilities(graph: onnx.GraphProto, output: str) -> bool:
@@ -89,7 +35,7 @@ def count_parameters(model: onnx.ModelProto) -> int:
     """
     structural = (TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
     count = sum(math.prod(t.dims) for t in tensors(model) if t.data_type not in structural)
-    constants = (node for body in bodies(model) for node in body.node if node.op_type == "Constant")
+    constants = (node for node in model_nodes(model) if node.op_type == "Constant")
     return count + sum(len(a.floats) + a.HasField("f") for n in constants for a in n.attribute)
 
 
@@ -110,7 +56,7 @@ def count_bytes(model: onnx.ModelProto) -> int:
 
 def operator_counts(model: onnx.ModelProto) -> dict[str, int]:
     """Count each operator, the commonest first."""
-    nodes = (node for body in bodies(model) for node in body.node)
+    nodes = model_nodes(model)
     return dict(Counter(f"{n.domain}.{n.op_type}".lstrip(".") for n in nodes).most_common())
 
 

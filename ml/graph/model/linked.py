@@ -12,8 +12,9 @@ import onnx
 from onnx import TensorProto
 from onnx.external_data_helper import uses_external_data
 
+from ndspark.ml.graph.editing.traversal import tensors
 from ndspark.ml.graph.model import mapped, weights
-from ndspark.ml.graph.model.describe import count_bytes, tensor_bytes, tensors
+from ndspark.ml.graph.model.describe import count_bytes, tensor_bytes
 
 ROOT = "/"  # the folder that locations start from
 _NAME = 128  # bytes allowed for a reference to such a file

@@ -6,9 +6,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import uses_external_data
 
+from ndspark.ml.graph.editing.traversal import tensors
 from ndspark.ml.graph.model import linked, mapped, weights
 from ndspark.ml.graph.model.damage import MAX_NESTING, refuse_damage
-from ndspark.ml.graph.model.describe import count_bytes, tensors
+from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf import text_format
 
-from ndspark.ml.graph.model.describe import bodies
+from ndspark.ml.graph.editing.traversal import bodies
 
 _KEY = "ndspark.map_type"
 

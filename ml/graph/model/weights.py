@@ -17,8 +17,9 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
+from ndspark.ml.graph.editing.traversal import tensors
 from ndspark.ml.graph.model import mapped
-from ndspark.ml.graph.model.describe import count_bytes, tensor_bytes, tensors
+from ndspark.ml.graph.model.describe import count_bytes, tensor_bytes
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 

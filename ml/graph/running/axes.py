@@ -11,8 +11,13 @@ import onnx
 from onnx import inliner, shape_inference
 from onnx.external_data_helper import uses_external_data
 
+from ndspark.ml.graph.editing.traversal import (
+    body_nodes,
+    node_reads,
+    subgraphs,
+    tensors,
+)
 from ndspark.ml.graph.model.binding import Port, model_inputs, model_outputs
-from ndspark.ml.graph.model.describe import nested, node_reads, subgraphs, tensors
 from ndspark.ml.graph.model.weights import Weights
 
 _ROWS, _SIDE = 1009, 224  # sizes to try for the batch axis and for the other free axes
@@ -41,7 +46,7 @@ def _sized_by_data(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
     valued, sized = set(inputs), set[str]()
     for node in graph.node:
         reads = node_reads(node)
-        inner = [n for g in subgraphs(node) for body in (g, *nested(g)) for n in body.node]
+        inner = [n for g in subgraphs(node) for n in body_nodes(g)]
         if (
             sized.intersection(reads)
             or valued.intersection(node.input[_SIZING.get(node.op_type, slice(0))])

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ndspark.compress.graph.structure.flow import Flow, Labels
-from ndspark.compress.graph.structure.sizes import attribute, given, stored, title
 from ndspark.compress.graph.structure.ties import along
+from ndspark.ml.graph.editing.ir_nodes import attribute, describe_node, is_constant, optional_input
 
 
 def _count(flow: Flow, node: ir.Node, slot: int, name: str) -> int:
@@ -27,9 +27,9 @@ def _finish(flow: Flow, node: ir.Node, heads: np.ndarray) -> None:
 
 
 def _cached(flow: Flow, node: ir.Node, slot: int) -> bool:
-    if given(node, slot) is not None:
-        flow.stop(node, f"{title(node)} keeps a cache of its heads")
-    return given(node, slot) is not None
+    if optional_input(node, slot) is not None:
+        flow.stop(node, f"{describe_node(node)} keeps a cache of its heads")
+    return optional_input(node, slot) is not None
 
 
 def _attention(flow: Flow, node: ir.Node) -> None:
@@ -43,7 +43,7 @@ def _attention(flow: Flow, node: ir.Node) -> None:
         flow.ties.tie(queries, keys.repeat(wide // narrow))
         flow.count(node, "kv_num_heads", keys)
     elif queries is None or narrow > 1:  # with one key head for all, queries are cut alone
-        flow.stop(node, f"{title(node)} ties them to heads that cannot be cut")
+        flow.stop(node, f"{describe_node(node)} ties them to heads that cannot be cut")
         return
     flow.count(node, "q_num_heads", queries)
     flow.parameter(node, 3, along(queries, 1, 4))
@@ -66,13 +66,13 @@ def _packed(heads: np.ndarray, widths: list[int]) -> np.ndarray:
 def _multi_head(flow: Flow, node: ir.Node) -> None:
     if _cached(flow, node, 6):
         return
-    sources = [given(node, slot) for slot in range(3)]
+    sources = [optional_input(node, slot) for slot in range(3)]
     if any(value is None or len(flow.sizes.of(value)) != 3 for value in sources):
         flow.stop(node)
         return
     heads, keys, values = (_heads(flow, node, i, attribute(node, "num_heads")) for i in range(3))
     if heads is None or keys is None or values is None:
-        flow.stop(node, f"{title(node)} ties them to heads that cannot be cut")
+        flow.stop(node, f"{describe_node(node)} ties them to heads that cannot be cut")
         return
     flow.ties.tie(heads, np.stack([keys, values]))
     flow.parameter(node, 3, _packed(heads, [flow.sizes.of(value)[2] for value in sources]))
@@ -83,7 +83,7 @@ def _multi_head(flow: Flow, node: ir.Node) -> None:
 
 def _projecting(flow: Flow, node: ir.Node) -> None:
     """onnxruntime's Attention, which holds the weights of its queries, keys and values."""
-    if _cached(flow, node, 4) or not stored(node.inputs[1]):
+    if _cached(flow, node, 4) or not is_constant(node.inputs[1]):
         return
     heads = flow.ties.new(attribute(node, "num_heads"))
     widths = attribute(node, "qkv_hidden_sizes", [flow.sizes.of(node.inputs[1])[1] // 3] * 3)

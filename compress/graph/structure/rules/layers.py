@@ -5,9 +5,9 @@ import onnx_ir as ir
 
 from ndspark.compress.graph.structure.flow import Flow, Labels, Layer
 from ndspark.compress.graph.structure.operators import weight_of
-from ndspark.compress.graph.structure.sizes import attribute, name_of, stored, title
 from ndspark.compress.graph.structure.ties import along, varying
 from ndspark.compress.graph.structure.units import Site
+from ndspark.ml.graph.editing.ir_nodes import attribute, describe_node, is_constant, name_of
 
 
 def _layer(flow: Flow, node: ir.Node, labels: Labels, axes: tuple[int, int]) -> np.ndarray:
@@ -28,7 +28,7 @@ def _layer(flow: Flow, node: ir.Node, labels: Labels, axes: tuple[int, int]) -> 
         sides.append(flow.weights[weight, axis])
     read, written = sides
     if labels is None:
-        flow.fix(read, f"{title(node)} shares their weights, and reads what cannot be cut")
+        flow.fix(read, f"{describe_node(node)} shares their weights, and reads what cannot be cut")
     else:
         flow.ties.tie(read, labels.ravel())
     flow.layers.append(Layer(node, name_of(weight), read, written))
@@ -66,8 +66,8 @@ def _gemm(flow: Flow, node: ir.Node) -> None:
 
 def _conv(flow: Flow, node: ir.Node) -> None:
     groups, shape = attribute(node, "group", 1), flow.sizes.of(node.outputs[0])
-    if not weight_of(node) or (groups > 1 and not stored(node.inputs[1])):
-        flow.stop(node, f"{title(node)} has weights that are computed")
+    if not weight_of(node) or (groups > 1 and not is_constant(node.inputs[1])):
+        flow.stop(node, f"{describe_node(node)} has weights that are computed")
         return
     labels = flow.mix(flow.get(node), [0, *range(2, len(shape))], node)
     if groups == 1:

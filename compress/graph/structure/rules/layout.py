@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from ndspark.compress.graph.structure.flow import RESULT, Flow, Labels, Pin
 from ndspark.compress.graph.structure.operators import RESHAPES, permutation
-from ndspark.compress.graph.structure.sizes import attribute, title
 from ndspark.compress.graph.structure.ties import FIXED, compact, varying
+from ndspark.ml.graph.editing.ir_nodes import attribute, describe_node
 
 
 def _reshape(flow: Flow, node: ir.Node) -> None:
@@ -40,7 +40,7 @@ def _spread(flow: Flow, node: ir.Node) -> None:
     labels = flow.get(node) if slot else None
     skip = len(shape) - flow.sizes.of(node.inputs[slot])[0]
     if (node, RESULT) in flow.seeds:
-        flow.fix(labels, f"{title(node)} spreads them over other units")
+        flow.fix(labels, f"{describe_node(node)} spreads them over other units")
         labels = flow.seed(node.outputs[0], flow.seeds[node, RESULT])
     elif labels is None:
         return
@@ -137,7 +137,7 @@ def _gather(flow: Flow, node: ir.Node) -> None:
         return
     axis %= labels.ndim
     picked = np.asarray(labels.take(np.reshape(indices, shape), axis))
-    reason = f"{title(node)} picks them by number"
+    reason = f"{describe_node(node)} picks them by number"
     flow.pins.append(Pin(labels, axis, reason))
     flow.pins += [Pin(picked, axis + index, reason) for index in range(len(shape))]
     flow.put(node, picked)

@@ -11,8 +11,8 @@ from ndspark.compress.graph.structure.operators import (
     REDUCTIONS,
     mixed_axes,
 )
-from ndspark.compress.graph.structure.sizes import attribute, given
 from ndspark.compress.graph.structure.ties import along
+from ndspark.ml.graph.editing.ir_nodes import attribute, optional_input
 
 
 def _elementwise(flow: Flow, node: ir.Node) -> None:
@@ -31,7 +31,11 @@ def _cast_like(flow: Flow, node: ir.Node) -> None:
 
 def _mixer(flow: Flow, node: ir.Node) -> None:
     axes = mixed_axes(node, flow.sizes)
-    if node.op_type in REDUCTIONS and given(node, 1) and not flow.sizes.integers(node, "axes", 1):
+    if (
+        node.op_type in REDUCTIONS
+        and optional_input(node, 1)
+        and not flow.sizes.integers(node, "axes", 1)
+    ):
         flow.stop(node)
         return
     labels = flow.mix(flow.get(node), axes, node)
@@ -83,7 +87,11 @@ def _resize(flow: Flow, node: ir.Node) -> None:
         return
     labels = flow.mix(flow.get(node), _resized_axes(flow, node), node)
     flow.put(node, labels)
-    if labels is not None and given(node, 3) is not None and np.prod(flow.sizes.of(node.inputs[3])):
+    if (
+        labels is not None
+        and optional_input(node, 3) is not None
+        and np.prod(flow.sizes.of(node.inputs[3]))
+    ):
         flow.target(node, labels, 3, attribute(node, "axes", range(labels.ndim)))
 
 

@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg
 
 from ndspark.compress.graph.costs import Costs
-from ndspark.compress.graph.editor import edited
+from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.footprint import Change
 from ndspark.compress.graph.layers import find_layers
 from ndspark.compress.graph.patches import Patches, channels_last
@@ -97,7 +97,7 @@ def test_a_planted_factorisation_is_recovered(geometry, method, with_rows):
     moments = moments_of(network, layer, feeds) if with_rows else None
     problem = Problem(layer, layer.read(network), moments, None)
     solution = problem.solution(problem.fit(choice, 200))
-    changed = edited(network, functools.partial(rewrite, layer, choice, solution))
+    changed = apply_edits(network, functools.partial(rewrite, layer, choice, solution))
     (found,), (expected,) = (zoo.run(one.to_model(), feeds) for one in (changed, network))
     assert found.shape == expected.shape
     # cp's ridge shrinks its terms by 3e-4, and by more where they are not orthogonal.
@@ -108,7 +108,7 @@ def test_a_planted_factorisation_is_recovered(geometry, method, with_rows):
 def test_predicted_costs_are_those_of_the_rewritten_graph(geometry, method):
     network, layer, feeds = convolution(geometry)
     choice, row = Choice(method, (3, 5) if method == "tucker2" else (3,)), {"x": feeds["x"][:1]}
-    changed = edited(network, placeholder(choice, network, layer))
+    changed = apply_edits(network, placeholder(choice, network, layer))
     assert zoo.parameters(changed.to_model()) - len(network.array("b")) == forms.parameters(
         layer, choice
     )
@@ -135,7 +135,7 @@ def test_svd_reaches_the_least_weighted_output_error(rank):
     problem = Problem(layer, layer.read(network), moments_of(network, layer, {"x": x}), metric)
     choice = Choice("svd", (rank,))
     solution = problem.solution(problem.fit(choice, 0))
-    changed = edited(network, functools.partial(rewrite, layer, choice, solution))
+    changed = apply_edits(network, functools.partial(rewrite, layer, choice, solution))
     (found,), (y,) = (zoo.run(one.to_model(), {"x": x}) for one in (changed, network))
     root = scipy.linalg.sqrtm(np.float64(basis * values @ basis.T))
     least = (scipy.linalg.svdvals((y - y.mean(axis=0)) @ root)[rank:] ** 2).sum()
@@ -150,7 +150,7 @@ def test_a_refit_undoes_a_linear_distortion_of_the_inputs():
     distorted = {"x": x @ (np.eye(12, dtype=np.float32) + zoo.normal(12, 12, seed=5) / 20) + 0.3}
     (now,) = zoo.run(network.to_model(), distorted)
     moments = moments_of(network, layer, {**distorted, "y": now}, original)
-    changed = edited(network, dense(network, layer, moments, None))
+    changed = apply_edits(network, dense(network, layer, moments, None))
     assert zoo.relative_error(now, original) > 0.1
     assert zoo.relative_error(zoo.run(changed.to_model(), distorted)[0], original) < 1e-3
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from ndspark.compress import compress
-from ndspark.compress.graph.editor import edited
+from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.layers import find_layers
 from ndspark.compress.graph.prepare import prepare
 from ndspark.compress.techniques.quantize import blocks, packing
@@ -55,7 +55,7 @@ def test_a_tied_table_is_looked_up_and_multiplied_as_it_was_rounded(bits, width)
         table=(table := normal(50, width) * np.geomspace(0.3, 3, width, dtype="f4")),
     )
     network, found = prepare(model), blocks.rounded(table, bits)
-    model = edited(
+    model = apply_edits(
         network, functools.partial(packing.write, *find_layers(network), found)
     ).to_model()
     onnx.checker.check_model(model, full_check=True)

@@ -178,6 +178,7 @@ SCALES = "s = Constant<value = float[4] {{1, 1, {}, 2.5}}>()"
         (9, "y = Clip<min = 0.1>(x)"),
         (9, SCALES.format(1.5) + "y = Upsample(x, s)"),
         (10, SCALES.format(0.6) + 'y = Resize<mode = "linear">(x, s)'),
+        (10, SCALES.format(0.6) + "y = Resize(x, s)"),
         (13, "y, z = Split<axis = 1>(x)"),
         (11, "y = ReduceSum<axes = [1]>(x)"),
     ],
@@ -193,7 +194,6 @@ def test_old_operators_keep_their_meaning(opset, body):
 @pytest.mark.parametrize(
     ("opset", "body", "operator"),
     [
-        (10, SCALES.format(0.6) + "y = Resize(x, s)", "Resize"),
         (18, "y = GroupNormalization<num_groups = 2>(x, x, x)", "GroupNormalization"),
         (7, "y = BatchNormalization<spatial = 0>(x, x, x, x, x)", "BatchNormalization"),
     ],
