@@ -8,7 +8,7 @@ import onnx
 
 from ndspark.compress import pipeline
 from ndspark.compress.execution.runner import Progress
-from ndspark.compress.graph.example import Shapes
+from ndspark.compress.graph.example import InputShapes
 from ndspark.compress.measure.scorers import EvalFunc
 from ndspark.compress.report.html import render
 from ndspark.compress.settings import Settings
@@ -43,7 +43,7 @@ def compress(
     precision: Collection[str] | None = None,
     int8: bool = False,
     vnni: bool = False,
-    shape: Shapes = None,
+    shape: InputShapes = None,
     data: Any = None,
     inputs: binding.Inputs = None,
     label: str | None = None,

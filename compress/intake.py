@@ -14,10 +14,10 @@ from ndspark.compress.data.rows import Sample, Sizes
 from ndspark.compress.data.sampling import Drawn
 from ndspark.compress.data.sources import ArraySource
 from ndspark.compress.execution.runner import Picked, Runner
-from ndspark.compress.graph import costs as counting
-from ndspark.compress.graph import example, storage, structure, tying
+from ndspark.compress.graph import example, probing, storage, structure, tying
 from ndspark.compress.graph.costs import Costs
-from ndspark.compress.graph.layers import Layer, find_layers
+from ndspark.compress.graph.layer_detection import find_layers
+from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.prepare import prepare
 from ndspark.compress.measure import exam as exams
@@ -68,13 +68,13 @@ def load(model: loading.ModelSource, settings: Settings) -> Loaded:
     network = prepare(
         original.model, *[_INT8_OPSET] * bool({"int8", "int4"} & {*settings.precisions})
     )
-    network = tying.tied(network) if "int4" in settings.precisions else network
+    network = tying.tie_embeddings(network) if "int4" in settings.precisions else network
     layers, pre = find_layers(network), settings.pre and loading.load_model(settings.pre)
-    matches = pre_matches(pre, network.ports) if pre else []
-    sizes = count_parameters(original.model), linked.size(original.model)
+    matches = pre_matches(pre, network.input_ports) if pre else []
+    sizes = count_parameters(original.model), linked.saved_size(original.model)
     del original
-    storage.store(network.model)
-    runtime.check_loads(network.linked().model)
+    storage.spill(network.model)
+    runtime.check_loads(network.to_linked_model().model)
     return Loaded(network, layers, settings.fixed(layers), *sizes, pre or None, matches)
 
 
@@ -163,12 +163,16 @@ def _subject(
 ) -> Subject:
     """`narrow` allows the exact rewrite that computes only the positions that are read."""
     network, layers, probes = loaded.network, loaded.layers, drawn.probes
-    if narrow and structure.narrow(model := network.model.clone(), counting.together(probes)):
+    if narrow and structure.narrow_sequences(
+        model := network.model.clone(), probing.shapes_by_tensor(probes)
+    ):
         narrowed = replace(network, model=model)
-        found = counting.probe(narrowed, drawn.row, example.variations(drawn.row, network.ports))
+        found = probing.probe_shapes(
+            narrowed, drawn.row, example.varied_batches(drawn.row, network.input_ports)
+        )
         if all(found[0].get(name) == probes[0][name] for name in scored):
             network, layers, probes = narrowed, find_layers(narrowed), found
-    seen = {name for node in network.between((), scored) for name in node.output}
+    seen = {name for node in network.nodes_between((), scored) for name in node.output}
     unseen = (x for x in layers if seen.isdisjoint(use.result for use in x.uses))
     fixed = {
         x.name: "the score cannot see it: give an eval_func"
@@ -176,7 +180,7 @@ def _subject(
         if not settings.eval_func
     }
     return Subject(
-        network, layers, fixed | dict(loaded.fixed), Costs.of(network, probes[0]), probes
+        network, layers, fixed | dict(loaded.fixed), Costs.from_shapes(network, probes[0]), probes
     )
 
 
@@ -184,7 +188,7 @@ def _baseline(
     loaded: Loaded, settings: Settings, subject: Subject, drawn: Drawn | None, key: Any
 ) -> Baseline:
     """Count MACs, and make the batch that is timed. With no rows, that may be impossible."""
-    original, ports = loaded.network, loaded.network.ports
+    original, ports = loaded.network, loaded.network.input_ports
     if settings.cache is not None:
         key = [_METHOD, digest_of(*subject.network.outline(), loaded.pre), key, settings.seed]
     cache = Cache(settings.cache, key)
@@ -194,18 +198,20 @@ def _baseline(
     budget = BUDGETS[settings.budget]
     optional = not (budget.needs_shapes or settings.shape or drawn)
     with suppress(*[UserError] * optional):  # made-up inputs need not suit the model
-        row, batch = example.example(ports, settings.shape, drawn.row if drawn else None)
+        row, batch = example.example_row(ports, settings.shape, drawn.row if drawn else None)
         _check_made(row, ports)
         if drawn and not settings.shape:
-            macs, costs = Costs.of(original, drawn.probes[0]).total, subject.costs
+            macs, costs = Costs.from_shapes(original, drawn.probes[0]).total_macs, subject.costs
         else:
             costs = Costs.measure(subject.network, row)
-            macs = (costs if subject.network is original else Costs.measure(original, row)).total
+            macs = (
+                costs if subject.network is original else Costs.measure(original, row)
+            ).total_macs
         found = replace(found, macs=macs, row=row, costs=costs)
         batch = (
             batch or (drawn.sizes if drawn and not settings.shape else Sizes.affordable(macs)).batch
         )
-        found = replace(found, stopwatch=Stopwatch(original, example.repeated(row, ports, batch)))
+        found = replace(found, stopwatch=Stopwatch(original, example.repeat_row(row, ports, batch)))
     return found
 
 

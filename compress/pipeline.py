@@ -12,7 +12,7 @@ import onnx
 from ndspark.compress import intake
 from ndspark.compress.distilling import Coach, coaching
 from ndspark.compress.execution.ledger import Ledger
-from ndspark.compress.graph.footprint import Left, Site, why_left
+from ndspark.compress.graph.footprint import Site, Skipped, explain_skips
 from ndspark.compress.intake import Ready
 from ndspark.compress.measure import influence, scorers, sensitivity
 from ndspark.compress.measure.rival import attempt
@@ -100,14 +100,14 @@ def run(
     for trial, keep in zip(trials, keeps or [None], strict=True):  # type: ignore[list-item]
         for warning in trial.warnings:
             warnings.warn(warning, ResultWarning, stacklevel=3)
-        found = linked.whole(trial.model)
+        found = linked.load_weights(trial.model)
         if loaded.pre and settings.include_pre:
             found = graph.merge(loaded.pre, found, loaded.pre_matches)
         results.append((found, report(whole, trial, keep)))
     return results
 
 
-def _sites(ready: Ready, techniques: Techniques) -> tuple[list[Site], list[Left]]:
+def _sites(ready: Ready, techniques: Techniques) -> tuple[list[Site], list[Skipped]]:
     found = [technique.sites(ready.subject) for technique in techniques.values()]
     return [site for sites, _ in found for site in sites], [
         one for _, left in found for one in left
@@ -118,7 +118,7 @@ def _refuse_hopeless(
     limit: float,
     keep: Keep,
     sites: Sequence[Site],
-    left: Sequence[Left],
+    left: Sequence[Skipped],
     workshop: Workshop,
     settings: Settings,
 ) -> None:
@@ -127,7 +127,9 @@ def _refuse_hopeless(
     subject = workshop.builder.subject
     techniques = workshop.builder.techniques
     if not sites and keep != 1 and limit <= budget.whole:
-        why = why_left([*subject.fixed.values(), *(x.reason for x in left if x.what == "layer")])
+        why = explain_skips(
+            [*subject.fixed.values(), *(x.reason for x in left if x.kind == "layer")]
+        )
         raise UserError(
             f"keep {keep} cannot be reached: no layer can be cut, so the smallest reachable is 1."
             f"{why or ' The model has no Conv, Gemm, MatMul or embedding table with a weight.'}"

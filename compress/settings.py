@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ndspark.compress.execution.runner import Progress
-from ndspark.compress.graph.example import Shapes
+from ndspark.compress.graph.example import InputShapes
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.measure.score import SCORES
 from ndspark.compress.measure.scorers import EvalFunc
@@ -50,7 +50,7 @@ class Settings:
     precision: Collection[str] | None = None
     int8: bool = False
     vnni: bool = False
-    shape: Shapes = None
+    shape: InputShapes = None
     data: Any = None
     inputs: binding.Inputs = None
     label: str | None = None
@@ -172,12 +172,12 @@ class Settings:
         for name, share in force.items():
             if name in skip:
                 raise UserError(f"the layer {name!r} is both skipped and forced. Choose one.")
-            if known[name].reason and share < 1:
-                raise UserError(f"the layer {name!r} cannot be forced: {known[name].reason}.")
+            if known[name].skip_reason and share < 1:
+                raise UserError(f"the layer {name!r} cannot be forced: {known[name].skip_reason}.")
         reasons = {}
         for name, layer in known.items():
-            if layer.reason:
-                reasons[name] = layer.reason
+            if layer.skip_reason:
+                reasons[name] = layer.skip_reason
             elif name in skip:
                 reasons[name] = "it was skipped"
             elif force.get(name) == 1:

@@ -30,8 +30,8 @@ from ndspark.spark_ext.errors import UserError
 _CLEARLY = 0.9  # of our error, and of our time, that plain int8 must reach to take our place
 
 
-def _scored(callback: Callback, model: Parcel[linked.Linked]) -> float:
-    return callback.score(linked.whole(model.open().model))
+def _scored(callback: Callback, model: Parcel[linked.LinkedModel]) -> float:
+    return callback.score(linked.load_weights(model.open().model))
 
 
 class Workshop:
@@ -55,7 +55,7 @@ class Workshop:
         self._plain: tuple[str, bytes] | None = None
         self._measured: Measured | None = None
         self._rival: Trial | None = None
-        self._files: list[linked.Linked] = []  # that the trials' models refer to
+        self._files: list[linked.LinkedModel] = []  # that the trials' models refer to
 
     def enter(self, plain: tuple[str, bytes] | None, measured: Measured) -> None:
         self._plain, self._measured = plain, measured
@@ -78,7 +78,7 @@ class Workshop:
         baseline = self.ready.baseline
         with self.stage("evaluate"):
             draft = Draft(shaped, lambda: final)
-            macs = Costs.measure(shaped, baseline.row).total if baseline.costs else None
+            macs = Costs.measure(shaped, baseline.row).total_macs if baseline.costs else None
             trial = self._checked(plan, draft, count_parameters(shaped.outline()[0]), macs)
         self._check_valid(trial)
         return trial
@@ -88,7 +88,7 @@ class Workshop:
         stopwatch = self.ready.baseline.stopwatch
         if self.prevented is None and stopwatch and (not sketch or self.budget.is_timed):
             self.prevented = timing.slow_fusions(final, stopwatch.feeds)
-        return fusions.without(final, self.prevented or ())
+        return fusions.prevent_fusions(final, self.prevented or ())
 
     def plain(self) -> Trial | None:
         if self._plain is None or self._rival:
@@ -131,7 +131,7 @@ class Workshop:
         verdict = self._compare(model, self.ready.held_out, "held")
         callback = self._measured.callback
         before: Facts = {name: getattr(baseline, name) for name in ("parameters", "macs", "bytes")}
-        after: Facts = {"parameters": parameters, "macs": macs, "bytes": linked.size(model)}
+        after: Facts = {"parameters": parameters, "macs": macs, "bytes": linked.saved_size(model)}
         before, after = before | verdict.before, after | verdict.after
         before["eval_func"], after["eval_func"] = callback and callback.baseline, None
         if callback:
@@ -161,14 +161,14 @@ class Workshop:
     def _check_valid(self, trial: Trial) -> None:
         """The result must pass ONNX's checker if the original does. onnxruntime's own need not."""
         if (error := _fault(trial.model)) and not _fault(
-            self.ready.baseline.original.linked().model
+            self.ready.baseline.original.to_linked_model().model
         ):
             raise UserError(f"the compressed model fails ONNX's checker: {error}")
 
 
 def _fault(model: onnx.ModelProto) -> str | None:
     try:
-        onnx.checker.check_model(linked.outline(model), full_check=True)
+        onnx.checker.check_model(linked.for_checker(model), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         return " ".join(str(error).split())
     return None

@@ -12,7 +12,8 @@ from ndspark.compress.data.rows import Cells, Chunk, Sample, Sizes
 from ndspark.compress.data.sources import Row, Source
 from ndspark.compress.execution.runner import Runner
 from ndspark.compress.graph import costs as counting
-from ndspark.compress.graph.example import variations
+from ndspark.compress.graph import probing
+from ndspark.compress.graph.example import varied_batches
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.ml.feeding.cells import check_finite
@@ -44,7 +45,7 @@ class Drawn:
     first: Cells  # a few rows, on the driver
     batches: list[Batch]  # of those
     row: Tensors  # a typical one
-    probes: list[dict[str, counting.Shape]]
+    probes: list[dict[str, probing.Shape]]
     sizes: Sizes
     fit: Sample
     held_out: Sample
@@ -69,15 +70,15 @@ def draw(
     first = list(itertools.islice(rows, _PROBE_ROWS))
     singles = sorted(feeder.batches(as_cells(first), 1), key=lambda batch: batch.mask.sum())
     row = singles[len(singles) // 2].feeds
-    probes = counting.probe(network, row, variations(row, network.ports))
-    costs = counting.Costs.of(network, probes[0])
+    probes = probing.probe_shapes(network, row, varied_batches(row, network.input_ports))
+    costs = counting.Costs.from_shapes(network, probes[0])
     sizes = _sizes(costs, layers, count, asked, more)
     # Many exports name a batch axis and yet take only one row. Texts are batched by their tokens.
-    batched = len(probes) > 1 or binding.fixed_batch(network.ports)
+    batched = len(probes) > 1 or binding.fixed_batch(network.input_ports)
     sizes = sizes if batched else replace(sizes, batch=1)
     size = None if batched and feeder.wiring.text else sizes.batch
     # A language model's logits are so large that the driver holds those of only a few rows.
-    few = max(_PROBE_VALUES // max(costs.values(network.answers), 1), 2)
+    few = max(_PROBE_VALUES // max(costs.count_values(network.main_outputs), 1), 2)
     shown = as_cells(first[:few] if feeder.task == "language" else first)
     batches = feeder.batches(shown, size)
     rows, sent, digest = itertools.chain(first, rows), runner.send(feeder), hashlib.sha256()
@@ -112,11 +113,11 @@ def _check_count(count: int, asked: Amounts) -> None:
 def _sizes(
     costs: counting.Costs, layers: Sequence[Layer], count: int, asked: Amounts, more: int
 ) -> Sizes:
-    sizes = Sizes.affordable(costs.total)
+    sizes = Sizes.affordable(costs.total_macs)
     # Enough rows for 32 patches to each dimension of every layer of some weight.
-    slight = sum(layer.stored for layer in layers) / 200
-    usable = [layer for layer in layers if not layer.reason and layer.stored > slight]
-    needed = [32 * layer.width // costs.positions(layer) for layer in usable]
+    slight = sum(layer.weight_size for layer in layers) / 200
+    usable = [layer for layer in layers if not layer.skip_reason and layer.weight_size > slight]
+    needed = [32 * layer.patch_size // costs.count_positions(layer) for layer in usable]
     fit = asked.rows or min(max([_LEAST_ROWS, *needed]), sizes.fit)
     held_out = asked.held_out or more * sizes.held_out
     if fit + held_out > count:

@@ -44,7 +44,8 @@ def send(spark: SparkSession, value: T, name: str) -> Shipped[T]:
 
     def write(file: BinaryIO) -> None:
         spans = [
-            mapped.append(file, one) for one in (memoryview(data), *(b.raw() for b in buffers))
+            mapped.append_aligned(file, one)
+            for one in (memoryview(data), *(b.raw() for b in buffers))
         ]
         file.write(pickle.dumps(spans) + _END.pack(file.tell()))
 
@@ -64,7 +65,7 @@ def release(folder: Path, prefixes: Iterable[str]) -> None:
 
 @functools.lru_cache(maxsize=64)
 def _load(shipment: ship.Shipment) -> Any:
-    view = mapped.open_file(shipment.path()).data
+    view = mapped.map_file(shipment.path()).data
     (index,) = _END.unpack(view[-_END.size :])
     data, *buffers = (view[start:end] for start, end in pickle.loads(view[index:]))
     return pickle.loads(data, buffers=buffers)

@@ -22,7 +22,7 @@ from ndspark.compress.execution import parcels, shuffle
 from ndspark.compress.execution.runner import SCRATCH, Folded, Parcel, Runner, T
 from ndspark.compress.execution.shuffle import Batches, Route
 from ndspark.compress.execution.tree import Finish, Tree
-from ndspark.compress.graph.part import CORES
+from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.spark_ext.errors import unwrapped
 from ndspark.spark_ext.spark import sessions, ship, traceless
 
@@ -167,10 +167,10 @@ def _on_executor(
 ) -> Iterator[pa.RecordBatch]:
     folder, start = Path(SparkFiles.getRootDirectory()), time.time()
     function = pickle.loads(step)  # first, since limits reach only the libraries already loaded
-    CORES.set(ship.task_cores())
+    TASK_CORES.set(ship.task_cores())
     SCRATCH.set(folder / scratch)
     parcels.release(folder, released)
-    with threadpool_limits(CORES.get()):
+    with threadpool_limits(TASK_CORES.get()):
         yield from function(batches)
     yield from shuffle.rows((socket.gethostname(), start, time.time()), shuffle.SPAN, 0, [0])
 

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 
 from ndspark.compress.execution.runner import timed
 from ndspark.compress.execution.table import TableSource
-from ndspark.compress.graph.part import CORES
+from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.scoring.chunks import Types, decode
 from ndspark.spark_ext import files
@@ -140,8 +140,8 @@ def _on_part(
     if context and (parts := list(batches)):
         table = pa.Table.from_batches(parts).sort_by("key")
         arrays = [table[f"c{index}"].combine_chunks() for index in range(len(types))]
-        CORES.set(ship.task_cores())
-        with threadpool_limits(CORES.get()):
+        TASK_CORES.set(ship.task_cores())
+        with threadpool_limits(TASK_CORES.get()):
             _, seconds = timed(function, context.partitionId(), decode(arrays, types, pictures)[0])
         yield pa.record_batch({"seconds": [seconds]})
 

@@ -20,7 +20,7 @@ _BRANCHES = ("then_branch", "else_branch")
 Pair = tuple[ir.Value, ir.Value]
 
 
-def hoist(model: ir.Model) -> None:
+def hoist_shared_layers(model: ir.Model) -> None:
     """Rewrite, in place, each `If` whose branches share a layer. No output changes."""
     for node in [node for node in model.graph if node.op_type == "If" and not node.domain]:
         first, second = (node.attributes[name].as_graph() for name in _BRANCHES)
@@ -186,7 +186,7 @@ def _stand_in(node: ir.Node, old: ir.Value, value: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-def taken(network: Network, feeds: Mapping[str, np.ndarray]) -> Network:
+def inline_taken_branches(network: Network, feeds: Mapping[str, np.ndarray]) -> Network:
     """Return the network with the branches that these inputs choose in place of their `If`s."""
     if not any(node.op_type == "If" and node.input[0] in feeds for node in network.nodes):
         return network

@@ -35,7 +35,7 @@ class NetworkEditor(GraphEditor):
     def _store(self, value: ir.Value, array: np.ndarray) -> None:
         """Store new data, but first move a large model's earlier new weights out of memory."""
         if self._bytes_since_spill >= storage.spill_threshold():
-            storage.settle(self.model)
+            storage.spill_if_large(self.model)
             self._bytes_since_spill = 0
         self._bytes_since_spill += array.nbytes
         super()._store(value, array)

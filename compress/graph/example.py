@@ -13,13 +13,13 @@ from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.binding import Port
 from ndspark.spark_ext.errors import UserError, unknown
 
-Shapes = Mapping[str, int | Sequence[int]] | Sequence[int] | None
+InputShapes = Mapping[str, int | Sequence[int]] | Sequence[int] | None
 
 _MOST_VALUES = 2**26
 
 
-def example(
-    ports: Sequence[Port], shape: Shapes, row: Tensors | None
+def example_row(
+    ports: Sequence[Port], shape: InputShapes, row: Tensors | None
 ) -> tuple[Tensors, int | None]:
     """Return one row for each input, and the batch size if `shape` or the export states one.
 
@@ -73,7 +73,7 @@ def _made_up(port: Port, shape: Sequence[int]) -> np.ndarray:
     return np.full(shape, "" if port.dtype == object else is_mask(port), port.dtype)
 
 
-def repeated(feeds: Tensors, ports: Sequence[Port], rows: int) -> Tensors:
+def repeat_row(feeds: Tensors, ports: Sequence[Port], rows: int) -> Tensors:
     """Repeat a row to fill a batch, unless the export fixed its size."""
     switches = [port.name for port in ports if is_switch(port)]
     if binding.fixed_batch(port for port in ports if port.name not in switches):
@@ -84,7 +84,7 @@ def repeated(feeds: Tensors, ports: Sequence[Port], rows: int) -> Tensors:
     }
 
 
-def variations(feeds: Tensors, ports: Sequence[Port]) -> list[Tensors]:
+def varied_batches(feeds: Tensors, ports: Sequence[Port]) -> list[Tensors]:
     """Return one row as batches of two other sizes, the second shorter on every free axis."""
     shorter = {}
     for port in ports:
@@ -94,4 +94,4 @@ def variations(feeds: Tensors, ports: Sequence[Port]) -> list[Tensors]:
         ]
         index: Any = (..., *map(slice, ends[1:]))
         shorter[port.name] = array[index].copy() if array.ndim else array
-    return [repeated(feeds, ports, 3), repeated(shorter, ports, 2)]
+    return [repeat_row(feeds, ports, 3), repeat_row(shorter, ports, 2)]

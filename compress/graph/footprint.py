@@ -36,15 +36,15 @@ class Site:
     detail: Any = None  # the technique's own
 
 
-class Left(NamedTuple):
+class Skipped(NamedTuple):
     """Something that a technique found and cannot change."""
 
     name: str
-    what: str
+    kind: str
     reason: str
 
 
-class Stage(NamedTuple):
+class Factor(NamedTuple):
     """One of the products that stand for a layer. The last has the layer's outputs as `width`."""
 
     width: int
@@ -53,13 +53,13 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Storage:
-    """A way to hold a layer's weights. If its time differs, `sketch` gives a network that form."""
+class WeightFormat:
+    """A way to hold a layer's weights. If its time differs, `convert` gives a network that form."""
 
     name: str
     weight_bytes: float
     channel_bytes: tuple[int, int]  # beside each input, and each output
-    sketch: Callable[[Network], Network] | None = field(compare=False)
+    convert: Callable[[Network], Network] | None = field(compare=False)
 
 
 class Change(NamedTuple):
@@ -67,23 +67,23 @@ class Change(NamedTuple):
 
     inputs: int = 0  # channels removed from each group
     outputs: int = 0
-    stages: tuple[Stage, ...] | None = None
-    storage: Storage | None = None
+    factors: tuple[Factor, ...] | None = None
+    weight_format: WeightFormat | None = None
     share: float = 1.0  # of its cost that remains: 0 for a layer that is gone
 
 
 Footprint = Mapping[str, Change]  # by the name of a layer or a passage
 
 
-def combined(changes: Iterable[Change]) -> Change:
+def combine_changes(changes: Iterable[Change]) -> Change:
     inputs, outputs, stages, storage, share = Change()
     for more in changes:
         inputs, outputs, share = inputs + more.inputs, outputs + more.outputs, share * more.share
-        stages, storage = more.stages or stages, more.storage or storage
+        stages, storage = more.factors or stages, more.weight_format or storage
     return Change(inputs, outputs, stages, storage, share)
 
 
-class Product(NamedTuple):
+class SizedFactor(NamedTuple):
     """A stage with its sizes. `strided` are the axes that earlier stages have already shrunk."""
 
     outputs: int
@@ -99,28 +99,28 @@ class Product(NamedTuple):
         return layer.groups * self.outputs * self.taps(layer) * self.inputs
 
 
-def products(layer: Layer, change: Change) -> list[Product]:
+def sized_factors(layer: Layer, change: Change) -> list[SizedFactor]:
     """Return what the changed layer computes, in running order."""
-    stages = change.stages or (Stage(0, tuple(range(len(layer.kernel)))),)
+    stages = change.factors or (Factor(0, tuple(range(len(layer.kernel)))),)
     inputs, strided, found = layer.inputs - change.inputs, tuple[int, ...](), []
     for index, (width, axes, depthwise) in enumerate(stages):
         width = width if index < len(stages) - 1 else layer.outputs - change.outputs
-        found.append(Product(width, 1 if depthwise else inputs, axes, depthwise, strided))
+        found.append(SizedFactor(width, 1 if depthwise else inputs, axes, depthwise, strided))
         inputs, strided = width, strided + axes
     return found
 
 
 def parameters(layer: Layer, change: Change) -> Any:
     """Count the changed layer's weights. Widths may be arrays, to count many at once."""
-    count = sum(product.size(layer) for product in products(layer, change))
+    count = sum(product.size(layer) for product in sized_factors(layer, change))
     return count if change.share == 1 else round(count * change.share)
 
 
-def aligned(width: int) -> bool:
+def is_simd_aligned(width: int) -> bool:
     """Say whether a width fills SIMD blocks: 8, then multiples of 16, four in each octave."""
     return width in (4, 8) or width % max(16, 2 ** (int(width).bit_length() - 3)) == 0
 
 
-def why_left(reasons: Iterable[str]) -> str:
+def explain_skips(reasons: Iterable[str]) -> str:
     """Return the commonest reasons for leaving layers, as sentences to end a message with."""
     return "".join(f" Left {count}: {why}." for why, count in Counter(reasons).most_common(3))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 import onnx
 
 from ndspark.compress.graph.editor import NetworkEditor
-from ndspark.compress.graph.network import Network, Node
+from ndspark.compress.graph.network import Network, NetworkNode
 
 _NORMS = {
     "LayerNormalization",
@@ -19,19 +19,19 @@ _NORMS = {
 }
 
 
-def _before_norm(network: Network, add: Node) -> bool:
+def _before_norm(network: Network, add: NetworkNode) -> bool:
     readers = network.readers.get(add.output[0], [])
     return any(node.op_type in _NORMS for node in readers)
 
 
-def _before_gelu(network: Network, add: Node) -> bool:
+def _before_gelu(network: Network, add: NetworkNode) -> bool:
     readers = network.readers.get(add.output[0], [])
     after = (n for node in readers for n in (node, *network.readers.get(node.output[0], [])))
     biased = any(name in network.constants for name in add.input)
     return biased and any(node.op_type in ("Gelu", "Erf") for node in after)
 
 
-FUSIONS: dict[str, Callable[[Network, Node], bool]] = {
+FUSIONS: dict[str, Callable[[Network, NetworkNode], bool]] = {
     "SkipLayerNormalization": _before_norm,
     "BiasGelu": _before_gelu,
 }
@@ -44,7 +44,7 @@ def _integers(network: Network) -> set[str]:
     return {name for name, kind in kinds.items() if "INT" in onnx.TensorProto.DataType.Name(kind)}
 
 
-def without(network: Network, fusions: Collection[str]) -> Network:
+def prevent_fusions(network: Network, fusions: Collection[str]) -> Network:
     """Return the network with these fusions prevented: the same object, if it invites none."""
     adds = [node for node in network.nodes if node.op_type == "Add" and network.opset >= 8]
     adds = [add for add in adds if any(FUSIONS[name](network, add) for name in fusions)]

@@ -13,13 +13,13 @@ from ndspark.compress.graph import storage
 from ndspark.ml.feeding.decoders import caches
 from ndspark.ml.graph.editing.ir_nodes import values_read
 from ndspark.ml.graph.model import binding, maps
-from ndspark.ml.graph.model.linked import Linked
+from ndspark.ml.graph.model.linked import LinkedModel
 
 Tensors = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class NetworkNode:
     """One node, by the names of its values. `reads` adds those that its subgraphs capture."""
 
     name: str
@@ -28,10 +28,10 @@ class Node:
     input: Sequence[str]
     output: Sequence[str]
     reads: Sequence[str]
-    options: Mapping[str, Any]
+    attributes: Mapping[str, Any]
 
     @classmethod
-    def of(cls, node: ir.Node) -> "Node":
+    def from_ir(cls, node: ir.Node) -> "NetworkNode":
         return cls(
             node.name or "",
             node.op_type,
@@ -59,10 +59,10 @@ class Network:
     origins: Mapping[str, str]
 
     def __post_init__(self) -> None:
-        storage.settle(self.model)
+        storage.spill_if_large(self.model)
 
     @functools.cached_property
-    def ports(self) -> list[binding.Port]:
+    def input_ports(self) -> list[binding.Port]:
         return [binding.Port.of(value) for value in self.interface.input]
 
     @functools.cached_property
@@ -70,9 +70,11 @@ class Network:
         return [value.name for value in self.interface.output]
 
     @functools.cached_property
-    def answers(self) -> list[str]:
+    def main_outputs(self) -> list[str]:
         """The outputs but a decoder's cache, which only its own next step reads."""
-        cache = caches([binding.Port.of(value) for value in self.interface.output], self.ports)
+        cache = caches(
+            [binding.Port.of(value) for value in self.interface.output], self.input_ports
+        )
         own = {port.name for port in cache}
         return [name for name in self.outputs if name not in own] or self.outputs
 
@@ -81,8 +83,8 @@ class Network:
         return self.model.opset_imports.get("", 0)
 
     @functools.cached_property
-    def nodes(self) -> list[Node]:
-        return [Node.of(node) for node in self.model.graph]
+    def nodes(self) -> list[NetworkNode]:
+        return [NetworkNode.from_ir(node) for node in self.model.graph]
 
     @functools.cached_property
     def constants(self) -> dict[str, Any]:
@@ -90,36 +92,36 @@ class Network:
         return {name: value.const_value for name, value in self.model.graph.initializers.items()}
 
     @functools.cached_property
-    def producers(self) -> dict[str, Node]:
+    def producers(self) -> dict[str, NetworkNode]:
         return {name: node for node in self.nodes for name in node.output}
 
     @functools.cached_property
-    def readers(self) -> dict[str, list[Node]]:
-        found: dict[str, list[Node]] = {}
+    def readers(self) -> dict[str, list[NetworkNode]]:
+        found: dict[str, list[NetworkNode]] = {}
         for node in self.nodes:
             for name in node.reads:
                 found.setdefault(name, []).append(node)
         return found
 
     @functools.cached_property
-    def born(self) -> dict[str, int]:
+    def activations(self) -> dict[str, int]:
         """The position that makes each tensor which depends on the inputs; -1 for an input."""
-        found = {port.name: -1 for port in self.ports}
+        found = {port.name: -1 for port in self.input_ports}
         for position, node in enumerate(self.nodes):
             if any(name in found for name in node.reads):
                 found.update((name, position) for name in node.output if name)
         return found
 
     @functools.cached_property
-    def captured(self) -> set[str]:
+    def captured_activations(self) -> set[str]:
         """The computed tensors that a body of `If`, `Loop` or `Scan` reads from outside."""
         inner = {name for node in self.nodes for name in node.reads if name not in node.input}
-        return {name for name in inner if self.born.get(name, -1) >= 0}
+        return {name for name in inner if self.activations.get(name, -1) >= 0}
 
     def array(self, name: str) -> np.ndarray:
         return self.constants[name].numpy()
 
-    def only_reader(self, name: str) -> Node | None:
+    def only_reader(self, name: str) -> NetworkNode | None:
         """Return the one node that reads a tensor, unless it is an output too."""
         readers = self.readers.get(name, [])
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
@@ -132,7 +134,7 @@ class Network:
                 found.update(node.output)
         return found
 
-    def between(self, have: Collection[str], want: Iterable[str]) -> list[Node]:
+    def nodes_between(self, have: Collection[str], want: Iterable[str]) -> list[NetworkNode]:
         """Return the nodes that compute `want` from `have`, in running order."""
         needed, nodes = {name for name in want if name not in have}, []
         for node in reversed(self.nodes):
@@ -141,9 +143,9 @@ class Network:
                 needed.update(name for name in node.reads if name not in have)
         return nodes[::-1]
 
-    def part(self, have: Mapping[str, np.ndarray], want: Sequence[str]) -> onnx.ModelProto:
+    def extract(self, have: Mapping[str, np.ndarray], want: Sequence[str]) -> onnx.ModelProto:
         """Return a linked model that computes `want` from those of `have` that it needs."""
-        nodes = self.between(have, want)
+        nodes = self.nodes_between(have, want)
         made = {name for node in nodes for name in node.output}
         read = dict.fromkeys(name for node in nodes for name in node.reads)
         given = [name for name in read if name in have and name not in made]
@@ -158,14 +160,14 @@ class Network:
                 value.shape = ir.Shape(have[name].shape)
         for value in graph.outputs:
             value.shape = None
-        return storage.link(ir.Model(graph, ir_version=self.model.ir_version))
+        return storage.to_linked_proto(ir.Model(graph, ir_version=self.model.ir_version))
 
     def to_model(self) -> onnx.ModelProto:
         return self._with_interface(ir.to_proto(self.model))
 
-    def linked(self) -> Linked:
+    def to_linked_model(self) -> LinkedModel:
         """Return the model with its mapped weights left in their files."""
-        return Linked(self._with_interface(storage.link(self.model.clone())))
+        return LinkedModel(self._with_interface(storage.to_linked_proto(self.model.clone())))
 
     def _with_interface(self, model: onnx.ModelProto) -> onnx.ModelProto:
         maps.restore(model)
@@ -178,7 +180,10 @@ class Network:
         """Return the model with its large weights left out, and those as arrays."""
         model, arrays = self.model.clone(), {}
         for name, value in model.graph.initializers.items():
-            if isinstance(tensor := value.const_value, ir.Tensor) and tensor.size > storage.SMALL:
+            if (
+                isinstance(tensor := value.const_value, ir.Tensor)
+                and tensor.size > storage.SMALL_TENSOR_SIZE
+            ):
                 arrays[name] = tensor.numpy()
                 value.const_value = ir.ExternalTensor(
                     "weights", 0, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name
@@ -190,7 +195,7 @@ class Network:
         return _rebuilt, (*self.outline(), self.interface, self.origins)
 
 
-def _sizes_to_resize(nodes: Sequence[Node]) -> set[str]:
+def _sizes_to_resize(nodes: Sequence[NetworkNode]) -> set[str]:
     """Return each Resize's sizes and what they are made of. It is refused without their count."""
     found = set[str]()
     for node in reversed(nodes):
@@ -206,5 +211,5 @@ def _rebuilt(
 ) -> Network:
     model = ir.from_proto(outline)
     for name, array in arrays.items():
-        model.graph.initializers[name].const_value = storage.Weight(array, name=name)
+        model.graph.initializers[name].const_value = storage.MappedTensor(array, name=name)
     return Network(model, interface, origins)

@@ -8,8 +8,8 @@ from onnx_ir.passes import common
 
 from ndspark.compress.graph import branching, storage
 from ndspark.compress.graph.editor import NetworkEditor
-from ndspark.compress.graph.network import Network, Node
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.network import Network, NetworkNode
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.ml.graph.editing.upgrade import upgrade_opset
 from ndspark.ml.graph.model import binding, maps
 from ndspark.spark_ext.errors import UserError
@@ -43,10 +43,10 @@ def flatten(model: onnx.ModelProto, opset: int = 7) -> Network:
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(flat)
     for value in (value for graph in flat.graphs() for value in graph.initializers.values()):
         if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
-            value.const_value = storage.weight_of(value.const_value)
+            value.const_value = storage.as_mapped_tensor(value.const_value)
     for node in flat.graph.all_nodes():
         node.name = node.name or next(filter(None, (value.name for value in node.outputs)), None)
-    branching.hoist(flat)
+    branching.hoist_shared_layers(flat)
     for node in flat.graph:
         source, result = next(iter(node.inputs), None), node.outputs[0]
         copies = node.op_type == "Identity" and not result.is_graph_output()
@@ -73,7 +73,7 @@ def _fold_rearranging(network: Network) -> Network:
             folded.append(node.output[0])
     if not folded:
         return network
-    editor, stored = NetworkEditor(network), Part(network, folded)({})
+    editor, stored = NetworkEditor(network), PartialSession(network, folded)({})
     for name in folded:
         editor.replace_value(name, editor.add_constant(f"{name}/folded", stored[name]))
     return editor.to_network()
@@ -94,7 +94,7 @@ def _fold_batch_norms(network: Network) -> Network:
     return editor.to_network()
 
 
-def _fold(editor: NetworkEditor, norm: Node) -> None:
+def _fold(editor: NetworkEditor, norm: NetworkNode) -> None:
     """Move a batch norm into the Conv or Gemm before it, if that is possible."""
     network = editor.network
     layer = network.producers.get(norm.input[0])
@@ -105,11 +105,11 @@ def _fold(editor: NetworkEditor, norm: Node) -> None:
         return
     if not all(network.only_reader(name) for name in (stored[0], norm.input[0])):
         return
-    options, weight = dict(layer.options), network.array(stored[0])
+    options, weight = dict(layer.attributes), network.array(stored[0])
     gain, shift, mean, variance = (network.array(n).astype(np.float64) for n in norm.input[1:])
     if gain.ndim != 1 or (layer.op_type == "MatMul" and not _makes_matrix(network, layer)):
         return
-    gain = gain / np.sqrt(variance + norm.options.get("epsilon", 1e-5))
+    gain = gain / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
     beta = options.pop("beta", 1.0)
     bias = network.array(stored[1]) * beta if stored[1:] else 0.0
     outputs_first = layer.op_type == "Conv" or options.get("transB")
@@ -125,7 +125,7 @@ def _fold(editor: NetworkEditor, norm: Node) -> None:
     editor.replace_value(norm.output[0], result)
 
 
-def _makes_matrix(network: Network, node: Node) -> bool:
+def _makes_matrix(network: Network, node: NetworkNode) -> bool:
     """Say whether a MatMul's result has two axes, so that batch norm scales its columns."""
     graph = onnx.shape_inference.infer_shapes(network.outline()[0]).graph
     found = next((value for value in graph.value_info if value.name == node.output[0]), None)

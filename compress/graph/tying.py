@@ -6,12 +6,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from ndspark.compress.graph.layers import Layer, find_layers
+from ndspark.compress.graph.layer_detection import find_layers
+from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 
 
-def tied(network: Network) -> Network:
-    layers = [layer for layer in find_layers(network) if not layer.reason]
+def tie_embeddings(network: Network) -> Network:
+    layers = [layer for layer in find_layers(network) if not layer.skip_reason]
     copies = {
         layer: table
         for table in layers
@@ -25,7 +26,7 @@ def tied(network: Network) -> Network:
     for layer, table in copies.items():
         node, weight = values[layer.uses[0].result].producer(), values[table.weight]
         assert node is not None
-        if not network.producers[layer.uses[0].result].options.get("transB"):
+        if not network.producers[layer.uses[0].result].attributes.get("transB"):
             turned = ir.val(f"{table.weight}/for/{layer.name}")
             model.graph.insert_before(node, ir.node("Transpose", [weight], outputs=[turned]))
             weight = turned
@@ -36,7 +37,7 @@ def tied(network: Network) -> Network:
 
 
 def _is_copy(network: Network, layer: Layer, table: Layer) -> bool:
-    if layer.kind != "matrix" or layer.uses[1:] or layer.stored != table.stored:
+    if layer.kind != "matrix" or layer.uses[1:] or layer.weight_size != table.weight_size:
         return False
     own, rows = network.array(layer.weight), network.array(table.weight)
     return own.dtype == rows.dtype and np.array_equal(own.T if layer.transposed else own, rows)

@@ -34,7 +34,7 @@ def digest_of(
     for model in filter(None, (outline, pre)):
         found.update(model.SerializeToString(deterministic=True))
     for array in arrays.values():
-        mapped.touch(array.nbytes)
+        mapped.record_read(array.nbytes)
         found.update(np.ascontiguousarray(array).view(np.uint8).data)
     return found.hexdigest()
 

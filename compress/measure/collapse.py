@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ndspark.compress.graph.patches import real_positions
+from ndspark.compress.graph.patches import unpadded_positions
 from ndspark.ml.graph.model.binding import Port
 
 Sums = dict[tuple[str, int], np.ndarray]  # by output and axis: (6, size), as in `add`
@@ -18,7 +18,7 @@ def add(sums: Sums, port: Port, old: np.ndarray, new: np.ndarray, mask: np.ndarr
     if old.shape != new.shape or old.ndim == 0 or len(old) != len(mask):
         return
     rows = np.asarray(mask.reshape(len(mask), -1).any(axis=1))
-    real = np.isfinite(old) & real_positions(old.shape, mask if old.ndim > 2 else rows)
+    real = np.isfinite(old) & unpadded_positions(old.shape, mask if old.ndim > 2 else rows)
     old, new = (np.where(real, side, 0).astype(np.float32) for side in (old, new))
     dims = port.shape or (None, *old.shape[1:])
     axes = {a for a in (1, old.ndim - 1) if 0 < a < len(dims) and isinstance(dims[a], int)}

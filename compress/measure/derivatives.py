@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from ndspark.compress.graph.network import Node
-from ndspark.compress.graph.patches import Window
+from ndspark.compress.graph.network import NetworkNode
+from ndspark.compress.graph.patches import SlidingWindow
 
 Rule = Callable[["Step", int], np.ndarray]
 
@@ -26,7 +26,7 @@ _UNCENTRED = ("RMSNormalization", "SimplifiedLayerNormalization")
 class Step:
     """One node: its inputs `x`, its first output `y`, and the gradients of `all` its outputs."""
 
-    node: Node
+    node: NetworkNode
     opset: int
     x: list[np.ndarray]
     y: np.ndarray
@@ -39,7 +39,7 @@ class Step:
 
     @property
     def options(self) -> Mapping[str, Any]:
-        return self.node.options
+        return self.node.attributes
 
     def axes(self) -> tuple[int, ...]:
         if self.node.op_type.startswith("Global"):
@@ -61,12 +61,12 @@ def _moved(s: Step, _: int) -> np.ndarray:
     return np.bincount(index, s.g.ravel(), size + 1)[1:].reshape(s.x[0].shape).astype(np.float32)
 
 
-def _folded(s: Step, window: Window, slopes: Iterator[np.ndarray]) -> np.ndarray:
+def _folded(s: Step, window: SlidingWindow, slopes: Iterator[np.ndarray]) -> np.ndarray:
     """Add up the gradient that each tap of a window sends to the input. Channels come last."""
     rows, channels, *sizes = s.x[0].shape
     padded = [size + sum(pad) for size, pad in zip(sizes, window.pads, strict=True)]
     total = np.zeros((rows, *padded, channels), np.float32)
-    for tap, slope in zip(window.taps(), slopes, strict=True):
+    for tap, slope in zip(window.tap_slices(), slopes, strict=True):
         total[:, *tap] += slope
     inside = (slice(pad[0], pad[0] + size) for size, pad in zip(sizes, window.pads, strict=True))
     return np.ascontiguousarray(np.moveaxis(total[:, *inside], -1, 1))
@@ -74,7 +74,7 @@ def _folded(s: Step, window: Window, slopes: Iterator[np.ndarray]) -> np.ndarray
 
 def _conv(s: Step, _: int) -> np.ndarray:
     weight, groups = s.x[1], s.options.get("group", 1)
-    window = Window.of(s.node, weight.shape[2:], s.x[0].shape[2:])
+    window = SlidingWindow.from_node(s.node, weight.shape[2:], s.x[0].shape[2:])
     taps = np.moveaxis(weight.reshape(groups, len(weight) // groups, weight.shape[1], -1), -1, 0)
     slope = np.ascontiguousarray(np.moveaxis(s.g, 1, -1))
     if taps.shape[2:] == (1, 1):
@@ -85,10 +85,12 @@ def _conv(s: Step, _: int) -> np.ndarray:
 
 
 def _pool(s: Step, _: int) -> np.ndarray:
-    window = Window.of(s.node, s.options["kernel_shape"], s.x[0].shape[2:])
+    window = SlidingWindow.from_node(s.node, s.options["kernel_shape"], s.x[0].shape[2:])
     x, y, slope = (np.moveaxis(array, 1, -1) for array in (s.x[0], s.y, s.g))
-    window = Window(window.kernel, window.strides, window.dilations, window.pads, y.shape[1:-1])
-    taps = window.taps()
+    window = SlidingWindow(
+        window.kernel, window.strides, window.dilations, window.pads, y.shape[1:-1]
+    )
+    taps = window.tap_slices()
     if s.node.op_type == "AveragePool":
         return _folded(s, window, iter([slope / len(taps)] * len(taps)))
     x = np.pad(x, [(0, 0), *window.pads, (0, 0)], constant_values=-np.inf)

@@ -11,7 +11,7 @@ from ndspark.compress.data.sampling import Drawn
 from ndspark.compress.execution.runner import Parcel
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.measure.head import Head, find_head, with_rows
 from ndspark.compress.measure.quality import Exam
 from ndspark.compress.measure.score import Term, choose_terms, selected
@@ -63,14 +63,14 @@ def set_exam(
         judge = Judge(
             outline, metric, output=output, label_names=label_names, label_example=example
         )
-        run = Part(network, judge.outputs)
+        run = PartialSession(network, judge.outputs)
         results = [{n: with_rows(a, b) for n, a in run(b.feeds).items()} for b in drawn.batches]
         judge.observe(feeder, drawn.batches, results, labels)
-    unsteady = selected(network, network.born)
+    unsteady = selected(network, network.activations)
     ports = [port for port in map(Port.of, network.interface.output) if port.name not in unsteady]
-    ports = [port for port in ports if port.name in network.answers]
+    ports = [port for port in ports if port.name in network.main_outputs]
     steady = [port for port in ports if port.dtype is not None and port.dtype.kind == "f"]
-    size = sum(int(np.prod(drawn.probes[0].get(name, ()))) for name in network.answers)
+    size = sum(int(np.prod(drawn.probes[0].get(name, ()))) for name in network.main_outputs)
     return Exam(
         original, head, judge, steady, uuid.uuid4().hex if size <= _TAPED_VALUES else None, drops
     )

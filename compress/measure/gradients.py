@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from ndspark.compress.graph.network import Network, Node, Tensors
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.network import Network, NetworkNode, Tensors
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.measure.derivatives import ANY_INPUT, FIRST_INPUT, RULES, Step
 
 _FLAT = {  # their outputs do not move when their inputs move a little
@@ -32,22 +32,22 @@ class Backward:
     def __init__(self, network: Network, wanted: Collection[str], ends: Collection[str]) -> None:
         self._network = network
         self._carrying, self._nodes = set(wanted), []
-        for node in network.between((), ends):
+        for node in network.nodes_between((), ends):
             if node.op_type not in _FLAT and not self._carrying.isdisjoint(node.reads):
                 self._carrying.update(node.output)
                 self._nodes.append(node)
         blocked = [node for node in self._nodes if not self._has_rule(node)]
         self.blocked = sorted({node.op_type for node in blocked})
         behind = [name for node in blocked for name in node.reads]
-        hidden = {name for node in network.between((), behind) for name in node.output}
+        hidden = {name for node in network.nodes_between((), behind) for name in node.output}
         self._nodes = [node for node in self._nodes if hidden.isdisjoint(node.output)]
         self._nodes = [node for node in self._nodes if self._has_rule(node)]
         self.wanted = set(wanted) - hidden
         touched = [name for node in self._nodes for name in (*node.input, *node.output) if name]
         self.needs = [name for name in (*touched, *ends) if name not in network.constants]
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[str, PartialSession] = {}
 
-    def _has_rule(self, node: Node) -> bool:
+    def _has_rule(self, node: NetworkNode) -> bool:
         alone = self._carrying.isdisjoint(node.input[1:])
         if node.op_type == "Attention" and (node.domain or any(node.input[4:])):
             return False
@@ -57,9 +57,11 @@ class Backward:
         array = values[name] if name in values else self._network.array(name)
         return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
 
-    def _alone(self, node: Node) -> Part:
+    def _alone(self, node: NetworkNode) -> PartialSession:
         if node.output[0] not in self._parts:
-            options = dict(node.options) | ({"mode": "nearest"} if node.op_type == "Resize" else {})
+            options = dict(node.attributes) | (
+                {"mode": "nearest"} if node.op_type == "Resize" else {}
+            )
             options.pop("antialias", None)
             given = {name: ir.val(name) for name in node.input if name}
             results = [ir.val(name) for name in node.output]
@@ -70,10 +72,10 @@ class Backward:
                 list(given.values()), results, nodes=[copy], opset_imports=model.opset_imports
             )
             alone = replace(self._network, model=ir.Model(graph, ir_version=model.ir_version))
-            self._parts[node.output[0]] = Part(alone, node.output[:1])
+            self._parts[node.output[0]] = PartialSession(alone, node.output[:1])
         return self._parts[node.output[0]]
 
-    def _step(self, node: Node, values: Tensors, slopes: Tensors) -> Step:
+    def _step(self, node: NetworkNode, values: Tensors, slopes: Tensors) -> Step:
         given = {name: self._value(name, values) for name in node.input if name}
         own = [
             slopes.pop(name) if name in slopes else np.zeros_like(values[name], np.float32)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ndspark.compress.graph.network import Network
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.measure.score import Term
 from ndspark.ml.feeding.feeder import Batch
 from ndspark.spark_ext.errors import UserError
@@ -26,13 +26,13 @@ def find_head(
 
     There is none if no output has a row for each row.
     """
-    run = Part(network, network.answers)
+    run = PartialSession(network, network.main_outputs)
     results = [run(batch.feeds) for batch in batches]
     ranked = [node for node in network.nodes if node.op_type == "TopK"]
     logits = network.downstream(term.tensor for term in terms if term.axis is not None)
     logits -= network.downstream(name for node in ranked for name in node.output)
     misses, errors = dict[Head, float](), []
-    for name in network.answers:
+    for name in network.main_outputs:
         output = results[0][name]
         numeric = isinstance(output, np.ndarray) and output.dtype.kind in "fiub"
         if not numeric or output.shape[:1] != (len(batches[0].mask),) or not output.size:

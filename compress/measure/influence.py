@@ -14,7 +14,7 @@ from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph import branching, patches
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.measure import shards
 from ndspark.compress.measure.cache import Cache
 from ndspark.compress.measure.gradients import Backward
@@ -95,7 +95,11 @@ Sums = tuple[np.ndarray, np.ndarray]  # of products of slopes, and of the figure
 
 def _as_run(network: Network, rows: Sample) -> Network:
     """No gradient passes an `If`, so take the branches that the rows' inputs choose."""
-    return branching.taken(network, next(rows.batches(1)).feeds) if network.captured else network
+    return (
+        branching.inline_taken_branches(network, next(rows.batches(1)).feeds)
+        if network.captured_activations
+        else network
+    )
 
 
 def blocking(network: Network, layers: Sequence[Layer], work: Workspace) -> list[str]:
@@ -151,7 +155,7 @@ def _probe(
     network = _as_run(work.network.open(), work.rows)
     owners = {use.result: layer for layer in layers for use in layer.uses if not use.flipped}
     backward = Backward(network, owners, [term.tensor for term in work.terms])
-    forward = Part(network, backward.needs)
+    forward = PartialSession(network, backward.needs)
     for number, batches in shards.batches(cut, numbers) if backward.wanted else ():
         random, totals = np.random.default_rng([work.seed, 1, number]), dict[str, Sums]()
         for batch in batches:
@@ -173,7 +177,7 @@ def _influences(totals: Mapping[str, Sums | None]) -> dict[str, dict[str, np.nda
 
 def _sums(layer: Layer, slope: np.ndarray, mask: np.ndarray, pairs: bool) -> Sums:
     moved = patches.channels_last(layer, slope)
-    real = patches.real_positions(moved.shape[:-1], mask)
+    real = patches.unpadded_positions(moved.shape[:-1], mask)
     moved = np.where(real[..., None], moved, 0) if not real.all() else moved
     count, energies = mask.reshape(len(mask), -1).any(axis=1).sum(), np.vecdot(moved, moved)
     each = energies.sum(axis=tuple(range(1, energies.ndim)), keepdims=True, dtype=float)

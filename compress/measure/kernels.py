@@ -10,10 +10,10 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from ndspark.compress.graph.costs import Costs
-from ndspark.compress.graph.footprint import Passage, Product, Storage
-from ndspark.compress.graph.layers import Layer, Use
+from ndspark.compress.graph.footprint import Passage, SizedFactor, WeightFormat
+from ndspark.compress.graph.layers import Layer, LayerUse
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.prepare import flatten
 from ndspark.compress.measure.cache import Cache, digest
 from ndspark.ml.graph.running import timing
@@ -37,8 +37,10 @@ class Kernels:
         self._known: dict[str, float] = {}
         self._between: Tensors = {}
 
-    def product(self, layer: Layer, use: Use, product: Product, storage: Storage | None) -> float:
-        storage = storage if storage and storage.sketch else None
+    def product(
+        self, layer: Layer, use: LayerUse, product: SizedFactor, storage: WeightFormat | None
+    ) -> float:
+        storage = storage if storage and storage.convert else None
         key = (use, product.axes, product.strided, product.depthwise, storage)
         widths = (layer.inputs, layer.inputs if product.depthwise else layer.outputs)
         if key not in self._corners:
@@ -60,25 +62,29 @@ class Kernels:
         if all(node.op_type in _FUSED for node in nodes):
             return 0.0
         made = {name for node in nodes for name in node.output}
-        read = [n for node in nodes for n in node.reads if n in network.born and n not in made]
+        read = [
+            n for node in nodes for n in node.reads if n in network.activations and n not in made
+        ]
         shapes = [self._costs.shapes.get(name) for name in passage.results]
 
         def model() -> tuple[onnx.ModelProto, Tensors]:
             if not self._between.keys() >= set(read):
-                self._between = Part(network, network.born)(self._feeds)
+                self._between = PartialSession(network, network.activations)(self._feeds)
             have = {name: self._between[name] for name in read}
             ends = [
                 name for name in passage.results if name not in {r for n in nodes for r in n.reads}
             ]
-            return network.part(have, ends), have
+            return network.extract(have, ends), have
 
         return self._remembered([[node.op_type for node in nodes], shapes], model, set())
 
-    def _timed(self, layer: Layer, use: Use, product: Product, storage: Storage | None) -> float:
-        extent = self._costs.extent(layer, use, product.strided)
+    def _timed(
+        self, layer: Layer, use: LayerUse, product: SizedFactor, storage: WeightFormat | None
+    ) -> float:
+        extent = self._costs.position_shape(layer, use, product.strided)
         options: dict[str, Any] = {}
         if layer.kind == "conv":
-            given, rank = self._network.producers[use.result].options, len(layer.kernel)
+            given, rank = self._network.producers[use.result].attributes, len(layer.kernel)
             for key, neutral in (("strides", 1), ("dilations", 1), ("pads", 0)):
                 values = enumerate(given.get(key, [neutral] * rank * (2 if key == "pads" else 1)))
                 options[key] = [v if at % rank in product.axes else neutral for at, v in values]
@@ -91,7 +97,7 @@ class Kernels:
 
         def model() -> tuple[onnx.ModelProto, Tensors]:
             one = flatten(_one_layer(source, weight, options))
-            one = storage.sketch(one) if storage and storage.sketch else one
+            one = storage.convert(one) if storage and storage.convert else one
             return one.to_model(), {"x": np.ones(source, np.float32)}
 
         facts = [source, weight, options, storage and storage.name]

@@ -16,14 +16,14 @@ from ndspark.compress.execution.runner import Parcel, Progress, Runner
 from ndspark.compress.execution.tape import Tape
 from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.graph.part import CORES
-from ndspark.compress.graph.patches import real_positions
+from ndspark.compress.graph.partial import TASK_CORES
+from ndspark.compress.graph.patches import unpadded_positions
 from ndspark.compress.measure import collapse
 from ndspark.compress.measure.head import Head, classes, with_rows
 from ndspark.compress.measure.shards import MOST
 from ndspark.ml.feeding.feeder import Batch
 from ndspark.ml.graph.model import binding
-from ndspark.ml.graph.model.linked import Linked
+from ndspark.ml.graph.model.linked import LinkedModel
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.metrics import likeness
 from ndspark.ml.metrics.judge import Judge, Observed
@@ -94,7 +94,7 @@ def check(
         return _verdict(exam, {})
     progress("Evaluating", 0, 1)
     with runner.lending():
-        sent = runner.send(Linked(model))
+        sent = runner.send(LinkedModel(model))
         shards = rows.shards(MOST)
         tree = Tree(len(shards), functools.partial(_mark, exam, sent, shards, name), _Marks.merged)
         (verdict,) = runner.fold(tree, [Finish([name], functools.partial(_verdict, exam))])
@@ -114,14 +114,14 @@ def _answers(model: Any, names: Sequence[str], batches: Sequence[Batch]) -> Iter
 
 
 def _mark(
-    exam: Exam, model: Parcel[Linked], shards: Sequence[Sample], name: str, numbers: range
+    exam: Exam, model: Parcel[LinkedModel], shards: Sequence[Sample], name: str, numbers: range
 ) -> Iterator[tuple[int, str, _Marks]]:
     def opened(source: Any) -> Any:
         return functools.cache(
-            lambda: runtime.low_memory_session(source().model, threads=CORES.get())
+            lambda: runtime.low_memory_session(source().model, threads=TASK_CORES.get())
         )
 
-    original, session = opened(exam.original.open().linked), opened(model.open)
+    original, session = opened(exam.original.open().to_linked_model), opened(model.open)
     for number in numbers:
         tape = Tape(f"{exam.run}-{name}-{number}")
         yield number, name, _marks(exam, original, session, shards[number], tape)
@@ -154,7 +154,7 @@ def _likeness(head: Head, before: Tensors, after: Tensors, batch: Batch) -> dict
         return {}
     real = np.isfinite(original)
     if original.ndim > 2:  # with two axes, the second counts features even if it fits the mask
-        real &= real_positions(original.shape, batch.mask)
+        real &= unpadded_positions(original.shape, batch.mask)
     old, new = (
         np.where(real, a, 0).reshape(len(a), -1)[batch.real].astype(float)
         for a in (original, found)

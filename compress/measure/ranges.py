@@ -20,7 +20,7 @@ class Ranges:
     def add(self, tensor: np.ndarray, mask: np.ndarray) -> None:
         values = tensor[..., None] if self._axis is None else np.moveaxis(tensor, self._axis, -1)
         values = np.atleast_2d(values)
-        real = patches.real_positions(values.shape[:-1], mask)
+        real = patches.unpadded_positions(values.shape[:-1], mask)
         if self._axis == -1 and values.size:
             rows = values if real.all() else np.where(real[..., None], values, 0)
             rows = rows.reshape(len(rows), -1, rows.shape[-1])

@@ -101,7 +101,9 @@ def plain_int8(
     model, batches = original.open().to_model(), list(rows.batches(_ROWS))
     models, errors = {}, []
     calibrations = {"static": [batch.feeds for batch in batches], "dynamic": None}
-    if original.open().captured:  # onnxruntime aborts if it moves a grid onto one of those
+    if (
+        original.open().captured_activations
+    ):  # onnxruntime aborts if it moves a grid onto one of those
         del calibrations["static"]
     for kind, calibration in calibrations.items():
         try:

@@ -7,8 +7,8 @@ import numpy as np
 
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.graph.part import Part
-from ndspark.compress.graph.patches import real_positions
+from ndspark.compress.graph.partial import PartialSession
+from ndspark.compress.graph.patches import unpadded_positions
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.metrics import likeness
 from ndspark.spark_ext.errors import UserError
@@ -30,7 +30,7 @@ class Term:
 
     def _real(self, values: np.ndarray, mask: np.ndarray) -> np.ndarray:
         rows = np.asarray(mask.reshape(len(mask), -1).any(axis=1))
-        return real_positions(values.shape[:-1], rows if self.by_row else mask)
+        return unpadded_positions(values.shape[:-1], rows if self.by_row else mask)
 
     def rows(self, tensors: Tensors, mask: np.ndarray) -> np.ndarray:
         """Return `(positions, classes or features)`, padding left out."""
@@ -85,13 +85,13 @@ def choose_terms(
     """
     moving = network.downstream(use.result for layer in layers for use in layer.uses)
     unsteady = selected(network, moving)
-    pending: list[tuple[str, int | None]] = [(n, None) for n in network.answers if n in moving]
+    pending: list[tuple[str, int | None]] = [(n, None) for n in network.main_outputs if n in moving]
     terms: dict[str, Term] = {}
     seen: set[str] = set()
     ports = map(Port.of, network.interface.output)
     ragged = {p.name for p in ports if not all(isinstance(n, int) for n in (p.shape or ())[1:])}
     while pending:
-        values = Part(network, [name for name, _ in pending])(feeds)
+        values = PartialSession(network, [name for name, _ in pending])(feeds)
         later: list[tuple[str, int | None]] = []
         for name, axis in pending:
             node, value = network.producers[name], values[name]
@@ -99,7 +99,7 @@ def choose_terms(
             copy = node.op_type in ("Identity", "Cast")
             if node.op_type in ("Softmax", "LogSoftmax", "ArgMax") and score != "squared":
                 default = 0 if node.op_type == "ArgMax" else -1 if network.opset >= 13 else 1
-                later.append((node.input[0], node.options.get("axis", default)))
+                later.append((node.input[0], node.attributes.get("axis", default)))
             elif axis is None and (parts := _parts(network, name, moving)):
                 later += [(part, None) for part in parts]
             elif not usable or name in unsteady or (copy and axis is None):

@@ -11,7 +11,7 @@ import onnx
 from ndspark.compress.execution.runner import Parcel, Runner
 from ndspark.compress.graph.footprint import Site
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.graph.part import Part, carried
+from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
 from ndspark.compress.measure.cache import Cache
 from ndspark.compress.measure.score import divergence
 from ndspark.compress.measure.workspace import Workspace
@@ -63,23 +63,23 @@ class Scorer:
     def __init__(self, work: Workspace, site: Site) -> None:
         self._work, self._site, self._network = work, site, work.network.open()
         self._scored = [term.tensor for term in work.terms]
-        self._after = Part(self._network, self._scored)
+        self._after = PartialSession(self._network, self._scored)
         self._saved: list[tuple[Tensors, Tensors, np.ndarray]] = []
 
     def __call__(self, changed: Network) -> float:
         network, (layer, *others) = self._network, self._site.layers
         if not self._saved:
             moved = network.downstream(u.result for one in self._site.layers for u in one.uses)
-            fixed = [name for name in network.born if name not in moved]
-            kept = carried(network, [fixed, self._scored], [(), ()])[0]
-            before = Part(network, [*kept, *self._scored])
+            fixed = [name for name in network.activations if name not in moved]
+            kept = tensors_to_keep(network, [fixed, self._scored], [(), ()])[0]
+            before = PartialSession(network, [*kept, *self._scored])
             for batch in self._work.rows.batches(self._work.sizes.score, last=True):
                 found = before(batch.feeds)
                 state, original = ({n: found[n] for n in names} for names in (kept, self._scored))
                 self._saved.append((state, original, batch.mask))
         # The part after a single use never changes, so one session serves the whole ladder.
-        joint = None if others or layer.uses[1:] else layer.target or layer.uses[0].result
-        part = Part(changed, [joint] if joint else self._scored)
+        joint = None if others or layer.uses[1:] else layer.refit_target or layer.uses[0].result
+        part = PartialSession(changed, [joint] if joint else self._scored)
         losses = [
             divergence(self._work.terms, original, self._after(state | part(state)), mask)
             for state, original, mask in self._saved

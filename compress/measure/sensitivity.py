@@ -80,7 +80,10 @@ class Measuring:
 
 def can_run(work: Workspace, sites: Sequence[Site], costs: Costs) -> bool:
     """Say whether every site's rungs can be run. That takes time by the square of the depth."""
-    return work.sizes.score >= 128 and 4 * len(sites) * work.sizes.score * costs.total <= _RUN_MACS
+    return (
+        work.sizes.score >= 128
+        and 4 * len(sites) * work.sizes.score * costs.total_macs <= _RUN_MACS
+    )
 
 
 def _emphases(influences: Mapping[str, Influence]) -> dict[str, Emphasis]:
@@ -142,7 +145,7 @@ class _Lane:
     @property
     def effort(self) -> float:
         layers = (layer for site in self.sites for layer in site.layers if site.covariances)
-        return sum(layer.stored * layer.taps**0.5 for layer in layers)
+        return sum(layer.weight_size * layer.taps**0.5 for layer in layers)
 
 
 def _job(measuring: Measuring, lane: _Lane, wanted: bool) -> Job[list[Ladder]]:
@@ -170,7 +173,7 @@ def _lanes(work: Workspace, sites: Sequence[Site], costs: Costs | None, runs: bo
     least, most = work.sizes.statistics
 
     def rows(site: Site) -> int:
-        wanted = max(8 * layer.width // costs.positions(layer) for layer in site.layers)
+        wanted = max(8 * layer.patch_size // costs.count_positions(layer) for layer in site.layers)
         return min(max(wanted * site.covariances, least), most, spare)
 
     tables = [site for site in sites if all(layer.kind == "table" for layer in site.layers)]

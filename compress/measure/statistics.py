@@ -149,8 +149,10 @@ class Collector:
         self._network, self._layer, self._per_row = network, layer, per_row
         self._random, self._emphasis = np.random.default_rng(seed), emphasis or Emphasis()
         self._projection = None
-        if layer.wide:
-            self._projection = layer.read(network).reshape(layer.groups, layer.outputs, -1).mT
+        if layer.is_wide:
+            self._projection = (
+                layer.read_weight(network).reshape(layer.groups, layer.outputs, -1).mT
+            )
         self._parts: list[tuple[np.ndarray, np.ndarray | None, np.ndarray]] = []
         self._total: Moments | None = None
 
@@ -158,21 +160,24 @@ class Collector:
         """`original` is the layer's target in the original network, if that now differs."""
         layer = self._layer
         for use in layer.uses:
-            if use.flipped or use.lookup != (layer.kind == "table"):
+            if use.flipped or use.is_lookup != (layer.kind == "table"):
                 continue
             source = tensors[use.source]
-            if use.lookup:
-                self._count(source[patches.real_positions(source.shape, mask)])
+            if use.is_lookup:
+                self._count(source[patches.unpadded_positions(source.shape, mask)])
                 continue
             found, drift = patches.Patches(layer, self._network.producers[use.result], source), None
-            if original is not None and layer.target:
-                now, shape = tensors[layer.target], (*found.shape, layer.groups * layer.outputs)
+            if original is not None and layer.refit_target:
+                now, shape = (
+                    tensors[layer.refit_target],
+                    (*found.shape, layer.groups * layer.outputs),
+                )
                 # Unless the sum broadcasts, or its shape depends on values.
                 if now.shape == original.shape and patches.channels_last(layer, now).shape == shape:
                     drift = patches.channels_last(layer, original.astype(np.float32) - now)
                 else:
                     drift = np.zeros(shape, np.float32)
-            self._sample(found, patches.real_positions(found.shape, mask), len(mask), drift)
+            self._sample(found, patches.unpadded_positions(found.shape, mask), len(mask), drift)
         if sum(part[0].size for part in self._parts) >= _BLOCK:
             self.result()
 
@@ -180,7 +185,7 @@ class Collector:
         self, found: patches.Patches, real: np.ndarray, count: int, drift: np.ndarray | None
     ) -> None:
         """Take patches, and each row's mean patch, weighted as the model's score weighs them."""
-        chosen = patches.sample(real, self._per_row * count, self._random)
+        chosen = patches.sample_positions(real, self._per_row * count, self._random)
         if not chosen.size:
             return
         by_row = len(real) == count and real.ndim > 1

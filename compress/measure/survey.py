@@ -11,9 +11,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ndspark.compress.execution.runner import Runner
 from ndspark.compress.execution.tape import Tape
 from ndspark.compress.execution.tree import Finish, Tree
-from ndspark.compress.graph.layers import MAX_WIDTH, Layer
+from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer
 from ndspark.compress.graph.network import Network
-from ndspark.compress.graph.part import Part, carried
+from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
 from ndspark.compress.measure import shards
 from ndspark.compress.measure.influence import Emphasis
 from ndspark.compress.measure.ranges import Ranges
@@ -146,8 +146,8 @@ class _Walk:
         tapes = {number: Tape(f"{run}-{number}") for number in numbers}
         fed = shards.batches(self.shards, numbers)
         try:
-            for stop, kept in enumerate(carried(network, sources, [()] * len(stops))):
-                part = Part(network, [*sources[stop], *kept])
+            for stop, kept in enumerate(tensors_to_keep(network, sources, [()] * len(stops))):
+                part = PartialSession(network, [*sources[stop], *kept])
                 for number, tape in tapes.items():
                     states = tape if stop else ((b.feeds, b.mask) for b in next(fed)[1])
                     collectors = self._collectors(network, stop, number)
@@ -172,7 +172,7 @@ class _Walk:
             layer.name: Collector(
                 network,
                 layer,
-                math.ceil(max(8192, self.patches * layer.width) / self.rows),
+                math.ceil(max(8192, self.patches * layer.patch_size) / self.rows),
                 [self.work.seed, 2, layer.position, number],
                 self.emphases.get(layer.name),
             )
@@ -186,7 +186,9 @@ def _stops(requests: Sequence[Request]) -> list[list[Request]]:
     stops, held = list[list[Request]](), dict[str, int]()
     for request in requests:
         new = {
-            layer.name: layer.groups * min(layer.width, MAX_WIDTH) ** 2 * (layer.kind != "table")
+            layer.name: layer.groups
+            * min(layer.patch_size, MAX_COVARIANCE_WIDTH) ** 2
+            * (layer.kind != "table")
             for layer in request.layers
             if layer.name not in held
         }

@@ -15,7 +15,7 @@ class Stopwatch:
     """Times models against the original, whose session stays open unless the model is huge."""
 
     def __init__(self, original: Network, feeds: Tensors) -> None:
-        model = original.linked().model
+        model = original.to_linked_model().model
         session = runtime.make_session(model, threads=1)
         self.feeds = feeds
         self.seconds = timing.time_sessions([session], feeds, 0.3)[0]
@@ -35,11 +35,11 @@ def slow_fusions(network: Network, feeds: Tensors) -> list[str]:
 
     The result may be served outside ndspark, so this allows every fusion, as onnxruntime does.
     """
-    variants = {name: fusions.without(network, [name]) for name in fusions.FUSIONS}
+    variants = {name: fusions.prevent_fusions(network, [name]) for name in fusions.FUSIONS}
     variants = {name: other for name, other in variants.items() if other is not network}
     if not variants:
         return []
-    models = [one.linked().model for one in (network, *variants.values())]
+    models = [one.to_linked_model().model for one in (network, *variants.values())]
     fused, *times = timing.time_models(models, feeds, 1.5, runtime.stock_session)
     return [
         name

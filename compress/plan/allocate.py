@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ndspark.compress.graph.footprint import Change, Footprint, combined
+from ndspark.compress.graph.footprint import Change, Footprint, combine_changes
 from ndspark.compress.plan import knapsack
 
 Plan = tuple[int, ...]  # the index of each site's option
@@ -69,7 +69,9 @@ class Allocation:
 
     def _change(self, name: str, plan: Sequence[int], but: int = -1) -> Change:
         owners = (index for index in self._owners[name] if index != but)
-        return combined(self._sites[at].footprints[plan[at]].get(name, _NOTHING) for at in owners)
+        return combine_changes(
+            self._sites[at].footprints[plan[at]].get(name, _NOTHING) for at in owners
+        )
 
     def _cost(self, plan: Sequence[int], names: Iterable[str]) -> float:
         return sum(self._price(name, self._change(name, plan)) for name in names)
@@ -84,7 +86,9 @@ class Allocation:
         self, index: int, name: str, others: Change, options: tuple[int, ...]
     ) -> np.ndarray:
         own = (self._sites[index].footprints[at].get(name, _NOTHING) for at in options)
-        return np.array([self._price(name, combined([others, change])) for change in own], float)
+        return np.array(
+            [self._price(name, combine_changes([others, change])) for change in own], float
+        )
 
     def _move(self, index: int, plan: list[int], rate: float) -> None:
         options = self._coarse[index]

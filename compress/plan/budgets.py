@@ -17,7 +17,7 @@ from ndspark.compress.measure.cache import Cache
 from ndspark.compress.measure.kernels import Kernels
 from ndspark.compress.measure.timing import Stopwatch
 from ndspark.ml.graph.model.describe import count_parameters
-from ndspark.ml.graph.model.linked import Linked, size
+from ndspark.ml.graph.model.linked import LinkedModel, saved_size
 
 BUDGETS: dict[str, type["Budget"]] = {}
 
@@ -31,11 +31,15 @@ class Draft:
     given: onnx.ModelProto | None = None
 
     @functools.cached_property
-    def linked(self) -> Linked:
+    def linked(self) -> LinkedModel:
         if self.given:
-            return Linked(self.given)
+            return LinkedModel(self.given)
         final = self.finish()
-        return final.linked() if storage.is_large(final.model) else Linked(final.to_model())
+        return (
+            final.to_linked_model()
+            if storage.is_large(final.model)
+            else LinkedModel(final.to_model())
+        )
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -111,16 +115,16 @@ class Bytes(Budget):
         return self.baseline.bytes
 
     def cost(self, draft: Draft) -> float:
-        return size(draft.model)
+        return saved_size(draft.model)
 
     def layer(self, layer: Layer, change: Change) -> float:
-        if change.storage is None:
+        if change.weight_format is None:
             return footprint.parameters(layer, change) * layer.itemsize
-        each_input, each_output = change.storage.channel_bytes
-        found = footprint.products(layer, change)
+        each_input, each_output = change.weight_format.channel_bytes
+        found = footprint.sized_factors(layer, change)
         beside = sum(p.inputs * each_input + p.outputs * each_output for p in found) * layer.groups
         return (
-            footprint.parameters(layer, change) * change.storage.weight_bytes
+            footprint.parameters(layer, change) * change.weight_format.weight_bytes
             + beside * change.share
         )
 
@@ -141,13 +145,13 @@ class Macs(Budget):
         return self.baseline.macs or 0
 
     def cost(self, draft: Draft) -> float:
-        return Costs.measure(draft.shaped, self.baseline.row).total
+        return Costs.measure(draft.shaped, self.baseline.row).total_macs
 
     def layer(self, layer: Layer, change: Change) -> float:
-        return self._costs.layer(layer, change)
+        return self._costs.layer_macs(layer, change)
 
     def passage(self, passage: Passage) -> float:
-        return sum(self._costs.macs.get(name, 0) for name in passage.results)
+        return sum(self._costs.node_macs.get(name, 0) for name in passage.results)
 
 
 class Latency(Budget):
@@ -170,11 +174,11 @@ class Latency(Budget):
         return self._stopwatch.share(draft.model) * self.whole
 
     def layer(self, layer: Layer, change: Change) -> float:
-        found = footprint.products(layer, change) if change.share else []
+        found = footprint.sized_factors(layer, change) if change.share else []
         seconds = sum(
-            self._kernels.product(layer, use, product, change.storage)
+            self._kernels.product(layer, use, product, change.weight_format)
             for use in layer.uses
-            for product in found[use.lookup :]
+            for product in found[use.is_lookup :]
         )
         return 1e9 * seconds * change.share
 

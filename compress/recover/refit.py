@@ -19,9 +19,9 @@ from ndspark.compress.execution.tape import Tape
 from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import Edit, apply_edits, set_constants
-from ndspark.compress.graph.layers import MAX_WIDTH, Layer
+from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.graph.part import Part, carried
+from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
 from ndspark.compress.measure import shards, statistics
 from ndspark.compress.measure.influence import Influence
 from ndspark.compress.measure.statistics import Moments
@@ -71,18 +71,24 @@ def dense(network: Network, layer: Layer, moments: Moments | None, _: Influence 
     """Refit a layer that keeps its shape."""
     if moments is None:
         return functools.partial(set_constants, {})
-    flat = layer.read(network).reshape(layer.groups, layer.outputs, -1)
-    start = np.tile(np.eye(layer.outputs, dtype="f4"), (layer.groups, 1, 1)) if layer.wide else flat
+    flat = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
+    start = (
+        np.tile(np.eye(layer.outputs, dtype="f4"), (layer.groups, 1, 1)) if layer.is_wide else flat
+    )
     fitted = moments.regress(start, bool(layer.bias))[0]
-    weight = {layer.weight: layer.stored_as(fitted @ flat if layer.wide else fitted)}
-    shifted = layer.shifted(network, moments.shift(start - fitted))
+    weight = {layer.weight: layer.to_stored_layout(fitted @ flat if layer.is_wide else fitted)}
+    shifted = layer.shifted_bias(network, moments.shift(start - fitted))
     return functools.partial(set_constants, weight | shifted)
 
 
 def can_refit(layer: Layer) -> bool:
     """Say whether a layer can correct for those before it, at a small cost."""
     depthwise = layer.groups > 1 and layer.inputs < 8
-    return bool(layer.target) and not depthwise and min(layer.width, layer.outputs) <= MAX_WIDTH
+    return (
+        bool(layer.refit_target)
+        and not depthwise
+        and min(layer.patch_size, layer.outputs) <= MAX_COVARIANCE_WIDTH
+    )
 
 
 def refit(
@@ -112,7 +118,9 @@ def refit(
             edits += runner.fold(tree, solves)
             if not final:
                 results = {use.result for fit in group for use in fit.layer.uses}
-                changed = results | {fit.layer.target for fit in group if fit.layer.target}
+                changed = results | {
+                    fit.layer.refit_target for fit in group if fit.layer.refit_target
+                }
                 sent.append((changed, runner.send(edits[-len(group) :])))
     progress("Fitting", len(fits), len(fits))
     return apply_edits(network, *edits)
@@ -127,7 +135,7 @@ def _steps(network: Network, fits: Sequence[Fit]) -> list[list[Fit]]:
         if (
             last
             and layer.sources == last[0].layer.sources
-            and (layer.target not in network.downstream(results))
+            and (layer.refit_target not in network.downstream(results))
         ):
             last.append(fit)
         else:
@@ -139,18 +147,18 @@ def _saves(
     original: Network, network: Network, steps: Sequence[Sequence[Fit]], costs: Costs
 ) -> list[_Save]:
     """Save activations wherever that is quicker than computing them again."""
-    targets = [[fit.layer.target for fit in step if fit.layer.target] for step in steps]
+    targets = [[fit.layer.refit_target for fit in step if fit.layer.refit_target] for step in steps]
     firsts = [[step[0].layer.uses[0].source] for step in steps]
     read = [
         [*(name for fit in step for name in fit.layer.sources), *own]
         for step, own in zip(steps, targets, strict=True)
     ]
-    old, new = carried(original, targets, targets), carried(network, firsts, read)
+    old, new = tensors_to_keep(original, targets, targets), tensors_to_keep(network, firsts, read)
     saves, known = [], list[str]()
     for index in range(len(steps) - 1):
-        nodes = original.between(known, old[index])
-        macs = sum(costs.macs.get(node.output[0], 0) for node in nodes)
-        if 2 * macs > _MACS_PER_VALUE * costs.values([*old[index], *new[index]]):
+        nodes = original.nodes_between(known, old[index])
+        macs = sum(costs.node_macs.get(node.output[0], 0) for node in nodes)
+        if 2 * macs > _MACS_PER_VALUE * costs.count_values([*old[index], *new[index]]):
             saves.append(_Save(index, old[index], new[index]))
             known = old[index]
     return saves
@@ -168,16 +176,20 @@ def _solve(step: _Step, at: int, totals: Mapping[int, Moments | None]) -> Edit:
 def gather(step: _Step, numbers: range) -> Iterator[tuple[int, int, Moments | None]]:
     """Yield the moments of each of the step's layers over each of these shards."""
     work, start, fits = step.work, step.network.open(), {n: step.fits.open()[n] for n in step.own}
-    targets = [fit.layer.target for fit in fits.values() if fit.layer.target and step.drifts]
+    targets = [
+        fit.layer.refit_target for fit in fits.values() if fit.layer.refit_target and step.drifts
+    ]
     read = [*(name for fit in fits.values() for name in fit.layer.sources), *targets]
-    wanted, now = Part(work.network.open(), targets), None
+    wanted, now = PartialSession(work.network.open(), targets), None
     for number, states in _states(step, numbers):
-        now = now or Part(_changed(step, step.saves[-1].new if step.saves else (), read), read)
+        now = now or PartialSession(
+            _changed(step, step.saves[-1].new if step.saves else (), read), read
+        )
         collectors = {
             at: statistics.Collector(
                 start,
                 fit.layer,
-                math.ceil(max(16384, _PATCHES * fit.layer.width) / min(work.sizes.fit, 2048)),
+                math.ceil(max(16384, _PATCHES * fit.layer.patch_size) / min(work.sizes.fit, 2048)),
                 [work.seed, 3, fit.layer.position, number],
                 fit.influence.emphasis if fit.influence else None,
             )
@@ -186,7 +198,7 @@ def gather(step: _Step, numbers: range) -> Iterator[tuple[int, int, Moments | No
         for old, new, mask in states:
             old, new = wanted(old), now(new)
             for at, fit in fits.items():
-                target = old.get(fit.layer.target or "")
+                target = old.get(fit.layer.refit_target or "")
                 if target is not None and fit.channels is not None:
                     target = target.take(fit.channels, axis=1 if fit.layer.kind == "conv" else -1)
                 collectors[at].add(new, mask, target)
@@ -196,7 +208,7 @@ def gather(step: _Step, numbers: range) -> Iterator[tuple[int, int, Moments | No
 def _changed(step: _Step, have: Sequence[str], want: Sequence[str]) -> Network:
     """Return the network with those edits that lie between these tensors."""
     start = step.network.open()
-    made = {name for node in start.between(have, want) for name in node.output}
+    made = {name for node in start.nodes_between(have, want) for name in node.output}
     return apply_edits(
         start, *(e for names, sent in step.edits if names & made for e in sent.open())
     )
@@ -220,9 +232,11 @@ def _states(step: _Step, numbers: range) -> Iterator[tuple[int, Iterable[_State]
         return ((batch.feeds, batch.feeds, batch.mask) for batch in next(fed)[1])
 
     @functools.lru_cache(maxsize=1)
-    def parts(at: int) -> tuple[Part, Part]:
+    def parts(at: int) -> tuple[PartialSession, PartialSession]:
         changed = _changed(step, saves[at - 1].new if at else (), saves[at].new)
-        return Part(step.work.network.open(), saves[at].old), Part(changed, saves[at].new)
+        return PartialSession(step.work.network.open(), saves[at].old), PartialSession(
+            changed, saves[at].new
+        )
 
     def advance(number: int) -> Iterator[_State]:
         (before, after), own = parts(at := done[number]), tapes[number]

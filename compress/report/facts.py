@@ -8,7 +8,7 @@ import numpy as np
 
 from ndspark.compress.execution.ledger import Ledger
 from ndspark.compress.graph import footprint
-from ndspark.compress.graph.footprint import Change, Left, Site
+from ndspark.compress.graph.footprint import Change, Site, Skipped
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.intake import Ready
 from ndspark.compress.measure.sensitivity import Measured
@@ -30,7 +30,7 @@ class Run:
     settings: Settings
     ready: Ready
     techniques: Mapping[str, Technique]
-    left: Sequence[Left]
+    left: Sequence[Skipped]
     measured: Measured
     planner: Planner
     search: Search
@@ -83,7 +83,11 @@ def report(run: Run, trial: Trial, keep: float | str | None) -> Facts:
         "no_gradient": list(run.measured.blocked),
         "layers": [_layer(run, trial, layer, sites, changes) for layer in ready.subject.layers],
         "sites": list(sites.values()),
-        "left": [one._asdict() for one in run.left if one.what != "layer"],
+        "left": [
+            {"name": one.name, "what": one.kind, "reason": one.reason}
+            for one in run.left
+            if one.kind != "layer"
+        ],
         "curve": [{**other.facts, "chosen": other.plan == trial.plan} for other in built],
         "predicted": _predicted(run),
         "measurements": dict(run.measured.counts),
@@ -167,7 +171,7 @@ def _site(run: Run, site: Site, option: Option) -> Facts:
 
     def share(candidate: Any) -> float:
         left = (footprint.parameters(layers[n], prints[candidate].get(n, Change())) for n in names)
-        return float(sum(left) / sum(layers[name].stored for name in names))
+        return float(sum(left) / sum(layers[name].weight_size for name in names))
 
     chosen = technique.describe(site, option.candidate) if option.candidate else {"choice": None}
     return {
@@ -189,27 +193,29 @@ def _layer(
 ) -> Facts:
     """A layer takes `method`, `ranks` and `precision` from the sites that are it alone."""
     change, subject = changes.get(layer.name, Change()), run.ready.subject
-    costs = None if layer.reason else run.ready.baseline.costs
+    costs = None if layer.skip_reason else run.ready.baseline.costs
     own = [facts for site, facts in sites.items() if site.name == layer.name]
     touching = [facts for facts in sites.values() if layer.name in facts["layers"]]
     weight = subject.network.constants.get(layer.weight)
-    after = layer.stored if layer.reason else int(footprint.parameters(layer, change))
+    after = layer.weight_size if layer.skip_reason else int(footprint.parameters(layer, change))
     found = {
         key: next((f[key] for f in own if key in f), None)
         for key in ("method", "ranks", "precision")
     }
     return {
         "name": layer.name,
-        "op": layer.op,
+        "op": layer.op_type,
         "shape": None if weight is None else list(weight.shape),
         **found,
         "choices": [facts["choice"] for facts in touching],
-        "reason": _why_left(run, layer) if change._replace(storage=None) == Change() else None,
+        "reason": _why_left(run, layer)
+        if change._replace(weight_format=None) == Change()
+        else None,
         "loss": sum(facts["loss"] for facts in own),
-        "parameters": layer.stored,
+        "parameters": layer.weight_size,
         "parameters_after": after,
-        "macs": costs.layer(layer, Change()) if costs else None,
-        "macs_after": costs.layer(layer, change) if costs else None,
+        "macs": costs.layer_macs(layer, Change()) if costs else None,
+        "macs_after": costs.layer_macs(layer, change) if costs else None,
         "sensitivity": [point for facts in own for point in facts["sensitivity"]],
         "refitted": layer.name in trial.refitted,
     }
@@ -217,13 +223,15 @@ def _layer(
 
 def _why_left(run: Run, layer: Layer) -> str:
     allocation = run.planner.allocation
-    told = {one.name: one.reason for one in run.left if one.what == "layer"}
+    told = {one.name: one.reason for one in run.left if one.kind == "layer"}
     if reason := run.ready.subject.fixed.get(layer.name) or told.get(layer.name):
         return reason
     if not any(technique.refits for technique in run.techniques.values()):
         return "no cut was asked for"
     if (
-        allocation.changes(allocation.frontier[-1]).get(layer.name, Change())._replace(storage=None)
+        allocation.changes(allocation.frontier[-1])
+        .get(layer.name, Change())
+        ._replace(weight_format=None)
         == Change()
     ):
         return f"no cut of it {'is faster' if run.workshop.budget.is_timed else 'costs less'}"

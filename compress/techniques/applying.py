@@ -8,7 +8,8 @@ import numpy as np
 
 from ndspark.compress.execution.runner import Progress, Runner
 from ndspark.compress.graph.editor import apply_edits
-from ndspark.compress.graph.layers import Layer, find_layers
+from ndspark.compress.graph.layer_detection import find_layers
+from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.measure.influence import Influence
 from ndspark.compress.measure.workspace import Workspace
@@ -41,7 +42,7 @@ class Builder:
         solvers, first = self._solvers(picks, sketch=False), self._first_change(picks)
         free, fits = {layer.weight: layer for layer in self.subject.free}, []
         for layer in find_layers(network):
-            if not (old := free.get(layer.weight)) or layer.reason:
+            if not (old := free.get(layer.weight)) or layer.skip_reason:
                 continue
             corrects = self.work.rows.count and old.position >= first and can_refit(layer)
             if solver := solvers.get(layer.weight, dense if corrects else None):

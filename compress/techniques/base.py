@@ -9,10 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ndspark.compress.execution.runner import Progress, Runner
-from ndspark.compress.graph.costs import Costs, Shape
-from ndspark.compress.graph.footprint import Candidate, Footprint, Left, Site
+from ndspark.compress.graph.costs import Costs
+from ndspark.compress.graph.footprint import Candidate, Footprint, Site, Skipped
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.graph.probing import Shape
 from ndspark.compress.measure.offers import Evidence, Ladder, Offer
 from ndspark.compress.measure.survey import Request
 from ndspark.compress.measure.workspace import Workspace
@@ -84,7 +85,7 @@ class Technique(ABC):
         return subject.network
 
     @abstractmethod
-    def sites(self, subject: Subject) -> tuple[list[Site], list[Left]]: ...
+    def sites(self, subject: Subject) -> tuple[list[Site], list[Skipped]]: ...
 
     def request(self, site: Site) -> Request:
         """Say which statistics `offer` needs."""

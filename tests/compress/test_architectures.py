@@ -235,7 +235,7 @@ def test_layers_that_are_left_say_why():
 
 
 def test_a_layer_too_wide_for_a_covariance_is_fitted_on_its_outputs(monkeypatch):
-    monkeypatch.setattr(layer_module, "MAX_WIDTH", 100)
+    monkeypatch.setattr(layer_module, "MAX_COVARIANCE_WIDTH", 100)
     x = normal(300, 3, 8, 8)
     result = compress(zoo.resnet(), keep=0.6, data=x)
     assert {zoo.layers(result)[name]["method"] for name in ("one", "two", "three")} == {"svd"}

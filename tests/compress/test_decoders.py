@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import ndspark as nd
 from ndspark.compress import compress
-from ndspark.compress.graph.layers import find_layers
+from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.prepare import prepare
 from ndspark.ml.feeding.feeder import Feeder
 from tests.compress import decoders, zoo
@@ -50,7 +50,7 @@ def generated(model, source):
 def test_all_products_of_both_branches_come_out_of_the_if_and_no_output_changes(make, layers):
     source = make()
     network = prepare(decoders.merged(*(decoders.by_torch(source, c) for c in (True, False))))
-    assert [layer.reason for layer in find_layers(network)] == [None] * layers
+    assert [layer.skip_reason for layer in find_layers(network)] == [None] * layers
     assert generated(network.to_model(), source) < 1e-6
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from ndspark.compress import compress
 from ndspark.compress.graph import storage
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.prepare import prepare
 from ndspark.ml.graph.model import linked, loading, mapped, weights
 from ndspark.ml.graph.running import runtime
@@ -29,7 +29,7 @@ def lower(monkeypatch, tmp_path):
 
     def lowered(limit=8000):
         monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-        monkeypatch.setattr(mapped, "LARGE", 2048)
+        monkeypatch.setattr(mapped, "LARGE_MODEL_BYTES", 2048)
         monkeypatch.setattr(storage, "gc", SimpleNamespace(collect=int))  # it would be called often
         monkeypatch.setattr(weights, "ONE_FILE_BYTES", limit)
         return scratch
@@ -95,22 +95,22 @@ def test_a_part_refers_to_only_its_own_weights_and_holds_none(lower):
     original = loading.load_linked(zoo.mlp())
     network, x = prepare(original.model), {"x": zoo.normal(3, 32)}
     first = network.nodes[0].output[0]
-    stored = [t for t in network.part(x, [first]).graph.initializer if len(t.dims) == 2]
+    stored = [t for t in network.extract(x, [first]).graph.initializer if len(t.dims) == 2]
     assert [(len(t.raw_data), t.data_location) for t in stored] == [(0, onnx.TensorProto.EXTERNAL)]
-    (found,) = Part(network, network.outputs)(x).values()
+    (found,) = PartialSession(network, network.outputs)(x).values()
     np.testing.assert_allclose(found, zoo.run(zoo.mlp(), x)[0], rtol=1e-5, atol=1e-6)
-    assert linked.whole(pickle.loads(pickle.dumps(original)).model) == zoo.mlp()
+    assert linked.load_weights(pickle.loads(pickle.dumps(original)).model) == zoo.mlp()
 
 
 def test_mapped_pages_are_let_go(tmp_path, monkeypatch):
     def resident():
-        entry = Path("/proc/self/smaps").read_text().partition(mapped.place(arrays[0])[0])[2]
+        entry = Path("/proc/self/smaps").read_text().partition(mapped.locate(arrays[0])[0])[2]
         return 1024 * int(entry.partition("Rss:")[2].split()[0])
 
-    monkeypatch.setattr(mapped, "LARGE", 2**22)
-    arrays = mapped.stored([np.full(2**21, n, np.uint8) for n in range(16)])
+    monkeypatch.setattr(mapped, "LARGE_MODEL_BYTES", 2**22)
+    arrays = mapped.spill_arrays([np.full(2**21, n, np.uint8) for n in range(16)])
     for number, array in enumerate(arrays):
-        mapped.touch(array.nbytes)
+        mapped.record_read(array.nbytes)
         assert (array == number).all()
         assert 0 < resident() <= 2**23
 

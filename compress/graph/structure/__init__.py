@@ -1,19 +1,24 @@
-"""Find what can be cut out of a graph, from its operators and shapes alone, and cut it out."""
+"""Find what can be pruned from a graph, from its operators and shapes alone, and remove it.
 
-from ndspark.compress.graph.structure.branches import Branch, drop, find_branches
-from ndspark.compress.graph.structure.cutting import cut
+- `find_units` finds groups of neurons, attention heads or channels, and `cut_units` removes some.
+- `find_branches` finds residual branches, and `drop_branch` removes one whole.
+- `narrow_sequences` stops a graph from computing tokens that no output depends on.
+
+`labelling` explains how units are found.
+"""
+
+from ndspark.compress.graph.structure.branches import ResidualBranch, drop_branch, find_branches
+from ndspark.compress.graph.structure.cutting import cut_units
 from ndspark.compress.graph.structure.finding import find_units
-from ndspark.compress.graph.structure.narrowing import narrow
-from ndspark.compress.graph.structure.units import Left, Link, Units
+from ndspark.compress.graph.structure.narrowing import narrow_sequences
+from ndspark.compress.graph.structure.units import UnitGroup
 
 __all__ = [
-    "Branch",
-    "Left",
-    "Link",
-    "Units",
-    "cut",
-    "drop",
+    "ResidualBranch",
+    "UnitGroup",
+    "cut_units",
+    "drop_branch",
     "find_branches",
     "find_units",
-    "narrow",
+    "narrow_sequences",
 ]

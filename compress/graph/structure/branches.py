@@ -26,7 +26,7 @@ _REACH = 16  # steps above a branch in which to look for its fork: a norm, writt
 
 
 @dataclass(frozen=True)
-class Branch:
+class ResidualBranch:
     """In `result = skip + value`, the part that makes `value`.
 
     `layers` has the results of the weighted layers that nothing else needs.
@@ -37,10 +37,12 @@ class Branch:
     skip: str
     value: str
     layers: tuple[str, ...]
-    borrowed: tuple[tuple[str, Recipe], ...] = field(default=(), repr=False)  # by Shape's result
+    shape_readers: tuple[tuple[str, Recipe], ...] = field(
+        default=(), repr=False
+    )  # by Shape's result
 
 
-def find_branches(model: ir.Model, shapes: Shapes) -> list[Branch]:
+def find_branches(model: ir.Model, shapes: Shapes) -> list[ResidualBranch]:
     """Return each sum of two paths from one tensor, of which the shorter has one layer or none."""
     sizes, found = Sizes(model, shapes), []
     order = {node: index for index, node in enumerate(model.graph)}
@@ -63,19 +65,19 @@ def find_branches(model: ir.Model, shapes: Shapes) -> list[Branch]:
         whole = sizes.every(skip.value) == sizes.every(node.outputs[0])
         if layers and whole and min(depths) <= 1 and depths[0] != depths[1]:
             found.append(
-                Branch(
+                ResidualBranch(
                     name=node.name or "",
                     result=name_of(node.outputs[0]),
                     skip=name_of(skip.value),
                     value=name_of(side.value),
                     layers=tuple(name_of(layer.outputs[0]) for layer in layers),
-                    borrowed=side.borrowed(),
+                    shape_readers=side.borrowed(),
                 )
             )
     return found
 
 
-def drop(model: ir.Model, branch: Branch, constant: np.ndarray | None) -> None:
+def drop_branch(model: ir.Model, branch: ResidualBranch, constant: np.ndarray | None) -> None:
     """Replace a branch's value, in place, by a constant that broadcasts to it, or by nothing.
 
     A branch that went with another one, which held it, is passed over.
@@ -93,7 +95,7 @@ def drop(model: ir.Model, branch: Branch, constant: np.ndarray | None) -> None:
             f"{node.name}/mean", np.asarray(constant, _dtype(values[branch.value]).numpy())
         )
         editor.replace_operation(node, "Add", [skip, mean])
-    for name, recipe in branch.borrowed:
+    for name, recipe in branch.shape_readers:
         if name in values and (asker := values[name].producer()) is not None:
             editor.move_before(asker)
             parts = [

@@ -13,7 +13,7 @@ from ndspark.compress.graph.structure.size_arguments import (
     set_integers,
     set_slice_bounds,
 )
-from ndspark.compress.graph.structure.units import Site, Units
+from ndspark.compress.graph.structure.units import CutPoint, UnitGroup
 from ndspark.ml.graph.editing.editor import GraphEditor, ValueRef
 from ndspark.ml.graph.editing.ir_nodes import (
     attribute,
@@ -26,16 +26,16 @@ from ndspark.ml.graph.editing.ir_nodes import (
 Kept = dict[int, np.ndarray]  # by axis, the old positions that stay
 
 
-def cut(model: ir.Model, keep: Mapping[Units, np.ndarray]) -> dict[str, Kept]:
+def cut_units(model: ir.Model, keep: Mapping[UnitGroup, np.ndarray]) -> dict[str, Kept]:
     """Keep only these units of each set, in place. Return what stays of each sliced initialiser.
 
     A constant that other nodes still need whole is copied, and is listed under the copy's name.
     The sets describe the model as it was when they were found, so cut them in one call.
     """
-    masks: dict[Site, np.ndarray] = {}
+    masks: dict[CutPoint, np.ndarray] = {}
     for units, indices in keep.items():
         gone = _gone(units, np.asarray(indices))
-        for site, positions in units.sites if gone.any() else ():
+        for site, positions in units.cut_points if gone.any() else ():
             masks.setdefault(site, np.ones(site.size, bool))[positions[gone]] = False
     editor = GraphEditor(model)
     nodes = {node.name: node for node in model.graph}
@@ -48,7 +48,7 @@ def cut(model: ir.Model, keep: Mapping[Units, np.ndarray]) -> dict[str, Kept]:
     return sliced
 
 
-def _gone(units: Units, indices: np.ndarray) -> np.ndarray:
+def _gone(units: UnitGroup, indices: np.ndarray) -> np.ndarray:
     if (
         indices.ndim != 1
         or indices.dtype.kind not in "iu"
@@ -65,7 +65,7 @@ def _gone(units: Units, indices: np.ndarray) -> np.ndarray:
 
 
 def _slice_constants(
-    editor: GraphEditor, nodes: Mapping[str | None, ir.Node], masks: dict[Site, np.ndarray]
+    editor: GraphEditor, nodes: Mapping[str | None, ir.Node], masks: dict[CutPoint, np.ndarray]
 ) -> dict[str, Kept]:
     # For each initialiser, what each (node, input) keeps of it. None stands for all its uses.
     wanted: dict[ir.Value, dict[tuple[ir.Node, int] | None, Kept]] = defaultdict(dict)
@@ -103,7 +103,7 @@ def _slice_constants(
     return sliced
 
 
-def _target(editor: GraphEditor, node: ir.Node, site: Site, mask: np.ndarray) -> None:
+def _target(editor: GraphEditor, node: ir.Node, site: CutPoint, mask: np.ndarray) -> None:
     """Shrink one of a node's sizes by the mask's ratio, as it may be a multiple of the batch size.
 
     `size - size * lost / all`, rounded toward zero, leaves the special values -1, 0 and 1 alone.
@@ -123,7 +123,7 @@ def _target(editor: GraphEditor, node: ir.Node, site: Site, mask: np.ndarray) ->
     change_size(editor, node, site.slot, site.axis, site.detail, shrink)
 
 
-def _shape(editor: GraphEditor, node: ir.Node, site: Site, mask: np.ndarray) -> None:
+def _shape(editor: GraphEditor, node: ir.Node, site: CutPoint, mask: np.ndarray) -> None:
     """Make a Shape node give what it gave before the cut."""
     chosen = np.arange(site.detail) == site.axis
     shape = editor.add_node("Shape", node.inputs, **dict[str, Any](node.attributes))
@@ -133,18 +133,18 @@ def _shape(editor: GraphEditor, node: ir.Node, site: Site, mask: np.ndarray) -> 
     )
 
 
-def _attribute(editor: GraphEditor, node: ir.Node, site: Site, mask: np.ndarray) -> None:
+def _attribute(editor: GraphEditor, node: ir.Node, site: CutPoint, mask: np.ndarray) -> None:
     count = np.array(attribute(node, site.detail)) * mask.sum() // len(mask)
     node.attributes[site.detail] = ir.convenience.convert_attribute(site.detail, count.tolist())
 
 
-def _split(editor: GraphEditor, node: ir.Node, site: Site, mask: np.ndarray) -> None:
+def _split(editor: GraphEditor, node: ir.Node, site: CutPoint, mask: np.ndarray) -> None:
     sizes = [int(part.sum()) for part in np.split(mask, site.detail)]
     node.attributes.pop("num_outputs", None)
     set_integers(editor, node, "split", 1, sizes, input_since=13)
 
 
-def _slice(editor: GraphEditor, node: ir.Node, site: Site, mask: np.ndarray) -> None:
+def _slice(editor: GraphEditor, node: ir.Node, site: CutPoint, mask: np.ndarray) -> None:
     starts, ends, start, end = site.detail
     starts, ends = list(starts), list(ends)
     starts[site.axis], ends[site.axis] = int(mask[:start].sum()), int(mask[:end].sum())

@@ -6,28 +6,31 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from ndspark.compress.graph.footprint import Skipped
 from ndspark.compress.graph.structure.flow import Flow
 from ndspark.compress.graph.structure.sizes import Shapes, Sizes
 from ndspark.compress.graph.structure.ties import FIXED
-from ndspark.compress.graph.structure.units import Left, Link, Site, Units
+from ndspark.compress.graph.structure.units import CutPoint, UnitGroup, UnitLayer
 from ndspark.compress.graph.structure.walking import all_labels, walk
 from ndspark.ml.graph.editing.ir_nodes import name_of
 
 
-def find_units(model: ir.Model, shapes: Shapes) -> tuple[list[Units], list[Left]]:
+def find_units(model: ir.Model, shapes: Shapes) -> tuple[list[UnitGroup], list[Skipped]]:
     """Return the sets of units that can be cut, and the layers whose outputs cannot.
 
     `shapes` gives each tensor's shape on several batches, of different sizes where they can be.
     """
     flow = walk(model.graph, Sizes(model, shapes))
     sets = _Sets(flow)
-    readers: dict[int, list[Link]] = defaultdict(list)
-    writers: dict[int, list[Link]] = defaultdict(list)
-    sites: dict[int, dict[Site, np.ndarray]] = defaultdict(dict)
+    readers: dict[int, list[UnitLayer]] = defaultdict(list)
+    writers: dict[int, list[UnitLayer]] = defaultdict(list)
+    sites: dict[int, dict[CutPoint, np.ndarray]] = defaultdict(dict)
     for node, weight, read, written in flow.layers:
         for links, labels in ((readers, read), (writers, written)):
             for key, positions in sets.within(labels, 0):
-                link = Link(name_of(node.outputs[0]), name_of(node.inputs[0]), weight, positions)
+                link = UnitLayer(
+                    name_of(node.outputs[0]), name_of(node.inputs[0]), weight, positions
+                )
                 links[key].append(link)
     for site, labels, axis in flow.sites:
         for key, positions in sets.within(labels, axis):
@@ -47,7 +50,7 @@ def find_units(model: ir.Model, shapes: Shapes) -> tuple[list[Units], list[Left]
             if site.action in ("weight", "constant")
         }
         found.append(
-            Units(
+            UnitGroup(
                 name if names[name] == 1 else f"{name} (part {names[name]})",
                 "heads" if key in heads else _kind(layers),
                 len(readers[key][0].positions),
@@ -96,7 +99,7 @@ class _Sets:
                 yield key, places.reshape(-1, np.count_nonzero(units[places] == key))
 
 
-def _initialiser(site: Site, nodes: dict[str | None, ir.Node]) -> str:
+def _initialiser(site: CutPoint, nodes: dict[str | None, ir.Node]) -> str:
     return site.owner if site.action == "weight" else name_of(nodes[site.owner].inputs[site.slot])
 
 
@@ -104,7 +107,7 @@ def _kind(layers: list[ir.Node]) -> str:
     return "channels" if any(node.op_type.startswith("Conv") for node in layers) else "neurons"
 
 
-def _left(flow: Flow, covered: set[str]) -> Iterator[Left]:
+def _left(flow: Flow, covered: set[str]) -> Iterator[Skipped]:
     heads = np.zeros(flow.ties.count, bool)
     for labels in flow.heads:
         heads[flow.ties.roots(labels)] = True
@@ -113,4 +116,4 @@ def _left(flow: Flow, covered: set[str]) -> Iterator[Left]:
         if name_of(node.outputs[0]) not in covered:
             kind = "heads" if heads[flow.ties.roots(written)].any() else _kind([node])
             reason = flow.ties.reason(written[0]) or "no layer reads them one by one"
-            yield Left(node.name or "", kind, reason)
+            yield Skipped(node.name or "", kind, reason)

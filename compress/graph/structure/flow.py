@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from ndspark.compress.graph.structure.sizes import Shape, Sizes
 from ndspark.compress.graph.structure.ties import Ties, along, compact, varying
-from ndspark.compress.graph.structure.units import Site
+from ndspark.compress.graph.structure.units import CutPoint
 from ndspark.ml.graph.editing.ir_nodes import describe_node, is_constant, name_of, optional_input
 
 Labels = np.ndarray | None  # None: nothing in the tensor can be cut
@@ -31,7 +31,7 @@ class Pin(NamedTuple):
     source: tuple[ir.Value, int] | None = None
 
 
-class Layer(NamedTuple):
+class LabelledLayer(NamedTuple):
     node: ir.Node
     weight: str
     read: np.ndarray
@@ -45,10 +45,10 @@ class Flow:
         self.ties = Ties()
         self.labels: dict[ir.Value, np.ndarray] = {}
         self.weights: dict[tuple[ir.Value, int], np.ndarray] = {}  # by initialiser and axis
-        self.layers: list[Layer] = []
+        self.layers: list[LabelledLayer] = []
         self.heads: list[np.ndarray] = []
         self.pins: list[Pin] = []
-        self.sites: list[tuple[Site, np.ndarray, int]] = []  # each applies if that axis is cut
+        self.sites: list[tuple[CutPoint, np.ndarray, int]] = []  # each applies if that axis is cut
         self._seen: set[tuple[ir.Node, int]] = set()
         self._sown: dict[tuple[ir.Node, int], np.ndarray] = {}
 
@@ -179,7 +179,7 @@ class Flow:
         detail: Any = None,
     ) -> None:
         """Record an edit that is due if `axis` of the labels is cut."""
-        site = Site(action, node.name or "", labels.shape[axis], slot, entry, detail)
+        site = CutPoint(action, node.name or "", labels.shape[axis], slot, entry, detail)
         self.sites.append((site, labels, axis))
 
     def target(self, node: ir.Node, labels: np.ndarray, slot: int, axes: Iterable[int]) -> None:

@@ -21,7 +21,7 @@ from ndspark.ml.graph.editing.ir_nodes import attribute, constant_array, is_cons
 Plan = dict[ir.Node, tuple[Position, dict[int, Position]]]  # the result's position, the inputs'
 
 
-def narrow(model: ir.Model, shapes: Shapes) -> bool:
+def narrow_sequences(model: ir.Model, shapes: Shapes) -> bool:
     """Move each selection of one position, such as the first token, up the graph, in place.
 
     Outputs stay the same. Tensors keep their names and ranks, with a length of 1 on that axis.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Link(NamedTuple):
+class UnitLayer(NamedTuple):
     """A layer that reads or writes a set of units."""
 
     result: str
@@ -15,7 +15,7 @@ class Link(NamedTuple):
     positions: np.ndarray  # (units, width): each unit's places among the layer's channels
 
 
-class Site(NamedTuple):
+class CutPoint(NamedTuple):
     """A place in the graph that must change when an axis of `size` positions gets shorter."""
 
     action: str  # one of the edits in `cutting`
@@ -27,7 +27,7 @@ class Site(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Units:
+class UnitGroup:
     """Neurons, heads or channels of one kind, any of which can be cut out of the graph.
 
     Cutting a unit gives the same outputs as zeroing the `readers`' weights at its positions.
@@ -37,15 +37,7 @@ class Units:
     name: str
     kind: str
     count: int
-    readers: tuple[Link, ...] = field(compare=False, repr=False)
-    writers: tuple[Link, ...] = field(compare=False, repr=False)
+    readers: tuple[UnitLayer, ...] = field(compare=False, repr=False)
+    writers: tuple[UnitLayer, ...] = field(compare=False, repr=False)
     constants: tuple[tuple[str, int, np.ndarray], ...] = field(compare=False, repr=False)
-    sites: tuple[tuple[Site, np.ndarray], ...] = field(compare=False, repr=False)
-
-
-class Left(NamedTuple):
-    """A layer whose outputs cannot be cut, and why."""
-
-    name: str
-    kind: str
-    reason: str
+    cut_points: tuple[tuple[CutPoint, np.ndarray], ...] = field(compare=False, repr=False)

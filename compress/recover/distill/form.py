@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ndspark.compress.graph.network import Network, Node, Tensors
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.network import Network, NetworkNode, Tensors
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.recover.distill import weights
 from ndspark.compress.recover.distill.operators import RULES, SIZED, Tensor, rounded
 from ndspark.spark_ext.errors import UserError
@@ -47,7 +47,7 @@ def check(network: Network, trained: Sequence[str], scored: Sequence[str], feeds
     tolerance = max((_TOLERANCES.get(kind.name, 1e-3) for kind in kinds), default=0)
 
     def differing(names: Sequence[str]) -> list[str]:
-        wanted = Part(network, names)(feeds)
+        wanted = PartialSession(network, names)(feeds)
         with torch.no_grad():
             found = Form(network, trained, names)(feeds)
         return [
@@ -56,7 +56,9 @@ def check(network: Network, trained: Sequence[str], scored: Sequence[str], feeds
 
     if differing(scored):
         nodes = weights.live(network, trained, scored)
-        names = differing([*(n.output[0] for n in nodes if n.output[0] in network.born), *scored])
+        names = differing(
+            [*(n.output[0] for n in nodes if n.output[0] in network.activations), *scored]
+        )
         node = network.producers[(names or scored)[0]]
         raise UserError(
             f"cannot distil: torch and onnxruntime give different results from the {node.op_type} "
@@ -104,13 +106,15 @@ class Form:
         }
         self._steps = self._schedule(nodes)
 
-    def _schedule(self, nodes: Sequence[Node]) -> list[Part | tuple[Node, Mapping[str, Any]]]:
+    def _schedule(
+        self, nodes: Sequence[NetworkNode]
+    ) -> list[PartialSession | tuple[NetworkNode, Mapping[str, Any]]]:
         """When torch needs a tensor of onnxruntime's, that computes all it can by then."""
         network, steps = self._network, list[Any]()
         made = {name for node in nodes for name in node.output}
-        others = [n for n in network.between((), self._wanted) if made.isdisjoint(n.output)]
+        others = [n for n in network.nodes_between((), self._wanted) if made.isdisjoint(n.output)]
         handed = {*self._wanted, *(name for node in nodes for name in node.input)}
-        known = {"", *network.constants, *(port.name for port in network.ports)}
+        known = {"", *network.constants, *(port.name for port in network.input_ports)}
         for node in (*nodes, None):
             if not known.issuperset(node.input if node else self._wanted):
                 now, later = list[str](), []
@@ -121,10 +125,12 @@ class Form:
                     else:
                         later.append(other)
                 others, needed = later, handed.union(*(other.reads for other in later))
-                steps.append(Part(network, [name for name in now if name and name in needed]))
+                steps.append(
+                    PartialSession(network, [name for name in now if name and name in needed])
+                )
             if node:
                 known.update(node.output)
-                steps.append((node, {**node.options, "opset": network.opset}))
+                steps.append((node, {**node.attributes, "opset": network.opset}))
                 steps[-1][1]["outputs"] = len(node.output)
         return steps
 
@@ -140,7 +146,7 @@ class Form:
             return values[name]
 
         for step in self._steps:
-            if isinstance(step, Part):
+            if isinstance(step, PartialSession):
                 arrays |= step(arrays)
                 continue
             node, options = step
@@ -154,7 +160,7 @@ class Form:
         return {name: value(name) for name in self._wanted}
 
     def _run(
-        self, node: Node, options: Mapping[str, Any], inputs: list[Tensor]
+        self, node: NetworkNode, options: Mapping[str, Any], inputs: list[Tensor]
     ) -> Sequence[Tensor]:
         if self.device.type != "cpu" and node.op_type not in SIZED:
             inputs = [x if x is None else x.to(self.device) for x in inputs]

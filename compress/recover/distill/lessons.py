@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from ndspark.compress.data.rows import Cells
 from ndspark.compress.execution.runner import Parcel
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.recover.distill import views
 from ndspark.compress.recover.distill.targets import Targets
 from ndspark.ml.data import Reader
@@ -57,7 +57,7 @@ class Teacher:
             files.write_bytes(path, self.file(index, cells))
 
     def file(self, index: int, cells: Cells) -> bytes:
-        run = Part(self.network.open(), self.targets.tensors)
+        run = PartialSession(self.network.open(), self.targets.tensors)
         batches = self.feeder.batches(cells, self.batch)
         order = np.random.default_rng([self.seed, index]).permutation(len(batches))
         lessons: list[dict[str, bytes]] = []

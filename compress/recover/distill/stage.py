@@ -17,7 +17,7 @@ from ndspark.compress.data.rows import Chunk, Sample
 from ndspark.compress.execution.runner import Held, Progress, Runner, timed
 from ndspark.compress.graph.editor import apply_edits, set_constants
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.prepare import flatten
 from ndspark.compress.measure.cache import Cache, digest
 from ndspark.compress.measure.influence import Influence
@@ -158,7 +158,7 @@ class Distiller:
 
     def score(self, network: Network) -> float:
         """Return a network's divergence from the original on held-out rows, on onnxruntime."""
-        run, scores = Part(network, self._targets.outputs), []
+        run, scores = PartialSession(network, self._targets.outputs), []
         for x in self._held_out.once():
             tensors = {name: form.as_tensor(a, "cpu") for name, a in run(x.feeds).items()}
             scores.append((float(divergence(self._targets, tensors, x.answers)), x.rows))

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ndspark.compress.graph.layers import Layer, find_layers
+from ndspark.compress.graph.layer_detection import find_layers
+from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.measure.influence import Influence
 from ndspark.compress.measure.workspace import Workspace
 from ndspark.compress.recover.distill.targets import State, positions
@@ -17,11 +18,11 @@ _ROWS, _POSITIONS = 256, 32
 
 def ending_blocks(network: Network, scored: Sequence[str]) -> list[Layer]:
     """Return a few layers that end in a residual sum, spread back from the last."""
-    found, seen = {}, {node.output[0] for node in network.between((), scored)}
-    for layer in (x for x in find_layers(network) if x.target in seen and x.groups == 1):
-        node = network.producers[str(layer.target)]
-        if node.op_type == "Add" and all(name in network.born for name in node.input):
-            found[layer.target] = layer
+    found, seen = {}, {node.output[0] for node in network.nodes_between((), scored)}
+    for layer in (x for x in find_layers(network) if x.refit_target in seen and x.groups == 1):
+        node = network.producers[str(layer.refit_target)]
+        if node.op_type == "Add" and all(name in network.activations for name in node.input):
+            found[layer.refit_target] = layer
     return list(found.values())[:: -max(len(found) // _STATES, 1)][:_STATES]
 
 
@@ -29,13 +30,13 @@ def measure(
     work: Workspace, layers: Sequence[Layer], influences: Mapping[str, Influence]
 ) -> list[State]:
     """A state's directions are those whose variance does most to the score."""
-    run = Part(work.network.open(), [str(layer.target) for layer in layers])
+    run = PartialSession(work.network.open(), [str(layer.refit_target) for layer in layers])
     axes = {layer: 1 if layer.kind == "conv" else -1 for layer in layers}
     seen: dict[Layer, list[np.ndarray]] = {layer: [] for layer in layers}
     for batch in work.rows.batches(min(_ROWS, work.sizes.influence)):
         tensors = run(batch.feeds)
         for layer, axis in axes.items():
-            tensor = np.moveaxis(tensors[str(layer.target)], axis, -1)
+            tensor = np.moveaxis(tensors[str(layer.refit_target)], axis, -1)
             seen[layer].append(positions(tensor, batch.mask, _POSITIONS)[1])
     states = []
     for layer, parts in seen.items():
@@ -47,5 +48,5 @@ def measure(
         if (size := variances[-_DIRECTIONS:].mean()) > 0:
             directions = root @ vectors[:, -_DIRECTIONS:] / size**0.5
             arrays = (array.astype(np.float32) for array in (mean, directions))
-            states.append(State(str(layer.target), axes[layer], *arrays))
+            states.append(State(str(layer.refit_target), axes[layer], *arrays))
     return states

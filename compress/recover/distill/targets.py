@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ndspark.compress.graph.network import Tensors
-from ndspark.compress.graph.patches import real_positions
+from ndspark.compress.graph.patches import unpadded_positions
 from ndspark.compress.measure.score import Term
 from ndspark.ml.metrics import likeness
 
@@ -73,7 +73,7 @@ def is_plain(term: Term, rank: int) -> bool:
 
 def positions(tensor: np.ndarray, mask: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Return some of the real positions, `most` for each row, and the last axis at each."""
-    at = np.flatnonzero(real_positions(tensor.shape[:-1], mask))
+    at = np.flatnonzero(unpadded_positions(tensor.shape[:-1], mask))
     if len(at) > most * len(mask):
         random = np.random.default_rng(np.frombuffer(tensor.flat[-8:].tobytes(), np.uint8))
         at = np.sort(random.choice(at, most * len(mask), replace=False))

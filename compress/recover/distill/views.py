@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ndspark.compress.graph.network import Tensors
-from ndspark.compress.graph.patches import real_positions
+from ndspark.compress.graph.patches import unpadded_positions
 
 _CHANNELS = (1, 3, 4)
 _LEAST_SIDE = 16
@@ -46,7 +46,7 @@ def _swapped(tokens: np.ndarray, mask: np.ndarray, random: np.random.Generator) 
 
     Half are the batch's. The others are any in their range, so words that no row has are taught.
     """
-    real = np.pad(real_positions(tokens.shape, mask), [(0, 0), (1, 1)])
+    real = np.pad(unpadded_positions(tokens.shape, mask), [(0, 0), (1, 1)])
     inner = real[:, :-2] & real[:, 1:-1] & real[:, 2:]
     shares = random.uniform(0, _SWAPPED, (len(tokens), 1))
     chosen, changed = inner & (random.random(tokens.shape) < shares), tokens.copy()

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from ndspark.compress.graph.layers import Layer, find_layers
-from ndspark.compress.graph.network import Network, Node
+from ndspark.compress.graph.layer_detection import find_layers
+from ndspark.compress.graph.layers import Layer
+from ndspark.compress.graph.network import Network, NetworkNode
 
 MEASURES = ("Shape", "Size")  # they read a tensor's size alone
 
@@ -32,9 +33,9 @@ def trainable(network: Network, fixed: Collection[str], scored: Iterable[str]) -
 
     Embedding tables stay: the rows reach few of their entries, which would drift from the others.
     """
-    layers = [layer for layer in find_layers(network) if not layer.reason]
+    layers = [layer for layer in find_layers(network) if not layer.skip_reason]
     weights = {layer.weight for layer in layers if layer.kind != "table"}
-    nodes, found = network.between((), scored), dict[str, bool]()
+    nodes, found = network.nodes_between((), scored), dict[str, bool]()
     for node in nodes:
         for index, name in enumerate(node.input):
             if name in network.constants:
@@ -45,15 +46,15 @@ def trainable(network: Network, fixed: Collection[str], scored: Iterable[str]) -
     return [name for name, chosen in found.items() if chosen]
 
 
-def _is_by_channel(network: Network, node: Node, index: int, name: str) -> bool:
-    if index not in _BY_CHANNEL.get(node.op_type, ()) or node.output[0] not in network.born:
+def _is_by_channel(network: Network, node: NetworkNode, index: int, name: str) -> bool:
+    if index not in _BY_CHANNEL.get(node.op_type, ()) or node.output[0] not in network.activations:
         return False
     array = network.array(name)
     vector = array.dtype.kind == "f" and array.size == max(array.shape, default=0) > 1
     return vector and bool((np.abs(array) < _MASKING).all())
 
 
-def _is_rounded(network: Network, node: Node, index: int, name: str) -> bool:
+def _is_rounded(network: Network, node: NetworkNode, index: int, name: str) -> bool:
     """Say whether it is a weight that was rounded here, or the bias of one."""
     if index or node.op_type not in ("DequantizeLinear", "Cast"):
         return False
@@ -65,10 +66,10 @@ def _is_rounded(network: Network, node: Node, index: int, name: str) -> bool:
     return dtype == np.int8 and name in network.origins
 
 
-def live(network: Network, trained: Iterable[str], scored: Iterable[str]) -> list[Node]:
+def live(network: Network, trained: Iterable[str], scored: Iterable[str]) -> list[NetworkNode]:
     """Return the nodes between the trained constants and the scored tensors, in running order."""
     moving, nodes = set(trained), []
-    for node in network.between((), scored):
+    for node in network.nodes_between((), scored):
         if not moving.isdisjoint(node.reads):
             nodes.append(node)
             moving.update(() if node.op_type in MEASURES else node.output)

@@ -55,7 +55,7 @@ def estimate(layer: Layer, weight: np.ndarray) -> tuple[dict[Choice, float], Cho
     found = zip(vbmf_ranks(layer, weight, method), tails, strict=True)
     ranks = tuple(max(rank, int(np.argmax(tail <= _MOST_MISSED)), 1) for rank, tail in found)
     choice = Choice(method, ranks)
-    if forms.parameters(layer, choice) >= layer.stored:
+    if forms.parameters(layer, choice) >= layer.weight_size:
         return options, None
     options[choice] = float(sum(t[rank] for t, rank in zip(tails, ranks, strict=True)))
     return options, choice

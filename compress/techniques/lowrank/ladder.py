@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.compress.graph.footprint import aligned
+from ndspark.compress.graph.footprint import is_simd_aligned
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.techniques.lowrank import forms
 from ndspark.compress.techniques.lowrank.forms import Choice
@@ -22,8 +22,10 @@ def candidates(problem: Problem, method: str) -> dict[Choice, float]:
     ranks: list[Any] = [grid.ravel() for grid in grids]  # every combination is priced at once
     sizes = np.asarray(forms.parameters(problem.layer, Choice(method, tuple(ranks))))
     errors = np.sum([tail[rank] for tail, rank in zip(tails, ranks, strict=True)], axis=0) + 1e-12
-    fits = sizes < problem.layer.stored
-    even = np.logical_and.reduce([np.isin(r, [*filter(aligned, np.unique(r))]) for r in ranks])
+    fits = sizes < problem.layer.weight_size
+    even = np.logical_and.reduce(
+        [np.isin(r, [*filter(is_simd_aligned, np.unique(r))]) for r in ranks]
+    )
     order, chosen = np.lexsort((errors, sizes)), set()
     for allowed, spacing in ((fits, 1.02), (fits & even, 1.0)):
         index = order[allowed[order]]
@@ -48,7 +50,7 @@ def climb(problem: Problem, thorough: bool) -> tuple[dict[Choice, float], dict[C
     layer, winner = problem.layer, ""
     rough = {method: candidates(problem, method) for method in forms.methods(layer)}
     sizes = {c: forms.parameters(layer, c) for found in rough.values() for c in found}
-    limits = [max(share * layer.stored, min(sizes.values())) for share in _RUNGS]
+    limits = [max(share * layer.weight_size, min(sizes.values())) for share in _RUNGS]
     fitted, best = dict[Choice, float](), dict[Choice, Any]()
     for rung, limit in enumerate(limits):
         fits = []

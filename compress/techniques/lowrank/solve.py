@@ -57,7 +57,7 @@ class Problem:
             self._scales = np.sqrt(_smoothed(moments)).astype(np.float32)[:, None]
             target = target * self._scales
         elif moments:
-            if layer.wide:  # the layer is followed by an identity, and that is factorised
+            if layer.is_wide:  # the layer is followed by an identity, and that is factorised
                 identity = np.tile(np.eye(layer.outputs, dtype=np.float32), (layer.groups, 1, 1))
                 self._projection, self._weight, sizes = target, identity, [layer.outputs]
             target, covariance = moments.regress(self._weight, bool(layer.bias))

@@ -11,12 +11,12 @@ from ndspark.compress.graph.footprint import (
     Candidate,
     Change,
     Footprint,
-    Left,
-    Product,
     Site,
-    aligned,
+    SizedFactor,
+    Skipped,
+    is_simd_aligned,
 )
-from ndspark.compress.graph.layers import MAX_WIDTH, Layer, Use
+from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer, LayerUse
 from ndspark.compress.graph.network import Network
 from ndspark.compress.measure.influence import Influence
 from ndspark.compress.measure.offers import Evidence, Ladder, Offer
@@ -39,14 +39,14 @@ class Factorise(Technique):
     name = "factorise"
     needs_rows = False
 
-    def sites(self, subject: Subject) -> tuple[list[Site], list[Left]]:
+    def sites(self, subject: Subject) -> tuple[list[Site], list[Skipped]]:
         sites, left = [], []
         for layer in subject.free:
             share = self.wishes.force.get(layer.name)
             if reason := _reason(layer) or (share == 1 and "it was forced to keep its size"):
                 if share and share < 1:
                     raise UserError(f"the layer {layer.name!r} cannot be forced: {reason}.")
-                left.append(Left(layer.name, "layer", reason))
+                left.append(Skipped(layer.name, "layer", reason))
             else:
                 sites.append(Site(self.name, layer.name, (layer,)))
         return sites, left
@@ -54,11 +54,11 @@ class Factorise(Technique):
     def offer(self, site: Site, evidence: Evidence) -> Offer:
         (layer,), network = site.layers, evidence.network
         if evidence.statistics is None and not evidence.runs:
-            errors, ceiling = blind.estimate(layer, layer.read(network))
+            errors, ceiling = blind.estimate(layer, layer.read_weight(network))
             return Offer(dict(errors.items()), facts={"ceiling": ceiling})
         moments = evidence.statistics.moments[layer.name] if evidence.statistics else None
         influence = evidence.influences.get(layer.name)
-        problem = Problem(layer, layer.read(network), moments, influence)
+        problem = Problem(layer, layer.read_weight(network), moments, influence)
         errors, rungs = climb(problem, thorough=evidence.runs)
         return Offer(
             {choice: error * problem.loss for choice, error in errors.items()},
@@ -74,16 +74,16 @@ class Factorise(Technique):
         (layer,), costs = site.layers, subject.costs
         found = {Choice(*candidate): loss for candidate, loss in ladder.options.items()}
         if costs and layer.kind != "table":
-            whole = costs.layer(layer, Change())
+            whole = costs.layer_macs(layer, Change())
             found = {
                 c: v
                 for c, v in found.items()
-                if costs.layer(layer, forms.change(layer, c)) <= whole
+                if costs.layer_macs(layer, forms.change(layer, c)) <= whole
             }
         if share := self.wishes.force.get(layer.name):
             found = _within(layer, found, share)
         if self.wishes.aligned:
-            even = {c: loss for c, loss in found.items() if all(map(aligned, c.ranks))}
+            even = {c: loss for c, loss in found.items() if all(map(is_simd_aligned, c.ranks))}
             found = even or (found if share else {})
         if share:
             return [Option(*min(found.items(), key=lambda pair: pair[1]))]
@@ -110,15 +110,17 @@ def _reason(layer: Layer) -> str | None:
         each = " in each group" if layer.groups > 1 else ""
         found = f"{layer.inputs} in, {layer.outputs} out"
         return f"it has fewer than {_MIN_CHANNELS} channels{each} ({found})"
-    if layer.wide and layer.outputs > MAX_WIDTH:
-        return f"both its sides are wider than {MAX_WIDTH}"
+    if layer.is_wide and layer.outputs > MAX_COVARIANCE_WIDTH:
+        return f"both its sides are wider than {MAX_COVARIANCE_WIDTH}"
     return None
 
 
 def _within(layer: Layer, losses: dict[Choice, float], share: float) -> dict[Choice, float]:
     sizes = {choice: forms.parameters(layer, choice) for choice in losses}
-    if not (small := {c: loss for c, loss in losses.items() if sizes[c] <= share * layer.stored}):
-        least = rounded_up(min(sizes.values(), default=layer.stored) / layer.stored)
+    if not (
+        small := {c: loss for c, loss in losses.items() if sizes[c] <= share * layer.weight_size}
+    ):
+        least = rounded_up(min(sizes.values(), default=layer.weight_size) / layer.weight_size)
         raise UserError(
             f"the layer {layer.name!r} cannot be forced to {share}. "
             f"The smallest share it can reach is {least}."
@@ -133,7 +135,7 @@ def _solve(
     moments: Moments | None,
     influence: Influence | None,
 ) -> Edit:
-    problem = Problem(layer, layer.read(network), moments, influence)
+    problem = Problem(layer, layer.read_weight(network), moments, influence)
     return _edit(problem, problem.fit(choice, _STEPS))
 
 
@@ -151,7 +153,7 @@ def placeholder(choice: Choice, network: Network, layer: Layer, *_: Any) -> Edit
 
 
 def rewrite(layer: Layer, choice: Choice, solution: Solution, editor: NetworkEditor) -> None:
-    set_constants(layer.shifted(editor.network, solution.shift), editor)
+    set_constants(layer.shifted_bias(editor.network, solution.shift), editor)
     dtype, chain, names = editor.network.array(layer.weight).dtype, forms.factors(layer, choice), []
     for index, (factor, weight) in enumerate(zip(chain, solution.weights, strict=True)):
         if layer.kind == "conv":
@@ -168,12 +170,16 @@ def rewrite(layer: Layer, choice: Choice, solution: Solution, editor: NetworkEdi
             editor.replace_value(use.result, _products(editor, use, names))
 
 
-def _kernel(layer: Layer, factor: Product) -> list[int]:
+def _kernel(layer: Layer, factor: SizedFactor) -> list[int]:
     return [size if axis in factor.axes else 1 for axis, size in enumerate(layer.kernel)]
 
 
 def _convolutions(
-    editor: NetworkEditor, layer: Layer, use: Use, chain: Sequence[Product], names: Sequence[str]
+    editor: NetworkEditor,
+    layer: Layer,
+    use: LayerUse,
+    chain: Sequence[SizedFactor],
+    names: Sequence[str],
 ) -> str:
     """Only the last factor has a bias, so zero padding means the same before any of them."""
     old, rank, source = editor.network.producers[use.result], len(layer.kernel), use.source
@@ -183,11 +189,11 @@ def _convolutions(
             "group": layer.groups * (factor.outputs if factor.depthwise else 1),
         }
         for key, neutral in (("strides", 1), ("dilations", 1), ("pads", 0)):
-            if key in old.options:
-                values = enumerate(old.options[key])
+            if key in old.attributes:
+                values = enumerate(old.attributes[key])
                 options[key] = [v if at % rank in factor.axes else neutral for at, v in values]
-        if factor.axes and "auto_pad" in old.options:
-            options["auto_pad"] = old.options["auto_pad"]
+        if factor.axes and "auto_pad" in old.attributes:
+            options["auto_pad"] = old.attributes["auto_pad"]
         bias = old.input[2:] if index == len(chain) - 1 else ()
         source = editor.add_node(
             "Conv", [source, weight, *bias], f"{use.result}/factor{index}", **options
@@ -195,14 +201,16 @@ def _convolutions(
     return source
 
 
-def _products(editor: NetworkEditor, use: Use, names: Sequence[str]) -> str:
+def _products(editor: NetworkEditor, use: LayerUse, names: Sequence[str]) -> str:
     old = editor.network.producers[use.result]
 
     def add(op: str, *inputs: str, **options: Any) -> str:
         return editor.add_node(op, inputs, f"{use.result}/factor", **options)
 
     first, second = [add("Transpose", name) for name in names[::-1]] if use.flipped else names
-    source = add("Transpose", use.source) if old.options.get("transA") else use.source
-    hidden = add("Gather", first, source) if use.lookup else add("MatMul", source, first)
-    scaling = {key: value for key, value in old.options.items() if key in ("alpha", "beta")}
-    return add("MatMul" if use.lookup else old.op_type, hidden, second, *old.input[2:], **scaling)
+    source = add("Transpose", use.source) if old.attributes.get("transA") else use.source
+    hidden = add("Gather", first, source) if use.is_lookup else add("MatMul", source, first)
+    scaling = {key: value for key, value in old.attributes.items() if key in ("alpha", "beta")}
+    return add(
+        "MatMul" if use.is_lookup else old.op_type, hidden, second, *old.input[2:], **scaling
+    )

@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 
 from ndspark.compress.graph import structure
-from ndspark.compress.graph.costs import together
 from ndspark.compress.graph.editor import Edit, set_constants
 from ndspark.compress.graph.footprint import (
     Candidate,
     Change,
     Footprint,
-    Left,
     Passage,
     Site,
-    combined,
+    Skipped,
+    combine_changes,
 )
-from ndspark.compress.graph.layers import MAX_WIDTH, Layer, find_layers
+from ndspark.compress.graph.layer_detection import find_layers
+from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer
 from ndspark.compress.graph.network import Network
+from ndspark.compress.graph.probing import shapes_by_tensor
 from ndspark.compress.measure.offers import Evidence, Ladder, Offer
 from ndspark.compress.measure.statistics import Moments
 from ndspark.compress.recover.refit import can_refit
@@ -34,10 +35,10 @@ _RUNGS = (0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.0)  # shares of the units
 class _Tied:
     """A site's units. Its layers are their readers, in the order of `reads`."""
 
-    units: structure.Units
+    units: structure.UnitGroup
     reads: tuple[np.ndarray, ...]  # each reader's input channels: (units, n)
     losing: Mapping[str, Change]  # what each layer loses with one unit
-    branch: structure.Branch | None = None  # one that goes with the last unit
+    branch: structure.ResidualBranch | None = None  # one that goes with the last unit
     branch_layers: tuple[str, ...] = ()
 
     @property
@@ -50,21 +51,24 @@ class Prune(Technique):
 
     name = "prune"
 
-    def sites(self, subject: Subject) -> tuple[list[Site], list[Left]]:
-        model, shapes = subject.network.model, together(subject.probes)
+    def sites(self, subject: Subject) -> tuple[list[Site], list[Skipped]]:
+        model, shapes = subject.network.model, shapes_by_tensor(subject.probes)
         found, refused = structure.find_units(model, shapes)
         branches = {branch.result: branch for branch in structure.find_branches(model, shapes)}
-        sites, left = [], [Left(*entry) for entry in refused]
+        sites, left = [], list(refused)
         for units in found:
             site = self._site(subject, units, branches)
             if isinstance(site, str):
-                left.append(Left(units.name, units.kind, site))
+                left.append(Skipped(units.name, units.kind, site))
             else:
                 sites.append(site)
         return sites, left
 
     def _site(
-        self, subject: Subject, units: structure.Units, branches: Mapping[str, structure.Branch]
+        self,
+        subject: Subject,
+        units: structure.UnitGroup,
+        branches: Mapping[str, structure.ResidualBranch],
     ) -> Site | str:
         """Return the site, or the reason why these units must stay."""
         network, by_result = subject.network, {u.result: x for x in subject.layers for u in x.uses}
@@ -76,8 +80,8 @@ class Prune(Technique):
                 return f"a layer of theirs must stay: {why}"
         readers = sorted(units.readers, key=lambda link: by_result[link.result].position)
         layers = tuple(by_result[link.result] for link in readers)
-        if any(layer.wide for layer in layers):
-            return f"a layer that reads them has more than {MAX_WIDTH} inputs"
+        if any(layer.is_wide for layer in layers):
+            return f"a layer that reads them has more than {MAX_COVARIANCE_WIDTH} inputs"
         if len(set(layers)) < len(layers) or not all(
             can_refit(x) and x.groups == 1 for x in layers
         ):
@@ -86,7 +90,7 @@ class Prune(Technique):
             return "there is only one, or nothing reads them"
         losing, others = _losing(network, units, subject.layers)
         tied = _Tied(units, tuple(link.positions for link in readers), losing)
-        if (branch := branches.get(layers[0].target or "")) and not layers[1:]:
+        if (branch := branches.get(layers[0].refit_target or "")) and not layers[1:]:
             inside = [by_result.get(result) for result in branch.layers]
             if all(x and x.name not in subject.fixed for x in inside) and _ends(
                 network, layers[0], branch
@@ -95,7 +99,7 @@ class Prune(Technique):
                 tied = replace(tied, branch=branch, branch_layers=names)
         name, results = f"{units.kind} of {units.name}", [link.result for link in units.writers]
         moved = network.downstream(results)
-        nodes = network.between(results, [link.source for link in readers])
+        nodes = network.nodes_between(results, [link.source for link in readers])
         made = tuple(
             n.output[0] for n in nodes if n.output[0] in moved and n.output[0] not in by_result
         )
@@ -110,7 +114,7 @@ class Prune(Technique):
         readers = []
         for layer, seen, channels in zip(site.layers, moments, tied.reads, strict=True):
             assert seen
-            weight = layer.read(network).reshape(1, layer.outputs, -1)
+            weight = layer.read_weight(network).reshape(1, layer.outputs, -1)
             if influence := evidence.influences.get(layer.name):
                 weight = (
                     influence.weigh(weight) * np.float32(influence.scale * influence.gain) ** 0.5
@@ -182,7 +186,7 @@ class Prune(Technique):
         for site, (size,), facts in picks:
             if size:
                 keep[site.detail.units] = np.sort(facts.get("order", range(size))[-size:])
-        sliced = structure.cut(model, keep)
+        sliced = structure.cut_units(model, keep)
         for site, (size,), facts in picks:
             if not size:
                 layer = site.layers[0]
@@ -191,7 +195,7 @@ class Prune(Technique):
                 )
                 axes = sliced.get(layer.weight, {})
                 mean = mean[axes.get(int(layer.transposed), slice(None))]
-                structure.drop(
+                structure.drop_branch(
                     model, site.detail.branch, mean.reshape(-1, *[1] * len(layer.kernel))
                 )
         outputs = {
@@ -203,7 +207,7 @@ class Prune(Technique):
 
 
 def _losing(
-    network: Network, units: structure.Units, layers: Sequence[Layer]
+    network: Network, units: structure.UnitGroup, layers: Sequence[Layer]
 ) -> tuple[dict[str, Change], int]:
     """Return what each layer loses with one unit, and the units' other parameters."""
     weights, changes, others = {x.weight: x for x in layers}, dict[str, list[Change]](), 0
@@ -217,10 +221,10 @@ def _losing(
         else:
             side = "outputs" if axis == layer.transposed else "inputs"
             changes.setdefault(layer.name, []).append(Change()._replace(**{side: width}))
-    return {name: combined(found) for name, found in changes.items()}, others
+    return {name: combine_changes(found) for name, found in changes.items()}, others
 
 
-def _ends(network: Network, layer: Layer, branch: structure.Branch) -> bool:
+def _ends(network: Network, layer: Layer, branch: structure.ResidualBranch) -> bool:
     """Say whether the branch's value is the layer's result, with its bias."""
     result = layer.uses[0].result
     known = all(name in network.constants for name in network.producers[result].input[2:] if name)
@@ -236,7 +240,7 @@ def _columns(layer: Layer, channels: np.ndarray) -> np.ndarray:
 
 
 def _mean_result(network: Network, layer: Layer, moments: Moments) -> np.ndarray:
-    mean = moments.shift(layer.read(network).reshape(1, layer.outputs, -1))[0]
+    mean = moments.shift(layer.read_weight(network).reshape(1, layer.outputs, -1))[0]
     node = network.producers[layer.uses[0].result]
     for name in filter(None, [layer.bias or next(iter(node.input[2:]), None)]):
         mean = mean + network.array(name).ravel()
@@ -247,9 +251,9 @@ def _zeroed(network: Network, site: Site, moments: Sequence[Any], gone: Sequence
     """Return an edit that keeps all shapes, and gives what cutting and refitting would."""
     constants = {}
     for layer, seen, channels in zip(site.layers, moments, site.detail.reads, strict=True):
-        weight = layer.read(network).reshape(layer.outputs, -1)
+        weight = layer.read_weight(network).reshape(layer.outputs, -1)
         columns = _columns(layer, channels)[gone].ravel()
         fitted = ranking.without(weight, seen.covariance(bool(layer.bias))[0], columns)
-        constants[layer.weight] = layer.stored_as(fitted)
-        constants |= layer.shifted(network, seen.shift((weight - fitted)[None]))
+        constants[layer.weight] = layer.to_stored_layout(fitted)
+        constants |= layer.shifted_bias(network, seen.shift((weight - fitted)[None]))
     return functools.partial(set_constants, constants)

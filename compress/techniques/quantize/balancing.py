@@ -14,8 +14,8 @@ import numpy as np
 
 from ndspark.compress.graph.editor import apply_edits, set_constants
 from ndspark.compress.graph.layers import Layer
-from ndspark.compress.graph.network import Network, Node, Tensors
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.network import Network, NetworkNode, Tensors
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.techniques.base import Subject
 
 _STRENGTH = 0.6  # at 1 the channels' ranges are equal, and the readers' weights bear it all
@@ -38,7 +38,7 @@ def balanced(subject: Subject, batches: Sequence[Tensors]) -> Network:
     if not streams:
         return network
     peaks: Tensors = {}
-    part = Part(network, [name for stream in streams for name in stream.tensors])
+    part = PartialSession(network, [name for stream in streams for name in stream.tensors])
     for feeds in batches:
         for name, value in part(feeds).items():
             others = tuple(axis for axis in range(value.ndim) if axis != 1)
@@ -52,7 +52,7 @@ def balanced(subject: Subject, batches: Sequence[Tensors]) -> Network:
     found = apply_edits(network, functools.partial(set_constants, arrays))
     # Shapes cannot tell a mean over the channels from one over an axis of their size.
     read = {layer.uses[0].result for stream in streams for layer in stream.readers}
-    before, after = (Part(one, read - set(peaks))(batches[0]) for one in (network, found))
+    before, after = (PartialSession(one, read - set(peaks))(batches[0]) for one in (network, found))
     same = (np.abs(after[n] - x).max() <= 1e-3 * np.abs(x).max() for n, x in before.items())
     return found if all(same) else network
 
@@ -68,12 +68,12 @@ def _scale(network: Network, stream: _Stream, divisors: np.ndarray, arrays: Tens
     for layer in stream.readers:
         shape = (layer.groups, layer.outputs, layer.taps, layer.inputs)
         factors = np.broadcast_to(divisors.reshape(layer.groups, 1, 1, -1), shape)
-        multiply(layer.weight, layer.stored_as(factors.reshape(*shape[:2], -1)))
+        multiply(layer.weight, layer.to_stored_layout(factors.reshape(*shape[:2], -1)))
 
 
 def _streams(subject: Subject) -> list[_Stream]:
     network, seen, found = subject.network, set[str](), []
-    layers = {x.uses[0].result: x for x in subject.free if x.target and x.itemsize == 4}
+    layers = {x.uses[0].result: x for x in subject.free if x.refit_target and x.itemsize == 4}
     for start in (name for name, layer in layers.items() if layer.kind == "conv"):
         if start not in seen:
             stream, closed = _follow(subject, layers, start)
@@ -102,7 +102,7 @@ def _follow(subject: Subject, layers: dict[str, Layer], start: str) -> tuple[_St
             closed = False
         for node in network.readers.get(name, ()):
             layer, flat = layers.get(node.output[0]), len(subject.probes[0].get(name, ())) == 2
-            if layer and node.input[0] == name and not node.options.get("transA"):
+            if layer and node.input[0] == name and not node.attributes.get("transA"):
                 closed &= layer.kind == "conv" or (flat and name not in node.input[1:])
                 stream.readers.append(layer)
             elif name in _carries(subject, node):
@@ -113,7 +113,7 @@ def _follow(subject: Subject, layers: dict[str, Layer], start: str) -> tuple[_St
     return stream, closed
 
 
-def _carries(subject: Subject, node: Node) -> Sequence[str]:
+def _carries(subject: Subject, node: NetworkNode) -> Sequence[str]:
     """Return the inputs whose channels' factors the node passes on to its output."""
     sources = node.input if node.op_type == "Add" else node.input[:1]
     shapes = [subject.probes[0].get(name, ()) for name in (node.output[0], *sources)]

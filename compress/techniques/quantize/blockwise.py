@@ -9,8 +9,9 @@ import numpy as np
 
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import Edit, NetworkEditor, apply_edits, set_constants
-from ndspark.compress.graph.footprint import Candidate, Change, Footprint, Site, Storage
-from ndspark.compress.graph.layers import Layer, find_layers
+from ndspark.compress.graph.footprint import Candidate, Change, Footprint, Site, WeightFormat
+from ndspark.compress.graph.layer_detection import find_layers
+from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.measure.influence import Influence
 from ndspark.compress.measure.offers import Evidence, Ladder, Offer
@@ -39,7 +40,7 @@ class Blockwise(Quantise):
 
     def request(self, site: Site) -> Request:
         products = [_product(x) for x in site.layers if x.kind != "conv" and _product(x).uses]
-        return replace(super().request(site), layers=[x for x in products if not x.wide])
+        return replace(super().request(site), layers=[x for x in products if not x.is_wide])
 
     def offer(self, site: Site, evidence: Evidence) -> Offer:
         assert evidence.statistics
@@ -82,7 +83,7 @@ class Blockwise(Quantise):
         worth = max(option.worth for option in found)
         if "int8" not in self.wishes.precision:  # they would compute in float
             found = [option for option in found if option.candidate != ("weights",)]
-        share = layer.stored / sum(other.stored for other in subject.layers)
+        share = layer.weight_size / sum(other.weight_size for other in subject.layers)
         for form, bits in _BITS.items():
             more = _WORTH * share * (bits == 4)
             found.append(Option((form,), ladder.options[form,], worth + more))
@@ -94,7 +95,7 @@ class Blockwise(Quantise):
         each = bits / 8 + (2 + bits / 8) / BLOCK
         factors = (0, 4) if site.layers[0].kind == "table" else (4, 0)
         sketch = functools.partial(_sketch, bits)
-        return {site.name: Change(storage=Storage(candidate[0], each, factors, sketch))}
+        return {site.name: Change(weight_format=WeightFormat(candidate[0], each, factors, sketch))}
 
     def describe(self, site: Site, candidate: Candidate) -> dict[str, Any]:
         if not (bits := _BITS.get(candidate[0])):
@@ -108,7 +109,7 @@ class Blockwise(Quantise):
             layer.weight: own
             for layer in find_layers(network)
             if (own := chosen.get(network.origins.get(layer.weight, layer.weight)))
-            and not layer.reason
+            and not layer.skip_reason
             and packing.can_pack(network, layer)
         }
         network = _in_order(network, bits, fitting) if fitting else _nearest(network, bits)
@@ -119,9 +120,9 @@ class Blockwise(Quantise):
 def _product(layer: Layer) -> Layer:
     """Return a layer as its products see it. For a tied table, that is the model's head."""
     if layer.kind != "table":
-        return replace(layer, widest=_WIDEST)
+        return replace(layer, max_patch_size=_WIDEST)
     uses = tuple(replace(use, flipped=False) for use in layer.uses if use.flipped)
-    head = replace(layer, kind="matrix", uses=uses, transposed=False, widest=_WIDEST)
+    head = replace(layer, kind="matrix", uses=uses, transposed=False, max_patch_size=_WIDEST)
     return replace(head, inputs=layer.outputs, outputs=layer.inputs)
 
 
@@ -169,7 +170,7 @@ def _in_order(network: Network, bits: Mapping[str, int], fitting: Fitting) -> Ne
 def _table(work: Workspace, table: Layer, bits: int) -> Edit:
     """A table comes first, so a tied one is rounded against the unrounded model's last states."""
     head, inputs = _product(table), None
-    if head.uses and bits < 8 and not head.wide:
+    if head.uses and bits < 8 and not head.is_wide:
         rows = min(2 * work.sizes.statistics[0], work.rows.count)
         (seen,) = survey(work, [Request([head])], rows, 12, {})
         inputs = _inputs(head, moments) if (moments := seen.moments[head.name]) else None
@@ -182,7 +183,7 @@ def solve(
 ) -> Edit:
     """Return the edit that rounds a layer, once it is changed to cancel the drift before it."""
     weight = packing.as_matrix(network, layer)
-    if moments is None or layer.wide:
+    if moments is None or layer.is_wide:
         return functools.partial(_write, layer, blocks.rounded(weight, bits), {})
     inputs, aim = _inputs(layer, moments), weight
     if moments.cross is not None and moments.drift is not None:
@@ -191,7 +192,7 @@ def solve(
             cross + np.outer(moments.drift, moments.mean) * (not layer.bias)
         )
     found = blocks.rounded(aim, bits, inputs)
-    bias = layer.shifted(network, moments.shift((weight - found.restored())[None]))
+    bias = layer.shifted_bias(network, moments.shift((weight - found.restored())[None]))
     return functools.partial(_write, layer, found, bias)
 
 

@@ -54,10 +54,10 @@ def calibrate(
         groups.setdefault(layer.sources[0], ({}, []))[0][layer] = form
     for name in tensors:
         groups.setdefault(name, ({}, []))[1].append(name)
-    ordered = [groups[name] for name in sorted(groups, key=network.born.__getitem__)]
+    ordered = [groups[name] for name in sorted(groups, key=network.activations.__getitem__)]
     rows = min(max(work.sizes.influence // (2 if tensors else 1), 64), work.rows.count)
     total = Calibration()
-    sizes = [sum(layer.stored for layer in layers) for layers, _ in ordered]
+    sizes = [sum(layer.weight_size for layer in layers) for layers, _ in ordered]
     for wave in lanes(ordered, sizes, 1 + sum(sizes) // _WAVE_WEIGHTS):
         for found in spread(
             fitting.runner, work, [_job(work, g, most) for g in wave], rows, _PATCHES, {}
@@ -70,10 +70,10 @@ def calibrate(
 def _job(work: Workspace, group: Group, most: int) -> Job[Calibration]:
     forms, names = group
     request = Request(
-        [layer for layer in forms if not layer.wide],
+        [layer for layer in forms if not layer.is_wide],
         dict.fromkeys(names, None) | {x.sources[0]: -1 for x in forms if x.kind == "matrix"},
     )
-    effort = sum(layer.width * (layer.width + 2 * layer.outputs) for layer in forms)
+    effort = sum(layer.patch_size * (layer.patch_size + 2 * layer.outputs) for layer in forms)
     return Job([request], functools.partial(_calibrated, work, group, most), effort)
 
 
@@ -102,7 +102,9 @@ def _matrix_grid(
 ) -> Grid | None:
     if form != "smoothed" or ranges.low.size != layers[0].inputs:
         return None if form == "dynamic" else Grid.spanning(ranges.low, ranges.high)
-    noises = [noise_of(x, x.read(network), ranges, np.ones((1, x.outputs), "f4")) for x in layers]
+    noises = [
+        noise_of(x, x.read_weight(network), ranges, np.ones((1, x.outputs), "f4")) for x in layers
+    ]
     return rounding.smoothed(noises, ranges, most)
 
 
@@ -110,11 +112,11 @@ def _round(
     network: Network, layer: Layer, moments: Moments | None, grid: Grid | None, most: int
 ) -> tuple[Rounded, np.ndarray]:
     """Round a weight against its inputs, and return the shift that cancels the mean error."""
-    flat = layer.read(network).reshape(layer.groups, layer.outputs, -1)
+    flat = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
     smoothing = np.ones(1, "f4") if grid is None or grid.smoothing is None else grid.smoothing
     if moments is None:
         return rounding.nearest(flat * smoothing, most), np.zeros(flat.shape[:2], np.float32)
-    if layer.width < 16:  # so few inputs cannot make up for each other
+    if layer.patch_size < 16:  # so few inputs cannot make up for each other
         rounded = rounding.nearest(flat * smoothing, most)
     else:
         covariance = moments.covariance(bool(layer.bias))

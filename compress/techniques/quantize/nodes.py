@@ -66,7 +66,7 @@ class Writer:
         if layer.kind == "table":
             values, steps = rounded.values[0], rounded.steps[0, :, None]
         else:
-            values, steps = layer.stored_as(rounded.values), rounded.steps.ravel()
+            values, steps = layer.to_stored_layout(rounded.values), rounded.steps.ravel()
             steps = steps if layer.transposed else steps.reshape(-1, *[1] * (len(shape) - 1))
         self._stored(layer, self._integers(layer, values), self._constant(steps))
 
@@ -76,7 +76,7 @@ class Writer:
             return self._as_stored(self._add("Mul", floats, steps) if steps else floats, layer)
 
         by_row = layer.kind == "table" or not layer.transposed
-        for use in (use for use in layer.uses if use.lookup):  # only the rows that are read
+        for use in (use for use in layer.uses if use.is_lookup):  # only the rows that are read
             self._editor.move_before(use.result)
             rows = self._add("Gather", values, use.source)
             own = self._add("Gather", steps, use.source) if steps and by_row else steps
@@ -90,7 +90,7 @@ class Writer:
         """Multiply in integers: on a fixed grid, or with none on one that each position sets."""
         (use,), editor = layer.uses, self._editor
         node, after = self._network.producers[use.result], self._network.only_reader(use.result)
-        bias = layer.shifted(self._network, shift)
+        bias = layer.shifted_bias(self._network, shift)
         set_constants(bias, editor)
         editor.move_before(use.result)
         weight = self._weight(layer, rounded.values[0].T, rounded, axis=1)
@@ -108,7 +108,7 @@ class Writer:
 
     def _with_bias(self, layer: Layer, weight: str, bias: str, grid: Grid) -> str:
         """Only Gemm adds its bias within the kernel, and it takes two axes."""
-        flat, source = layer.op == "MatMul", layer.uses[0].source
+        flat, source = layer.op_type == "MatMul", layer.uses[0].source
         quantised, _ = self._source(layer, grid, flat=flat)
         result = self._add("Gemm", self._add("DequantizeLinear", *quantised), weight, bias)
         if not flat:  # the Reshape keeps an activation from being fused with it, in float
@@ -151,10 +151,10 @@ class Writer:
         self, layer: Layer, rounded: Rounded, grid: Grid, shift: np.ndarray | None
     ) -> None:
         """`tensor` quantises what it reads and writes."""
-        (use,), bias = layer.uses, layer.shifted(self._network, shift)
+        (use,), bias = layer.uses, layer.shifted_bias(self._network, shift)
         set_constants(bias, self._editor)
         self._editor.move_before(use.result)
-        inputs = [self._weight(layer, layer.stored_as(rounded.values), rounded, axis=0)]
+        inputs = [self._weight(layer, layer.to_stored_layout(rounded.values), rounded, axis=0)]
         for name in self._network.producers[use.result].input[2:]:
             if name in self._network.constants:
                 whole = self._bias(bias.get(name, self._network.array(name)), rounded, grid)

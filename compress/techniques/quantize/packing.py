@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ndspark.compress.graph.editor import NetworkEditor
-from ndspark.compress.graph.layers import Layer, Use
+from ndspark.compress.graph.layers import Layer, LayerUse
 from ndspark.compress.graph.network import Network
 from ndspark.compress.techniques.quantize.blocks import BLOCK, Blocks
 
@@ -17,8 +17,8 @@ def can_pack(network: Network, layer: Layer) -> bool:
     is_table = layer.kind == "table"
     if layer.kind == "conv" or (layer.outputs if is_table else layer.inputs) < BLOCK:
         return False
-    products = [use for use in layer.uses if not use.lookup]
-    options = [network.producers[use.result].options for use in products]
+    products = [use for use in layer.uses if not use.is_lookup]
+    options = [network.producers[use.result].attributes for use in products]
     plain = all(not o.get("transA") and o.get("alpha", 1) == o.get("beta", 1) == 1 for o in options)
     aligned = all(use.flipped == is_table for use in products)
     return plain and aligned and (is_table or len(products) == len(layer.uses))
@@ -42,7 +42,9 @@ def write(layer: Layer, blocks: Blocks, editor: NetworkEditor) -> None:
     writer = _Writer(editor, layer, blocks)
     for use in layer.uses:
         editor.move_before(use.result)
-        editor.replace_value(use.result, writer.lookup(use) if use.lookup else writer.product(use))
+        editor.replace_value(
+            use.result, writer.lookup(use) if use.is_lookup else writer.product(use)
+        )
 
 
 class _Writer:
@@ -64,7 +66,7 @@ class _Writer:
     def _as_stored(self, name: str) -> str:
         return name if self._dtype == _FLOAT else self._add("Cast", name, to=int(self._dtype))
 
-    def product(self, use: Use) -> str:
+    def product(self, use: LayerUse) -> str:
         """onnxruntime widens the steps once, as it loads the model."""
         blocks, node = self._blocks, self._editor.network.producers[use.result]
         source = use.source if self._dtype == _FLOAT else self._add("Cast", use.source, to=_FLOAT)
@@ -84,7 +86,7 @@ class _Writer:
         bias, result = [name for name in node.input[2:] if name], self._as_stored(result)
         return self._add("Add", result, *bias) if bias else result
 
-    def lookup(self, use: Use) -> str:
+    def lookup(self, use: LayerUse) -> str:
         """In standard operators, as GatherBlockQuantized gives zeros for an unknown token."""
         add, sizes = self._add, self._sizes
         count, width = self._blocks.zeros.shape[1], len(self._blocks.factors)

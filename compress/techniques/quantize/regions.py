@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ndspark.compress.graph.layers import Layer
-from ndspark.compress.graph.network import Network, Node
+from ndspark.compress.graph.network import Network, NetworkNode
 
 _MOVES = {"MaxPool", "Resize", "Reshape", "Transpose", "Split", "Slice", "Pad"}  # they keep a grid
 _COMPUTES = {"Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool"}
@@ -55,12 +55,12 @@ def find_regions(network: Network, convolutions: Sequence[Layer]) -> Regions:
     return Regions({name: name for name in entries} | grids, entries)
 
 
-def _keeps_grid(network: Network, node: Node) -> bool:
+def _keeps_grid(network: Network, node: NetworkNode) -> bool:
     """Cubic resizing overshoots its input's range, and a padding value may lie outside it."""
     if node.op_type == "Pad":
         values = filter(None, node.input[2:3])
         return all(name in network.constants and not network.array(name).any() for name in values)
-    return node.op_type in _MOVES and node.options.get("mode") != "cubic"
+    return node.op_type in _MOVES and node.attributes.get("mode") != "cubic"
 
 
 def float_pools(network: Network, regions: Regions) -> list[str]:
@@ -77,6 +77,6 @@ def float_pools(network: Network, regions: Regions) -> list[str]:
     ]
 
 
-def _is_uneven(pool: Node) -> bool:
-    padded = pool.options.get("ceil_mode") and pool.options.get("count_include_pad")
-    return "dilations" in pool.options or bool(padded)
+def _is_uneven(pool: NetworkNode) -> bool:
+    padded = pool.attributes.get("ceil_mode") and pool.attributes.get("count_include_pad")
+    return "dilations" in pool.attributes or bool(padded)

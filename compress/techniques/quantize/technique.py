@@ -11,12 +11,13 @@ from ndspark.compress.graph.footprint import (
     Candidate,
     Change,
     Footprint,
-    Left,
     Site,
-    Storage,
-    why_left,
+    Skipped,
+    WeightFormat,
+    explain_skips,
 )
-from ndspark.compress.graph.layers import Layer, find_layers
+from ndspark.compress.graph.layer_detection import find_layers
+from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.measure.offers import Evidence, Ladder, Offer
 from ndspark.compress.measure.ranges import Ranges
@@ -65,11 +66,11 @@ class Quantise(Technique):
     def prepare(self, subject: Subject, batches: Sequence[Tensors]) -> Network:
         return balanced(subject, batches) if "int8" in self.wishes.precision else subject.network
 
-    def sites(self, subject: Subject) -> tuple[list[Site], list[Left]]:
+    def sites(self, subject: Subject) -> tuple[list[Site], list[Skipped]]:
         sites = [Site(self.name, x.name, (x,), covariances=False) for x in subject.free]
         sites = [site for site in sites if site.layers[0].itemsize <= 4]
-        if not any(layer.itemsize <= 4 and not layer.reason for layer in subject.layers):
-            why = why_left(layer.reason for layer in subject.layers if layer.reason)
+        if not any(layer.itemsize <= 4 and not layer.skip_reason for layer in subject.layers):
+            why = explain_skips(layer.skip_reason for layer in subject.layers if layer.skip_reason)
             raise UserError(
                 f"{self.wishes.precision[0]} needs weights in float32 or float16, "
                 f"and the model has none that can be rounded.{why}"
@@ -83,7 +84,7 @@ class Quantise(Technique):
     def offer(self, site: Site, evidence: Evidence) -> Offer:
         assert evidence.statistics
         (layer,), network = site.layers, evidence.network
-        weight, influence = layer.read(network), evidence.influences.get(layer.name)
+        weight, influence = layer.read_weight(network), evidence.influences.get(layer.name)
         importance = np.ones((layer.groups, layer.outputs), np.float32)
         if influence:
             importance = influence.diagonal * np.float32(influence.scale)
@@ -116,11 +117,11 @@ class Quantise(Technique):
     def options(self, site: Site, ladder: Ladder, subject: Subject) -> list[Option]:
         assert subject.costs
         (layer,), options = site.layers, [Option(None, 0.0)]
-        time = subject.costs.layer(layer, Change()) / (subject.costs.total or 1)
+        time = subject.costs.layer_macs(layer, Change()) / (subject.costs.total_macs or 1)
         if layer.kind == "conv":  # in float, it makes its neighbours change type and layout
-            ends = {x: subject.costs.values(_ends(x)) for x in subject.layers}
+            ends = {x: subject.costs.count_values(_ends(x)) for x in subject.layers}
             time += _BORDERS * ends[layer] / (sum(ends.values()) or 1)
-        size = layer.stored / sum(other.stored for other in subject.layers)
+        size = layer.weight_size / sum(other.weight_size for other in subject.layers)
         for candidate in filter(self._asked, ladder.options):
             form = _FORMS[candidate[0]]
             saved = time * (1 - form.time) + size * (1 - form.weight_bytes / layer.itemsize)
@@ -132,7 +133,11 @@ class Quantise(Technique):
         first, second = form.channel_bytes
         channel_bytes = (second, first) if site.layers[0].kind == "table" else (first, second)
         sketch = functools.partial(_sketch, name) if form.time < 1 else None
-        return {site.name: Change(storage=Storage(name, form.weight_bytes, channel_bytes, sketch))}
+        return {
+            site.name: Change(
+                weight_format=WeightFormat(name, form.weight_bytes, channel_bytes, sketch)
+            )
+        }
 
     def describe(self, site: Site, candidate: Candidate) -> dict[str, Any]:
         form = _FORMS[candidate[0]]
@@ -142,7 +147,7 @@ class Quantise(Technique):
     def finish(self, network: Network, picks: Sequence[Pick], fitting: Fitting | None) -> Network:
         chosen = {pick.site.layers[0].weight: pick.candidate[0] for pick in picks}
         forms = {}
-        for layer in (layer for layer in find_layers(network) if not layer.reason):
+        for layer in (layer for layer in find_layers(network) if not layer.skip_reason):
             if form := chosen.get(network.origins.get(layer.weight, layer.weight)):
                 usable = _FORMS[form].time == 1 or _multiplies(network, layer)
                 forms[layer] = form if usable else "weights"
@@ -159,11 +164,13 @@ def _axis(layer: Layer) -> int:
 
 def _multiplies(network: Network, layer: Layer) -> bool:
     """Say whether the layer can run on an integer kernel."""
-    options = network.producers[layer.uses[0].result].options
+    options = network.producers[layer.uses[0].result].attributes
     plain = not options.get("transA") and options.get("beta", 1.0) == 1.0
     if layer.kind == "conv":  # onnxruntime aborts if it moves a grid onto what a branch reads
-        plain = layer.itemsize == 4 and layer.target not in leading_to(network, network.captured)
-    return bool(layer.target) and plain
+        plain = layer.itemsize == 4 and layer.refit_target not in leading_to(
+            network, network.captured_activations
+        )
+    return bool(layer.refit_target) and plain
 
 
 def _grid(layer: Layer, ranges: Ranges) -> Grid:
@@ -190,7 +197,7 @@ def _quantised(
         if form == "float16":
             writer.half(layer)
         elif form == "weights":
-            flat = layer.read(network).reshape(layer.groups, layer.outputs, -1)
+            flat = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
             writer.weights(layer, rounding.nearest(flat.mT if layer.kind == "table" else flat, 127))
         else:
             rounded, shift, grid = (
@@ -208,7 +215,7 @@ def _quantised(
 
 
 def _guess(network: Network, layer: Layer, form: str) -> tuple[Rounded, np.ndarray, Grid | None]:
-    flat = layer.read(network).reshape(layer.groups, layer.outputs, -1)
+    flat = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
     grid = Grid(smoothing=np.full(layer.inputs, 2, np.float32) if form == "smoothed" else None)
     shift = np.zeros(flat.shape[:2], np.float32)
     return rounding.nearest(flat, _SAFE), shift, None if form == "dynamic" else grid

@@ -1,7 +1,7 @@
 """A *linked* model's large tensors refer to files that this process has mapped.
 
 It is a small message whatever its size, and onnxruntime reads the files itself. It is good only
-while an array of each file is alive, and never leaves ndspark: `whole` gives an ordinary model.
+while an array of each file is alive. `load_weights` gives an ordinary model.
 """
 
 from collections.abc import Iterator
@@ -50,49 +50,49 @@ def is_linked(model: onnx.ModelProto) -> bool:
 
 def is_huge(model: onnx.ModelProto) -> bool:
     """Say whether a process should hold no second model beside this one."""
-    return count_bytes(model) >= 2 * mapped.LARGE
+    return count_bytes(model) >= 2 * mapped.LARGE_MODEL_BYTES
 
 
-class Linked:
+class LinkedModel:
     """Keeps a model's files alive. It pickles with their arrays, and is linked again on arrival."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model, self._arrays = model, [_data(tensor) for tensor in _external(model)]
 
     @classmethod
-    def of(cls, model: onnx.ModelProto, model_file: str | None) -> "Linked":
+    def of(cls, model: onnx.ModelProto, model_file: str | None) -> "LinkedModel":
         """Copy a model's large tensors, wherever they are, to a temporary file."""
         held = weights.Weights()
-        outline = held.outline(model, model_file)
-        _alive = mapped.scratch(lambda file, path: held.write(outline, file, location(path)))
-        return cls(outline)
+        for_checker = held.outline(model, model_file)
+        _alive = mapped.scratch(lambda file, path: held.write(for_checker, file, location(path)))
+        return cls(for_checker)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _relinked, (np.frombuffer(self.model.SerializeToString(), np.uint8), self._arrays)
 
 
-def _relinked(message: np.ndarray, arrays: list[np.ndarray]) -> Linked:
+def _relinked(message: np.ndarray, arrays: list[np.ndarray]) -> LinkedModel:
     model = onnx.ModelProto.FromString(message.tobytes())
-    if not all(map(mapped.place, arrays)):
-        arrays = mapped.stored(arrays)
+    if not all(map(mapped.locate, arrays)):
+        arrays = mapped.spill_arrays(arrays)
     for tensor, array in zip(_external(model), arrays, strict=True):
-        path, offset = mapped.place(array) or ("", 0)
+        path, offset = mapped.locate(array) or ("", 0)
         weights.refer(tensor, location=location(path), offset=offset, length=array.size)
-    return Linked(model)
+    return LinkedModel(model)
 
 
-def whole(model: onnx.ModelProto) -> onnx.ModelProto:
+def load_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return the model with all its tensors in memory: itself, if it is not linked."""
     if not is_linked(model):
         return model
     found = onnx.ModelProto.FromString(model.SerializeToString())
     for tensor in _external(found):
-        mapped.touch(tensor_bytes(tensor))
+        mapped.record_read(tensor_bytes(tensor))
         weights.inline(tensor, _data(tensor).tobytes())
     return found
 
 
-def outline(model: onnx.ModelProto) -> onnx.ModelProto:
+def for_checker(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return the model as ONNX's checker takes it, which looks for no file named so."""
     if not is_linked(model):
         return model
@@ -102,7 +102,7 @@ def outline(model: onnx.ModelProto) -> onnx.ModelProto:
     return found
 
 
-def size(model: onnx.ModelProto) -> int:
+def saved_size(model: onnx.ModelProto) -> int:
     """Return the bytes that the model takes once it is saved, or a very few more.
 
     A reference is longer than the lengths that take its place, and in a data file of the model's
@@ -110,5 +110,5 @@ def size(model: onnx.ModelProto) -> int:
     """
     sizes = [tensor_bytes(tensor) for tensor in _external(model)]
     if count_bytes(model) >= weights.ONE_FILE_BYTES:
-        sizes = [size + -size % weights.PAGE + _NAME for size in sizes]
-    return (outline(model) if sizes else model).ByteSize() + sum(sizes)
+        sizes = [saved_size + -saved_size % weights.PAGE + _NAME for saved_size in sizes]
+    return (for_checker(model) if sizes else model).ByteSize() + sum(sizes)

@@ -57,12 +57,12 @@ def _embedded(model: onnx.ModelProto, model_file: str | None) -> onnx.ModelProto
     return model
 
 
-def load_linked(source: ModelSource) -> linked.Linked:
+def load_linked(source: ModelSource) -> linked.LinkedModel:
     """Return a model as `load_model` does, unless it is large. Then its tensors stay in a file."""
     model, model_file = parse_model(source)
-    if count_bytes(model) >= mapped.LARGE:
-        return linked.Linked.of(model, model_file)
-    return linked.Linked(_embedded(model, model_file))
+    if count_bytes(model) >= mapped.LARGE_MODEL_BYTES:
+        return linked.LinkedModel.of(model, model_file)
+    return linked.LinkedModel(_embedded(model, model_file))
 
 
 def load_outline(source: ModelSource | onnx.GraphProto, held: weights.Weights) -> onnx.ModelProto:

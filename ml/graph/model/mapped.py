@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-LARGE = 2**29  # bytes of weights from which a model is kept in files
+LARGE_MODEL_BYTES = 2**29  # bytes of weights from which a model is kept in files
 _ALIGNMENT = 64
 _PIECE = 2**25
 
@@ -31,7 +31,7 @@ def _open_maps() -> list[_Map]:
         return list(_maps)
 
 
-def open_file(path: str | Path, *, own: bool = False) -> np.ndarray:
+def map_file(path: str | Path, *, own: bool = False) -> np.ndarray:
     """Return a file's bytes, read-only. An `own` file is deleted once no array is left of it."""
     with open(path, "rb") as file:
         found = _Map(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -56,33 +56,33 @@ def scratch(write: Callable[[BinaryIO, str], None]) -> np.ndarray:
         with open(handle, "wb") as file:
             write(file, os.path.realpath(path))
             file.write(b"\0")  # an empty file cannot be mapped
-        return open_file(path, own=True)
+        return map_file(path, own=True)
     except BaseException:
         os.unlink(path)
         raise
 
 
-def append(file: BinaryIO, data: memoryview) -> tuple[int, int]:
+def append_aligned(file: BinaryIO, data: memoryview) -> tuple[int, int]:
     """Write bytes at an aligned place, and return where they start and end."""
     file.write(bytes(-file.tell() % _ALIGNMENT))
     start = file.tell()
     for at in range(0, len(data), _PIECE):
-        touch(len(piece := data[at : at + _PIECE]))
+        record_read(len(piece := data[at : at + _PIECE]))
         file.write(piece)
     return start, file.tell()
 
 
-def stored(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def spill_arrays(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Return equal arrays that lie in a temporary file."""
     spans: list[tuple[int, int]] = []
     raw = (np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays)
-    data = scratch(lambda file, _: spans.extend(append(file, one) for one in raw))
+    data = scratch(lambda file, _: spans.extend(append_aligned(file, one) for one in raw))
     return [
         data[i:j].view(a.dtype).reshape(a.shape) for a, (i, j) in zip(arrays, spans, strict=True)
     ]
 
 
-def place(array: np.ndarray) -> tuple[str, int] | None:
+def locate(array: np.ndarray) -> tuple[str, int] | None:
     """Return the file and the offset at which an array lies, if it does."""
     address = array.ctypes.data
     for one in _open_maps() if array.flags.c_contiguous else ():
@@ -96,14 +96,14 @@ def contents(path: str) -> np.ndarray | None:
     return next((np.frombuffer(one, np.uint8) for one in _open_maps() if one.path == path), None)
 
 
-def touch(size: int) -> None:
+def record_read(size: int) -> None:
     """Say that so many mapped bytes are about to be read. Every so often, let go of all pages.
 
     They stay in the system's cache, which all processes share, and come back when they are read.
     """
     global _touched
     _touched += size
-    if _touched > LARGE // 2:
+    if _touched > LARGE_MODEL_BYTES // 2:
         _touched, maps = size, _open_maps()
-        for one in maps if sum(map(len, maps)) >= LARGE else ():
+        for one in maps if sum(map(len, maps)) >= LARGE_MODEL_BYTES else ():
             one.madvise(mmap.MADV_DONTNEED)

@@ -248,7 +248,7 @@ class Weights:
         protobuf would make three copies of it. So a large one is put together a weight at a time,
         as a field may come anywhere in its message, and a list in several parts.
         """
-        if count_bytes(outline) < mapped.LARGE:
+        if count_bytes(outline) < mapped.LARGE_MODEL_BYTES:
             return self.fill(outline).SerializeToString()
         rest = onnx.ModelProto(graph=_without(outline.graph, "initializer"))
         data = bytearray(self.fill(rest).graph.SerializeToString())

@@ -66,7 +66,7 @@ class _SessionPerRun:
     """Stands in for a session, but opens one for each run and so holds no weights between runs."""
 
     def __init__(self, model: onnx.ModelProto, threads: int) -> None:
-        self._linked, self._threads = linked.Linked(model), threads
+        self._linked, self._threads = linked.LinkedModel(model), threads
         self._inputs = [binding.Port.of(value) for value in model.graph.input]
 
     def get_inputs(self) -> list[binding.Port]:

@@ -18,7 +18,7 @@ def test_a_prevented_fusion_is_not_made_and_the_outputs_stay(tmp_path):
     options, feeds = ort.SessionOptions(), {"x": zoo.normal(2, 3, 8)}
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "m.onnx"), 4
     for names in ([], ["BiasGelu"], list(fusions.FUSIONS)):
-        changed = fusions.without(prepare(model), names).to_model().SerializeToString()
+        changed = fusions.prevent_fusions(prepare(model), names).to_model().SerializeToString()
         (found,) = ort.InferenceSession(changed, options).run(None, feeds)
         made = {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
         assert made & {*fusions.FUSIONS} == {*fusions.FUSIONS} - {*names}
@@ -31,6 +31,9 @@ def test_a_sum_of_integers_stays_an_add():
             power = Add(rows, one) h = MatMul(x, w) s = Add(h, x) y = Pow(s, power) }""",
         w=(8, 8),
     )
-    changed, feeds = fusions.without(prepare(model), fusions.FUSIONS), {"x": zoo.normal(2, 8)}
+    changed, feeds = (
+        fusions.prevent_fusions(prepare(model), fusions.FUSIONS),
+        {"x": zoo.normal(2, 8)},
+    )
     assert [changed.producers[name].op_type for name in ("power", "s")] == ["Add", "Sum"]
     np.testing.assert_allclose(zoo.run(changed.to_model(), feeds), zoo.run(model, feeds), atol=1e-5)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ndspark.compress.graph.part import Part
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.prepare import flatten
 from ndspark.compress.measure.gradients import Backward
 from tests.compress import zoo
@@ -62,10 +62,12 @@ def network_of(nodes):
 def test_the_gradient_predicts_a_small_change(nodes):
     network, x = network_of(nodes), zoo.normal(2, 4, 5, 6)
     backward = Backward(network, ["x"], ["y"])
-    values = Part(network, backward.needs)({"input": x})
+    values = PartialSession(network, backward.needs)({"input": x})
     probe, step = zoo.normal(*values["y"].shape, seed=1), 1e-3 * zoo.normal(*x.shape, seed=2)
     gradient = dict(backward(values, {"y": probe}))["x"]
-    above, below = (Part(network, ["y"])({"input": x + sign * step})["y"] for sign in (1, -1))
+    above, below = (
+        PartialSession(network, ["y"])({"input": x + sign * step})["y"] for sign in (1, -1)
+    )
     change = np.vdot(probe, np.float64(above) - below) / 2
     scale = np.linalg.norm(gradient * step)
     np.testing.assert_allclose(np.vdot(gradient, step), change, atol=5e-3 * scale)
@@ -80,5 +82,5 @@ def test_an_operator_with_no_rule_hides_what_is_before_it():
 def test_a_part_may_start_between_a_shape_and_the_resize_that_it_sizes():
     network = network_of('s = Shape(x) z = Mul(s, doubled) y = Resize(x, "", "", z)')
     x = zoo.normal(2, 4, 5, 6)
-    found = Part(network, ["y"])({"x": x, "s": np.array(x.shape)})["y"]
+    found = PartialSession(network, ["y"])({"x": x, "s": np.array(x.shape)})["y"]
     np.testing.assert_array_equal(found, x.repeat(2, axis=2).repeat(2, axis=3))

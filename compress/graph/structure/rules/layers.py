@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from ndspark.compress.graph.structure.flow import Flow, Labels, Layer
+from ndspark.compress.graph.structure.flow import Flow, LabelledLayer, Labels
 from ndspark.compress.graph.structure.operators import weight_of
 from ndspark.compress.graph.structure.ties import along, varying
-from ndspark.compress.graph.structure.units import Site
+from ndspark.compress.graph.structure.units import CutPoint
 from ndspark.ml.graph.editing.ir_nodes import attribute, describe_node, is_constant, name_of
 
 
@@ -23,7 +23,7 @@ def _layer(flow: Flow, node: ir.Node, labels: Labels, axes: tuple[int, int]) -> 
         if (weight, axis) not in flow.weights:
             size = flow.sizes.of(weight)[axis]
             flow.weights[weight, axis] = flow.ties.new(size)
-            site = Site("weight", name_of(weight), size, axis=axis)
+            site = CutPoint("weight", name_of(weight), size, axis=axis)
             flow.sites.append((site, flow.weights[weight, axis], 0))
         sides.append(flow.weights[weight, axis])
     read, written = sides
@@ -31,7 +31,7 @@ def _layer(flow: Flow, node: ir.Node, labels: Labels, axes: tuple[int, int]) -> 
         flow.fix(read, f"{describe_node(node)} shares their weights, and reads what cannot be cut")
     else:
         flow.ties.tie(read, labels.ravel())
-    flow.layers.append(Layer(node, name_of(weight), read, written))
+    flow.layers.append(LabelledLayer(node, name_of(weight), read, written))
     return written
 
 

@@ -7,7 +7,7 @@ import onnxruntime as ort
 from onnx import numpy_helper
 from onnx_ir.passes import common
 
-from ndspark.compress.graph.structure import cut, find_units
+from ndspark.compress.graph.structure import cut_units, find_units
 
 PROBES = ((2, 5), (3, 7))  # batch size and length
 TRIALS = ((1, 6), (4, 9))
@@ -129,6 +129,6 @@ def check(model, probes=PROBES, trials=TRIALS, seeds=(0, 1)):
     found, left = find_units(model, probe(model, probes))
     for seed in seeds:
         keep, smaller = choose(found, seed), model.clone()
-        cut(smaller, keep)
+        cut_units(smaller, keep)
         assert_same(smaller, zeroed(model, keep), trials)
     return [(units.kind, units.count) for units in found], {one.name: one.reason for one in left}

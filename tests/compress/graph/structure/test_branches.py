@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from ndspark.compress.graph.structure import cut, drop, find_branches, find_units
+from ndspark.compress.graph.structure import cut_units, drop_branch, find_branches, find_units
 from tests.compress.graph.structure.graphs import assert_same, build, choose, probe, zero, zeroed
 
 WEIGHTS = {"up1": (6, 8), "down1": (8, 6), "up2": (6, 8), "down2": (8, 6), "side": (6, 6)}
@@ -71,8 +71,8 @@ def test_a_dropped_branch_equals_its_constant_though_it_lent_its_shape(mean, wit
     first, _ = find_branches(model, shapes)
     expected = zeroed(model, keep)
     zero(expected, "down1", 0, np.arange(8))
-    cut(model, keep)
-    drop(model, first, mean)
+    cut_units(model, keep)
+    drop_branch(model, first, mean)
     assert_same(model, expected)
     assert not {"up1", "down1", "bias"} & set(model.graph.initializers)
 
@@ -82,6 +82,6 @@ def test_a_branch_inside_another_can_be_dropped_in_any_order(order):
     model = model_of(f"{block(1, 'x')} {block(2, 'o1')} r = Add(o1, o2) y = Add(x, r)")
     found = find_branches(model, probe(model))
     for index in order:
-        drop(model, found[index], None)
+        drop_branch(model, found[index], None)
     assert_same(model, model_of("y = Identity(x)"))
     assert (len(model.graph), len(model.graph.initializers)) == (1, 0)

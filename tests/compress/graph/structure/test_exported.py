@@ -10,7 +10,13 @@ import timm
 import torch
 import transformers
 
-from ndspark.compress.graph.structure import cut, drop, find_branches, find_units, narrow
+from ndspark.compress.graph.structure import (
+    cut_units,
+    drop_branch,
+    find_branches,
+    find_units,
+    narrow_sequences,
+)
 from tests.compress.graph.structure.graphs import (
     assert_same,
     check,
@@ -140,16 +146,16 @@ def test_torch_exports(name, opset):
     _, sets, branches, one_token = MODELS[name]
     model = export(name, opset)
     original = model.clone()
-    assert narrow(model, probe(model)) == one_token
+    assert narrow_sequences(model, probe(model)) == one_token
     assert_same(model, original)
     assert Counter(check(model)[0]) == sets
 
     shapes = probe(model)
     found = find_branches(model, shapes)
     assert len(found) == branches
-    cut(model, choose(find_units(model, shapes)[0], 1))
+    cut_units(model, choose(find_units(model, shapes)[0], 1))
     for branch in found[::2]:
-        drop(model, branch, np.array(0.5))
+        drop_branch(model, branch, np.array(0.5))
         assert not set(branch.layers) & {node.outputs[0].name for node in model.graph}
     assert [one.shape for one in outputs(model)] == [one.shape for one in outputs(original)]
 
@@ -182,7 +188,7 @@ def test_a_tensorflow_export():
     signature = [tf.TensorSpec([None, 4, 4, 3], name="x")]
     model = prepare(tf2onnx.convert.from_function(tf.function(network), signature, opset=15)[0])
     original = model.clone()
-    assert narrow(model, probe(model))
+    assert narrow_sequences(model, probe(model))
     assert_same(model, original)
     assert check(model)[0] == [("channels", 6), ("neurons", 3), ("heads", 5), ("neurons", 12)]
     assert [len(one.layers) for one in find_branches(model, probe(model))] == [4, 2]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ndspark.compress.graph.structure import find_branches, narrow
+from ndspark.compress.graph.structure import find_branches, narrow_sequences
 from tests.compress.graph.structure.graphs import assert_same, build, check, probe
 
 PLAIN = """to = Concat<axis=0>(ns, heads) q1 = Reshape(q0, to) like = Shape(q1)
@@ -46,10 +46,10 @@ def encoder(attention=PLAIN, pick=PICKS[0]):
 def narrowed(model):
     """Narrow a model, and return which of its layers then see one row of each sequence."""
     original = model.clone()
-    assert narrow(model, probe(model))
+    assert narrow_sequences(model, probe(model))
     assert_same(model, original)
     shapes = probe(model)
-    assert not narrow(model, shapes)
+    assert not narrow_sequences(model, shapes)
     names = ("q0", "k0", "v0", "a", "h", "d")
     return [name for name in names if shapes[name][0][:-1] in ((2, 1), (2,))]
 
@@ -81,4 +81,4 @@ def test_causal_attention_keeps_all_its_queries():
 )
 def test_nothing_changes_where_other_tokens_count(pick):
     model = encoder(pick=pick)
-    assert not narrow(model, probe(model))
+    assert not narrow_sequences(model, probe(model))

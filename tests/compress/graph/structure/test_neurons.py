@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from ndspark.compress.graph.structure import cut, find_units
+from ndspark.compress.graph.structure import cut_units, find_units
 from tests.compress.graph.structure.graphs import assert_same, build, check, probe, zeroed
 
 
@@ -88,7 +88,7 @@ def test_links_and_constants_of_a_gated_block(kind):
         ["gate", "b", "up", "down"], 0
     )
     before, clone = ir.to_proto(model), model.clone()
-    kept = cut(clone, {units: np.array([1, 4])})
+    kept = cut_units(clone, {units: np.array([1, 4])})
     assert {name: axes[0].tolist() for name, axes in kept.items()} == {
         name: [1, 4] for name in ("gate", "b", "up", "down")
     }
@@ -116,7 +116,7 @@ def test_layers_that_share_their_weights_lose_the_same_neurons():
     model = chain(["w1", "w2"])
     assert check(model)[0] == [("neurons", 6)]
     (units,), _ = find_units(model, probe(model))
-    assert set(cut(model, {units: np.arange(2)})) == set(model.graph.initializers)
+    assert set(cut_units(model, {units: np.arange(2)})) == set(model.graph.initializers)
 
 
 def test_a_shared_bias_ties_nothing_and_sets_can_be_cut_in_turn():
@@ -125,11 +125,11 @@ def test_a_shared_bias_ties_nothing_and_sets_can_be_cut_in_turn():
     first, second = find_units(model, probe(model))[0]
     keep = {first: np.array([0, 3]), second: np.array([1, 2, 5])}
     expected = zeroed(model, keep)
-    assert set(cut(model, {first: keep[first]})) == {"w1", "b/cut", "w2"}
-    assert set(cut(model, {second: keep[second]})) == {"w3", "b", "w4"}
+    assert set(cut_units(model, {first: keep[first]})) == {"w1", "b/cut", "w2"}
+    assert set(cut_units(model, {second: keep[second]})) == {"w3", "b", "w4"}
     assert_same(model, expected)
     with pytest.raises(ValueError, match="has 2 positions, expected 6: the model has changed"):
-        cut(model, {first: np.array([0])})
+        cut_units(model, {first: np.array([0])})
 
 
 @pytest.mark.parametrize("indices", [[], [12], [-1], [True] * 12])
@@ -137,7 +137,7 @@ def test_bad_indices_are_refused(indices):
     model = block("a = Relu(h)")
     (units,), _ = find_units(model, probe(model))
     with pytest.raises(ValueError, match="expected at least one index from 0 to 11"):
-        cut(model, {units: np.array(indices)})
+        cut_units(model, {units: np.array(indices)})
 
 
 BRANCH = "g () => (float[N, S, 12] {0}) {{ {0} = {1}(h) }}"

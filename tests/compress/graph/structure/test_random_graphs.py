@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ndspark.compress.graph.structure import cut, find_units, narrow
+from ndspark.compress.graph.structure import cut_units, find_units, narrow_sequences
 from tests.compress.graph.structure.graphs import assert_same, build, choose, probe, zero, zeroed
 
 
@@ -115,19 +115,19 @@ def test_cuts_equal_zeroing(start):
     for seed in range(start, start + 25):
         model = Writer(seed).model(first_token=seed % 2)
         original = model.clone()
-        assert narrow(model, probe(model)) == seed % 2
+        assert narrow_sequences(model, probe(model)) == seed % 2
         assert_same(model, original)
         found, _ = find_units(model, probe(model))
         sets += len(found)
         keep = choose(found, seed % 3)
         smaller = model.clone()
-        cut(smaller, keep)
+        cut_units(smaller, keep)
         assert_same(smaller, zeroed(model, keep))
 
         for units, kept in keep.items():
             for name, axis, positions in units.constants:
                 zero(model, name, axis, np.delete(positions, kept, axis=0))
         smaller = model.clone()
-        cut(smaller, keep)
+        cut_units(smaller, keep)
         assert_same(smaller, model)
     assert sets >= 20

@@ -9,7 +9,7 @@ import scipy.linalg
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.footprint import Change
-from ndspark.compress.graph.layers import find_layers
+from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.patches import Patches, channels_last
 from ndspark.compress.graph.prepare import prepare
 from ndspark.compress.measure import statistics
@@ -62,12 +62,12 @@ def test_patches_times_the_weight_are_the_convolution(geometry):
     patches = Patches(layer, network.nodes[0], feeds["x"])
     assert patches.shape == (len(y), *y.shape[2:])
     chosen = np.arange(0, y[:, 0].size, 3)
-    matrix = layer.read(network).reshape(layer.groups, layer.outputs, -1)
+    matrix = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
     found = patches.at(chosen) @ matrix.mT + network.array("b").reshape(layer.groups, 1, -1)
     expected = channels_last(layer, y).reshape(-1, layer.groups, layer.outputs).swapaxes(0, 1)
     np.testing.assert_allclose(found, expected[:, chosen], atol=1e-4)
     means = patches.means(np.ones(patches.shape, bool))
-    every = patches.at(np.arange(y[:, 0].size)).reshape(layer.groups, len(y), -1, layer.width)
+    every = patches.at(np.arange(y[:, 0].size)).reshape(layer.groups, len(y), -1, layer.patch_size)
     np.testing.assert_allclose(means, every.mean(axis=2), atol=1e-5)
 
 
@@ -95,7 +95,7 @@ def test_a_planted_factorisation_is_recovered(geometry, method, with_rows):
     choice = Choice(method, (3, 4) if method == "tucker2" else (3,))
     network, layer, feeds = convolution(geometry, composed(convolution(geometry)[1], choice))
     moments = moments_of(network, layer, feeds) if with_rows else None
-    problem = Problem(layer, layer.read(network), moments, None)
+    problem = Problem(layer, layer.read_weight(network), moments, None)
     solution = problem.solution(problem.fit(choice, 200))
     changed = apply_edits(network, functools.partial(rewrite, layer, choice, solution))
     (found,), (expected,) = (zoo.run(one.to_model(), feeds) for one in (changed, network))
@@ -113,8 +113,11 @@ def test_predicted_costs_are_those_of_the_rewritten_graph(geometry, method):
         layer, choice
     )
     costs = Costs.measure(network, row)
-    assert costs.layer(layer, Change()) == costs.total
-    assert costs.layer(layer, forms.change(layer, choice)) == Costs.measure(changed, row).total
+    assert costs.layer_macs(layer, Change()) == costs.total_macs
+    assert (
+        costs.layer_macs(layer, forms.change(layer, choice))
+        == Costs.measure(changed, row).total_macs
+    )
 
 
 def matrix_layer():
@@ -132,7 +135,9 @@ def test_svd_reaches_the_least_weighted_output_error(rank):
     basis = np.linalg.qr(zoo.normal(9, 9, seed=2))[0]
     values = np.float32(np.arange(1, 10))
     metric = Influence((basis * values @ basis.T)[None], 1.0, 1.0, Emphasis())
-    problem = Problem(layer, layer.read(network), moments_of(network, layer, {"x": x}), metric)
+    problem = Problem(
+        layer, layer.read_weight(network), moments_of(network, layer, {"x": x}), metric
+    )
     choice = Choice("svd", (rank,))
     solution = problem.solution(problem.fit(choice, 0))
     changed = apply_edits(network, functools.partial(rewrite, layer, choice, solution))

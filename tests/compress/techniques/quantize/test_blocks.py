@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from ndspark.compress import compress
 from ndspark.compress.graph.editor import apply_edits
-from ndspark.compress.graph.layers import find_layers
+from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.prepare import prepare
 from ndspark.compress.techniques.quantize import blocks, packing
 from ndspark.spark_ext.errors import UserError
