@@ -131,7 +131,7 @@ def take_rows(
             Exam(work.network, None, None, (), None),
         )
     asked = (settings.rows, settings.held_out, settings.seed, bool(settings.max_drop))
-    masks = feeder.task == "segment" or settings.metric is not None
+    masks = feeder.task.labels_each_pixel or settings.metric is not None
     amounts = sampling.Amounts(*asked, hashed=settings.cache is not None, masks=masks)
     drawn = sampling.draw(original, loaded.layers, source, feeder, runner, amounts)
     terms, head = exams.choose_score(

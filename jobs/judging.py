@@ -14,9 +14,9 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from ndspark.jobs import options, scoring
-from ndspark.ml.scoring.judging import page, running
-from ndspark.ml.scoring.judging.findings import Findings
-from ndspark.ml.scoring.judging.trial import Trial
+from ndspark.ml.evaluation import page, running
+from ndspark.ml.evaluation.findings import Findings
+from ndspark.ml.evaluation.trial import Trial
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import tables

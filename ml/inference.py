@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from ndspark.ml.evaluation.compare import compare
+from ndspark.ml.evaluation.comparison import Comparison
+from ndspark.ml.evaluation.evaluate import evaluate
 from ndspark.ml.metrics.metric import Metric
-from ndspark.ml.scoring.compare import compare
-from ndspark.ml.scoring.evaluate import evaluate
-from ndspark.ml.scoring.judging.comparison import Comparison
 from ndspark.ml.scoring.predict import predict
 from ndspark.ml.scoring.sql import register_model
 

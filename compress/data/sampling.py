@@ -79,7 +79,7 @@ def draw(
     size = None if batched and feeder.wiring.text else sizes.batch
     # A language model's logits are so large that the driver holds those of only a few rows.
     few = max(_PROBE_VALUES // max(costs.count_values(network.main_outputs), 1), 2)
-    shown = as_cells(first[:few] if feeder.task == "language" else first)
+    shown = as_cells(first[:few] if feeder.task.large_outputs else first)
     batches = feeder.batches(shown, size)
     rows, sent, digest = itertools.chain(first, rows), runner.send(feeder), hashlib.sha256()
 

@@ -9,8 +9,8 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, DataType, StringType
 
+from ndspark.ml.evaluation.survey import classes
 from ndspark.ml.scoring.chunks import decode
-from ndspark.ml.scoring.judging.survey import classes
 from ndspark.spark_ext import convert, files, kinds
 from ndspark.spark_ext.arrays import NDArrayType
 from ndspark.spark_ext.errors import unwrapped

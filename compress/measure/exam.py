@@ -29,7 +29,7 @@ def choose_score(
     batch, feeder = drawn.batches[0], drawn.feeder
     choose = functools.partial(choose_terms, network, layers, batch.feeds, batch.mask)
     terms, labels = choose(score), None
-    if feeder.label and not feeder.task and metric is None:
+    if feeder.label and not feeder.has_task and metric is None:
         column = [np.asarray(cell) for cell in drawn.first[feeder.label]]
         if len({cell.shape for cell in column}) > 1:
             raise UserError(f"the labels in {feeder.label!r} differ in shape, expected one a row.")
@@ -53,8 +53,8 @@ def set_exam(
     """The judge is tried on the first rows, so that its refusals come before the long work."""
     feeder, judge, drops = drawn.feeder, None, True
     labels = drawn.first.get(feeder.label or "")
-    if metric is not None or feeder.label or feeder.task == "language":
-        output = head.output if head and metric is None and not feeder.task else None
+    if metric is not None or feeder.label or not feeder.task.needs_labels:
+        output = head.output if head and metric is None and not feeder.has_task else None
         if output and head:
             drops = head.task != "values"
             metric = "accuracy" if drops else "squared"

@@ -18,14 +18,13 @@ from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.compress.graph.patches import unpadded_positions
-from ndspark.compress.measure import collapse
+from ndspark.compress.measure import collapse, likeness
 from ndspark.compress.measure.head import Head, classes, with_rows
 from ndspark.compress.measure.shards import MOST
 from ndspark.ml.feeding.feeder import Batch
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.linked import LinkedModel
 from ndspark.ml.graph.running import runtime
-from ndspark.ml.metrics import likeness
 from ndspark.ml.metrics.judge import Judge, Observed
 
 Facts = dict[str, Any]

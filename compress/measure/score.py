@@ -9,8 +9,8 @@ from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.patches import unpadded_positions
+from ndspark.compress.measure import likeness
 from ndspark.ml.graph.model.binding import Port
-from ndspark.ml.metrics import likeness
 from ndspark.spark_ext.errors import UserError
 
 SCORES = ("auto", "kl", "squared")

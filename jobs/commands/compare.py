@@ -7,9 +7,9 @@ import typer
 from rich.console import RenderableType
 
 from ndspark.jobs import judging, options, output, scoring
-from ndspark.ml.scoring.judging import page
-from ndspark.ml.scoring.judging.comparison import Comparison, deciding
-from ndspark.ml.scoring.judging.trial import Request, Trial
+from ndspark.ml.evaluation import page
+from ndspark.ml.evaluation.comparison import Comparison, deciding
+from ndspark.ml.evaluation.trial import Request, Trial
 
 FAILED = 3  # the exit code of a gate that did not pass
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from ndspark.jobs import judging, options, output, scoring
-from ndspark.ml.scoring.judging.evaluation import Evaluation
-from ndspark.ml.scoring.judging.trial import Request, Trial
+from ndspark.ml.evaluation.evaluation import Evaluation
+from ndspark.ml.evaluation.trial import Request, Trial
 
 
 def command(

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from ndspark.jobs import inspect_model, options, output
+from ndspark.ml import tasks
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.ml.hub import export
-from ndspark.ml.hub.card import TASKS
 from ndspark.spark_ext import files
 
 
@@ -23,7 +23,9 @@ def command(
     out: Annotated[str, typer.Option(metavar="FILE", help="The ONNX file to write.")],
     task: Annotated[
         str | None,
-        typer.Option(help=f"One of {', '.join(TASKS)}. By default what the model was saved for."),
+        typer.Option(
+            help=f"One of {', '.join(tasks.names())}. By default what the model was saved for."
+        ),
     ] = None,
     preprocessor: Annotated[
         str | None,

@@ -12,6 +12,7 @@ from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.running.rows import Rows, takes_whole
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.numeric.padding import stack_padded
 
 # The bytes of inputs and the rows in a batch. More push a network's activations out of the cache.
 _NETWORK_LIMITS = 2**17, 64
@@ -163,7 +164,7 @@ class Batcher:
                 # Models fail on no tokens at all, which an empty text may come to.
                 length = max(padded[port.name], int(own.max()), int(port.name in self.pads))
                 if (own < length).any():
-                    values = _pad(values, length, self.pads.get(port.name, 0))
+                    values = stack_padded(values, self.pads.get(port.name, 0), min_length=length)
                     if lengths is None:
                         lengths, width = own[: len(pick)], length
                         mask = real[:, None] & (np.arange(length) < own[:, None])
@@ -185,10 +186,3 @@ class Batcher:
         stacked = len(whole) < len(self.ports)
         padding = (lengths, tuple(trimmable), width)
         return Batch(feeds, mask, pick, known, 0, *padding, stacked, fixed or 1)
-
-
-def _pad(values: Rows, length: int, filler: int) -> np.ndarray:
-    stacked = np.full((len(values), length, *values[0].shape[1:]), filler, values[0].dtype)
-    for row, value in zip(stacked, values, strict=True):
-        row[: len(value)] = value
-    return stacked

@@ -19,6 +19,7 @@ from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.ml.graph.running import axes
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.hub.card import Card
+from ndspark.ml.tasks.inference import UnknownTask
 from ndspark.spark_ext.errors import UserError
 
 __all__ = ["Batch", "Facts", "Feeder", "is_mask", "pre_matches"]
@@ -54,15 +55,17 @@ class Feeder:
         if strict:
             _refuse_late_batch_axes(self.ports)
         self.card = card = Card.of(model)
-        self.task = card.task if card else None
+        self.has_task = bool(card and card.task)
+        self.task = card.task if card and card.task else UnknownTask()
         outputs = binding.model_outputs(model)
         self.wiring = wiring = Wiring.of(self.ports, card, pre, columns, inputs, outputs)
         self.columns = wiring.bind(columns, inputs, label)
         self.pre = Preprocessing(pre, wiring.matches, self.columns) if pre else None
-        self.paired = self.task == "embed" and len(wiring.text_slots) == 2
+        self.paired = self.task.compares_text_pairs and len(wiring.text_slots) == 2
         analysed = axes.analyse(model)
         self.outputs = {name: self._with_tokens(output) for name, output in analysed.items()}
-        self._embedding = "embedding" if "embedding" in analysed else next(iter(analysed), "")
+        main_output = self.task.outputs[0]
+        self._paired_output = main_output if main_output in analysed else next(iter(analysed), "")
         score = axes.Output(Port(SCORE, np.dtype(np.float32), ("N",)), 1, True, False)
         self.maps = {value.name: _map_key(value.type) for value in model.graph.output}
         self.results = {SCORE: score} if self.paired else self.outputs
@@ -95,7 +98,7 @@ class Feeder:
     def needs(self, results: Sequence[str]) -> dict[str, axes.Output]:
         """Return the model's outputs that these results are made of."""
         return {
-            name: self.outputs[name] for name in ([self._embedding] if self.paired else results)
+            name: self.outputs[name] for name in ([self._paired_output] if self.paired else results)
         }
 
     def batches(self, cells: Mapping[str, Rows], size: int | None = None) -> list[Batch]:
@@ -109,7 +112,7 @@ class Feeder:
             return []
         shared, sizes = self._tensors(columns)
         texts = [columns[slot] for slot in self.wiring.text_slots]
-        prep, causal, batches = self.wiring.text, self.task == "language", []
+        prep, causal, batches = self.wiring.text, self.task.causal, []
         for side, read in enumerate([[text] for text in texts] if self.paired else [texts]):
             made, facts = raw.tokens(prep, *read, causal=causal) if prep else ({}, sizes)
             if made and sizes:
@@ -136,7 +139,9 @@ class Feeder:
             if self._strict:
                 cell_kinds.check_finite(prepared[wiring.image.input], f"column {name!r}")
             return made | prepared, facts
-        photos = [rows for rows in given.values() if self.task and cell_kinds.is_picture(rows[0])]
+        photos = [
+            rows for rows in given.values() if self.has_task and cell_kinds.is_picture(rows[0])
+        ]
         return made, [Facts(np.shape(cell)[:2]) for rows in photos[:1] for cell in rows]
 
     def gather(self, batches: Sequence[Batch], results: Sequence[Result]) -> dict[str, Rows]:
@@ -147,17 +152,19 @@ class Feeder:
         """
         if self.paired and batches:
             sides = [[i for i, b in enumerate(batches) if b.side == side] for side in (0, 1)]
-            output = self.outputs[self._embedding]
+            output = self.outputs[self._paired_output]
             first, second = (
                 gathering.gather([batches[i] for i in side], output, [results[i] for i in side])
                 for side in sides
             )
-            return {SCORE: gathering.cosines(first, second)}
+            vectors = (np.asarray(side).reshape(len(side), -1) for side in (first, second))
+            return {SCORE: self.task.pair_score(*vectors).astype(np.float32)}
         names = results[0] if results else ()
         found = {name: gathering.gather(batches, self.outputs[name], results) for name in names}
-        if self.task == "detect" and "boxes" in found:
-            found["boxes"] = gathering.in_pixels(found["boxes"], self.facts(batches))
-        return found
+        if not (self.has_task and found):
+            return found
+        photo_sizes = [facts.size for facts in self.facts(batches)]
+        return dict(self.task.postprocess(found, photo_sizes))
 
     @staticmethod
     def facts(batches: Sequence[Batch]) -> list[Facts]:

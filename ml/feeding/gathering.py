@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.ml.feeding.batch import Batch, Facts
+from ndspark.ml.feeding.batch import Batch
 from ndspark.ml.graph.model.binding import shape_text
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
@@ -56,19 +56,3 @@ def gather(batches: Sequence[Batch], output: Output, results: Sequence[Result]) 
     """Return one output of all the batches, for each row."""
     pairs = zip(batches, results, strict=True)
     return in_order(batches, [split(b, output, result[output.port.name]) for b, result in pairs])
-
-
-def in_pixels(boxes: Rows, facts: Sequence[Facts]) -> Rows:
-    """Scale boxes from 0 to 1 to each row's photo. Those of a prepared tensor stay as they are."""
-    sizes = (own.size or (1, 1) for own in facts)
-    return [
-        row * np.array([width, height] * 2, row.dtype)
-        for row, (height, width) in zip(boxes, sizes, strict=True)
-    ]
-
-
-def cosines(first: Rows, second: Rows) -> np.ndarray:
-    """Return the cosine of each pair of vectors, and 0 where one is all zeros."""
-    a, b = (np.asarray(rows, np.float64).reshape(len(rows), -1) for rows in (first, second))
-    norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
-    return (np.einsum("ij,ij->i", a, b) / np.where(norms == 0, 1, norms)).astype(np.float32)

@@ -79,7 +79,7 @@ class Wiring:
         made = [name for prep in (text, image) if prep for name in prep.inputs]
         named = inputs if isinstance(inputs, Mapping) else ()
         fed = {*made, *columns, *named, *dict(matches).values()}
-        start = Start.of(ports, outputs, fed, bool(card and card.task == "language"))
+        start = Start.of(ports, outputs, fed, bool(card and card.task and card.task.causal))
         made += start.inputs if start else []
         direct = [port for name, port in free.items() if name not in made]
         slots += direct

@@ -10,14 +10,14 @@ from typing import Any
 import onnx
 import PIL.Image
 
+from ndspark.ml import tasks
 from ndspark.ml.hub.pixels import RULES, ImagePrep
 from ndspark.ml.hub.text import FIELDS, TextPrep
+from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError
 
 KEY = "ndspark.card"
 VERSION = 1
-TASKS = ("classify", "tokens", "segment", "embed", "language", "detect")
-PROBLEMS = ("single_label", "multi_label", "regression")
 
 
 def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
@@ -26,18 +26,23 @@ def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Card:
-    """`classes[i]` names output `i`. `problem` says how a classifier's logits are read.
+    """What a model says of itself.
 
-    `task` is None for ONNX from elsewhere that was given a preprocessor and no task. `source` is
+    `task_name` and `problem` together name its task. The name is None for ONNX from elsewhere that
+    was given a preprocessor and no task. `classes[i]` names class `i` of its output. `source` is
     the hub name and commit, where there is one.
     """
 
-    task: str | None
+    task_name: str | None
     classes: tuple[str, ...] | None = None
     text: TextPrep | None = None
     image: ImagePrep | None = None
-    problem: str = "single_label"
+    problem: str = Task.problem
     source: str | None = None
+
+    @property
+    def task(self) -> Task | None:
+        return None if self.task_name is None else tasks.find(self.task_name, self.problem)
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -65,11 +70,17 @@ class Card:
         )
 
     @classmethod
-    def _parse(cls, text: Any = None, image: Any = None, **fields: Any) -> "Card":
+    def _parse(cls, task: Any, text: Any = None, image: Any = None, **fields: Any) -> "Card":
         card = cls(
-            text=text and TextPrep(**text), image=image and ImagePrep(**_tuples(image)), **fields
+            task,
+            text=text and TextPrep(**text),
+            image=image and ImagePrep(**_tuples(image)),
+            **fields,
         )
-        choices: list[tuple[Any, Any]] = [(card.task, (*TASKS, None)), (card.problem, PROBLEMS)]
+        choices: list[tuple[Any, Any]] = [
+            (card.task_name, (*tasks.names(), None)),
+            (card.problem, tasks.problems()),
+        ]
         if card.text:
             choices += [(name, FIELDS) for name in card.text.pads]
         if card.image:
@@ -84,4 +95,6 @@ class Card:
         """Store the card in the model, in place of any that it has."""
         entry = next((entry for entry in model.metadata_props if entry.key == KEY), None)
         entry = entry or model.metadata_props.add(key=KEY)
-        entry.value = json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":"))
+        fields = asdict(self)
+        stored = {"version": VERSION, "task": fields.pop("task_name"), **fields}
+        entry.value = json.dumps(stored, separators=(",", ":"))

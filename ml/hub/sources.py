@@ -6,13 +6,14 @@ import os
 
 import onnx
 
+from ndspark.ml import tasks
 from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.hub import origins
-from ndspark.ml.hub.card import TASKS
+from ndspark.ml.tasks import Task
 from ndspark.spark_ext import files
 from ndspark.spark_ext.caches import cache_folder
-from ndspark.spark_ext.errors import UserError, unknown
+from ndspark.spark_ext.errors import UserError
 
 RECIPE = 1  # part of every cache key: raise it when the same source would export differently
 
@@ -32,15 +33,14 @@ def export(
     An export is checked against its source, and cached by the source's revision or content.
     It never runs a repository's code or unpickles its weights.
     """
-    if task is not None and task not in TASKS:
-        raise unknown("task", task, TASKS)
+    asked = None if task is None else tasks.find(task)
     if origin := origins.find(source):
-        return loading.load_model(_cached(origin, task, preprocessor))
+        return loading.load_model(_cached(origin, asked, preprocessor))
     if task is None and preprocessor is None:
         return loading.load_model(source)
     from ndspark.ml.hub.exporting import build
 
-    return build.from_onnx(source, task, _giver(preprocessor))
+    return build.from_onnx(source, asked, _giver(preprocessor))
 
 
 def resolve(source: ModelSource) -> ModelSource:
@@ -55,9 +55,9 @@ def _giver(preprocessor: files.Location | None) -> origins.Origin | None:
     return origins.find(preprocessor) or origins.OnnxFile(os.fspath(preprocessor))
 
 
-def _cached(origin: origins.Origin, task: str | None, preprocessor: files.Location | None) -> str:
+def _cached(origin: origins.Origin, task: Task | None, preprocessor: files.Location | None) -> str:
     giver = _giver(preprocessor)
-    key = json.dumps([RECIPE, origin.revision, task, giver and giver.revision])
+    key = json.dumps([RECIPE, origin.revision, task and task.name, giver and giver.revision])
     folder = cache_folder() / "models" / hashlib.sha256(key.encode()).hexdigest()[:32]
     target = folder / "model.onnx"
     if not target.exists():

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from ndspark.ml import tasks
 from ndspark.ml.graph.model.describe import shown
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.pixels import ImagePrep
@@ -28,18 +29,23 @@ def facts(card: Card) -> dict[str, Any]:
     elif card.image:
         preprocessing = {"kind": "image", **asdict(card.image)}
     return {
-        "task": card.task,
-        "problem": card.problem if card.task == "classify" else None,
+        "task": card.task_name,
+        "problem": card.problem if _shares_its_name(card) else None,
         "classes": card.classes and list(card.classes),
         "preprocessing": preprocessing,
         "source": card.source,
     }
 
 
+def _shares_its_name(card: Card) -> bool:
+    """Say whether several tasks have this card's task name, so that its `problem` matters."""
+    return sum(task.name == card.task_name for task in tasks.TASKS) > 1
+
+
 def lines(card: Card) -> list[str]:
     problem = "" if card.problem == Card.problem else f" ({card.problem.replace('_', '-')})"
     rows = {
-        "task": card.task and card.task + problem,
+        "task": card.task_name and card.task_name + problem,
         "source": card.source and shown(card.source),
         "text": card.text and _text(card.text),
         "image": card.image and _image(card.image),

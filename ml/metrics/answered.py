@@ -10,11 +10,6 @@ from ndspark.ml.graph.running.rows import Rows
 
 View = TypeVar("View", covariant=True)
 
-# Only all the rows together show whether scores are probabilities or logits, or whether labels
-# are one-hot. So rows are read in each way that they allow, the likeliest first, and in the end
-# the first reading that all rows allowed is used.
-Reading = tuple[str, ...]
-
 
 class Reader(Protocol[View]):
     def read(self, answered: "Answered") -> View: ...

@@ -16,6 +16,7 @@ from ndspark.ml.metrics.metric import Metric
 from ndspark.ml.metrics.reading.numbering import Numbering
 from ndspark.ml.metrics.settings import Stored
 from ndspark.ml.metrics.subject import Subject
+from ndspark.ml.tasks import Detection
 from ndspark.spark_ext.errors import UserError, unknown
 
 _OVERLAP = re.compile(r"(f1|precision|recall)(?:_(macro|micro|weighted))?")
@@ -87,9 +88,10 @@ def keys(metric: Metric, subject: Subject) -> list[str]:
 
 
 def is_detector(subject: Subject, given: Mapping[str, Any]) -> bool:
-    named = {"boxes", "scores"} <= subject.outputs.keys()
-    said = "detect" in (subject.card.task, subject.noted("task"))
-    return said or named or bool({"boxes", "form"} & given.keys())
+    """Say whether the model finds boxes, by its task or by the settings that the user gave."""
+    if {"boxes", "form"} & given.keys():
+        return True
+    return subject.task_for(None, labelled=True).finds_boxes
 
 
 def measure_for(
@@ -146,8 +148,12 @@ def measure_for(
         names = [side.classes(own) for side, own in ((baseline, first), (subject, output))]
         if all(Numbering(own).named for own in names) and names[0] != names[1]:
             raise UserError("the two models name their classes differently. Give a label.")
-        sides = alike.VectorReader(output), alike.VectorReader(first)
-        return alike.Alike(name, *sides, Numbering(names[1] or names[0]))
+        readers = (
+            alike.VectorReader(output, subject.lists_top_classes(output)),
+            alike.VectorReader(first, baseline.lists_top_classes(first)),
+        )
+        task = baseline.task_for(first, labelled=False)
+        return alike.Alike(name, task, *readers, names[1] or names[0])
     numbering = settings.numbering(subject, output, given, stored)
     target = Target(subject.output(output), subject.probabilities(output), numbering, column)
     keywords = {k: v for k, v in given.items() if k not in ("output", *settings.NUMBERING)}
@@ -165,12 +171,11 @@ def companions(name: str, metric: Metric, subject: Subject) -> dict[str, Metric]
     return {f"{name}_{size}": Metric(f"{metric.name}_{size}", **metric.settings) for size in sizes}
 
 
-def likenesses(subject: Subject, output: str | None, given: Mapping[str, Any]) -> list[str]:
+def similarity_metrics(subject: Subject, output: str | None, given: Mapping[str, Any]) -> list[str]:
     """Return the metrics that compare this model with another where there are no labels."""
     if is_detector(subject, given):
+        return list(Detection.similarity_metrics)
+    output = subject.chosen(output, True)
+    if not subject.gives(output, "f"):  # It is the class itself, so only agreement applies.
         return ["agreement"]
-    if not subject.gives(output := subject.chosen(output, True), "f"):
-        return ["agreement"]
-    valued = subject.card.task == "embed" or subject.card.problem == "regression"
-    valued |= "embed" in output.lower()
-    return ["cosine"] if valued else list(alike.NAMES)
+    return list(subject.task_for(output, labelled=False).similarity_metrics)

@@ -21,6 +21,7 @@ from ndspark.ml.metrics.measure import Items, Measure, Observation, Ranked
 from ndspark.ml.metrics.metric import Metric, Named
 from ndspark.ml.metrics.subject import Subject
 from ndspark.ml.metrics.tally import ALL, Estimate, Tally, influence
+from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError
 
 __all__ = ["Drop", "Judge", "Observed", "drop_between", "estimate"]
@@ -76,7 +77,7 @@ class Judge:
 
     `metric` is by default that of the model's task. `label_names` names the table's class
     numbers, where it stores names. `label_example` is one row's label: with it, a loss that is a
-    Python function is traced here, and need not be pickled.
+    Python function is traced here, and need not be pickled. `task` is for a model with no card.
     """
 
     def __init__(
@@ -87,23 +88,27 @@ class Judge:
         output: str | None = None,
         label_names: Mapping[int, str] | None = None,
         label_example: Any = None,
+        task: Task | None = None,
     ) -> None:
         outline = Weights().outline(model)
         outputs, card = axes.analyse(outline), Card.of(outline)
-        embedding = None
-        if card and card.task == "embed" and output in (None, SCORE):  # it is judged on pairs
-            embedding = "embedding" if "embedding" in outputs else next(iter(outputs))
+        paired_output = None
+        if card and card.task and card.task.compares_text_pairs and output in (None, SCORE):
+            main_output = card.task.outputs[0]
+            paired_output = main_output if main_output in outputs else next(iter(outputs))
             outputs = {SCORE: axes.Output(Port(SCORE, np.dtype("f4"), ("N",)), 1, True, False)}
-        subject = Subject(outline, outputs)
+        subject = Subject(outline, outputs, task)
+        if metric is None:
+            metric = subject.task_for(None, labelled=True).default_metric(subject.card.classes)
         if not isinstance(metric, Metric):
-            metric = Metric(subject.default_metric if metric is None else metric)
+            metric = Metric(metric)
         self.measure = catalog.measure_for(
             metric, subject, output=output, stored=label_names, example=label_example
         )
         if not self.measure.gates:
             raise UserError(f"{metric.name} is no single number, so it cannot gate. Use accuracy.")
         self.name, self.needs_label = metric.name, self.measure.needs_label
-        self.outputs = [embedding] if embedding else list(self.measure.outputs)
+        self.outputs = [paired_output] if paired_output else list(self.measure.outputs)
 
     def observe(
         self,

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered, Reading
+from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.tasks.probabilities import Reading
 
 Exact = int | Fraction | float  # a float only if it is not finite
 Totals = Mapping[Any, Sequence[Exact]]  # for each key, the sum of each of its numbers

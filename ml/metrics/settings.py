@@ -94,10 +94,11 @@ def numbering(subject: Subject, output: str, settings: Settings, stored: Stored)
 def class_reader(
     subject: Subject, output: str, settings: Settings, stored: Stored, spread: bool = False
 ) -> ClassReader:
-    card, shape = subject.card, subject.shape(output)
+    image, shape = subject.card.image, subject.shape(output)
+    task = subject.task_for(output, labelled=True)
     free = len(shape) > 1 and not all(isinstance(size, int) for size in shape)
-    spread = spread or free or card.task in ("tokens", "segment", "language")
-    whole = card.task == "segment" and not (card.image and (card.image.crop or card.image.pad_to))
+    spread = spread or free or task.labels_each_position
+    whole = task.labels_each_pixel and not (image and (image.crop or image.pad_to))
     found = numbering(subject, output, settings, stored)
     width = None if spread else subject.width(output)
     return ClassReader(
@@ -105,11 +106,12 @@ def class_reader(
         found,
         width or (len(found.classes) if found.classes and subject.gives(output, "f") else None),
         spread,
-        card.problem == "multi_label",
+        task.multi_label,
         _values(settings.get("ignore")),
         settings.get("resize", whole),
         subject.gives(output, "O"),
         subject.probabilities(output),
+        subject.lists_top_classes(output),
     )
 
 
@@ -137,8 +139,8 @@ def box_readers(
     size = (sides[0], sides[-1]) if sides else subject.input_size()
     if frame in ("stretched", "letterbox") and not size:
         raise UserError(f"frame={frame} needs the size of the model's input: --set size=640.")
-    if subject.card.task == "detect" and boxes == "boxes":  # the feeder gives those in pixels
-        frame = frame or "photo"
+    if subject.card.task and subject.card.task.finds_boxes and boxes == "boxes":
+        frame = frame or "photo"  # The task's `postprocess` has scaled them to the photo.
     passed = ("objectness", "activation", "background", "nms", "threshold")
     found = BoxReader(
         boxes,

@@ -14,22 +14,16 @@ from ndspark.ml.graph.model.describe import gives_probabilities
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.hub.card import Card
 from ndspark.ml.metrics.reading.numbering import Classes
+from ndspark.ml.tasks import Task
+from ndspark.ml.tasks.inference import OutputClues, infer_task
 from ndspark.spark_ext.errors import UserError, unknown
-
-_DEFAULTS = {
-    "segment": "miou",
-    "embed": "spearman",
-    "language": "perplexity",
-    "detect": "map",
-    "multi_label": "f1",
-    "regression": "pearson",
-}
 
 
 @dataclass(frozen=True)
 class Subject:
     model: onnx.ModelProto  # an outline will do
     outputs: Mapping[str, Output]  # as a feeder gathers them
+    assumed_task: Task | None = None  # It applies if the model's own card names no task.
 
     @functools.cached_property
     def card(self) -> Card:
@@ -47,12 +41,34 @@ class Subject:
                 return tuple(map(str, names.values())) or None
         return None
 
-    @property
-    def default_metric(self) -> str:
-        card = self.card
-        if card.task == "tokens" and any(name.startswith("B-") for name in card.classes or ()):
-            return "entity_f1"
-        return _DEFAULTS.get(card.task or "") or _DEFAULTS.get(card.problem, "accuracy")
+    def task_for(self, output: str | None, *, labelled: bool, finds_boxes: bool = False) -> Task:
+        """Return the model's task. Without a card, infer it from this output, or else from all."""
+        if known := self.card.task or self.assumed_task:
+            return known
+        names = list(self.outputs) if output is None else [output]
+        finds_boxes = finds_boxes or self.noted("task") == "detect"  # Ultralytics notes this.
+        clues = [self.clues(name) for name in names]
+        return infer_task(clues, labelled=labelled, finds_boxes=finds_boxes).task
+
+    def clues(self, name: str) -> OutputClues:
+        """Return what the graph shows of an output's meaning."""
+        producer = final_node(self.model.graph, name)
+        operator = producer.op_type if producer else None
+        is_integer = self.gives(name, "iub")
+        holds_one_class = self.lists_top_classes(name) or set(self.shape(name)) <= {1}
+        return OutputClues(
+            name,
+            width=1 if is_integer and holds_one_class else self.width(name),
+            is_integer=is_integer,
+            holds_logits=operator in ("Softmax", "LogSoftmax") or "logit" in name.lower(),
+            from_sigmoid=operator == "Sigmoid",
+        )
+
+    def lists_top_classes(self, name: str) -> bool:
+        """Say whether an output is a `TopK` node's class numbers, which come best first."""
+        producer = final_node(self.model.graph, name)
+        from_top_k = producer is not None and producer.op_type == "TopK"
+        return from_top_k and self.gives(name, "iu") and len(self.shape(name)) == 1
 
     def output(self, name: str) -> Output:
         if name not in self.outputs:
@@ -81,11 +97,7 @@ class Subject:
         if len(choices) > 1 and (self._fitted_classes or any(map(self.is_map, choices))):
             choices = [name for name in choices if self.gives(name, "f") == scores]
         if len(choices) > 1 and self.card.task:
-            choices = [
-                name
-                for name in choices
-                if name == ("embedding" if self.card.task == "embed" else "logits")
-            ]
+            choices = [name for name in choices if name == self.card.task.outputs[0]]
         if len(choices) != 1:
             raise UserError(
                 "cannot tell which output to compare with the labels. The model gives: "
@@ -148,3 +160,12 @@ class Subject:
             return None
         first, middle, last = (int(str(size)) for size in shape[-3:])
         return (middle, last) if first <= 4 else (first, middle) if last <= 4 else None
+
+
+def final_node(graph: onnx.GraphProto, output: str) -> onnx.NodeProto | None:
+    """Return the last node that computes an output's values, and does not just copy or reshape."""
+    producers = {name: node for node in graph.node for name in node.output}
+    node = producers.pop(output, None)
+    while node and node.op_type in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze"):
+        node = producers.pop(node.input[0], None)
+    return node

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Reading
 from ndspark.ml.metrics.measure import (
     Exact,
     Items,
@@ -20,6 +19,7 @@ from ndspark.ml.metrics.measure import (
     Totals,
     distinct,
 )
+from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
 
 ALL = -1  # the group of all rows. Slices are numbered from 0

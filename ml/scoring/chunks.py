@@ -145,7 +145,7 @@ class Chunks:
     def __init__(self, plan: RowPlan) -> None:
         self._unit = binding.fixed_batch(plan.feeder.ports) or plan.runner.batch_size or 1
         # A language model gives a vocabulary of logits for each token of the next, longer text.
-        self._most = 4 if plan.feeder.task == "language" else 2**16
+        self._most = 4 if plan.feeder.task.large_outputs else 2**16
         self._rows = min(self._most, 4 if plan.feeder.pictures else 16)
 
     def of(self, arrays: Sequence[pa.Array]) -> Iterator[list[pa.Array]]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from ndspark.compress.graph.network import Tensors
 from ndspark.compress.graph.patches import unpadded_positions
+from ndspark.compress.measure import likeness
 from ndspark.compress.measure.score import Term
-from ndspark.ml.metrics import likeness
 
 TEMPERATURE = 2.0  # as the score's
 LOWEST = -1e4  # stands for the logit of a class that is ruled out

@@ -11,13 +11,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ndspark.ml import tasks
+from ndspark.ml.tasks import SingleLabelClassification, Task
 from ndspark.spark_ext.errors import UserError
 
 KEY, VERSION = "ndspark.card", 1
 Card = dict[str, Any]
 
-_NO_MEANING: Card = {"task": None, "classes": None, "problem": "single_label"}
-_READ_BY_NAME = ("detect", "language")  # their outputs' very values are taken to be the source's
+_NO_MEANING: Card = {"task": None, "classes": None, "problem": Task.problem}
 # Operators that leave each class where it was.
 _IN_PLACE = frozenset(
     "Abs Add Cast CastLike Clip Div Exp Greater GreaterOrEqual Identity IsNaN Log LogSoftmax "  # noqa: SIM905
@@ -32,7 +33,7 @@ def _parsed(text: str, label: str) -> Card:
     try:
         card = json.loads(text)
         if card["version"] == VERSION:
-            _moved(card, {})  # reads all that is needed of it
+            _moved(card, {})  # This reads all that is needed of it, and so finds any damage.
             return card
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise UserError(f"the {KEY} metadata of {label} is damaged. Export it again.") from None
@@ -54,13 +55,20 @@ def _moved(card: Card, inputs: Mapping[str, str]) -> Card:
     return {"text": text, "image": image}
 
 
-def _class_axis(node: ir.Node, task: str | None) -> bool:
+def _task(card: Card) -> Task:
+    """Return the card's task. A card that names classes and no task is a classifier's."""
+    return tasks.find(card.get("task") or SingleLabelClassification.name)
+
+
+def _runs_over_classes(arg_max: ir.Node, task: Task) -> bool:
     """Say whether an ArgMax runs over the classes, and so gives a class's number."""
-    axes = {"classify": (1, -1), "tokens": (2, -1), "segment": (1, -3)}
-    return node.attributes.get_int("axis", 0) in axes.get(task or "classify", ())
+    if task.class_axis is None or task.output_rank is None:
+        return False
+    axis = arg_max.attributes.get_int("axis", 0)
+    return axis % task.output_rank == task.class_axis % task.output_rank
 
 
-def _in_place(graph: ir.Graph, origins: set[ir.Value], task: str | None) -> bool:
+def _in_place(graph: ir.Graph, origins: set[ir.Value], task: Task) -> bool:
     """Say whether each output follows from `origins` and constants, with each class in its place.
 
     A class's number counts too, if nothing is computed from it.
@@ -81,7 +89,7 @@ def _in_place(graph: ir.Graph, origins: set[ir.Value], task: str | None) -> bool
             holds[node.outputs[0]] = most
         elif kind.startswith("Reduce") and node.attributes.get_int("keepdims", 1) != 0:
             holds[node.outputs[0]] = min(most, _SUMMARY)
-        elif kind == "ArgMax" and most == _SCORES and _class_axis(node, task):
+        elif kind == "ArgMax" and most == _SCORES and _runs_over_classes(node, task):
             numbers.update(node.outputs)
     return all(holds.get(value) == _SCORES or value in numbers for value in graph.outputs)
 
@@ -108,12 +116,12 @@ def merged(
         said = {key: card[key] for key in _NO_MEANING if key in card}
         if all(v.is_graph_output() and v.name == name for name, v in part.outputs.items()):
             direct.append(said)
-        elif card.get("task") not in _READ_BY_NAME:
+        elif _task(card).survives_merging:
             inner.append((said, part.outputs.values()))
     passed_on = [  # the members of an ensemble say the same, and count as one
         said
         for said, _ in inner
-        if _in_place(graph, {v for s, own in inner if s == said for v in own}, said.get("task"))
+        if _in_place(graph, {v for s, own in inner if s == said for v in own}, _task(said))
     ]
     preparing = {key: _agreed([side[key] for side in sides]) for key in ("text", "image")}
     meaning = _agreed(direct or passed_on)
@@ -129,7 +137,7 @@ def rename(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
         inputs = {value.name: names.get(value.name, value.name) for value in model.graph.input}
         card = _parsed(entry.value, "the model")
         renamed = any(names.get(v.name, v.name) != v.name for v in model.graph.output)
-        lost = _NO_MEANING if renamed and card.get("task") in _READ_BY_NAME else {}
+        lost = _NO_MEANING if renamed and not _task(card).survives_merging else {}
         entry.value = _dumped(card | _moved(card, inputs) | lost)
 
 

@@ -17,11 +17,12 @@ from ndspark.ml.graph.model import loading
 from ndspark.ml.hub import origins
 from ndspark.ml.hub.exporting import foreign
 from ndspark.ml.hub.exporting.checkpoint import Caution, Checkpoint
+from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError, require
 
 
 def from_origin(
-    origin: origins.Origin, task: str | None, giver: origins.Origin | None
+    origin: origins.Origin, task: Task | None, giver: origins.Origin | None
 ) -> onnx.ModelProto:
     """Export what `origin` holds, with the preprocessing of `giver` if there is one."""
     on_hub = isinstance(origin, origins.Hub)
@@ -44,7 +45,7 @@ def from_origin(
 
 
 def from_onnx(
-    source: loading.ModelSource, task: str | None, giver: origins.Origin | None
+    source: loading.ModelSource, task: Task | None, giver: origins.Origin | None
 ) -> onnx.ModelProto:
     """Return a copy of an ONNX model with a task, a preprocessor or both."""
     model = loading.load_model(source)

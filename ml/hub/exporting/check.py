@@ -55,40 +55,33 @@ def _matched(found: Arrays, wanted: Arrays) -> Arrays:
 def check_source(loaded: Loaded, feed: Arrays, outputs: Arrays) -> None:
     """Refuse a model that runs, but whose `outputs` cannot mean what its task says."""
     card, first = loaded.card, next(iter(outputs.values()))
+    task = card.task
+    assert task is not None
     if not all(np.isfinite(value).all() for value in outputs.values()):
         if not loaded.missing:
             raise UserError("its outputs are not finite. Its weights may be damaged.")
         more = f" and {len(loaded.missing) - 4} more" if len(loaded.missing) > 4 else ""
         raise UserError(
             f"it has no weights for {', '.join(loaded.missing[:4])}{more}, so the task "
-            f"{card.task!r} would give random results. Use a model that was trained for it."
+            f"{task.name!r} would give random results. Use a model that was trained for it."
         )
-    if card.classes and card.task != "detect":
-        width = first.shape[1 if card.task == "segment" else -1]
+    if card.classes and task.class_axis is not None:
+        width = first.shape[task.class_axis]
         if width != len(card.classes):
             raise UserError(f"it has {width} classes, but names {len(card.classes)}.")
-    if card.text and card.task in ("language", "embed"):
+    if card.text:
         ids = feed["input_ids"].copy()
-        ids[:, 1:] = ids[::-1, 1:]  # the same first tokens, followed by others
+        ids[:, 1:] = ids[::-1, 1:]  # Each row keeps its first token, and gets another row's rest.
         changed = next(iter(run_source(loaded, feed | {"input_ids": ids}).values()))
-        at = np.s_[:, 0] if card.task == "language" else np.s_[:]
-        blind = np.abs(changed[at] - first[at]).max() <= 1e-6 * np.abs(first[at]).max()
-        if card.task == "language" and not blind:
-            raise UserError(
-                "it sees the tokens that it should predict, so it is no causal language model."
-            )
-        if card.task == "embed" and blind:
-            warnings.warn(
-                "its embedding is its first token, which sees nothing that follows. Save it with "
-                "sentence-transformers and a mean or last-token pooling.",
-                Caution,
-                stacklevel=1,
-            )
+        if warning := task.check_context(first, changed):
+            warnings.warn(warning, Caution, stacklevel=1)
 
 
 def check_export(model: onnx.ModelProto, loaded: Loaded) -> None:
     """Refuse an export that differs from its source, alone or in a padded batch."""
     card, session = loaded.card, runtime.make_session(model)
+    task = card.task
+    assert task is not None
     names = [output.name for output in model.graph.output]
 
     def run(feed: Arrays) -> Arrays:
@@ -105,7 +98,7 @@ def check_export(model: onnx.ModelProto, loaded: Loaded) -> None:
     batches: list[Sequence[Any]]
     if card.text:
         batches = [samples.TEXTS[:3], samples.TEXTS[1:2], [samples.LONG]]
-        if card.task == "classify":
+        if task.takes_text_pairs:
             batches.append([samples.TEXTS[:2], samples.TEXTS[2:4]])
     else:
         pictures = [samples.picture(*size) for size in samples.SIZES]
@@ -116,7 +109,7 @@ def check_export(model: onnx.ModelProto, loaded: Loaded) -> None:
         results.append(run(feed))
         where = f"inputs of shape {next(iter(feed.values())).shape}"
         compare(results[-1], run_source(loaded, feed), EXACT, where)
-    if card.task != "detect":  # a rounded pixel may change which boxes are the best
+    if not task.finds_boxes:  # a rounded pixel may change which boxes are the best
         own = {name: value.numpy() for name, value in loaded.reference(batches[1][0]).items()}
         compare(results[1], own, EXACT if card.text else ROUNDED, "the library's own inputs")
     if card.text:

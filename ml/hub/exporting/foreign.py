@@ -16,10 +16,8 @@ from ndspark.ml.hub.exporting import pictures, tokens
 from ndspark.ml.hub.exporting.checkpoint import Caution, Checkpoint
 from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.hub.text import TextPrep
+from ndspark.ml.tasks import Embedding, Task
 from ndspark.spark_ext.errors import UserError, require
-
-_RANKS = {"classify": 2, "tokens": 3, "language": 3, "segment": 4, "embed": 2}
-_DETECTIONS = {"boxes", "scores", "labels"}
 
 
 def preprocesses(checkpoint: Checkpoint) -> bool:
@@ -27,7 +25,7 @@ def preprocesses(checkpoint: Checkpoint) -> bool:
     return timm or tokens.present(checkpoint) or pictures.present(checkpoint)
 
 
-def attach(model: onnx.ModelProto, task: str | None, giver: Checkpoint | None) -> onnx.ModelProto:
+def attach(model: onnx.ModelProto, task: Task | None, giver: Checkpoint | None) -> onnx.ModelProto:
     """Return the model, which this may change, with a card of what it had and is given."""
     if task is None and giver is None:
         return model
@@ -41,10 +39,12 @@ def attach(model: onnx.ModelProto, task: str | None, giver: Checkpoint | None) -
         )
         if card.task is None and _is_like(model, offered, task):
             card = replace(offered, text=card.text, image=card.image, source=None)
-    if task not in (None, card.task):
-        if card.task is not None:
-            raise UserError(f"the task is {task!r}, but it was exported for {card.task!r}.")
-        card = replace(card, task=task)
+    if task is not None and task.name != card.task_name:
+        if card.task_name is not None:
+            raise UserError(
+                f"the task is {task.name!r}, but it was exported for {card.task_name!r}."
+            )
+        card = replace(card, task_name=task.name)
     if task is not None:
         model = _with_outputs(model, task, pooling)
     card.write(model)
@@ -75,17 +75,20 @@ def _offer(giver: Checkpoint, model: onnx.ModelProto) -> tuple[Card, Any]:
     return from_transformers.describe(giver, [port.name for port in model_inputs(model)]), None
 
 
-def _is_like(model: onnx.ModelProto, offered: Card, task: str | None) -> bool:
+def _is_like(model: onnx.ModelProto, offered: Card, asked: Task | None) -> bool:
     """Say whether the model has the outputs of the giver's own, so that its classes apply."""
+    task = offered.task
+    if task is None or (asked is not None and asked.name != task.name):
+        return False
     outputs = {port.name: port for port in model_outputs(model)}
-    if task not in (None, offered.task) or offered.task in (None, "embed"):
+    if len(task.outputs) > 1:
+        return outputs.keys() >= set(task.outputs)
+    if task.class_axis is None:
         return False
-    if offered.task == "detect":
-        return outputs.keys() >= _DETECTIONS
-    port = outputs.get("logits") or (next(iter(outputs.values())) if task else None)
-    if port is None or len(port.shape or ()) != _RANKS[offered.task or ""]:
+    port = outputs.get(task.outputs[0]) or (next(iter(outputs.values())) if asked else None)
+    if port is None or len(port.shape or ()) != task.output_rank:
         return False
-    width = (port.shape or ())[1 if offered.task == "segment" else -1]
+    width = (port.shape or ())[task.class_axis]
     return offered.classes is None or width == len(offered.classes)
 
 
@@ -133,26 +136,27 @@ def _fit_image(prep: ImagePrep, model: onnx.ModelProto) -> ImagePrep:
     return replace(prep, input=fitting[0].name, mask=mask)
 
 
-def _with_outputs(model: onnx.ModelProto, task: str, pooling: Any) -> onnx.ModelProto:
+def _with_outputs(model: onnx.ModelProto, task: Task, pooling: Any) -> onnx.ModelProto:
     """Return the model with the outputs that the task is read from."""
     ports = model_outputs(model)
-    names = [port.name for port in ports]
-    if task == "detect":
-        if not set(names) >= _DETECTIONS:
+    if len(task.outputs) > 1:
+        if not {port.name for port in ports} >= set(task.outputs):
+            *others, last = task.outputs
             raise UserError(
-                f"a detector gives boxes, scores and labels, and it gives: {_listed(ports)}."
+                f"the task {task.name!r} needs the outputs {', '.join(others)} and {last}. "
+                f"It gives: {_listed(ports)}."
             )
         return model
-    wanted = "embedding" if task == "embed" else "logits"
+    (wanted,) = task.outputs
     known = [p for name in (wanted, "sentence_embedding") for p in ports if p.name == name]
     port = (known or ports)[0]
-    rank = _RANKS[task] if port.shape is None else len(port.shape)
-    if task == "embed" and rank == 3:
+    rank = task.output_rank if port.shape is None else len(port.shape)
+    if isinstance(task, Embedding) and rank == 3:
         return _pooled(model, port, pooling)
-    if rank != _RANKS[task] or (len(ports) > 1 and not known):
+    if rank != task.output_rank or (len(ports) > 1 and not known):
         raise UserError(
-            f"the task {task!r} needs one output with {_RANKS[task]} axes, or one named {wanted}. "
-            f"It gives: {_listed(ports)}."
+            f"the task {task.name!r} needs one output with {task.output_rank} axes, or one named "
+            f"{wanted}. It gives: {_listed(ports)}."
         )
     return model if port.name == wanted else graph.rename(model, {port.name: wanted})
 

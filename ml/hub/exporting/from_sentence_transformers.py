@@ -12,12 +12,15 @@ from ndspark.ml.hub.exporting import from_transformers, samples, tokens, trace
 from ndspark.ml.hub.exporting.checkpoint import Checkpoint
 from ndspark.ml.hub.exporting.loaded import Loaded, Tensors
 from ndspark.ml.hub.text import FIELDS
+from ndspark.ml.tasks import Embedding, Task
 from ndspark.spark_ext.errors import UserError
 
 
-def load(checkpoint: Checkpoint, task: str | None, giver: Checkpoint | None) -> Loaded:
-    if task not in (None, "embed"):
-        raise UserError(f"the task is {task!r}, and a sentence-transformers model can only embed.")
+def load(checkpoint: Checkpoint, task: Task | None, giver: Checkpoint | None) -> Loaded:
+    if task is not None and not isinstance(task, Embedding):
+        raise UserError(
+            f"the task is {task.name!r}, and a sentence-transformers model can only embed."
+        )
     if giver is not None:
         raise UserError(
             "a sentence-transformers model has its tokeniser. Leave out --preprocessor."
@@ -70,7 +73,7 @@ def load(checkpoint: Checkpoint, task: str | None, giver: Checkpoint | None) -> 
     def reference(text: str) -> Tensors:
         return {"embedding": torch.as_tensor(model.encode([text], show_progress_bar=False))}
 
-    return Loaded(Card("embed", text=prep), model, run, reference, missing)
+    return Loaded(Card(Embedding.name, text=prep), model, run, reference, missing)
 
 
 def pooling_graph(loaded: Loaded) -> onnx.ModelProto:

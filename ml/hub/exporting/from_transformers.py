@@ -9,44 +9,48 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from ndspark.ml.hub.card import TASKS, Card
+from ndspark.ml import tasks
+from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import detection, pictures, tokens
 from ndspark.ml.hub.exporting.checkpoint import NO_CODE, Checkpoint
 from ndspark.ml.hub.exporting.loaded import Loaded, Tensors
+from ndspark.ml.tasks import (
+    Embedding,
+    MultiLabelClassification,
+    Regression,
+    SingleLabelClassification,
+    Task,
+)
 from ndspark.spark_ext.errors import UserError
 
 # Eager attention is plain MatMul and Softmax. The fused form is exported with guards for NaN.
 LOADING = {"use_safetensors": True, "dtype": torch.float32, "attn_implementation": "eager"}
 
-_TABLES = {
-    "classify": ("FOR_SEQUENCE_CLASSIFICATION_", "FOR_IMAGE_CLASSIFICATION_"),
-    "tokens": ("FOR_TOKEN_CLASSIFICATION_",),
-    "segment": ("FOR_SEMANTIC_SEGMENTATION_",),
-    "detect": ("FOR_OBJECT_DETECTION_",),
-    "language": ("FOR_CAUSAL_LM_",),
-    "embed": ("FOR_TEXT_ENCODING_", ""),
-}
 _PRETRAINED = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
 
 
-def _classes(task: str, config: dict[str, Any]) -> list[str]:
-    """Name the classes that do a task for this type of model."""
-    found: list[str] = []
-    for table in _TABLES[task]:
-        names = getattr(modeling_auto, f"MODEL_{table}MAPPING_NAMES").get(config.get("model_type"))
-        found += [names] if isinstance(names, str) else names or []
-    return found
+def _model_classes(task: Task, config: dict[str, Any]) -> list[str]:
+    """Name the classes of transformers that do a task for this type of model."""
+    classes: list[str] = []
+    for head in task.transformers_heads:
+        table = f"MODEL_{head}_MAPPING_NAMES" if head else "MODEL_MAPPING_NAMES"
+        names = getattr(modeling_auto, table).get(config.get("model_type"), ())
+        classes += [names] if isinstance(names, str) else names
+    return classes
 
 
 def _architecture(config: dict[str, Any]) -> str:
     return str((config.get("architectures") or [""])[0])
 
 
-def saved_task(config: dict[str, Any]) -> str | None:
+def saved_task(config: dict[str, Any]) -> Task | None:
+    """Return the task that the model was saved for. One that was only pretrained can embed."""
     saved = _architecture(config)
     if not saved or saved.endswith(_PRETRAINED):
-        return "embed"
-    return next((task for task in _TABLES if saved in _classes(task, config)), None)
+        return Embedding()
+    # A class may stand both in a task's table and in that of bare models, so Embedding comes last.
+    ordered = sorted(tasks.TASKS, key=lambda task: isinstance(task, Embedding))
+    return next((task for task in ordered if saved in _model_classes(task, config)), None)
 
 
 def _class_names(config: dict[str, Any]) -> tuple[str, ...] | None:
@@ -56,13 +60,22 @@ def _class_names(config: dict[str, Any]) -> tuple[str, ...] | None:
     return tuple(named.get(index, str(index)) for index in range(max(named) + 1))
 
 
-def _card(task: str | None, config: dict[str, Any]) -> Card:
-    card = Card(task, None if task in (None, "embed", "language") else _class_names(config))
-    if task != "classify":
+def _card(task: Task | None, config: dict[str, Any]) -> Card:
+    if task is None:
+        return Card(None)
+    has_classes = task.needs_labels and not isinstance(task, Embedding)
+    card = Card(task.name, _class_names(config) if has_classes else None)
+    if task.name != SingleLabelClassification.name:
         return card
-    said = (config.get("problem_type") or "").removesuffix("_classification")
-    single = "regression" if len(config.get("id2label") or ()) == 1 else "single_label"
-    return replace(card, problem=said or single)
+    # transformers has one head for three tasks, and its settings say which it was trained for.
+    if config.get("problem_type") == "multi_label_classification":
+        return replace(card, problem=MultiLabelClassification.problem)
+    has_one_score = len(config.get("id2label") or ()) == 1
+    if config.get("problem_type") == "regression" or (
+        has_one_score and not config.get("problem_type")
+    ):
+        return replace(card, problem=Regression.problem)
+    return card
 
 
 def describe(checkpoint: Checkpoint, inputs: list[str]) -> Card:
@@ -112,20 +125,24 @@ def taken(model: Any, offered: Iterable[str]) -> list[str]:
     return [name for name in inspect.signature(model.forward).parameters if name in offered]
 
 
-def _class_for(config: dict[str, Any], task: str | None) -> tuple[Any, str]:
-    saved = _architecture(config)
-    task = task or saved_task(config)
+def _class_for(config: dict[str, Any], task: Task | None) -> tuple[Any, Task]:
+    """Return the class to load the model with, and the task, by default its own."""
+    architecture, trained_for = _architecture(config), saved_task(config)
+    task = task or trained_for
     if task is None:
         raise UserError(
-            f"it is a {saved}, which does none of the tasks {', '.join(TASKS)}. "
+            f"it is a {architecture}, which does none of the tasks {', '.join(tasks.names())}. "
             "For its encoder alone, pass --task embed."
         )
-    if task != "embed" and saved_task(config) not in (task, "embed"):
+    same_head = trained_for is not None and trained_for.name == task.name
+    if not (same_head or isinstance(task, Embedding) or isinstance(trained_for, Embedding)):
         # Heads for two tasks may have one name and shape, so the wrong one would load.
-        raise UserError(f"the task is {task!r}, but it was trained as a {saved}.")
-    if not (names := _classes(task, config)):
-        raise UserError(f"transformers has no {config['model_type']} model for the task {task!r}.")
-    return getattr(transformers, saved if saved in names else names[0]), task
+        raise UserError(f"the task is {task.name!r}, but it was trained as a {architecture}.")
+    if not (names := _model_classes(task, config)):
+        raise UserError(
+            f"transformers has no {config['model_type']} model for the task {task.name!r}."
+        )
+    return getattr(transformers, architecture if architecture in names else names[0]), task
 
 
 def _embedding(model: Any, outputs: Any) -> Any:
@@ -136,7 +153,7 @@ def _embedding(model: Any, outputs: Any) -> Any:
     return outputs.pooler_output.flatten(1)
 
 
-def load(checkpoint: Checkpoint, task: str | None, giver: Checkpoint | None) -> Loaded:
+def load(checkpoint: Checkpoint, task: Task | None, giver: Checkpoint | None) -> Loaded:
     refuse_own_code(checkpoint)
     kind, task = _class_for(checkpoint.read(), task)
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
@@ -151,20 +168,20 @@ def load(checkpoint: Checkpoint, task: str | None, giver: Checkpoint | None) -> 
         text = tokens.describe(tokenizer, process, inputs=taken(model, process("a")), limit=limit)
         if getattr(config, "pad_token_id", None) is None:  # a decoder finds its last token by it
             config.pad_token_id = model.config.pad_token_id = text.pads["input_ids"]
-        elif task == "classify":
+        elif isinstance(task, SingleLabelClassification):
             text.pads["input_ids"] = config.pad_token_id
     elif model.main_input_name == "pixel_values":
         masked = "pixel_mask" in taken(model, ["pixel_mask"])
         channels = getattr(config, "num_channels", 3)
         image, process = pictures.of_checkpoint(giver or checkpoint, channels, masked)
-        if task == "detect":
+        if task.finds_boxes:
             decode = detection.decoder(pictures.load(giver or checkpoint), image)
     else:
         raise UserError(f"it takes {model.main_input_name}, and ndspark prepares text and images.")
 
     def run(inputs: Tensors) -> Tensors:
         outputs = model(**inputs)
-        if task == "embed":
+        if isinstance(task, Embedding):
             return {"embedding": _embedding(model, outputs)}
         return decode(outputs) if decode else {"logits": outputs.logits}
 

@@ -1,21 +1,23 @@
 """Measures of a model against the baseline's answers, in place of labels."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ndspark.ml.metrics import likeness
-from ndspark.ml.metrics.answered import Answered, Reading, squeezed, stacked
+from ndspark.ml.metrics.answered import Answered, squeezed, stacked
 from ndspark.ml.metrics.kinds import detection
 from ndspark.ml.metrics.measure import Items, Mean, Misses, Observation, Remark
 from ndspark.ml.metrics.reading.annotations import Truth
-from ndspark.ml.metrics.reading.answers import are_chances, check_scores, scales, softmax
-from ndspark.ml.metrics.reading.boxes import BoxReader, Found, areas
+from ndspark.ml.metrics.reading.answers import check_scores
+from ndspark.ml.metrics.reading.boxes import BoxReader, Found
 from ndspark.ml.metrics.reading.classes import as_scores
-from ndspark.ml.metrics.reading.numbering import Numbering
+from ndspark.ml.metrics.reading.numbering import Classes, Numbering
 from ndspark.ml.metrics.reading.positions import attended
+from ndspark.ml.tasks import Task
+from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.numeric import vectors
+from ndspark.spark_ext.numeric.boxes import areas
 
 NAMES = ("agreement", "cosine", "divergence")
 
@@ -23,11 +25,14 @@ NAMES = ("agreement", "cosine", "divergence")
 @dataclass(frozen=True)
 class VectorReader:
     output: str
+    best_first: bool = False  # The output lists the top classes, so its first is the answer.
 
     def read(self, answered: Answered) -> tuple[np.ndarray, np.ndarray]:
         """Return (positions, classes or features), and each position's row. Padding is left out."""
         cells, _ = as_scores(answered.outputs[self.output])
         whole = stacked(cells)
+        if self.best_first and whole is not None:
+            whole = whole[:, 0]
         if whole is not None and squeezed(whole).ndim <= (2 if whole.dtype.kind == "f" else 1):
             check_scores(whole)
             return whole.reshape(len(whole), -1), np.arange(len(whole))
@@ -45,10 +50,15 @@ class VectorReader:
         return np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
 
 
-def _logits(scores: np.ndarray) -> Iterator[tuple[Reading, np.ndarray]]:
-    if are_chances(scores):
-        yield ("normalised",), likeness.as_logits(scores)
-    yield ("logits",), scores
+def output_cosine(baseline: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+    """Return the cosine of two models' outputs along the last axis.
+
+    Masked logits, which are infinite in the baseline, are left out. Two outputs that are both all
+    zeros are equal, so they give 1.
+    """
+    unmasked = np.isfinite(baseline)
+    first, second = np.where(unmasked, baseline, 0), np.where(unmasked, candidate, 0)
+    return vectors.cosine(first, second, both_zero=1)
 
 
 class Alike(Mean):
@@ -57,9 +67,15 @@ class Alike(Mean):
     needs_label = False
 
     def __init__(
-        self, name: str, reader: VectorReader, baseline: VectorReader, numbering: Numbering
+        self,
+        name: str,
+        task: Task,
+        reader: VectorReader,
+        baseline: VectorReader,
+        classes: Classes | None,
     ) -> None:
-        self.name, self.reader, self.baseline, self.numbering = name, reader, baseline, numbering
+        self.name, self.task, self.classes = name, task, classes
+        self.reader, self.baseline = reader, baseline
         self.outputs, self.higher = (reader.output,), name != "divergence"
 
     def read(self, answered: Answered) -> dict[Reading, tuple[np.ndarray, np.ndarray]]:
@@ -88,32 +104,27 @@ class Alike(Mean):
             a, b = other[:, 0].astype(float), own[:, 0].astype(float)
             return {(): 1 - (a - b) ** 2 / np.maximum(a**2 + b**2, np.finfo(float).tiny)}
         if self.name == "cosine":
-            return {(): likeness.cosine(other, own)}
-        compare = likeness.agreement if self.name == "agreement" else likeness.divergence
-        if own.shape[1] > 1:
-            return {a + b: compare(x, y) for a, x in _logits(other) for b, y in _logits(own)}
-        found = {}
-        for reading, cut in scales(np.hstack([other, own])):  # one score, for class 1 of two
-            pairs = (np.hstack([1 - s if cut else 0 * s, s]) for s in (other, own))
-            found[reading] = compare(*(map(likeness.as_logits, pairs) if cut else pairs))
-        return found
+            return {(): output_cosine(other, own)}
+        compare = self.task.agreement if self.name == "agreement" else self.task.divergence
+        readings = self.task.comparable(other, own)
+        return {reading: compare(*sides) for reading, sides in readings.items()}
 
     def observe(self, answered: Answered) -> Observation:
         return {reading: Items.each(*sums) for reading, sums in answered.view(self).items()}
 
     def misses(self, answered: Answered) -> Misses:
-        vectors, _ = answered.view(self.reader)
+        outputs, _ = answered.view(self.reader)
         sums, counts = next(iter(answered.view(self).values()))
         means = sums / np.maximum(counts, 1)
 
         def remark(row: int) -> Remark:
-            if self.name == "cosine" or counts.max() > 1 or len(vectors) != len(counts):
+            if self.name == "cosine" or counts.max() > 1 or len(outputs) != len(counts):
                 return Remark(f"{self.name} {means[row]:.4g}")
-            if vectors.shape[1] == 1:
-                value = vectors[row, 0]
-                return Remark(f"{value:.4g}" if vectors.dtype.kind == "f" else str(value))
-            found = softmax(likeness.as_logits(vectors)[row : row + 1])[0]
-            return Remark(f"{self.numbering.name(found.argmax())} ({found.max():.0%})")
+            if outputs.shape[1] == 1:
+                value = outputs[row, 0]
+                return Remark(f"{value:.4g}" if outputs.dtype.kind == "f" else str(value))
+            comparable, _ = next(iter(self.task.comparable(outputs, outputs).values()))
+            return Remark(self.task.describe(comparable[row], self.classes))
 
         return 1 - means if self.higher else means, remark
 

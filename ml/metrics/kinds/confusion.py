@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Reading
 from ndspark.ml.metrics.kinds.counts import OfClasses
 from ndspark.ml.metrics.measure import Items, Summed, Totals
 from ndspark.ml.metrics.reading.answers import Answers, Marks
 from ndspark.ml.metrics.reading.numbering import is_text
+from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
 
 _MOST = 2000  # classes in a matrix

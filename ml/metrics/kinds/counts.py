@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered, Reading
+from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.measure import (
     Items,
     Mean,
@@ -20,6 +20,7 @@ from ndspark.ml.metrics.measure import (
 )
 from ndspark.ml.metrics.reading.answers import Answers, Marks
 from ndspark.ml.metrics.reading.classes import ClassReader
+from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
 
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered, Reading
+from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.measure import Items, Misses, Observation, Parts, Ranked, Remark, Totals
 from ndspark.ml.metrics.reading.annotations import Truth, TruthReader
-from ndspark.ml.metrics.reading.boxes import BoxReader, Found, areas, overlaps
+from ndspark.ml.metrics.reading.boxes import BoxReader, Found
 from ndspark.ml.metrics.reading.numbering import check_range
+from ndspark.ml.tasks.probabilities import Reading
+from ndspark.spark_ext.numeric.boxes import areas, pairwise_iou
 
 IOUS = np.linspace(0.5, 0.95, 10)
 LEVELS = {"map": range(10), "map50": [0], "map75": [5]}  # which of those each averages
@@ -39,7 +41,9 @@ def match(found: Found, truth: Truth) -> tuple[Found, np.ndarray, np.ndarray, np
     size = areas(found.boxes)
     idle = np.repeat(((size < _LEAST) | (size > _GREATEST)).T[:, :, None], len(IOUS), 2)
     hit, free = np.zeros_like(idle), np.ones((len(SIZES), len(IOUS), len(truth.labels)), bool)
-    ious = overlaps(found.boxes, truth.boxes, truth.crowd) * (found.labels[:, None] == truth.labels)
+    ious = pairwise_iou(found.boxes, truth.boxes, truth.crowd) * (
+        found.labels[:, None] == truth.labels
+    )
     for box in np.flatnonzero((ious >= IOUS[0]).any(1)):
         near = np.flatnonzero(ious[box] >= IOUS[0])
         near = near[np.argsort(ious[box, near], kind="stable")][::-1]  # the later wins a tie

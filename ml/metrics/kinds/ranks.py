@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered, Reading
+from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.kinds.counts import OfClasses
 from ndspark.ml.metrics.measure import Items, Observation, Parts, Ranked, ratio
 from ndspark.ml.metrics.reading.answers import Answers, Marks
+from ndspark.ml.tasks.probabilities import Reading
 
 
 class _OfScores(OfClasses, Ranked):
@@ -15,7 +16,7 @@ class _OfScores(OfClasses, Ranked):
         """Logits rank as their probabilities do, so those two readings are one."""
         seen = {}
         for reading, answers in answered.view(self.reader).items():
-            if "chances" not in reading:
+            if "probabilities" not in reading:
                 seen[reading] = self.items(answers, reading, answered.count)
         return seen
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered, Reading, stacked
+from ndspark.ml.metrics.answered import Answered, stacked
 from ndspark.ml.metrics.measure import (
     Exact,
     Items,
@@ -21,6 +21,7 @@ from ndspark.ml.metrics.measure import (
     Totals,
     ratio,
 )
+from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
 
 

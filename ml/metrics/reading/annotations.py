@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ndspark.ml.metrics.answered import Answered
-from ndspark.ml.metrics.reading.boxes import areas
 from ndspark.ml.metrics.reading.numbering import Numbering, check_range
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.numeric.boxes import areas
 
 
 @dataclass(frozen=True)

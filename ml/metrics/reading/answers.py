@@ -1,15 +1,15 @@
 """A model's classes beside the true ones: one at each position, or several for each row."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
-from ndspark.ml.metrics.answered import Reading
 from ndspark.ml.metrics.measure import Items
+from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
 
 _SURE = 1 - 1e-6  # beyond this a probability has too few digits left to rank by
@@ -18,18 +18,6 @@ _SURE = 1 - 1e-6  # beyond this a probability has too few digits left to rank by
 def check_scores(scores: np.ndarray) -> None:
     if scores.dtype.kind == "f" and np.isnan(scores).any():
         raise UserError("the model gave NaN for a row, which no class can be ranked by.")
-
-
-def scales(scores: np.ndarray) -> Iterator[tuple[Reading, float]]:
-    """Yield each reading of lone scores, with the score past which the answer is yes."""
-    if ((scores >= 0) & (scores <= 1)).all():
-        yield ("chances",), 0.5
-    yield ("logits",), 0.0
-
-
-def are_chances(scores: np.ndarray) -> bool:
-    """Say whether every vector along the last axis is probabilities already."""
-    return bool((scores >= 0).all() and (abs(scores.sum(-1, np.float64) - 1) < 1e-2).all())
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

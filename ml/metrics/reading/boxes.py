@@ -1,14 +1,15 @@
 """Read a detector's outputs as boxes in the photo's pixels."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import expit, softmax
 
 from ndspark.ml.hub.pixels import ImagePrep
-from ndspark.ml.metrics.answered import Answered, Reading
+from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.numeric.boxes import non_max_suppression
 
 FORMS = ("xyxy", "yxyx", "xywh", "cxcywh")
 FRAMES = ("photo", "unit", "stretched", "letterbox")
@@ -22,27 +23,15 @@ class Found:
     labels: np.ndarray
 
 
-def areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
-
-
-def overlaps(first: np.ndarray, second: np.ndarray, crowd: Any = False) -> np.ndarray:
-    """Return each pair's IoU. Against a crowd, it is the share of the first box that lies in it."""
-    a, b = first[:, None], second[None]
-    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
-    shared, own = sides.clip(0).prod(-1), areas(first)[:, None]
-    whole = np.where(crowd, own, own + areas(second) - shared)
-    return np.divide(shared, whole, np.zeros(shared.shape), where=shared > 0)
-
-
 def _suppressed(found: Found, iou: float) -> Found:
-    waiting, kept = np.argsort(-found.scores, kind="stable")[:_BEFORE_NMS], list[int]()
-    while len(waiting) and len(kept) < _AFTER_NMS:
-        best, waiting = waiting[0], waiting[1:]
-        kept.append(best)
-        rivals = np.flatnonzero(found.labels[waiting] == found.labels[best])
-        near = overlaps(found.boxes[best][None], found.boxes[waiting[rivals]])[0] > iou
-        waiting = np.delete(waiting, rivals[near])
+    kept = non_max_suppression(
+        found.boxes,
+        found.scores,
+        iou,
+        groups=found.labels,
+        max_candidates=_BEFORE_NMS,
+        max_kept=_AFTER_NMS,
+    )
     return Found(found.boxes[kept], found.scores[kept], found.labels[kept])
 
 

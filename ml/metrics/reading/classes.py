@@ -14,11 +14,10 @@ from ndspark.ml.metrics.reading.answers import (
     Answers,
     Marks,
     Read,
-    are_chances,
     check_scores,
-    scales,
 )
 from ndspark.ml.metrics.reading.numbering import Numbering, check_range, is_text
+from ndspark.ml.tasks.probabilities import are_probabilities, thresholds
 from ndspark.spark_ext.errors import UserError
 
 
@@ -41,6 +40,7 @@ class ClassReader:
     resize: bool = False  # a map of another size covers the whole of its label
     gives_text: bool = False
     probabilities: bool = False  # the graph shows that the scores are
+    best_first: bool = False  # The output lists the top classes, so its first is the answer.
 
     def check(self, labels: np.ndarray) -> None:
         labels = labels[~self._ignored(labels)]
@@ -57,6 +57,8 @@ class ClassReader:
         if keys and not self.numbering.classes:
             return replace(self, numbering=Numbering(keys))._by_row(np.asarray(rows), answered)
         outputs = stacked(rows)
+        if self.best_first and outputs is not None:
+            outputs = outputs[:, 0]
         if not self.spread and outputs is not None and squeezed(outputs).ndim <= 2:
             outputs = squeezed(outputs)
             # Whole numbers in the shape of their labels are classes, and else they are scores.
@@ -137,7 +139,7 @@ class ClassReader:
             if self.probabilities:
                 return {(): replace(found, logits=False)}
             plain: Read = {("normalised",): replace(found, logits=False)}
-            return (plain if are_chances(outputs) else {}) | {(): found}
+            return (plain if are_probabilities(outputs) else {}) | {(): found}
         if outputs.dtype.kind != "f":
             return {(): Answers(rows, truth, outputs.astype(np.int64), ones)}
         if (beyond := truth[abs(truth) > 1]).size:
@@ -147,7 +149,7 @@ class ClassReader:
         scores, truth = outputs.astype(np.float64), np.maximum(truth, 0)
         return {
             reading: Answers(rows, truth, (scores > cut) * 1, ones, scores, 2, not cut)
-            for reading, cut in scales(scores)
+            for reading, cut in thresholds(scores)
         }
 
     def _vectors(self, scores: np.ndarray, labels: np.ndarray | None, cells: Rows) -> Read:
@@ -168,7 +170,7 @@ class ClassReader:
         ):
             forms["lists"] = lists
         for form, truth in forms.items():
-            for scale, cut in scales(scores):
+            for scale, cut in thresholds(scores):
                 found["several", form, *scale] = Marks(truth, scores > cut, scores)
         return found
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from ndspark.compress import compress, sweep
+from ndspark.compress.measure import likeness
 from ndspark.compress.measure.score import Term
 from ndspark.compress.plan.search import Search
 from ndspark.compress.recover.distill import form, lessons, objective, training, views
 from ndspark.compress.recover.distill.targets import Targets
 from ndspark.compress.report.html import render
-from ndspark.ml.metrics import likeness
 from ndspark.spark_ext import view, write_table
 from ndspark.spark_ext.errors import UserError
 from tests.compress import zoo

@@ -80,7 +80,7 @@ def test_token_labels_stop_at_the_positions_that_the_model_has(tmp_path):
     )
     model = nd.export(tmp_path / "ner", preprocessor=tmp_path / "words")
     card = Card.of(model)
-    assert (card.task, card.text.limit, card.classes) == ("tokens", 40, None)
+    assert (card.task_name, card.text.limit, card.classes) == ("tokens", 40, None)
     assert_allclose(run(model, TEXTS)["logits"], source(**tokens(TEXTS)).logits, atol=1e-5)
 
 
@@ -88,7 +88,7 @@ def test_a_language_model_gives_logits_for_each_position(tmp_path):
     config = tf.LlamaConfig(vocab_size=len(VOCABULARY), max_position_embeddings=40, **SMALL)
     source = checkpoints.save(tmp_path / "lm", tf.LlamaForCausalLM, config, checkpoints.tokenizer())
     model = nd.export(tmp_path / "lm")
-    assert Card.of(model).task == "language"
+    assert Card.of(model).task_name == "language"
     for text, logits in zip(TEXTS, run(model, TEXTS)["logits"], strict=True):
         alone = source(tokens([text]).input_ids).logits[0]
         assert_allclose(logits[: len(alone)], alone, atol=1e-4)
@@ -140,7 +140,7 @@ def test_a_segmenter_gives_a_map_of_logits(tmp_path):
     )
     photos = [photo(70, 50), photo(33, 90), photo(32, 48)]
     model = nd.export(tmp_path / "m")
-    assert Card.of(model).task == "segment"
+    assert Card.of(model).task_name == "segment"
     expected = source(**processor(photos, return_tensors="pt")).logits
     assert_allclose(run(model, photos)["logits"], expected, atol=1e-5)
 

@@ -28,7 +28,7 @@ def carrying(text):
 
 def test_a_card_of_version_1_opens():
     card = Card.of(carrying(FROZEN.read_text()))
-    assert (card.task, card.classes) == ("classify", ("no", "yes"))
+    assert (card.task_name, card.classes) == ("classify", ("no", "yes"))
     assert card.text.encode(["The cat"]).cells["input_ids"][0].tolist() == [2, 7, 8, 3]
     assert card.image.prepare(checkpoints.photo(20, 30))["pixel_values"].shape == (3, 8, 8)
     model = carrying("replaced")

@@ -7,7 +7,6 @@ import pytest
 from scipy import stats
 from sklearn.metrics import r2_score
 
-from ndspark.ml.metrics import likeness
 from ndspark.ml.metrics.tally import exact_sums
 from ndspark.spark_ext.errors import UserError
 from tests.ml.metrics.measuring import measured
@@ -53,20 +52,3 @@ def test_a_loss_takes_its_own_settings():
 def test_what_cannot_be_correlated(outputs, labels, message):
     with pytest.raises(UserError, match=message):
         measured("spearman", outputs, labels)
-
-
-def test_likeness():
-    rng = np.random.default_rng(0)
-    a, b = rng.normal(size=(2, 5, 7, 4))
-    p, q = (np.exp(side) / np.exp(side).sum(-1, keepdims=True) for side in (a, b))
-    np.testing.assert_allclose(likeness.divergence(a, b), stats.entropy(p, q, axis=-1))
-    np.testing.assert_allclose(
-        likeness.divergence(*map(likeness.as_logits, (p, b))), stats.entropy(p, q, axis=-1)
-    )
-    norms = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
-    np.testing.assert_allclose(likeness.cosine(a, b), (a * b).sum(-1) / norms)
-    masked = np.array([[1, -np.inf, 2], [0, 0, 0]])
-    assert likeness.cosine(masked, masked).tolist() == [1, 1]
-    assert likeness.cosine(masked[:1], 0 * masked[1:]).tolist() == [0]
-    assert likeness.divergence(masked, masked).tolist() == [0, 0]
-    assert likeness.agreement(masked, masked[::-1]).tolist() == [False, False]

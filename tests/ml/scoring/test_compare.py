@@ -11,8 +11,9 @@ import pytest
 from scipy import stats
 from scipy.special import softmax
 
+from ndspark.ml.evaluation.page import slice_name
+from ndspark.ml.hub.card import Card
 from ndspark.ml.inference import compare
-from ndspark.ml.scoring.judging.page import slice_name
 from ndspark.spark_ext import UserError, read_table
 from tests.browser import chromium
 from tests.ml.metrics.measuring import drop
@@ -156,3 +157,35 @@ def test_a_slices_name_shows_what_would_be_unseen():
 def test_mistakes_are_named(table, more, message):
     with pytest.raises(UserError, match=message):
         compare(table, *MODELS, **more)
+
+
+@pytest.mark.parametrize("known_by", ["card", "sigmoid"])
+def test_the_gate_judges_a_multi_label_model_by_every_label(table, known_by):
+    def tagger(start):
+        last = "Identity" if known_by == "card" else "Sigmoid"
+        tagger = model(f"""(float[N,6] x) => (float[N,3] y)
+            <int64[1] s = {{{start}}}, int64[1] e = {{{start + 3}}}, int64[1] a = {{1}},
+            float[3] bias = {{12, 0, 0}}>
+            {{ z = Slice(x, s, e, a) b = Add(z, bias) y = {last}(b) }}""")
+        if known_by == "card":
+            Card("classify", ("often", "cats", "dogs"), problem="multi_label").write(tagger)
+        return tagger
+
+    result = compare(table, tagger(0), tagger(3), max_drop=1)
+    same = ((BEFORE[:, 1:] > 0) == (AFTER[:, 1:] > 0)).all(1)
+    assert result.report["metrics"]["agreement"]["candidate"] == pytest.approx(same.mean())
+    assert result.report["verdict"] == "worse"  # The best class is always the first.
+    assert ("often, cats" if known_by == "card" else "0, 1") in result._repr_html_()
+
+
+def test_a_top_k_model_answers_with_its_first_class(table):
+    def best_two(start):
+        return model(f"""(float[N,6] x) => (int64[N,2] y)
+            <int64[1] s = {{{start}}}, int64[1] e = {{{start + 3}}}, int64[1] a = {{1}},
+            int64[1] k = {{2}}> {{ z = Slice(x, s, e, a) scores, y = TopK(z, k) }}""")
+
+    asked = {"label": "label", "metrics": ["accuracy", "agreement"]}
+    metrics = compare(table, best_two(0), best_two(3), **asked).report["metrics"]
+    before, after = BEFORE.argmax(1), AFTER.argmax(1)
+    assert metrics["accuracy"]["baseline"] == pytest.approx(np.mean(before == LABELS))
+    assert metrics["agreement"]["candidate"] == pytest.approx(np.mean(before == after))

@@ -96,11 +96,11 @@ def test_an_ensemble_keeps_the_classes_that_its_members_agree_on():
 
 def test_the_classes_go_when_the_outputs_mean_something_else():
     for whole in (merge(exported(), MIX), losses.attach(exported(), "squared", reduction="none")):
-        assert Card.of(whole) == replace(PHOTOS, task=None, classes=None)
+        assert Card.of(whole) == replace(PHOTOS, task_name=None, classes=None)
     assert Card.of(losses.attach(exported(), "squared", keep_output=True)) == PHOTOS
     renamed = merge(exported(), MIX, keep_outputs=["logits"])  # the child's output takes the name
     assert Card.of(renamed).classes is None
-    detector = exported(replace(PHOTOS, task="detect"))
+    detector = exported(replace(PHOTOS, task_name="detect"))
     assert Card.of(merge(detector, model("y = Add(x, x)"))).task is None
     assert Card.of(rename(detector, {"logits": "boxes"})).task is None
 

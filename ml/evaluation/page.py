@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
+from ndspark.ml.evaluation.examples import Example
+from ndspark.ml.evaluation.findings import Findings
 from ndspark.ml.metrics.measure import Remark
-from ndspark.ml.scoring.judging.examples import Example
-from ndspark.ml.scoring.judging.findings import Findings
 
 _MOST_CLASSES = 20  # in a matrix on the page
 _STYLE = """

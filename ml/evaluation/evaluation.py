@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from ndspark.ml.evaluation import page
+from ndspark.ml.evaluation.findings import Findings
+from ndspark.ml.evaluation.page import Cell, Table, figure
 from ndspark.ml.metrics.tally import ALL
-from ndspark.ml.scoring.judging import page
-from ndspark.ml.scoring.judging.findings import Findings
-from ndspark.ml.scoring.judging.page import Cell, Table, figure
 
 _FEW_ROWS = 30
 

@@ -7,6 +7,9 @@ from typing import Any
 
 from pyspark.sql import types as T
 
+from ndspark.ml.evaluation import survey
+from ndspark.ml.evaluation.observing import CONFUSION, blaming
+from ndspark.ml.evaluation.state import Measures
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.metrics import catalog
@@ -15,9 +18,6 @@ from ndspark.ml.metrics.kinds.counts import OfClasses
 from ndspark.ml.metrics.measure import Measure
 from ndspark.ml.metrics.metric import Metric, Metrics, by_name
 from ndspark.ml.metrics.subject import Subject
-from ndspark.ml.scoring.judging import survey
-from ndspark.ml.scoring.judging.observing import CONFUSION, blaming
-from ndspark.ml.scoring.judging.state import Measures
 from ndspark.ml.scoring.scorer import Model, check_errors
 from ndspark.spark_ext import kinds
 from ndspark.spark_ext.errors import UserError, unknown
@@ -65,8 +65,10 @@ class Trial:
             inputs = self._inputs(model, columns, given)
             with blaming(side, len(sources)):
                 self.feeders.append(model.feeder(columns, inputs, label=self.label, pre=asked.pre))
+        # If only one of two models has a card, its task holds for both.
+        task = next((feeder.task for feeder in self.feeders if feeder.has_task), None)
         self.subjects = [
-            Subject(model.outline, feeder.results)
+            Subject(model.outline, feeder.results, task)
             for model, feeder in zip(self.models, self.feeders, strict=True)
         ]
         self.metrics = self._with_settings(given or self._defaults(schema))
@@ -99,14 +101,15 @@ class Trial:
         return named | dict.fromkeys(takers, label)
 
     def _defaults(self, schema: T.StructType) -> dict[str, Metric]:
-        subject = self.subjects[0]
-        names = [next((s for s in self.subjects if s.card.task), subject).default_metric]
-        boxes = self.label is not None and survey.is_annotations(schema[self.label].dataType)
-        if names == ["accuracy"] and (boxes or catalog.is_detector(subject, self.asked.settings)):
-            names = ["map"]
-        if len(self.models) > 1 and not self.label and names != ["perplexity"]:
-            names = catalog.likenesses(subject, self.asked.output, self.asked.settings)
-        return by_name(names)
+        """Return the metrics that the models' task calls for, where the user named none."""
+        subject, settings = self.subjects[0], self.asked.settings
+        if len(self.models) > 1 and not self.label:
+            return by_name(catalog.similarity_metrics(subject, self.asked.output, settings))
+        annotated = self.label is not None and survey.is_annotations(schema[self.label].dataType)
+        finds_boxes = annotated or catalog.is_detector(subject, settings)
+        task = subject.task_for(None, labelled=True, finds_boxes=finds_boxes)
+        with_card = next((one for one in self.subjects if one.card.task), subject)
+        return by_name(task.default_metric(with_card.card.classes))
 
     def _with_settings(self, metrics: dict[str, Metric]) -> dict[str, Metric]:
         settings, known = self.asked.settings, set[str]()

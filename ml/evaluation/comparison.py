@@ -5,13 +5,13 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from ndspark.ml.evaluation import page
+from ndspark.ml.evaluation.findings import Findings
+from ndspark.ml.evaluation.page import Cell, Table, figure, points
+from ndspark.ml.evaluation.trial import Trial
 from ndspark.ml.metrics import intervals
 from ndspark.ml.metrics.intervals import Drop
 from ndspark.ml.metrics.tally import ALL
-from ndspark.ml.scoring.judging import page
-from ndspark.ml.scoring.judging.findings import Findings
-from ndspark.ml.scoring.judging.page import Cell, Table, figure, points
-from ndspark.ml.scoring.judging.trial import Trial
 from ndspark.spark_ext.errors import UserError
 
 VERSION = 1  # of the report

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ndspark.ml.metrics.answered import Reading
+from ndspark.ml.evaluation import examples
+from ndspark.ml.evaluation.examples import Example
 from ndspark.ml.metrics.measure import Items, Measure
 from ndspark.ml.metrics.tally import Tally
-from ndspark.ml.scoring.judging import examples
-from ndspark.ml.scoring.judging.examples import Example
+from ndspark.ml.tasks.probabilities import Reading
 
 Measures = Mapping[str, Sequence[Measure]]  # each metric's measure for each model
 

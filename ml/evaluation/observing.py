@@ -12,14 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark import TaskContext
 
-from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.answered import Answered, picture_size
-from ndspark.ml.metrics.measure import Ranked
-from ndspark.ml.metrics.tally import ALL
-from ndspark.ml.scoring.chunks import Chunks, Types
-from ndspark.ml.scoring.judging import examples
-from ndspark.ml.scoring.judging.labels import LabelDecoder
-from ndspark.ml.scoring.judging.state import (
+from ndspark.ml.evaluation import examples
+from ndspark.ml.evaluation.labels import LabelDecoder
+from ndspark.ml.evaluation.state import (
     RANKED,
     STATE,
     SUMMED,
@@ -30,6 +25,11 @@ from ndspark.ml.scoring.judging.state import (
     records,
     split,
 )
+from ndspark.ml.graph.running.rows import Rows
+from ndspark.ml.metrics.answered import Answered, picture_size
+from ndspark.ml.metrics.measure import Ranked
+from ndspark.ml.metrics.tally import ALL
+from ndspark.ml.scoring.chunks import Chunks, Types
 from ndspark.ml.scoring.scored import Scored
 from ndspark.ml.scoring.scorer import Scorer
 from ndspark.spark_ext.errors import UserError

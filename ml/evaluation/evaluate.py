@@ -4,12 +4,12 @@ from typing import Any
 
 from pyspark.sql import DataFrame
 
+from ndspark.ml.evaluation import running
+from ndspark.ml.evaluation.evaluation import Evaluation
+from ndspark.ml.evaluation.trial import Request, Trial
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.metrics.metric import Metrics
-from ndspark.ml.scoring.judging import running
-from ndspark.ml.scoring.judging.evaluation import Evaluation
-from ndspark.ml.scoring.judging.trial import Request, Trial
 from ndspark.spark_ext.convert import check_frame
 
 

@@ -10,10 +10,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from ndspark.ml.metrics import intervals
-from ndspark.ml.metrics.measure import Ranked
-from ndspark.ml.metrics.tally import ALL, Estimate, influence, scopes
-from ndspark.ml.scoring.judging.state import (
+from ndspark.ml.evaluation.state import (
     MOVES,
     RANKED,
     RECORDS,
@@ -26,6 +23,9 @@ from ndspark.ml.scoring.judging.state import (
     records,
     split,
 )
+from ndspark.ml.metrics import intervals
+from ndspark.ml.metrics.measure import Ranked
+from ndspark.ml.metrics.tally import ALL, Estimate, influence, scopes
 
 Estimates = Mapping[str, Sequence[Mapping[int, Estimate]]]  # by metric, model and group
 _ROW_SHARDS = 16

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ndspark.ml.evaluation.observing import CONFUSION
+from ndspark.ml.evaluation.reducing import Estimates
+from ndspark.ml.evaluation.state import Measures, State
 from ndspark.ml.metrics import intervals
 from ndspark.ml.metrics.intervals import Drop
 from ndspark.ml.metrics.kinds.confusion import Confusion
 from ndspark.ml.metrics.tally import ALL
-from ndspark.ml.scoring.judging.observing import CONFUSION
-from ndspark.ml.scoring.judging.reducing import Estimates
-from ndspark.ml.scoring.judging.state import Measures, State
 
 
 @dataclass(frozen=True)

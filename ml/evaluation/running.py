@@ -5,15 +5,15 @@ import warnings
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
+from ndspark.ml.evaluation import reducing, survey
+from ndspark.ml.evaluation.findings import Findings
+from ndspark.ml.evaluation.labels import LabelDecoder
+from ndspark.ml.evaluation.observing import Observer, blaming
+from ndspark.ml.evaluation.state import RECORDS, Measures
+from ndspark.ml.evaluation.trial import Trial
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.metrics.tally import ALL
 from ndspark.ml.scoring.chunks import feed, first_row
-from ndspark.ml.scoring.judging import reducing, survey
-from ndspark.ml.scoring.judging.findings import Findings
-from ndspark.ml.scoring.judging.labels import LabelDecoder
-from ndspark.ml.scoring.judging.observing import Observer, blaming
-from ndspark.ml.scoring.judging.state import RECORDS, Measures
-from ndspark.ml.scoring.judging.trial import Trial
 from ndspark.spark_ext import convert
 from ndspark.spark_ext.errors import UserError, unwrapped
 from ndspark.spark_ext.spark import traceless

@@ -1,0 +1,33 @@
+"""A vector for each text or photo, which lies near the vectors of similar ones."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ndspark.ml.tasks.base import Task
+from ndspark.spark_ext.numeric import vectors
+
+
+class Embedding(Task):
+    """The output is `(rows, features)`. It is judged on pairs of texts, by their cosine."""
+
+    name = "embed"
+    compares_text_pairs = True
+    outputs = ("embedding",)
+    class_axis = None
+    transformers_heads = ("FOR_TEXT_ENCODING", "")  # The empty name is the table of bare models.
+    similarity_metrics = ("cosine",)
+
+    def default_metric(self, classes: Sequence[str] | None) -> str:
+        return "spearman"
+
+    def pair_score(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return vectors.cosine(first, second)
+
+    def check_context(self, output: np.ndarray, output_after_change: np.ndarray) -> str | None:
+        if np.abs(output_after_change - output).max() > 1e-6 * np.abs(output).max():
+            return None
+        return (
+            "its embedding is its first token, which sees nothing that follows. Save it with "
+            "sentence-transformers and a mean or last-token pooling."
+        )
