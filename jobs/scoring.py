@@ -3,7 +3,7 @@
 import sys
 import uuid
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from ndspark.jobs import options
+from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import named, tables
 from ndspark.spark_ext.storage.table import Table
@@ -37,6 +38,12 @@ Provider = Annotated[
 
 _SMALL_BYTES = 2**25  # for each core. So few bytes are quick to shuffle.
 _FEW_ROWS = 16  # for each core. So few rows are not worth it.
+
+
+def options_from_flags(flags: Mapping[str, Any]) -> ScoringOptions:
+    """Group the scoring flags among a command's `locals()`, with `--input` parsed."""
+    inputs = options.input_columns(flags["inputs"])
+    return ScoringOptions.from_arguments({**flags, "inputs": inputs})
 
 
 def chosen_columns(table: Table, columns: Sequence[str] | None) -> list[str]:

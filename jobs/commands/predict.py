@@ -78,6 +78,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Run a model over a table, and write its outputs as new columns."""
+    scoring_options = scoring.options_from_flags(locals())
     spark = options.start_for_catalog(master, data, out, delta=format == "delta", progress=not key)
     table = tables.opened(spark, data, version)
     _check_apart(spark, table, out, overwrite)
@@ -94,9 +95,9 @@ def command(
 
     with scoring.warnings_shown() as warned:
         prepared = Model(model)
-        feeder = prepared.feeder(table.schema.names, options.input_columns(inputs), pre=pre)
+        feeder = prepared.make_feeder(table.schema.names, scoring_options)
         wanted = _outputs(outputs, feeder.results)
-        prediction = Prediction.of(prepared, feeder, wanted, copied, errors, batch_size)
+        prediction = Prediction.of(prepared, feeder, wanted, copied, scoring_options)
         prediction = replace(prediction, counted=True)
         source = scoring.source_facts(table, where)
         origin = source | {"inputs": ", ".join(map("=".join, feeder.columns.items()))}
@@ -109,7 +110,7 @@ def command(
         delta = target.format == "delta"
         spark = options.start_spark(master, data, out, delta=delta, progress=not key)
         with scoring.chosen_rows(spark, table, where) as df:
-            scorer = prepared.send(spark, prediction.plan, provider, errors).checked(df)
+            scorer = prepared.make_scorer(df, prediction.plan, scoring_options)
             new = prediction.columns(df, scorer, origin)
 
             def write(rows: DataFrame, mode: str) -> None:

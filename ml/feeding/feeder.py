@@ -11,6 +11,7 @@ from ndspark.ml.feeding import decoders, gathering, raw
 from ndspark.ml.feeding.batch import Batch, Facts
 from ndspark.ml.feeding.batching import Batcher, is_mask
 from ndspark.ml.feeding.gathering import Result
+from ndspark.ml.feeding.pairs import SCORE, describe_pair_scoring
 from ndspark.ml.feeding.preprocessing import Preprocessing
 from ndspark.ml.feeding.wiring import Wiring, pre_matches
 from ndspark.ml.graph.model import binding
@@ -24,7 +25,6 @@ from ndspark.spark_ext.errors import UserError
 
 __all__ = ["Batch", "Facts", "Feeder", "is_mask", "pre_matches"]
 
-SCORE = "score"  # the cosine of an embedder's pair
 _TINY_BYTES = 2**16  # of weights
 
 
@@ -64,11 +64,9 @@ class Feeder:
         self.paired = self.task.compares_text_pairs and len(wiring.text_slots) == 2
         analysed = axes.analyse(model)
         self.outputs = {name: self._with_tokens(output) for name, output in analysed.items()}
-        main_output = self.task.outputs[0]
-        self._paired_output = main_output if main_output in analysed else next(iter(analysed), "")
-        score = axes.Output(Port(SCORE, np.dtype(np.float32), ("N",)), 1, True, False)
+        self._paired_output, pair_results = describe_pair_scoring(self.task, analysed)
         self.maps = {value.name: _map_key(value.type) for value in model.graph.output}
-        self.results = {SCORE: score} if self.paired else self.outputs
+        self.results = pair_results if self.paired else self.outputs
 
         sources = {port.name: self.columns[port.name] for port in wiring.direct}
         sources |= {fed: f"{name}, from the preprocessing graph" for name, fed in wiring.matches}

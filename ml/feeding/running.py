@@ -34,8 +34,6 @@ class Runner:
     _seen_padding: bool = False
 
     def __post_init__(self) -> None:
-        if self.batch_size is not None and self.batch_size < 1:
-            raise UserError(f"the batch size is {self.batch_size}, expected 1 or more.")
         if not self.arithmetic.shares_scales or self.size == 1:
             return
         cause = f"{self.subject} is dynamically quantised, with one scale for a whole batch"

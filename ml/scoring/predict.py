@@ -4,6 +4,7 @@ from pyspark.sql import DataFrame
 
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
+from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.predictions import Outputs, Prediction
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.convert import check_frame
@@ -33,9 +34,10 @@ def predict(
     The call reads eight rows, to check that a batch gives each row what it gives alone. The rest
     is lazy. `df` may be a stream.
     """
+    options = ScoringOptions.from_arguments(locals())
     check_frame(df)
     prepared = Model(model)
-    feeder = prepared.feeder(df.columns, inputs, pre=pre)
-    prediction = Prediction.of(prepared, feeder, outputs, df.columns, errors, batch_size)
-    scorer = prepared.send(df.sparkSession, prediction.plan, provider, errors).checked(df)
+    feeder = prepared.make_feeder(df.columns, options)
+    prediction = Prediction.of(prepared, feeder, outputs, df.columns, options)
+    scorer = prepared.make_scorer(df, prediction.plan, options)
     return df.select("*", *prediction.columns(df, scorer, {}))

@@ -18,8 +18,9 @@ from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.scoring.chunks import Types, feed
+from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.scored import Scored
-from ndspark.ml.scoring.scorer import Model, Scorer, check_errors
+from ndspark.ml.scoring.scorer import Model, Scorer
 from ndspark.spark_ext import NDArrayType, cells
 from ndspark.spark_ext.errors import UserError, unknown
 from ndspark.spark_ext.versions import arrow_udf, to_arrow_type
@@ -58,18 +59,17 @@ class Prediction:
         feeder: Feeder,
         outputs: Outputs,
         existing: Sequence[str],
-        errors: str,
-        batch_size: int | None,
+        options: ScoringOptions,
     ) -> "Prediction":
         """No new column may replace one of `existing`."""
-        check_errors(errors)
+        errors = options.errors
         if errors == "null" and ERROR in map(str.lower, existing):
             raise UserError(
                 f"there is already a column {ERROR!r}, where the reasons would go. "
                 "Rename it, or leave it out with --columns."
             )
         names = _output_columns(feeder, outputs, [*existing, *[ERROR] * (errors == "null")])
-        plan = model.plan(feeder, [name for name in names if name in feeder.results], batch_size)
+        plan = model.make_plan(feeder, [name for name in names if name in feeder.results], options)
         origin = {"format": 1, "model_sha256": model.sha256}
         if feeder.pre:
             origin["pre_sha256"] = hashlib.sha256(feeder.pre.graph).hexdigest()

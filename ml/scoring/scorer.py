@@ -30,13 +30,13 @@ from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.sources import resolve
 from ndspark.ml.scoring import probe
 from ndspark.ml.scoring.chunks import Chunks, Types, decode
+from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.scored import Scored
 from ndspark.spark_ext import files, register
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import ship
 
 FILE_NAMES = ("model.onnx", "model.onnx.data")
-ERRORS = ("raise", "null")
 
 
 class Model:
@@ -77,6 +77,34 @@ class Model:
             digest.update(piece)
         return digest.hexdigest()
 
+    def make_feeder(
+        self, columns: Sequence[str], options: ScoringOptions, *, label: str | None = None
+    ) -> Feeder:
+        """Decide which of a table's columns feed the model. `label` feeds it only if named."""
+        pre = None if options.pre is None else loading.load_model(resolve(options.pre))
+        return Feeder(self.outline, columns, options.inputs, label=label, pre=pre)
+
+    def make_plan(self, feeder: Feeder, outputs: Iterable[str], options: ScoringOptions) -> RowPlan:
+        """Plan how to compute these outputs, which must be among the feeder's `results`."""
+        return RowPlan.of(feeder, list(outputs), Arithmetic.of(self.outline), options.batch_size)
+
+    def make_scorer(self, df: DataFrame, plan: RowPlan, options: ScoringOptions) -> "Scorer":
+        """Send the model to the executors, and adjust the plan by a dry run on the first rows."""
+        return self.send_to_executors(df.sparkSession, plan, options).checked(df)
+
+    def send_to_executors(
+        self, spark: SparkSession, plan: RowPlan, options: ScoringOptions
+    ) -> "Scorer":
+        """Send the model's files to the executors, and return what a task needs to run them."""
+        register(spark)
+        if options.provider not in (None, "CPUExecutionProvider"):
+            plan.runner.allow_rounding()  # an accelerator picks its precision by a batch's shape
+        shipments = tuple(ship.ship_file(spark, path) for path in self.files)
+        providers = (options.provider,) if options.provider else ()
+        return Scorer(shipments, providers, plan, options.errors)
+
+    # Evaluation still calls these three with separate keywords.
+
     def feeder(
         self,
         columns: Sequence[str],
@@ -85,26 +113,15 @@ class Model:
         label: str | None = None,
         pre: ModelSource | None = None,
     ) -> Feeder:
-        graph = None if pre is None else loading.load_model(resolve(pre))
-        return Feeder(self.outline, columns, inputs, label=label, pre=graph)
+        return self.make_feeder(columns, ScoringOptions(inputs=inputs, pre=pre), label=label)
 
-    def plan(
-        self, feeder: Feeder | Mapping[str, str], outputs: Iterable[str], batch_size: int | None
-    ) -> RowPlan:
-        """`feeder` may be just the column for each input. `outputs` are among its `results`."""
-        if isinstance(feeder, Mapping):
-            feeder = self.feeder(list(feeder.values()), feeder)
-        return RowPlan.of(feeder, list(outputs), Arithmetic.of(self.outline), batch_size)
+    def plan(self, feeder: Feeder, outputs: Iterable[str], batch_size: int | None) -> RowPlan:
+        return self.make_plan(feeder, outputs, ScoringOptions(batch_size=batch_size))
 
     def send(
         self, spark: SparkSession, plan: RowPlan, provider: str | None, errors: str = "raise"
     ) -> "Scorer":
-        check_errors(errors)
-        register(spark)
-        if provider not in (None, "CPUExecutionProvider"):
-            plan.runner.allow_rounding()  # an accelerator picks its precision by a batch's shape
-        shipments = tuple(ship.ship_file(spark, path) for path in self.files)
-        return Scorer(shipments, (provider,) if provider else (), plan, errors)
+        return self.send_to_executors(spark, plan, ScoringOptions(provider=provider, errors=errors))
 
 
 def _remove(folder: str, owner: int) -> None:
@@ -113,8 +130,7 @@ def _remove(folder: str, owner: int) -> None:
 
 
 def check_errors(errors: str) -> None:
-    if errors not in ERRORS:
-        raise UserError(f"errors is {errors!r}, expected 'raise' or 'null'.")
+    ScoringOptions(errors=errors)
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,6 +1,7 @@
 """`register_model`: a model as a function in SQL."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 from pyspark.sql import SparkSession
@@ -10,6 +11,7 @@ from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.hub.sources import resolve
 from ndspark.ml.scoring.chunks import Types, fed_type
+from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.predictions import Outputs, Prediction
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError
@@ -35,18 +37,19 @@ def register_model(
     `inputs` names the arguments in another order, or as `["text", "text_pair"]` for a pair. It
     returns the output, or a struct if there are several or `errors` is "null".
     """
+    options = ScoringOptions.from_arguments(locals())
     prepared = Model(model)
     graph = None if pre is None else loading.load_model(resolve(pre))
     if isinstance(inputs, str):  # as for `predict`: the one input, whatever it is called
-        feeder = prepared.feeder([inputs], inputs, pre=graph)
+        feeder = prepared.make_feeder([inputs], replace(options, pre=graph))
         arguments = [inputs]
     else:
         order = {slot: slot for slot in inputs or ()}
         slots = Wiring.of(prepared.inputs, prepared.card, graph, [], order).slots
         arguments = list(dict.fromkeys([*order, *(slot.name for slot in slots)]))
-        feeder = prepared.feeder(arguments, order, pre=graph)
-    prediction = Prediction.of(prepared, feeder, outputs, [], errors, batch_size)
-    scorer = prepared.send(spark, prediction.plan, provider, errors)
+        feeder = prepared.make_feeder(arguments, replace(options, inputs=order, pre=graph))
+    prediction = Prediction.of(prepared, feeder, outputs, [], options)
+    scorer = prepared.send_to_executors(spark, prediction.plan, options)
 
     def types(arrays: Sequence[pa.Array]) -> Types:
         if len(arrays) != len(arguments):

@@ -7,6 +7,7 @@ from pyspark.sql import functions as F
 
 from ndspark.ml.graph.model import weights
 from ndspark.ml.inference import predict
+from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.spark_ext import UserError
 from tests.ml.scoring.rows import NULL, PIXELS, RNG, SAME, X, model
 
@@ -67,7 +68,9 @@ def test_a_worker_opens_one_session_on_its_tasks_cores(df):
     from ndspark.ml.scoring.scorer import Model
 
     prepared = Model(SAME)
-    scorer = prepared.send(df.sparkSession, prepared.plan({"x": "x"}, ["y"], None), None)
+    options = ScoringOptions()
+    plan = prepared.make_plan(prepared.make_feeder(["x"], options), ["y"], options)
+    scorer = prepared.send_to_executors(df.sparkSession, plan, options)
     found = df.select("id").mapInArrow(sessions, "threads long, again long").collect()
     assert {tuple(row) for row in found} == {(1, 0)}
 
