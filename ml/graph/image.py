@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from ndspark.ml.graph.authoring import expression
-from ndspark.ml.graph.authoring.expression import DEFAULT_OPSET
+from ndspark.ml.graph.authoring.builder import build_model, check_model
+from ndspark.ml.graph.authoring.expression import DEFAULT_OPSET, tensor_type
 from ndspark.ml.graph.authoring.operators import op
 from ndspark.spark_ext.errors import UserError, unknown
 
@@ -20,13 +20,23 @@ __all__ = ["center_crop", "normalize", "preprocess", "reorder", "resize", "to_te
 Size = int | Sequence[int]
 PerChannel = float | Sequence[float]
 
-_CHANNELS = {"RGB": [0, 1, 2], "BGR": [2, 1, 0], "L": [0, 1, 2]}
-_LUMA = [0.299, 0.587, 0.114]  # ITU-R BT.601; they add up to 1, so grey stays as it is
-_FILTERS = {"bilinear": "linear", "bicubic": "cubic"}
+# The channels of a colour image that each format reads. Grey ("L") is then computed from them.
+_CHANNEL_INDICES = {"RGB": [0, 1, 2], "BGR": [2, 1, 0], "L": [0, 1, 2]}
+# The weights of red, green and blue in grey, from ITU-R BT.601. They add up to 1, so an image
+# that is grey already stays as it is.
+_LUMA_WEIGHTS = [0.299, 0.587, 0.114]
+_RESIZE_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+# The coefficient of the cubic filter. torchvision uses Pillow's when it antialiases.
+_PILLOW_CUBIC_COEFFICIENT = -0.5
+_TORCH_CUBIC_COEFFICIENT = -0.75
 
 
-class _Images(NamedTuple):
-    """An expression, and the sizes that are known of N, C, H and W."""
+class _ImageBatch(NamedTuple):
+    """A batch of images at some step of a graph that is being written.
+
+    `value` is a result of `op`, or the name of the graph's input. `sizes` gives each of the axes
+    N, C, H and W its size, or a name if the size is dynamic.
+    """
 
     value: Any
     sizes: dict[str, int | str]
@@ -46,11 +56,13 @@ def preprocess(
     images = _to_tensor(channels, layout)
     if resize is not None:
         images = _resize(images, resize, interpolation, antialias=True)
-        if interpolation == "bicubic":  # it overshoots, where 8-bit pixels could not
+        if interpolation == "bicubic":
+            # The cubic filter overshoots at edges. Pillow's 8-bit result cannot, so clip to match.
             images = images._replace(value=op.Clip(images.value, 0, 1))
     if crop is not None:
-        images = _crop(images, crop)
-    return _model("preprocess", _normalize(images, mean, std), np.uint8, layout)
+        images = _center_crop(images, crop)
+    images = _normalize(images, mean, std)
+    return _to_model("preprocess", images, input_dtype=np.uint8, input_dims=list(layout))
 
 
 def to_tensor(channels: str = "RGB", *, layout: str = "NHWC") -> onnx.ModelProto:
@@ -59,121 +71,160 @@ def to_tensor(channels: str = "RGB", *, layout: str = "NHWC") -> onnx.ModelProto
     They may be grey or RGB, with or without alpha, which is dropped. `layout` is "NHWC", "NCHW",
     or "NHW" for grey images that have no channel axis.
     """
-    return _model("to_tensor", _to_tensor(channels, layout), np.uint8, layout)
+    images = _to_tensor(channels, layout)
+    return _to_model("to_tensor", images, input_dtype=np.uint8, input_dims=list(layout))
 
 
 def resize(
     size: Size, *, interpolation: str = "bilinear", antialias: bool = True
 ) -> onnx.ModelProto:
     """Resize to `(height, width)`, or the shorter side to `size` with the proportions kept."""
-    return _model("resize", _resize(_input(), size, interpolation, antialias))
+    return _to_model("resize", _resize(_graph_input(), size, interpolation, antialias))
 
 
 def center_crop(size: Size) -> onnx.ModelProto:
     """Cut out the central square, or `(height, width)`. A smaller image is padded with zeros."""
-    return _model("center_crop", _crop(_input(), size))
+    return _to_model("center_crop", _center_crop(_graph_input(), size))
 
 
 def normalize(mean: PerChannel, std: PerChannel) -> onnx.ModelProto:
     """Compute `(x - mean) / std`, with one value for all channels or one for each."""
-    count = max(np.size(mean), np.size(std))
-    sizes = {"C": count} if count > 1 else {}
-    return _model("normalize", _normalize(_input(**sizes), mean, std), fixed=sizes)
+    value_count = max(np.size(mean), np.size(std))
+    channels: int | str = value_count if value_count > 1 else "C"
+    images = _normalize(_graph_input(channels), mean, std)
+    return _to_model("normalize", images, input_dims=["N", channels, "H", "W"])
 
 
 def reorder(order: Sequence[int] | None = None, *, layout: str = "NCHW") -> onnx.ModelProto:
     """Pick channels (`[2, 1, 0]` swaps RGB and BGR), and give them in `layout`, such as "NHWC"."""
     if sorted(layout) != sorted("NCHW"):
         raise unknown("layout", layout, ["NCHW", "NHWC"])
-    value: Any = "image" if order is None else op.Gather("image", list(order), axis=1)
-    value = op.Transpose(value, perm=["NCHW".index(axis) for axis in layout])
-    sizes = _input(**({} if order is None else {"C": len(order)})).sizes
-    return _model("reorder", _Images(value, sizes), result=layout)
+    images = _graph_input()
+    if order is not None:
+        images = _ImageBatch(op.Gather(images.value, list(order), axis=1), _sizes(len(order)))
+    transposed = op.Transpose(images.value, perm=["NCHW".index(axis) for axis in layout])
+    return _to_model("reorder", images._replace(value=transposed), output_layout=layout)
 
 
-def _input(**sizes: int) -> _Images:
-    return _Images("image", {"N": "N", "C": "C", "H": "H", "W": "W", **sizes})
+def _sizes(channels: int | str) -> dict[str, int | str]:
+    """Return the sizes of a batch of any number of images of any height and width."""
+    return {"N": "N", "C": channels, "H": "H", "W": "W"}
 
 
-def _model(
+def _graph_input(channels: int | str = "C") -> _ImageBatch:
+    return _ImageBatch("image", _sizes(channels))
+
+
+def _to_model(
     name: str,
-    images: _Images,
-    dtype: Any = np.float32,
-    layout: str = "NCHW",
+    images: _ImageBatch,
     *,
-    fixed: dict[str, int] | None = None,
-    result: str = "NCHW",
+    input_dtype: Any = np.float32,
+    input_dims: Sequence[int | str] = ("N", "C", "H", "W"),
+    output_layout: str = "NCHW",
 ) -> onnx.ModelProto:
-    inputs = {"image": expression.tensor_type(dtype, [(fixed or {}).get(a, a) for a in layout])}
-    model = expression.build(inputs, {"pixels": images.value}, DEFAULT_OPSET, name)
-    dims = [images.sizes[axis] for axis in result]
-    model.graph.output[0].type.CopyFrom(expression.tensor_type(np.float32, dims))
-    return expression.check(model)
+    """Return the model that computes `images` as its output `pixels` from its input `image`."""
+    inputs = {"image": tensor_type(input_dtype, input_dims)}
+    model = build_model(inputs, {"pixels": images.value}, DEFAULT_OPSET, name)
+    # ONNX cannot infer sizes that the graph computes, such as a crop's, so they are stated here.
+    output_dims = [images.sizes[axis] for axis in output_layout]
+    model.graph.output[0].type.CopyFrom(tensor_type(np.float32, output_dims))
+    return check_model(model)
 
 
-def _pair(name: str, size: Size) -> list[int]:
+def _height_and_width(size: Size, description: str) -> list[int]:
+    """Return `[height, width]` from one side or two. `description` names the size in an error."""
     sides = np.atleast_1d(size)
     if sides.shape not in ((1,), (2,)) or sides.dtype.kind not in "iu" or sides.min() < 1:
-        raise UserError(f"{name} is {size!r}, expected a positive integer or (height, width).")
+        raise UserError(
+            f"{description} is {size!r}, expected a positive integer or (height, width)."
+        )
     return [int(side) for side in np.broadcast_to(sides, 2)]
 
 
-def _to_tensor(channels: str, layout: str) -> _Images:
-    if channels not in _CHANNELS:
-        raise unknown("channel order", channels, _CHANNELS)
-    if layout not in ("NHWC", "NCHW", "NHW"):
+def _to_tensor(channels: str, layout: str) -> _ImageBatch:
+    """Convert the graph's uint8 input to float32 from 0 to 1, with its channels first."""
+    if channels not in _CHANNEL_INDICES:
+        raise unknown("channel order", channels, _CHANNEL_INDICES)
+    if layout == "NHWC":
+        pixels = op.Transpose("image", perm=[0, 3, 1, 2])
+    elif layout == "NCHW":
+        pixels = "image"
+    elif layout == "NHW":
+        pixels = op.Unsqueeze("image", [1])
+    else:
         raise unknown("layout", layout, ["NHWC", "NCHW", "NHW"])
-    x = op.Unsqueeze("image", [1]) if layout == "NHW" else "image"
-    x = op.Transpose(x, perm=[0, 3, 1, 2]) if layout == "NHWC" else x
-    grey = layout == "NHW" and channels == "L"
-    if not grey:
-        coloured = op.Greater(op.Shape(x, start=1, end=2), 2)
-        x = op.Gather(x, op.Where(coloured, np.array(_CHANNELS[channels]), 0), axis=1)
-    x = op.Div(op.Cast(x, to=np.float32), 255)
-    if channels == "L" and not grey:
-        x = op.ReduceSum(op.Mul(x, np.reshape(_LUMA, (3, 1, 1)).tolist()), [1])
-    return _Images(x, _input(C=1 if channels == "L" else 3).sizes)
+    if layout == "NHW" and channels == "L":
+        return _ImageBatch(_scale_to_unit_range(pixels), _sizes(channels=1))
+
+    # The number of channels is known only when the graph runs. An image with one or two is grey,
+    # perhaps with alpha, and its first channel is taken three times.
+    is_colour = op.Greater(op.Shape(pixels, start=1, end=2), 2)
+    indices = op.Where(is_colour, np.array(_CHANNEL_INDICES[channels]), 0)
+    pixels = _scale_to_unit_range(op.Gather(pixels, indices, axis=1))
+    if channels == "L":
+        weights = np.reshape(_LUMA_WEIGHTS, (3, 1, 1)).tolist()
+        return _ImageBatch(op.ReduceSum(op.Mul(pixels, weights), [1]), _sizes(channels=1))
+    return _ImageBatch(pixels, _sizes(channels=3))
 
 
-def _resize(images: _Images, size: Size, interpolation: str, antialias: bool) -> _Images:
-    if interpolation not in _FILTERS:
-        raise unknown("interpolation", interpolation, _FILTERS)
-    height, width = target = _pair("the size to resize to", size)
-    sizes: dict[str, int | str] = {"H": height, "W": width}
+def _scale_to_unit_range(pixels: Any) -> Any:
+    return op.Div(op.Cast(pixels, to=np.float32), 255)
+
+
+def _resize(images: _ImageBatch, size: Size, interpolation: str, antialias: bool) -> _ImageBatch:
+    if interpolation not in _RESIZE_MODES:
+        raise unknown("interpolation", interpolation, _RESIZE_MODES)
+    height, width = _height_and_width(size, "the size to resize to")
     if np.size(size) == 1:
+        # One number is the new length of the shorter side, so both sides depend on the image.
         sides = op.Shape(images.value, start=2)
-        target = op.Div(op.Mul(sides, height), op.ReduceMin(sides))
-        sizes = {"H": "resized_H", "W": "resized_W"}
-    value = op.Resize(
+        new_sides = op.Div(op.Mul(sides, height), op.ReduceMin(sides))
+        sizes = {**images.sizes, "H": "resized_H", "W": "resized_W"}
+    else:
+        new_sides = [height, width]
+        sizes = {**images.sizes, "H": height, "W": width}
+    resized = op.Resize(
         images.value,
-        sizes=op.Concat(op.Shape(images.value, end=2), target, axis=0),
-        mode=_FILTERS[interpolation],
+        sizes=op.Concat(op.Shape(images.value, end=2), new_sides, axis=0),
+        mode=_RESIZE_MODES[interpolation],
         antialias=int(antialias),
         exclude_outside=int(antialias),
-        cubic_coeff_a=-0.5 if antialias else -0.75,  # as in Pillow, and else as in torch
+        cubic_coeff_a=_PILLOW_CUBIC_COEFFICIENT if antialias else _TORCH_CUBIC_COEFFICIENT,
     )
-    return _Images(value, {**images.sizes, **sizes})
+    return _ImageBatch(resized, sizes)
 
 
-def _crop(images: _Images, size: Size) -> _Images:
-    height, width = target = _pair("the size to crop to", size)
-    excess = op.Sub(op.Shape(images.value, start=2), target)
-    lacking = op.Max(op.Neg(excess), 0)
-    before = op.Div(lacking, 2)
-    padded = op.Pad(images.value, op.Concat(before, op.Sub(lacking, before), axis=0), axes=[2, 3])
-    half = op.Div(op.Cast(op.Max(excess, 0), to=np.float32), 2)
-    start = op.Cast(op.Round(half), to=np.int64)  # to even, as torchvision's round() does
-    value = op.Slice(padded, start, op.Add(start, target), [2, 3])
-    return _Images(value, {**images.sizes, "H": height, "W": width})
+def _center_crop(images: _ImageBatch, size: Size) -> _ImageBatch:
+    """Pad each side that is too short, and cut each that is too long, evenly at both ends."""
+    height, width = _height_and_width(size, "the size to crop to")
+    excess = op.Sub(op.Shape(images.value, start=2), [height, width])
+
+    padding = op.Max(op.Neg(excess), 0)
+    padding_before = op.Div(padding, 2)
+    padding_after = op.Sub(padding, padding_before)
+    padded = op.Pad(images.value, op.Concat(padding_before, padding_after, axis=0), axes=[2, 3])
+
+    # Round takes a half to the even neighbour, as the round() in torchvision does.
+    half_excess = op.Div(op.Cast(op.Max(excess, 0), to=np.float32), 2)
+    start = op.Cast(op.Round(half_excess), to=np.int64)
+    cropped = op.Slice(padded, start, op.Add(start, [height, width]), [2, 3])
+    return _ImageBatch(cropped, {**images.sizes, "H": height, "W": width})
 
 
-def _normalize(images: _Images, mean: PerChannel, std: PerChannel) -> _Images:
-    value, count = images.value, images.sizes["C"]
-    for name, operator, numbers in (("mean", op.Sub, mean), ("std", op.Div, std)):
-        array = np.asarray(numbers, np.float32).reshape(-1, 1, 1)
-        if len(array) not in (1, count):
-            raise UserError(f"{name} has {len(array)} values, but there are {count} channels.")
-        if not np.isfinite(array).all() or (name == "std" and not array.all()):
-            raise UserError(f"{name} is {numbers!r}, expected finite numbers, and no std of 0.")
-        value = operator(value, array)
-    return images._replace(value=value)
+def _normalize(images: _ImageBatch, mean: PerChannel, std: PerChannel) -> _ImageBatch:
+    means = _per_channel_array("mean", mean, images.sizes["C"], allow_zero=True)
+    deviations = _per_channel_array("std", std, images.sizes["C"], allow_zero=False)
+    return images._replace(value=op.Div(op.Sub(images.value, means), deviations))
+
+
+def _per_channel_array(
+    name: str, numbers: PerChannel, channels: int | str, *, allow_zero: bool
+) -> np.ndarray:
+    """Check the argument `name`, and shape it to broadcast over channel × height × width."""
+    array = np.asarray(numbers, np.float32).reshape(-1, 1, 1)
+    if len(array) not in (1, channels):
+        raise UserError(f"{name} has {len(array)} values, but there are {channels} channels.")
+    if not np.isfinite(array).all() or (not allow_zero and (array == 0).any()):
+        raise UserError(f"{name} is {numbers!r}, expected finite numbers, and no std of 0.")
+    return array

@@ -1,4 +1,4 @@
-"""Find the traced function that a loss is given as."""
+"""Find a loss's traced function, whether the loss is given as a name or as a function."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,16 +7,26 @@ from ndspark.ml.graph.tracing.function import Traced, trace
 from ndspark.ml.losses import builtin
 from ndspark.spark_ext.errors import unknown
 
+# A loss is given as the name of a built-in one, or as a function, which need not be traced yet.
 Loss = str | Callable[..., Any]
+
+# The names of the built-in losses.
 NAMES = sorted(name for name, value in vars(builtin).items() if isinstance(value, Traced))
+# The built-in losses that expect logits, unless they are given `logits=False`.
 OF_LOGITS = (builtin.log_loss, builtin.focal, builtin.cross_entropy, builtin.kl)
 
 
 def named(loss: Loss) -> Traced:
-    """Return the built-in loss of this name, or the function as a traced one."""
+    """Return a loss as a traced function. A name may have hyphens in place of underscores."""
+    if isinstance(loss, Traced):
+        return loss
     if callable(loss):
-        return loss if isinstance(loss, Traced) else trace(loss)
+        return trace(loss)
     name = str(loss).replace("-", "_")
     if name not in NAMES:
         raise unknown("loss", str(loss), NAMES)
     return getattr(builtin, name)
+
+
+def is_builtin(function: Traced) -> bool:
+    return any(function is getattr(builtin, name) for name in NAMES)

@@ -1,217 +1,163 @@
-"""Functions along axes: sums, extremes, statistics, norms, running sums and sorting."""
+"""Rules for the basic functions along axes: sums, products, extremes, running sums and sorting.
+
+Most of these write ONNX operators. The rules of `statistics` are written in terms of them.
+"""
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ndspark.ml.graph.tracing import kernels
-from ndspark.ml.graph.tracing.dispatch import Draft, rule
-from ndspark.ml.graph.tracing.kernels import K
-from ndspark.ml.graph.tracing.operands import axes_of, lift, typed
-from ndspark.ml.graph.tracing.refusals import refuse
-from ndspark.ml.graph.tracing.value import product
+from ndspark.ml.graph.tracing import kernels, workarounds
+from ndspark.ml.graph.tracing.kernels import ops
+from ndspark.ml.graph.tracing.registry import ShapedExpr, rule
+from ndspark.ml.graph.tracing.rules.operands import (
+    as_expr,
+    flatten_unless_axis,
+    index_along,
+    normalize_axes,
+    normalize_axis,
+)
 
 
-def _left(a: Any, axes: list[int], keepdims: bool) -> list[Any]:
-    return [1 if i in axes else size for i, size in enumerate(a.shape) if keepdims or i not in axes]
+def _reduced_shape(array: Any, axes: list[int], keepdims: Any) -> list[Any]:
+    if keepdims:
+        return [1 if axis in axes else size for axis, size in enumerate(array.shape)]
+    return [size for axis, size in enumerate(array.shape) if axis not in axes]
 
 
-def _count(a: Any, axis: Any) -> Any:
-    return product(a.shape[i] for i in axes_of(axis, a.ndim))
-
-
-def _along(a: Any, axis: Any) -> tuple[Any, int]:
-    """Return the array and its one axis. With no axis NumPy flattens the array."""
-    return (a.ravel(), 0) if axis is None or not a.ndim else (a, axes_of(axis, a.ndim)[0])
-
-
-def _fold(
-    how: str, like: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False
+@rule(np.sum)
+def _sum(
+    expected: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False
 ) -> Any:
-    axes, keepdims = axes_of(axis, a.ndim), bool(keepdims)
-    if like.dtype == bool:
-        return (np.any if how == "add" else np.all)(a, axis, keepdims=keepdims)
-    x = typed(a, like.dtype)
-    if like.dtype.kind == "f":
-        result = kernels.reduce("ReduceSum" if how == "add" else "ReduceProd", x, axes, keepdims)
-    elif how == "add" and a.dtype.itemsize <= 2:  # too small for their sum to be rounded
-        result = kernels.reduce("ReduceSum", kernels.cast(x, np.int64), axes, keepdims)
+    axes = normalize_axes(axis, a.ndim)
+    keepdims = bool(keepdims)
+    if expected.dtype == bool:
+        return np.any(a, axis, keepdims=keepdims)
+    x = as_expr(a, expected.dtype)
+    if expected.dtype.kind == "f":
+        total = kernels.reduce("ReduceSum", x, axes, keepdims)
+    elif a.dtype.itemsize <= 2:
+        # ReduceSum rounds integers past 2**53, which a sum of 16-bit values does not reach.
+        total = kernels.reduce("ReduceSum", kernels.cast(x, np.int64), axes, keepdims)
     else:
-        result = kernels.fold_integers(how, x, axes, keepdims)
-    return Draft(result, _left(a, axes, keepdims))
+        total = workarounds.sum_integers(x, axes, keepdims)
+    return ShapedExpr(total, _reduced_shape(a, axes, keepdims))
 
 
-def _extreme(op_type: str, like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Draft:
-    axes = axes_of(axis, a.ndim)
-    return Draft(kernels.extreme(op_type, a.expr, axes, bool(keepdims)), _left(a, axes, keepdims))
+@rule(np.prod)
+def _prod(
+    expected: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False
+) -> Any:
+    axes = normalize_axes(axis, a.ndim)
+    keepdims = bool(keepdims)
+    if expected.dtype == bool:
+        return np.all(a, axis, keepdims=keepdims)
+    x = as_expr(a, expected.dtype)
+    if expected.dtype.kind == "f":
+        product = kernels.reduce("ReduceProd", x, axes, keepdims)
+    else:
+        product = workarounds.multiply_integers(x, axes, keepdims)
+    return ShapedExpr(product, _reduced_shape(a, axes, keepdims))
 
 
-def _position(op_type: str, like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Draft:
-    flat, index = _along(a, axis)
-    result = kernels.position(op_type, flat.expr, index, bool(keepdims))
-    if keepdims and flat is not a:
-        result = kernels.reshape(result, kernels.constant([1] * a.ndim))
-    return Draft(result, _left(a, axes_of(axis, a.ndim), keepdims))
+@rule(np.max, np.amax)
+def _max(expected: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> ShapedExpr:
+    return _extreme("ReduceMax", a, axis, bool(keepdims))
 
 
-rule(np.sum)(functools.partial(_fold, "add"))
-rule(np.prod)(functools.partial(_fold, "mul"))
-rule(np.max, np.amax)(functools.partial(_extreme, "ReduceMax"))
-rule(np.min, np.amin)(functools.partial(_extreme, "ReduceMin"))
-rule(np.argmax)(functools.partial(_position, "ArgMax"))
-rule(np.argmin)(functools.partial(_position, "ArgMin"))
+@rule(np.min, np.amin)
+def _min(expected: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> ShapedExpr:
+    return _extreme("ReduceMin", a, axis, bool(keepdims))
+
+
+def _extreme(op_type: str, array: Any, axis: Any, keepdims: bool) -> ShapedExpr:
+    axes = normalize_axes(axis, array.ndim)
+    expr = workarounds.reduce_extreme(op_type, array.expr, axes, keepdims)
+    return ShapedExpr(expr, _reduced_shape(array, axes, keepdims))
+
+
+@rule(np.argmax)
+def _argmax(expected: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> ShapedExpr:
+    return _index_of_extreme("ArgMax", a, axis, bool(keepdims))
+
+
+@rule(np.argmin)
+def _argmin(expected: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> ShapedExpr:
+    return _index_of_extreme("ArgMin", a, axis, bool(keepdims))
+
+
+def _index_of_extreme(op_type: str, array: Any, axis: Any, keepdims: bool) -> ShapedExpr:
+    searched, searched_axis = flatten_unless_axis(array, axis)
+    expr = workarounds.arg_extreme(op_type, searched.expr, searched_axis, keepdims)
+    if keepdims and searched is not array:
+        # The array was flattened, but the result must have all its axes.
+        expr = kernels.reshape(expr, kernels.constant([1] * array.ndim))
+    return ShapedExpr(expr, _reduced_shape(array, normalize_axes(axis, array.ndim), keepdims))
 
 
 @rule(np.any)
-def _any(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Draft:
-    axes = axes_of(axis, a.ndim)
-    return Draft(kernels.any_true(typed(a, bool), axes, bool(keepdims)), _left(a, axes, keepdims))
+def _any(expected: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> ShapedExpr:
+    axes = normalize_axes(axis, a.ndim)
+    expr = kernels.reduce_any(as_expr(a, bool), axes, bool(keepdims))
+    return ShapedExpr(expr, _reduced_shape(a, axes, keepdims))
 
 
 @rule(np.all)
-def _all(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+def _all(expected: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     return ~np.any(np.logical_not(a), axis, keepdims=keepdims)
 
 
 @rule(np.count_nonzero)
-def _count_nonzero(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+def _count_nonzero(expected: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     return a.astype(bool).sum(axis, keepdims=keepdims)
 
 
-@rule(np.ptp)
-def _ptp(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
-
-
-@rule(np.mean)
-def _mean(like: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
-    wide = np.float32 if like.dtype == np.float16 else like.dtype
-    total = np.sum(a, axis, wide, keepdims=keepdims)
-    if axis is None and like.dtype.kind == "f":  # the same, in fewer nodes
-        return Draft(K.Div(total.expr, K.Size(a.expr)), total.shape)
-    return total / _count(a, axis)
-
-
-@rule(np.var)
-def _var(like: Any, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
-    freedom = _count(a, axis) - ddof
-    total = np.square(a - a.mean(axis, keepdims=True)).sum(axis, keepdims=keepdims)
-    return total / np.maximum(freedom, 0)
-
-
-@rule(np.std)
-def _std(like: Any, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
-    return np.sqrt(np.var(a, axis, ddof=ddof, keepdims=keepdims))
-
-
-@rule(np.nansum)
-def _nansum(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return np.where(np.isnan(a), a.dtype.type(0), a).sum(axis, keepdims=keepdims)
-
-
-@rule(np.nanmean)
-def _nanmean(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    count = np.sum(~np.isnan(a), axis, keepdims=keepdims)
-    return np.nansum(a if a.dtype.kind == "f" else a * 1.0, axis, keepdims=keepdims) / count
-
-
-@rule(np.nanmax)
-def _nanmax(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return _past_nan(np.max, -np.inf, a, axis, keepdims)
-
-
-@rule(np.nanmin)
-def _nanmin(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return _past_nan(np.min, np.inf, a, axis, keepdims)
-
-
-def _past_nan(extreme: Any, neutral: float, a: Any, axis: Any, keepdims: Any) -> Any:
-    if a.dtype.kind != "f":
-        return extreme(a, axis, keepdims=keepdims)
-    result = extreme(np.where(np.isnan(a), neutral, a), axis, keepdims=keepdims)
-    return np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, result)
-
-
-@rule(np.average)
-def _average(
-    like: Any, a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False
-) -> Any:
-    if weights is None:
-        return np.mean(a, axis, keepdims=keepdims)
-    a, weights = a.astype(like.dtype), lift(weights).astype(like.dtype)
-    if weights.ndim != a.ndim:
-        axes = axes_of(axis, a.ndim)
-        others = [i for i in range(a.ndim) if i not in axes]
-        weights = np.expand_dims(weights.transpose(np.argsort(axes)), others)
-    return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
-
-
-@rule(np.linalg.norm)
-def _norm(like: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    x, axes = x.astype(like.dtype), axes_of(axis, x.ndim)
-    total = functools.partial(np.sum, axis=tuple(axes), keepdims=keepdims)
-    if ord in (None, "fro", "f") or (ord == 2 and len(axes) == 1):
-        return np.sqrt(total(x * x))
-    if len(axes) != 1:
-        raise refuse(f"np.linalg.norm of a matrix with ord={ord!r}", "Only 'fro' is supported.")
-    if ord in (np.inf, -np.inf):
-        extreme = (np.max if ord > 0 else np.min)(abs(x), axes[0], keepdims=keepdims)
-        return np.maximum(extreme, 0)  # the largest of nothing is 0
-    if ord in (0, 1):
-        return total(abs(x) if ord else x != 0)
-    return total(abs(x) ** ord) ** (1 / ord)
-
-
 @rule(np.cumsum)
-def _cumsum(like: Any, a: Any, axis: Any = None, dtype: Any = None) -> Draft:
-    a, axis = _along(a, axis)
-    return Draft(K.CumSum(typed(a, like.dtype), axis=axis), a.shape)
+def _cumsum(expected: Any, a: Any, axis: Any = None, dtype: Any = None) -> ShapedExpr:
+    a, axis = flatten_unless_axis(a, axis)
+    return ShapedExpr(ops.CumSum(as_expr(a, expected.dtype), axis=axis), a.shape)
 
 
 @rule(np.diff)
-def _diff(like: Any, a: Any, n: Any = 1, axis: Any = -1) -> Any:
-    before = (slice(None),) * axes_of(axis, a.ndim)[0]
+def _diff(expected: Any, a: Any, n: Any = 1, axis: Any = -1) -> Any:
+    axis = normalize_axis(axis, a.ndim)
+    difference = operator.ne if a.dtype == bool else operator.sub
     for _ in range(n):
-        a = (operator.ne if a.dtype == bool else operator.sub)(a[*before, 1:], a[*before, :-1])
+        a = difference(index_along(a, axis, slice(1, None)), index_along(a, axis, slice(None, -1)))
     return a
 
 
 @rule(np.argsort)
-def _argsort(like: Any, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Draft:
-    a, axis = _along(a, axis)  # a stable order is right for every kind
-    return Draft(kernels.sort_order(a.expr, axis), a.shape)
+def _argsort(
+    expected: Any, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None
+) -> ShapedExpr:
+    """Always sort stably, which is a right answer for every `kind`."""
+    a, axis = flatten_unless_axis(a, axis)
+    return ShapedExpr(workarounds.argsort(a.expr, axis), a.shape)
 
 
 @rule(np.sort)
-def _sort(like: Any, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Draft:
-    a, axis = _along(a, axis)
-    order = kernels.sort_order(a.expr, axis)
-    return Draft(K.GatherElements(a.expr, indices=order, axis=axis), a.shape)
+def _sort(
+    expected: Any, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None
+) -> ShapedExpr:
+    a, axis = flatten_unless_axis(a, axis)
+    order = workarounds.argsort(a.expr, axis)
+    return ShapedExpr(ops.GatherElements(a.expr, indices=order, axis=axis), a.shape)
 
 
-@rule(np.median)
-def _median(like: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    if np.ndim(axis):
-        raise refuse("np.median over several axes", "Reshape them into one.")
-    flat, index = _along(a, axis)
-    count, before = flat.shape[index], (slice(None),) * index
-    middle = np.sort(flat, index)[*before, (count - 1) // 2 : count // 2 + 1].mean(index)
-    result = np.where(np.isnan(flat).any(index), np.nan, middle)
-    return np.expand_dims(result, axes_of(axis, a.ndim)) if keepdims else result
+def _ufunc_reduce(
+    reduction: Callable, expected: Any, a: Any, axis: Any = 0, *, keepdims: Any = False
+) -> Any:
+    """The rule of `np.add.reduce` and its like: `np.sum` and its like, by default on axis 0."""
+    return reduction(a, axis, keepdims=keepdims)
 
 
-def _ufunc_reduce(reduce: Any, like: Any, a: Any, axis: Any = 0, *, keepdims: Any = False) -> Any:
-    return reduce(a, axis, keepdims=keepdims)
-
-
-for _ufunc, _reduce in {
-    np.add: np.sum,
-    np.multiply: np.prod,
-    np.maximum: np.max,
-    np.minimum: np.min,
-    np.logical_and: np.all,
-    np.logical_or: np.any,
-}.items():
-    rule(_ufunc.reduce)(functools.partial(_ufunc_reduce, _reduce))
+rule(np.add.reduce)(functools.partial(_ufunc_reduce, np.sum))
+rule(np.multiply.reduce)(functools.partial(_ufunc_reduce, np.prod))
+rule(np.maximum.reduce)(functools.partial(_ufunc_reduce, np.max))
+rule(np.minimum.reduce)(functools.partial(_ufunc_reduce, np.min))
+rule(np.logical_and.reduce)(functools.partial(_ufunc_reduce, np.all))
+rule(np.logical_or.reduce)(functools.partial(_ufunc_reduce, np.any))

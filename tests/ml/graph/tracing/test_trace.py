@@ -17,8 +17,8 @@ from ndspark.ml import losses
 from ndspark.ml.graph import trace
 from ndspark.ml.graph.running.runtime import make_session
 from ndspark.ml.graph.tracing import rules  # noqa: F401  (fills RULES)
-from ndspark.ml.graph.tracing.dispatch import RULES, name_of
-from ndspark.ml.graph.tracing.tensor import METHODS
+from ndspark.ml.graph.tracing.registry import RULES, function_name
+from ndspark.ml.graph.tracing.tensor import FORWARDED_METHODS
 from ndspark.spark_ext.errors import UserError
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -365,6 +365,6 @@ def test_the_manual_lists_exactly_what_is_supported():
     listed = set()
     for prefix, names in re.findall(r"^\| [^|]*`([\w.]*\.)` *\|(.*)\|$", table, re.MULTILINE):
         listed |= {prefix + name for name in re.findall(r"`([\w.]+)`", names)}
-    methods = [*METHODS.split(), "astype", "clip", "flatten", "reshape", "transpose"]
-    supported = {name_of(function) for function in RULES} - {"indexing"}
+    methods = [*FORWARDED_METHODS, "astype", "clip", "flatten", "reshape", "transpose"]
+    supported = {function_name(function) for function in RULES} - {"indexing"}
     assert listed == supported | {f"x.{name}" for name in methods}

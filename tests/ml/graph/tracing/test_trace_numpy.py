@@ -11,7 +11,7 @@ from scipy import special
 
 from ndspark.ml.graph import trace
 from ndspark.ml.graph.tracing import rules  # noqa: F401  (fills RULES)
-from ndspark.ml.graph.tracing.dispatch import RULES, name_of
+from ndspark.ml.graph.tracing.registry import RULES, function_name
 from ndspark.spark_ext.errors import UserError
 
 DTYPES = [
@@ -28,7 +28,7 @@ DTYPES = [
     "float64",
 ]
 FEW = ["bool", "uint8", "int64", "float32", "float64"]
-UFUNCS = {name_of(f).replace("scipy.", ""): f for f in RULES if isinstance(f, np.ufunc)}
+UFUNCS = {function_name(f).replace("scipy.", ""): f for f in RULES if isinstance(f, np.ufunc)}
 del UFUNCS["np.matmul"]
 
 # What is refused: a pattern for the case, and the dtypes. Nothing else may be.
@@ -246,5 +246,5 @@ def test_moving_values(case):
 
 def test_every_rule_has_a_case():
     cases = " ".join([*UFUNCS, *ALONG, *SOFTMAX, *MIXED, *ROUNDING, *MOVES, "indexing"])
-    names = {name_of(function).replace("scipy.", "") for function in RULES}
+    names = {function_name(function).replace("scipy.", "") for function in RULES}
     assert not {name for name in names if not re.search(rf"{re.escape(name)}\b", cases)}
