@@ -1,6 +1,7 @@
 """Time traced losses against graphs built by hand from the fewest ONNX operators.
 
-Both run in sessions with the same settings, in turns, on the same arrays.
+The two graphs of a loss run in sessions with the same settings, in turns, on the same arrays. The
+result is a Markdown table of their median times.
 """
 
 import argparse
@@ -14,6 +15,10 @@ from ndspark.ml import losses
 from ndspark.ml.graph import trace
 from ndspark.ml.graph.running.runtime import make_session
 
+VALUES_PER_ROW = 10
+# The hand-built graphs can read these constants by name.
+CONSTANTS = {"zero": 0, "half": 0.5, "one": 1, "low": 1e-6, "high": 1 - 1e-6}
+
 
 @trace
 def squared_error(x, y):
@@ -26,83 +31,112 @@ def clipped_log_loss(y, s, eps=1e-6):
     return np.sum((1 - y) * np.log(1 - p) + y * np.log(p), keepdims=True)
 
 
-CONSTANTS = {"zero": 0, "half": 0.5, "one": 1, "low": 1e-6, "high": 1 - 1e-6}
+# The hand-built graph of each loss, with a line `result = Operator operand...` for each node.
+HAND_BUILT = {
+    squared_error: """
+        difference = Sub x y
+        square = Mul difference difference
+        loss = ReduceSum square
+    """,
+    clipped_log_loss: """
+        minus_s = Neg s
+        sigmoid = Sigmoid minus_s
+        p = Clip sigmoid low high
+        not_y = Sub one y
+        not_p = Sub one p
+        log_not_p = Log not_p
+        negative_term = Mul not_y log_not_p
+        log_p = Log p
+        positive_term = Mul y log_p
+        terms = Add negative_term positive_term
+        loss = ReduceSum terms
+    """,
+    losses.squared: """
+        difference = Sub prediction label
+        square = Mul difference difference
+        loss = ReduceMean square
+    """,
+    losses.huber: """
+        difference = Sub prediction label
+        error = Abs difference
+        capped = Min error one
+        half_capped = Mul capped half
+        rest = Sub error half_capped
+        terms = Mul capped rest
+        loss = ReduceMean terms
+    """,
+    losses.log_loss: """
+        softplus = Softplus prediction
+        product = Mul prediction label
+        terms = Sub softplus product
+        loss = ReduceMean terms
+    """,
+    losses.cross_entropy: "loss = SoftmaxCrossEntropyLoss prediction label",
+}
 
 
-def by_hand(steps, feed):
-    """Build a model from lines of the form `result = Operator operand...`."""
+def build_by_hand(listing, feed):
+    """Build the model for a listing of `HAND_BUILT`, with the arrays of `feed` as its inputs."""
     nodes = []
-    for step in steps.split(";"):
-        result, _, op_type, *operands = step.split()
+    for line in listing.strip().splitlines():
+        result, _, op_type, *operands = line.split()
         nodes.append(helper.make_node(op_type, operands, [result]))
-    inputs = [
-        helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(a.dtype), [None] * a.ndim
-        )
-        for name, a in feed.items()
+    inputs = []
+    for name, array in feed.items():
+        element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        inputs.append(helper.make_tensor_value_info(name, element_type, [None] * array.ndim))
+    constants = [
+        numpy_helper.from_array(np.float32(value), name) for name, value in CONSTANTS.items()
     ]
-    constants = [numpy_helper.from_array(np.float32(v), name) for name, v in CONSTANTS.items()]
-    output = helper.make_tensor_value_info(result, helper.TensorProto.FLOAT, None)
+    output = helper.make_tensor_value_info("loss", helper.TensorProto.FLOAT, None)
     graph = helper.make_graph(nodes, "by_hand", inputs, [output], constants)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
 
 
-def cases(rows):
+def make_feeds(rows):
+    """Return random inputs of this many rows for each loss."""
     rng = np.random.default_rng(0)
-    scores, real = rng.normal(size=(2, rows, 10)).astype(np.float32)
-    bits = (real > 0).astype(np.float32)
-    yield squared_error, {"x": scores, "y": real}, "d = Sub x y; q = Mul d d; r = ReduceSum q"
-    yield (
-        clipped_log_loss,
-        {"y": bits, "s": scores},
-        "n = Neg s; e = Sigmoid n; p = Clip e low high; a = Sub one y; b = Sub one p; c = Log b;"
-        "d = Mul a c; f = Log p; g = Mul y f; h = Add d g; r = ReduceSum h",
-    )
-    feed = {"prediction": scores, "label": real}
-    yield losses.squared, feed, "d = Sub prediction label; q = Mul d d; r = ReduceMean q"
-    yield (
-        losses.huber,
-        feed,
-        "d = Sub prediction label; e = Abs d; i = Min e one; h = Mul i half; o = Sub e h;"
-        "l = Mul i o; r = ReduceMean l",
-    )
-    yield (
-        losses.log_loss,
-        {"prediction": scores, "label": bits},
-        "s = Softplus prediction; m = Mul prediction label; l = Sub s m; r = ReduceMean l",
-    )
-    yield (
-        losses.cross_entropy,
-        {"prediction": scores, "label": real.argmax(1)},
-        "r = SoftmaxCrossEntropyLoss prediction label",
-    )
+    scores, targets = rng.normal(size=(2, rows, VALUES_PER_ROW)).astype(np.float32)
+    binary_labels = (targets > 0).astype(np.float32)
+    return {
+        squared_error: {"x": scores, "y": targets},
+        clipped_log_loss: {"y": binary_labels, "s": scores},
+        losses.squared: {"prediction": scores, "label": targets},
+        losses.huber: {"prediction": scores, "label": targets},
+        losses.log_loss: {"prediction": scores, "label": binary_labels},
+        losses.cross_entropy: {"prediction": scores, "label": targets.argmax(1)},
+    }
 
 
-def microseconds(sessions, feed, seconds):
-    """Return each session's median time for one run, after warm-up."""
-    times, end = [], time.perf_counter() + seconds
+def median_microseconds(sessions, feed, seconds):
+    """Run the sessions in turns for some seconds, and return each one's median time for a run."""
+    rounds = []
+    end = time.perf_counter() + seconds
     while time.perf_counter() < end:
-        times.append([])
+        times = []
         for session in sessions:
             start = time.perf_counter()
             session.run(None, feed)
-            times[-1].append(time.perf_counter() - start)
-    return np.median(times[len(times) // 5 :], axis=0) * 1e6
+            times.append(time.perf_counter() - start)
+        rounds.append(times)
+    warm_up_rounds = len(rounds) // 5
+    return np.median(rounds[warm_up_rounds:], axis=0) * 1e6
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[256, 10_000, 100_000])
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each line")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each line of the table")
     arguments = parser.parse_args()
     print("| Loss | Rows | Traced, µs | By hand, µs | Ratio |\n|---|--:|--:|--:|--:|")
     for rows in arguments.rows:
-        for loss, feed, steps in cases(rows):
-            models = loss.to_onnx(**feed), by_hand(steps, feed)
+        for loss, feed in make_feeds(rows).items():
+            models = [loss.to_onnx(**feed), build_by_hand(HAND_BUILT[loss], feed)]
             sessions = [make_session(model, threads=1) for model in models]
+            # The times compare only if both graphs compute the same loss.
             results = [session.run(None, feed)[0].item() for session in sessions]
             np.testing.assert_allclose(*results, rtol=1e-3)
-            traced, hand = microseconds(sessions, feed, arguments.seconds)
+            traced, hand = median_microseconds(sessions, feed, arguments.seconds)
             print(f"| {loss.name} | {rows:,} | {traced:,.0f} | {hand:,.0f} | {traced / hand:.2f} |")
 
 

@@ -16,28 +16,16 @@ from ndspark.ml.hub.sources import resolve
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, unknown
 
-
-def _function(name: str) -> losses.Loss:
-    """Return a built-in name as it is, or run the user's file and take the function from it."""
-    return options.load_function(name) if ":" in name or name.endswith(".py") else name
-
-
-def _value(text: str) -> Any:
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
-        return text
+_PREDICTION_DTYPES = ["float16", "float32", "float64"]
+_DEFAULT_DTYPE = "float32"
+_DEFAULT_RANK = 2
+# These are parameters of `attach` that the job passes itself, so `--set` must not.
+_RESERVED_KEYWORDS = {"model", "loss", "output", "weighted"}
 
 
-def _prediction(dtype: str | None, rank: int | None) -> Port:
-    choices = ["float16", "float32", "float64"]
-    if dtype not in (None, *choices):
-        raise unknown("dtype", str(dtype), choices)
-    return Port("", np.dtype(dtype or "float32"), ("N", *[None] * ((rank or 2) - 1)))
-
-
-def _option(metavar: str, help: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, **more)
+def _option(metavar: str, help: str, *flags: str, **settings: Any) -> Any:
+    """Shorten `typer.Option`, by taking the metavar and the help text by position."""
+    return typer.Option(*flags, metavar=metavar, help=help, **settings)
 
 
 def command(
@@ -46,7 +34,9 @@ def command(
     ],
     out: Annotated[str, _option("FILE", "The ONNX file to write.")],
     model: Annotated[str | None, _option("SOURCE", "Join the loss to this model.")] = None,
-    scored: Annotated[str | None, _option("NAME", "The output to score.", "--output")] = None,
+    scored_output: Annotated[
+        str | None, _option("NAME", "The output to score.", "--output")
+    ] = None,
     reduction: Annotated[str | None, _option("none|sum|mean", "By default the mean.")] = None,
     weighted: Annotated[bool, typer.Option("--weighted", help="Add an input `weight`.")] = False,
     settings: Annotated[
@@ -64,20 +54,59 @@ def command(
     """Write a loss as an ONNX graph, from a prediction or a model's inputs, and labels."""
     if model and (dtype or rank):
         raise UserError("--dtype and --rank apply without --model, whose output decides both.")
-    if scored and not model:
+    if scored_output and not model:
         raise UserError("--output names an output of --model, which was not given.")
     files.check_free(out, overwrite)
-    keywords = {k: _value(v) for k, v in options.pairs("--set", settings, "KEYWORD=VALUE")}
-    given = {"reduction": reduction, "label": label_dtype, "prediction": prediction}
-    if taken := keywords.keys() & {"model", "loss", "output", "weighted"}:
-        raise UserError(f"--set takes keywords of the loss, and {min(taken)} is the job's own.")
-    keywords |= {key: value for key, value in given.items() if value} | {"weighted": weighted}
-    with redirect_stdout(sys.stderr):  # what the user's code prints is no part of the result
-        loss = _function(name)
+    keywords = _parse_settings(settings)
+    keywords["weighted"] = weighted
+    flags = {"reduction": reduction, "label": label_dtype, "prediction": prediction}
+    keywords.update({keyword: value for keyword, value in flags.items() if value})
+
+    # What the user's code prints must not get mixed with the job's result on stdout.
+    with redirect_stdout(sys.stderr):
+        loss = _load_loss(name)
         if model:
-            graph = losses.attach(resolve(model), loss, output=scored, **keywords)
+            graph = losses.attach(resolve(model), loss, output=scored_output, **keywords)
         else:
-            graph = losses.graph_for(loss, _prediction(dtype, rank), **keywords)
+            graph = losses.graph_for(loss, _prediction_type(dtype, rank), **keywords)
     loading.save_model(graph, out)
     facts = {"files": [out], **describe.describe(graph)}
     output.show(facts, as_json, f"Wrote {out}", describe.summary(graph))
+
+
+def _parse_settings(settings: list[str] | None) -> dict[str, Any]:
+    """Return the loss's keywords from the `--set KEYWORD=VALUE` flags."""
+    pairs = options.pairs("--set", settings, "KEYWORD=VALUE")
+    keywords = {keyword: _parse_value(text) for keyword, text in pairs}
+    if reserved := keywords.keys() & _RESERVED_KEYWORDS:
+        raise UserError(f"--set takes keywords of the loss, and {min(reserved)} is the job's own.")
+    return keywords
+
+
+def _parse_value(text: str) -> Any:
+    """Read `true`, `false` or a Python literal. Any other text stays a string."""
+    if text in ("true", "false"):
+        return text == "true"
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _load_loss(name: str) -> losses.Loss:
+    """Return a built-in name as it is, or run the user's file and take the function from it."""
+    if ":" in name or name.endswith(".py"):
+        return options.load_function(name)
+    return name
+
+
+def _prediction_type(dtype: str | None, rank: int | None) -> Port:
+    """Return the type of the prediction when no model gives it. Each axis may have any size."""
+    if dtype is None:
+        dtype = _DEFAULT_DTYPE
+    if rank is None:
+        rank = _DEFAULT_RANK
+    if dtype not in _PREDICTION_DTYPES:
+        raise unknown("dtype", dtype, _PREDICTION_DTYPES)
+    row_dims = (None,) * (rank - 1)
+    return Port("", np.dtype(dtype), ("N", *row_dims))

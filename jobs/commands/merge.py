@@ -14,31 +14,6 @@ from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
 
-def _chain(
-    paths: list[str], matches: list[tuple[str, str]], keep: list[str], held: Weights
-) -> onnx.ModelProto:
-    """Merge the files in turn. A match applies at each step that has both of its names."""
-    whole, label = loading.load_outline(resolve(paths[0]), held), paths[0]
-    unused = {f"--match {a}={b}" for a, b in matches} | {f"--keep-output {name}" for name in keep}
-    for path in paths[1:]:
-        child = loading.load_outline(resolve(path), held)
-        match, kept = matches, keep
-        if len(paths) > 2:
-            gives = {value.name for value in whole.graph.output}
-            takes = {value.name for value in child.graph.input}
-            match = [(a, b) for a, b in matches if a in gives and b in takes]
-            kept = [name for name in keep if name in gives]
-        unused -= {f"--match {a}={b}" for a, b in match} | {f"--keep-output {n}" for n in kept}
-        sources = {label: whole, path if path != label else f"the second {path}": child}
-        whole = compose.merge_outline(sources, match or None, kept, held)
-        label = f"{label} + {path}"
-    if unused:
-        raise UserError(
-            f"{min(unused)} fits no step of the chain. `ndspark inspect MODEL` lists the names."
-        )
-    return whole
-
-
 def command(
     models: Annotated[
         list[str],
@@ -63,8 +38,54 @@ def command(
     if len(models) < 2:
         raise UserError("one model was given, expected two or more to merge.")
     files.check_free(out, overwrite)
-    held = Weights()
-    whole = _chain(models, options.pairs("--match", match, "OUTPUT=INPUT"), keep_output or [], held)
-    facts, summary = describe.describe(whole), describe.summary(whole)
-    written = held.save(whole, out)
+    matches = options.pairs("--match", match, "OUTPUT=INPUT")
+    weights = Weights()
+    merged = _merge_chain(models, matches, keep_output or [], weights)
+    # The model is described first, because saving uses it up.
+    facts = describe.describe(merged)
+    summary = describe.summary(merged)
+    written = weights.save(merged, out)
     output.show({"files": written, **facts}, as_json, f"Wrote {' and '.join(written)}", summary)
+
+
+def _merge_chain(
+    paths: list[str], matches: list[tuple[str, str]], kept_outputs: list[str], weights: Weights
+) -> onnx.ModelProto:
+    """Merge each model onto those before it. Their large tensors are left in `weights`.
+
+    With more than two models, a match or a kept output applies at each step that has its names.
+    With two, all of them apply, so that a wrong name gets the merge's own, more exact error.
+    """
+    merged = loading.load_outline(resolve(paths[0]), weights)
+    merged_label = paths[0]
+    unused_flags = _as_flags(matches, kept_outputs)
+    for path in paths[1:]:
+        child = loading.load_outline(resolve(path), weights)
+        step_matches = matches
+        step_kept = kept_outputs
+        if len(paths) > 2:
+            outputs = {value.name for value in merged.graph.output}
+            inputs = {value.name for value in child.graph.input}
+            step_matches = [pair for pair in matches if pair[0] in outputs and pair[1] in inputs]
+            step_kept = [name for name in kept_outputs if name in outputs]
+        unused_flags -= _as_flags(step_matches, step_kept)
+
+        # Errors call the two models by these labels, which must differ even for the same file.
+        child_label = f"the second {path}" if path == merged_label else path
+        labelled = {merged_label: merged, child_label: child}
+        # None, unlike an empty list, has the merge look for the only pair that fits.
+        io_match = step_matches if step_matches else None
+        merged = compose.merge_outline(labelled, io_match, step_kept, weights)
+        merged_label = f"{merged_label} + {path}"
+    if unused_flags:
+        raise UserError(
+            f"{min(unused_flags)} fits no step of the chain. "
+            "`ndspark inspect MODEL` lists the names."
+        )
+    return merged
+
+
+def _as_flags(matches: list[tuple[str, str]], kept_outputs: list[str]) -> set[str]:
+    """Return the matches and kept outputs as the user typed them on the command line."""
+    flags = {f"--match {output_name}={input_name}" for output_name, input_name in matches}
+    return flags | {f"--keep-output {name}" for name in kept_outputs}
