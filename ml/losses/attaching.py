@@ -6,6 +6,7 @@ from typing import Any
 import onnx
 
 from ndspark.ml.graph import merge
+from ndspark.ml.graph.editing.traversal import declared_opset
 from ndspark.ml.graph.model import binding, loading
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.describe import gives_probabilities
@@ -40,7 +41,7 @@ def attach(
     else:
         function = named(loss)
         # Tracing at the model's opset, if that is the later one, spares the merge a conversion.
-        options.setdefault("opset", max(_default_domain_opset(model), function.opset))
+        options.setdefault("opset", max(declared_opset(model), function.opset))
         expects_logits = function in OF_LOGITS and "logits" not in options
         if expects_logits and gives_probabilities(model.graph, scored.name):
             warnings.warn(
@@ -72,8 +73,3 @@ def _output_to_score(model: onnx.ModelProto, name: str | None) -> Port:
     if name not in outputs:
         raise unknown("model output", name, outputs)
     return outputs[name]
-
-
-def _default_domain_opset(model: onnx.ModelProto) -> int:
-    """Return the model's opset of the standard operators, or 0 if it imports none."""
-    return max((entry.version for entry in model.opset_import if not entry.domain), default=0)

@@ -10,10 +10,12 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
+from ndspark.ml.graph.editing.traversal import Body
+from ndspark.ml.graph.editing.upgrade import ONNX_ERRORS
 from ndspark.ml.graph.model.binding import Port, dtype_text
-from ndspark.ml.graph.model.describe import Body, shown
+from ndspark.ml.graph.model.describe import shown
 from ndspark.ml.graph.model.loading import ModelSource, load_outline
-from ndspark.ml.graph.model.opsets import ONNX_ERRORS, reconcile
+from ndspark.ml.graph.model.opsets import reconcile
 from ndspark.ml.graph.model.weights import Weights
 
 _MAX_ITEMS = 8  # A longer list is cut, and a larger tensor is shown without its values.

@@ -13,7 +13,8 @@ from unicodedata import east_asian_width
 
 import onnx
 
-from ndspark.ml.graph.model.describe import node_reads, shown
+from ndspark.ml.graph.editing.traversal import node_reads
+from ndspark.ml.graph.model.describe import shown
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.graph.viewing.formatting import (
     attribute_text,

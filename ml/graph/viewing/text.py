@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import onnx
 
-from ndspark.ml.graph.model.describe import Body, shown
+from ndspark.ml.graph.editing.traversal import Body
+from ndspark.ml.graph.model.describe import shown
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.graph.viewing.formatting import (
     attribute_text,
