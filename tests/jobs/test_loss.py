@@ -9,7 +9,7 @@ from ndspark.ml.graph import op
 from ndspark.ml.graph.running.runtime import make_session
 
 X = np.array([[1, -2, 4], [0, 3, 1]], np.float32)
-OWN = """
+USER_LOSSES = """
 import numpy as np
 print("loading")
 
@@ -25,7 +25,7 @@ def branching(guess, y):
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(op.Neg("x").to_onnx({"x": X}), "model.onnx")
-    (tmp_path / "own.py").write_text(OWN)
+    (tmp_path / "own.py").write_text(USER_LOSSES)
     (tmp_path / "broken.py").write_text("def f(:")
 
 
@@ -36,14 +36,14 @@ def run(**feed):
 def test_a_built_in_loss_alone(cli):
     flags = "--set delta=2 --reduction sum --dtype float64 --rank 1 --weighted --out out.onnx"
     assert cli("loss", "huber", *flags.split()).code == 0
-    found = run(prediction=np.array([1.0, 5.0]), label=np.zeros(2), weight=np.array([2.0, 1.0]))
-    assert found == 2 * 0.5 + 2 * (5 - 1)
+    actual = run(prediction=np.array([1.0, 5.0]), label=np.zeros(2), weight=np.array([2.0, 1.0]))
+    assert actual == 2 * 0.5 + 2 * (5 - 1)
 
 
 def test_alone_it_takes_any_number_of_classes(cli):
     assert cli("loss", "cross_entropy", "--label-dtype", "float32", "--out", "out.onnx").code == 0
-    found = run(prediction=X, label=np.eye(3, dtype=np.float32)[:2])
-    assert found == pytest.approx(-log_softmax(X, 1).diagonal().mean())
+    actual = run(prediction=X, label=np.eye(3, dtype=np.float32)[:2])
+    assert actual == pytest.approx(-log_softmax(X, 1).diagonal().mean())
 
 
 def test_a_built_in_loss_on_a_model(cli):

@@ -25,13 +25,14 @@ def pixels(*shape):
     return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 
-def check(model, reference, atol=5e-5):  # float32 pixel positions are good to about 1e-5
+def assert_matches(model, reference, atol=5e-5):
+    """Compare a graph with torchvision. In float32, a pixel's position is good to about 1e-5."""
     session = make_session(model)
     for size in SIZES:
         x = pixels(2, 3, *size).astype(np.float32) / 255
         expected = reference(torch.from_numpy(x)).numpy()
-        found = session.run(None, {"image": x})[0]
-        np.testing.assert_allclose(found, expected, atol=atol, strict=True, err_msg=str(size))
+        actual = session.run(None, {"image": x})[0]
+        np.testing.assert_allclose(actual, expected, atol=atol, strict=True, err_msg=str(size))
 
 
 @pytest.mark.parametrize("size", [16, (16, 24), (40, 7)])
@@ -39,17 +40,19 @@ def check(model, reference, atol=5e-5):  # float32 pixel positions are good to a
 @pytest.mark.parametrize("antialias", [True, False])
 def test_resize(size, interpolation, antialias):
     reference = transforms.Resize(size, F.InterpolationMode(interpolation), antialias=antialias)
-    check(image.resize(size, interpolation=interpolation, antialias=antialias), reference)
+    assert_matches(image.resize(size, interpolation=interpolation, antialias=antialias), reference)
 
 
 @pytest.mark.parametrize("size", [16, 15, (10, 18), (3, 60)])
 def test_center_crop(size):
-    check(image.center_crop(size), transforms.CenterCrop(size), atol=0)
+    assert_matches(image.center_crop(size), transforms.CenterCrop(size), atol=0)
 
 
 def test_normalize_and_reorder():
-    check(image.normalize(MEAN, STD), transforms.Normalize(MEAN, STD), atol=1e-6)
-    check(image.reorder([2, 1, 0], layout="NHWC"), lambda x: x.flip(1).permute(0, 2, 3, 1), atol=0)
+    assert_matches(image.normalize(MEAN, STD), transforms.Normalize(MEAN, STD), atol=1e-6)
+    assert_matches(
+        image.reorder([2, 1, 0], layout="NHWC"), lambda x: x.flip(1).permute(0, 2, 3, 1), atol=0
+    )
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA"])
@@ -64,10 +67,10 @@ def test_the_usual_chain_on_pillow_images(mode):
     for size in SIZES:
         x = pixels(1, *size, len(mode))
         picture = Pillow.frombytes(mode, size[::-1], x.tobytes()).convert("RGB")
-        found, stepwise = (session.run(None, {"image": x})[0] for session in sessions)
-        np.testing.assert_array_equal(found, stepwise)
+        actual, stepwise = (session.run(None, {"image": x})[0] for session in sessions)
+        np.testing.assert_array_equal(actual, stepwise)
         # Pillow rounds to 8 bits after each of its two passes.
-        np.testing.assert_allclose(found[0], reference(picture), atol=1.01 / 255 / min(STD))
+        np.testing.assert_allclose(actual[0], reference(picture), atol=1.01 / 255 / min(STD))
 
 
 def test_channels_and_layouts():
@@ -103,8 +106,8 @@ def test_before_the_reference_model_on_decoded_files():
 def test_before_a_fixed_batch_export_of_an_old_opset():
     child = op.GlobalAveragePool("x").to_onnx({"x": (np.float32, [1, 3, 8, 8])}, opset=9)
     session = make_session(merge(image.preprocess((8, 8)), child))
-    found = session.run(None, {"image": np.full((1, 30, 50, 3), 51, np.uint8)})[0]
-    np.testing.assert_allclose(found.ravel(), [0.2] * 3, rtol=1e-6)
+    actual = session.run(None, {"image": np.full((1, 30, 50, 3), 51, np.uint8)})[0]
+    np.testing.assert_allclose(actual.ravel(), [0.2] * 3, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

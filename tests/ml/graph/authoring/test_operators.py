@@ -52,12 +52,12 @@ def test_constants_and_attributes():
 
 
 def test_several_outputs_and_shared_nodes():
-    values, places = op.TopK("X", [1])
+    values, indices = op.TopK("X", [1])
     left, right = op.Split("X", [1, 3], axis=1)
-    outputs = {"places": places, "sum": op.Add(values, left), "right": right}
+    outputs = {"indices": indices, "sum": op.Add(values, left), "right": right}
     model = op.to_onnx({"X": (np.float32, ["rows", 4])}, outputs)
-    found = make_session(model).run(list(outputs), {"X": X})
-    for actual, expected in zip(found, [[[3]] * 3, X[:, 3:] + X[:, :1], X[:, 1:]], strict=True):
+    results = make_session(model).run(list(outputs), {"X": X})
+    for actual, expected in zip(results, [[[3]] * 3, X[:, 3:] + X[:, :1], X[:, 1:]], strict=True):
         np.testing.assert_array_equal(actual, expected)
     assert [node.op_type for node in model.graph.node].count("TopK") == 1
     assert len(run(op.Unique("X", outputs=4), X=X)) == 4
@@ -79,8 +79,8 @@ def test_control_flow():
 
 
 def test_an_input_as_an_output():
-    (found,) = make_session(op.to_onnx({"X": X}, {"copy": "X"})).run(["copy"], {"X": X})
-    np.testing.assert_array_equal(found, X)
+    (actual,) = make_session(op.to_onnx({"X": X}, {"copy": "X"})).run(["copy"], {"X": X})
+    np.testing.assert_array_equal(actual, X)
 
 
 def test_a_rank_that_only_the_examples_tell():

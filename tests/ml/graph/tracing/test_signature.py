@@ -12,14 +12,22 @@ from ndspark.spark_ext.errors import UserError
 from tests.ml.graph.models import model, run
 
 X = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
-ROWS = (np.float32, ["N", 3])
+ROWS_OF_THREE = (np.float32, ["N", 3])
 
 
 def shifted(x, y, scale=2.0):
     return (x - y) * scale
 
 
-@pytest.mark.parametrize("signature", [{"x": ROWS, "y": ROWS}, [ROWS, ROWS], ROWS, (X, X)])
+@pytest.mark.parametrize(
+    "signature",
+    [
+        {"x": ROWS_OF_THREE, "y": ROWS_OF_THREE},
+        [ROWS_OF_THREE, ROWS_OF_THREE],
+        ROWS_OF_THREE,
+        (X, X),
+    ],
+)
 def test_a_signature_exports_before_any_call(signature):
     function = pickle.loads(pickle.dumps(trace(signature=signature, opset=15)(shifted)))
     exported = function.to_onnx(scale=3.0)
@@ -30,7 +38,7 @@ def test_a_signature_exports_before_any_call(signature):
 
 
 def test_calls_take_the_declared_types_or_are_refused():
-    function = trace(shifted, signature=ROWS)
+    function = trace(shifted, signature=ROWS_OF_THREE)
     for y in (np.ones((5, 3), np.uint8), [[1, 1, 1]] * 5, X**0):
         np.testing.assert_array_equal(function(X, y), (X - 1) * 2, strict=True)
     assert len(function.versions) == 1
@@ -57,8 +65,8 @@ def test_a_dtype_alone_leaves_the_rank_to_the_call():
 @pytest.mark.parametrize(
     ("signature", "message"),
     [
-        ({"z": ROWS}, "no parameter named 'z'"),
-        ([ROWS] * 4, "4 types for 3 parameters"),
+        ({"z": ROWS_OF_THREE}, "no parameter named 'z'"),
+        ([ROWS_OF_THREE] * 4, "4 types for 3 parameters"),
         ({"x": "real"}, "expected a dtype"),
         ({"x": (np.float32, 3)}, "expected a dtype"),
         ((np.float32, ["N", 2**40]), "past the limit"),
@@ -75,17 +83,17 @@ def test_an_axis_that_python_reads_needs_a_size():
 
     with pytest.raises(UserError, match="Give it a size"):
         trace(total, signature=(np.float32, ["N", "C"])).to_onnx()
-    found = run(trace(total, signature=ROWS).to_onnx(), x=X)["output"]
-    np.testing.assert_array_equal(found, total(X))
+    actual = run(trace(total, signature=ROWS_OF_THREE).to_onnx(), x=X)["output"]
+    np.testing.assert_array_equal(actual, total(X))
 
 
 def test_a_loss_takes_its_labels_type_from_its_signature():
-    @trace(signature=[ROWS, (np.int64, ["N"])])
+    @trace(signature=[ROWS_OF_THREE, (np.int64, ["N"])])
     def picked(prediction, label):
         return prediction[np.arange(len(label)), label]
 
-    found = run(losses.attach(model("y = Neg(x)"), picked), x=X, label=np.full(5, 2))["loss"]
-    np.testing.assert_array_equal(found, -X[:, 2])
+    actual = run(losses.attach(model("y = Neg(x)"), picked), x=X, label=np.full(5, 2))["loss"]
+    np.testing.assert_array_equal(actual, -X[:, 2])
 
 
 def test_sizes_may_be_numpys_and_minus_one_is_any_size():

@@ -30,6 +30,7 @@ def run(model, **feed):
 
 
 def dims(value):
+    """Return the size, the name or else None for each axis of an input or output."""
     return [d.dim_value or d.dim_param or None for d in value.type.tensor_type.shape.dim]
 
 
@@ -41,8 +42,8 @@ def log_likelihood(y, s, eps=1e-6):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_known_values(dtype):
     squared = trace(lambda x, y: np.sum((x - y) ** 2, keepdims=True))
-    found = squared(np.array([0, 1, 2], dtype), np.array([0.5, 1, 2.5], dtype))
-    np.testing.assert_array_equal(found, np.array([0.5], dtype), strict=True)
+    actual = squared(np.array([0, 1, 2], dtype), np.array([0.5, 1, 2.5], dtype))
+    np.testing.assert_array_equal(actual, np.array([0.5], dtype), strict=True)
 
     with np.errstate(over="ignore"):
         y, s = np.array([0, 1, 0, 1], dtype), np.array([1e-50, 1e50, 0, 1], dtype)
@@ -51,8 +52,8 @@ def test_known_values(dtype):
     assert run(traced.to_onnx(y, s, eps=1e-4), y=y, s=s) == pytest.approx(-11.90990, abs=1e-5)
 
     lagged = trace(lambda x, lag=1: x[lag:] - x[:-lag])
-    found = lagged(np.array([[0, 1], [2, 3], [4, 5], [10, 21]], dtype), lag=2)
-    np.testing.assert_array_equal(found, np.array([[4, 4], [8, 18]], dtype), strict=True)
+    actual = lagged(np.array([[0, 1], [2, 3], [4, 5], [10, 21]], dtype), lag=2)
+    np.testing.assert_array_equal(actual, np.array([[4, 4], [8, 18]], dtype), strict=True)
 
 
 def test_compiles_once_for_each_dtype_rank_and_keyword_value():
@@ -67,7 +68,11 @@ def test_compiles_once_for_each_dtype_rank_and_keyword_value():
         np.testing.assert_allclose(scaled(x), x / x.shape[-1])
     scaled(x=X, by=1)
     assert calls == [(np.float32, 2, 2)]
-    scaled(X[0]), scaled(X.astype(float)), scaled(X, 2), scaled(X, by=2), scaled(X, 2.0)
+    scaled(X[0])
+    scaled(X.astype(float))
+    scaled(X, 2)
+    scaled(X, by=2)  # This shares the version of the call before.
+    scaled(X, 2.0)
     assert len(scaled.versions) == len(calls) == 5
     assert repr(scaled.versions[3]) == "(x: float32 [?, ?], by=2)"
 
@@ -106,8 +111,9 @@ def test_a_captured_variable_that_is_assigned_anew():
 def test_a_global_named_like_an_attribute_is_not_captured():
     scope = {}
     traced = trace(eval("lambda x: x.astype(x.dtype)", scope))
-    for scope["dtype"] in (np.float32, np.float64):
-        traced(X.astype(scope["dtype"]))
+    for dtype in (np.float32, np.float64):
+        scope["dtype"] = dtype
+        traced(X.astype(dtype))
     assert len(traced.versions) == 2
 
 
@@ -121,19 +127,24 @@ def test_a_key_picks_a_version():
     with pytest.raises(UserError, match="not compiled yet"):
         traced.to_onnx()
     doubles = X.astype(np.float64)
-    traced(X, X), traced(X, X, eps=1e-4), traced(doubles, doubles)
+    traced(X, X)
+    traced(X, X, eps=1e-4)
+    traced(doubles, doubles)
     assert traced.to_onnx(key=np.float64) == traced.to_onnx(doubles, doubles)
-    assert traced.to_onnx(key=np.float64).graph.input[0].type.tensor_type.elem_type == 11
-    wanted = traced.to_onnx(X, X, eps=1e-4)
-    assert traced.to_onnx(key=np.float32, eps=1e-4) == wanted
-    assert traced.to_onnx(key=(np.float32, 1e-4)) == wanted
-    assert traced.to_onnx(key=traced.versions[1]) == wanted
+    first_input = traced.to_onnx(key=np.float64).graph.input[0]
+    assert first_input.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE
+    expected = traced.to_onnx(X, X, eps=1e-4)
+    assert traced.to_onnx(key=np.float32, eps=1e-4) == expected
+    assert traced.to_onnx(key=(np.float32, 1e-4)) == expected
+    assert traced.to_onnx(key=traced.versions[1]) == expected
     with pytest.raises(UserError, match=r"(?s)ambiguous.*eps=1e-06.*eps=0.0001"):
         traced.to_onnx(key=np.float32)
     with pytest.raises(UserError, match=r"(?s)no version.*float64"):
         traced.to_onnx(key=np.int64)
-    mixed, labels = trace(log_likelihood), X.astype(np.int64)
-    mixed(labels, X), mixed(labels, doubles)
+    mixed = trace(log_likelihood)
+    labels = X.astype(np.int64)
+    mixed(labels, X)
+    mixed(labels, doubles)
     assert mixed.to_onnx(key="float64") == mixed.to_onnx(labels, doubles)
 
 
@@ -183,8 +194,8 @@ def test_outputs_keep_their_container_and_batch_axis():
     assert trace(lambda x: Pair(x.min(), x.max()))(X) == Pair(0, 11)
     traced = trace(lambda *xs: {"same": xs[0], "rows": xs[1].sum(1), "one": 1})
     assert list(traced(X, X)) == ["same", "rows", "one"]
-    found = {value.name: dims(value) for value in traced.to_onnx().graph.output}
-    assert found == {"same": ["xs0_0", "xs0_1"], "rows": ["xs1_0"], "one": []}
+    actual = {value.name: dims(value) for value in traced.to_onnx().graph.output}
+    assert actual == {"same": ["xs0_0", "xs0_1"], "rows": ["xs1_0"], "one": []}
 
 
 def helper(x):
@@ -203,6 +214,9 @@ def test_helpers_tables_and_traced_functions_inside():
     assert len(traced.versions) == 1
 
 
+# Each of these functions writes in place in a way that the trace must reproduce.
+
+
 def alias(x):
     y = x * 1
     z = y
@@ -217,7 +231,7 @@ def scalars(x):
     return total - before
 
 
-def columns(x):
+def assignments(x):
     y = np.zeros_like(x)
     y[:, 0] = x[:, 1]
     y[1:, 1:] += x[:-1, :1]
@@ -230,7 +244,7 @@ def columns(x):
     return y
 
 
-def window(x):
+def copy_and_view(x):
     y = x.copy()
     picked, part = y[:, [0]], y[:, 1]
     picked -= 100
@@ -238,7 +252,7 @@ def window(x):
     return y
 
 
-def siblings(x):
+def overlapping_views(x):
     left, right = x[:, :2], x[:, 1:]
     left += 1
     x *= 2
@@ -251,13 +265,18 @@ def narrowing(x):
     return x
 
 
-@pytest.mark.parametrize("function", [alias, scalars, columns, window, siblings, narrowing])
+@pytest.mark.parametrize(
+    "function", [alias, scalars, assignments, copy_and_view, overlapping_views, narrowing]
+)
 def test_writes_in_place(function):
     traced = trace(function)
     for x in (X.copy(), X[1:3].copy()):
         before = x.copy()
         np.testing.assert_array_equal(traced(x), function(x.copy()), strict=True)
         np.testing.assert_array_equal(x, before)
+
+
+# Each of these functions must be refused.
 
 
 def stale_base(x):
@@ -268,9 +287,9 @@ def stale_base(x):
 
 
 def stale_view(x):
-    turned = x.T
+    transposed = x.T
     x *= 2
-    return turned
+    return transposed
 
 
 def into_plain(x):
@@ -286,7 +305,7 @@ def into_view_of_plain(x):
     return total
 
 
-def swallowed(x):
+def catches_the_refusal(x):
     try:
         return np.fft.fft(x).real
     except ValueError:
@@ -325,7 +344,7 @@ def swallowed(x):
         (stale_view, "in place"),
         (into_plain, "np.add writing into a plain array"),
         (into_view_of_plain, "view of a plain array"),
-        (swallowed, "np.fft.fft"),
+        (catches_the_refusal, "np.fft.fft"),
     ],
 )
 def test_refusals_name_the_cause(function, named):
@@ -357,6 +376,27 @@ def test_a_deep_graph_and_pickling():
     assert pickle.loads(pickle.dumps(losses.huber)) is losses.huber
     small = trace(lambda x: x + 1)
     np.testing.assert_array_equal(small(X), pickle.loads(cloudpickle.dumps(small))(X))
+
+
+def test_functions_that_a_release_pickled_still_load():
+    # These are `trace(abs, signature={"x": ("float32", ["N", 3])}, opset=15)` and `losses.huber`.
+    by_value = (
+        b"cndspark.ml.graph.tracing.function\nTraced\np0\n(c__builtin__\nabs\np1\nI15\n(dp2\nVx\n"
+        b"p3\n(Vfloat32\np4\n(lp5\nVN\np6\naI3\natp7\nstp8\nRp9\n."
+    )
+    by_name = b"cndspark.ml.losses.builtin\nhuber\np0\n."
+    traced = pickle.loads(by_value)
+    np.testing.assert_array_equal(traced(-X), X, strict=True)
+    model = traced.to_onnx()
+    assert model.opset_import[0].version == 15
+    assert dims(model.graph.input[0]) == ["N", 3]
+    assert pickle.loads(by_name) is losses.huber
+
+
+def test_a_traced_function_can_be_a_setting_of_another():
+    traced = trace(lambda x, loss: loss(x, 0 * x))
+    assert traced(X, losses.squared) == pytest.approx(np.mean(X**2))
+    assert traced(X, losses.absolute) == pytest.approx(np.mean(X))
 
 
 def test_the_manual_lists_exactly_what_is_supported():

@@ -1,4 +1,8 @@
-"""Every supported function against NumPy: values, dtype and shape, over dtypes and sizes."""
+"""Every supported function against NumPy: values, dtype and shape, over dtypes and sizes.
+
+A case is Python source in the arrays `x` and `y`, most often a tuple of several calls. `compare`
+runs it both in NumPy and as a traced function.
+"""
 
 # ruff: noqa: E501
 
@@ -27,16 +31,18 @@ DTYPES = [
     "float32",
     "float64",
 ]
-FEW = ["bool", "uint8", "int64", "float32", "float64"]
+COMMON_DTYPES = ["bool", "uint8", "int64", "float32", "float64"]
 UFUNCS = {function_name(f).replace("scipy.", ""): f for f in RULES if isinstance(f, np.ufunc)}
+# matmul is a ufunc, but not an elementwise one. Its cases are in AXIS_CASES.
 del UFUNCS["np.matmul"]
 
-# What is refused: a pattern for the case, and the dtypes. Nothing else may be.
-INTEGERS = DTYPES[:8]
-WIDE = ["int32", "uint32", "int64", "uint64", "float64"]
+INTEGERS = [dtype for dtype in DTYPES if "float" not in dtype]
+# NumPy computes float functions of these dtypes in float64.
+WIDE_DTYPES = ["int32", "uint32", "int64", "uint64", "float64"]
+# The only refusals that are allowed: a pattern for the case, and the dtypes that it is refused for.
 REFUSED = {
-    r"np\.arc(sin|cos|tan)\(": WIDE,
-    r"erf": DTYPES[:9] + WIDE,
+    r"np\.arc(sin|cos|tan)\(": WIDE_DTYPES,
+    r"erf": [*INTEGERS, "float16", *WIDE_DTYPES],
     r"np\.power\(x, y|2 \*\* x|reciprocal": INTEGERS,
     r"max|min|ptp|sort|median|x < -1|x\.shape\[0\] >": ["uint64"],
 }
@@ -44,7 +50,7 @@ REFUSED = {
 REDUCTIONS = (
     "sum prod max amax min amin any all count_nonzero ptp mean var std nansum nanmean nanmax nanmin"
 )
-ALONG = [
+AXIS_CASES = [
     *(
         f"np.{f}(x), np.{f}(x, 1), np.{f}(x, axis=(0, -1), keepdims=True), np.{f}(x, axis=())"
         for f in REDUCTIONS.split()
@@ -74,11 +80,11 @@ ALONG = [
     "np.einsum('nij,nik,nil->jl', x, y, x, optimize=True), np.einsum('nii', x[:, :2, :2])",
     "np.einsum('n...,n...->...', x, y[:, :1]), np.einsum('i,j', x[:, 0, 0], y[:, 0, 0])",
 ]
-SOFTMAX = [
+SOFTMAX_CASES = [
     f"special.{f}(x), special.{f}(x, axis=1), special.{f}(x, -1), special.{f}(x, (1, 2))"
     for f in ("softmax", "log_softmax", "logsumexp")
 ]
-MIXED = [
+PROMOTION_CASES = [
     "1 - x, x * 2, 2.5 * x, x / 2, 1 / x, x + True, x + np.float32(1), x * np.ones(1, np.int8)",
     "x // 3, 7 // x, x % 3, 7 % x, *divmod(x, y), x // 0.1, x % -2.5",
     "x ** 2 * 1.0, x ** 3, x ** 0, x ** 0.5, x ** -1.0, 2.0 ** x",
@@ -97,8 +103,8 @@ MIXED = [
     "np.clip(x, -1000, 1000), np.clip(x, min=np.float64(0.1), max=1), np.clip(x, 0, np.nan)",
     "np.nan_to_num(x), np.nan_to_num(x, nan=1, posinf=2), np.isclose(x, y), np.isclose(x, 1, atol=1)",
 ]
-ROUNDING = ["np.round(x), x.round(1), np.around(x, -1)"]
-MOVES = [
+ROUNDING_CASES = ["np.round(x), x.round(1), np.around(x, -1)"]
+MOVEMENT_CASES = [
     "x[0], x[-1, 1], x[..., 0], x[:, None, ..., None], x[0, 1, -1], x[()], x[...]",
     "x[1:], x[:-2], x[::2, 1:-1], x[5:1], x[-99:99], x[: len(x) // 2], x[:, x.shape[1] - 1]",
     "x[::-1], x[:, ::-2], x[-99::-1], x[99:0:-1], x[-1:-3:-1], x[:-99:-3], x[len(x) - 2 :: -1]",
@@ -139,6 +145,7 @@ MOVES = [
 
 
 def edge_values(dtype):
+    """Return the values at which formulas tend to fail. For floats, inf, -inf and NaN come last."""
     dtype = np.dtype(dtype)
     if dtype.kind == "f":
         top, small = np.finfo(dtype).max, np.finfo(dtype).smallest_normal
@@ -152,40 +159,51 @@ def edge_values(dtype):
 
 
 def sample(rng, dtype, shape, edges):
+    """Return random small values, or with `edges` also non-finite floats or extreme integers."""
     values = edge_values(dtype)
     if values.dtype.kind == "f":
         array = (rng.normal(size=shape) * 2).astype(dtype)
-        return np.where(rng.random(shape) < 0.15 * edges, rng.choice(values[-3:], shape), array)
-    return rng.choice(values if edges else values[abs(values * 1.0) < 8], shape)
+        non_finite_share = 0.15 if edges else 0
+        is_non_finite = rng.random(shape) < non_finite_share
+        return np.where(is_non_finite, rng.choice(values[-3:], shape), array)
+    if not edges:
+        values = values[abs(values * 1.0) < 8]
+    return rng.choice(values, shape)
 
 
 def random_inputs(dtype, edges=True):
+    """Yield pairs `x, y`: an ordinary one, one of other sizes, a batch of one and an empty one."""
     rng = np.random.default_rng(0)
-    for shape, wild in [((2, 3, 4), False), ((5, 2, 3), edges), ((1, 3, 4), 0), ((0, 3, 4), 0)]:
-        yield sample(rng, dtype, shape, wild), sample(rng, dtype, shape, wild)
+    shapes = [((2, 3, 4), False), ((5, 2, 3), edges), ((1, 3, 4), False), ((0, 3, 4), False)]
+    for shape, with_edges in shapes:
+        yield sample(rng, dtype, shape, with_edges), sample(rng, dtype, shape, with_edges)
 
 
 def compare(case, dtype, inputs, slack=0):
-    """Compile on the first input, then check each input on which NumPy gives an answer."""
+    """Compile on the first input, then check each input on which NumPy gives an answer.
+
+    Return how many inputs were checked. `slack` is the absolute tolerance, as a multiple of the
+    relative one, for results that can cancel to near 0.
+    """
     function = eval(f"lambda x, y: ({case})", {"np": np, "special": special})
-    traced, checked = trace(function), 0
+    traced = trace(function)
+    checked = 0
     for x, y in inputs:
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                wanted = function(x, y)
+                numpy_results = function(x, y)
             except (TypeError, ValueError, IndexError, OverflowError):
                 continue
         try:
-            found = traced(x, y)
+            traced_results = traced(x, y)
         except UserError as error:
             allowed = any(re.search(p, case) and dtype in types for p, types in REFUSED.items())
             assert allowed and "cannot trace" in str(error), f"{dtype} {x.shape}: {error}"
             return 0
-        pairs = (
-            zip(found, wanted, strict=True) if type(wanted) in (tuple, list) else [(found, wanted)]
-        )
-        for i, (actual, expected) in enumerate(pairs):
+        if type(numpy_results) not in (tuple, list):
+            traced_results, numpy_results = [traced_results], [numpy_results]
+        for i, (actual, expected) in enumerate(zip(traced_results, numpy_results, strict=True)):
             assert_same(
                 actual, np.asarray(expected), slack, f"output {i}, {dtype} {x.shape}", dtype
             )
@@ -209,15 +227,16 @@ def assert_same(actual, expected, slack, note, dtype):
 
 @pytest.mark.parametrize("name", UFUNCS)
 def test_ufunc_on_every_pair_of_edge_values(name):
-    case, checked = f"{name}({', '.join('xy'[: UFUNCS[name].nin])})", 0
+    case = f"{name}(x)" if UFUNCS[name].nin == 1 else f"{name}(x, y)"
+    slack = 1 if name == "np.logaddexp" else 0
+    checked = 0
     for dtype in DTYPES:
         x, y = np.meshgrid(edge_values(dtype), edge_values(dtype))
-        slack = name in ("np.logaddexp",)  # its result can cancel to near 0
         checked += compare(case, dtype, [(x, y), (x[:0], y[:0]), (x[:1], y)], slack)
     assert checked
 
 
-@pytest.mark.parametrize("case", MIXED)
+@pytest.mark.parametrize("case", PROMOTION_CASES)
 def test_promotion_and_operators(case):
     grids = {dtype: np.meshgrid(edge_values(dtype), edge_values(dtype), [0]) for dtype in DTYPES}
     inputs = {dtype: [(x.astype(dtype), y.astype(dtype))] for dtype, (x, y, _) in grids.items()}
@@ -226,25 +245,38 @@ def test_promotion_and_operators(case):
     assert sum(compare(case, dtype, inputs[dtype]) for dtype in DTYPES)
 
 
-@pytest.mark.parametrize("case", ALONG)
+@pytest.mark.parametrize("case", AXIS_CASES)
 def test_along_axes(case):
-    dtypes = [*FEW, "int32", "uint64", "float16"]
+    dtypes = [*COMMON_DTYPES, "int32", "uint64", "float16"]
     exact = not re.search("mean|var|std|average|median|float64|norm", case)
     inputs = {d: random_inputs(d, edges=exact or "float" in d) for d in dtypes}
     assert sum(compare(case, dtype, inputs[dtype], slack=8) for dtype in dtypes)
 
 
-@pytest.mark.parametrize("case", SOFTMAX + ROUNDING)
+@pytest.mark.parametrize("case", SOFTMAX_CASES + ROUNDING_CASES)
 def test_on_ordinary_values(case):
-    assert sum(compare(case, d, random_inputs(d, edges=False), slack=1) for d in FEW[2:])
+    assert sum(
+        compare(case, d, random_inputs(d, edges=False), slack=1)
+        for d in ("int64", "float32", "float64")
+    )
 
 
-@pytest.mark.parametrize("case", MOVES)
+@pytest.mark.parametrize("case", MOVEMENT_CASES)
 def test_moving_values(case):
     assert all(compare(case, dtype, random_inputs(dtype)) for dtype in ("bool", "int16", "float64"))
 
 
 def test_every_rule_has_a_case():
-    cases = " ".join([*UFUNCS, *ALONG, *SOFTMAX, *MIXED, *ROUNDING, *MOVES, "indexing"])
+    cases = " ".join(
+        [
+            *UFUNCS,
+            *AXIS_CASES,
+            *SOFTMAX_CASES,
+            *PROMOTION_CASES,
+            *ROUNDING_CASES,
+            *MOVEMENT_CASES,
+            "indexing",
+        ]
+    )
     names = {function_name(function).replace("scipy.", "") for function in RULES}
     assert not {name for name in names if not re.search(rf"{re.escape(name)}\b", cases)}

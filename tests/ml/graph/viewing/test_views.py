@@ -26,6 +26,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 
 def branching():
+    """Return a model with an If whose branches read an outer value, and a local function."""
     return onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 17, "local": 1]>
         g (float[N,2] x, bool c) => (float[N,2] y) <float[2] w = {1.5, -2}> {
@@ -41,6 +42,7 @@ def branching():
 
 
 def hostile():
+    """Return a model whose names and values would break a view that did not escape them."""
     model = rename(branching(), {"x": HOSTILE, "w": HOSTILE + "w", "scale": HOSTILE})
     model.graph.name = model.doc_string = HOSTILE
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = HOSTILE
@@ -96,8 +98,8 @@ def test_svg_has_a_box_for_each_node_and_none_overlap(model):
     sides = ("x", "y", "width", "height")
     boxes = [[int(rect.get(side)) for side in sides] for rect in root.iter(SVG + "rect")]
     assert len(boxes) == nodes + len(facts["inputs"]) + len(facts["outputs"])
-    for (x, y, w, h), (u, v, p, q) in itertools.combinations(boxes, 2):
-        assert x + w < u or u + p < x or y + h < v or v + q < y
+    for (x1, y1, w1, h1), (x2, y2, w2, h2) in itertools.combinations(boxes, 2):
+        assert x1 + w1 < x2 or x2 + w2 < x1 or y1 + h1 < y2 or y2 + h2 < y1
     assert all(0 <= x <= int(root.get("width")) - w for x, _, w, _ in boxes)
 
 
@@ -106,7 +108,7 @@ def test_svg_keeps_hostile_names_as_text_and_draws_captured_edges():
     assert to_svg(branching()).count('fill="none"') == 4  # x to Mul; Mul and c to If; If to y
 
 
-def fan(count):
+def chain_with_shortcuts(count):
     """A chain, each of whose values also feeds the last node."""
     nodes = [helper.make_node("Neg", [f"v{i}"], [f"v{i + 1}"]) for i in range(count)]
     nodes.append(helper.make_node("Sum", [f"v{i}" for i in range(count + 1)], ["y"]))
@@ -117,11 +119,11 @@ def fan(count):
 def test_svg_grows_in_step_with_the_nodes():
     def cost(count):
         with cProfile.Profile() as profile:
-            drawing = to_svg(fan(count))
+            drawing = to_svg(chain_with_shortcuts(count))
         assert drawing.count('fill="none"') == 2 * count + 2  # every edge is drawn
         return np.array([len(drawing), pstats.Stats(profile).total_calls])
 
-    assert "dasharray" not in to_svg(fan(60))
+    assert "dasharray" not in to_svg(chain_with_shortcuts(60))
     assert (cost(1200) / cost(300) < 4.4).all()
 
 
@@ -131,8 +133,8 @@ def test_rename_swaps_names_and_reaches_subgraphs():
     for renamed, (name, out) in ((swapped, "yx"), (short, "xy")):
         session = ort.InferenceSession(renamed.SerializeToString())
         for flag, expected in ((True, [[2.5, -3]]), (False, [[1.5, -1]])):
-            found = session.run([out], {name: x, "c": np.array(flag)})[0]
-            np.testing.assert_array_equal(found, expected)
+            actual = session.run([out], {name: x, "c": np.array(flag)})[0]
+            np.testing.assert_array_equal(actual, expected)
     assert (short.graph.node[0].name, short.graph.node[0].input) == ("Mul_1", ["x", "weight_1"])
     assert model == branching()
     with pytest.raises(UserError, match="would both be named 'u'"):
