@@ -3,7 +3,7 @@
 Rules call these in place of the plain operator. Each docstring says what that gets wrong.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,34 +32,40 @@ def arg_extreme(op_type: str, x: Expr, axis: int, keepdims: bool) -> Expr:
 
 def sum_integers(x: Expr, axes: Sequence[int], keepdims: bool) -> Expr:
     """Sum integers exactly, as the last of their running sums. ReduceSum rounds as float64 does."""
-    if not axes:
-        return x
-    total = cast(x, np.int64)
-    for axis in axes:
+
+    def sum_axis(values: Expr, axis: int) -> Expr:
         # With zeros in front, an empty axis has a last running sum too.
-        zeros = ops.Expand(kernels.constant(0), shape=kernels.shape_with_unit_axis(total, axis))
-        running_sums = ops.CumSum(ops.Concat(zeros, total, axis=axis), axis=axis)
-        total = ops.Gather(running_sums, indices=[-1], axis=axis)
-    if not keepdims:
-        total = ops.Squeeze(total, axes=list(axes))
-    return cast(total, x.dtype)
+        zeros = ops.Expand(kernels.constant(0), shape=kernels.shape_with_unit_axis(values, axis))
+        running_sums = ops.CumSum(ops.Concat(zeros, values, axis=axis), axis=axis)
+        return ops.Gather(running_sums, indices=[-1], axis=axis)
+
+    return _reduce_axis_by_axis(sum_axis, x, axes, keepdims)
 
 
 def multiply_integers(x: Expr, axes: Sequence[int], keepdims: bool) -> Expr:
     """Multiply integers exactly along axes. ReduceProd rounds as float64 does."""
+
+    def multiply_axis(values: Expr, axis: int) -> Expr:
+        # Every element is scattered to index 0 of the axis, where the scatter multiplies them.
+        ones = ops.Expand(kernels.constant(1), shape=kernels.shape_with_unit_axis(values, axis))
+        zeros = ops.Mul(values, 0)
+        return ops.ScatterElements(ones, indices=zeros, updates=values, axis=axis, reduction="mul")
+
+    return _reduce_axis_by_axis(multiply_axis, x, axes, keepdims)
+
+
+def _reduce_axis_by_axis(
+    reduce_axis: Callable[[Expr, int], Expr], x: Expr, axes: Sequence[int], keepdims: bool
+) -> Expr:
+    """Reduce integers in int64, with a function that brings one axis down to the size 1."""
     if not axes:
         return x
-    product = cast(x, np.int64)
+    result = cast(x, np.int64)
     for axis in axes:
-        # Every element is scattered to index 0 of the axis, where the scatter multiplies them.
-        ones = ops.Expand(kernels.constant(1), shape=kernels.shape_with_unit_axis(product, axis))
-        zeros = ops.Mul(product, 0)
-        product = ops.ScatterElements(
-            ones, indices=zeros, updates=product, axis=axis, reduction="mul"
-        )
+        result = reduce_axis(result, axis)
     if not keepdims:
-        product = ops.Squeeze(product, axes=list(axes))
-    return cast(product, x.dtype)
+        result = ops.Squeeze(result, axes=list(axes))
+    return cast(result, x.dtype)
 
 
 def divide_integers(a: Expr, b: Expr) -> tuple[Expr, Expr]:

@@ -10,8 +10,8 @@ result on the examples. `dispatch` calls it, and these hold for every rule:
 - A rule either writes ONNX operators and returns a `ShapedExpr`, or is written in NumPy. Its NumPy
   calls on traced tensors are traced in their turn, by other rules. `like=tensor` makes NumPy hand
   over a call such as `np.arange`, which has no array argument.
-- A size may be traced, so comparing it with `==` or testing its truth would fix input axes. Rules
-  compare sizes with `is` instead, and take the general path where that fails.
+- A size may be traced, and then `if m == n` would fix input axes, or be refused. So rules compare
+  sizes with `is`, and take the general path where that fails.
 
 `operands` has helpers for the arguments, and `formulas` those for `ufuncs` and `special`.
 """
