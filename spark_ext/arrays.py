@@ -1,4 +1,8 @@
-"""NumPy arrays as values in Spark rows."""
+"""NumPy arrays as values in Spark rows.
+
+Spark infers a value's type from its attribute `__UDT__`, which a plain ndarray cannot be given. So
+an array in a row is a view of the subclass `SparkArray`. Stored data names this module's path.
+"""
 
 import sys
 from typing import Any
@@ -33,7 +37,7 @@ class NDArrayType(BuiltinType):
 
 
 class SparkArray(np.ndarray):
-    """An ndarray that tells Spark its type."""
+    """An ndarray that tells Spark its type, and otherwise behaves as a plain one."""
 
     __UDT__ = NDArrayType()
 
@@ -42,11 +46,13 @@ class SparkArray(np.ndarray):
         return array[()] if return_scalar else array.view(SparkArray)
 
     def item(self, *index: Any) -> Any:
-        """As for any ndarray, except that pandas may not unbox a 0-d cell within `toPandas`.
+        """Return one element as a Python scalar, unless the caller is pandas.
 
-        `Series.apply` calls this on every 0-d result, which would lose the cell's dtype.
+        `toPandas` converts cells with `Series.apply`, which calls `item` on every 0-d result. That
+        would turn a 0-d array into a scalar and lose its dtype, so pandas gets the array itself.
         """
-        if sys._getframe(1).f_globals.get("__name__") == "pandas.core.algorithms":
+        calling_module = sys._getframe(1).f_globals.get("__name__")
+        if calling_module == "pandas.core.algorithms":
             return self
         return super().item(*index)
 
@@ -56,7 +62,7 @@ class SparkArray(np.ndarray):
 
 def view(a: ArrayLike) -> np.ndarray:
     """Return a view of `a` that Spark accepts in rows. An ndarray's data is not copied."""
-    return cells.check(a).view(SparkArray)
+    return cells.as_storable(a).view(SparkArray)
 
 
 def array(obj: ArrayLike, dtype: DTypeLike | None = None, **options: Any) -> np.ndarray:

@@ -1,10 +1,10 @@
-"""Any Arrow column as NumPy: what loaders, models and batch functions receive.
+"""Convert any Arrow column to NumPy, as loaders, models and batch functions receive it.
 
 Rows of one shape and dtype, none of them null, are stacked in an ndarray. Otherwise they come as
-a list, with None for a null. A struct that is no tensor comes as a dict of such columns.
+a list, with None for a null. A plain struct comes as a dict with one such column for each field.
 
-A UDT may speed this up, and fix the shape of an empty list of its values, with a method
-`batch_to_numpy(structs: pyarrow.StructArray)`. It gets no nulls, and may get no rows.
+A UDT may define `batch_to_numpy(structs: pyarrow.StructArray)` to convert a whole batch at once.
+That method never gets nulls. It may get no rows, and can then give an empty array the right shape.
 """
 
 from collections.abc import Sequence
@@ -20,32 +20,37 @@ from ndspark.spark_ext.errors import UserError
 
 Values = np.ndarray | list[Any] | dict[str, Any]
 
+_DENSE = 1  # The field `type` of an MLlib vector is 1 if it is dense, and 0 if it is sparse.
+
 
 def to_numpy(column: pa.Array | pa.ChunkedArray, data_type: T.DataType) -> Values:
-    """Convert a column of `data_type`, which may hold UDTs or marked structs. All is writable."""
+    """Convert a column of `data_type`. Every array in the result is writable.
+
+    The type may hold UDTs, or the marked structs that a table stores in their place.
+    """
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.DictionaryArray):
         column = column.dictionary_decode()
     if column.null_count:
-        present = column.drop_null()
-        values = iter(rows(to_numpy(present, data_type)) if len(present) else ())
-        return [next(values) if valid else None for valid in column.is_valid().to_pylist()]
+        return _rows_with_nulls(column, data_type)
     if isinstance(column, pa.FixedShapeTensorArray):
-        values = column.storage.flatten()
-        return np.array(cells.from_tensors(values, len(column), column.type), order="C")
+        numbers = column.storage.flatten()
+        return np.array(cells.from_tensors(numbers, len(column), column.type), order="C")
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
     if kinds.kind_of(data_type) == "ndarray":
         return cells.to_numpy(column)
     if kinds.kind_of(data_type) == kinds.VECTOR:
-        return _vectors(column)
+        return _dense_vectors(column)
     if udt := kinds.udt_of(data_type):
-        return _objects(column, udt)
+        return _udt_values(column, udt)
     if isinstance(data_type, T.StructType):
-        return {f.name: to_numpy(column.field(f.name), f.dataType) for f in data_type}
+        return {
+            field.name: to_numpy(column.field(field.name), field.dataType) for field in data_type
+        }
     if isinstance(data_type, T.ArrayType):
-        return _lists(column, data_type.elementType)
+        return _list_values(column, data_type.elementType)
     if isinstance(data_type, T.MapType):
         if pa.types.is_nested(column.type.key_type):
             raise UserError(f"a map's keys are {column.type.key_type}, which no dict can have.")
@@ -68,48 +73,67 @@ def stack(values: list[Any]) -> np.ndarray | list[Any]:
     return np.stack(values) if len({(v.shape, v.dtype) for v in values}) == 1 else values
 
 
-def _objects(column: pa.Array, udt: T.UserDefinedType) -> Values:
+def _rows_with_nulls(column: pa.Array, data_type: T.DataType) -> list[Any]:
+    """Convert the rows that are not null, and put None in the places of the others."""
+    present = column.drop_null()
+    if not len(present):
+        return [None] * len(column)
+    values = iter(rows(to_numpy(present, data_type)))
+    return [next(values) if valid else None for valid in column.is_valid().to_pylist()]
+
+
+def _udt_values(column: pa.Array, udt: T.UserDefinedType) -> Values:
+    """Return a UDT's values as arrays if they implement `ToNumpy`, or else as objects."""
     if hasattr(udt, "batch_to_numpy"):
         return udt.batch_to_numpy(column)
-    objects = versions.to_objects(column, udt)
-    return stack([np.array(o.to_numpy()) if isinstance(o, kinds.ToNumpy) else o for o in objects])
+    values = [
+        np.array(value.to_numpy()) if isinstance(value, kinds.ToNumpy) else value
+        for value in versions.to_objects(column, udt)
+    ]
+    return stack(values)
 
 
-def _vectors(column: pa.StructArray) -> Values:
-    """Make MLlib's vectors dense. Type 1 is dense already, and type 0 has size and indices."""
-    values = _lists(column.field("values"), T.DoubleType())
-    if pc.all(pc.equal(column.field("type"), 1), min_count=0).as_py():
+def _dense_vectors(column: pa.StructArray) -> Values:
+    """Return MLlib vectors, dense or sparse, as dense float64 arrays."""
+    values = _list_values(column.field("values"), T.DoubleType())
+    if pc.all(pc.equal(column.field("type"), _DENSE), min_count=0).as_py():
         return values
-    dense: list[Any] = list(values)
-    for row, (size, indices) in enumerate(
-        zip(column.field("size").to_pylist(), column.field("indices").to_pylist(), strict=True)
-    ):
-        if size is not None:
-            _check_sparse(size, indices or [], len(dense[row]), len(dense))
-            sparse, dense[row] = dense[row], np.zeros(size)
-            dense[row][indices] = sparse
-    return stack(dense)
+    sizes = column.field("size").to_pylist()
+    all_indices = column.field("indices").to_pylist()
+    vectors = []
+    for size, indices, stored_values in zip(sizes, all_indices, values, strict=True):
+        if size is None:  # Only a sparse vector stores its size.
+            vectors.append(stored_values)
+            continue
+        _check_sparse(size, indices or [], len(stored_values), len(column))
+        dense = np.zeros(size)
+        dense[indices] = stored_values
+        vectors.append(dense)
+    return stack(vectors)
 
 
-def _check_sparse(size: int, indices: list[int | None], values: int, rows: int) -> None:
-    if len(indices) != values or size < 0 or any(n is None or not 0 <= n < size for n in indices):
+def _check_sparse(size: int, indices: list[int | None], value_count: int, row_count: int) -> None:
+    """Refuse a sparse vector that is damaged, or whose batch would be too large when dense."""
+    in_range = all(index is not None and 0 <= index < size for index in indices)
+    if len(indices) != value_count or size < 0 or not in_range:
         raise UserError(f"a damaged sparse vector: its indices do not fit its size, {size:,}.")
-    if rows * size * 8 > cells.MAX_BYTES:
+    if row_count * size * np.dtype(np.float64).itemsize > cells.MAX_BYTES:
         raise UserError(
-            f"{rows:,} sparse vectors of size {size:,} take more than the limit of 2 GiB when made "
-            "dense. Use a smaller batch, or fewer features."
+            f"{row_count:,} sparse vectors of size {size:,} take more than the limit of 2 GiB when "
+            "made dense. Use a smaller batch, or fewer features."
         )
 
 
-def _lists(column: pa.Array, element_type: T.DataType) -> Values:
+def _list_values(column: pa.Array, element_type: T.DataType) -> Values:
+    """Convert a column of lists: the items of all rows at once, and then split them by row."""
     lengths = pc.list_value_length(column).to_numpy()
-    return _split(to_numpy(column.flatten(), element_type), lengths)
+    return _split_by_row(to_numpy(column.flatten(), element_type), lengths)
 
 
-def _split(items: Values, lengths: np.ndarray) -> Values:
-    """Cut the items of all rows into one piece for each row."""
+def _split_by_row(items: Values, lengths: np.ndarray) -> Values:
+    """Cut the items of all rows into one piece for each row, stacked if the lengths are equal."""
     if isinstance(items, dict):
-        return {name: _split(child, lengths) for name, child in items.items()}
+        return {name: _split_by_row(child, lengths) for name, child in items.items()}
     if isinstance(items, np.ndarray) and len(lengths) and (lengths == lengths[0]).all():
         return items.reshape(len(lengths), lengths[0], *items.shape[1:])
     ends = np.cumsum(lengths)

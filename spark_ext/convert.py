@@ -1,4 +1,8 @@
-"""Column expressions that turn UDTs into the plain structs of a table, and back."""
+"""Column expressions that turn UDTs into the plain structs of a table, and back.
+
+Delta refuses a UDT, so a table stores the UDT's underlying struct. Metadata on that struct, its
+*mark*, says which UDT it stands for (see `kinds`).
+"""
 
 from collections.abc import Callable
 
@@ -11,18 +15,19 @@ from ndspark.spark_ext.errors import UserError
 
 
 def quoted(name: str) -> str:
-    """Quote a name for SQL. `${` would be substituted even within the quotes."""
+    """Quote a name for SQL. Spark substitutes `${...}` even in quotes, so that is refused."""
     if "${" in name:
         raise UserError(f"{name!r} cannot be named in SQL, since it holds '${{'. Rename it.")
-    return "`" + name.replace("`", "``") + "`"
+    return _in_backticks(name)
 
 
 def column(name: str) -> Column:
     """Refer to a column by its exact name, even one with a dot or a backtick in it."""
-    return F.col("`" + name.replace("`", "``") + "`")
+    return F.col(_in_backticks(name))
 
 
 def check_frame(df: object) -> None:
+    """Refuse a value that is not a Spark DataFrame, or a Spark that is not supported."""
     versions.check_spark()
     if not isinstance(df, DataFrame):
         raise UserError(
@@ -33,16 +38,16 @@ def check_frame(df: object) -> None:
 
 def to_structs(df: DataFrame) -> DataFrame:
     """Return `df` as a table stores it, each UDT a plain struct: the form for Delta's own MERGE."""
-    return _each_column(df, unwrap)
+    return _map_columns(df, unwrap)
 
 
 def to_restored(df: DataFrame) -> DataFrame:
     """Replace each marked struct of a known kind, nested ones too, with its UDT."""
-    return _each_column(df, lambda value, data_type: wrap(value, kinds.restored(data_type)))
+    return _map_columns(df, lambda value, data_type: wrap(value, kinds.restored(data_type)))
 
 
 def without_python_udts(df: DataFrame) -> DataFrame:
-    """Return `df` with the storage of each column whose UDTs the JVM has no class for."""
+    """Return `df` with plain structs in each column that has a UDT unknown to the JVM."""
     changed = {
         field.name: without_udts(column(field.name), field.dataType)
         for field in df.schema
@@ -52,14 +57,14 @@ def without_python_udts(df: DataFrame) -> DataFrame:
 
 
 def unwrap(value: Column, data_type: T.DataType) -> Column:
-    """Return a value of `data_type` in its stored form."""
+    """Return a value of `data_type` in its stored form, with each UDT as a marked struct."""
     if not _has_udt(data_type):
         return value
     return without_udts(value, data_type).cast(kinds.stored(data_type))
 
 
 def wrap(value: Column, data_type: T.DataType) -> Column:
-    """Return a stored value as `data_type`.
+    """Return a stored value as `data_type`, with UDTs in place of its marked structs.
 
     Spark has no cast to a UDT. A UDF that returns its input serves as one, and leaves the
     scan free to prune columns and push filters down.
@@ -69,25 +74,19 @@ def wrap(value: Column, data_type: T.DataType) -> Column:
     return versions.as_udt(value.cast(unmarked(data_type)), data_type)
 
 
-def _each_column(df: DataFrame, change: Callable[[Column, T.DataType], Column]) -> DataFrame:
-    return df.select(
-        *(change(column(f.name), f.dataType).alias(f.name, metadata=f.metadata) for f in df.schema)
-    )
-
-
-def _has_udt(data_type: T.DataType) -> bool:
-    return any(kinds.udts(data_type))
-
-
 def unmarked(data_type: T.DataType) -> T.DataType:
-    """Return the type that Spark expects back from the UDF: it compares field metadata too."""
+    """Return the type with each UDT as its underlying struct, without a mark.
+
+    Spark compares field metadata when it checks a UDF's result, so a value must have this type
+    before a UDF can return it as a UDT.
+    """
     if isinstance(data_type, T.UserDefinedType):
         return unmarked(data_type.sqlType())
     return kinds.map_children(data_type, unmarked)
 
 
 def without_udts(value: Column, data_type: T.DataType) -> Column:
-    """Return a value with each UDT as its storage, unmarked."""
+    """Return a value with each UDT, at any depth, as its underlying struct, without a mark."""
     if not _has_udt(data_type):
         return value
     if isinstance(data_type, T.UserDefinedType):
@@ -96,9 +95,27 @@ def without_udts(value: Column, data_type: T.DataType) -> Column:
         return F.transform(value, lambda item: without_udts(item, data_type.elementType))
     if isinstance(data_type, T.MapType):
         keys = without_udts(F.map_keys(value), T.ArrayType(data_type.keyType))
-        return F.map_from_arrays(
-            keys, without_udts(F.map_values(value), T.ArrayType(data_type.valueType))
-        )
+        items = without_udts(F.map_values(value), T.ArrayType(data_type.valueType))
+        return F.map_from_arrays(keys, items)
     assert isinstance(data_type, T.StructType)
-    children = [without_udts(value[f.name], f.dataType).alias(f.name) for f in data_type]
+    children = [
+        without_udts(value[field.name], field.dataType).alias(field.name) for field in data_type
+    ]
     return F.when(value.isNotNull(), F.struct(*children))
+
+
+def _map_columns(df: DataFrame, convert: Callable[[Column, T.DataType], Column]) -> DataFrame:
+    """Apply `convert` to every column, keeping its name and its metadata."""
+    columns = [
+        convert(column(field.name), field.dataType).alias(field.name, metadata=field.metadata)
+        for field in df.schema
+    ]
+    return df.select(*columns)
+
+
+def _has_udt(data_type: T.DataType) -> bool:
+    return any(kinds.udts(data_type))
+
+
+def _in_backticks(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"

@@ -1,4 +1,4 @@
-"""The one exception for a user's mistake, and helpers that word it."""
+"""The one exception for a user's mistake, and helpers that turn other failures into it."""
 
 import difflib
 import importlib
@@ -10,6 +10,38 @@ from contextlib import contextmanager
 from types import ModuleType
 
 import pyarrow as pa
+
+_MAX_CHOICES_SHOWN = 30
+# What a parser may raise when a file's content is not what its format promises.
+_PARSING_ERRORS = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    AssertionError,
+    struct.error,
+    pa.ArrowException,
+    OSError,
+)
+
+_MEMORY_ADVICE = (
+    "Raise spark.driver.memory, as by starting again with SPARK_DRIVER_MEMORY=8g, or on a cluster "
+    "spark.executor.memory. For large cells, also lower spark.sql.parquet.columnarReaderBatchSize "
+    "and spark.sql.execution.arrow.maxRecordsPerBatch, or use fewer cores."
+)
+_JVM_STOPPED = f"Spark's JVM has stopped, most likely for lack of memory. {_MEMORY_ADVICE}"
+_OUT_OF_MEMORY = re.compile(
+    r"(java\.lang\.|Spark)OutOfMemoryError|OutOfMemoryException|Cannot reserve additional"
+    r"|exited with code 52"  # An executor exits with this code when its heap is full.
+)
+# An executor's error arrives as the text of its traceback, followed by the JVM's own frames.
+_EXECUTOR_USER_ERROR = re.compile(
+    r"^ndspark\.spark_ext\.errors\.UserError: (.*?)(?=\n\s*\n|\n\s+at |\s*\Z)",
+    re.MULTILINE | re.DOTALL,
+)
+# Spark's error for a file that it cannot read. The groups are its subclass and the file's path.
+_FAILED_READ = re.compile(r"FAILED_READ_FILE\.(\w+)\] .*? file (\S+?)\.(?: |$)", re.MULTILINE)
 
 
 class UserError(ValueError):
@@ -31,85 +63,81 @@ def require(module: str, extra: str) -> ModuleType:
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> UserError:
     """Return the error for a name that does not exist, with near matches and the choices."""
-    known = list(choices)
+    names = list(choices)
     message = f"no {what} named {name!r}."
-    if near := difflib.get_close_matches(name, known):
-        message += f" Did you mean {' or '.join(map(repr, near))}?"
-    shown = ", ".join(known[:30]) or "none"
-    more = f" and {len(known) - 30} more" if len(known) > 30 else ""
-    return UserError(f"{message} There are: {shown}{more}.")
-
-
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError)
+    if near_matches := difflib.get_close_matches(name, names):
+        message += f" Did you mean {' or '.join(map(repr, near_matches))}?"
+    shown = ", ".join(names[:_MAX_CHOICES_SHOWN]) or "none"
+    if len(names) > _MAX_CHOICES_SHOWN:
+        shown += f" and {len(names) - _MAX_CHOICES_SHOWN} more"
+    return UserError(f"{message} There are: {shown}.")
 
 
 @contextmanager
 def reading(path: str) -> Iterator[None]:
-    """Name a table's file in whatever goes wrong while its content is taken apart."""
+    """Turn any failure to parse a table's file into a `UserError` that names the file."""
     try:
         yield
     except UserError as error:
-        named = path.removesuffix("/_delta_log") in str(error)
-        raise error if named else UserError(f"{path}: {error}") from None
+        # For a Delta log, it is enough that the message names the table's folder.
+        if path.removesuffix("/_delta_log") in str(error):
+            raise error from None
+        raise UserError(f"{path}: {error}") from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a table's file.") from None
-    except (*_MALFORMED, struct.error, pa.ArrowException, OSError) as error:
+    except _PARSING_ERRORS as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:300]
         raise UserError(f"{path} is damaged: {cause}. Restore it from a copy.") from None
 
 
-_MEMORY = (
-    "Raise spark.driver.memory, as by starting again with SPARK_DRIVER_MEMORY=8g, or on a cluster "
-    "spark.executor.memory. For large cells, also lower spark.sql.parquet.columnarReaderBatchSize "
-    "and spark.sql.execution.arrow.maxRecordsPerBatch, or use fewer cores."
-)
-_NO_MEMORY = re.compile(
-    r"(java\.lang\.|Spark)OutOfMemoryError|OutOfMemoryException|Cannot reserve additional"
-    r"|exited with code 52"
-)
-
-# An executor's error arrives as the text of its traceback, followed by the JVM's own frames.
-_REMOTE = re.compile(
-    r"^ndspark\.spark_ext\.errors\.UserError: (.*?)(?=\n\s*\n|\n\s+at |\s*\Z)",
-    re.MULTILINE | re.DOTALL,
-)
-
-
 @contextmanager
 def unwrapped() -> Iterator[None]:
-    """Raise a `UserError` in place of Spark's wrapper around one, or around a cause with a cure."""
+    """Replace a Spark error with a short `UserError`, if its cause is one that the user can mend.
+
+    Those causes are a `UserError` on an executor, a lack of memory, and an unreadable file.
+    """
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        if message := _cause(error):
+        if message := _explain_spark_error(error):
             raise UserError(message) from None
         raise
 
 
-def _cause(error: Exception) -> str | None:
+def _explain_spark_error(error: Exception) -> str | None:
+    """Return a message for the user, or None if the error has no known cause."""
     try:
         text = str(error)
-    except Exception:  # the text of a JVM's error is fetched from the JVM
-        return f"Spark's JVM has stopped, most likely for lack of memory. {_MEMORY}"
-    if found := _REMOTE.findall(text):
-        return str(found[-1])
-    if _NO_MEMORY.search(text):
-        return f"Spark ran out of memory. {_MEMORY}"
+    except Exception:  # Py4J asks the JVM for an error's text, which fails if the JVM is gone.
+        return _JVM_STOPPED
+    if messages := _EXECUTOR_USER_ERROR.findall(text):
+        return str(messages[-1])
+    if _OUT_OF_MEMORY.search(text):
+        return f"Spark ran out of memory. {_MEMORY_ADVICE}"
     if "Python worker" in text and "Cannot convert pyarrow.lib.ChunkedArray" in text:
         return (
             "a UDF made more than 2 GiB from one batch of rows. "
             "Lower spark.sql.execution.arrow.maxRecordsPerBatch, to 4 for cells of 50 MB."
         )
-    if found := re.findall(r"FAILED_READ_FILE\.(\w+)\] .*? file (\S+?)\.(?: |$)", text, re.M):
-        (kind, path), causes = found[0], re.findall(r"Caused by: [\w.$]+: (.*)", text)
-        if kind == "FILE_NOT_EXIST":
+    if failed_read := _FAILED_READ.search(text):
+        subclass, path = failed_read.groups()
+        if subclass == "FILE_NOT_EXIST":
             return f"{path} is missing. Restore it, or read the table again if it was rewritten."
-        return f"cannot read {path}: {causes[-1] if causes else kind}"
-    frames = traceback.extract_tb(error.__traceback__)
-    silent = isinstance(error, ConnectionError) or type(error).__name__ == "Py4JNetworkError"
-    silent |= bool(re.fullmatch(r"An error occurred while calling \S+", text))
-    if silent and any("/py4j/" in frame.filename for frame in frames):
-        return f"Spark's JVM has stopped, most likely for lack of memory. {_MEMORY}"
+        causes = re.findall(r"Caused by: [\w.$]+: (.*)", text)
+        return f"cannot read {path}: {causes[-1] if causes else subclass}"
+    if _lost_the_jvm(error, text):
+        return _JVM_STOPPED
     return None
+
+
+def _lost_the_jvm(error: Exception, text: str) -> bool:
+    """Tell whether a call through Py4J failed because the JVM gave no answer."""
+    got_no_answer = (
+        isinstance(error, ConnectionError)
+        or type(error).__name__ == "Py4JNetworkError"
+        or re.fullmatch(r"An error occurred while calling \S+", text) is not None
+    )
+    frames = traceback.extract_tb(error.__traceback__)
+    return got_no_answer and any("/py4j/" in frame.filename for frame in frames)

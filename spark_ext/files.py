@@ -1,11 +1,14 @@
-"""Files on disk or in a store: one spelling for a URI, and writes that never leave half a file."""
+"""One set of functions for files, whether on a local disk or in a remote store.
+
+A *location* is a local path or a URI. `normalize` gives each location one spelling, and `stores`
+holds what differs between the stores.
+"""
 
 import fcntl
 import functools
 import os
 import posixpath
 import re
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,12 +19,14 @@ from pyarrow import fs
 
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.stores import BY_SCHEME, STORES, Store
+from ndspark.spark_ext.stores.base import temporary_name
 
 Location = str | os.PathLike[str]
 
-_URI = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]*):(//?)")
-_SIGNED = re.compile(r"\?(.*&)?(sig|X-Amz-Signature|X-Goog-Signature)=")
-_DISK = Store()
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]*):(//?)")
+# The query of a presigned URL on Azure, S3 or GCS. It is a secret, which a table must not store.
+_SIGNATURE = re.compile(r"\?(.*&)?(sig|X-Amz-Signature|X-Goog-Signature)=")
+_LOCAL_DISK = Store()
 
 
 def normalize(location: Location) -> str:
@@ -34,46 +39,60 @@ def normalize(location: Location) -> str:
             f"{text} names a table in Spark's catalog, but here ndspark expected a path. For a "
             "table, open it with read_table. For a path, put ./ before it."
         )
-    if not (found := _URI.match(text)):
+    match = _SCHEME.match(text)
+    if not match:
         return os.path.abspath(os.path.expanduser(text))
-    scheme, slashes, rest = found[1].lower(), found[2], text[found.end() :]
-    if scheme == "file":
-        host, _, path = rest.partition("/") if slashes == "//" else ("", "", rest)
+    scheme = match[1].lower()
+    slashes = match[2]
+    rest = text[match.end() :]
+    if scheme != "file":
+        return _normalize_remote(scheme, slashes, rest)
+    if slashes == "//":
+        host, _, rest = rest.partition("/")
         if host not in ("", "localhost"):
             raise UserError(f"{text} names the host {host!r}. For a local path, write file:///.")
-        return os.path.abspath("/" + unquote(path).lstrip("/"))
-    if not (store := BY_SCHEME.get(scheme)):
-        known = ", ".join(f"{store.schemes[0]}://" for store in STORES)
+    return os.path.abspath("/" + unquote(rest).lstrip("/"))
+
+
+def _normalize_remote(scheme: str, slashes: str, rest: str) -> str:
+    """Check and normalise the URI `scheme:` + `slashes` + `rest`.
+
+    A URI may hold a secret by mistake, so no message here quotes it.
+    """
+    store = BY_SCHEME.get(scheme)
+    if store is None:
+        supported = ", ".join(f"{known.schemes[0]}://" for known in STORES)
         raise UserError(
-            f"cannot open {scheme}:{slashes} locations. Use a local path, or one of {known}."
+            f"cannot open {scheme}:{slashes} locations. Use a local path, or one of {supported}."
         )
+    expected = f"expected {store.uri_format}"
     if slashes != "//":
-        raise UserError(
-            f"expected {store.form}, with two slashes. Give it as text: a Path drops one."
-        )
+        raise UserError(f"{expected}, with two slashes. Give it as text: a Path drops one.")
     authority, _, key = rest.partition("/")
     if not authority:
-        raise UserError(f"expected {store.form}, found nothing between {scheme}:// and the path.")
-    store.check(authority)
-    if _SIGNED.search(rest):
-        raise UserError(f"expected {store.form}. A URI must not hold a signature: set variables.")
+        raise UserError(f"{expected}, found nothing between {scheme}:// and the path.")
+    store.check_authority(authority)
+    if _SIGNATURE.search(rest):
+        raise UserError(f"{expected}. A URI must not hold a signature: set variables.")
     # Hadoop resolves `//`, `.` and `..`, and pyarrow does not, so they would look in two places.
     path = posixpath.normpath("/" + key.lstrip("/"))
     return f"{store.schemes[0]}://{authority}{path.rstrip('/')}"
 
 
 def store_of(location: Location) -> Store:
-    """Return the store that a location's scheme names, or else the disk's."""
-    scheme, found, _ = os.fspath(location).partition("://")
-    return BY_SCHEME.get(scheme.lower(), _DISK) if found else _DISK
+    """Return the store that a location's scheme names, or else the local disk."""
+    scheme, separator, _ = os.fspath(location).partition("://")
+    if not separator:
+        return _LOCAL_DISK
+    return BY_SCHEME.get(scheme.lower(), _LOCAL_DISK)
 
 
 def is_remote(location: Location) -> bool:
-    return store_of(location) is not _DISK
+    return store_of(location) is not _LOCAL_DISK
 
 
 def is_bucket(location: Location) -> bool:
-    """Tell whether a location is the top of a bucket or container, with nothing beside it."""
+    """Tell whether a location is a whole bucket or container, and so has no parent folder."""
     return is_remote(location) and normalize(location).count("/") == 2
 
 
@@ -82,7 +101,7 @@ def join(location: Location, *names: str) -> str:
 
 
 def for_spark(location: Location) -> str:
-    """Spell a location as Hadoop wants it."""
+    """Return a location as the URI that Spark's Hadoop connectors expect."""
     uri = normalize(location)
     if not is_remote(uri):
         return "file://" + uri
@@ -90,24 +109,32 @@ def for_spark(location: Location) -> str:
 
 
 def filesystem(location: Location) -> tuple[fs.FileSystem, str]:
-    """Return the filesystem and the path within it. Never pickle it: that would hold the keys."""
+    """Return a location's pyarrow file system, and its path within that.
+
+    Never pickle the file system, because its pickle holds the credentials.
+    """
     uri = normalize(location)
     if not is_remote(uri):
         return fs.LocalFileSystem(), uri
-    store, (authority, _, key) = store_of(uri), uri.partition("://")[2].partition("/")
+    store = store_of(uri)
+    authority, _, key = uri.partition("://")[2].partition("/")
     settings = tuple(store.settings().items())
-    return _client(store, store.server(authority), os.getpid(), settings), store.path(
-        authority, key
-    )
+    client = _client(store, store.server(authority), os.getpid(), settings)
+    return client, store.client_path(authority, key)
 
 
 @functools.lru_cache(maxsize=32)
 def _client(store: Store, server: str, pid: int, settings: object) -> fs.FileSystem:
-    """Make one client for each process and set of settings: a client does not survive a fork."""
+    """Return a client of the store, connecting on first use.
+
+    `pid` and `settings` only key the cache. A client does not survive a fork, and it does not
+    notice a change of the environment variables.
+    """
     return store.connect(server)
 
 
 def info(location: Location) -> fs.FileInfo:
+    """Return a location's type and size. The type is `NotFound` if nothing is there."""
     return store_of(location).info(*filesystem(location))
 
 
@@ -118,24 +145,24 @@ def exists(location: Location) -> bool:
 def walk(folder: Location) -> dict[str, fs.FileInfo]:
     """Return every file and folder below `folder`, sorted, by its path relative to it."""
     system, root = filesystem(folder)
-    return _named(root, store_of(folder).listed(system, root, recursive=True))
+    return _by_relative_path(root, store_of(folder).list_folder(system, root, recursive=True))
 
 
 def children(folder: Location) -> dict[str, fs.FileInfo]:
     """Return the files and folders directly in `folder`, sorted, by name."""
     system, root = filesystem(folder)
-    return _named(root, store_of(folder).listed(system, root, recursive=False))
+    return _by_relative_path(root, store_of(folder).list_folder(system, root, recursive=False))
 
 
 def files_in(folder: Location) -> dict[str, fs.FileInfo]:
-    """Return the files among `children`. No store has to look into the folders for that."""
+    """Return only the files directly in `folder`. On GCS, that is cheaper than `children`."""
     system, root = filesystem(folder)
-    return _named(root, store_of(folder).files_in(system, root))
+    return _by_relative_path(root, store_of(folder).list_files(system, root))
 
 
-def _named(root: str, found: list[fs.FileInfo]) -> dict[str, fs.FileInfo]:
+def _by_relative_path(root: str, items: list[fs.FileInfo]) -> dict[str, fs.FileInfo]:
     start = len(root.rstrip("/")) + 1
-    return {item.path[start:]: item for item in sorted(found, key=lambda item: item.path)}
+    return {item.path[start:]: item for item in sorted(items, key=lambda item: item.path)}
 
 
 def open_file(location: Location) -> pa.NativeFile:
@@ -161,33 +188,35 @@ def read_bytes(location: Location) -> bytes:
 def delete(location: Location) -> None:
     """Remove a file or a whole folder, if it is there. A bucket is only emptied."""
     system, path = filesystem(location)
-    kind = info(location).type
+    file_type = info(location).type
     if is_bucket(location):
         for name in children(location):
             delete(join(location, name))
-    elif kind == fs.FileType.Directory:
+    elif file_type == fs.FileType.Directory:
         store_of(location).delete_folder(system, path)
-    elif kind != fs.FileType.NotFound:
+    elif file_type != fs.FileType.NotFound:
         system.delete_file(path)
 
 
 def move(source: Location, target: Location) -> None:
     """Move a file within one bucket or disk, over any file that is there."""
-    store_of(source).move(*filesystem(source), filesystem(target)[1])
+    system, source_path = filesystem(source)
+    _, target_path = filesystem(target)
+    store_of(source).move(system, source_path, target_path)
 
 
 def check_free(location: Location, overwrite: bool) -> None:
     """Refuse an output file that exists or cannot be written, before any work is spent on it."""
     if not is_remote(location):
-        nearest = next(filter(os.path.lexists, Path(normalize(location)).parents))
-        if not nearest.is_dir():
-            raise UserError(f"cannot write {location}: {nearest} is not a folder.")
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            raise UserError(f"cannot write {location}: no permission to write in {nearest}.")
-    kind = info(location).type
-    if kind == fs.FileType.Directory:
+        ancestor = next(filter(os.path.lexists, Path(normalize(location)).parents))
+        if not ancestor.is_dir():
+            raise UserError(f"cannot write {location}: {ancestor} is not a folder.")
+        if not os.access(ancestor, os.W_OK | os.X_OK):
+            raise UserError(f"cannot write {location}: no permission to write in {ancestor}.")
+    file_type = info(location).type
+    if file_type == fs.FileType.Directory:
         raise UserError(f"{location} is a folder. Name a file.")
-    if kind != fs.FileType.NotFound and not overwrite:
+    if file_type != fs.FileType.NotFound and not overwrite:
         raise UserError(f"{location} already exists. Pass --overwrite to replace it.")
 
 
@@ -196,7 +225,7 @@ def beside(target: Location) -> Iterator[Path]:
     """Yield an unused hidden path next to a local target, and remove whatever is left there."""
     path = Path(normalize(target))
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}.tmp")
+    scratch = path.with_name(temporary_name(path.name))
     try:
         yield scratch
     finally:
@@ -205,15 +234,22 @@ def beside(target: Location) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path, *, wait: bool = True, shared: bool = False) -> Iterator[None]:
-    """Hold a local folder against other processes. The lock ends if its holder dies."""
+    """Lock a local folder against other processes. The lock ends if its holder dies.
+
+    Without `wait`, a folder that is locked already raises `BlockingIOError`. Any number of
+    processes can hold a `shared` lock at once.
+    """
+    operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    if not wait:
+        operation |= fcntl.LOCK_NB
     handle = os.open(folder, os.O_RDONLY)
     try:
-        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-        fcntl.flock(handle, kind | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(handle, operation)
         try:
             yield
         finally:
-            fcntl.flock(handle, fcntl.LOCK_UN)  # closing is not enough if a forked child lives on
+            # A forked child shares the descriptor, so closing ours would not release the lock.
+            fcntl.flock(handle, fcntl.LOCK_UN)
     finally:
         os.close(handle)
 

@@ -1,4 +1,4 @@
-"""The remote stores, one module each, which `files` puts behind one set of functions."""
+"""The remote stores, one module each. Other code reaches them through `spark_ext.files`."""
 
 from ndspark.spark_ext.stores.azure import Azure
 from ndspark.spark_ext.stores.base import Store

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import socket
-from contextlib import suppress
 from urllib.parse import SplitResult, urlsplit
 
 import pyarrow as pa
@@ -14,14 +13,23 @@ from pyarrow import fs
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.stores.base import Store
 
-# A table may name a file's location, and no other host must be sent the user's token.
+# Only these hosts are accepted. A table's rows can name any location, and reading from another
+# host would send it the user's token.
 CLOUDS = ("core.windows.net", "core.chinacloudapi.cn", "core.usgovcloudapi.net")
 _AUTHORITY = re.compile(rf"[a-z0-9$-]+@[a-z0-9]+\.dfs\.({'|'.join(map(re.escape, CLOUDS))})")
+_HTTPS_PORT = 443
+_COPY_CHUNK_BYTES = 8 * 2**20
 
 
 class Azure(Store):
+    """Azure Storage. Each container has a client of its own.
+
+    A flat namespace has no real folders. Hadoop stands in for one with a *marker*, an empty blob
+    with the folder's name, which pyarrow's client takes for a file.
+    """
+
     schemes = ("abfss", "abfs")
-    form = "abfss://CONTAINER@ACCOUNT.dfs.core.windows.net/PATH"
+    uri_format = "abfss://CONTAINER@ACCOUNT.dfs.core.windows.net/PATH"
     variables = (
         "AZURE_STORAGE_ACCOUNT",
         "AZURE_STORAGE_KEY",
@@ -31,11 +39,13 @@ class Azure(Store):
         "AZURE_CLIENT_SECRET",
         "AZURE_AUTHORITY_HOST",
     )
-    shows_uploads = True  # opening a blob empties it
+    shows_partial_uploads = True  # Opening a blob for writing empties it at once.
 
-    def check(self, authority: str) -> None:
+    def check_authority(self, authority: str) -> None:
         if not _AUTHORITY.fullmatch(authority):
-            raise UserError(f"expected {self.form}, in lower case up to the path and with no keys.")
+            raise UserError(
+                f"expected {self.uri_format}, in lower case up to the path and with no keys."
+            )
 
     def server(self, authority: str) -> str:
         return authority
@@ -43,83 +53,96 @@ class Azure(Store):
     def connect(self, server: str) -> fs.FileSystem:
         container, _, host = server.partition("@")
         account, _, cloud = host.partition(".dfs.")
-        is_keyed = os.environ.get("AZURE_STORAGE_ACCOUNT", "") in ("", account)
-        key = os.environ.get("AZURE_STORAGE_KEY") if is_keyed else None
-        scheme, blob, dfs, port = "https", f".blob.{cloud}", f".dfs.{cloud}", 443
+        key = _account_key(account)
         if url := emulator():
             if not key or url.path.strip("/") not in ("", account):
                 raise UserError(
                     f"AZURE_STORAGE_SERVICE_ENDPOINT is set, but not for the account {account} "
                     "with its AZURE_STORAGE_KEY. Set both for that account, or unset the endpoint."
                 )
-            scheme, blob, dfs, port = url.scheme, url.netloc, url.netloc, url.port or port
-        _part_at_fork(port)
+            scheme = url.scheme
+            blob_authority = dfs_authority = url.netloc
+            port = url.port or _HTTPS_PORT
+        else:
+            scheme = "https"
+            blob_authority = f".blob.{cloud}"  # The client puts the account's name in front.
+            dfs_authority = f".dfs.{cloud}"
+            port = _HTTPS_PORT
+        _disconnect_children_after_fork(port)
         system = fs.AzureFileSystem(
             account,
             account_key=key,
             blob_storage_scheme=scheme,
-            blob_storage_authority=blob,
+            blob_storage_authority=blob_authority,
             dfs_storage_scheme=scheme,
-            dfs_storage_authority=dfs,
+            dfs_storage_authority=dfs_authority,
         )
         if not key:
             _sign_in(system, container, account)
         return system
 
-    def path(self, authority: str, key: str) -> str:
-        return super().path(authority.partition("@")[0], key)
+    def client_path(self, authority: str, key: str) -> str:
+        container = authority.partition("@")[0]
+        return super().client_path(container, key)
 
     def hadoop_scheme(self) -> str:
-        return "abfs" if (url := emulator()) and url.scheme == "http" else "abfss"
+        url = emulator()
+        return "abfs" if url and url.scheme == "http" else "abfss"
 
     def is_denial(self, error: OSError) -> bool:
         return bool(re.search(r"\[Authorization(PermissionMismatch|Failure)\]", str(error)))
 
     def info(self, system: fs.FileSystem, path: str) -> fs.FileInfo:
-        """In a flat namespace, the client misses the folder `t` if there is also `t-old`.
+        """Return a path's type and size, checking whether an empty or missing one is a folder.
 
-        It also takes the marker that Hadoop writes for a folder for an empty file.
+        In a flat namespace, the client misses the folder `t` if there is also `t-old`, and it
+        takes Hadoop's marker for an empty file. Only a folder can be listed, so that decides.
         """
-        found = system.get_file_info(path)
-        if found.type == fs.FileType.Directory or found.size:
-            return found
+        info = system.get_file_info(path)
+        if info.type == fs.FileType.Directory or info.size:
+            return info
         try:
             system.get_file_info(fs.FileSelector(path))
         except (FileNotFoundError, NotADirectoryError):
-            return found
+            return info
         return fs.FileInfo(path, fs.FileType.Directory)
 
-    def listed(self, system: fs.FileSystem, path: str, recursive: bool) -> list[fs.FileInfo]:
-        return sorted(super().listed(system, path, recursive), key=lambda item: not item.is_file)
+    def list_folder(
+        self, system: fs.FileSystem, path: str, *, recursive: bool
+    ) -> list[fs.FileInfo]:
+        """List a folder with its subfolders last, so that each replaces its marker."""
+        items = super().list_folder(system, path, recursive=recursive)
+        return sorted(items, key=lambda item: not item.is_file)
 
     def move(self, system: fs.FileSystem, source: str, target: str) -> None:
         try:
             system.move(source, target)
-        except pa.ArrowNotImplementedError:  # a flat namespace
+        except pa.ArrowNotImplementedError:  # A flat namespace cannot rename a blob.
             self._copy(system, source, target)
             system.delete_file(source)
-        except FileNotFoundError:  # a hierarchical one, where the target's folder must exist
+        except FileNotFoundError:  # A hierarchical namespace needs the target's folder to exist.
             super().move(system, source, target)
 
     def delete_folder(self, system: fs.FileSystem, path: str) -> None:
         system.delete_dir(path)
-        if system.get_file_info(path).is_file:  # Hadoop's marker
+        if system.get_file_info(path).is_file:  # Hadoop's marker is left behind.
             system.delete_file(path)
 
     def _copy(self, system: fs.FileSystem, source: str, target: str) -> None:
         try:
             system.copy_file(source, target)
-        except NotADirectoryError:  # the client will not copy to below Hadoop's marker
+        except NotADirectoryError:  # The client refuses a target whose folder has Hadoop's marker.
             with (
-                system.open_input_stream(source, compression=None) as old,
-                system.open_output_stream(target, compression=None) as new,
+                system.open_input_stream(source, compression=None) as reader,
+                system.open_output_stream(target, compression=None) as writer,
             ):
-                shutil.copyfileobj(old, new, 2**23)
+                shutil.copyfileobj(reader, writer, _COPY_CHUNK_BYTES)
 
 
 def emulator() -> SplitResult | None:
-    """Return the URL of the server that stands in for Azure's."""
-    if not (text := os.environ.get("AZURE_STORAGE_SERVICE_ENDPOINT")):
+    """Return the URL of the Azure emulator, if one is set."""
+    text = os.environ.get("AZURE_STORAGE_SERVICE_ENDPOINT")
+    if not text:
         return None
     url = urlsplit(text)
     if url.scheme not in ("http", "https") or not re.fullmatch(r"[\w.-]+:\d+", url.netloc):
@@ -127,11 +150,23 @@ def emulator() -> SplitResult | None:
     return url
 
 
+def _account_key(account: str) -> str | None:
+    """Return `AZURE_STORAGE_KEY`, unless `AZURE_STORAGE_ACCOUNT` says it is another account's."""
+    if os.environ.get("AZURE_STORAGE_ACCOUNT", "") not in ("", account):
+        return None
+    return os.environ.get("AZURE_STORAGE_KEY")
+
+
 def _sign_in(system: fs.FileSystem, container: str, account: str) -> None:
-    """Only this call survives a failure to get a token. In the others, that aborts the process."""
+    """Have a new client fetch its token, and report a failure as a `UserError`.
+
+    `get_file_info` is the only call that raises if no token can be had. Any other call would
+    abort the whole process, so this one must come first.
+    """
     try:
         system.get_file_info(f"{container}/_")
-    except OSError:  # an answer, so there was a token, or else a fault that the caller will meet
+    except OSError:
+        # Either the server answered, so there was a token, or the caller will meet this fault too.
         pass
     except pa.ArrowException as error:
         raise UserError(
@@ -141,35 +176,39 @@ def _sign_in(system: fs.FileSystem, container: str, account: str) -> None:
 
 
 @functools.cache
-def _part_at_fork(port: int) -> None:
-    """All of Azure's clients share one pool of connections, and a forked child inherits it.
+def _disconnect_children_after_fork(port: int) -> None:
+    """Make every forked child drop the connections to `port` that it inherits.
 
-    Two processes on one connection would get each other's bytes. The pool cannot be reached, so
-    in the child every connection to this port becomes a closed one, and its owner makes another.
+    All Azure clients in a process share one connection pool. If a parent and its child both used
+    a pooled connection, they would get each other's bytes. Python cannot reach the pool, so the
+    child replaces each such socket with a disconnected one, and the pool then connects again.
+    The cache on this function registers the hook only once for each port.
     """
 
-    def part() -> None:
-        dead, other = socket.socketpair()
-        other.close()
-        with dead:
-            for handle in map(int, os.listdir("/dev/fd")):
-                if _peer_port(handle) == port:
-                    os.dup2(dead.fileno(), handle, inheritable=False)
+    def disconnect() -> None:
+        disconnected, peer = socket.socketpair()
+        peer.close()
+        with disconnected:
+            for descriptor in map(int, os.listdir("/dev/fd")):
+                if _peer_port(descriptor) == port:
+                    os.dup2(disconnected.fileno(), descriptor, inheritable=False)
 
-    os.register_at_fork(after_in_child=part)
+    os.register_at_fork(after_in_child=disconnect)
 
 
-def _peer_port(handle: int) -> int | None:
-    """Leave the handle as it is: its flags are the parent's too."""
-    with suppress(OSError):  # no socket, or not connected
-        timeout, held = socket.getdefaulttimeout(), None
-        socket.setdefaulttimeout(None)  # or wrapping a socket would make it non-blocking
+def _peer_port(descriptor: int) -> int | None:
+    """Return the port that a descriptor is connected to, or None if it is no network connection."""
+    # With a default timeout, wrapping a socket makes it non-blocking, in the parent process too.
+    default_timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)
+    try:
+        wrapper = socket.socket(fileno=descriptor)
         try:
-            held = socket.socket(fileno=handle)
-            peer = held.getpeername()
+            peer = wrapper.getpeername()
         finally:
-            socket.setdefaulttimeout(timeout)
-            if held:
-                held.detach()
-        return peer[1] if isinstance(peer, tuple) else None
-    return None
+            wrapper.detach()  # Otherwise the wrapper would close the descriptor.
+    except OSError:  # It is not a socket, or it is not connected.
+        return None
+    finally:
+        socket.setdefaulttimeout(default_timeout)
+    return peer[1] if isinstance(peer, tuple) else None

@@ -1,4 +1,4 @@
-"""Google Cloud Storage. Its client knows a folder only by a marker, which few tools write."""
+"""Google Cloud Storage, and workarounds for pyarrow's client of it."""
 
 import io
 import os
@@ -10,41 +10,63 @@ from pyarrow import fs
 
 from ndspark.spark_ext.stores.base import Store
 
-_PATIENCE = timedelta(seconds=30)  # for a request that keeps failing. The client's own is 15 min
+# A failing request is retried for this long. The client's default is 15 minutes.
+_RETRY_TIME_LIMIT = timedelta(seconds=30)
 
 
 class Gcs(Store):
+    """GCS, which has objects but no real folders.
+
+    The client knows a folder only by a *marker*, an empty object with the folder's name. Few tools
+    write markers, so this class infers folders from the names of the objects in them.
+    """
+
     schemes = ("gs",)
-    form = "gs://BUCKET/PATH"
+    uri_format = "gs://BUCKET/PATH"
     variables = ("GOOGLE_APPLICATION_CREDENTIALS", "STORAGE_EMULATOR_HOST")
     has_folders = False
 
     def connect(self, server: str) -> fs.FileSystem:
-        if not (url := emulator()):
-            return fs.GcsFileSystem(retry_time_limit=_PATIENCE)
+        url = emulator()
+        if not url:
+            return fs.GcsFileSystem(retry_time_limit=_RETRY_TIME_LIMIT)
         scheme, _, host = url.partition("://")
         return fs.GcsFileSystem(
-            anonymous=True, scheme=scheme, endpoint_override=host, retry_time_limit=_PATIENCE
+            anonymous=True,
+            scheme=scheme,
+            endpoint_override=host,
+            retry_time_limit=_RETRY_TIME_LIMIT,
         )
 
-    def listed(self, system: fs.FileSystem, path: str, recursive: bool) -> list[fs.FileInfo]:
-        """List all that lies below, since only the names there tell which folders exist."""
-        found, folders = super().listed(system, path, True), set()
-        for item in found:
-            name = item.path
-            while len(name := name.rpartition("/")[0]) > len(path) and name not in folders:
-                folders.add(name)
-        found += [fs.FileInfo(name, fs.FileType.Directory) for name in folders]
-        return [item for item in found if recursive or "/" not in item.path[len(path) + 1 :]]
+    def list_folder(
+        self, system: fs.FileSystem, path: str, *, recursive: bool
+    ) -> list[fs.FileInfo]:
+        """List a folder. Only a recursive listing shows its subfolders, so one is always made."""
+        items = super().list_folder(system, path, recursive=True)
+        folders: set[str] = set()
+        for item in items:
+            parent = item.path.rpartition("/")[0]
+            while len(parent) > len(path) and parent not in folders:
+                folders.add(parent)
+                parent = parent.rpartition("/")[0]
+        items += [fs.FileInfo(folder, fs.FileType.Directory) for folder in folders]
+        if recursive:
+            return items
+        return [item for item in items if "/" not in item.path[len(path) + 1 :]]
 
-    def files_in(self, system: fs.FileSystem, path: str) -> list[fs.FileInfo]:
-        return [item for item in super().listed(system, path, False) if item.is_file]
+    def list_files(self, system: fs.FileSystem, path: str) -> list[fs.FileInfo]:
+        """List a folder's own files, for which the client's shallow listing is enough."""
+        return [item for item in super().list_folder(system, path, recursive=False) if item.is_file]
 
     def open(self, system: fs.FileSystem, path: str) -> pa.NativeFile:
-        return pa.PythonFile(_Object(system.open_input_file(path)), "r")
+        return pa.PythonFile(_LazySeekFile(system.open_input_file(path)), "r")
 
     def open_ranges(self, system: fs.FileSystem, path: str) -> pa.NativeFile:
-        """An open file holds a connection with a download of all of it, until that has ended."""
+        """Open a file without tying up a connection.
+
+        The client starts to download the whole object when it is opened, and holds the connection
+        until that download ends. Reading the last byte ends it.
+        """
         file = system.open_input_file(path)
         if size := file.size():
             file.seek(size - 1)
@@ -52,32 +74,42 @@ class Gcs(Store):
         return file
 
     def delete_folder(self, system: fs.FileSystem, path: str) -> None:
-        with suppress(FileNotFoundError):  # of the marker, which is deleted last
+        # The client deletes the folder's marker last, and fails then if there was none.
+        with suppress(FileNotFoundError):
             system.delete_dir(path)
 
 
-class _Object(io.RawIOBase):
-    """A file that seeks only to read. The client's seek asks for bytes, so it fails at the end."""
+class _LazySeekFile(io.RawIOBase):
+    """A GCS file that puts off each seek until the next read.
+
+    The client's own seek starts a download from the new position. That fails at the end of the
+    file, which is where readers seek to learn its size.
+    """
 
     def __init__(self, file: pa.NativeFile) -> None:
-        self._file, self._size = file, file.size()
-        self._wanted = self._reached = 0
+        self._file = file
+        self._size = file.size()
+        self._position = 0  # The next read starts here.
+        self._client_position = 0  # The client's download stands here.
 
     def readable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._wanted = offset + (0, self._wanted, self._size)[whence]
-        return self._wanted
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
 
     def read(self, size: int = -1) -> bytes:
-        left = max(self._size - self._wanted, 0)
-        if not (size := left if size < 0 else min(size, left)):
+        remaining = max(self._size - self._position, 0)
+        size = remaining if size < 0 else min(size, remaining)
+        if size == 0:
             return b""
-        if self._wanted != self._reached:
-            self._file.seek(self._wanted)
+        if self._position != self._client_position:
+            self._file.seek(self._position)
         data = self._file.read(size)
-        self._wanted = self._reached = self._wanted + len(data)
+        self._position += len(data)
+        self._client_position = self._position
         return data
 
     def close(self) -> None:
@@ -86,6 +118,8 @@ class _Object(io.RawIOBase):
 
 
 def emulator() -> str | None:
-    """Return the URL of the server that stands in for Google's. It is sent no credentials."""
+    """Return the URL of the GCS emulator, if one is set. An emulator is sent no credentials."""
     host = os.environ.get("STORAGE_EMULATOR_HOST", "").rstrip("/")
-    return f"http://{host}" if host and "://" not in host else host or None
+    if not host:
+        return None
+    return host if "://" in host else f"http://{host}"

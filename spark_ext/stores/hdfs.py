@@ -10,16 +10,18 @@ from ndspark.spark_ext.stores.base import Store
 
 
 class Hdfs(Store):
+    """HDFS. Each name node has a client of its own."""
+
     schemes = ("hdfs",)
-    form = "hdfs://NAMENODE[:PORT]/PATH"
-    shows_uploads = True
+    uri_format = "hdfs://NAMENODE[:PORT]/PATH"
+    shows_partial_uploads = True
 
     def __init__(self) -> None:
-        self._jvm_owner: int | None = None
+        self._jvm_owner: int | None = None  # This is the id of the process that started the JVM.
 
-    def check(self, authority: str) -> None:
+    def check_authority(self, authority: str) -> None:
         if not re.fullmatch(r"[\w.-]+(:\d{1,5})?", authority):
-            raise UserError(f"expected {self.form}. For another user, set HADOOP_USER_NAME.")
+            raise UserError(f"expected {self.uri_format}. For another user, set HADOOP_USER_NAME.")
 
     def server(self, authority: str) -> str:
         return authority
@@ -31,7 +33,8 @@ class Hdfs(Store):
                 'for a DataLoader, pass multiprocessing_context="spawn".'
             )
         host, _, port = server.partition(":")
-        try:  # with zeros, the site's settings choose the port and the number of replicas
+        try:
+            # A port or a replication of 0 leaves the choice to Hadoop's own configuration.
             system = fs.HadoopFileSystem(f"hdfs://{host}", int(port or 0), replication=0)
         except OSError as error:
             raise UserError(
@@ -41,5 +44,5 @@ class Hdfs(Store):
         self._jvm_owner = os.getpid()
         return system
 
-    def path(self, authority: str, key: str) -> str:
+    def client_path(self, authority: str, key: str) -> str:
         return f"/{key}"
