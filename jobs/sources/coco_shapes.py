@@ -9,14 +9,14 @@ from typing import Any
 from ndspark.jobs.sources.images import Build, Entry, Frame
 from ndspark.spark_ext import Box2d, Mask
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.types.samples import TURNS, turned
+from ndspark.spark_ext.types.exif import TRANSFORMS, turn_upright
 
 
 def builder(entries: list[Entry], notes: list[str], frames: dict[int, Frame]) -> Build:
     """Decide which rows' annotations must turn with their photo, and note each doubt."""
     stored, shown, unclear, misfit = list[int](), list[int](), list[int](), list[int]()
     for row, (width, height, orientation) in frames.items():
-        stated, swaps = (entries[row]["width"], entries[row]["height"]), TURNS[orientation][0]
+        stated, swaps = (entries[row]["width"], entries[row]["height"]), TRANSFORMS[orientation][0]
         if stated == (width, height):
             (shown if swaps and width != height else unclear).append(row)
         else:
@@ -48,7 +48,7 @@ def _typed(entry: Entry, orientation: int) -> Entry:
         ]
     except (ValueError, TypeError, OverflowError) as error:
         raise UserError(f"the annotations of {entry['path']} are not valid: {error}") from None
-    size = {"height": width, "width": height} if TURNS[orientation][0] else {}
+    size = {"height": width, "width": height} if TRANSFORMS[orientation][0] else {}
     return entry | size | {"annotations": annotations}
 
 
@@ -56,7 +56,7 @@ def _box(numbers: list[float], height: int, width: int, orientation: int) -> Box
     if min(numbers[2:]) < 0:
         raise UserError(f"bbox is {numbers}, expected x, y, and a width and height of 0 or more.")
     left, top, right, bottom = Box2d.from_top_left(*numbers)
-    swap, mirror, flip = TURNS[orientation]
+    swap, mirror, flip = TRANSFORMS[orientation]
     if swap:
         if (left + right) / 2 > width or (top + bottom) / 2 > height:
             raise UserError(
@@ -83,4 +83,4 @@ def _mask(shape: Any, height: int, width: int, orientation: int) -> Mask | None:
         mask = Mask.from_polygons([p for p in polygons if len(p) >= 6], height, width)
     else:
         raise UserError(f"a segmentation is {shape!r:.80}, expected polygons or run lengths.")
-    return mask if orientation == 1 else Mask(turned(mask.to_numpy(), orientation))
+    return mask if orientation == 1 else Mask(turn_upright(mask.to_numpy(), orientation))

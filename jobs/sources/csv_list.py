@@ -134,7 +134,7 @@ def _is_picture(root: str, path: str) -> bool:
     try:
         if files.is_remote(uri := _uri(root, path)) and not files.is_remote(root):
             return not posixpath.splitext(path)[1]
-        with files.open_file(uri) as file, pixels.opened(file.read(2**24), path):
+        with files.open_file(uri) as file, pixels.open_header(file.read(2**24), path):
             return True
     except (ValueError, OSError):
         return False

@@ -1,5 +1,8 @@
 """Column functions for arrays, boxes, images, video and scores. `register` adds them to SQL."""
 
+# Each module holds the public functions first, and then the kernels that run on the executors.
+# `_kernels` explains what a kernel is.
+
 from ndspark.spark_ext.functions._arrays import (
     astype,
     dtype,

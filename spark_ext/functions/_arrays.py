@@ -15,13 +15,14 @@ from pyspark.sql import types as T
 from ndspark.spark_ext import cells
 from ndspark.spark_ext.arrays import NDArrayType
 from ndspark.spark_ext.errors import UserError, unknown
-from ndspark.spark_ext.functions._batch import apply
-from ndspark.spark_ext.functions._kernels import ColumnOrName, by_batch, structs_of
+from ndspark.spark_ext.functions._batch import apply_stacked
+from ndspark.spark_ext.functions._kernels import ColumnOrName, argument_structs, batch_kernel
 from ndspark.spark_ext.functions._layouts import VectorUDT
 from ndspark.spark_ext.versions import from_arrow_type, to_arrow_type
 
 _SPARK_DTYPES = ("bool", "int8", "int16", "int32", "int64", "float32", "float64")
-_ARRAY = NDArrayType()
+_NDARRAY = NDArrayType()
+_FIELDS = _NDARRAY.sqlType().names
 
 
 def shape(array: ColumnOrName) -> Column:
@@ -63,6 +64,7 @@ def to_spark_array(array: ColumnOrName, dtype: DTypeLike = "float64", ndim: int 
     returns = from_arrow_type(pa.from_numpy_dtype(np.dtype(name)))
     for _ in range(ndim):
         returns = T.ArrayType(returns)
+    # The registered kernel gives array<double>. This is a copy of it with another return type.
     function = functools.partial(_to_spark_array.function, dtype=name, ndim=ndim)
     return dataclasses.replace(_to_spark_array, function=function, returns=returns)(array)
 
@@ -82,27 +84,33 @@ def _dtype_column(dtype: DTypeLike | Column) -> Column:
 
 
 def _dtype_name(dtype: Any) -> str:
+    """Return a dtype's standard name, or refuse one that a table cannot store."""
     try:
         return cells.stored_dtype(np.dtype(dtype).name).name
     except TypeError:
         raise unknown("dtype", str(dtype), cells.DTYPES) from None
 
 
-def _with_setting(
-    function: Callable[[np.ndarray, Any], np.ndarray], arrays: pa.Array, settings: pa.Array
+def _apply_with_option(
+    function: Callable[[np.ndarray, Any], np.ndarray], arrays: pa.Array, options: pa.Array
 ) -> pa.Array:
-    """Apply `function(stacked arrays, setting)`. The setting is a literal, as a rule."""
+    """Apply `function(stacked rows, option)` to arrays, given a column with each row's option.
 
-    def run(rows: np.ndarray, values: Any) -> Any:
-        if (np.asarray(values) == values[0]).all():
-            return function(rows, values[0])
-        return [function(row[None], value)[0] for row, value in zip(rows, values, strict=True)]
+    The option is usually a literal, and then one call serves all rows of a shape.
+    """
 
-    given = [structs_of(arrays, _ARRAY), settings]
-    return apply(run, given, [_ARRAY, from_arrow_type(settings.type)], _ARRAY)
+    def run(rows: np.ndarray, row_options: Any) -> Any:
+        if (np.asarray(row_options) == row_options[0]).all():
+            return function(rows, row_options[0])
+        pairs = zip(rows, row_options, strict=True)
+        return [function(row[None], option)[0] for row, option in pairs]
+
+    arguments = [argument_structs(arrays, _NDARRAY), options]
+    return apply_stacked(run, arguments, [_NDARRAY, from_arrow_type(options.type)], _NDARRAY)
 
 
-def _flat(rows: np.ndarray, dtype: str, ndim: int) -> np.ndarray:
+def _flatten_to_depth(rows: np.ndarray, dtype: str, ndim: int) -> np.ndarray:
+    """Cast stacked rows to `dtype`, and merge each row's last axes so that it has `ndim`."""
     if rows.dtype.kind == "c":
         raise UserError(f"an array is {rows.dtype}, but Spark has no complex numbers.")
     if ndim > max(rows.ndim - 1, 1):
@@ -111,67 +119,72 @@ def _flat(rows: np.ndarray, dtype: str, ndim: int) -> np.ndarray:
     return rows.astype(dtype, copy=False).reshape(sizes)
 
 
-@by_batch("shape", T.ArrayType(T.IntegerType()))
+# SQL text cannot unwrap a UDT, so there `shape` and `dtype` need kernels.
+@batch_kernel("shape", T.ArrayType(T.IntegerType()))
 def _sql_shape(arrays: pa.Array) -> pa.Array:
-    return structs_of(arrays, _ARRAY).flatten()[1]
+    return argument_structs(arrays, _NDARRAY).flatten()[_FIELDS.index("shape")]
 
 
-@by_batch("dtype", T.StringType())
+@batch_kernel("dtype", T.StringType())
 def _sql_dtype(arrays: pa.Array) -> pa.Array:
-    return structs_of(arrays, _ARRAY).flatten()[0]
+    return argument_structs(arrays, _NDARRAY).flatten()[_FIELDS.index("dtype")]
 
 
-@by_batch("reshape", _ARRAY)
+@batch_kernel("reshape", _NDARRAY)
 def _reshape(arrays: pa.Array, shapes: pa.Array) -> pa.Array:
-    def change(rows: np.ndarray, sizes: Any) -> np.ndarray:
+    def reshape_rows(rows: np.ndarray, sizes: Any) -> np.ndarray:
         try:
             return rows.reshape(len(rows), *rows[0].reshape(sizes).shape)
         except (ValueError, TypeError):
             wanted = tuple(np.ravel(sizes).tolist())
             raise UserError(f"cannot reshape an array of {rows.shape[1:]} to {wanted}.") from None
 
-    return _with_setting(change, arrays, shapes)
+    return _apply_with_option(reshape_rows, arrays, shapes)
 
 
-@by_batch("astype", _ARRAY)
+@batch_kernel("astype", _NDARRAY)
 def _astype(arrays: pa.Array, dtypes: pa.Array) -> pa.Array:
-    return _with_setting(lambda rows, name: rows.astype(_dtype_name(name)), arrays, dtypes)
+    return _apply_with_option(lambda rows, name: rows.astype(_dtype_name(name)), arrays, dtypes)
 
 
-@by_batch("from_spark_array", _ARRAY)
+@batch_kernel("from_spark_array", _NDARRAY)
 def _from_spark_array(values: pa.Array, dtypes: pa.Array | None = None) -> pa.Array:
-    def check(rows: Any) -> np.ndarray:
+    def as_numbers(rows: Any) -> np.ndarray:
         if not isinstance(rows, np.ndarray):
             raise UserError("a Spark array is ragged or holds a null, so it is no NumPy array.")
-        return rows.astype(float) if rows.dtype == object else rows  # SQL's 1.5 is a decimal
+        # Decimals, such as SQL's literal 1.5, arrive as objects.
+        return rows.astype(float) if rows.dtype == object else rows
 
-    leaf = values.type
-    while pa.types.is_list(leaf):
-        leaf = leaf.value_type
-    if not isinstance(from_arrow_type(leaf), T.NumericType | T.BooleanType | T.NullType):
+    element_type = values.type
+    while pa.types.is_list(element_type):
+        element_type = element_type.value_type
+    if not isinstance(from_arrow_type(element_type), T.NumericType | T.BooleanType | T.NullType):
         raise UserError(f"an argument is of type {values.type}, expected an array of numbers.")
-    arrays = apply(check, [values], [from_arrow_type(values.type)], _ARRAY)
+    arrays = apply_stacked(as_numbers, [values], [from_arrow_type(values.type)], _NDARRAY)
     return arrays if dtypes is None else _astype.function(arrays, dtypes)
 
 
-@by_batch("to_spark_array", T.ArrayType(T.DoubleType()))
+@batch_kernel("to_spark_array", T.ArrayType(T.DoubleType()))
 def _to_spark_array(arrays: pa.Array, *, dtype: str = "float64", ndim: int = 1) -> pa.Array:
-    flatten = functools.partial(_flat, dtype=dtype, ndim=ndim)
-    return apply(flatten, [structs_of(arrays, _ARRAY)], [_ARRAY], "array")
+    flatten = functools.partial(_flatten_to_depth, dtype=dtype, ndim=ndim)
+    return apply_stacked(flatten, [argument_structs(arrays, _NDARRAY)], [_NDARRAY], returns="array")
 
 
-@by_batch("to_vector", VectorUDT())
+@batch_kernel("to_vector", VectorUDT())
 def _to_vector(arrays: pa.Array) -> pa.Array:
-    fields = list(to_arrow_type(VectorUDT()))
-    dense = pa.array(np.ones(len(arrays), np.int8))
-    size, indices = (pa.nulls(len(arrays), field.type) for field in fields[1:3])
-    values = _to_spark_array.function(arrays).cast(fields[3].type)
-    return pa.StructArray.from_arrays(
-        [dense, size, indices, values], fields=fields, mask=arrays.is_null()
-    )
+    """Return MLlib's structs for dense vectors, which have type 1 and no size or indices."""
+    struct = to_arrow_type(VectorUDT())
+    children = [
+        pa.array(np.ones(len(arrays), np.int8)),
+        pa.nulls(len(arrays), struct.field("size").type),
+        pa.nulls(len(arrays), struct.field("indices").type),
+        _to_spark_array.function(arrays).cast(struct.field("values").type),
+    ]
+    return pa.StructArray.from_arrays(children, fields=list(struct), mask=arrays.is_null())
 
 
-@by_batch("from_vector", _ARRAY)
+@batch_kernel("from_vector", _NDARRAY)
 def _from_vector(vectors: pa.Array) -> pa.Array:
+    """Store each vector as an array. Converting the argument to NumPy has made it dense."""
     udt = VectorUDT()
-    return apply(lambda rows: rows, [structs_of(vectors, udt)], [udt], _ARRAY)
+    return apply_stacked(lambda rows: rows, [argument_structs(vectors, udt)], [udt], _NDARRAY)

@@ -13,10 +13,12 @@ from pyspark.sql import types as T
 
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.functions._kernels import ColumnOrName, Kernel, by_batch
-from ndspark.spark_ext.functions._numbers import of_rank, on_numbers
+from ndspark.spark_ext.functions._kernels import ColumnOrName, Kernel, batch_kernel
+from ndspark.spark_ext.functions._numbers import numeric_kernel, require_rank
 
-_CARD, _CARD_VERSION = "ndspark.card", 1  # what `ndspark export` writes in a model's metadata
+# `ndspark export` writes a model's card, which lists its classes, under this key of its metadata.
+_CARD_KEY = "ndspark.card"
+_CARD_VERSION = 1
 
 
 def class_name(column: ColumnOrName, classes: Any) -> Column:
@@ -28,20 +30,21 @@ def class_name(column: ColumnOrName, classes: Any) -> Column:
     if isinstance(classes, Column):
         return _class_name(column, classes)
     if isinstance(classes, str | bytes | os.PathLike) or hasattr(classes, "metadata_props"):
-        classes = _classes_of(classes)
-    listed = isinstance(classes, Iterable) and not isinstance(classes, Mapping | Set)
-    names = list(classes) if listed else []
+        classes = _classes_in_card(classes)
+    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, Mapping | Set)
+    names = list(classes) if is_ordered else []
     if not names or not all(isinstance(name, str) for name in names):
         raise UserError(f"classes is {classes!r:.60}, expected a list of names in class order.")
 
     def run(numbers: pa.Array) -> pa.Array:
-        return pa.array(names, pa.string()).take(_checked(numbers, pa.scalar(len(names))))
+        return pa.array(names, pa.string()).take(_class_numbers(numbers, pa.scalar(len(names))))
 
     return Kernel(run, T.StringType(), "class_name")(column)
 
 
-def _classes_of(model: Any) -> Any:
-    import onnx  # slow to import, and most sessions never need it
+def _classes_in_card(model: Any) -> Any:
+    """Return the class names in the card of an ONNX model, given as a path, bytes or a proto."""
+    import onnx  # It is slow to import, and most sessions never need it.
     from google.protobuf.message import DecodeError
 
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
@@ -55,41 +58,47 @@ def _classes_of(model: Any) -> Any:
         except DecodeError:
             raise UserError(f"{name} is not an ONNX model. {advice}") from None
     try:
-        card = json.loads({entry.key: entry.value for entry in model.metadata_props}[_CARD])
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        card = json.loads(metadata[_CARD_KEY])
         if card["version"] == _CARD_VERSION and card["classes"]:
             return card["classes"]
     except (ValueError, TypeError, KeyError, RecursionError):
-        pass
+        pass  # The card is missing or damaged.
     raise UserError(f"{name} holds no class names that this ndspark can read. {advice}")
 
 
-def _whole(number: np.ndarray) -> pa.Array:
+def _as_integers(number: np.ndarray) -> pa.Array:
+    """Return one whole number for each row as int64, or refuse the rows."""
     advice = "For scores, take argmax first. For several classes, explode them."
-    rows = of_rank(number, 0, "class_name", advice)
-    if (odd := ~(abs(rows) < 2.0**62) | (rows != np.floor(rows))).any():
-        raise UserError(f"class_name got {rows[odd][0]}, expected the number of a class.")
+    rows = require_rank(number, 0, "class_name", advice)
+    is_integer = (abs(rows) < 2.0**62) & (rows == np.floor(rows))  # It must fit an int64.
+    if not is_integer.all():
+        raise UserError(f"class_name got {rows[~is_integer][0]}, expected the number of a class.")
     return pa.array(rows.astype(np.int64))
 
 
-def _checked(column: pa.Array, counts: Any) -> pa.Array:
-    numbers = on_numbers("class_name", T.LongType())(_whole).function(column)
-    wrong = numbers.filter(pc.or_(pc.less(numbers, 0), pc.greater_equal(numbers, counts)))
-    if len(wrong):
+def _class_numbers(column: pa.Array, counts: Any) -> pa.Array:
+    """Return class numbers, each checked against its count of names: a scalar or a column."""
+    numbers = numeric_kernel("class_name", T.LongType())(_as_integers).function(column)
+    out_of_range = numbers.filter(pc.or_(pc.less(numbers, 0), pc.greater_equal(numbers, counts)))
+    if len(out_of_range):
         raise UserError(
-            f"class_name got the number {wrong[0]}, but the {pc.max(counts)} names "
+            f"class_name got the number {out_of_range[0]}, but the {pc.max(counts)} names "
             "are numbered from 0. Give a name for every class."
         )
     return numbers
 
 
-@by_batch("class_name", T.StringType())
+@batch_kernel("class_name", T.StringType())
 def _class_name(column: pa.Array, classes: pa.Array) -> pa.Array:
+    """Look each row's number up in that row's own list of names."""
     if pa.types.is_null(classes.type):
         return pa.nulls(len(column), pa.string())
     if not pa.types.is_list(classes.type) or not pa.types.is_string(classes.type.value_type):
         raise UserError(
             f"classes is of type {classes.type}, expected names, as in array('a', 'b')."
         )
-    numbers = _checked(column, pc.list_value_length(classes))
+    numbers = _class_numbers(column, pc.list_value_length(classes))
+    # `values` holds the names of all rows, and each row's start at its offset.
     starts = pc.if_else(classes.is_valid(), classes.offsets[:-1], None)
     return classes.values.take(pc.add(starts, numbers))

@@ -12,11 +12,14 @@ from pyspark.sql import types as T
 from ndspark.spark_ext import files
 from ndspark.spark_ext.arrays import NDArrayType
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.functions._kernels import ColumnOrName, by_row, value_of
+from ndspark.spark_ext.functions._kernels import ColumnOrName, deserialize_argument, row_kernel
 from ndspark.spark_ext.types import pixels
 from ndspark.spark_ext.types.geometry import CORNERS, Box2d, Box2dType
 from ndspark.spark_ext.types.image import Image, ImageType
 
+_HASH_DIGITS = 32  # A stored image's name has this many hex digits of its SHA-256.
+
+# This says where to store images: a column of URIs, or one location for all rows.
 Destination = Column | files.Location
 
 
@@ -29,7 +32,7 @@ def numpy_to_image(
     array: ColumnOrName, uri: Destination | None = None, format: str | None = None
 ) -> Column:
     """Encode uint8 pixels as an image: embedded, or stored at `uri` as `image_copy` does."""
-    return _numpy_to_image(array, destination(uri), F.lit(format))
+    return _numpy_to_image(array, destination_column(uri), F.lit(format))
 
 
 def image_to_numpy(image: ColumnOrName, mode: str = "RGB") -> Column:
@@ -60,18 +63,21 @@ def image_copy(image: ColumnOrName, uri: Destination) -> Column:
     A URI that ends in an image's extension is the file. Any other is a folder, in which the file
     is named by the hash of its content. A file with other content is never replaced.
     """
-    return _image_copy(image, destination(uri))
+    return _image_copy(image, destination_column(uri))
 
 
-def destination(uri: Destination | None) -> Column | str:
-    """Take a path, or a string with a slash in it, as a location, and other strings as columns."""
+def destination_column(uri: Destination | None) -> Column | str:
+    """Return a column of URIs. A path or a string with a slash is a location, not a column name."""
     if isinstance(uri, os.PathLike) or (isinstance(uri, str) and "/" in uri):
         return F.lit(files.normalize(uri))
     return F.lit(None).cast("string") if uri is None else uri
 
 
-def store(image: Image, uri: str | None) -> Image:
-    """Write an image where `image_copy` says. A retried task writes the same, so that is safe."""
+def store_image(image: Image, uri: str | None) -> Image:
+    """Write an image to `uri` as `image_copy` describes, or leave it as it is if `uri` is None.
+
+    A task that is run again finds the same bytes there, so this is safe to repeat.
+    """
     if uri is None:
         return image
     if "://" not in uri and not uri.startswith(("/", "file:/")):
@@ -79,10 +85,12 @@ def store(image: Image, uri: str | None) -> Image:
             f"{uri} is relative, so it would lie in a task's scratch folder. Give a full path."
         )
     data = image.to_bytes()
-    if pixels.format_for(uri) is None:
-        with pixels.opened(data, image.uri or repr(image)) as picture:
+    if pixels.format_of_extension(uri) is None:
+        with pixels.open_header(data, image.uri or repr(image)) as picture:
+            # Pillow calls a JPEG that holds several pictures, as phones write, an MPO.
             extension = str(picture.format).lower().replace("mpo", "jpeg")
-        uri = files.join(uri, f"{hashlib.sha256(data).hexdigest()[:32]}.{extension}")
+        digest = hashlib.sha256(data).hexdigest()[:_HASH_DIGITS]
+        uri = files.join(uri, f"{digest}.{extension}")
     if not files.exists(uri):
         files.write_bytes(uri, data)
     elif files.read_bytes(uri) != data:
@@ -92,47 +100,51 @@ def store(image: Image, uri: str | None) -> Image:
     return Image(files.normalize(uri))
 
 
-def _image(value: Any) -> Image:
-    return Image(value) if isinstance(value, str | bytes) else value_of(value, ImageType())
+def _as_image(value: Any) -> Image:
+    """Return a kernel's argument, which is a URI, a file's bytes or a struct, as an `Image`."""
+    if isinstance(value, str | bytes):
+        return Image(value)
+    return deserialize_argument(value, ImageType())
 
 
-@by_row("to_image", ImageType())
+@row_kernel("to_image", ImageType())
 def _to_image(uri_or_bytes: Any) -> Image:
-    return _image(uri_or_bytes)
+    return _as_image(uri_or_bytes)
 
 
-@by_row("numpy_to_image", ImageType())
+@row_kernel("numpy_to_image", ImageType())
 def _numpy_to_image(array: Any, uri: str | None = None, format: str | None = None) -> Image:
-    format = format or pixels.format_for(uri)
-    return store(Image.from_array(value_of(array, NDArrayType()), format=format), uri)
+    format = format or pixels.format_of_extension(uri)
+    image = Image.from_array(deserialize_argument(array, NDArrayType()), format=format)
+    return store_image(image, uri)
 
 
-@by_row("image_to_numpy", NDArrayType())
+@row_kernel("image_to_numpy", NDArrayType())
 def _image_to_numpy(image: Any, mode: str = "RGB") -> np.ndarray:
-    return _image(image).to_numpy(mode)
+    return _as_image(image).to_numpy(mode)
 
 
-@by_row("crop", ImageType())
+@row_kernel("crop", ImageType())
 def _crop(image: Any, box: Any) -> Image:
     if isinstance(box, list):
         raise UserError("crop takes one box. For an array of boxes, use crops.")
-    return _image(image).crop(value_of(box, Box2dType()))
+    return _as_image(image).crop(deserialize_argument(box, Box2dType()))
 
 
-@by_row("crops", T.ArrayType(ImageType()))
+@row_kernel("crops", T.ArrayType(ImageType()))
 def _crops(image: Any, boxes: Any) -> list[Image | None]:
     if not isinstance(boxes, list):
         raise UserError("crops takes an array of boxes. For one box, use crop.")
-    present = [value_of(box, Box2dType()) for box in boxes if box is not None]
-    parts = iter(_image(image).crops(present))
-    return [None if box is None else next(parts) for box in boxes]
+    present = [deserialize_argument(box, Box2dType()) for box in boxes if box is not None]
+    cropped = iter(_as_image(image).crops(present))
+    return [None if box is None else next(cropped) for box in boxes]
 
 
-@by_row("resize", ImageType())
+@row_kernel("resize", ImageType())
 def _resize(image: Any, width: int, height: int) -> Image:
-    return _image(image).resize(width, height)
+    return _as_image(image).resize(width, height)
 
 
-@by_row("image_copy", ImageType())
+@row_kernel("image_copy", ImageType())
 def _image_copy(image: Any, uri: str) -> Image:
-    return store(_image(image), uri)
+    return store_image(_as_image(image), uri)

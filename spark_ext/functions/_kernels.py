@@ -1,11 +1,11 @@
-"""What the column functions share: Python code as an Arrow UDF, for Python and for SQL alike.
+"""Kernels: Python functions of Arrow arrays that run as Spark UDFs, from Python and from SQL.
 
-An Arrow UDF receives a UDT as its plain struct. So a kernel goes by a struct's field names, and
-takes a table's stored structs just as well.
+An Arrow UDF receives a UDT as its plain struct. So a kernel recognises an argument by the names of
+its fields, and accepts the structs that a table stores as well as the UDT.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +19,16 @@ from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.versions import arrow_udf, to_arrow_type
 
 ColumnOrName = Column | str
-_BYTES_PER_BATCH = 16 * 2**20
+_MAX_RESULT_BYTES = 16 * 2**20  # A row kernel hands its results to Spark once they pass this size.
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A function of Arrow arrays. If it `streams`, it yields its result in pieces."""
+    """A function that takes an Arrow array for each argument, and returns an Arrow array.
+
+    If it `streams`, it yields its result in several arrays, to bound the memory that they take.
+    `name` is its name in SQL.
+    """
 
     function: Callable[..., Any]
     returns: T.DataType | str
@@ -32,55 +36,57 @@ class Kernel:
     streams: bool = False
 
     def udf(self) -> Any:
+        """Return the function as a Spark UDF."""
         function = self.function
 
-        # Spark tells the kind of UDF from these hints.
-        def whole(*columns: pa.Array) -> pa.Array:
+        # Spark tells which kind of UDF a function is from its type hints.
+        def run_batch(*columns: pa.Array) -> pa.Array:
             return function(*columns)
 
-        def in_pieces(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+        def run_stream(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
             for batch in batches:
-                yield from function(*(batch if isinstance(batch, tuple) else (batch,)))
+                columns = batch if isinstance(batch, tuple) else (batch,)
+                yield from function(*columns)
 
-        whole.__name__ = in_pieces.__name__ = self.name
-        chosen = in_pieces if self.streams else whole
-        return arrow_udf(chosen, self.returns)
+        run = run_stream if self.streams else run_batch
+        run.__name__ = self.name
+        return arrow_udf(run, self.returns)
 
     def __call__(self, *arguments: Any) -> Column:
-        """Apply it. A string names a column, and any other plain value is a literal."""
+        """Apply the kernel to columns. Arguments are converted as by `as_column`."""
         return self.udf()(*map(as_column, arguments))
 
 
 def as_column(value: Any) -> Column:
+    """Return a string as the column of that name, and any other plain value as a literal."""
     return F.col(value) if isinstance(value, str) else F.lit(value)
 
 
-def by_batch(name: str, returns: T.DataType) -> Callable[[Callable[..., pa.Array]], Kernel]:
+def batch_kernel(name: str, returns: T.DataType) -> Callable[[Callable[..., pa.Array]], Kernel]:
+    """Return a decorator that makes a `Kernel` of a function of Arrow arrays."""
     return lambda function: Kernel(function, returns, name)
 
 
-def by_row(name: str, returns: T.DataType) -> Callable[[Callable[..., Any]], Kernel]:
-    """Make a kernel of a function of one row, whose result may be far larger than its arguments.
+def row_kernel(name: str, returns: T.DataType) -> Callable[[Callable[..., Any]], Kernel]:
+    """Return a decorator that makes a `Kernel` of a function of one row's Python values.
 
-    A null in a required argument gives null, and in an optional one the default.
+    The kernel streams, since a result such as a decoded image can be far larger than its arguments.
+    A null in a required argument gives null. A null in an optional one gives it its default.
     """
 
     def decorate(function: Callable[..., Any]) -> Kernel:
         def run(*columns: pa.Array) -> Iterator[pa.Array]:
-            signature, arrow_type = inspect.signature(function), to_arrow_type(returns)
-            try:
-                names = list(signature.bind(*columns).arguments)
-            except TypeError as error:
-                raise UserError(f"{name}({', '.join(signature.parameters)}): {error}.") from None
-            required = {n for n, p in signature.parameters.items() if p.default is p.empty}
-            results, size = [], 0
-            for row in zip(*columns, strict=True):
-                given = {n: v.as_py() for n, v in zip(names, row, strict=True) if v.is_valid}
-                result = returns.toInternal(function(**given)) if required <= set(given) else None
-                results.append(result)
-                if (size := size + _size(result)) > _BYTES_PER_BATCH:
+            arrow_type = to_arrow_type(returns)
+            results = []
+            size = 0
+            for result in _call_on_each_row(function, name, columns):
+                stored = returns.toInternal(result)
+                results.append(stored)
+                size += _approximate_bytes(stored)
+                if size > _MAX_RESULT_BYTES:
                     yield pa.array(results, arrow_type)
-                    results, size = [], 0
+                    results = []
+                    size = 0
             if results:
                 yield pa.array(results, arrow_type)
 
@@ -89,26 +95,51 @@ def by_row(name: str, returns: T.DataType) -> Callable[[Callable[..., Any]], Ker
     return decorate
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return sum(map(_size, value))
-    return len(value) if isinstance(value, bytes) else 8
+def parameter_names(
+    function: Callable[..., Any], sql_name: str, columns: Sequence[pa.Array]
+) -> list[str]:
+    """Return the parameter that each column fills, or refuse too few or too many columns."""
+    signature = inspect.signature(function)
+    try:
+        return list(signature.bind(*columns).arguments)
+    except TypeError as error:
+        raise UserError(f"{sql_name}({', '.join(signature.parameters)}): {error}.") from None
 
 
-def value_of(struct: Any, udt: kinds.BuiltinType) -> Any:
+def deserialize_argument(struct: Any, udt: kinds.BuiltinType) -> Any:
     """Return the object that one row's struct stores, or refuse an argument of another type."""
     names = udt.sqlType().names
-    if not isinstance(struct, dict) or set(struct) != set(names):
-        found = f"struct<{','.join(struct)}>" if isinstance(struct, dict) else type(struct).__name__
-        raise UserError(f"an argument is of type {found}, expected {udt.kind}.")
-    return udt.deserialize([struct[name] for name in names])
+    if isinstance(struct, dict) and set(struct) == set(names):
+        return udt.deserialize([struct[name] for name in names])
+    type_name = f"struct<{','.join(struct)}>" if isinstance(struct, dict) else type(struct).__name__
+    raise UserError(f"an argument is of type {type_name}, expected {udt.kind}.")
 
 
-def structs_of(column: pa.Array, udt: Any) -> pa.StructArray:
-    """Return a column in the layout of `udt`, or refuse an argument of another type."""
+def argument_structs(column: pa.Array, udt: Any) -> pa.StructArray:
+    """Return a column as the structs of `udt`, or refuse an argument of another type."""
     names = udt.sqlType().names
     if pa.types.is_null(column.type):
         return pa.nulls(len(column), to_arrow_type(udt))
     if not pa.types.is_struct(column.type) or set(column.type.names) != set(names):
         raise UserError(f"an argument is of type {column.type}, expected {udt.simpleString()}.")
     return column if column.type.names == names else column.cast(to_arrow_type(udt))
+
+
+def _call_on_each_row(
+    function: Callable[..., Any], sql_name: str, columns: Sequence[pa.Array]
+) -> Iterator[Any]:
+    """Yield the function's result for each row, or None where a required argument is null."""
+    names = parameter_names(function, sql_name, columns)
+    parameters = inspect.signature(function).parameters.values()
+    required = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
+    for row in zip(*columns, strict=True):
+        arguments = {
+            name: value.as_py() for name, value in zip(names, row, strict=True) if value.is_valid
+        }
+        yield function(**arguments) if required <= arguments.keys() else None
+
+
+def _approximate_bytes(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_approximate_bytes, value))
+    return len(value) if isinstance(value, bytes) else 8

@@ -1,4 +1,4 @@
-"""Tell the type of an Arrow UDF's argument, which arrives as a plain struct."""
+"""Recognise the UDTs among an Arrow UDF's arguments, which arrive as plain structs."""
 
 from pyspark.sql import types as T
 
@@ -6,7 +6,10 @@ from ndspark.spark_ext import kinds
 
 
 class VectorUDT(T.UserDefinedType):
-    """Stands in for MLlib's class of this name, whose import would slow every session's start."""
+    """A stand-in for MLlib's vector type, whose import would slow the start of every session.
+
+    It must have the same name as MLlib's class, because Spark finds the real class by that name.
+    """
 
     kind = kinds.VECTOR
 
@@ -33,9 +36,9 @@ class VectorUDT(T.UserDefinedType):
 
 
 def guessed(data_type: T.DataType) -> T.DataType:
-    """Return the type with each struct that has the fields of one of our UDTs as that UDT."""
-    known: list[type[T.UserDefinedType]] = [VectorUDT, *kinds.builtins().values()]
-    for cls in known:
-        if cls.sqlType().simpleString() == data_type.simpleString():
-            return cls()
+    """Return the type with a UDT in place of each struct that has exactly that UDT's fields."""
+    udt_classes: list[type[T.UserDefinedType]] = [VectorUDT, *kinds.builtins().values()]
+    for udt_class in udt_classes:
+        if udt_class.sqlType().simpleString() == data_type.simpleString():
+            return udt_class()
     return kinds.map_children(data_type, guessed)

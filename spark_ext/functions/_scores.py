@@ -1,4 +1,4 @@
-"""Functions of what a model gives: scores for classes, and embeddings."""
+"""Functions of a model's outputs: scores for classes, and embeddings."""
 
 import json
 from collections.abc import Sequence
@@ -12,12 +12,13 @@ from pyspark.sql import types as T
 from ndspark.spark_ext import cells
 from ndspark.spark_ext.arrays import NDArrayType
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.functions._kernels import ColumnOrName, Kernel
-from ndspark.spark_ext.functions._numbers import lists, of_rank, on_numbers
+from ndspark.spark_ext.functions._batch import list_array
+from ndspark.spark_ext.functions._kernels import ColumnOrName
+from ndspark.spark_ext.functions._numbers import numeric_kernel, require_rank
 from ndspark.spark_ext.numeric import vectors as vector_math
 
 Vector = ColumnOrName | Sequence[float] | np.ndarray
-_RANKED = T.ArrayType(T.StructType().add("index", T.LongType()).add("score", T.DoubleType()))
+_TOP_K_TYPE = T.ArrayType(T.StructType().add("index", T.LongType()).add("score", T.DoubleType()))
 
 
 def argmax(scores: ColumnOrName, axis: int | None = None) -> Column:
@@ -50,39 +51,44 @@ def l2_normalize(array: ColumnOrName, axis: int = -1) -> Column:
 
 def dot(first: Vector, second: Vector) -> Column:
     """Return the dot product of two vectors. Either may be a list or an ndarray, for all rows."""
-    return _of_pair(_dot, first, second)
+    return _dot(_vector_column(first, "dot"), _vector_column(second, "dot"))
 
 
 def cosine(first: Vector, second: Vector) -> Column:
     """Return the cosine similarity of two vectors, given as for `dot`. Zeros give 0."""
-    return _of_pair(_cosine, first, second)
+    return _cosine(_vector_column(first, "cosine"), _vector_column(second, "cosine"))
 
 
-def _of_pair(kernel: Kernel, *vectors: Vector) -> Column:
-    def column(vector: Vector) -> ColumnOrName:
-        if isinstance(vector, Column | str):
-            return vector
-        numbers = of_rank(np.asarray(vector, float)[None], 1, kernel.name)[0].tolist()
-        return F.from_json(F.lit(json.dumps(numbers)), "array<double>")  # one call to the JVM
+def _vector_column(vector: Vector, function_name: str) -> ColumnOrName:
+    """Return a column as it is, and a list or an ndarray as a literal `array<double>`."""
+    if isinstance(vector, Column | str):
+        return vector
+    one_row = np.asarray(vector, float)[None]
+    numbers = require_rank(one_row, 1, function_name)[0].tolist()
+    # As JSON, the vector takes one call to the JVM. `F.lit` of a list takes one for each number.
+    return F.from_json(F.lit(json.dumps(numbers)), "array<double>")
 
-    return kernel(*map(column, vectors))
 
-
-def _axis(rows: np.ndarray, axis: int, name: str) -> int:
-    """Return a cell's axis as one of the stacked rows."""
+def _stacked_axis(rows: np.ndarray, axis: int, name: str) -> int:
+    """Turn an axis of one row's array into the same axis of the stacked rows."""
     rank = rows.ndim - 1
     if not -rank <= axis < rank:
         raise UserError(f"{name} got axis {axis} of an array of shape {rows.shape[1:]}.")
     return axis % rank + 1
 
 
-def _like(result: np.ndarray, rows: np.ndarray) -> pa.Array:
-    """Return cells in the rows' own precision, or in float64 if they were no floats."""
+def _float_cells(result: np.ndarray, rows: np.ndarray) -> pa.Array:
+    """Return a result as cells of the input rows' dtype, or of float64 if that is no float."""
     return cells.from_numpy(result.astype(rows.dtype if rows.dtype.kind == "f" else float))
 
 
-def _paired(first: np.ndarray, second: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
-    first, second = (of_rank(rows, 1, name, "Pool or reshape it.") for rows in (first, second))
+def _same_length_vectors(
+    first: np.ndarray, second: np.ndarray, name: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return two arguments as (rows, length), or refuse them if their lengths differ."""
+    advice = "Pool or reshape it."
+    first = require_rank(first, 1, name, advice)
+    second = require_rank(second, 1, name, advice)
     if first.shape != second.shape:
         raise UserError(
             f"{name} got vectors of {first.shape[1]} and {second.shape[1]} numbers, "
@@ -91,9 +97,9 @@ def _paired(first: np.ndarray, second: np.ndarray, name: str) -> tuple[np.ndarra
     return first, second
 
 
-@on_numbers("argmax", T.LongType())
+@numeric_kernel("argmax", T.LongType())
 def _argmax(scores: np.ndarray) -> pa.Array:
-    rows = of_rank(
+    rows = require_rank(
         scores, 1, "argmax", "Name an axis: argmax(x, -1), or in SQL argmax_along(x, -1)."
     )
     if not rows.shape[1]:
@@ -101,53 +107,73 @@ def _argmax(scores: np.ndarray) -> pa.Array:
     return pa.array(rows.argmax(1), mask=np.isnan(rows).any(1))
 
 
-@on_numbers("argmax_along", NDArrayType(), axis=int)
+@numeric_kernel("argmax_along", NDArrayType(), axis=int)
 def _argmax_along(scores: np.ndarray, axis: int) -> pa.Array:
-    axis = _axis(scores, axis, "argmax")
+    axis = _stacked_axis(scores, axis, "argmax")
     if not scores.shape[axis]:
         return pa.nulls(len(scores), cells.ARROW_TYPE)
-    unknown = np.isnan(scores).any(tuple(range(1, scores.ndim)))
-    return cells.from_numpy(scores.argmax(axis)).take(pa.array(range(len(scores)), mask=unknown))
+    has_nan = np.isnan(scores).any(tuple(range(1, scores.ndim)))
+    # Taking a null index gives a null row.
+    return cells.from_numpy(scores.argmax(axis)).take(pa.array(range(len(scores)), mask=has_nan))
 
 
-@on_numbers("top_k", _RANKED, k=int)
+@numeric_kernel("top_k", _TOP_K_TYPE, k=int)
 def _top_k(scores: np.ndarray, k: int) -> pa.Array:
     if k < 1:
         raise UserError(f"top_k's k is {k}, expected 1 or more.")
-    rows = of_rank(scores, 1, "top_k").astype(float)  # (rows, classes)
-    unknown = np.isnan(rows).any(1)
-    rows, k = rows[~unknown], min(k, rows.shape[1])
-    least = np.partition(rows, -k, 1)[:, -k, None] if k else rows
-    above, equal = rows > least, rows == least
-    chosen = above | equal & (equal.cumsum(1) <= k - above.sum(1, keepdims=True))
-    indices, values = chosen.nonzero()[1].reshape(len(rows), k), rows[chosen].reshape(len(rows), k)
-    order = np.argsort(-values, 1, kind="stable")
-    fields = [np.take_along_axis(field, order, 1).ravel() for field in (indices, values)]
-    return lists(pa.StructArray.from_arrays(fields, ["index", "score"]), k * ~unknown, unknown)
+    rows = require_rank(scores, 1, "top_k").astype(float)  # (rows, classes)
+    has_nan = np.isnan(rows).any(1)
+    k = min(k, rows.shape[1])
+    indices, values = _largest(rows[~has_nan], k)
+    pairs = pa.StructArray.from_arrays([indices.ravel(), values.ravel()], ["index", "score"])
+    return list_array(pairs, np.where(has_nan, 0, k), has_nan)
 
 
-@on_numbers("softmax", NDArrayType(), axis=int)
+def _largest(rows: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices and the values of each row's `k` largest, the largest first.
+
+    Of equal values, the earlier comes first. Only the chosen values are sorted, since a row may
+    have a score for every word of a vocabulary.
+    """
+    if k == 0:
+        return np.zeros((len(rows), 0), np.int64), rows
+    kth_largest = np.partition(rows, -k, axis=1)[:, -k, None]
+    is_above = rows > kth_largest
+    is_tied = rows == kth_largest
+    places_for_ties = k - is_above.sum(axis=1, keepdims=True)
+    is_chosen = is_above | (is_tied & (is_tied.cumsum(axis=1) <= places_for_ties))
+    indices = is_chosen.nonzero()[1].reshape(len(rows), k)
+    values = rows[is_chosen].reshape(len(rows), k)
+    order = np.argsort(-values, axis=1, kind="stable")
+    return np.take_along_axis(indices, order, axis=1), np.take_along_axis(values, order, axis=1)
+
+
+@numeric_kernel("softmax", NDArrayType(), axis=int)
 def _softmax(array: np.ndarray, axis: int = -1) -> pa.Array:
-    axis, rows = _axis(array, axis, "softmax"), array.astype(float)
+    axis = _stacked_axis(array, axis, "softmax")
+    rows = array.astype(float)
     powers = np.exp(rows - rows.max(axis, keepdims=True, initial=-np.inf))
-    return _like(powers / powers.sum(axis, keepdims=True), array)
+    return _float_cells(powers / powers.sum(axis, keepdims=True), array)
 
 
-@on_numbers("sigmoid", NDArrayType())
+@numeric_kernel("sigmoid", NDArrayType())
 def _sigmoid(array: np.ndarray) -> pa.Array:
-    return _like(1 / (1 + np.exp(-array.astype(float))), array)
+    return _float_cells(1 / (1 + np.exp(-array.astype(float))), array)
 
 
-@on_numbers("l2_normalize", NDArrayType(), axis=int)
+@numeric_kernel("l2_normalize", NDArrayType(), axis=int)
 def _l2_normalize(array: np.ndarray, axis: int = -1) -> pa.Array:
-    return _like(vector_math.l2_normalize(array, _axis(array, axis, "l2_normalize")), array)
+    return _float_cells(
+        vector_math.l2_normalize(array, _stacked_axis(array, axis, "l2_normalize")), array
+    )
 
 
-@on_numbers("dot", T.DoubleType())
+@numeric_kernel("dot", T.DoubleType())
 def _dot(first: np.ndarray, second: np.ndarray) -> pa.Array:
-    return pa.array(np.einsum("ij,ij->i", *_paired(first, second, "dot"), dtype=float))
+    first, second = _same_length_vectors(first, second, "dot")
+    return pa.array(np.einsum("ij,ij->i", first, second, dtype=float))
 
 
-@on_numbers("cosine", T.DoubleType())
+@numeric_kernel("cosine", T.DoubleType())
 def _cosine(first: np.ndarray, second: np.ndarray) -> pa.Array:
-    return pa.array(vector_math.cosine(*_paired(first, second, "cosine")))
+    return pa.array(vector_math.cosine(*_same_length_vectors(first, second, "cosine")))

@@ -1,4 +1,4 @@
-"""Make the column functions callable from SQL, beside the functions that are there already."""
+"""Register the column functions for SQL, without replacing any function that a session has."""
 
 import os
 import warnings
@@ -12,13 +12,16 @@ from ndspark.spark_ext.functions import _arrays, _boxes, _classes, _images, _nms
 from ndspark.spark_ext.functions._kernels import Kernel
 from ndspark.spark_ext.versions import register_udf
 
+# Every `Kernel` at the top level of these modules becomes a SQL function.
 _MODULES = (_arrays, _boxes, _classes, _images, _nms, _scores, _videos)
 _PREFIX = "nd_"
 
 
 def register_functions(spark: SparkSession) -> None:
     """Add each function under its name or, if Spark or the user has that, with a prefix."""
-    kernels = [k for module in _MODULES for k in vars(module).values() if isinstance(k, Kernel)]
+    kernels = [
+        value for module in _MODULES for value in vars(module).values() if isinstance(value, Kernel)
+    ]
     with _no_empty_warehouse():
         for kernel in kernels:
             name = kernel.name
@@ -36,14 +39,15 @@ def register_functions(spark: SparkSession) -> None:
 def _exists(spark: SparkSession, name: str) -> bool:
     try:
         return spark.catalog.functionExists(name)
-    except AnalysisException:  # it is neither built in nor temporary, and the catalog has none
+    except AnalysisException:  # Some catalogs do not support functions, and raise for a new name.
         return False
 
 
 @contextmanager
 def _no_empty_warehouse() -> Iterator[None]:
-    """Asking the catalog makes `spark-warehouse` in the working folder. Take that away again."""
-    existed = os.path.exists(folder := os.path.abspath("spark-warehouse"))
+    """Remove the empty folder `spark-warehouse` that a query of the catalog leaves behind."""
+    folder = os.path.abspath("spark-warehouse")
+    existed = os.path.exists(folder)
     yield
     if not existed:
         with suppress(OSError):

@@ -10,15 +10,16 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.functions._images import Destination, destination, store
-from ndspark.spark_ext.functions._kernels import ColumnOrName, by_row, value_of
+from ndspark.spark_ext.functions._images import Destination, destination_column, store_image
+from ndspark.spark_ext.functions._kernels import ColumnOrName, deserialize_argument, row_kernel
 from ndspark.spark_ext.types import pixels
 from ndspark.spark_ext.types.image import Image, ImageType
 from ndspark.spark_ext.types.spectrogram import spectrogram
 from ndspark.spark_ext.types.video import Segment, SegmentType, Video, VideoType
 
-_MAX_EMBEDDED = 256 * 2**20  # in one row, which the JVM holds whole and several times over
-_METADATA = (
+# One row's embedded frames may take this much. The JVM holds a row whole, and several times over.
+_MAX_EMBEDDED_BYTES = 256 * 2**20
+_METADATA_TYPE = (
     T.StructType()
     .add("width", T.IntegerType())
     .add("height", T.IntegerType())
@@ -45,8 +46,14 @@ def video_to_images(
     image_format: str = "png",
 ) -> Column:
     """Return every `sample_rate`-th frame as an image: embedded, or in the folder `output_uri`."""
-    settings = _segment_column(segment), sample_rate, max_samples, F.lit(image_format)
-    return _video_to_images(video, destination(output_uri), *settings)
+    return _video_to_images(
+        video,
+        destination_column(output_uri),
+        _segment_column(segment),
+        sample_rate,
+        max_samples,
+        F.lit(image_format),
+    )
 
 
 def spectrogram_image(
@@ -56,29 +63,30 @@ def spectrogram_image(
     size: ColumnOrName | int = 224,
 ) -> Column:
     """Draw the sound as a square image: embedded, or at `output_uri` as `image_copy` does."""
-    return _spectrogram_image(video, destination(output_uri), _segment_column(segment), size)
+    return _spectrogram_image(video, destination_column(output_uri), _segment_column(segment), size)
 
 
 def _segment_column(segment: ColumnOrName | Segment | None) -> ColumnOrName | None:
+    """Return a `Segment` as a literal struct, and any other argument as it is."""
     if not isinstance(segment, Segment):
         return segment
     return F.struct(*(F.lit(number).alias(name) for name, number in vars(segment).items()))
 
 
-def _video(value: Any) -> Video:
-    return Video(value) if isinstance(value, str) else value_of(value, VideoType())
+def _as_video(value: Any) -> Video:
+    return Video(value) if isinstance(value, str) else deserialize_argument(value, VideoType())
 
 
-def _segment(value: Any) -> Segment:
-    return Segment() if value is None else value_of(value, SegmentType())
+def _as_segment(value: Any) -> Segment:
+    return Segment() if value is None else deserialize_argument(value, SegmentType())
 
 
-@by_row("video_metadata", _METADATA)
+@row_kernel("video_metadata", _METADATA_TYPE)
 def _video_metadata(video: Any) -> dict[str, Any]:
-    return _video(video).metadata()
+    return _as_video(video).metadata()
 
 
-@by_row("video_to_images", T.ArrayType(ImageType()))
+@row_kernel("video_to_images", T.ArrayType(ImageType()))
 def _video_to_images(
     video: Any,
     output_uri: str | None = None,
@@ -87,28 +95,37 @@ def _video_to_images(
     max_samples: int = -1,
     image_format: str = "png",
 ) -> list[Image]:
-    video, segment = _video(video), _segment(segment)
+    video = _as_video(video)
+    segment = _as_segment(segment)
     frames = video.frames(segment, sample_rate)
-    # Videos in different folders may share a name, and their frames one folder.
-    stem = f"{PurePosixPath(video.uri).stem}-{hashlib.sha256(video.uri.encode()).hexdigest()[:8]}"
-    images, size = [], 0
-    for index, frame in enumerate(
-        itertools.islice(frames, max_samples if max_samples >= 0 else None)
-    ):
-        name = f"{stem}-{segment.start_fno + index * sample_rate:06d}.{image_format.lower()}"
-        image = Image.from_array(frame, format=image_format)
-        images.append(store(image, output_uri and f"{output_uri.rstrip('/')}/{name}"))
-        if (size := size + len(images[-1].data or b"")) > _MAX_EMBEDDED:
+    if max_samples >= 0:
+        frames = itertools.islice(frames, max_samples)
+    # Two videos of the same name may store their frames in one folder, so a hash tells them apart.
+    uri_hash = hashlib.sha256(video.uri.encode()).hexdigest()[:8]
+    prefix = f"{PurePosixPath(video.uri).stem}-{uri_hash}"
+    images = []
+    embedded_bytes = 0
+    for index, frame in enumerate(frames):
+        frame_uri = output_uri
+        if output_uri:
+            frame_number = segment.start_fno + index * sample_rate
+            file_name = f"{prefix}-{frame_number:06d}.{image_format.lower()}"
+            frame_uri = f"{output_uri.rstrip('/')}/{file_name}"
+        image = store_image(Image.from_array(frame, format=image_format), frame_uri)
+        images.append(image)
+        embedded_bytes += len(image.data or b"")
+        if embedded_bytes > _MAX_EMBEDDED_BYTES:
             raise UserError(
-                f"the frames of {video.uri} take over {_MAX_EMBEDDED >> 20} MiB in one row. "
+                f"the frames of {video.uri} take over {_MAX_EMBEDDED_BYTES >> 20} MiB in one row. "
                 "Give an output_uri, or take fewer frames."
             )
     return images
 
 
-@by_row("spectrogram_image", ImageType())
+@row_kernel("spectrogram_image", ImageType())
 def _spectrogram_image(
     video: Any, output_uri: str | None = None, segment: Any = None, size: int = 224
 ) -> Image:
-    levels = spectrogram(_video(video), _segment(segment), size)
-    return store(Image.from_array(levels, format=pixels.format_for(output_uri)), output_uri)
+    brightness = spectrogram(_as_video(video), _as_segment(segment), size)
+    image = Image.from_array(brightness, format=pixels.format_of_extension(output_uri))
+    return store_image(image, output_uri)

@@ -1,6 +1,5 @@
 """Draw boxes, masks and labels on a picture."""
 
-import itertools
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,6 +14,11 @@ from ndspark.spark_ext.types.mask import Mask
 
 Shape = Box2d | Mask
 _COLOURS = ("#e6194b", "#00a84f", "#2f6fed", "#f58220", "#9b30d9", "#00a5b5", "#e026b8", "#8a8a00")
+_MASK_OPACITY = np.uint8(128)  # Of 255, so the picture shows through.
+_MAX_LABEL_LENGTH = 40
+# A box is clipped to this many pixels around the canvas. That keeps huge coordinates from Pillow,
+# and the clipped sides out of sight.
+_CLIP_MARGIN = 50
 
 
 def draw(
@@ -23,38 +27,39 @@ def draw(
     labels: Sequence[Any] | None = None,
     longest: int | None = None,
 ) -> PIL.Image:
-    """Return an RGB picture with each object, a shape or several, in a colour of its own.
+    """Return a copy of an RGB picture with each object drawn in a colour of its own.
 
-    If the picture is shrunk to fit `longest`, that happens first, so that lines stay sharp.
+    An object is one shape, or a list or tuple of them. With `longest`, the picture is shrunk until
+    neither side is longer than that. It is shrunk before drawing, so that lines stay sharp.
     """
     if labels is not None and len(labels) != len(objects):
         raise UserError(f"{len(labels)} labels were given for {len(objects)} objects.")
+    if labels is None:
+        labels = [None] * len(objects)
     canvas = picture.copy()
     if longest:
         canvas.thumbnail((longest, longest))
-    groups = [_shapes(item) for item in objects]
-    for shapes, colour in zip(groups, itertools.cycle(_COLOURS)):
-        for mask in (shape for shape in shapes if isinstance(shape, Mask)):
-            if (mask.width, mask.height) != picture.size:
-                size = f"{picture.width} × {picture.height}"
-                raise UserError(f"{mask} does not fit an image of {size} pixels.")
-            opacity = PIL.fromarray(mask.to_numpy() * np.uint8(128))
-            canvas.paste(colour, mask=opacity.resize(canvas.size, PIL.Resampling.BOX))
-    pen = ImageDraw.Draw(canvas)
-    scale = canvas.width / picture.width, canvas.height / picture.height
-    for shapes, label, colour in zip(
-        groups, itertools.repeat(None) if labels is None else labels, itertools.cycle(_COLOURS)
-    ):
+    shapes_by_object = [_shapes_of(item) for item in objects]
+    colours = [_COLOURS[index % len(_COLOURS)] for index in range(len(objects))]
+
+    # All masks are drawn first, so that none of them tints a box or a label.
+    for shapes, colour in zip(shapes_by_object, colours, strict=True):
+        for shape in shapes:
+            if isinstance(shape, Mask):
+                _draw_mask(canvas, shape, colour, picture.size)
+
+    scale = (canvas.width / picture.width, canvas.height / picture.height)
+    for shapes, label, colour in zip(shapes_by_object, labels, colours, strict=True):
         boxes = [shape.scale(*scale) for shape in shapes if isinstance(shape, Box2d)]
         for box in boxes:
-            pen.rectangle(_outline(box, canvas), outline=colour, width=1 + max(canvas.size) // 400)
+            _draw_box(canvas, box, colour)
         if label is not None and shapes:
-            box = boxes[0] if boxes else _bounds(shapes[0]).scale(*scale)
-            _write(pen, str(label), _outline(box, canvas)[:2], colour, max(canvas.size))
+            anchor = boxes[0] if boxes else _bounding_box(shapes[0]).scale(*scale)
+            _draw_label(canvas, str(label), anchor, colour)
     return canvas
 
 
-def _shapes(item: Any) -> list[Shape]:
+def _shapes_of(item: Any) -> list[Shape]:
     shapes = list(item) if isinstance(item, list | tuple) else [item]
     for shape in shapes:
         if not isinstance(shape, Shape):
@@ -62,22 +67,47 @@ def _shapes(item: Any) -> list[Shape]:
     return shapes
 
 
-def _bounds(mask: Any) -> Box2d:
-    return Box2d(*(PIL.fromarray(mask.to_numpy()).getbbox() or (0, 0, 0, 0)))
+def _draw_mask(canvas: PIL.Image, mask: Mask, colour: str, picture_size: tuple[int, int]) -> None:
+    """Tint a mask's region. `picture_size` is the canvas's size before it was shrunk."""
+    if (mask.width, mask.height) != picture_size:
+        width, height = picture_size
+        raise UserError(f"{mask} does not fit an image of {width} × {height} pixels.")
+    opacity = PIL.fromarray(mask.to_numpy() * _MASK_OPACITY)
+    canvas.paste(colour, mask=opacity.resize(canvas.size, PIL.Resampling.BOX))
 
 
-def _outline(box: Box2d, canvas: PIL.Image) -> tuple[int, ...]:
-    """Return the first and last pixels of a box, kept near the canvas."""
-    reach = max(canvas.size) + 50
-    left, top, right, bottom = (round(min(max(corner, -50), reach)) for corner in box)
-    return left, top, max(right - 1, left), max(bottom - 1, top)
+def _draw_box(canvas: PIL.Image, box: Box2d, colour: str) -> None:
+    line_width = 1 + max(canvas.size) // 400  # Lines are thicker on a larger canvas.
+    ImageDraw.Draw(canvas).rectangle(_pixel_bounds(box, canvas), outline=colour, width=line_width)
 
 
-def _write(pen: Any, text: str, corner: tuple[int, ...], colour: str, longest: int) -> None:
-    """Write a label above a corner, without accents: Pillow's own font has none."""
-    size = max(10, longest // 45)
-    font, letters = ImageFont.load_default(size), unicodedata.normalize("NFKD", text[:40])
-    text = " ".join("".join(c for c in letters if not unicodedata.combining(c)).split())
-    x, y = max(corner[0], 0), max(corner[1] - size - 3, 0)
-    pen.rectangle((x, y, x + pen.textlength(text, font) + 3, y + size + 2), fill=colour)
+def _draw_label(canvas: PIL.Image, label: str, box: Box2d, colour: str) -> None:
+    """Write a label in white on a strip of colour, above the top left corner of a box."""
+    font_size = max(10, max(canvas.size) // 45)  # Text is larger on a larger canvas.
+    font = ImageFont.load_default(font_size)
+    text = _printable(label[:_MAX_LABEL_LENGTH])
+    left, top, _, _ = _pixel_bounds(box, canvas)
+    x = max(left, 0)
+    y = max(top - font_size - 3, 0)
+    pen = ImageDraw.Draw(canvas)
+    pen.rectangle((x, y, x + pen.textlength(text, font) + 3, y + font_size + 2), fill=colour)
     pen.text((x + 2, y), text, fill="white", font=font)
+
+
+def _printable(text: str) -> str:
+    """Return text on one line and without accents, which Pillow's default font lacks."""
+    decomposed = unicodedata.normalize("NFKD", text)
+    unaccented = "".join(letter for letter in decomposed if not unicodedata.combining(letter))
+    return " ".join(unaccented.split())
+
+
+def _bounding_box(mask: Any) -> Box2d:
+    corners = PIL.fromarray(mask.to_numpy()).getbbox()
+    return Box2d(0, 0, 0, 0) if corners is None else Box2d(*corners)
+
+
+def _pixel_bounds(box: Box2d, canvas: PIL.Image) -> tuple[int, int, int, int]:
+    """Return the first and last column and row of a box, as left, top, right and bottom."""
+    limit = max(canvas.size) + _CLIP_MARGIN
+    left, top, right, bottom = (round(min(max(corner, -_CLIP_MARGIN), limit)) for corner in box)
+    return left, top, max(right - 1, left), max(bottom - 1, top)

@@ -14,25 +14,29 @@ from ndspark.spark_ext.kinds import BuiltinType, ToNumpy
 from ndspark.spark_ext.numeric.boxes import intersection_and_union
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_EXTENT = ("length", "width", "height", "heading")
+_BOX3D_FIELDS = ("length", "width", "height", "heading")  # These follow its centre.
 
 
-def _doubles(*names: str) -> list[T.StructField]:
+def _double_fields(*names: str) -> list[T.StructField]:
     return [T.StructField(name, T.DoubleType()) for name in names]
 
 
-def matrix(structs: pa.StructArray) -> np.ndarray:
-    """Return structs of numbers as one row each, with nested structs spread out."""
-    columns = [
-        matrix(child) if isinstance(child, pa.StructArray) else child.to_numpy(zero_copy_only=False)
-        for child in structs.flatten()
-    ]
+def structs_to_matrix(structs: pa.StructArray) -> np.ndarray:
+    """Return structs of numbers as a matrix with a row for each. Nested structs are flattened."""
+    columns = []
+    for child in structs.flatten():
+        if isinstance(child, pa.StructArray):
+            columns.append(structs_to_matrix(child))
+        else:
+            columns.append(child.to_numpy(zero_copy_only=False))
     return np.column_stack(columns)
 
 
 class _CoordinatesType(BuiltinType):
+    """A type whose fields are all doubles, so that a batch of it is one float32 matrix."""
+
     def batch_to_numpy(self, structs: pa.StructArray) -> np.ndarray:
-        return matrix(self.conformed(structs)).astype(np.float32)
+        return structs_to_matrix(self.conformed(structs)).astype(np.float32)
 
 
 class PointType(_CoordinatesType):
@@ -42,7 +46,7 @@ class PointType(_CoordinatesType):
 
     @classmethod
     def sqlType(cls) -> T.StructType:
-        return T.StructType(_doubles("x", "y", "z"))
+        return T.StructType(_double_fields("x", "y", "z"))
 
     def serialize(self, obj: "Point") -> tuple[float, ...]:
         return obj.x, obj.y, obj.z
@@ -58,7 +62,7 @@ class Box2dType(_CoordinatesType):
 
     @classmethod
     def sqlType(cls) -> T.StructType:
-        return T.StructType(_doubles(*CORNERS))
+        return T.StructType(_double_fields(*CORNERS))
 
     def serialize(self, obj: "Box2d") -> tuple[float, ...]:
         return obj.xmin, obj.ymin, obj.xmax, obj.ymax
@@ -74,25 +78,31 @@ class Box3dType(_CoordinatesType):
 
     @classmethod
     def sqlType(cls) -> T.StructType:
-        return T.StructType([T.StructField("center", PointType.sqlType()), *_doubles(*_EXTENT)])
+        return T.StructType(
+            [T.StructField("center", PointType.sqlType()), *_double_fields(*_BOX3D_FIELDS)]
+        )
 
     def serialize(self, obj: "Box3d") -> tuple[Any, ...]:
         return PointType().serialize(obj.center), obj.length, obj.width, obj.height, obj.heading
 
     def deserialize(self, datum: Any) -> "Box3d":
-        return Box3d(Point(*datum[0]), *datum[1:])
+        center, *numbers = datum
+        return Box3d(Point(*center), *numbers)
 
 
-def _make_floats(value: object, names: tuple[str, ...]) -> None:
-    """Spark turns an int or a NumPy scalar in a double field into an error or a null."""
+def _convert_fields_to_float(value: object, names: tuple[str, ...]) -> None:
+    """Make the named fields of a frozen dataclass Python floats, or refuse one that is not finite.
+
+    In a double field, Spark turns an int or a NumPy scalar into an error or a null.
+    """
     for name in names:
-        given = getattr(value, name)
+        field = getattr(value, name)
         try:
-            number = float(given)
+            number = float(field)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not math.isfinite(number):
-            raise UserError(f"a {type(value).__name__}'s {name} is {given!r}, expected a number.")
+            raise UserError(f"a {type(value).__name__}'s {name} is {field!r}, expected a number.")
         object.__setattr__(value, name, number)
 
 
@@ -107,7 +117,7 @@ class Point(ToNumpy):
     z: float = 0.0
 
     def __post_init__(self) -> None:
-        _make_floats(self, ("x", "y", "z"))
+        _convert_fields_to_float(self, ("x", "y", "z"))
 
     def to_numpy(self) -> np.ndarray:
         return np.array([self.x, self.y, self.z], np.float32)
@@ -125,7 +135,7 @@ class Box2d(ToNumpy):
     ymax: float
 
     def __post_init__(self) -> None:
-        _make_floats(self, CORNERS)
+        _convert_fields_to_float(self, CORNERS)
         if self.xmin > self.xmax or self.ymin > self.ymax:
             raise UserError(
                 f"{self} has a negative size: expected xmin <= xmax and ymin <= ymax. "
@@ -194,10 +204,10 @@ class Box3d(ToNumpy):
     def __post_init__(self) -> None:
         if not isinstance(self.center, Point):
             raise UserError(f"a Box3d's center is {self.center!r}, expected a Point.")
-        _make_floats(self, _EXTENT)
+        _convert_fields_to_float(self, _BOX3D_FIELDS)
         if min(self.length, self.width, self.height) < 0:
             raise UserError(f"{self} has a negative size.")
 
     def to_numpy(self) -> np.ndarray:
-        extent = [getattr(self, name) for name in _EXTENT]
-        return np.array([*self.center.to_numpy(), *extent], np.float32)
+        numbers = [getattr(self, name) for name in _BOX3D_FIELDS]
+        return np.array([*self.center.to_numpy(), *numbers], np.float32)

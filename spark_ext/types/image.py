@@ -1,4 +1,7 @@
-"""An image: a file named by a URI, or that file's bytes in the row."""
+"""The `Image` value and its column type. An image is a file's URI, or that file's bytes.
+
+Pickled values name this module and the attributes `data` and `uri`, so those must stay.
+"""
 
 import math
 import os
@@ -11,7 +14,7 @@ from PIL import Image as PIL
 from PIL import ImageOps
 from pyspark.sql import types as T
 
-from ndspark.spark_ext import cells, files
+from ndspark.spark_ext import cells, columns, files
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.kinds import BuiltinType, ToNumpy
 from ndspark.spark_ext.types import drawing, pixels
@@ -35,7 +38,7 @@ class ImageType(BuiltinType):
         return Image(uri if data is None else data)
 
     def batch_to_numpy(self, structs: pa.StructArray) -> cells.Tensors:
-        return pixels.stack([image.to_numpy() for image in self.objects(structs)])
+        return columns.stack([image.to_numpy() for image in self.objects(structs)])
 
 
 class Image(ToNumpy):
@@ -72,9 +75,12 @@ class Image(ToNumpy):
 
         `format` is by default that of the URI's extension, or PNG. `options` go to Pillow's `save`.
         """
-        format = format or pixels.format_for(uri) or "PNG"
-        turn = ImageOps.exif_transpose if picture.mode == "P" else pixels.upright
-        image = cls(pixels.encode(turn(picture), format, **options))
+        format = format or pixels.format_of_extension(uri) or "PNG"
+        if picture.mode == "P":  # It keeps its palette, whose indices may be class numbers.
+            picture = ImageOps.exif_transpose(picture)
+        else:
+            picture = pixels.upright(picture)
+        image = cls(pixels.encode(picture, format, **options))
         return image if uri is None else image.save(uri)
 
     @classmethod
@@ -107,7 +113,7 @@ class Image(ToNumpy):
     def to_pil(self, mode: str = "RGB") -> PIL.Image:
         """Decode the picture as a viewer shows it, in the mode "RGB", "L" or "RGBA"."""
         if mode in pixels.STORED_MODES:
-            values = pixels.stored(self.to_bytes(), self._name, mode)
+            values = pixels.raw_samples(self.to_bytes(), self._name, mode)
             try:
                 return PIL.fromarray(values)
             except TypeError:
@@ -121,7 +127,7 @@ class Image(ToNumpy):
         numbers. Both keep the file's dtype.
         """
         if mode in pixels.STORED_MODES:
-            return np.atleast_3d(pixels.stored(self.to_bytes(), self._name, mode))
+            return np.atleast_3d(pixels.raw_samples(self.to_bytes(), self._name, mode))
         return np.atleast_3d(np.array(self.to_pil(mode)))
 
     def crop(self, box: Box2d) -> "Image":
@@ -130,8 +136,9 @@ class Image(ToNumpy):
 
     def crops(self, boxes: Iterable[Box2d]) -> list["Image"]:
         """Crop to each of the boxes, decoding the file once."""
-        picture = self._editable()
-        return [Image.from_pil(picture.crop(self._window(box, *picture.size))) for box in boxes]
+        picture = self._decode_keeping_palette()
+        bounds = (self._crop_bounds(box, *picture.size) for box in boxes)
+        return [Image.from_pil(picture.crop(corners)) for corners in bounds]
 
     def resize(self, width: int, height: int) -> "Image":
         """Return the picture resampled (bicubic, antialiased), as an embedded PNG.
@@ -139,39 +146,45 @@ class Image(ToNumpy):
         A palette PNG takes the nearest pixel, since a blend of two classes is neither.
         """
         pixels.check_size(width, height, "the size asked for")
-        return Image.from_pil(self._editable().resize((width, height), PIL.Resampling.BICUBIC))
+        picture = self._decode_keeping_palette()
+        return Image.from_pil(picture.resize((width, height), PIL.Resampling.BICUBIC))
 
     def draw(self, *objects: Any, labels: Sequence[Any] | None = None) -> "Image":
         """Return the picture with boxes and masks on it, given one by one or in lists.
 
         `labels` has a text for each. A tuple of shapes is one object, with one colour and label.
         """
-        flat = [part for item in objects for part in (item if isinstance(item, list) else [item])]
-        return Image.from_pil(drawing.draw(self.to_pil(), flat, labels))
+        flattened = []
+        for item in objects:
+            flattened += item if isinstance(item, list) else [item]
+        return Image.from_pil(drawing.draw(self.to_pil(), flattened, labels))
 
     def __or__(self, objects: Any) -> "Image":
         return self.draw(objects)
 
     def _repr_png_(self) -> bytes:
-        return pixels.for_notebook(self._decode())
+        return pixels.notebook_png(self._decode())
 
     @property
     def _name(self) -> str:
+        """What error messages call this image."""
         return self.uri or repr(self)
 
     def _decode(self) -> PIL.Image:
         return pixels.decode(self.to_bytes(), self._name)
 
-    def _editable(self) -> PIL.Image:
-        """Decode, but leave a PNG its palette, whose indices may be classes."""
+    def _decode_keeping_palette(self) -> PIL.Image:
+        """Decode the picture, but let a palette PNG keep its indices, which may be classes."""
         picture = pixels.load(self.to_bytes(), self._name)
         is_mask = (picture.format, picture.mode) == ("PNG", "P")
-        return picture if is_mask else pixels.eight_bit(picture, self._name)
+        return picture if is_mask else pixels.to_eight_bit(picture, self._name)
 
-    def _window(self, box: Box2d, width: int, height: int) -> tuple[int, int, int, int]:
+    def _crop_bounds(self, box: Box2d, width: int, height: int) -> tuple[int, int, int, int]:
+        """Round a box outward to whole pixels, at least one, and clip it to the picture."""
         xmin, ymin, xmax, ymax = box
         left, top = math.floor(xmin), math.floor(ymin)
-        right, bottom = max(math.ceil(xmax), left + 1), max(math.ceil(ymax), top + 1)
+        right = max(math.ceil(xmax), left + 1)
+        bottom = max(math.ceil(ymax), top + 1)
         if left >= width or top >= height or right <= 0 or bottom <= 0:
             raise UserError(f"{box} lies outside {self}, which is {width} × {height} pixels.")
         return max(left, 0), max(top, 0), min(right, width), min(bottom, height)

@@ -1,4 +1,8 @@
-"""A region of an image, kept as compactly as it came: as polygons or as run lengths."""
+"""The `Mask` value and its column type. A mask is stored as it came: as polygons or run lengths.
+
+Pickled values name this module and the attributes `_form`, `_parts`, `height` and `width`, so those
+must stay.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,12 +13,15 @@ from numpy.typing import ArrayLike
 from PIL import Image as PIL
 from pyspark.sql import types as T
 
-from ndspark.spark_ext import cells
+from ndspark.spark_ext import cells, columns
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.kinds import BuiltinType, ToNumpy
-from ndspark.spark_ext.types import pixels, raster
+from ndspark.spark_ext.types import pixels, rasterize
 
-POLYGONS, ROW_RUNS, COLUMN_RUNS = 1, 2, 3  # the stored `type`
+# The forms of a mask, as the stored field `type` numbers them.
+POLYGONS = 1
+ROW_RUNS = 2  # Run lengths go along the rows. Only Rikai's files have these.
+COLUMN_RUNS = 3  # Run lengths go down the columns, as in COCO.
 
 
 class MaskType(BuiltinType):
@@ -35,8 +42,9 @@ class MaskType(BuiltinType):
 
     def serialize(self, obj: "Mask") -> tuple[Any, ...]:
         parts = [part.tolist() for part in obj._parts]
-        polygons, runs = (parts, None) if obj._form == POLYGONS else (None, parts[0])
-        return obj._form, obj.height, obj.width, polygons, runs
+        if obj._form == POLYGONS:
+            return obj._form, obj.height, obj.width, parts, None
+        return obj._form, obj.height, obj.width, None, parts[0]
 
     def deserialize(self, datum: Any) -> "Mask":
         form, height, width, polygons, runs = datum
@@ -47,7 +55,7 @@ class MaskType(BuiltinType):
         return Mask._from_runs(form, runs, height, width)
 
     def batch_to_numpy(self, structs: pa.StructArray) -> cells.Tensors:
-        return pixels.stack([mask.to_numpy() for mask in self.objects(structs)])
+        return columns.stack([mask.to_numpy() for mask in self.objects(structs)])
 
 
 class Mask(ToNumpy):
@@ -60,6 +68,8 @@ class Mask(ToNumpy):
 
     height: int
     width: int
+    _form: int
+    _parts: list[np.ndarray]  # It holds each polygon, or else one array of run lengths.
 
     def __init__(self, array: ArrayLike) -> None:
         array = np.asarray(array)
@@ -68,7 +78,8 @@ class Mask(ToNumpy):
                 f"cannot make a mask of {array.dtype} with shape {array.shape}: "
                 "expected numbers, height × width."
             )
-        self._set(COLUMN_RUNS, [raster.to_runs(array.ravel("F") != 0)], *array.shape)
+        runs = rasterize.to_run_lengths(array.ravel(order="F") != 0)
+        self._initialize(COLUMN_RUNS, [runs], *array.shape)
 
     @classmethod
     def from_array(cls, array: ArrayLike) -> "Mask":
@@ -77,8 +88,10 @@ class Mask(ToNumpy):
     @classmethod
     def from_polygons(cls, polygons: Iterable[ArrayLike], height: int, width: int) -> "Mask":
         """Build the union of polygons, each a flat list `x0, y0, x1, y1, ...` as in COCO."""
-        parts = [raster.narrow(polygon) for polygon in polygons]
-        return cls.__new__(cls)._set(POLYGONS, parts, height, width)
+        parts = [rasterize.polygon_to_float32(polygon) for polygon in polygons]
+        mask = cls.__new__(cls)
+        mask._initialize(POLYGONS, parts, height, width)
+        return mask
 
     @classmethod
     def from_rle(
@@ -93,42 +106,50 @@ class Mask(ToNumpy):
         """
         counts: Any = rle
         if isinstance(rle, Mapping):
-            counts, size = rle.get("counts"), rle.get("size", (height, width))
+            counts = rle.get("counts")
+            size = rle.get("size", (height, width))
             size = tuple(size) if isinstance(size, Iterable) else (size,)
             if len(size) != 2 or (height, width) not in (size, (None, None)):
                 raise UserError(f"a mask's size is {list(size)}, expected [{height}, {width}].")
             height, width = size
         if isinstance(counts, str | bytes):
-            counts = raster.parse_runs(counts)
+            counts = rasterize.decompress_run_lengths(counts)
         return cls._from_runs(COLUMN_RUNS, counts, height, width)
 
     @classmethod
     def _from_runs(cls, form: int, counts: Any, height: Any, width: Any) -> "Mask":
-        runs = raster.whole_numbers(counts)
-        mask = cls.__new__(cls)._set(form, [runs], height, width)
-        if runs.ndim != 1 or (runs < 0).any():
+        """Build a mask from run lengths, which must cover its pixels exactly."""
+        mask = cls.__new__(cls)
+        mask._initialize(form, [], height, width)
+        runs = _non_negative_integers(counts)
+        if runs is None:
             raise UserError(f"a mask's counts are {counts!s:.80}, expected run lengths.")
-        if (total := sum(runs.tolist())) != mask.height * mask.width:
+        total = sum(runs.tolist())  # Python's integers cannot overflow.
+        if total != mask.height * mask.width:
             raise UserError(
                 f"a mask's runs cover {total:,} pixels, but height {height} × width {width} "
                 f"is {mask.height * mask.width:,}."
             )
+        mask._parts = [runs]
         return mask
 
-    def _set(self, form: int, parts: list[np.ndarray], height: Any, width: Any) -> "Mask":
+    def _initialize(self, form: int, parts: list[np.ndarray], height: Any, width: Any) -> None:
+        """Check the size, and set every attribute."""
         if height is None or width is None:
             raise UserError("a mask needs the height and the width of its image.")
-        if (size := raster.whole_numbers([height, width])).shape != (2,) or size.min() < 0:
+        size = _non_negative_integers([height, width])
+        if size is None:
             raise UserError(f"a mask's size is {[height, width]!s:.80}, expected whole numbers.")
-        self._form, self._parts, (self.height, self.width) = form, parts, size.tolist()
+        self._form = form
+        self._parts = parts
+        self.height, self.width = size.tolist()
         pixels.check_size(self.width, self.height, "a mask")
-        return self
 
     def to_numpy(self) -> np.ndarray:
         """Return uint8 height × width, with 1 inside the region and 0 outside."""
         if self._form == POLYGONS:
-            return raster.fill(self._parts, self.height, self.width)
-        flat = raster.from_runs(self._parts[0])
+            return rasterize.fill_polygons(self._parts, self.height, self.width)
+        flat = rasterize.from_run_lengths(self._parts[0])
         if self._form == ROW_RUNS:
             return flat.reshape(self.height, self.width)
         return np.ascontiguousarray(flat.reshape(self.width, self.height).T)
@@ -138,7 +159,7 @@ class Mask(ToNumpy):
         return PIL.fromarray(self.to_numpy() * np.uint8(255))
 
     def _repr_png_(self) -> bytes:
-        return pixels.for_notebook(self.to_pil())
+        return pixels.notebook_png(self.to_pil())
 
     @property
     def area(self) -> int:
@@ -162,3 +183,14 @@ class Mask(ToNumpy):
         if self._form == POLYGONS:
             return f"Mask(height={self.height}, width={self.width}, polygons={len(self._parts)})"
         return f"Mask(height={self.height}, width={self.width}, runs={len(self._parts[0])})"
+
+
+def _non_negative_integers(values: ArrayLike) -> np.ndarray | None:
+    """Return a flat list of whole numbers, 3 or 3.0 alike, as int64. Anything else gives None."""
+    try:
+        numbers = np.asarray(values, np.float64)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    # From 2**53 on, a float64 may have lost an integer's last digits.
+    valid = (numbers >= 0) & (numbers < 2**53) & (numbers == numbers.round())
+    return numbers.astype(np.int64) if numbers.ndim == 1 and valid.all() else None

@@ -1,97 +1,126 @@
-"""Image files to pixels of one size. A JPEG is decoded at a half, a quarter or an eighth if that is
-large enough. Threads share nothing here."""
+"""Decode image files straight to one size, quickly. This is the loaders' path for photos.
 
+A JPEG is decoded at a half, a quarter or an eighth of its size where that is large enough, which
+skips most of the work. All functions are safe to call from several threads.
+"""
+
+import math
 import threading
 
 import numpy as np
 import simplejpeg
 from PIL import Image as PIL
 
-from ndspark.spark_ext.types import pixels
+from ndspark.spark_ext.types import exif, pixels
 
-try:  # Pillow's filter to within one level, several times as fast, but a dependency on x86 only
+# This resizer matches Pillow's bilinear filter to within one level, and is several times as fast.
+# It is installed only on x86.
+try:
     import cykooz_resizer as simd
 except ImportError:
     simd = None
 
-Size = tuple[int, int]  # height and width
+Size = tuple[int, int]  # (height, width)
 
-# By EXIF orientation: the steps along the stored rows and columns. From 5 on, the axes then swap.
-_STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (-1, 1), 7: (-1, -1), 8: (1, -1)}
-_SPACES = {"YCbCr": "RGB", "RGB": "RGB", "Gray": "GRAY"}
-_APP1, _SCAN = 0xE1, 0xDA  # JPEG's markers of EXIF or XMP, and of the pixels
+# The colour spaces that a JPEG may be stored in, each with the one that it is decoded to.
+_DECODED_COLOUR_SPACES = {"YCbCr": "RGB", "RGB": "RGB", "Gray": "GRAY"}
+# libjpeg can reduce by other factors too, but those are slower than a full decode.
+_FAST_REDUCTIONS = (8, 4, 2)
+_JPEG_SIGNATURE = b"\xff\xd8"
+_APP1_MARKER = 0xE1  # This segment of a JPEG holds EXIF or XMP.
+_START_OF_SCAN_MARKER = 0xDA  # The pixels follow this segment.
 
-_local = threading.local()  # a resizer keeps its buffers
+_thread_state = threading.local()  # A SIMD resizer reuses its buffers, so each thread has its own.
 
 
 def resized(data: bytes, name: str, mode: str, size: Size) -> np.ndarray:
-    """Return a file upright, stretched to `size`, as height × width × channel.
+    """Decode a file upright and stretch it to `size`, as height × width × channel.
 
-    Colours are resampled bilinearly, with antialiasing. A file's own numbers are never blended.
+    Colours are resampled bilinearly, with antialiasing. The modes "P" and "raw" take the nearest
+    pixel, because a file's own numbers may be classes, which must not be blended.
     """
     if mode in pixels.STORED_MODES:
-        values = np.atleast_3d(pixels.stored(data, name, mode))
-        rows, columns = (
-            (2 * np.arange(new) + 1) * old // (2 * new)
-            for old, new in zip(values.shape, size, strict=False)
-        )
-        return values[rows[:, None], columns]
-    found = _from_jpeg(data, name, size)
-    if found is None:
+        return _resample_nearest(np.atleast_3d(pixels.raw_samples(data, name, mode)), size)
+    values = _decode_jpeg_to_size(data, name, size)
+    if values is None:
         picture = pixels.in_mode(pixels.decode(data, name), mode)
         return _resampled(np.atleast_3d(np.asarray(picture)), size, picture.size)
-    if found.shape[2] == len(mode):
-        return found
-    return np.atleast_3d(np.asarray(pixels.in_mode(pixels.from_array(found), mode)))
+    if values.shape[2] == len(mode):  # A mode has one letter for each channel.
+        return values
+    return np.atleast_3d(np.asarray(pixels.in_mode(pixels.from_array(values), mode)))
 
 
-def _from_jpeg(data: bytes, name: str, size: Size) -> np.ndarray | None:
-    """Return a sound JPEG in colour or grey, as it has them, or None for any other file."""
-    if not data.startswith(b"\xff\xd8"):
+def _decode_jpeg_to_size(data: bytes, name: str, size: Size) -> np.ndarray | None:
+    """Return an RGB or grey JPEG upright and at `size`, or None for a file that needs Pillow."""
+    if not data.startswith(_JPEG_SIGNATURE):
         return None
     try:
-        height, width, space, _ = simplejpeg.decode_jpeg_header(data)
-        if space not in _SPACES or height * width > pixels.MAX_PIXELS:
+        height, width, colour_space, _ = simplejpeg.decode_jpeg_header(data)
+        if colour_space not in _DECODED_COLOUR_SPACES or height * width > pixels.MAX_PIXELS:
             return None
-        turn = pixels.orientation(data, name) if _may_be_turned(data) else 1
-        stored = size[::-1] if turn > 4 else size
-        spare = min(height // stored[0], width // stored[1])
-        scale = next((n for n in (8, 4, 2) if n <= spare), 1)  # its other scales are slower than 1
-        reduced = -(-height // scale), -(-width // scale)
-        least = reduced if scale > 1 else (0, 0)
+        orientation = pixels.orientation(data, name) if _may_have_exif(data) else exif.UPRIGHT
+        target = size[::-1] if exif.swaps_axes(orientation) else size
+        max_reduction = min(height // target[0], width // target[1])
+        reduction = next((factor for factor in _FAST_REDUCTIONS if factor <= max_reduction), 1)
+        reduced_size = (math.ceil(height / reduction), math.ceil(width / reduction))
+        min_height, min_width = reduced_size if reduction > 1 else (0, 0)
         values = simplejpeg.decode_jpeg(
-            data, _SPACES[space], min_height=least[0], min_width=least[1]
+            data, _DECODED_COLOUR_SPACES[colour_space], min_height=min_height, min_width=min_width
         )
-    except (ValueError, KeyError):  # Pillow may forgive the fault, and words it if not
+    except (ValueError, KeyError):
+        return None  # Pillow may tolerate the fault, and otherwise gives a better message.
+    if values.shape[:2] != reduced_size:
         return None
-    if values.shape[:2] != reduced:
-        return None
-    down, across = _STEPS.get(turn, (1, 1))
-    values = _resampled(values, stored, (width / scale, height / scale))[::down, ::across]
-    return values.swapaxes(0, 1) if turn > 4 else values
+    values = _resampled(values, target, (width / reduction, height / reduction))
+    return exif.turn_upright(values, orientation)
 
 
-def _may_be_turned(data: bytes) -> bool:
-    """Tell whether a JPEG has notes, without Pillow, which is slow to open one."""
-    at = 2
-    while at + 4 < len(data) and data[at] == 0xFF and 0xC0 <= data[at + 1] < 0xFF:
-        if data[at + 1] in (_APP1, _SCAN):
-            return data[at + 1] == _APP1
-        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+def _may_have_exif(data: bytes) -> bool:
+    """Tell whether a JPEG may state an orientation, without Pillow, which is slow to open one.
+
+    A JPEG is a series of segments. Each has the byte 0xFF, a marker byte, and a 16-bit length that
+    counts itself and the content. If the series is not as expected, the answer is yes.
+    """
+    offset = len(_JPEG_SIGNATURE)
+    while offset + 4 < len(data):
+        marker = data[offset + 1]
+        if data[offset] != 0xFF or not 0xC0 <= marker < 0xFF or marker == _APP1_MARKER:
+            return True
+        if marker == _START_OF_SCAN_MARKER:
+            return False
+        offset += 2 + int.from_bytes(data[offset + 2 : offset + 4], "big")
     return True
 
 
+def _resample_nearest(values: np.ndarray, size: Size) -> np.ndarray:
+    """Resize by taking the source pixel under the centre of each new one."""
+
+    def sources(old_length: int, new_length: int) -> np.ndarray:
+        # This is floor((i + 0.5) * old / new), in integers.
+        return (2 * np.arange(new_length) + 1) * old_length // (2 * new_length)
+
+    rows = sources(values.shape[0], size[0])
+    columns = sources(values.shape[1], size[1])
+    return values[rows[:, None], columns]
+
+
 def _resampled(values: np.ndarray, size: Size, extent: tuple[float, float]) -> np.ndarray:
-    """`extent` is the picture's width and height. A reduced JPEG's last pixels reach past it."""
-    (height, width, channels), box = values.shape, (0, 0, *extent)
+    """Return uint8 pixels resampled bilinearly to `size`.
+
+    `extent` is the width and height of the picture within `values`. It is fractional for a reduced
+    JPEG, whose last row and column of pixels reach past the picture's edge.
+    """
+    height, width, channels = values.shape
+    box = (0, 0, *extent)
     if simd is None or channels == 4:
         picture = pixels.from_array(values).resize(size[::-1], PIL.Resampling.BILINEAR, box)
         return np.atleast_3d(np.asarray(picture))
-    kind = simd.PixelType.U8x3 if channels == 3 else simd.PixelType.U8
+    pixel_type = simd.PixelType.U8x3 if channels == 3 else simd.PixelType.U8
     bilinear = simd.ResizeAlg.convolution(simd.FilterType.bilinear)
     options = simd.ResizeOptions(bilinear, crop_box=simd.CropBox(*box))
-    out = simd.ImageData(size[1], size[0], kind)
-    if not hasattr(_local, "resizer"):
-        _local.resizer = simd.Resizer()
-    _local.resizer.resize(simd.ImageData(width, height, kind, values.tobytes()), out, options)
-    return np.frombuffer(out.get_buffer(), np.uint8).reshape(*size, channels)
+    source = simd.ImageData(width, height, pixel_type, values.tobytes())
+    target = simd.ImageData(size[1], size[0], pixel_type)
+    if not hasattr(_thread_state, "resizer"):
+        _thread_state.resizer = simd.Resizer()
+    _thread_state.resizer.resize(source, target, options)
+    return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, channels)

@@ -1,3 +1,5 @@
+"""The column functions for arrays, boxes, images and video, from Python and from SQL."""
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -11,7 +13,9 @@ from ndspark.spark_ext import Box2d, Box2dType, Image, ImageType, Segment, UserE
 from ndspark.spark_ext import functions as N
 from ndspark.spark_ext.errors import unwrapped
 from ndspark.spark_ext.functions import _images
+from ndspark.spark_ext.numeric.boxes import iou
 from tests.spark_ext.media import noise, write_video
+from tests.spark_ext.numeric.test_boxes import random_boxes
 
 RGB = noise(6, 8, 3)
 
@@ -60,6 +64,14 @@ def test_boxes_in_python_and_sql_agree_with_the_class(spark, table, capsys):
     query = "SELECT box2d_from_top_left(n), box2d_from_center(n), box2d(0, 0, n[2], 2), area(a), "
     assert spark.sql(query + "iou(a, b) FROM t").collect() == expected
     assert spark.sql(query + "iou(a, b) FROM {t}", t=nd.to_structs(df)).collect() == expected
+
+
+def test_iou_in_the_jvm_agrees_with_numpy(spark):
+    first, second = random_boxes(300) / 3, random_boxes(300, seed=1) / 3
+    rows = [(Box2d(*a), Box2d(*b)) for a, b in zip(first, second, strict=True)]
+    df = spark.createDataFrame(rows, ["a", "b"])
+    native, in_sql = zip(*df.select(N.iou("a", "b"), F.expr("iou(a, b)")).collect(), strict=True)
+    assert list(native) == list(in_sql) == iou(first, second).tolist()
 
 
 def test_box_functions_work_within_lists(spark):
@@ -131,11 +143,11 @@ def test_image_functions(spark, table, tmp_path):
 
 def test_a_copy_can_be_repeated_but_never_replaces_another_image(tmp_path):
     first, second, uri = Image.from_array(RGB), Image.from_array(~RGB), f"{tmp_path}/a.png"
-    assert _images.store(first, uri) == _images.store(first, uri)
+    assert _images.store_image(first, uri) == _images.store_image(first, uri)
     with pytest.raises(UserError, match="already holds another image"):
-        _images.store(second, uri)
+        _images.store_image(second, uri)
     with pytest.raises(UserError, match="relative"):
-        _images.store(second, "out/a.png")
+        _images.store_image(second, "out/a.png")
     assert Image(uri).to_embedded() == first
 
 

@@ -14,6 +14,7 @@ from ndspark.ml.hub.card import Card
 from ndspark.spark_ext import UserError, cells
 from ndspark.spark_ext import functions as N
 from ndspark.spark_ext.functions import _classes, _nms, _scores
+from ndspark.spark_ext.functions._kernels import Kernel
 from tests.ml.graph.models import model
 
 RNG = np.random.default_rng(0)
@@ -185,7 +186,7 @@ def test_registering_replaces_no_function(spark, tmp_path, monkeypatch):
     other = spark.newSession()
     other.sql("CREATE TEMPORARY FUNCTION DOT(a INT, b INT) RETURNS INT RETURN a + b")
     other.udf.register("area", lambda side: side * side, "int")
-    monkeypatch.setattr(_scores, "added", _scores.Kernel(abs, "int", "sqrt"), raising=False)
+    monkeypatch.setattr(_scores, "added", Kernel(abs, "int", "sqrt"), raising=False)
     with pytest.warns(UserWarning, match="ndspark's is nd_") as said:
         nd.register(other)
     query = (
