@@ -15,22 +15,32 @@ from ndspark.spark_ext.spark.sessions import submitted
 
 
 def application(arguments: Sequence[str]) -> typer.Typer:
+    """Build the command line, with only the job that `arguments` names, or else with every job.
+
+    Importing a job can be slow, so one that will not run is not imported.
+    """
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    # Without a callback, Typer would make a lone job the whole program, and not expect its name.
     app.callback(help="From a Spark table of tensors to a small, fast model.")(lambda: None)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    for name in set(arguments[:1]) & set(names) or names:  # a job imports only what it runs
-        app.command(name)(importlib.import_module(f"{commands.__name__}.{name}").command)
+    if arguments and arguments[0] in names:
+        names = [arguments[0]]
+    for name in names:
+        module = importlib.import_module(f"{commands.__name__}.{name}")
+        app.command(name)(module.command)
     return app
 
 
 @contextmanager
 def _stderr_on_failure() -> Iterator[None]:
-    held = io.StringIO()
+    """Capture stderr, and print it only if the block exits with an error code."""
+    captured = io.StringIO()
     try:
-        with redirect_stderr(held):
+        with redirect_stderr(captured):
             yield
     except SystemExit as stop:
-        sys.stderr.write(held.getvalue() if stop.code else "")
+        if stop.code:
+            sys.stderr.write(captured.getvalue())
         raise
 
 
@@ -38,9 +48,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run one job. It ends in `SystemExit`: 0, 2 for a user's mistake, or 3 for a failed gate."""
     arguments = sys.argv[1:] if arguments is None else arguments
     # spark-submit joins our stderr to its stdout, where JSON must stand alone.
-    alone = submitted() and "--json" in arguments
+    hide_stderr = submitted() and "--json" in arguments
     try:
-        with unwrapped(), _stderr_on_failure() if alone else nullcontext():
+        with unwrapped(), _stderr_on_failure() if hide_stderr else nullcontext():
             application(arguments)(list(arguments), prog_name="ndspark")
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

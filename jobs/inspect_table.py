@@ -1,10 +1,13 @@
-"""The table half of `ndspark inspect`. It reads footers and a few rows, with no JVM for a path."""
+"""`ndspark inspect` for a table.
 
-from collections.abc import Iterator
+It reads only the files' footers and a few rows. It starts Spark only for a table in the catalog.
+"""
+
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyspark.sql import types as T
 from rich.table import Table as Grid
 
 from ndspark.jobs import options, output
@@ -13,79 +16,109 @@ from ndspark.spark_ext.errors import reading
 from ndspark.spark_ext.spark import named, tables
 from ndspark.spark_ext.storage.table import Table
 
+# An array column's *layouts*, its pairs of dtype and shape, are sampled from the first rows of a
+# few files.
 _SAMPLE_FILES = 8
+_SAMPLE_ROWS = 256
+_MAX_LAYOUTS_IN_JSON = 20
+_MAX_LAYOUTS_IN_TEXT = 3
 
 
 def inspect_table(location: str, version: int | None, as_json: bool) -> None:
+    """Print a table's format, size and columns."""
     table = tables.opened(options.start_for_catalog(None, location), location, version)
     facts: dict[str, Any] = {
         "table": table.uri,
         "format": table.format,
         "version": table.version,
         "rows": table.rows,
-        **_storage(table),
+        **_storage_facts(table),
         "partition_by": list(table.partition_by),
-        "columns": [_column(table, name) for name in table.schema.names],
+        "columns": [_column_facts(table, name) for name in table.schema.names],
     }
-    title = f"{table.uri}: {table.format}"
-    title += "" if table.version is None else f", version {table.version}"
-    title += f", {table.rows:,} rows"
-    if "bytes" in facts:
-        title += f", {facts['files']:,} files, {facts['bytes'] / 1e6:,.1f} MB"
-    elif facts["location"]:
-        title += f", at {facts['location']}"
     grid = Grid("column", "type", "notes", box=None)
     for column in facts["columns"]:
-        notes = ["partition"] if column["name"] in table.partition_by else []
-        notes += [f"{cell['dtype']} {cell['shape']}" for cell in column.get("sampled", ())[:3]]
-        notes += ["..."] * (len(column.get("sampled", ())) > 3)
-        grid.add_row(column["name"], column["type"], ", ".join(notes))
-    output.show(facts, as_json, title, grid)
+        grid.add_row(column["name"], column["type"], _column_notes(table, column))
+    output.show(facts, as_json, _title(facts), grid)
 
 
-def _storage(table: Table) -> dict[str, Any]:
+def _title(facts: dict[str, Any]) -> str:
+    parts = [f"{facts['table']}: {facts['format']}"]
+    if facts["version"] is not None:
+        parts.append(f"version {facts['version']}")
+    parts.append(f"{facts['rows']:,} rows")
+    if "bytes" in facts:
+        parts += [f"{facts['files']:,} files", f"{facts['bytes'] / 1e6:,.1f} MB"]
+    elif facts["location"]:
+        parts.append(f"at {facts['location']}")
+    return ", ".join(parts)
+
+
+def _column_notes(table: Table, column: dict[str, Any]) -> str:
+    notes = ["partition"] if column["name"] in table.partition_by else []
+    layouts = column.get("sampled", [])
+    notes += [f"{layout['dtype']} {layout['shape']}" for layout in layouts[:_MAX_LAYOUTS_IN_TEXT]]
+    if len(layouts) > _MAX_LAYOUTS_IN_TEXT:
+        notes.append("...")
+    return ", ".join(notes)
+
+
+def _storage_facts(table: Table) -> dict[str, Any]:
     if isinstance(table, named.CatalogTable):
         return {"location": table.location}
     return {"files": len(table.files), "bytes": sum(file.size for file in table.files)}
 
 
-def _column(table: Table, name: str) -> dict[str, Any]:
+def _column_facts(table: Table, name: str) -> dict[str, Any]:
     field = table.schema[name]
     facts: dict[str, Any] = {"name": name, "type": kinds.describe(field.dataType)}
     if facts["type"] == "ndarray":
-        facts["sampled"] = _layouts(table, name)
-    if notes := {k: v for k, v in field.metadata.items() if not k.startswith("delta.")}:
-        facts["metadata"] = notes
+        layouts = _sample_layouts(table, name)[:_MAX_LAYOUTS_IN_JSON]
+        facts["sampled"] = [{"dtype": dtype, "shape": shape} for dtype, shape in layouts]
+    metadata = {key: value for key, value in field.metadata.items() if not key.startswith("delta.")}
+    if metadata:
+        facts["metadata"] = metadata
     return facts
 
 
-def _layouts(table: Table, name: str) -> list[dict[str, Any]]:
-    """Return the dtypes and shapes in the first rows of a few files, without reading the data."""
+def _sample_layouts(table: Table, name: str) -> list[tuple[str, list[int]]]:
+    """Return the different layouts in a sample of an array column, without reading any values."""
     if isinstance(table, named.CatalogTable):
-        value, stored = convert.column(name), tables.scan(table.frame.sparkSession, table)
-        first = stored.where(value.isNotNull()).select(value["dtype"], value["shape"]).limit(256)
-        return [{"dtype": d, "shape": s} for d, s in sorted(first.distinct().collect())[:20]]
-    if (tensor := table.foreign.get(name)) is not None:
-        empty = cells.from_tensors(pa.array([], tensor.value_type), 0, tensor)
-        return [{"dtype": empty.dtype.name, "shape": list(empty.shape[1:])}]
+        cell = convert.column(name)
+        present = tables.scan(table.frame.sparkSession, table).where(cell.isNotNull())
+        sample = present.select(cell["dtype"], cell["shape"]).limit(_SAMPLE_ROWS)
+        return sorted((dtype, shape) for dtype, shape in sample.distinct().collect())
+    tensor_type = table.foreign.get(name)
+    if tensor_type is not None:  # An Arrow tensor column has its one layout in its type.
+        no_rows = cells.from_tensors(pa.array([], tensor_type.value_type), 0, tensor_type)
+        return [(no_rows.dtype.name, list(no_rows.shape[1:]))]
+    return _sample_layouts_from_files(table, name)
+
+
+def _sample_layouts_from_files(table: Table, name: str) -> list[tuple[str, list[int]]]:
     field = table.schema[name]
-    children = [field, *field.dataType.fields[:2]]  # type: ignore[attr-defined]
-    column, *parts = (f.metadata.get("delta.columnMapping.physicalName", f.name) for f in children)
-    found = {}
+    assert isinstance(field.dataType, T.StructType)
+    column = _name_in_files(field)
+    dtype_field, shape_field = map(_name_in_files, field.dataType.fields[:2])
+    # Files that Rikai wrote from Scala have the dtype in a field called "type".
+    paths = [f"{column}.{child}" for child in (dtype_field, shape_field, "type")]
+    layouts = {}
     for file in table.files[:: max(1, len(table.files) // _SAMPLE_FILES)]:
         with files.open_file(file.uri) as source, reading(file.uri):
             parquet = pq.ParquetFile(
                 source, metadata=file.footer(), page_checksum_verification=True
             )
-            batches = parquet.iter_batches(
-                256, columns=[f"{column}.{part}" for part in (*parts, "type")]
-            )
-            for cell in (row.get(column) for row in _first_rows(batches)):
-                if cell:
-                    dtype, shape = cell.get(parts[0]) or cell["type"], cell[parts[1]]  # or Rikai's
-                    found[dtype, *shape] = {"dtype": dtype, "shape": shape}
-    return list(found.values())[:20]
+            first_batch = next(parquet.iter_batches(_SAMPLE_ROWS, columns=paths), None)
+            if first_batch is None:
+                continue
+            for row in first_batch.to_pylist():
+                if cell := row.get(column):
+                    dtype = cell.get(dtype_field) or cell["type"]
+                    shape = cell[shape_field]
+                    layouts[dtype, tuple(shape)] = (dtype, shape)
+    return list(layouts.values())
 
 
-def _first_rows(batches: Iterator[pa.RecordBatch]) -> list[dict[str, Any]]:
-    return next((batch.to_pylist() for batch in batches), [])
+def _name_in_files(field: T.StructField) -> str:
+    """Return a field's name in the Parquet files, which Delta's column mapping may have changed."""
+    return field.metadata.get("delta.columnMapping.physicalName", field.name)

@@ -1,4 +1,4 @@
-"""Keep the JVM's start-up chatter, and Ivy's, off the terminal and out of a job's JSON."""
+"""Keep what the JVM and Ivy print at start-up off the terminal, and out of a job's JSON."""
 
 import os
 import sys
@@ -6,36 +6,40 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_STDOUT = 1
+_STDERR = 2
+
 
 @contextmanager
-def held_back() -> Iterator[None]:
-    """Capture a JVM started within the block. Its output so far is shown only if the block fails.
+def hide_startup() -> Iterator[None]:
+    """Hide what a JVM prints while it starts within the block, unless the block fails.
 
-    All that it prints afterwards, Spark's progress bar for one, goes to stderr.
+    The JVM inherits a pipe as its stdout and stderr, and keeps that after ours are restored. All
+    that it prints after the block, such as Spark's progress bar, is passed on to our stderr.
     """
-    source, sink = os.pipe()
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    read_end, write_end = os.pipe()
+    originals = {descriptor: os.dup(descriptor) for descriptor in (_STDOUT, _STDERR)}
     started = threading.Event()
-    held: list[bytes] = []
+    startup_output: list[bytes] = []
 
     def relay() -> None:
-        while data := os.read(source, 2**16):
+        while data := os.read(read_end, 2**16):
             if started.is_set():
-                os.write(2, data)
+                os.write(_STDERR, data)
             else:
-                held.append(data)
-        os.close(source)
+                startup_output.append(data)
+        os.close(read_end)
 
     threading.Thread(target=relay, daemon=True).start()
-    for descriptor in saved:
-        os.dup2(sink, descriptor)
+    for descriptor in originals:
+        os.dup2(write_end, descriptor)
     try:
         yield
         started.set()
     finally:
-        for descriptor, original in saved.items():
+        for descriptor, original in originals.items():
             os.dup2(original, descriptor)
             os.close(original)
-        os.close(sink)
+        os.close(write_end)
         if not started.is_set():
-            sys.stderr.write(b"".join(held).decode(errors="replace"))
+            sys.stderr.write(b"".join(startup_output).decode(errors="replace"))

@@ -1,4 +1,4 @@
-"""Flags that several jobs share, and how they become a Spark session or a mapping."""
+"""Flags that several jobs share, and helpers that parse them and start Spark for them."""
 
 import os
 import runpy
@@ -29,7 +29,7 @@ Inputs = Annotated[
 
 
 def pairs(flag: str, values: Sequence[str] | None, form: str) -> list[tuple[str, str]]:
-    """Split each `LEFT=RIGHT` at its last equals sign. `form` words the expected form."""
+    """Split each `LEFT=RIGHT` at its last equals sign. An error shows `form` as the example."""
     result = []
     for value in values or ():
         left, _, right = value.rpartition("=")
@@ -49,8 +49,9 @@ def input_columns(values: Sequence[str] | None) -> dict[str, str] | str | None:
 
 
 def names(values: Sequence[str] | None) -> list[str]:
-    """Gather names from a flag that may be repeated, or hold several between commas."""
-    return [name.strip() for value in values or () for name in value.split(",") if name.strip()]
+    """Return the names from a flag that may be repeated, and may hold several between commas."""
+    parts = ",".join(values or ()).split(",")
+    return [part.strip() for part in parts if part.strip()]
 
 
 def load_function(name: str) -> Callable[..., Any]:
@@ -61,14 +62,14 @@ def load_function(name: str) -> Callable[..., Any]:
     path = Path(files.normalize(location))
     if not path.is_file():
         raise UserError(f"{location} is not a local file.")
-    sys.path.insert(0, str(path.parent))  # so that it imports its neighbours, as a script does
+    sys.path.insert(0, str(path.parent))  # The file may import its neighbours, as a script can.
     try:
-        found = runpy.run_path(str(path), run_name=f"user_{path.stem}")
-    except Exception as error:  # the file is the user's, and may raise anything
+        namespace = runpy.run_path(str(path), run_name=f"user_{path.stem}")
+    except Exception as error:  # The file is the user's, and may raise anything.
         raise UserError(f"cannot run {location}: {type(error).__name__}: {error}") from None
     finally:
         sys.path.remove(str(path.parent))
-    functions = {key: value for key, value in found.items() if callable(value)}
+    functions = {key: value for key, value in namespace.items() if callable(value)}
     if function not in functions:
         raise unknown(f"function in {location}", function, functions)
     return functions[function]
@@ -87,22 +88,36 @@ def start_spark(
     work in Python, so the JVM's optimising compiler would take more time than it gives back.
     """
     paths = [table for table in tables if not named.is_name(table)]
-    needs = {} if (master or "").startswith("sc://") else named.session_options(*tables)
+    is_connect = (master or "").startswith("sc://")
+    features = {} if is_connect else named.session_options(*tables)
     if delta or any(catalog.table_format(path) == "delta" for path in paths):
-        needs["delta"] = True
-    conf: dict[str, object] = {}
-    if not SparkSession.getActiveSession() and not (master or "").startswith("sc://"):
-        conf["spark.ui.showConsoleProgress"] = str(progress).lower()
-        if not sessions.submitted() and sessions.is_local_master(master or "local"):
-            # A failure comes back as an exception. On a cluster, Spark's warnings say more.
-            conf |= {"spark.log.level": "OFF", "spark.ui.enabled": "false"}
-            conf["spark.databricks.delta.snapshotPartitions"] = os.cpu_count()  # or else 50
-        if light and not sessions.submitted():
-            conf["spark.driver.defaultJavaOptions"] = "-XX:TieredStopAtLevel=1"
-    with jvm_output.held_back():
-        return sessions.session(master, conf, **needs, **connectors.needed(*paths))
+        features["delta"] = True
+    starts_a_session = not SparkSession.getActiveSession() and not is_connect
+    conf = _job_settings(master, progress=progress, light=light) if starts_a_session else {}
+    with jvm_output.hide_startup():
+        return sessions.session(master, conf, **features, **connectors.needed(*paths))
+
+
+def _job_settings(master: str | None, *, progress: bool, light: bool) -> dict[str, object]:
+    """Return the settings for a session that the job itself starts."""
+    conf: dict[str, object] = {"spark.ui.showConsoleProgress": str(progress).lower()}
+    if sessions.submitted():  # The user's own spark-submit options decide the rest.
+        return conf
+    if sessions.is_local_master(master or "local"):
+        # A failure comes back as an exception. On a cluster, Spark's warnings say more.
+        conf["spark.log.level"] = "OFF"
+        conf["spark.ui.enabled"] = "false"
+        conf["spark.databricks.delta.snapshotPartitions"] = os.cpu_count()  # The default is 50.
+    if light:
+        conf["spark.driver.defaultJavaOptions"] = "-XX:TieredStopAtLevel=1"
+    return conf
 
 
 def start_for_catalog(master: str | None, *tables: str, **options: bool) -> SparkSession | None:
-    """Start Spark at once if only it can open one of the tables. Other mistakes need no JVM."""
-    return start_spark(master, *tables, **options) if any(map(named.is_name, tables)) else None
+    """Start Spark if any of the tables is in its catalog, and otherwise return None.
+
+    A table at a path can be checked without Spark, so a mistake there is reported sooner.
+    """
+    if any(map(named.is_name, tables)):
+        return start_spark(master, *tables, **options)
+    return None

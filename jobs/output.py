@@ -8,6 +8,9 @@ from typing import Any
 from rich.console import Console, RenderableType
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 
+# A bar's time left is estimated over this period. Rich's 30 seconds can be less than one step.
+_SPEED_ESTIMATE_SECONDS = 3600
+
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int], None]]:
@@ -15,7 +18,10 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     console = Console(stderr=True)
     with Progress(
-        *columns, console=console, redirect_stdout=False, speed_estimate_period=3600
+        *columns,
+        console=console,
+        redirect_stdout=False,
+        speed_estimate_period=_SPEED_ESTIMATE_SECONDS,
     ) as bars:
         stages: dict[str, TaskID] = {}
 

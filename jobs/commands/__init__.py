@@ -1,1 +1,5 @@
-"""One module for each job. Its function `command` is the job, and its signature the flags."""
+"""The jobs of the `ndspark` command, one module each.
+
+A module's name is the job's name. Its function `command` runs the job, and Typer makes the flags
+and the help text from that function's signature and docstring.
+"""

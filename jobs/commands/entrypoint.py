@@ -1,4 +1,4 @@
-"""`ndspark entrypoint`: where an installed ndspark keeps its script for spark-submit."""
+"""`ndspark entrypoint`: print the path of the script that spark-submit runs."""
 
 from pathlib import Path
 

@@ -24,11 +24,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Describe a table, or any model that `export` takes. Only table:NAME starts Spark."""
-    is_path = not named.is_name(path)
-    exported = is_path and origins.names_model(path)
-    if is_path and not exported and catalog.table_format(path) is None:
-        raise UserError(f"{path} does not exist.")
-    if exported or (is_path and files.info(path).is_file and not path.lower().endswith(".parquet")):
+    if _is_model(path):
         if version is not None:
             raise UserError("--version applies to a Delta table, and this is a model.")
         inspect_model(str(resolve(path)), view=view, out=out, overwrite=overwrite, as_json=as_json)
@@ -36,3 +32,14 @@ def command(
         raise UserError("--view, --out and --overwrite apply to a model, and this is a table.")
     else:
         inspect_table(path, version, as_json)
+
+
+def _is_model(path: str) -> bool:
+    """Tell a model from a table, or refuse a path at which there is neither."""
+    if named.is_name(path):
+        return False
+    if origins.names_model(path):
+        return True
+    if catalog.table_format(path) is None:
+        raise UserError(f"{path} does not exist.")
+    return files.info(path).is_file and not path.lower().endswith(".parquet")

@@ -1,4 +1,4 @@
-"""What every source gives the command."""
+"""The interface between `ndspark ingest` and the sources that it reads."""
 
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -8,23 +8,31 @@ from pyspark.sql import types as T
 
 from ndspark.spark_ext.storage.table import Table
 
-ROW = "_ndspark_row"
+# This temporary column numbers the rows from 0, in the source's order. `--id` is made from it.
+ROW_NUMBER = "_ndspark_row"
 
 
 @dataclass(frozen=True)
-class Rows:
-    df: DataFrame  # its column ROW counts from 0, in the order of the source
+class SourceRows:
+    """The rows of a source, and what the command should report about them."""
+
+    df: DataFrame  # It has the source's columns, and `ROW_NUMBER`.
     count: int
-    notes: list[str] = field(default_factory=list)  # what the user should know of how it was read
-    facts: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # These tell the user how the source was read.
+    facts: dict[str, Any] = field(default_factory=dict)  # These are added to the JSON output.
 
 
-class Source(Protocol):
-    """Making one checks all that can be checked without Spark."""
+class IngestSource(Protocol):
+    """A source of rows. Its constructor checks all that can be checked before Spark starts."""
 
-    def read(self, spark: SparkSession, table: Table | None) -> Rows:
-        """Return the rows, with the types and class numbers of the table that they will join."""
+    def read(self, spark: SparkSession, table: Table | None) -> SourceRows:
+        """Return the rows.
+
+        `table` is the table that they will be appended to, if any. The rows then take its column
+        types and its class numbers wherever they can.
+        """
 
 
-def types_of(table: Table | None) -> dict[str, T.DataType]:
+def column_types(table: Table | None) -> dict[str, T.DataType]:
+    """Return the type of each of a table's columns, or nothing if there is no table yet."""
     return {column.name: column.dataType for column in table.schema} if table else {}

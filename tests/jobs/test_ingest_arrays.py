@@ -103,7 +103,7 @@ def test_no_flipped_bit_changes_an_archive_unseen(tmp_path, save):
         damaged[position] ^= 1 << position % 8
         path.write_bytes(damaged)
         try:
-            arrays.ArrayFile(str(path))
+            arrays.NumpyFile(str(path))
         except UserError:
             continue
         np.testing.assert_array_equal(np.load(io.BytesIO(zipfile.ZipFile(path).read("x.npy"))), x)

@@ -6,7 +6,7 @@ from PIL import Image as PIL
 from pycocotools import mask as coco_mask
 from pyspark.sql import functions as F
 
-from ndspark.jobs.sources.coco import CocoFile
+from ndspark.jobs.sources.images.coco import CocoFile
 from ndspark.spark_ext import Box2d, UserError, read_table, write_table
 from tests import outside
 from tests.jobs.test_ingest_images import picture

@@ -4,8 +4,8 @@ import os
 import pytest
 from PIL import Image as PIL
 
-from ndspark.jobs.sources.csv_list import ImageCsv
-from ndspark.jobs.sources.folder import ImageFolder
+from ndspark.jobs.sources.images.csv_list import ImageCsv
+from ndspark.jobs.sources.images.folder import ImageFolder
 from ndspark.spark_ext import UserError, read_table
 
 
@@ -150,7 +150,7 @@ def test_large_labels_keep_their_value(tmp_path, label):
 
 
 def test_labels_taken_as_names(tmp_path):
-    found = entries(tmp_path, "path,label\nx.png,a\ny.png,7\nz.png,A", as_names=True)
+    found = entries(tmp_path, "path,label\nx.png,a\ny.png,7\nz.png,A", labels_are_names=True)
     assert found == [("x.png", 2), ("y.png", 0), ("z.png", 1)]
 
 

@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from ndspark.jobs.commands import ingest
-from ndspark.jobs.sources import json_lines, spool
+from ndspark.jobs.sources import spill
+from ndspark.jobs.sources.text import json_schema
 from ndspark.spark_ext import Image, read_table
 from tests.jobs.test_ingest_images import picture
 from tests.spark_ext.media import noise
@@ -41,8 +42,8 @@ def test_an_append_goes_on_with_the_ids_and_types(spark, cli, tmp_path, format):
 
 
 def test_ids_follow_the_lines_over_many_tasks(spark, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "_TASK_BYTES", 1000)
-    monkeypatch.setattr(spool.sessions, "is_local", lambda spark: False)  # so the file is shipped
+    monkeypatch.setattr(spill, "_TASK_BYTES", 1000)
+    monkeypatch.setattr(spill.sessions, "is_local", lambda spark: False)  # so the file is shipped
     (tmp_path / "a.txt").write_text("".join(f"{n}\n" for n in range(20_000)))
     assert cli("ingest", tmp_path / "a.txt", tmp_path / "t", "--id", "id").code == 0
     assert rows(spark, tmp_path / "t") == [(n, str(n)) for n in range(20_000)]
@@ -50,7 +51,7 @@ def test_ids_follow_the_lines_over_many_tasks(spark, cli, tmp_path, monkeypatch)
 
 def test_json_at_the_limit_of_nesting_is_stored(spark, cli, tmp_path):
     lists, objects = 1, 1
-    for _ in range(json_lines.MAX_DEPTH - 1):
+    for _ in range(json_schema.MAX_DEPTH - 1):
         lists, objects = [lists], {"k": objects}
     (tmp_path / "a.jsonl").write_text(json.dumps({"lists": lists, "objects": objects, "other": 1}))
     assert cli("ingest", tmp_path / "a.jsonl", tmp_path / "t", "--columns=objects,lists").code == 0
@@ -104,21 +105,21 @@ def test_overlapping_ingests_share_no_class_number_and_no_id(spark, tmp_path, mo
     """The second starts when the first has numbered its rows and is about to write them."""
     for name in ("cat", "dog"):
         picture(tmp_path / name / "train" / name / "1.png")
-    write, main, rivals = ingest.write_table, threading.current_thread(), []
+    write, main, second_ingest = ingest.write_table, threading.current_thread(), []
 
     def run(name):
         ingest.command(str(tmp_path / name), str(tmp_path / "t"), mode="append", id_column="id")
 
     def overtaken(*arguments, **options):
         if threading.current_thread() is main:
-            rivals.append(pool.submit(run, "dog"))
-            while "waiting for another" not in caplog.text and not rivals[0].done():
-                wait(rivals, timeout=0.02)
+            second_ingest.append(pool.submit(run, "dog"))
+            while "waiting for another" not in caplog.text and not second_ingest[0].done():
+                wait(second_ingest, timeout=0.02)
         write(*arguments, **options)
 
     monkeypatch.setattr(ingest, "write_table", overtaken)
     with ThreadPoolExecutor(1) as pool:
         run("cat")
-    rivals[0].result()
+    second_ingest[0].result()
     found = read_table(spark, tmp_path / "t").select("id", "label", "category", "split").collect()
     assert sorted(map(tuple, found)) == [(0, 0, "cat", "train"), (1, 1, "dog", "train")]

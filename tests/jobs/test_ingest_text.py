@@ -11,11 +11,11 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from ndspark.jobs.sources import text
-from ndspark.jobs.sources.choice import Flags, open_source
-from ndspark.jobs.sources.images import Pictures
-from ndspark.jobs.sources.source import ROW
-from ndspark.jobs.sources.spool import Spool
+from ndspark.jobs.sources.detect import SourceFlags, open_source
+from ndspark.jobs.sources.images.source import ImageSource
+from ndspark.jobs.sources.source import ROW_NUMBER
+from ndspark.jobs.sources.spill import SpillFile
+from ndspark.jobs.sources.text.reading import MAX_LINE_LENGTH
 from ndspark.spark_ext import Image, UserError
 from tests import outside
 from tests.spark_ext.media import noise
@@ -23,26 +23,26 @@ from tests.spark_ext.media import noise
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    def here(self, spark, work, schema):
-        spool = pa.ipc.open_file(self._file.name)
-        batches = work(map(spool.get_batch, range(self.batches)))
-        return pa.Table.from_batches(batches).drop_columns(ROW).to_pydict()
+    def map_without_spark(self, spark, transform, schema):
+        reader = pa.ipc.open_file(self._file.name)
+        batches = transform(map(reader.get_batch, range(self.batch_count)))
+        return pa.Table.from_batches(batches).drop_columns(ROW_NUMBER).to_pydict()
 
     def run(name, content, names=""):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        flags = Flags(names=tuple(names.split()))
+        flags = SourceFlags(names=tuple(names.split()))
         rows = open_source(str(tmp_path / name), None, flags, None, numbered=False).read(None, None)
         run.notes = "\n".join(rows.notes)
         return rows.df
 
-    monkeypatch.setattr(Spool, "map", here)
+    monkeypatch.setattr(SpillFile, "map", map_without_spark)
     return run
 
 
 def sentences(seed, alphabet):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     pieces = [*alphabet, '"', '"', "'", "\\", ",", ";", " ", "é", "😀", "\u2028", "\x85", "NA", "x"]
-    return ["".join(chance.choices(pieces, k=chance.randint(1, 6))) for _ in range(12)]
+    return ["".join(rng.choices(pieces, k=rng.randint(1, 6))) for _ in range(12)]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
@@ -220,7 +220,7 @@ def test_a_malformed_file_is_refused_with_its_cause(read, name, content, message
 
 def test_an_endless_line_is_refused(read):
     with pytest.raises(UserError, match="line 2: past the limit"):
-        read("a.txt", "a\n" + "b" * (text.MAX_ROW + 1))
+        read("a.txt", "a\n" + "b" * (MAX_LINE_LENGTH + 1))
 
 
 def test_the_advice_of_each_refusal_works(read):
@@ -255,7 +255,7 @@ def test_a_list_of_images_is_told_from_a_table(tmp_path, content, is_images):
     (tmp_path / "no-ending").write_bytes(Image.from_array(noise(2, 2)).data)
     (path := tmp_path / "list.csv").write_text(content)
     assert (
-        isinstance(open_source(str(path), None, Flags(), None, numbered=False), Pictures)
+        isinstance(open_source(str(path), None, SourceFlags(), None, numbered=False), ImageSource)
         == is_images
     )
 
@@ -264,7 +264,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(rows):
         (path := tmp_path / "a.tsv").write_text("a\tb\n" + f'"{"word " * 200}""x"\t1\n' * rows)
         tracemalloc.start()
-        open_source(str(path), None, Flags(), None, numbered=False)
+        open_source(str(path), None, SourceFlags(), None, numbered=False)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size

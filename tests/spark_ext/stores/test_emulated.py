@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 from torch.utils.data import DataLoader
 
-from ndspark.jobs.sources.folder import _paths
+from ndspark.jobs.sources.images.folder import walk_visible_files
 from ndspark.ml.data import Reader
 from ndspark.ml.torch import Dataset
 from ndspark.spark_ext import Image, UserError, Video, files
@@ -54,7 +54,7 @@ def test_a_tree_looks_as_it_does_on_disk(bucket, tmp_path):
     copy(tmp_path, uri)
     on_disk = files.walk(tmp_path)
     assert shape(files.walk(uri)) == shape(on_disk)
-    assert list(_paths(uri)) == list(_paths(str(tmp_path)))
+    assert list(walk_visible_files(uri)) == list(walk_visible_files(str(tmp_path)))
     for name, item in on_disk.items():
         there, here = f"{uri}/{name}", tmp_path / name
         assert files.info(there).type == item.type

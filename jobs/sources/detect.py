@@ -1,0 +1,182 @@
+"""Detect which kind of source a path is, and open it with the flags that apply to that kind."""
+
+import itertools
+import json
+from dataclasses import dataclass, fields
+from enum import StrEnum
+
+from pyspark.sql import SparkSession
+
+from ndspark.jobs.sources.arrays import NumpyFile
+from ndspark.jobs.sources.images.coco import CocoFile
+from ndspark.jobs.sources.images.csv_list import ImageCsv, lists_images
+from ndspark.jobs.sources.images.folder import ImageFolder, holds_parquet_and_no_images
+from ndspark.jobs.sources.images.listing import ImageLister
+from ndspark.jobs.sources.images.source import ImageSource
+from ndspark.jobs.sources.parquet import TableSource
+from ndspark.jobs.sources.source import IngestSource
+from ndspark.jobs.sources.text.csv_table import CsvTable
+from ndspark.jobs.sources.text.json_lines import JsonLines
+from ndspark.jobs.sources.text.lines import TextLines
+from ndspark.jobs.sources.text.reading import read_lines
+from ndspark.spark_ext import files
+from ndspark.spark_ext.errors import UserError, unknown
+from ndspark.spark_ext.spark import named
+
+
+class SourceKind(StrEnum):
+    """The kinds of source. Each value is what error messages call that kind."""
+
+    NUMPY = "NumPy"
+    CSV = "plain CSV"
+    JSON_LINES = "JSON Lines"
+    PARQUET = "Parquet"
+    TEXT = "text"
+    IMAGE_FOLDER = "folder"
+    IMAGE_CSV = "CSV of images"
+    COCO = "COCO"
+
+
+# A path can be read in up to two ways: as a plain table, and as a list of images.
+Candidates = tuple[SourceKind, SourceKind | None]
+_CANDIDATES_BY_SUFFIX: dict[str, Candidates] = {
+    "npz": (SourceKind.NUMPY, None),
+    "npy": (SourceKind.NUMPY, None),
+    "csv": (SourceKind.CSV, SourceKind.IMAGE_CSV),
+    "tsv": (SourceKind.CSV, SourceKind.IMAGE_CSV),
+    "json": (SourceKind.JSON_LINES, SourceKind.COCO),
+    "jsonl": (SourceKind.JSON_LINES, None),
+    "ndjson": (SourceKind.JSON_LINES, None),
+    "txt": (SourceKind.TEXT, None),
+    "parquet": (SourceKind.PARQUET, None),
+}
+
+_IMAGE_FLAGS = {"embed", "skip_bad"}
+_IMAGE_CSV_FLAGS = {"images", "path_column", "label_column", "label_names", "names"}
+_ACCEPTED_FLAGS = {
+    SourceKind.NUMPY: {"columns"},
+    SourceKind.CSV: {"columns", "names"},
+    SourceKind.JSON_LINES: {"columns"},
+    SourceKind.PARQUET: {"columns"},
+    SourceKind.TEXT: {"names"},
+    SourceKind.IMAGE_FOLDER: _IMAGE_FLAGS,
+    SourceKind.IMAGE_CSV: _IMAGE_FLAGS | _IMAGE_CSV_FLAGS,
+    SourceKind.COCO: _IMAGE_FLAGS | {"images"},
+}
+
+
+@dataclass(frozen=True)
+class SourceFlags:
+    """The flags of `ndspark ingest` that only some kinds of source accept."""
+
+    columns: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    images: str | None = None
+    path_column: str | None = None
+    label_column: str | None = None
+    label_names: bool = False
+    embed: bool = False
+    skip_bad: bool = False
+
+    @property
+    def in_use(self) -> set[str]:
+        """The names of the flags that the user passed."""
+        return {flag.name for flag in fields(self) if getattr(self, flag.name)}
+
+
+def open_source(
+    source: str,
+    read_as: str | None,
+    flags: SourceFlags,
+    spark: SparkSession | None,
+    *,
+    numbered: bool,
+) -> IngestSource:
+    """Open and check a source.
+
+    `read_as` is the value of `--as`. `spark` is needed only for a table in Spark's catalog.
+    `numbered` says that the caller will use the rows' numbers, which a table has only on request.
+    """
+    kind = _detect_kind(source, read_as, flags)
+    if misplaced := flags.in_use - _ACCEPTED_FLAGS[kind]:
+        flag = min(misplaced).replace("_", "-")
+        raise UserError(f"--{flag} does not apply to this source ({kind}).")
+    if kind is SourceKind.NUMPY:
+        return NumpyFile(source, flags.columns)
+    if kind is SourceKind.PARQUET:
+        return TableSource(spark, source, numbered=numbered)
+    if kind is SourceKind.JSON_LINES:
+        return JsonLines(source)
+    if kind is SourceKind.TEXT and len(flags.names) < 2:
+        return TextLines(source, *flags.names)
+    if kind in (SourceKind.CSV, SourceKind.TEXT):  # A text file with several names has columns.
+        return CsvTable(source, flags.names, expect_tabs=not source.lower().endswith(".csv"))
+    lister = _open_image_lister(kind, source, read_as, flags)
+    return ImageSource(lister, embed=flags.embed, skip_bad=flags.skip_bad)
+
+
+def _open_image_lister(
+    kind: SourceKind, source: str, read_as: str | None, flags: SourceFlags
+) -> ImageLister:
+    if kind is SourceKind.COCO:
+        return CocoFile(source, flags.images)
+    if kind is SourceKind.IMAGE_FOLDER:
+        return ImageFolder(source)
+    return ImageCsv(
+        source,
+        flags.images,
+        names=flags.names,
+        path_column=flags.path_column,
+        label_column=flags.label_column,
+        labels_are_names=flags.label_names,
+        needs_label=read_as is None,
+    )
+
+
+def _detect_kind(source: str, read_as: str | None, flags: SourceFlags) -> SourceKind:
+    """Decide by the source's name, then by `--as`, then by the other flags, then by its content."""
+    if read_as not in (None, "table", "images"):
+        raise unknown("value of --as", str(read_as), ("table", "images"))
+    table_kind, image_kind = _candidates(source)
+    if image_kind is None and read_as == "images":
+        raise UserError(f"--as images does not apply to this source ({table_kind}).")
+    if image_kind is None or read_as == "table":
+        return table_kind
+    image_only_flags = _ACCEPTED_FLAGS[image_kind] - _ACCEPTED_FLAGS[table_kind]
+    if read_as == "images" or flags.in_use & image_only_flags:
+        return image_kind
+    if image_kind is SourceKind.IMAGE_CSV:
+        is_table = not lists_images(source, flags.names)
+    elif image_kind is SourceKind.IMAGE_FOLDER:
+        is_table = holds_parquet_and_no_images(source)
+    else:
+        is_table = _is_json_lines(source)
+    return table_kind if is_table else image_kind
+
+
+def _candidates(source: str) -> Candidates:
+    if named.is_name(source):
+        return SourceKind.PARQUET, None
+    if not files.exists(source):
+        raise UserError(f"{source} does not exist.")
+    if not files.info(source).is_file:
+        return SourceKind.PARQUET, SourceKind.IMAGE_FOLDER
+    suffix = source.rpartition(".")[2].lower()
+    if suffix not in _CANDIDATES_BY_SUFFIX:
+        raise UserError(
+            f"cannot ingest {source}. Expected a folder or: .{', .'.join(_CANDIDATES_BY_SUFFIX)}. "
+            "Save a spreadsheet as CSV, and unpack an archive."
+        )
+    return _CANDIDATES_BY_SUFFIX[suffix]
+
+
+def _is_json_lines(source: str) -> bool:
+    """Tell JSON Lines from COCO. Hugging Face and Spark give JSON Lines the suffix `.json`."""
+    try:
+        first_line, *later_lines = itertools.islice(filter(str.strip, read_lines(source)), 2)
+        first_row = json.loads(first_line)
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(first_row, dict):
+        return False
+    return bool(later_lines) or "images" not in first_row  # COCO may be all on one line.

@@ -1,0 +1,251 @@
+"""A CSV file that lists images, with a path and usually a label in each row."""
+
+import csv
+import itertools
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pyspark.sql import types as T
+
+from ndspark.jobs.sources.chunking import chunks
+from ndspark.jobs.sources.image_names import is_image
+from ndspark.jobs.sources.images import labels
+from ndspark.jobs.sources.images.listing import Entry, ImageListing
+from ndspark.jobs.sources.text import delimited
+from ndspark.jobs.sources.text.reading import read_lines
+from ndspark.spark_ext import files
+from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.types import pixels
+
+# These are the usual names of the two columns, the most telling first.
+_PATH_NAMES = (
+    *("path", "filepath", "imagepath", "imgpath", "filename", "file"),
+    *("imagefile", "imagename", "image", "img", "uri"),
+)
+_LABEL_NAMES = ("label", "labels", "class", "classname", "category", "target")
+_HEAD_LINES = 30  # The header is looked for in so many lines, as a title may stand above it.
+_MAX_FILES_PROBED = 5
+_PROBE_BYTES = 2**24
+
+
+class _CsvHeader(NamedTuple):
+    """A file's column names, and what is needed to read the rows below them."""
+
+    names: list[str]
+    delimiter: str
+    lines_before_data: int
+
+
+class ImageCsv:
+    """Lists the images of a CSV file.
+
+    The columns of paths and of labels are found by their usual names, unless they are given. All
+    other named columns are kept as text. Relative paths start from `images`, or else from the
+    file's folder. With `needs_label`, a file that has other columns must have one of labels.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        images: str | None = None,
+        *,
+        names: Sequence[str] = (),
+        path_column: str | None = None,
+        label_column: str | None = None,
+        labels_are_names: bool = False,
+        needs_label: bool = True,
+    ) -> None:
+        self._labels_are_names = labels_are_names
+        self._source = files.normalize(source)
+        self._root = files.normalize(images or posixpath.dirname(self._source))
+        self._header = _find_header(self._source, path_column, names)
+        self._path_index = _find_column(self._header.names, path_column, _PATH_NAMES)
+        self._label_index = _find_column(self._header.names, label_column, _LABEL_NAMES)
+        self._other_columns = {
+            index: name
+            for index, name in enumerate(self._header.names)
+            if name and index not in (self._path_index, self._label_index)
+        }
+        if self._label_index is None and (label_column or (self._other_columns and needs_label)):
+            message = (
+                f"{source} has no column named {label_column or 'label'!r}. There are: "
+                f"{', '.join(self._header.names)}. Name the one with the labels with "
+                "--label-column."
+            )
+            if not label_column:
+                message += " If there is none, pass --as images or --as table."
+            raise UserError(message)
+        self._label_texts = {_cell(row, self._label_index) for row in self._checked_rows()}
+        if not self._label_texts:
+            raise UserError(f"{source} has no rows.")
+
+    def listing(
+        self, table_classes: labels.ClassNumbers, table_types: dict[str, T.DataType]
+    ) -> ImageListing:
+        if self._label_index is None:
+            encoding = labels.LabelEncoding(T.StructType(), values={}, classes={})
+        else:
+            encoding = labels.encode_labels(
+                self._label_texts,
+                table_classes,
+                are_names=self._labels_are_names,
+                delimiter=self._header.delimiter,
+            )
+        fields = T.StructType(list(encoding.fields)).add("path", "string")
+        other_columns = {}
+        for index, name in self._other_columns.items():
+            taken = {existing.lower() for existing in ("image", *fields.names)}
+            while name.lower() in taken:
+                name += "_"
+            fields.add(name, "string")
+            other_columns[index] = name
+        advice = " If the paths start elsewhere, pass --images. If they are only text, --as table."
+        entries = self._entries(encoding, other_columns)
+        return ImageListing(entries, fields, {"classes": encoding.classes}, advice=advice)
+
+    def _entries(
+        self, encoding: labels.LabelEncoding, other_columns: dict[int, str]
+    ) -> Iterator[Entry]:
+        for row in self._checked_rows():
+            path = _cell(row, self._path_index).replace("\\", "/")
+            label = encoding.values.get(_cell(row, self._label_index), {})
+            others = {name: _cell(row, index) or None for index, name in other_columns.items()}
+            yield {"image": _resolve(self._root, path), "path": path, **label, **others}
+
+    def _checked_rows(self) -> Iterator[list[str]]:
+        """Yield the rows that are not empty, with the spaces around their values removed."""
+        width = len(self._header.names)
+        for line, cells in self._records():
+            row = [cell.strip() for cell in cells]
+            if not any(row):
+                continue
+            path = _cell(row, self._path_index)
+            if not path or "\0" in path:
+                raise UserError(f"{self._source}, line {line}: the path is empty or damaged.")
+            if any(row[width:]) or "\n" in _cell(row, self._label_index):
+                raise UserError(
+                    f"{self._source}, line {line}: the values do not fit the header's "
+                    f"{width} columns. Check its quotes and {self._header.delimiter!r}."
+                )
+            yield row
+
+    def _records(self) -> Iterator[delimited.Record]:
+        """Yield each record below the header, with the number of its first line.
+
+        Parsing is lenient, since a file typed by hand may have a space after a quote. But a quote
+        that is never closed would swallow the next rows, so a record of several lines must be
+        strict CSV.
+        """
+        delimiter = self._header.delimiter
+        lines = _lines_after(self._source, self._header.lines_before_data)
+        number = self._header.lines_before_data + 1
+        try:
+            for cells, record_lines in delimited.records_with_lines(lines, delimiter):
+                if len(record_lines) > 1:
+                    list(delimited.csv_reader(record_lines, delimiter, strict=True))
+                yield number, cells
+                number += len(record_lines)
+        except csv.Error as error:
+            raise UserError(f"{self._source}, line {number}: {error}. Check its quotes.") from None
+
+
+def lists_images(source: str, names: Sequence[str]) -> bool:
+    """Tell whether a file has a column of paths by a usual name, and its first rows name images."""
+    try:
+        header = _find_header(source, None, names)
+    except UserError:
+        return False
+    path_index = _find_column(header.names, None, _PATH_NAMES)
+    rows = delimited.csv_reader(_head(source, header.lines_before_data), header.delimiter)
+    cells = (_cell(row, path_index).strip() for row in rows)
+    paths = [cell.replace("\\", "/") for cell in cells if cell]
+    if all(path.startswith(("http://", "https://")) for path in paths):  # We fetch no web address.
+        return False
+    if any(map(is_image, paths)):
+        return True
+    root = posixpath.dirname(files.normalize(source))
+    return any(_opens_as_image(root, path) for path in paths[:_MAX_FILES_PROBED])
+
+
+def _opens_as_image(root: str, path: str) -> bool:
+    """Tell by its content whether a file is an image. A text that names no file is not one."""
+    try:
+        uri = _resolve(root, path)
+        if files.is_remote(uri) and not files.is_remote(root):
+            # A guess is no reason to contact a store, so count a key with no suffix as an image.
+            return not posixpath.splitext(path)[1]
+        with files.open_file(uri) as file, pixels.open_header(file.read(_PROBE_BYTES), path):
+            return True
+    except (ValueError, OSError):
+        return False
+
+
+def _resolve(root: str, path: str) -> str:
+    """Return the URI of a listed path, which starts from `root` unless it is absolute."""
+    is_absolute = path.startswith(("/", "~/", "file:/")) or "://" in path
+    return files.normalize(path if is_absolute else files.join(root, path))
+
+
+def _lines_after(source: str, skip: int) -> Iterator[str]:
+    return itertools.islice(read_lines(source, any_ending=True), skip, None)
+
+
+def _head(source: str, skip: int = 0) -> list[str]:
+    return next(chunks(_lines_after(source, skip), len, max_items=_HEAD_LINES), [])
+
+
+def _find_header(source: str, path_column: str | None, names: Sequence[str]) -> _CsvHeader:
+    """Find the first line that names the column of paths. `names` is the value of `--names`."""
+    lines = _head(source)
+    for index, line in enumerate(lines):
+        delimiter, cells = _split_line(line)
+        header = list(names) if names else cells
+        if _find_column(header, path_column, _PATH_NAMES) is not None:
+            line_is_header = header == cells  # With `names`, it may be data.
+            return _CsvHeader(header, delimiter, index + 1 if line_is_header else index)
+        if any(map(is_image, cells)):
+            # The data has begun with no header. That is clear only for `path` or `path,label`.
+            is_bare_list = index == 0 and is_image(cells[0]) and len(cells) <= 2
+            if is_bare_list and not path_column and not names:
+                return _CsvHeader(["path", "label"][: len(cells)], delimiter, 0)
+            break
+    first_line = lines[0].strip() if lines else ""
+    raise UserError(
+        f"{source} has no header with a column named {path_column or 'path'!r}. It starts with "
+        f"{first_line[:200]!r}. Name the column with --path-column, or if there "
+        "is no header, all columns with --names."
+    )
+
+
+def _split_line(line: str) -> tuple[str, list[str]]:
+    """Return the delimiter that splits a line into the most values, and those values."""
+    splits = {
+        delimiter: next(delimited.csv_reader([line], delimiter))
+        for delimiter in delimited.DELIMITERS
+    }
+    best = max(splits, key=lambda delimiter: len(splits[delimiter]))
+    return best, [cell.strip() for cell in splits[best]]
+
+
+def _cell(row: list[str], index: int | None) -> str:
+    """Return a row's value, or "" if the row is too short or there is no such column."""
+    return row[index] if index is not None and index < len(row) else ""
+
+
+def _find_column(header: list[str], chosen: str | None, usual_names: Sequence[str]) -> int | None:
+    """Return the index of the column that the user chose, or else of the first usual name.
+
+    Case, spaces and punctuation are ignored, so `File Name` is `filename`.
+    """
+    keys = [_comparable(name) for name in header]
+    candidates = [chosen] if chosen else usual_names
+    for key in map(_comparable, candidates):
+        if key in keys:
+            return keys.index(key)
+    return None
+
+
+def _comparable(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()

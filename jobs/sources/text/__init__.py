@@ -1,0 +1,1 @@
+"""Text files as tables: CSV and TSV, JSON Lines, and plain lines."""

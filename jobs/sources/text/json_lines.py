@@ -1,0 +1,101 @@
+"""A JSON Lines file as a source, with a column for each key."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import SparkSession
+from pyspark.sql import types as T
+
+from ndspark.jobs.sources.chunking import chunks
+from ndspark.jobs.sources.source import SourceRows, column_types
+from ndspark.jobs.sources.spill import SpillFile
+from ndspark.jobs.sources.text.json_schema import TOO_DEEP, JsonProfile
+from ndspark.jobs.sources.text.reading import read_lines
+from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.storage.table import Table
+from ndspark.spark_ext.versions import to_arrow_type
+
+
+class JsonLines:
+    """A file with one JSON object on each line.
+
+    The driver parses every line to infer the types, so a key that first comes late is not lost.
+    The executors then parse the lines again, into those types.
+    """
+
+    def __init__(self, source: str) -> None:
+        self._profile = JsonProfile()
+        self._spill = SpillFile.of_texts(chunks(_profiled_lines(source, self._profile), len))
+        if not self._profile.fields:
+            raise UserError(f"{source} has no rows.")
+
+    def read(self, spark: SparkSession, table: Table | None) -> SourceRows:
+        table_types = column_types(table)
+        notes: list[str] = []
+        fields = [
+            T.StructField(name, profile.choose_type(table_types.get(name), name, notes))
+            for name, profile in self._profile.fields.items()
+        ]
+
+        def convert(columns: list[pa.Array]) -> list[pa.Array]:
+            rows = [json.loads(line) for line in columns[0].to_pylist()]
+            return [_column(rows, field) for field in fields]
+
+        df = self._spill.to_dataframe(spark, fields, convert)
+        return SourceRows(df, self._spill.row_count, notes)
+
+
+def _profiled_lines(source: str, profile: JsonProfile) -> Iterator[str]:
+    """Yield each line that is not blank, after checking it and adding it to `profile`."""
+    for number, line in enumerate(read_lines(source), 1):
+        if not line.strip():
+            continue
+        try:
+            profile.observe(_parse_object(line))
+        except RecursionError:
+            raise UserError(f"{source}, line {number}: {TOO_DEEP}.") from None
+        except ValueError as error:
+            raise UserError(f"{source}, line {number}: {error}.") from None
+        yield line
+
+
+def _parse_object(line: str) -> dict[str, Any]:
+    try:
+        row = json.loads(line, object_pairs_hook=_dict_with_unique_keys)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{error.msg} at character {error.pos + 1}. Expected one object on each line"
+        ) from None
+    if not isinstance(row, dict):
+        raise UserError(f"found {line.strip()[:40]!r}, expected one object on each line")
+    return row
+
+
+def _dict_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build an object, and refuse a repeated key, of which `json` would keep the last value."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise UserError(f"an object has the key {repeated!r:.60} twice. Remove one")
+    return result
+
+
+def _column(rows: list[dict[str, Any]], field: T.StructField) -> pa.Array:
+    values = [_coerce(row.get(field.name), field.dataType) for row in rows]
+    return pa.array(values, to_arrow_type(field.dataType))
+
+
+def _coerce(value: Any, data_type: T.DataType) -> Any:
+    """Fit a parsed value to its type. Where the type is text, other values become JSON again."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(data_type, T.StringType):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(data_type, T.StructType):
+        return {field.name: _coerce(value.get(field.name), field.dataType) for field in data_type}
+    if isinstance(data_type, T.ArrayType):
+        return [_coerce(item, data_type.elementType) for item in value]
+    return value
