@@ -10,7 +10,7 @@ from pyspark.sql import types as T
 
 from ndspark.jobs import options, output
 from ndspark.jobs.sources.detect import SourceFlags, open_source
-from ndspark.jobs.sources.parquet import TableSource
+from ndspark.jobs.sources.parquet import ExistingTable
 from ndspark.jobs.sources.source import ROW_NUMBER
 from ndspark.spark_ext import convert, write_table
 from ndspark.spark_ext.errors import UserError, unknown
@@ -81,7 +81,7 @@ def command(
     catalog_session = start_spark(source) if named.is_name(source) else None
     reader = open_source(source, read_as, flags, catalog_session, numbered=bool(id_column))
     # Spark itself reads a source that is a table, so the session needs its connectors too.
-    spark = start_spark(source) if isinstance(reader, TableSource) else start_spark()
+    spark = start_spark(source) if isinstance(reader, ExistingTable) else start_spark()
     # New class numbers and ids follow from the table, so no other write may come in between.
     with tables.turn(spark, table):
         target = tables.planned(spark, table, format, mode)

@@ -13,7 +13,7 @@ from ndspark.jobs.sources.images.csv_list import ImageCsv, lists_images
 from ndspark.jobs.sources.images.folder import ImageFolder, holds_parquet_and_no_images
 from ndspark.jobs.sources.images.listing import ImageLister
 from ndspark.jobs.sources.images.source import ImageSource
-from ndspark.jobs.sources.parquet import TableSource
+from ndspark.jobs.sources.parquet import ExistingTable
 from ndspark.jobs.sources.source import IngestSource
 from ndspark.jobs.sources.text.csv_table import CsvTable
 from ndspark.jobs.sources.text.json_lines import JsonLines
@@ -104,7 +104,7 @@ def open_source(
     if kind is SourceKind.NUMPY:
         return NumpyFile(source, flags.columns)
     if kind is SourceKind.PARQUET:
-        return TableSource(spark, source, numbered=numbered)
+        return ExistingTable(spark, source, numbered=numbered)
     if kind is SourceKind.JSON_LINES:
         return JsonLines(source)
     if kind is SourceKind.TEXT and len(flags.names) < 2:

@@ -13,7 +13,7 @@ from ndspark.spark_ext.storage.table import Table
 _ROW_BITS = 33
 
 
-class TableSource:
+class ExistingTable:
     """Any table that `read_table` opens.
 
     Numbering its rows takes a pass of its own, so they get `ROW_NUMBER` only if `numbered` is set.

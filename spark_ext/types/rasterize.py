@@ -2,6 +2,10 @@
 
 Run lengths count the pixels outside and inside the region in turn, starting outside. The results
 equal those of `pycocotools.mask`, pixel for pixel, and the tests check that.
+
+pycocotools is not used here, because its C code is not memory-safe. Version 2.0.11 crashes on a NaN
+or a huge coordinate, returns uninitialised memory for runs that are too short, and writes past a
+buffer for some valid masks of over 50 million pixels.
 """
 
 import numpy as np

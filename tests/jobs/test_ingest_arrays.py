@@ -1,3 +1,5 @@
+"""Ingesting `.npy` and `.npz` files."""
+
 import datetime
 import io
 import zipfile

@@ -1,3 +1,5 @@
+"""Ingesting COCO and LVIS annotation files."""
+
 import json
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Ingesting folders of images, and CSV files that list them."""
+
 import io
 import os
 

@@ -1,3 +1,5 @@
+"""NumPy arrays as values in Spark rows."""
+
 import numpy as np
 import pytest
 from pyspark.sql import functions as F

@@ -1,3 +1,5 @@
+"""Arrays to their stored cells and back, with no Spark."""
+
 import numpy as np
 import pyarrow as pa
 import pytest

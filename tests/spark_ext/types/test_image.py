@@ -1,3 +1,5 @@
+"""Decoding, editing and drawing on an `Image`."""
+
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor

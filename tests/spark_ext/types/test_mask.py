@@ -1,3 +1,5 @@
+"""Masks from arrays, run lengths and polygons, against pycocotools."""
+
 import json
 
 import numpy as np
@@ -62,6 +64,13 @@ def test_fewer_than_three_points_cover_nothing():
     assert Mask.from_polygons([[0, 0, 7, 5], triangle], 8, 8) == Mask.from_polygons(
         [triangle], 8, 8
     )
+
+
+def test_runs_of_many_millions_of_pixels():
+    """pycocotools 2.0.11 overruns a buffer on this mask, so the area comes from the rectangles."""
+    band = [2200, 0, 4500, 0, 4500, 8000, 2200, 8000]
+    corner = [6999, 7991, 7000, 7991, 7000, 8000, 6999, 8000]
+    assert Mask.from_polygons([band, corner], 8000, 7000).area == 2300 * 8000 + 1 * 9
 
 
 def test_runs_may_be_written_as_floats():

@@ -1,3 +1,5 @@
+"""The frames, metadata and sound of a `Video`."""
+
 import av
 import numpy as np
 import pytest
