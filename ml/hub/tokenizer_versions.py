@@ -1,0 +1,240 @@
+"""One interface to tokenizers 0.22, 0.23 and 1.0, which gives the same tokens on each.
+
+Version 0.23 is the standard, because transformers exports and checks a model with it. Version 1.0
+takes no lists of words and does not report truncation, so on it this module truncates and adds the
+special tokens itself. Where 1.0 cannot be made to give the tokens of 0.23, it raises a `UserError`.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import tokenizers
+
+from ndspark.ml.hub.tokenizer_unicode import refused_characters, with_old_punctuation
+from ndspark.spark_ext.errors import UserError
+
+Text = str | Sequence[str]  # a text, or its words
+
+_library: Any = tokenizers  # The type checker sees only the names of the installed version.
+
+
+class RowTokens(Protocol):
+    """The tokens of one text or pair. `word_ids` holds None for each added special token."""
+
+    ids: list[int]
+    type_ids: list[int]
+
+    @property
+    def attention_mask(self) -> list[int]: ...
+
+    @property
+    def word_ids(self) -> list[int | None]: ...
+
+
+class RowTokenizer(Protocol):
+    """Tokenises one row at a time, on the calling thread, and without padding."""
+
+    vocabulary_size: int
+
+    def encode(self, text: Text, pair: Text | None) -> tuple[RowTokens, bool]:
+        """Return the row's tokens, and whether any were cut off at the limit."""
+
+
+@functools.lru_cache(maxsize=8)
+def load_tokenizer(definition: str, limit: int | None, cut_side: str) -> RowTokenizer:
+    """Load the text of a tokenizer.json. The limit counts the special tokens too."""
+    if tokenizers.__version__.startswith("0."):
+        return _Version0Tokenizer(definition, limit, cut_side)
+    return _Version1Tokenizer(definition, limit, cut_side)
+
+
+class _Version0Tokenizer:
+    """A `RowTokenizer` on tokenizers 0.22 and 0.23, which do all of the work themselves."""
+
+    def __init__(self, definition: str, limit: int | None, cut_side: str) -> None:
+        self._definition = definition
+        self._limit = limit
+        self._cut_side = cut_side
+        self._tokenizer = self._truncating_at(limit)
+        self.vocabulary_size = int(self._tokenizer.get_vocab_size())
+
+    def encode(self, text: Text, pair: Text | None) -> tuple[RowTokens, bool]:
+        # encode_batch would use every core, whatever share of them the Spark task has.
+        is_words = not isinstance(text, str)
+        tokens = self._tokenizer.encode(text, pair, is_pretokenized=is_words)
+        if self._limit is None or len(tokens) < self._limit:
+            return tokens, False
+        if tokens.overflowing:
+            return tokens, True
+        # Version 0.23 may stop reading at the limit and report no overflow. The row was cut if
+        # a higher limit gives it more tokens.
+        longer = self._with_higher_limit.encode(text, pair, is_pretokenized=is_words)
+        return tokens, len(longer) > self._limit
+
+    @functools.cached_property
+    def _with_higher_limit(self) -> Any:
+        assert self._limit is not None
+        return self._truncating_at(self._limit + 1)
+
+    def _truncating_at(self, limit: int | None) -> Any:
+        try:
+            tokenizer = _library.Tokenizer.from_str(self._definition)
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"cannot read the model's tokeniser: {error}") from None
+        tokenizer.no_padding()
+        if limit is None:
+            tokenizer.no_truncation()
+        else:
+            tokenizer.enable_truncation(limit, direction=self._cut_side)
+        return tokenizer
+
+
+@dataclass
+class _Version1Tokens:
+    """`RowTokens` on tokenizers 1, which knows the words only if it was given a list of them."""
+
+    ids: list[int]
+    type_ids: list[int]
+    known_word_ids: list[int | None] | None
+
+    @property
+    def attention_mask(self) -> list[int]:
+        return [1] * len(self.ids)
+
+    @property
+    def word_ids(self) -> list[int | None]:
+        if self.known_word_ids is None:
+            raise UserError(
+                f"tokenizers {tokenizers.__version__} cannot find the words of a whole text. "
+                "Give every row as a list of words, or install 'tokenizers<1'."
+            )
+        return self.known_word_ids
+
+
+class _Version1Tokenizer:
+    """A `RowTokenizer` on tokenizers 1, which is asked only for the ids of a text or a word."""
+
+    def __init__(self, definition: str, limit: int | None, cut_side: str) -> None:
+        # One long text would use every core. The library has only this process-wide setting.
+        _library.set_max_threads(1)
+        try:
+            tokenizer = _library.Tokenizer.from_str(definition)
+            tokenizer.padding = None
+            tokenizer.truncation = None
+            tokenizer.pre_tokenizer = with_old_punctuation(tokenizer.pre_tokenizer)
+            self._compiled = tokenizer.compile()
+        except ValueError as error:
+            raise _refusal(f"cannot read the model's tokeniser ({error})") from None
+        _check_added_tokens(list(self._compiled.added_tokens.values()))
+        self._refused_characters = refused_characters(tokenizer, self._compiled)
+        # A template lists the parts of a row in order: special tokens, such as {"ids": [101]},
+        # and the texts, {"seq": "A"} and {"seq": "B"}. Any part may have a "type_id".
+        processor = tokenizer.post_processor or _library.processors.TemplateProcessing()
+        self._templates = json.loads(processor.__getstate__())
+        self._limit = limit
+        self._cut_side = cut_side
+        self.vocabulary_size = int(self._compiled.get_vocab_size())
+
+    def encode(self, text: Text, pair: Text | None) -> tuple[RowTokens, bool]:
+        template = self._templates["single" if pair is None else "pair"]
+        first, first_words = self._tokenize(text)
+        second, second_words = self._tokenize("" if pair is None else pair)
+        keep_first, keep_second = self._lengths_to_keep(len(first), len(second), template)
+        sequences = {
+            "A": (self._cut(first, keep_first), self._cut(first_words, keep_first)),
+            "B": (self._cut(second, keep_second), self._cut(second_words, keep_second)),
+        }
+        ids: list[int] = []
+        type_ids: list[int] = []
+        word_ids: list[int | None] = []
+        for part in template:
+            if "seq" in part:
+                part_ids, part_words = sequences[part["seq"]]
+                word_ids += part_words
+            else:
+                part_ids = part["ids"]
+                word_ids += [None] * len(part_ids)
+            ids += part_ids
+            type_ids += [part.get("type_id", 0)] * len(part_ids)
+        tokens = _Version1Tokens(ids, type_ids, None if isinstance(text, str) else word_ids)
+        return tokens, keep_first < len(first) or keep_second < len(second)
+
+    def _tokenize(self, text: Text) -> tuple[list[int], list[int]]:
+        """Return the ids, with no special tokens, and for a list of words each id's word."""
+        if isinstance(text, str):
+            return self._ids(text), []
+        ids: list[int] = []
+        word_ids: list[int] = []
+        for index, word in enumerate(text):
+            pieces = self._ids(word)
+            ids += pieces
+            word_ids += [index] * len(pieces)
+        return ids, word_ids
+
+    def _ids(self, text: str) -> list[int]:
+        if self._refused_characters and not text.isascii():
+            match = self._refused_characters.search(text)
+            if match:
+                raise _refusal(
+                    "has other Unicode tables than the model's tokeniser had, and may give "
+                    f"other tokens for the character U+{ord(match[0]):04X} in {text!r:.60}"
+                )
+        return self._compiled.encode(text, add_special_tokens=False).ids
+
+    def _lengths_to_keep(self, first: int, second: int, template: list[Any]) -> tuple[int, int]:
+        """Share the limit between two texts as the library's "longest_first" truncation does."""
+        if self._limit is None:
+            return first, second
+        room = self._limit - sum(len(part.get("ids", ())) for part in template)
+        if room < 1:
+            raise UserError(f"the model's limit of {self._limit} tokens leaves no room for a text.")
+        if first + second <= room:
+            return first, second
+        # The shorter text keeps at most half of the room, and the longer one gets the rest.
+        shorter = min(first, second, room // 2)
+        if first > second:
+            return room - shorter, shorter
+        return shorter, room - shorter
+
+    def _cut(self, values: list[int], length: int) -> list[int]:
+        if self._cut_side == "left":
+            return values[len(values) - length :]
+        return values[:length]
+
+
+def _refusal(cause: str) -> UserError:
+    return UserError(
+        f"tokenizers {tokenizers.__version__} {cause}. "
+        "Install 'tokenizers<1' on the driver and the executors."
+    )
+
+
+def _check_added_tokens(added: list[Any]) -> None:
+    """Refuse added tokens whose matches in a text can overlap, as the versions then differ."""
+    for token in added:
+        if not (token.rstrip or token.single_word):
+            continue
+        for other in added:
+            # Normalised tokens are searched for in a pass of their own.
+            if other.normalized == token.normalized and _can_overlap(token, other):
+                raise _refusal(
+                    "does not reproduce how the model's tokeniser chooses between its added "
+                    f"tokens {token.content!r} and {other.content!r}"
+                )
+
+
+def _can_overlap(token: Any, other: Any) -> bool:
+    # With `rstrip` a token takes the white space after it. Only 0.23 lets another match there too.
+    if token.rstrip and other.content[:1].isspace():
+        return True
+    if not token.single_word:
+        return False
+    # Where a `single_word` token is found inside a word, only 1.0 looks within it for another.
+    outer = token.content.lower()
+    inner = other.content.lower()
+    if inner in outer and inner != outer:
+        return True
+    return any(inner.startswith(outer[start:]) for start in range(1, len(outer)))

@@ -1,0 +1,190 @@
+"""Small tokenisers of each family, awkward rows, and the tokens that tokenizers 0.23 gives them.
+
+Run as a script on 0.23, this module writes `tokens_of_0_23.json`. It calls the library directly, so
+the expected tokens owe nothing to ndspark. Run it again only after adding a case.
+"""
+
+import json
+import string
+from pathlib import Path
+
+import tokenizers
+
+EXPECTED = Path(__file__).with_name("tokens_of_0_23.json")
+
+LIMITS = [(None, "right"), (9, "right"), (10, "left")]
+TEXTS = [
+    "",
+    " \t\n",
+    "The cat sat",
+    "  it's  12.5%, THE\tend ",
+    "Café cafe\u0301 İ ﬁ 東京 🙂",
+    "the [SEP] cat</s> <mask> sat<s>",
+    "a\u2e43b a\u166db",  # Unicode has made the first of these punctuation, and the second not.
+    *("a" + "," * count for count in range(5, 10)),  # just below, at and just above each limit
+]
+WORD_LISTS = [[], [""], ["The", "", "cats", " ", "sat"], ["a b", "</s>", "é東", "it's"], ["a"] * 11]
+# Texts of these lengths make each of a pair the longer one, by little, by much, and not at all.
+PAIRS = [
+    ("a" + "," * a, "b" + "." * b) for a, b in [(0, 0), (0, 9), (9, 1), (5, 5), (6, 5), (2, 3)]
+]
+PAIRS += [("", ""), ("", "the cat"), (["the", "cats"], []), (["cats"] * 4, ["", "sat"] * 3)]
+ROWS = [(text, None) for text in TEXTS + WORD_LISTS] + PAIRS
+
+SPECIAL = ["<s>", "</s>", "<unk>", "<mask>", "[SEP]"]
+LETTERS = [*string.ascii_letters, *string.digits, *",.'é東"]
+MERGES = [["t", "h"], ["th", "e"], ["a", "t"], ["c", "at"]]
+# A byte-level tokeniser writes the 188 printable bytes as themselves, and the others from U+0100.
+BYTE_LETTERS = [chr(n) for n in (*range(33, 127), *range(161, 173), *range(174, 256 + 68))]
+
+
+def numbered(tokens):
+    return {token: index for index, token in enumerate(SPECIAL + tokens)}
+
+
+def word_piece(*more):
+    tokens = [*LETTERS, *(f"##{letter}" for letter in LETTERS), "the", "cat", *more]
+    return {
+        "type": "WordPiece",
+        "vocab": numbered(tokens),
+        "unk_token": "<unk>",
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 100,
+    }
+
+
+def bpe(alphabet, space, **settings):
+    merges = [*MERGES, [space, "cat"]]
+    vocabulary = numbered(alphabet + [left + right for left, right in merges])
+    return {"type": "BPE", "vocab": vocabulary, "merges": merges, **settings}
+
+
+def unigram():
+    pieces = [*SPECIAL, "▁the", "▁cat", "▁a", "at", "▁", *LETTERS]
+    scores = [[piece, -1 - index / 8] for index, piece in enumerate(pieces)]
+    return {"type": "Unigram", "vocab": scores, "unk_id": SPECIAL.index("<unk>")}
+
+
+def template(single, pair):
+    """Return a post-processor from patterns such as "<s> A </s> B:1", where ":1" is a type id."""
+
+    def part(word):
+        name, _, type_id = word.partition(":")
+        kind = "Sequence" if name in ("A", "B") else "SpecialToken"
+        return {kind: {"id": name, "type_id": int(type_id or 0)}}
+
+    return {
+        "type": "TemplateProcessing",
+        "single": [part(word) for word in single.split()],
+        "pair": [part(word) for word in pair.split()],
+        "special_tokens": {
+            name: {"id": name, "ids": [index], "tokens": [name]}
+            for index, name in enumerate(SPECIAL)
+        },
+    }
+
+
+def bert_normalizer(lowercase):
+    settings = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
+    return {"type": "BertNormalizer", "lowercase": lowercase, **settings}
+
+
+def byte_level(prefix_space):
+    return {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True}
+
+
+def metaspace(scheme, split):
+    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
+
+
+def in_turn(*steps):
+    return {"type": "Sequence", "pretokenizers": steps}
+
+
+def added_token(index, content, **settings):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {"id": index, "content": content, "special": True} | flags | settings
+
+
+def definition(model, normalizer=None, pre_tokenizer=None, post_processor=None, more_tokens=()):
+    """Return the text of a tokenizer.json."""
+    added = [added_token(i, name, lstrip=name == "<mask>") for i, name in enumerate(SPECIAL)]
+    return json.dumps(
+        {
+            "version": "1.0",
+            "added_tokens": [*added, *more_tokens],
+            "normalizer": normalizer,
+            "pre_tokenizer": pre_tokenizer,
+            "post_processor": post_processor,
+            "model": model,
+        }
+    )
+
+
+BERT_SPLIT = {"type": "BertPreTokenizer"}
+ROBERTA_TEMPLATE = {
+    "type": "RobertaProcessing",
+    "cls": ["<s>", 0],
+    "sep": ["</s>", 1],
+    "trim_offsets": True,
+    "add_prefix_space": False,
+}
+FALLBACK_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+FAMILIES = {
+    "bert": definition(
+        word_piece(),
+        bert_normalizer(lowercase=True),
+        BERT_SPLIT,
+        template("<s> A [SEP]", "<s> A [SEP] B:1 [SEP]:1"),
+    ),
+    "mpnet": definition(
+        word_piece(), bert_normalizer(lowercase=False), BERT_SPLIT, ROBERTA_TEMPLATE
+    ),
+    "roberta": definition(bpe(BYTE_LETTERS, "Ġ"), None, byte_level(True), ROBERTA_TEMPLATE),
+    "gpt2": definition(bpe(BYTE_LETTERS, "Ġ"), None, byte_level(False), byte_level(True)),
+    "smollm": definition(
+        bpe(BYTE_LETTERS, "Ġ"),
+        pre_tokenizer=in_turn(
+            {"type": "Punctuation", "behavior": "Contiguous"},
+            {"type": "Digits", "individual_digits": True},
+            byte_level(False),
+        ),
+    ),
+    "t5": definition(
+        unigram(),
+        {"type": "NFKC"},
+        in_turn({"type": "WhitespaceSplit"}, metaspace("always", split=True)),
+        template("A </s>", "A </s> B </s>"),
+    ),
+    "llama": definition(
+        bpe([*LETTERS, "▁", *FALLBACK_BYTES], "▁", byte_fallback=True, unk_token="<unk>"),
+        pre_tokenizer=metaspace("first", split=False),
+        post_processor=template("<s> A", "<s> A <s>:1 B:1"),
+    ),
+}
+
+
+def tokens_of_the_library(family, limit, side):
+    """Return, for each of `ROWS`, its ids, its type ids, its word ids and whether it was cut."""
+    whole = tokenizers.Tokenizer.from_str(FAMILIES[family])
+    limited = tokenizers.Tokenizer.from_str(FAMILIES[family])
+    if limit:
+        limited.enable_truncation(limit, direction=side)
+    results = []
+    for text, pair in ROWS:
+        is_words = isinstance(text, list)
+        row = limited.encode(text, pair, is_pretokenized=is_words)
+        cut = len(row) < len(whole.encode(text, pair, is_pretokenized=is_words))
+        words = [-1 if word is None else word for word in row.word_ids] if is_words else None
+        results.append([row.ids, row.type_ids, words, cut])
+    return results
+
+
+if __name__ == "__main__":
+    assert tokenizers.__version__.startswith("0.23.")
+    lines = []
+    for family in FAMILIES:
+        for limit, side in LIMITS:
+            results = json.dumps(tokens_of_the_library(family, limit, side), separators=(",", ":"))
+            lines.append(f'"{family} {limit} {side}": {results}')
+    EXPECTED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
