@@ -1,19 +1,33 @@
+# Builds the development environment in .venv, with the versions in constraints.txt, and runs the
+# checks. docs/architecture.md describes the targets.
 PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
-INSTALL := DIST_EXTRA_CONFIG=$(CURDIR)/.ci/setuptools.cfg $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+EXTRAS := torch,tf,delta,media,hub,mlflow,dev
+INSTALL := DIST_EXTRA_CONFIG=$(CURDIR)/.ci/setuptools.cfg $(BIN)/uv pip install --quiet \
+	--compile-bytecode --python $(BIN)/python \
+	--constraints constraints.txt --build-constraints constraints.txt
 
-.PHONY: demo install tools test lint api wheel check-install check-oldest
+# SPARK=4.0 tests on that version of Spark, in an environment of its own. FLOORS=1 beside it also
+# takes the oldest version of each other core dependency.
+TEST_ENV := .venv
+ifdef SPARK
+TEST_ENV := .venv/spark-$(SPARK)$(if $(FLOORS),-floors)
+else ifdef FLOORS
+$(error FLOORS needs SPARK)
+endif
+
+.PHONY: demo install test lint api constraints wheel check-install check-oldest tools
 demo: .venv/.core
 	@$(BIN)/ndspark demo
 
 install: .venv/.all
 
-# SPARK=4.0 tests on that Spark, and FLOORS=1 beside it on the oldest of the other dependencies.
-TESTED := $(if $(SPARK),.venv/spark-$(SPARK)$(if $(FLOORS),-floors),.venv)
 test: install tools
-	$(if $(SPARK),FLOORS=$(FLOORS) .ci/overlay .venv $(TESTED) $(SPARK),$(if $(FLOORS),$(error FLOORS needs SPARK)))
-	$(TESTED)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+ifdef SPARK
+	FLOORS=$(FLOORS) .ci/overlay .venv $(TEST_ENV) $(SPARK)
+endif
+	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile --durations 20 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -24,11 +38,19 @@ lint: install
 api: install
 	$(BIN)/python -m docs.reference
 
+# Write constraints.txt again after a change to pyproject.toml, for every supported Python. Each pin
+# that still fits is kept. ARGS=--upgrade moves them all, and ARGS='-P numpy' moves one.
+constraints: | $(BIN)/uv
+	echo uv | $(BIN)/uv pip compile --quiet pyproject.toml - --extra $(EXTRAS) \
+		--universal --python-version 3.11 --no-annotate \
+		--custom-compile-command 'make constraints' --output-file constraints.txt $(ARGS)
+
 wheel: install
 	rm -rf dist
-	$(BIN)/uv build --quiet --wheel
+	$(BIN)/uv build --quiet --wheel --build-constraints constraints.txt
 
-# These two check what `make wheel` has built.
+# These two install what `make wheel` has built with the newest and with the oldest dependencies,
+# so they do not use constraints.txt.
 check-install: .venv/newer/bin/python
 	PYTHON=$(CURDIR)/$< .ci/check-install $(CURDIR)/dist/*.whl
 
@@ -43,25 +65,27 @@ tools: .tools/bin/weed .tools/node_modules/.bin/azurite-blob
 
 .tools/bin/weed:
 	@command -v $(CONDA) >/dev/null || { echo "The tests need micromamba, or CONDA=conda."; exit 1; }
-	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.tools --override-channels -c conda-forge seaweedfs docker-compose
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.tools --override-channels -c conda-forge \
+		seaweedfs=4.18 docker-compose=5.5.1
 
-# 3.35 is the last that runs on Node.js 20.
+# Azurite 3.35 is the last that runs on Node.js 20. It waits for conda, which must create .tools.
 .tools/node_modules/.bin/azurite-blob: | .tools/bin/weed
 	@command -v npm >/dev/null || { echo "The tests need Node.js 20 or later, with npm."; exit 1; }
 	npm install --silent --prefix .tools --no-save --ignore-scripts --no-audit --no-fund azurite@3.35.0
 
-# A newer Python, on which CI installs the wheel.
+# A newer Python, on which check-install installs the wheel.
 .venv/newer/bin/python:
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv/newer --override-channels -c conda-forge python=3.13
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet uv
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
 
-.venv/.core: pyproject.toml | $(BIN)/uv
-	$(INSTALL) -e .
+# These two empty files record when the core, and everything, was last installed.
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) uv -e .
 	@touch $@
 
-.venv/.all: pyproject.toml | $(BIN)/uv
-	$(INSTALL) -e '.[torch,tf,delta,media,hub,mlflow,dev]'
+.venv/.all: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) uv -e '.[$(EXTRAS)]'
 	@touch $@ .venv/.core
