@@ -1,7 +1,7 @@
-"""Where a model's files come from: the hub, a folder or MLflow.
+"""Where a model's files come from: the Hugging Face hub, a folder, an ONNX file or MLflow.
 
-Each origin says cheaply which revision it stands for, and fetches its files only when asked.
-What it fetches is data alone, so a loader that reads it finds no code to run and no pickle.
+Each origin can name its revision, which is the key of the cache of exports, and fetches its files
+only when asked. It fetches settings and weights alone: never code, and never a pickle.
 """
 
 import fnmatch
@@ -22,16 +22,28 @@ from ndspark.ml.graph.model import loading
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, require
 
-SETTINGS = ("*.json", "*.txt", "*.model", "*.spm")
-WEIGHTS = ("*.safetensors",)
 GRAPHS = ("model.onnx", "onnx/model.onnx")  # where a repository without weights keeps its ONNX
-_GRAPH_FILES = tuple(f"{name}*" for name in GRAPHS)  # with their external data
-_MARKS = ("config.json", "modules.json", "MLmodel", *GRAPHS)  # a model's folder has one of these
-_MLFLOW = ("models:/", "runs:/")
-_OTHERS = (".*", "checkpoint-*/*", "coreml/*", "openvino/*", "original/*", "consolidated*")
+
+# Patterns of the files that are fetched. Settings include vocabularies, and a graph's pattern
+# includes its external data.
+_SETTING_FILES = ("*.json", "*.txt", "*.model", "*.spm")
+_WEIGHT_FILES = ("*.safetensors",)
+_GRAPH_FILES = tuple(f"{name}*" for name in GRAPHS)
+# Hidden files, earlier checkpoints, and copies of the model in other formats.
+_IGNORED_FILES = (".*", "checkpoint-*/*", "coreml/*", "openvino/*", "original/*", "consolidated*")
+
+_MODEL_MARKERS = ("config.json", "modules.json", "MLmodel", *GRAPHS)  # A model's folder has one.
+_MLFLOW_SCHEMES = ("models:/", "runs:/")
+_HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.@-]*")  # ORG/NAME, or ORG/NAME@REVISION
+_COMMIT_HASH = re.compile("[0-9a-f]{40}")
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_READ_BYTES = 4 * 2**20
+_MAX_MESSAGE_LENGTH = 240
 
 
 class Origin(Protocol):
+    """A place that holds a model's files. `name` is what the user called it."""
+
     name: str
 
     @property
@@ -39,42 +51,61 @@ class Origin(Protocol):
         """A text that changes whenever the model does."""
 
     def fetch(self, folder: Path, *, weights: bool = True) -> None:
-        """Put the files, or links to them, into an empty folder."""
+        """Put the files, or links to them, into an empty folder.
+
+        With `weights=False` the caller needs only the settings, so the weights may be left out.
+        """
 
 
 def find(source: object) -> Origin | None:
-    """Return the origin that `source` names, or None for what ONNX loads by itself."""
+    """Return the origin that `source` names, or None if it is an ONNX model, its bytes or file."""
     if not isinstance(source, str | os.PathLike):
         return None
     name = os.fspath(source)
     if name.startswith("hf:"):
         return Hub(name)
-    if name.startswith(_MLFLOW):
-        return Registry(name)
+    if name.startswith(_MLFLOW_SCHEMES):
+        return MlflowOrigin(name)
     if name.endswith(".onnx") and files.is_remote(name):
         return None
-    kind = files.info(name).type
-    if kind == fs.FileType.NotFound and re.fullmatch(r"\w[\w-]*/\w[\w.@-]*", name):
-        if not name.endswith(".onnx") and not files.exists(name.partition("/")[0]):
-            raise UserError(f"{name} does not exist. For a model on the hub, write hf:{name}.")
-        return None
-    return Folder(name) if kind == fs.FileType.Directory else None
+    file_type = files.info(name).type
+    if file_type == fs.FileType.Directory:
+        return Folder(name)
+    if file_type == fs.FileType.NotFound and _looks_like_hub_name(name):
+        raise UserError(f"{name} does not exist. For a model on the hub, write hf:{name}.")
+    return None
+
+
+def _looks_like_hub_name(name: str) -> bool:
+    """Return whether a missing path has the form ORG/NAME, where ORG is not a local folder."""
+    if not _HUB_NAME.fullmatch(name) or name.endswith(".onnx"):
+        return False
+    return not files.exists(name.partition("/")[0])
 
 
 def names_model(name: str) -> bool:
-    """Tell a hub name, an MLflow URI or a model's folder from a table or a file."""
-    if name.startswith(("hf:", *_MLFLOW)):
+    """Return whether `name` is a hub name, an MLflow URI or a model's folder."""
+    if name.startswith(("hf:", *_MLFLOW_SCHEMES)):
         return True
     if files.info(name).type != fs.FileType.Directory:
         return False
-    found = (mark for mark in ("_delta_log", *_MARKS) if files.exists(files.join(name, mark)))
-    return next(found, None) in _MARKS
+    if files.exists(files.join(name, "_delta_log")):  # A Delta table, whatever else it holds.
+        return False
+    return any(files.exists(files.join(name, marker)) for marker in _MODEL_MARKERS)
 
 
-def _digest(location: str) -> str:
+def first_line(error: BaseException) -> str:
+    """Return the start of another library's error message, which may run to pages."""
+    lines = _TERMINAL_COLOUR.sub("", str(error)).strip().splitlines()
+    if not lines:
+        return type(error).__name__
+    return lines[0][:_MAX_MESSAGE_LENGTH].rstrip(". ")
+
+
+def _sha256(location: str) -> str:
     with files.open_file(location) as file:
         digest = hashlib.sha256()
-        while chunk := file.read(2**22):
+        while chunk := file.read(_READ_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
 
@@ -84,93 +115,104 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 class OnnxFile:
-    """One ONNX file."""
+    """The `Origin` of one ONNX file, such as an export whose preprocessing is reused."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @cached_property
     def revision(self) -> str:
-        return _digest(self.name)
+        return _sha256(self.name)
 
     def fetch(self, folder: Path, *, weights: bool = True) -> None:
         (folder / GRAPHS[0]).write_bytes(files.read_bytes(self.name))
 
 
 class Folder:
-    """A folder that a library saved, on disk or on S3."""
+    """The `Origin` of a folder that a library saved, on disk or in an object store."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def _files(self, weights: bool) -> dict[str, fs.FileInfo]:
-        found = {
+    def _model_files(self, weights: bool) -> dict[str, fs.FileInfo]:
+        """Return the files to fetch, by their paths within the folder."""
+        listing = {
             name: info
             for name, info in files.walk(self.name).items()
-            if info.is_file and not _matches(name, _OTHERS)
+            if info.is_file and not _matches(name, _IGNORED_FILES)
         }
-        if "MLmodel" in found:
-            wanted: tuple[str, ...] = _GRAPH_FILES
-        elif any(_matches(name, WEIGHTS) for name in found):
-            wanted = SETTINGS + WEIGHTS * weights
+        patterns: tuple[str, ...]
+        if "MLmodel" in listing:
+            patterns = _GRAPH_FILES
+        elif not weights:
+            patterns = _SETTING_FILES
+        elif any(_matches(name, _WEIGHT_FILES) for name in listing):
+            patterns = _SETTING_FILES + _WEIGHT_FILES
         else:
-            wanted = SETTINGS + _GRAPH_FILES * weights
-        return {name: info for name, info in found.items() if _matches(name, wanted)}
+            patterns = _SETTING_FILES + _GRAPH_FILES
+        return {name: info for name, info in listing.items() if _matches(name, patterns)}
 
     @cached_property
     def revision(self) -> str:
-        if files.is_remote(self.name):  # reading it all would cost what the cache saves
-            return str([(i.path, i.size, i.mtime_ns) for i in self._files(True).values()])
-        return str([(name, _digest(info.path)) for name, info in self._files(True).items()])
+        listing = self._model_files(weights=True)
+        if files.is_remote(self.name):
+            # Hashing remote files would download them, which the cache is there to avoid.
+            return str([(info.path, info.size, info.mtime_ns) for info in listing.values()])
+        return str([(name, _sha256(info.path)) for name, info in listing.items()])
 
     def fetch(self, folder: Path, *, weights: bool = True) -> None:
-        for name, info in self._files(weights).items():
+        for name, info in self._model_files(weights).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if files.is_remote(self.name):
-                system = files.filesystem(self.name)[0]
-                fs.copy_files(info.path, str(folder / name), source_filesystem=system)
+                filesystem = files.filesystem(self.name)[0]
+                fs.copy_files(info.path, str(folder / name), source_filesystem=filesystem)
             else:
                 (folder / name).symlink_to(info.path)
 
 
 class Hub:
-    """A repository of the Hugging Face hub, through its client's own cache and settings."""
+    """The `Origin` of "hf:ORG/NAME[@REVISION]". It uses the hub client's cache and settings."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._repo, _, self._wanted = name.removeprefix("hf:").removeprefix("//").partition("@")
+        reference = name.removeprefix("hf:").removeprefix("//")
+        self._repo, _, self._requested_revision = reference.partition("@")
 
     @cached_property
     def commit(self) -> str:
-        if re.fullmatch("[0-9a-f]{40}", self._wanted):
-            return self._wanted
-        return self._download(self._wanted or None, ["config.json"]).name
+        """The hash of the commit that the requested branch or tag stands for."""
+        if _COMMIT_HASH.fullmatch(self._requested_revision):
+            return self._requested_revision
+        # The client names a snapshot's folder after its commit.
+        snapshot = self._download(self._requested_revision or None, ["config.json"], quiet=True)
+        return snapshot.name
 
     @property
     def revision(self) -> str:
         return f"hf:{self._repo}@{self.commit}"
 
     def fetch(self, folder: Path, *, weights: bool = True) -> None:
-        snapshot = self._download(self.commit, SETTINGS + WEIGHTS * weights)
-        if weights and not any(snapshot.rglob(WEIGHTS[0])):
-            self._download(self.commit, SETTINGS + _GRAPH_FILES)
+        patterns = _SETTING_FILES + _WEIGHT_FILES if weights else _SETTING_FILES
+        snapshot = self._download(self.commit, patterns)
+        if weights and not any(snapshot.rglob(_WEIGHT_FILES[0])):
+            self._download(self.commit, _SETTING_FILES + _GRAPH_FILES)
         Folder(str(snapshot)).fetch(folder, weights=weights)
 
-    def _download(self, revision: str | None, patterns: Sequence[str]) -> Path:
+    def _download(self, revision: str | None, patterns: Sequence[str], quiet: bool = False) -> Path:
+        """Download the matching files into the client's cache, and return their folder there."""
         from huggingface_hub import constants, errors, snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
-        watched = len(patterns) > 1 and sys.stderr.isatty()
+        show_progress = not quiet and sys.stderr.isatty()
         try:
-            with nullcontext() if watched else disable_progress_bars():
-                return Path(
-                    snapshot_download(
-                        self._repo,
-                        revision=revision,
-                        allow_patterns=list(patterns),
-                        ignore_patterns=list(_OTHERS),
-                    )
+            with nullcontext() if show_progress else disable_progress_bars():
+                snapshot = snapshot_download(
+                    self._repo,
+                    revision=revision,
+                    allow_patterns=list(patterns),
+                    ignore_patterns=list(_IGNORED_FILES),
                 )
+            return Path(snapshot)
         except errors.HFValidationError:
             cause = "it is not a hub name. Write hf:ORG/NAME or hf:ORG/NAME@REVISION"
         except errors.GatedRepoError:
@@ -179,12 +221,13 @@ class Hub:
             cause = f"it has no branch, tag or commit named {revision!r}"
         except errors.RepositoryNotFoundError:
             cause = "the hub has no such model. Check the name, or set HF_TOKEN if it is private"
-        except Exception as error:  # the client's transport has exceptions of its own
-            cause = _unreachable(error, constants.ENDPOINT)
+        except Exception as error:  # The client's HTTP library has exceptions of its own.
+            cause = _explain_failed_request(error, constants.ENDPOINT)
         raise UserError(f"cannot get {self.name}: {cause}.")
 
 
-def _unreachable(error: BaseException, endpoint: str) -> str:
+def _explain_failed_request(error: BaseException, endpoint: str) -> str:
+    """Say why a request to the hub failed, and what the user can do."""
     error = error.__cause__ or error
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
@@ -198,55 +241,57 @@ def _unreachable(error: BaseException, endpoint: str) -> str:
     )
 
 
-def first_line(error: BaseException) -> str:
-    """Return the start of another library's message, which may run to pages."""
-    lines = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip().splitlines()
-    return (lines[0][:240] if lines else type(error).__name__).rstrip(". ")
+class MlflowOrigin:
+    """The `Origin` of an ONNX model in MLflow.
 
-
-class Registry:
-    """An ONNX model that MLflow holds. Its files are downloaded, and never loaded by MLflow."""
+    MLflow only downloads the files. Letting it load them could unpickle code.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @contextmanager
     def _mlflow(self) -> Iterator[Any]:
+        """Import MLflow, and turn whatever it raises within the block into a `UserError`."""
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         mlflow = require("mlflow", "mlflow")
         try:
             yield mlflow
         except UserError:
             raise
-        except Exception as error:  # each of its stores has exceptions of its own
+        except Exception as error:  # Each of MLflow's stores has exceptions of its own.
             raise UserError(
                 f"cannot get {self.name} from MLflow: {first_line(error)}. "
                 "Check the name and MLFLOW_TRACKING_URI."
             ) from None
 
     @cached_property
-    def _logged(self) -> Any:
+    def _metadata(self) -> Any:
+        """The content of the logged model's MLmodel file."""
         with self._mlflow() as mlflow:
-            logged = mlflow.models.Model.load(self.name)
-        if "onnx" not in logged.flavors:
+            metadata = mlflow.models.Model.load(self.name)
+        if "onnx" not in metadata.flavors:
             raise UserError(
-                f"{self.name} holds no ONNX, only {', '.join(logged.flavors)}, and ndspark "
+                f"{self.name} holds no ONNX, only {', '.join(metadata.flavors)}, and ndspark "
                 "unpickles nothing. Log the model with mlflow.onnx.log_model."
             )
-        return logged
+        return metadata
 
     @property
     def revision(self) -> str:
-        if self.name.endswith(".onnx"):  # a bare artifact can be logged again under its name
+        if self.name.endswith(".onnx"):
+            # A bare file has no id and can be logged again under its name, so hash its content.
             with tempfile.TemporaryDirectory() as folder:
                 self.fetch(Path(folder))
-                return _digest(f"{folder}/{GRAPHS[0]}")
-        return f"mlflow:{self._logged.model_uuid}:{self._logged.utc_time_created}"
+                return _sha256(f"{folder}/{GRAPHS[0]}")
+        return f"mlflow:{self._metadata.model_uuid}:{self._metadata.utc_time_created}"
 
     def fetch(self, folder: Path, *, weights: bool = True) -> None:
-        inner = "" if self.name.endswith(".onnx") else self._logged.flavors["onnx"]["data"]
+        # The name is that of an ONNX file, or of a folder whose metadata names the file.
+        graph_file = "" if self.name.endswith(".onnx") else self._metadata.flavors["onnx"]["data"]
         with self._mlflow() as mlflow, tempfile.TemporaryDirectory() as scratch:
-            path = Path(mlflow.artifacts.download_artifacts(self.name, dst_path=scratch), inner)
+            downloaded = mlflow.artifacts.download_artifacts(self.name, dst_path=scratch)
+            path = Path(downloaded, graph_file)
             if not path.resolve().is_relative_to(Path(scratch).resolve()):
-                raise UserError(f"{self.name} names a file outside itself: {inner!r}.")
+                raise UserError(f"{self.name} names a file outside itself: {graph_file!r}.")
             loading.save_model(loading.load_model(path), folder / GRAPHS[0])

@@ -7,34 +7,39 @@ import PIL.Image
 
 Size = tuple[int, int]  # height, width
 
-RULES = ("none", "exact", "shortest", "between", "within", "cover", "inside")
-_MOST_CROPPED = 100  # times the area of its crop that a picture is resized to
+RULES = ("none", "exact", "shortest", "between", "within", "cover", "inside")  # see `ImagePrep`
 
-
-def _between(height: int, width: int, shortest: int, longest: int) -> Size:
-    short, long = sorted((height, width))
-    side = longest * short / long if long / short * shortest > longest else shortest
-    if short == round(side):
-        return height, width
-    new = round(side), int(side * long / short)
-    return new if height <= width else (new[1], new[0])
+# A picture is resized whole only if the result has at most this many times the area of its crop.
+_MAX_AREA_OVER_CROP = 100
 
 
 @dataclass(frozen=True)
 class ImagePrep:
-    """Resize, crop the centre, then normalise: `(pixel * scale - mean) / std`, channels first.
+    """A model's image preprocessing: resize, crop the centre, normalise, and pad.
 
-    `rule` says what `size` means:
+    The fields are stored in the model card, so their names and meanings must not change.
 
-    - "exact": the height and width. "none": the picture keeps its own.
-    - "shortest": the shorter side is `size[0]`. "between": so too, unless the longer side would
-      pass `size[1]`.
-    - "within" and "inside": the largest that fits in it, rounded down or to the nearest.
-    - "cover": the smallest that covers it.
+    `rule` says what `size` means. All but "exact" keep the picture's aspect ratio.
 
-    Where a crop's margin is odd, timm rounds half of it to even and transformers rounds it down.
-    A crop larger than the picture is filled with `fill`. `pad_to` adds zeros below and to the
-    right after normalising, and the input `mask` is 1 on the picture and 0 on those.
+    - "none": the picture is not resized.
+    - "exact": `size` is the height and width.
+    - "shortest": the shorter side becomes `size[0]`.
+    - "between": the same, or smaller if the longer side would otherwise pass `size[1]`.
+    - "within": the largest size that fits in `size`, rounded down, as in transformers.
+    - "inside": the same, rounded to the nearest pixel, as in timm.
+    - "cover": the smallest size that covers `size`.
+
+    The other fields, in the order in which they apply:
+
+    - `on_white` turns what is transparent white. Otherwise the alpha channel is dropped.
+    - `resample` names Pillow's filter for resizing.
+    - `crop` is the size of the centre crop. Where it passes the picture, it is filled with `fill`.
+    - `crop_to_even` rounds half of an odd margin to even, as timm does. transformers rounds down.
+    - Each pixel becomes `(pixel * scale - mean) / std`. A `mean` of one value means greyscale.
+    - `bgr` reverses the channels.
+    - `pad_to` is a size up to which zeros are added, below and to the right.
+    - `input` names the model input for the pixels. `mask`, if set, names one that is 1 on the
+      picture and 0 on the padding.
     """
 
     rule: str = "none"
@@ -47,57 +52,64 @@ class ImagePrep:
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
     bgr: bool = False
-    on_white: bool = False  # what is transparent turns white. Otherwise alpha is dropped
+    on_white: bool = False
     pad_to: Size | None = None
     input: str = "pixel_values"
     mask: str | None = None
 
     @property
     def inputs(self) -> tuple[str, ...]:
+        """The names of the model inputs that are fed."""
         return (self.input,) if self.mask is None else (self.input, self.mask)
 
     @property
     def shape(self) -> Size | None:
         """The height and width of every result, or None if they depend on the picture."""
-        return self.pad_to or self.crop or (self.size if self.rule == "exact" else None)
+        if self.pad_to:
+            return self.pad_to
+        if self.crop:
+            return self.crop
+        return self.size if self.rule == "exact" else None
 
     def prepare(self, picture: PIL.Image.Image) -> dict[str, np.ndarray]:
         """Return one row of each input: float32 (channels, height, width), and an int64 mask."""
-        picture = self._fit(self._colours(picture))
-        levels = np.asarray(picture).reshape(picture.height, picture.width, -1).transpose(2, 0, 1)
-        mean, std = (np.array(values)[:, None, None] for values in (self.mean, self.std))
-        pixels = levels.astype(np.float32, order="C")
-        pixels *= (self.scale / std).astype(np.float32)
-        pixels -= (mean / std).astype(np.float32)
+        picture = self._resize_and_crop(self._convert_colours(picture))
+        pixels = self._normalise(picture)
         row = {self.input: pixels[::-1].copy() if self.bgr else pixels}
         if self.mask is not None:
             row[self.mask] = np.ones(pixels.shape[1:], np.int64)
         if self.pad_to is not None:
-            margins = [(0, 0), (0, self.pad_to[0] - picture.height)]
-            margins.append((0, self.pad_to[1] - picture.width))
-            row = {name: np.pad(cell, margins[-cell.ndim :]) for name, cell in row.items()}
+            row = {name: _pad_picture(array, self.pad_to) for name, array in row.items()}
         return row
 
     def resized(self, height: int, width: int) -> Size:
-        """Return the size of such a picture once it is resized, before any crop."""
-        first, second = self.size
-        if self.rule in ("none", "exact"):
-            return self.size if self.rule == "exact" else (height, width)
-        if self.rule == "shortest":
-            long = int(first * max(height, width) / min(height, width))
-            new = (first, long) if height <= width else (long, first)
-        elif self.rule == "between":
-            new = _between(height, width, first, second)
-        elif self.rule == "within":
-            factor = min(first / height, second / width)
-            new = int(height * factor), int(width * factor)
-        else:
-            ratio = (min if self.rule == "cover" else max)(height / first, width / second)
-            new = round(height / ratio), round(width / ratio)
-        return max(new[0], 1), max(new[1], 1)
+        """Return the size that a picture of this height and width is resized to, before any crop.
 
-    def _colours(self, picture: PIL.Image.Image) -> PIL.Image.Image:
-        if picture.mode.startswith("I;16"):  # Pillow would clip these to white, not scale them
+        The order of each rule's arithmetic is that of its library, so that it rounds the same way.
+        """
+        if self.rule == "none":
+            return height, width
+        if self.rule == "exact":
+            return self.size
+        if self.rule == "shortest":
+            short = self.size[0]
+            long = int(short * max(height, width) / min(height, width))
+            size = (short, long) if height <= width else (long, short)
+        elif self.rule == "between":
+            size = _size_between(height, width, shortest=self.size[0], longest=self.size[1])
+        elif self.rule == "within":
+            factor = min(self.size[0] / height, self.size[1] / width)
+            size = int(height * factor), int(width * factor)
+        else:
+            ratios = height / self.size[0], width / self.size[1]
+            ratio = min(ratios) if self.rule == "cover" else max(ratios)
+            size = round(height / ratio), round(width / ratio)
+        return max(size[0], 1), max(size[1], 1)
+
+    def _convert_colours(self, picture: PIL.Image.Image) -> PIL.Image.Image:
+        """Return the picture as 8-bit RGB or greyscale."""
+        if picture.mode.startswith("I;16"):
+            # Pillow's conversion would clip 16-bit values to white instead of scaling them.
             picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
         if self.on_white and picture.has_transparency_data:
             white = PIL.Image.new("RGBA", picture.size, "white")
@@ -105,28 +117,66 @@ class ImagePrep:
         mode = "L" if len(self.mean) == 1 else "RGB"
         return picture if picture.mode == mode else picture.convert(mode)
 
-    def _margin(self, side: int, kept: int) -> int:
-        if not self.crop_to_even:
-            return (side - kept) // 2
-        return -((kept - side) // 2) if side < kept else round((side - kept) / 2)
-
-    def _fit(self, picture: PIL.Image.Image) -> PIL.Image.Image:
+    def _resize_and_crop(self, picture: PIL.Image.Image) -> PIL.Image.Image:
         height, width = self.resized(picture.height, picture.width)
         resample = PIL.Image.Resampling[self.resample.upper()]
         if self.crop is None:
             return picture.resize((width, height), resample)
-        rows, columns = self.crop
-        top, left = self._margin(height, rows), self._margin(width, columns)
-        inside = rows <= height and columns <= width
-        if inside and height * width > _MOST_CROPPED * rows * columns:
-            # A thin strip would swell to gigabytes, so resample only what the crop keeps.
-            x, y = picture.size
-            box = (left * x / width, top * y / height)
-            ends = ((left + columns) * x / width, (top + rows) * y / height)
-            return picture.resize((columns, rows), resample, (*box, *ends))
-        picture = picture.resize((width, height), resample)
-        if inside:
-            return picture.crop((left, top, left + columns, top + rows))
-        canvas = PIL.Image.new(picture.mode, (columns, rows), self.fill or 0)
-        canvas.paste(picture, (-left, -top))
-        return canvas
+        crop_height, crop_width = self.crop
+        top = self._crop_offset(height, crop_height)
+        left = self._crop_offset(width, crop_width)
+        if crop_height > height or crop_width > width:
+            canvas = PIL.Image.new(picture.mode, (crop_width, crop_height), self.fill or 0)
+            canvas.paste(picture.resize((width, height), resample), (-left, -top))
+            return canvas
+        right = left + crop_width
+        bottom = top + crop_height
+        if height * width <= _MAX_AREA_OVER_CROP * crop_height * crop_width:
+            return picture.resize((width, height), resample).crop((left, top, right, bottom))
+        # A long, thin picture could take gigabytes once resized, so resample only the crop's part.
+        source_box = (
+            left * picture.width / width,
+            top * picture.height / height,
+            right * picture.width / width,
+            bottom * picture.height / height,
+        )
+        return picture.resize((crop_width, crop_height), resample, source_box)
+
+    def _crop_offset(self, length: int, crop_length: int) -> int:
+        """Return where the centre crop starts on one axis: below 0 if it passes the picture."""
+        if not self.crop_to_even:
+            return (length - crop_length) // 2
+        if length < crop_length:
+            return -((crop_length - length) // 2)
+        return round((length - crop_length) / 2)
+
+    def _normalise(self, picture: PIL.Image.Image) -> np.ndarray:
+        """Return `(pixel * scale - mean) / std` as float32 (channels, height, width)."""
+        channels_last = np.asarray(picture).reshape(picture.height, picture.width, -1)
+        pixels = channels_last.transpose(2, 0, 1).astype(np.float32, order="C")
+        mean = np.array(self.mean)[:, None, None]
+        std = np.array(self.std)[:, None, None]
+        pixels *= (self.scale / std).astype(np.float32)
+        pixels -= (mean / std).astype(np.float32)
+        return pixels
+
+
+def _size_between(height: int, width: int, shortest: int, longest: int) -> Size:
+    """Scale the shorter side to `shortest`, or less if the longer side would pass `longest`."""
+    short, long = sorted((height, width))
+    new_short: float = shortest
+    if long / short * shortest > longest:
+        new_short = longest * short / long
+    if short == round(new_short):
+        return height, width
+    new_long = int(new_short * long / short)
+    if height <= width:
+        return round(new_short), new_long
+    return new_long, round(new_short)
+
+
+def _pad_picture(array: np.ndarray, size: Size) -> np.ndarray:
+    """Add zeros at the end of the last two axes, up to `size`."""
+    height, width = array.shape[-2:]
+    channel_axes = [(0, 0)] * (array.ndim - 2)
+    return np.pad(array, [*channel_axes, (0, size[0] - height), (0, size[1] - width)])

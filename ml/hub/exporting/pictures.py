@@ -1,4 +1,4 @@
-"""Describe a library's image preprocessing as an `ImagePrep`, and prove that the two agree."""
+"""Describe a library's image transform as an `ImagePrep`, and check on samples that they agree."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,21 +10,38 @@ import PIL.Image
 
 from ndspark.ml.hub.exporting import samples
 from ndspark.ml.hub.exporting.checkpoint import NO_CODE, Checkpoint
-from ndspark.ml.hub.pixels import ImagePrep
+from ndspark.ml.hub.pixels import ImagePrep, Size
 from ndspark.spark_ext.errors import UserError, require
 
-Process = Callable[[PIL.Image.Image], Any]  # a picture -> its inputs by name, in a batch of one
+# A library's own preprocessing: from a picture to the model's inputs by name, as a batch of one.
+Process = Callable[[PIL.Image.Image], Any]
 
-_KNOWN = {"resize", "center_crop", "rescale", "normalize", "convert_rgb", "flip_channel_order"}
-_FOR_LABELS = {"convert_annotations", "reduce_labels"}
+# A transformers image processor turns each step on with a setting named "do_" and the step's name.
+_SUPPORTED_STEPS = {
+    "resize",
+    "center_crop",
+    "rescale",
+    "normalize",
+    "convert_rgb",
+    "flip_channel_order",
+}
+_LABEL_STEPS = {"convert_annotations", "reduce_labels"}  # These leave the pixels alone.
+_UNSUPPORTED_SETTINGS = ("size_divisor", "keep_aspect_ratio", "include_top")
+
+# How far our pixels may be from a library's, in steps of a uint8 pixel. Resizers round differently.
+_MAX_DIFFERENCE = 2.5
+_MAX_MEAN_DIFFERENCE = 0.3
 
 
 def present(checkpoint: Checkpoint) -> bool:
-    nested = "image_processor" in checkpoint.read("processor_config.json")
-    return nested or checkpoint.has("preprocessor_config.json")
+    """Return whether the checkpoint has the settings of a transformers image processor."""
+    if "image_processor" in checkpoint.read("processor_config.json"):
+        return True
+    return checkpoint.has("preprocessor_config.json")
 
 
 def load(checkpoint: Checkpoint) -> Any:
+    """Load the checkpoint's image processor, running none of the checkpoint's code."""
     transformers = require("transformers", "hub")
     if not present(checkpoint):
         raise UserError(
@@ -32,8 +49,8 @@ def load(checkpoint: Checkpoint) -> Any:
             "Name a hub model or a folder that has it with --preprocessor."
         )
     settings = checkpoint.read("preprocessor_config.json")
-    kind = settings.get("image_processor_type", "")
-    if settings.get("auto_map") and not hasattr(transformers, kind):
+    class_name = settings.get("image_processor_type", "")
+    if settings.get("auto_map") and not hasattr(transformers, class_name):
         raise UserError(f"its image processor needs the repository's own code, {NO_CODE}.")
     return transformers.AutoImageProcessor.from_pretrained(
         checkpoint.folder, trust_remote_code=False, backend="pil"
@@ -41,6 +58,10 @@ def load(checkpoint: Checkpoint) -> Any:
 
 
 def of_checkpoint(checkpoint: Checkpoint, channels: int, masked: bool) -> tuple[ImagePrep, Process]:
+    """Describe a checkpoint's preprocessing, and return the library's own function beside it.
+
+    `channels` is how many the model takes, and `masked` says whether it takes a `pixel_mask`.
+    """
     if checkpoint.library != "timm":
         return of_transformers(load(checkpoint), channels, masked)
     timm = require("timm", "hub")
@@ -56,83 +77,111 @@ def of_timm(model: Any) -> tuple[ImagePrep, Process]:
     transform = timm.data.create_transform(**config)
     channels, height, width = config["input_size"]
     size = (math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"]))
-    rule = "shortest" if size[0] == size[1] else "cover"
-    rule = {"squash": "exact", "border": "inside"}.get(config["crop_mode"], rule)
+    rule = _timm_resize_rule(config["crop_mode"], size)
     prep = ImagePrep(
-        rule,
-        size,
-        config["interpolation"],
+        rule=rule,
+        size=size,
+        resample=config["interpolation"],
         crop=(height, width),
         crop_to_even=True,
         fill=tuple(round(255 * value) for value in config["mean"]) if rule == "inside" else None,
-        mean=_each(config["mean"], channels),
-        std=_each(config["std"], channels),
+        mean=_per_channel(config["mean"], channels),
+        std=_per_channel(config["std"], channels),
     )
 
     def process(picture: PIL.Image.Image) -> Any:
-        return {prep.input: transform(picture.convert("L" if channels == 1 else "RGB"))[None]}
+        pixels = transform(_with_channels(picture, channels))
+        return {prep.input: pixels[None]}
 
     if not _agrees(prep, process):
         raise UserError(f"ndspark cannot reproduce timm's preprocessing for {config}.")
     return prep, process
 
 
+def _timm_resize_rule(crop_mode: str, size: Size) -> str:
+    if crop_mode == "squash":
+        return "exact"
+    if crop_mode == "border":
+        return "inside"
+    return "shortest" if size[0] == size[1] else "cover"
+
+
 def of_transformers(processor: Any, channels: int, masked: bool) -> tuple[ImagePrep, Process]:
-    """Describe an image processor, for a model that takes a `pixel_mask` if it is `masked`."""
+    """Describe a transformers image processor. The other arguments are as in `of_checkpoint`."""
     settings = processor.to_dict()
-    steps = {key[3:] for key, value in settings.items() if key.startswith("do_") and value}
+    steps = {
+        name.removeprefix("do_")
+        for name, value in settings.items()
+        if name.startswith("do_") and value
+    }
 
     def process(picture: PIL.Image.Image) -> Any:
-        return processor(picture.convert("L" if channels == 1 else "RGB"), return_tensors="pt")
+        return processor(_with_channels(picture, channels), return_tensors="pt")
 
     normalized = "normalize" in steps
-    plain = ImagePrep(
-        resample=PIL.Image.Resampling(settings.get("resample", 2)).name.lower(),
-        crop=_size(settings.get("crop_size")) if "center_crop" in steps else None,
+    resample = settings.get("resample", PIL.Image.Resampling.BILINEAR)
+    unresized = ImagePrep(
+        resample=PIL.Image.Resampling(resample).name.lower(),
+        crop=_height_and_width(settings.get("crop_size")) if "center_crop" in steps else None,
         scale=settings["rescale_factor"] if "rescale" in steps else 1.0,
-        mean=_each(settings["image_mean"] if normalized else 0, channels),
-        std=_each(settings["image_std"] if normalized else 1, channels),
+        mean=_per_channel(settings["image_mean"] if normalized else 0, channels),
+        std=_per_channel(settings["image_std"] if normalized else 1, channels),
         bgr="flip_channel_order" in steps,
-        on_white="convert_rgb" in steps and _whitens(processor),
-        pad_to=_size(settings.get("pad_size")) if "pad" in steps else None,
+        on_white="convert_rgb" in steps and _turns_transparency_white(processor),
+        pad_to=_height_and_width(settings.get("pad_size")) if "pad" in steps else None,
         mask="pixel_mask" if masked else None,
     )
-    for prep in _resizings(plain, settings) if "resize" in steps else [plain]:
+    candidates = _resize_candidates(unresized, settings) if "resize" in steps else [unresized]
+    for prep in candidates:
         if _agrees(prep, process):
             return prep, process
-    odd = sorted(f"do_{step}" for step in steps - _KNOWN - _FOR_LABELS)
-    odd += [
-        key for key in ("size_divisor", "keep_aspect_ratio", "include_top") if settings.get(key)
-    ]
-    named = ", ".join(odd) or f"size={settings.get('size')}"
     raise UserError(
-        f"ndspark cannot reproduce what its {type(processor).__name__} does with {named}. "
-        "Name another image processor with --preprocessor."
+        f"ndspark cannot reproduce what its {type(processor).__name__} does with "
+        f"{_suspect_settings(settings, steps)}. Name another image processor with --preprocessor."
     )
 
 
-def _resizings(plain: ImagePrep, settings: dict[str, Any]) -> Iterator[ImagePrep]:
-    """Yield each thing that processors are known to mean by such a `size`."""
+def _resize_candidates(unresized: ImagePrep, settings: dict[str, Any]) -> Iterator[ImagePrep]:
+    """Yield each way of resizing that the `size` setting may mean, as processors differ on it."""
     size = settings.get("size") or {}
-    if exact := _size(size):
-        yield replace(plain, rule="exact", size=exact)
+    exact = _height_and_width(size)
+    if exact:
+        yield replace(unresized, rule="exact", size=exact)
     if size.get("max_height"):
-        yield replace(plain, rule="within", size=(size["max_height"], size["max_width"]))
-    if side := size.get("shortest_edge"):
-        if size.get("longest_edge"):
-            yield replace(plain, rule="between", size=(side, size["longest_edge"]))
-        yield replace(plain, rule="shortest", size=(side, side))
-        yield replace(plain, rule="exact", size=(side, side))
-        if share := settings.get("crop_pct"):
-            larger = (int(side / share), int(side / share))
-            yield replace(plain, rule="shortest", size=larger, crop=plain.crop or (side, side))
+        yield replace(unresized, rule="within", size=(size["max_height"], size["max_width"]))
+    side = size.get("shortest_edge")
+    if not side:
+        return
+    if size.get("longest_edge"):
+        yield replace(unresized, rule="between", size=(side, size["longest_edge"]))
+    yield replace(unresized, rule="shortest", size=(side, side))
+    yield replace(unresized, rule="exact", size=(side, side))
+    if settings.get("crop_pct"):
+        # ConvNeXt's processor resizes to more than `side`, and then crops to it.
+        larger = int(side / settings["crop_pct"])
+        crop = unresized.crop or (side, side)
+        yield replace(unresized, rule="shortest", size=(larger, larger), crop=crop)
 
 
-def _size(size: dict[str, int] | None) -> tuple[int, int] | None:
-    return (size["height"], size["width"]) if size and size.get("height") else None
+def _suspect_settings(settings: dict[str, Any], steps: set[str]) -> str:
+    """Name the settings that are the likely reason why a processor could not be reproduced."""
+    names = sorted(f"do_{step}" for step in steps - _SUPPORTED_STEPS - _LABEL_STEPS)
+    names += [name for name in _UNSUPPORTED_SETTINGS if settings.get(name)]
+    return ", ".join(names) if names else f"size={settings.get('size')}"
 
 
-def _each(values: Any, channels: int) -> tuple[float, ...]:
+def _height_and_width(size: dict[str, int] | None) -> Size | None:
+    if size and size.get("height"):
+        return size["height"], size["width"]
+    return None
+
+
+def _with_channels(picture: PIL.Image.Image, channels: int) -> PIL.Image.Image:
+    return picture.convert("L" if channels == 1 else "RGB")
+
+
+def _per_channel(values: Any, channels: int) -> tuple[float, ...]:
+    """Return one value for each channel, from either that or a single value."""
     if channels not in (1, 3) or np.size(values) not in (1, channels):
         raise UserError(
             f"it takes {channels} channels and normalises {np.size(values)}. "
@@ -141,20 +190,26 @@ def _each(values: Any, channels: int) -> tuple[float, ...]:
     return tuple(map(float, np.broadcast_to(values, channels)))
 
 
-def _whitens(processor: Any) -> bool:
-    clear, black = (PIL.Image.new("RGBA", (64, 64), (0, 0, 0, alpha)) for alpha in (0, 255))
-    return not np.array_equal(*processor([clear, black])["pixel_values"])
+def _turns_transparency_white(processor: Any) -> bool:
+    """Test the processor on transparent black, which stays black if alpha is only dropped."""
+    transparent = PIL.Image.new("RGBA", (64, 64), (0, 0, 0, 0))
+    opaque = PIL.Image.new("RGBA", (64, 64), (0, 0, 0, 255))
+    return not np.array_equal(*processor([transparent, opaque])["pixel_values"])
 
 
 def _agrees(prep: ImagePrep, process: Process) -> bool:
-    level = prep.scale / min(prep.std)  # one step of a uint8 pixel
+    """Return whether `prep` gives the library's pixels for each of the sample pictures."""
+    pixel_step = prep.scale / min(prep.std)  # one step of a uint8 pixel, once normalised
     for size in samples.SIZES:
         picture = samples.picture(*size)
-        ours, theirs = prep.prepare(picture), process(picture)
+        ours = prep.prepare(picture)
+        theirs = process(picture)
         for name in ours.keys() & theirs.keys():
             if ours[name].shape != tuple(theirs[name].shape[1:]):
                 return False
-            gap = np.abs(ours[name] - np.asarray(theirs[name][0]))
-            if gap.max() > 2.5 * level or gap.mean() > 0.3 * level:
+            difference = np.abs(ours[name] - np.asarray(theirs[name][0]))
+            if difference.max() > _MAX_DIFFERENCE * pixel_step:
+                return False
+            if difference.mean() > _MAX_MEAN_DIFFERENCE * pixel_step:
                 return False
     return True

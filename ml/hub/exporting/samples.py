@@ -7,7 +7,10 @@ import numpy as np
 import PIL.Image
 
 from ndspark.ml.hub.card import Card
+from ndspark.spark_ext.numeric.padding import stack_padded
 
+# They differ in length, and the third and fifth show how a tokeniser treats unusual characters
+# and the names of special tokens.
 TEXTS = (
     "A small dog runs across the green field, and the children laugh.",
     "Good.",
@@ -15,32 +18,31 @@ TEXTS = (
     "It wasn't the film that I had hoped for",
     "the [SEP] and </s> are special tokens",
 )
-LONG = "one more day of rain in the old town " * 70  # past most models' limit
+LONG = "one more day of rain in the old town " * 70  # longer than most models' limit
 SIZES = ((375, 500), (333, 251), (97, 130), (200, 641), (256, 256))  # height, width
+_NOISE = 40  # the most that noise changes a sample picture's pixel by
 
 
 def picture(height: int, width: int) -> PIL.Image.Image:
-    """Return blotches of colour under a grain, in which a shift or another filter shows."""
+    """Return a repeatable picture of smooth patches of colour, with noise on each pixel.
+
+    The noise makes a shift by one pixel, or another resampling filter, change the result.
+    """
     random = np.random.default_rng([height, width])
-    coarse = PIL.Image.fromarray(random.integers(40, 216, (6, 6, 3), np.uint8))
-    smooth = np.asarray(coarse.resize((width, height), PIL.Image.Resampling.BILINEAR))
-    return PIL.Image.fromarray((smooth + random.integers(-40, 40, smooth.shape)).astype(np.uint8))
-
-
-def pad(cells: Sequence[np.ndarray], value: int = 0) -> np.ndarray:
-    """Stack arrays, padded at the end of each axis."""
-    batch = np.full((len(cells), *np.max([c.shape for c in cells], axis=0)), value, cells[0].dtype)
-    for row, cell in zip(batch, cells, strict=True):
-        row[tuple(map(slice, cell.shape))] = cell
-    return batch
+    # The colours leave room for the noise, so that the sum stays within a uint8.
+    patches = PIL.Image.fromarray(random.integers(_NOISE, 256 - _NOISE, (6, 6, 3), np.uint8))
+    smooth = np.asarray(patches.resize((width, height), PIL.Image.Resampling.BILINEAR))
+    noise = random.integers(-_NOISE, _NOISE, smooth.shape)
+    return PIL.Image.fromarray((smooth + noise).astype(np.uint8))
 
 
 def feed(card: Card, rows: Sequence[Any]) -> dict[str, np.ndarray]:
-    """Prepare texts, pairs of them or pictures as one padded batch."""
+    """Return a model's inputs for one padded batch of texts, pairs of texts or pictures."""
     if card.text:
-        columns = zip(*rows, strict=True) if isinstance(rows[0], tuple) else [rows]
+        are_pairs = isinstance(rows[0], tuple)
+        columns = zip(*rows, strict=True) if are_pairs else [rows]
         cells = card.text.encode(*columns).cells
-        return {name: pad(cells[name], value) for name, value in card.text.pads.items()}
+        return {name: stack_padded(cells[name], value) for name, value in card.text.pads.items()}
     assert card.image
     prepared = [card.image.prepare(row) for row in rows]
-    return {name: pad([row[name] for row in prepared]) for name in card.inputs}
+    return {name: stack_padded([row[name] for row in prepared]) for name in card.inputs}

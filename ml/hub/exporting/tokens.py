@@ -1,4 +1,4 @@
-"""Describe a library's tokeniser as a `TextPrep`, and prove that the two agree."""
+"""Describe a library's tokeniser as a `TextPrep`, and check on samples that the two agree."""
 
 import json
 from collections.abc import Callable, Collection
@@ -12,18 +12,24 @@ from ndspark.ml.hub.exporting.checkpoint import NO_CODE, Checkpoint
 from ndspark.ml.hub.text import FIELDS, TextPrep
 from ndspark.spark_ext.errors import UserError
 
-FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model", "*.spm")
-_NO_LIMIT = 10**9  # transformers writes a huge number for none
+Row = str | tuple[str, ...]  # a text, or a pair of texts
+Tokenize = Callable[[Any], Any]  # a library's function from one `Row` to model inputs by name
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model", "*.spm")
+_NO_LIMIT = 10**9  # transformers gives a model with no length limit a limit above this.
 
 
 def present(checkpoint: Checkpoint) -> bool:
-    return any(any(checkpoint.folder.glob(name)) for name in FILES)
+    """Return whether the checkpoint has a tokeniser."""
+    return any(any(checkpoint.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
 def load(checkpoint: Checkpoint) -> Any:
+    """Load the checkpoint's tokeniser with transformers, running none of the checkpoint's code."""
     import transformers
 
-    if not present(checkpoint):  # transformers would make one that knows no word
+    # With no files, transformers would silently make a tokeniser with an empty vocabulary.
+    if not present(checkpoint):
         raise UserError(
             f"{checkpoint.name} has no tokeniser. "
             "Name a hub model or a folder that has it with --preprocessor."
@@ -35,27 +41,33 @@ def load(checkpoint: Checkpoint) -> Any:
 
 
 def positions(model: Any) -> int | None:
-    """Return how many tokens a model has positions for. Some start after the padding's index."""
+    """Return how many tokens a torch model has position embeddings for, or None if unknown."""
     for name, module in model.named_modules():
         if name.endswith("position_embeddings") and getattr(module, "padding_idx", None):
+            # Models such as RoBERTa number their positions from just after the padding index.
             return int(len(module.weight) - module.padding_idx - 1)
     return getattr(model.config, "max_position_embeddings", None)
 
 
 def limit(*limits: int | None) -> int | None:
+    """Return the lowest of several length limits, ignoring the values that mean "no limit"."""
     return min((int(n) for n in limits if n and 0 < n < _NO_LIMIT), default=None)
 
 
 def describe(
     tokenizer: Any,
-    tokenize: Callable[[Any], Any],
+    tokenize: Tokenize,
     *,
     inputs: Collection[str],
     limit: int | None,
     prompt: str = "",
     pairs: bool = True,
 ) -> TextPrep:
-    """Return the preparation that feeds `inputs` what `tokenize` gives for a text or a pair."""
+    """Return a `TextPrep` that gives the model `inputs` the same tokens as `tokenize` does.
+
+    `tokenizer` is the transformers tokeniser behind `tokenize`. `pairs` says whether `tokenize`
+    takes pairs of texts, which are then checked too.
+    """
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
             f"its tokeniser, {type(tokenizer).__name__}, is written in Python, and an export "
@@ -63,21 +75,26 @@ def describe(
         )
     definition = json.loads(tokenizer.backend_tokenizer.to_str())
     definition |= {"padding": None, "truncation": None}
-    pad = next((n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id) if n is not None), 0)
-    pads = {"input_ids": pad, "attention_mask": 0, "token_type_ids": tokenizer.pad_token_type_id}
-    plain = TextPrep(
-        json.dumps(definition, separators=(",", ":"), ensure_ascii=False),
-        {name: pads[name] for name in FIELDS if name in inputs},
-        limit,
-        tokenizer.truncation_side,
-        prompt,
+    pads = {
+        "input_ids": _pad_id(tokenizer),
+        "attention_mask": 0,
+        "token_type_ids": tokenizer.pad_token_type_id,
+    }
+    base = TextPrep(
+        tokenizer=json.dumps(definition, separators=(",", ":"), ensure_ascii=False),
+        pads={name: pads[name] for name in FIELDS if name in inputs},
+        limit=limit,
+        cut_side=tokenizer.truncation_side,
+        prompt=prompt,
     )
-    rows: list[Any] = [*samples.TEXTS, samples.LONG]
-    rows += [samples.TEXTS[:2], (samples.TEXTS[3], samples.LONG)] * pairs
+    rows: list[Row] = [*samples.TEXTS, samples.LONG]
+    if pairs:
+        rows += [samples.TEXTS[:2], (samples.TEXTS[3], samples.LONG)]
     expected = [tokenize(row) for row in rows]
+    # A library may strip a text or lower its case before the tokeniser sees it, so try each way.
     for strip, lower in ((False, False), (True, False), (False, True), (True, True)):
-        prep = replace(plain, strip=strip, lower=lower)
-        if all(_agrees(prep, row, wanted) for row, wanted in zip(rows, expected, strict=True)):
+        prep = replace(base, strip=strip, lower=lower)
+        if all(_agrees(prep, row, tokens) for row, tokens in zip(rows, expected, strict=True)):
             return prep
     raise UserError(
         f"its tokeniser, {type(tokenizer).__name__}, does more than its tokenizer.json says (a "
@@ -86,16 +103,34 @@ def describe(
     )
 
 
-def _agrees(prep: TextPrep, row: Any, wanted: Any) -> bool:
-    cells = prep.encode(*([text] for text in (row if isinstance(row, tuple) else [row]))).cells
-    return all(np.array_equal(cells[n][0], np.ravel(wanted[n])) for n in cells if n in wanted)
-
-
-def caller(tokenizer: Any, limit: int | None) -> Callable[[Any], Any]:
+def caller(tokenizer: Any, limit: int | None) -> Tokenize:
     """Return the function with which transformers tokenises a text or a pair."""
 
-    def tokenize(row: Any) -> Any:
-        texts = row if isinstance(row, tuple) else [row]
+    def tokenize(row: Row) -> Any:
+        texts = _texts_of(row)
         return tokenizer(*texts, truncation=bool(limit), max_length=limit, return_tensors="pt")
 
     return tokenize
+
+
+def _pad_id(tokenizer: Any) -> int:
+    """Return the token to pad with. Decoders such as GPT-2 have none, and use their end token."""
+    for token_id in (tokenizer.pad_token_id, tokenizer.eos_token_id):
+        if token_id is not None:
+            return token_id
+    return 0
+
+
+def _texts_of(row: Row) -> tuple[str, ...]:
+    return row if isinstance(row, tuple) else (row,)
+
+
+def _agrees(prep: TextPrep, row: Row, expected: Any) -> bool:
+    """Return whether `prep` gives a row the `expected` tokens, for each input that both have."""
+    columns = [[text] for text in _texts_of(row)]
+    cells = prep.encode(*columns).cells
+    return all(
+        np.array_equal(cells[name][0], np.ravel(expected[name]))
+        for name in cells
+        if name in expected
+    )

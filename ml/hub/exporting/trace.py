@@ -1,4 +1,4 @@
-"""Trace a loaded model with torch's exporter, and leave a plain graph."""
+"""Trace a torch model to ONNX, with readable node names and none of the exporter's metadata."""
 
 import ast
 from collections import Counter
@@ -15,38 +15,54 @@ from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import check, samples
 from ndspark.ml.hub.exporting.loaded import Loaded, Tensors
 
-OPSET = 20  # the first with Gelu, and before Attention, which quantisers do not handle
+# This opset has Gelu. Later ones add Attention, which quantisers do not handle.
+OPSET = 20
 
-Axes = dict[str, dict[int, str]]  # for each input, the names of its free axes
+Axes = dict[str, dict[int, str]]  # for each input, the name of each axis whose size may vary
 
 
-class _Positional(torch.nn.Module):
+class _PositionalModule(torch.nn.Module):
+    """Wraps a function of named tensors as a module that takes a list and returns a tuple.
+
+    `model` holds the weights that `run` uses. As a submodule, it gives them their names.
+    """
+
     def __init__(self, model: Any, run: Callable[[Tensors], Tensors], names: list[str]) -> None:
         super().__init__()
-        self.model, self.run, self.names = model, run, names
+        self.model = model
+        self.run = run
+        self.names = names
 
     def forward(self, inputs: list[Any]) -> tuple[Any, ...]:
-        return tuple(self.run(dict(zip(self.names, inputs, strict=True))).values())
+        outputs = self.run(dict(zip(self.names, inputs, strict=True)))
+        return tuple(outputs.values())
 
 
 def export(loaded: Loaded) -> tuple[onnx.ModelProto, Card]:
-    """Return the checked model, and its card."""
-    card = loaded.card
-    if card.image:
-        example = samples.feed(card, [samples.picture(120, 150), samples.picture(110, 160)])
-        free = {} if card.image.shape else {-2: "height", -1: "width"}
-    else:
-        example, free = samples.feed(card, samples.TEXTS[3:]), {-1: "length"}
-    axes = {
-        name: {0: "batch"} | {axis % value.ndim: label for axis, label in free.items()}
-        for name, value in example.items()
-    }
+    """Trace a model, check the result against the original, and return it with its card."""
+    example, axes = _example_batch(loaded.card)
     with torch.no_grad():
         outputs = check.run_source(loaded, example)
         check.check_source(loaded, example, outputs)
         model = trace(loaded.model, loaded.run, example, axes, list(outputs))
         check.check_export(model, loaded)
-    return model, card
+    return model, loaded.card
+
+
+def _example_batch(card: Card) -> tuple[dict[str, np.ndarray], Axes]:
+    """Return two rows of inputs to trace with, and the axes whose sizes may vary."""
+    if card.image:
+        example = samples.feed(card, [samples.picture(120, 150), samples.picture(110, 160)])
+        last_axes = {} if card.image.shape else {-2: "height", -1: "width"}
+    else:
+        example = samples.feed(card, samples.TEXTS[3:])
+        last_axes = {-1: "length"}
+    axes: Axes = {}
+    for name, value in example.items():
+        axes[name] = {0: "batch"}
+        for from_end, label in last_axes.items():
+            axes[name][value.ndim + from_end] = label
+    return example, axes
 
 
 def trace(
@@ -56,9 +72,12 @@ def trace(
     axes: Axes,
     outputs: list[str],
 ) -> onnx.ModelProto:
-    """Return `run` as ONNX. No free axis of `example` may be 1, which torch would fix."""
+    """Return the function `run`, which uses the weights of `model`, as ONNX.
+
+    None of `axes` may have size 1 in `example`, because torch would then fix it at that size.
+    """
     program = torch.onnx.export(
-        _Positional(model, run, list(example)).eval(),
+        _PositionalModule(model, run, list(example)).eval(),
         ([torch.from_numpy(value) for value in example.values()],),
         dynamic_shapes=([axes[name] for name in example],),
         input_names=list(example),
@@ -67,25 +86,41 @@ def trace(
         verbose=False,
     )
     traced = program.model
-    _name_by_module(traced.graph)
+    _name_nodes_by_module(traced.graph)
     common.CommonSubexpressionEliminationPass()(traced)
     common.RemoveUnusedNodesPass()(traced)
-    common.ClearMetadataAndDocStringPass()(traced)  # stack traces, with local paths
-    graph = traced.graph
-    made = (value for node in graph.all_nodes() for value in node.outputs)
-    for value in (*graph.inputs, *graph.initializers.values(), *made):
-        value.metadata_props.clear()
+    _clear_metadata(traced)
     common.NameFixPass()(traced)
     return ir.to_proto(traced)
 
 
-def _name_by_module(graph: ir.Graph) -> None:
-    """Name each node after its torch module."""
-    seen: Counter[str] = Counter()
+def _clear_metadata(model: ir.Model) -> None:
+    """Remove the exporter's notes, which include stack traces with this machine's paths."""
+    common.ClearMetadataAndDocStringPass()(model)
+    # That pass leaves the metadata of values.
+    graph = model.graph
+    values = [*graph.inputs, *graph.initializers.values()]
+    for node in graph.all_nodes():
+        values.extend(node.outputs)
+    for value in values:
+        value.metadata_props.clear()
+
+
+def _name_nodes_by_module(graph: ir.Graph) -> None:
+    """Give each node a name such as "encoder.layer.0.output/MatMul", numbered if it repeats."""
+    uses: Counter[str] = Counter()
     for node in graph:
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        inside = [scope for scope in scopes[:-1] if scope.startswith("model.")]
-        module = inside[-1].removeprefix("model.").removeprefix("0.model.") if inside else ""
-        name = f"{module}/{node.op_type}".lstrip("/")
-        node.name = f"{name}_{seen[name]}" if seen[name] else name
-        seen[name] += 1
+        name = f"{_module_path(node)}/{node.op_type}".lstrip("/")
+        node.name = f"{name}_{uses[name]}" if uses[name] else name
+        uses[name] += 1
+
+
+def _module_path(node: ir.Node) -> str:
+    """Return the path within the model of the innermost torch module that made a node, or ""."""
+    # The exporter lists the enclosing modules from the outermost in, and then the operation.
+    scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+    modules = [scope for scope in scopes[:-1] if scope.startswith("model.")]
+    if not modules:
+        return ""
+    # "model." comes from `_PositionalModule`, and "0.model." from sentence-transformers' wrapper.
+    return modules[-1].removeprefix("model.").removeprefix("0.model.")
