@@ -1,14 +1,20 @@
 #!/bin/sh
 # Run SeaweedFS as an S3 server with one bucket, in the foreground.
-# Usage: s3.sh DATA_FOLDER. Its only keys are AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+# Usage: s3.sh DATA_FOLDER. It accepts only the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
 # It listens on HOST, at S3_PORT and the three ports after it, and at each of those plus 10000.
 set -eu
-data=$1 host=${HOST:-127.0.0.1} port=${S3_PORT:-8333} bucket=${S3_BUCKET:-ndspark}
+data=$1
+host=${HOST:-127.0.0.1}
+port=${S3_PORT:-8333}
+bucket=${S3_BUCKET:-ndspark}
+# Stop with a message if either key is missing.
 : "${AWS_ACCESS_KEY_ID:?}" "${AWS_SECRET_ACCESS_KEY:?}"
 mkdir -p "$data"
 cd "$data"
 rm -f ready
 
+# In the background, try to create the bucket until the server lists it, and then write the file
+# `ready`, which health checks wait for. The `exec` below gives the server this shell's process id.
 server=$$
 (
     while kill -0 $server 2>/dev/null; do
