@@ -1,4 +1,8 @@
-"""A short tour of an installed ndspark, checked against NumPy. Run it in an empty folder."""
+"""Use an installed ndspark as a user would, and check its results against NumPy.
+
+Run it in an empty folder. It needs no extra. Beside Spark 3.5, it checks the parts that work
+without Spark, and that the others are refused.
+"""
 
 import os
 import subprocess
@@ -8,50 +12,53 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pyspark
+import tiny_models
+import tokenizers
 
 import ndspark as nd
 from ndspark.compress import compress
 from ndspark.ml.data import Reader
 from ndspark.ml.graph import trace
 
-# A sample names files on S3. They are not read, and a closed port stands in for the store.
+# A frozen table names files on S3. They are not read, and a closed port stands in for the store.
 os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
 
 FROZEN = Path(__file__).parents[1] / "tests" / "frozen"
 rng = np.random.default_rng(0)
 X = rng.normal(size=(200, 32)).astype("float32")
+# The weight has rank 4, so it can be factorised with no loss.
 WEIGHT = (rng.normal(size=(32, 4)) @ rng.normal(size=(4, 32))).astype("float32")
 Y = X @ WEIGHT
 MODEL = trace(lambda x: x @ WEIGHT, signature={"x": (np.float32, ["N", 32])}).to_onnx()
 
 
-def check_small(result):
-    assert len(result.model.SerializeToString()) < 0.7 * len(MODEL.SerializeToString())
-    session = onnxruntime.InferenceSession(result.model.SerializeToString())
-    np.testing.assert_allclose(session.run(None, {"x": X})[0], Y, atol=0.01)
-
-
-def without_spark():
+def check_frozen_tables_open():
     for name in ("v1_parquet", "v1_bare_parquet", "v1_delta"):
         [batch] = Reader(FROZEN / name, columns=["array", "point"])
         assert sorted(batch["array"].tolist()) == [[[0, 1.5]], [[1, 1.5]]]
         assert batch["point"].tolist() == [[7, 8, 9]] * 2
-    check_small(compress(MODEL, keep=0.5, data=X))
 
 
-def refused():
+def check_compression_without_spark():
+    small = compress(MODEL, keep=0.5, data=X).model
+    assert small.ByteSize() < 0.7 * MODEL.ByteSize()
+    session = onnxruntime.InferenceSession(small.SerializeToString())
+    np.testing.assert_allclose(session.run(None, {"x": X})[0], Y, atol=0.01)
+
+
+def check_old_spark_is_refused():
     np.save("x.npy", X)
-    job = [Path(sys.executable).with_name("ndspark"), "ingest", "x.npy", "t"]
-    done = subprocess.run(job, capture_output=True, text=True)
-    assert done.returncode == 2 and "needs Spark 4.0 to 4.3" in done.stderr, done.stderr
-    subprocess.run([job[0], "--help"], check=True, stdout=subprocess.DEVNULL)
+    command = Path(sys.executable).with_name("ndspark")
+    job = subprocess.run([command, "ingest", "x.npy", "t"], capture_output=True, text=True)
+    assert job.returncode == 2 and "needs Spark 4.0 to 4.3" in job.stderr, job.stderr
+    subprocess.run([command, "--help"], check=True, stdout=subprocess.DEVNULL)
 
 
-def with_spark():
+def check_arrays(spark):
+    """Write a table of arrays, load it, and score it from Python and from SQL."""
     from ndspark.ml.inference import register_model
 
-    spark = nd.session("local[1]", {"spark.ui.enabled": False, "spark.sql.shuffle.partitions": 1})
     boxes = [nd.Box2d(0, 0, 2, 3)]
     rows = [(n, nd.view(x), int(Y[n].argmax()), boxes) for n, x in enumerate(X)]
     nd.write_table(spark.createDataFrame(rows, ["id", "x", "label", "boxes"]), "rows")
@@ -62,11 +69,43 @@ def with_spark():
     register_model(spark, "model", MODEL)
     scored = nd.predict(df, MODEL).selectExpr("*", "model(x)").orderBy("id").collect()
     assert scored[0].boxes == boxes
-    for column in (-1, -2):
+    for column in (-1, -2):  # the result of the SQL function, and that of predict
         np.testing.assert_allclose([row[column] for row in scored], Y, atol=1e-4)
     assert nd.evaluate(df, MODEL, label="label")["accuracy"] == 1
 
 
-without_spark()
-refused() if pyspark.__version__ < "4" else with_spark()
-print(f"Passed on pyspark {pyspark.__version__} and Python {sys.version.split()[0]}")
+def check_classifier(spark, case):
+    """Score, evaluate and compress a model that takes raw texts or photos."""
+    labels = case.logits.argmax(axis=1)
+    labels[::4] = case.logits[::4].argmin(axis=1)  # so that the accuracy is 0.75
+    rows = [(n, cell, int(labels[n])) for n, cell in enumerate(case.cells)]
+    nd.write_table(spark.createDataFrame(rows, ["id", "raw", "label"]), case.name)
+    df = nd.read_table(spark, case.name)
+
+    def logits_of(model):
+        scored = nd.predict(df, model, inputs="raw").select("id", "logits").collect()
+        return [row.logits for row in sorted(scored, key=lambda row: row.id)]
+
+    np.testing.assert_allclose(logits_of(case.model), case.logits, atol=1e-5)
+    figures = nd.evaluate(df, case.model, inputs="raw", label="label")
+    assert figures["accuracy"] == 0.75, figures
+    assert figures.get("cut", 0) == case.rows_cut, figures
+
+    small = compress(case.model, keep=0.5, data=df, inputs="raw", label="label").model
+    assert tiny_models.count_weights(small) <= 0.5 * tiny_models.count_weights(case.model)
+    np.testing.assert_allclose(logits_of(small), case.logits, atol=1e-3)
+
+
+check_frozen_tables_open()
+check_compression_without_spark()
+if pyspark.__version__ < "4":
+    check_old_spark_is_refused()
+else:
+    spark = nd.session("local[1]", {"spark.ui.enabled": False, "spark.sql.shuffle.partitions": 1})
+    check_arrays(spark)
+    check_classifier(spark, tiny_models.text_classifier())
+    check_classifier(spark, tiny_models.photo_classifier())
+print(
+    f"Passed on pyspark {pyspark.__version__}, tokenizers {tokenizers.__version__} "
+    f"and Python {sys.version.split()[0]}"
+)
