@@ -17,6 +17,7 @@ from ndspark.jobs import options, scoring
 from ndspark.ml.evaluation import page, running
 from ndspark.ml.evaluation.findings import Findings
 from ndspark.ml.evaluation.trial import Trial
+from ndspark.ml.html_page import TableCell
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import tables
@@ -126,7 +127,7 @@ def shown(table: page.Table) -> RichTable:
         drawn.add_column(Text(name), justify="right" if index else "left", overflow="fold")
     for row in table.rows[:_MOST_ROWS]:
         texts = (f"{cell.text} ({cell.note})" if cell.note else cell.text for cell in row)
-        drawn.add_row(*(Text(t, _COLOURS[c.style]) for t, c in zip(texts, row, strict=True)))
+        drawn.add_row(*(Text(t, _COLOURS[c.css_class]) for t, c in zip(texts, row, strict=True)))
     return drawn
 
 
@@ -138,4 +139,4 @@ def matrix(cells: Sequence[Sequence[Any]], classes: Sequence[Any], title: str) -
         cells = [[*first, *second] for first, second in cells]
     header = ["true no", "false yes", "false no", "true yes"] if several else names
     rows = [[name, *map(str, row)] for name, row in zip(names, cells, strict=True)]
-    return shown(page.Table("", [title, *header], [list(map(page.Cell, row)) for row in rows]))
+    return shown(page.Table("", [title, *header], [list(map(TableCell, row)) for row in rows]))

@@ -7,8 +7,9 @@ from typing import Any
 
 from ndspark.ml.evaluation import page
 from ndspark.ml.evaluation.findings import Findings
-from ndspark.ml.evaluation.page import Cell, Table, figure, points
+from ndspark.ml.evaluation.page import Table, figure, points
 from ndspark.ml.evaluation.trial import Trial
+from ndspark.ml.html_page import TableCell
 from ndspark.ml.metrics import intervals
 from ndspark.ml.metrics.intervals import Drop
 from ndspark.ml.metrics.tally import ALL
@@ -143,22 +144,24 @@ class Comparison:
             return _TITLES[verdict]
         return self._lost(self._gating[0]) if self._gating else "Confusion matrices"
 
-    def _cells(self, name: str, group: int) -> list[Cell]:
+    def _cells(self, name: str, group: int) -> list[TableCell]:
         drop = self._drops[name, group]
-        values = [Cell(figure(self._found.value(name, side, group))) for side in (0, 1)]
-        return [*values, Cell(points(drop.drop), _span(drop))]
+        values = [TableCell(figure(self._found.value(name, side, group))) for side in (0, 1)]
+        return [*values, TableCell(points(drop.drop), _span(drop))]
 
     def _tables(self) -> list[Table]:
         found, header = self._found, ["Baseline", "Candidate", "Drop"]
         note = "A drop is in points, with its paired 95% interval. A negative drop is a gain."
-        rows = [[Cell(name), *self._cells(name, ALL)] for name in found.numbers]
+        rows = [[TableCell(name), *self._cells(name, ALL)] for name in found.numbers]
         tables = [Table("Metrics", ["Metric", *header], rows, note)] if rows else []
         for name in found.numbers if found.by else ():
             rows = []
             for group in self._worst_first([name]):
                 state = _state(self._drops[name, group], self._limit) * (name in self._gating)
-                first = Cell(page.slice_name(found.values[group]), f"{found.rows(group):,} rows")
-                rows.append([first, *self._cells(name, group), Cell(state, style=state)])
+                first = TableCell(
+                    page.slice_name(found.values[group]), f"{found.rows(group):,} rows"
+                )
+                rows.append([first, *self._cells(name, group), TableCell(state, css_class=state)])
             note = f"The worst first. The intervals hold for all {len(rows)} slices together."
             tables.append(Table(f"{name} by {found.by}", [str(found.by), *header, ""], rows, note))
         return [*tables, page.models(found)]

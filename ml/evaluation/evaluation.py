@@ -5,7 +5,8 @@ from typing import Any
 
 from ndspark.ml.evaluation import page
 from ndspark.ml.evaluation.findings import Findings
-from ndspark.ml.evaluation.page import Cell, Table, figure
+from ndspark.ml.evaluation.page import Table, figure
+from ndspark.ml.html_page import TableCell
 from ndspark.ml.metrics.tally import ALL
 
 _FEW_ROWS = 30
@@ -42,10 +43,10 @@ class Evaluation(dict[str, Any]):
             state = "worse" if (high < overall if higher else low > overall) else ""
             if not state and (found.rows(group) < _FEW_ROWS or math.isinf(low)):
                 state = "uncertain"
-            value = Cell(figure(found.value(first, 0, group)), page.between(low, high))
-            rest = [Cell(figure(found.value(name, 0, group))) for name in others]
-            name = Cell(page.slice_name(found.values[group]), f"{found.rows(group):,} rows")
-            rows.append([name, value, *rest, Cell(state, style=state)])
+            value = TableCell(figure(found.value(first, 0, group)), page.between(low, high))
+            rest = [TableCell(figure(found.value(name, 0, group))) for name in others]
+            name = TableCell(page.slice_name(found.values[group]), f"{found.rows(group):,} rows")
+            rows.append([name, value, *rest, TableCell(state, css_class=state)])
         note = (
             f"The worst first. The 95% intervals hold for all {len(rows)} slices together. "
             f"Worse means surely worse than all rows' {figure(overall)}."
@@ -54,12 +55,12 @@ class Evaluation(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         found = self._findings
-        values = [[Cell(name), Cell(figure(found.value(name)))] for name in found.numbers]
+        values = [[TableCell(name), TableCell(figure(found.value(name)))] for name in found.numbers]
         tables = [Table("Metrics", ["Metric", "Value"], values)] if values else []
         tables += self._slices()
         for name in found.numbers:
             each = sorted(self.get(f"{name}_by_class", {}).items(), key=lambda pair: pair[1])
-            if rows := [[Cell(str(key)), Cell(figure(value))] for key, value in each]:
+            if rows := [[TableCell(str(key)), TableCell(figure(value))] for key, value in each]:
                 tables.append(Table(f"{name} by class", ["Class", name], rows, "The worst first."))
         titles = [f"{name} {figure(found.value(name))}" for name in found.numbers]
         title = next(iter(titles), "Confusion matrix")

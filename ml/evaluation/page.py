@@ -6,63 +6,42 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
+from ndspark.ml import html_page
 from ndspark.ml.evaluation.examples import Example
 from ndspark.ml.evaluation.findings import Findings
+from ndspark.ml.html_page import TableCell, escape, heading, paragraph
 from ndspark.ml.metrics.measure import Remark
 
 _MOST_CLASSES = 20  # in a matrix on the page
 _STYLE = """
-.nde { font: 14px/1.45 system-ui, sans-serif; color: #1d2733; background: #fff; max-width: 920px;
-       margin: 0 auto; padding: 12px; overflow-wrap: anywhere; text-align: left }
-.nde h1 { font-size: 23px; margin: 0 0 4px }
-.nde h2 { font-size: 16px; margin: 24px 0 4px }
-.nde p { margin: 4px 0; color: #556070 }
-.nde small { display: block; color: #556070; font-size: 12px; font-weight: 400 }
-.nde .wide { overflow-x: auto; max-width: 100% }
-.nde table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px }
-.nde .plain { width: 100% }
-.nde .plain :is(th, td) { padding: 4px 0 4px 8px; border-bottom: 1px solid #e3e7ec;
-       text-align: right; vertical-align: top; overflow-wrap: normal }
-.nde .plain td { white-space: nowrap }
-.nde .plain :is(th, td):first-child { text-align: left; padding-left: 0; white-space: normal;
-       overflow-wrap: anywhere; min-width: 5em }
-.nde .worse { color: #b3261e; font-weight: 600 }
-.nde .within { color: #1a7340 }
-.nde .uncertain { color: #8a5a00 }
-.nde .beside { display: flex; flex-wrap: wrap; gap: 8px 28px }
-.nde .matrix { font-size: 12px; white-space: nowrap }
-.nde .matrix td { min-width: 22px; padding: 2px 3px; text-align: center; border: 1px solid #fff }
-.nde .matrix th { font-weight: 400; text-align: right; padding: 0 4px }
-.nde .matrix thead th { vertical-align: bottom; text-align: center; padding: 4px 0 }
-.nde .matrix thead span { writing-mode: vertical-rl; rotate: 180deg }
-.nde .cards { display: grid; gap: 10px; margin-top: 8px;
-       grid-template-columns: repeat(auto-fill, minmax(min(280px, 100%), 1fr)) }
-.nde .card { border: 1px solid #e3e7ec; border-radius: 6px; padding: 8px 10px }
-.nde .card p { color: inherit; white-space: pre-wrap }
-.nde .photo { position: relative; width: fit-content; margin: 4px 0 }
-.nde .photo img { display: block; max-width: 100%; min-width: 112px }
-.nde .photo svg { position: absolute; inset: 0; width: 100%; height: 100%; font-size: 11px }
-.nde rect { fill: none; stroke: currentColor; stroke-width: 2 }
-.nde text { fill: currentColor; stroke: #fff; stroke-width: 3; paint-order: stroke }
-.nde .truth { color: #1a7340 } .nde .side0 { color: #1f6fd0 } .nde .side1 { color: #c2500f }
-.nde .truth rect { stroke-width: 1; stroke: #3fdc84 } .nde .side1 rect { stroke-dasharray: 5 3 }
-@media (max-width: 480px) {
-  .nde .plain { font-size: 12px } .nde .plain small { font-size: 11px }
-  .nde .many tr { display: flex; flex-wrap: wrap; border-bottom: 1px solid #e3e7ec }
-  .nde .many :is(th, td) { flex: 1 1 64px; padding-left: 2px; border: 0; white-space: normal }
-  .nde .many :is(th, td):first-child { flex-basis: 100%; padding-bottom: 0; font-weight: 600 }
-}
+.nd-metrics .worse { color: #b3261e; font-weight: 600 }
+.nd-metrics .within { color: #1a7340 }
+.nd-metrics .uncertain { color: #8a5a00 }
+.nd-metrics .beside { display: flex; flex-wrap: wrap; gap: 8px 28px }
+.nd-metrics .matrix { font-size: 12px; white-space: nowrap }
+.nd-metrics .matrix td { min-width: 22px; padding: 2px 3px; text-align: center;
+    border: 1px solid #fff }
+.nd-metrics .matrix th { font-weight: 400; text-align: right; padding: 0 4px }
+.nd-metrics .matrix thead th { vertical-align: bottom; text-align: center; padding: 4px 0 }
+.nd-metrics .matrix thead span { writing-mode: vertical-rl; rotate: 180deg }
+.nd-metrics .cards { display: grid; gap: 10px; margin-top: 8px;
+    grid-template-columns: repeat(auto-fill, minmax(min(280px, 100%), 1fr)) }
+.nd-metrics .card { border: 1px solid #e3e7ec; border-radius: 6px; padding: 8px 10px }
+.nd-metrics .card p { color: inherit; white-space: pre-wrap }
+.nd-metrics .photo { position: relative; width: fit-content; margin: 4px 0 }
+.nd-metrics .photo img { display: block; max-width: 100%; min-width: 112px }
+.nd-metrics .photo svg { position: absolute; inset: 0; width: 100%; height: 100%;
+    font-size: 11px }
+.nd-metrics rect { fill: none; stroke: currentColor; stroke-width: 2 }
+.nd-metrics text { fill: currentColor; stroke: #fff; stroke-width: 3; paint-order: stroke }
+.nd-metrics .truth { color: #1a7340 }
+.nd-metrics .truth rect { stroke-width: 1; stroke: #3fdc84 }
+.nd-metrics .side0 { color: #1f6fd0 }
+.nd-metrics .side1 { color: #c2500f }
+.nd-metrics .side1 rect { stroke-dasharray: 5 3 }
 """
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    note: str = ""
-    style: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,7 +50,7 @@ class Table:
 
     title: str
     header: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
+    rows: Sequence[Sequence[TableCell]]
     note: str = ""
 
 
@@ -117,9 +96,9 @@ def models(found: Findings) -> Table:
         facts = found.model(side)
         size = facts["bytes"] / 1e3
         shown = f"{size / 1e3:,.1f} MB" if size >= 1e3 else f"{size:.1f} kB"
-        first = Cell(name, (facts["model"] or "").rpartition("/")[2])
+        first = TableCell(name, (facts["model"] or "").rpartition("/")[2])
         figures = (shown, f"{facts['parameters']:,}", f"{facts['latency_ms']:.3g} ms")
-        rows.append([first, *map(Cell, figures)])
+        rows.append([first, *map(TableCell, figures)])
     note = "Latency is one task's time for a row, with its preprocessing."
     return Table("Size and speed", ["", "Size", "Parameters", "Latency"], rows, note)
 
@@ -127,33 +106,12 @@ def models(found: Findings) -> Table:
 def render(
     found: Findings, title: str, style: str, lines: Sequence[str], tables: Sequence[Table]
 ) -> str:
-    sections = [f'<h1 class="{style}">{escape(title)}</h1>', *map(_paragraph, lines)]
-    sections += [*map(_table, tables), *_confusions(found), *_examples(found)]
-    return (
-        '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>ndspark: {escape(title)}</title><style>{_STYLE}</style></head>"
-        '<body><div class="nde tex2jax_ignore mathjax_ignore">'  # or a notebook reads $ as maths
-        f"{''.join(sections)}</div></body></html>"
-    )
-
-
-def _paragraph(text: str) -> str:
-    return f"<p>{escape(text)}</p>" if text else ""
-
-
-def _table(table: Table) -> str:
-    def cell(own: Cell) -> str:
-        note = f"<small>{escape(own.note)}</small>" if own.note else ""
-        return f'<td class="{own.style}">{escape(own.text)}{note}</td>'
-
-    header = "".join(f"<th>{escape(name)}</th>" for name in table.header)
-    rows = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in table.rows)
-    style = "plain many" if len(table.header) > 4 else "plain"  # a phone gives a name its own line
-    return (
-        f"<h2>{escape(table.title)}</h2>{_paragraph(table.note)}"
-        f'<div class="wide"><table class="{style}"><tr>{header}</tr>{rows}</table></div>'
-    )
+    sections = [heading(title, 1, style), *map(paragraph, lines)]
+    for table in tables:
+        sections += [heading(table.title), paragraph(table.note)]
+        sections.append(html_page.table(table.header, table.rows, numbers=True))
+    sections += [*_confusions(found), *_examples(found)]
+    return html_page.document(title, sections, css_class="nd-metrics", style=_STYLE)
 
 
 def _confusions(found: Findings) -> Iterator[str]:
@@ -166,9 +124,9 @@ def _confusions(found: Findings) -> Iterator[str]:
         ranked = [name for pair, _ in mistakes.most_common() for name in pair] + classes
         note += f" These are the {_MOST_CLASSES} most confused of {len(classes):,}."
         classes = list(dict.fromkeys(ranked))[:_MOST_CLASSES]
-    yield f'<h2>Confusion matrix</h2>{_paragraph(note)}<div class="beside">'
+    yield f'<h2>Confusion matrix</h2>{paragraph(note)}<div class="beside">'
     for name, cells in zip(_sides(found), each, strict=False):
-        yield f'<div class="wide"><b>{name * (len(each) > 1)}</b>{_matrix(cells, classes)}</div>'
+        yield f'<div class="scrolls"><b>{name * (len(each) > 1)}</b>{_matrix(cells, classes)}</div>'
     yield "</div>"
 
 
@@ -198,14 +156,14 @@ def _examples(found: Findings) -> Iterator[str]:
     two = len(found.models) > 1
     yield f"<h2>{'The rows that changed most' if two else 'The rows that are most wrong'}</h2>"
     cards = "".join(_card(found, example) for example in found.state.examples)
-    yield f'<div class="cards">{cards}</div>' if cards else _paragraph("There are none.")
+    yield f'<div class="cards">{cards}</div>' if cards else paragraph("There are none.")
 
 
 def _card(found: Findings, example: Example) -> str:
     place = [example.name] if example.name else []
     if example.group is not None:
         place.append(f"{found.by}: {slice_name(found.values[example.group])}")
-    parts = [f"<small>{escape(' · '.join(place))}</small>", *map(_paragraph, example.texts)]
+    parts = [f"<small>{escape(' · '.join(place))}</small>", *map(paragraph, example.texts)]
     if example.picture:
         source = "data:image/jpeg;base64," + base64.b64encode(example.picture).decode()
         parts.append(

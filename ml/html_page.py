@@ -1,0 +1,107 @@
+"""Build the HTML pages of `evaluate`, `compare` and `compress`.
+
+A page has no script and loads nothing, so it can be mailed, or shown in a notebook. Each function
+returns a piece of HTML, and escapes the text that it is given, which may come from a user's data.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+
+__all__ = ["TableCell", "document", "escape", "heading", "paragraph", "table"]
+
+# A notebook applies a page's style to the whole notebook, so every selector starts with the class
+# of the page's own element.
+_BASE_STYLE = """
+.ndspark { font: 14px/1.45 system-ui, sans-serif; color: #1d2733; background: #fff;
+    max-width: 920px; margin: 0 auto; padding: 12px; overflow-wrap: anywhere; text-align: left }
+.ndspark h1 { font-size: 23px; margin: 0 0 4px }
+.ndspark h2 { font-size: 16px; margin: 24px 0 4px }
+.ndspark p { margin: 4px 0; color: #556070 }
+.ndspark small { display: block; color: #556070; font-size: 12px; font-weight: 400 }
+.ndspark .scrolls { overflow-x: auto; max-width: 100% }
+.ndspark table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px }
+.ndspark .ruled { width: 100% }
+.ndspark .ruled :is(th, td) { padding: 4px 0 4px 8px; border-bottom: 1px solid #e3e7ec;
+    text-align: left; vertical-align: top; overflow-wrap: normal }
+.ndspark .numbers :is(th, td) { text-align: right }
+.ndspark .numbers td { white-space: nowrap }
+.ndspark .ruled :is(th, td):first-child { text-align: left; padding-left: 0; white-space: normal;
+    overflow-wrap: anywhere; min-width: 5em }
+@media (max-width: 480px) {
+  .ndspark .ruled { font-size: 12px }
+  .ndspark .ruled small { font-size: 11px }
+  .ndspark .wide tr { display: flex; flex-wrap: wrap; border-bottom: 1px solid #e3e7ec }
+  .ndspark .wide :is(th, td) { flex: 1 1 64px; padding-left: 2px; border: 0; white-space: normal }
+  .ndspark .wide :is(th, td):first-child { flex-basis: 100%; padding-bottom: 0; font-weight: 600 }
+}
+"""
+
+# Without these classes, a notebook's MathJax reads the text between two dollar signs as a formula.
+_NO_MATHJAX = "tex2jax_ignore mathjax_ignore"
+
+# On a phone, a table with more columns than this gives each row's first cell a line of its own.
+_MAX_COLUMNS_ON_A_PHONE = 4
+
+
+@dataclass(frozen=True)
+class TableCell:
+    """A table's cell that needs more than plain text."""
+
+    text: str
+    note: str = ""  # It is shown below the text, in small type.
+    css_class: str = ""
+
+
+def document(title: str, sections: Iterable[str], *, css_class: str, style: str) -> str:
+    """Return a whole page that holds these pieces of HTML.
+
+    `style` is the page's own CSS. Start each of its selectors with `css_class`, so that it cannot
+    change another kind of page in the same notebook.
+    """
+    return (
+        '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>ndspark: {escape(title)}</title><style>{_BASE_STYLE}{style}</style></head>"
+        f'<body><div class="ndspark {css_class} {_NO_MATHJAX}">{"".join(sections)}</div>'
+        "</body></html>"
+    )
+
+
+def heading(text: str, level: int = 2, css_class: str = "") -> str:
+    """Return a section's heading, or at level 1 the page's."""
+    return f"<h{level}{_class_attribute(css_class)}>{escape(text)}</h{level}>"
+
+
+def paragraph(text: str) -> str:
+    """Return a paragraph, or nothing if the text is empty."""
+    return f"<p>{escape(text)}</p>" if text else ""
+
+
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[str | TableCell]], *, numbers: bool = False
+) -> str:
+    """Return a table as wide as the page, whose first column names the rows.
+
+    With `numbers`, the other columns are aligned to the right, and their cells do not wrap.
+    """
+    classes = ["ruled"]
+    if numbers:
+        classes.append("numbers")
+    if len(header) > _MAX_COLUMNS_ON_A_PHONE:
+        classes.append("wide")
+    head = "".join(f"<th>{escape(name)}</th>" for name in header)
+    body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in rows)
+    element = f'<table class="{" ".join(classes)}"><tr>{head}</tr>{body}</table>'
+    return f'<div class="scrolls">{element}</div>'
+
+
+def _cell(cell: str | TableCell) -> str:
+    if isinstance(cell, str):
+        cell = TableCell(cell)
+    note = f"<small>{escape(cell.note)}</small>" if cell.note else ""
+    return f"<td{_class_attribute(cell.css_class)}>{escape(cell.text)}{note}</td>"
+
+
+def _class_attribute(css_class: str) -> str:
+    return f' class="{escape(css_class)}"' if css_class else ""
