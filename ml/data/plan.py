@@ -16,15 +16,15 @@ from pyspark.sql import types as T
 
 from ndspark.ml.data import balance, footers, headers, photos, storage
 from ndspark.ml.data.cache import Cache
-from ndspark.ml.data.conform import arrow_type, field_id
 from ndspark.ml.data.scan import Column, Group, Leaves, extent
 from ndspark.ml.data.selection import Selection
 from ndspark.ml.data.settings import CACHE_MB, Settings
 from ndspark.spark_ext import files, kinds
+from ndspark.spark_ext.conform import field_id, physical_name
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.storage.catalog import open_table
-from ndspark.spark_ext.storage.delta_log import physical_name
 from ndspark.spark_ext.storage.table import DataFile, Table
+from ndspark.spark_ext.versions import to_arrow_type
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # any other counts as 8
 _ROW_OVERHEAD = 32  # bytes of the indices that order a row
@@ -128,7 +128,7 @@ def _columns(table: Table) -> dict[str, Column]:
                 name,
                 physical_name(field) if is_delta else name,
                 data_type,
-                arrow_type(data_type) if found is None else found,
+                to_arrow_type(data_type) if found is None else found,
                 kinds.kind_of(data_type),
                 is_delta,
                 field_id(field) if is_delta else None,
@@ -154,7 +154,7 @@ def _chosen(
             )
     if not names or len(set(names)) < len(names):
         raise UserError(f"columns is {names}, expected one or more names, each once.")
-    for name in set(names) & set(table.local_times):
+    for name in set(names) & set(table.local_time_partitions):
         logging.getLogger("ndspark").warning(
             "%s does not record the time zone of its partition column %r. It is read in this "
             "machine's, as Spark does by default. Set TZ if it was written in another.",

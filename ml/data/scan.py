@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 from pyspark.sql import types as T
 
 from ndspark.ml.data import conform, storage
+from ndspark.spark_ext.conform import FieldLookup, SchemaMismatch
+from ndspark.spark_ext.conform import conform as conform_array
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.storage.table import DataFile
 
@@ -79,7 +81,7 @@ class Leaves:
             return column.stored_name
         try:
             return self._names.find(column.stored_name, column.field_id)
-        except conform.Mismatch as error:
+        except SchemaMismatch as error:
             raise OSError(f"{error}. Write it again with one of them") from None
 
     @functools.cached_property
@@ -87,8 +89,8 @@ class Leaves:
         return conform.is_julian(self.metadata.metadata or {})
 
     @functools.cached_property
-    def _names(self) -> conform.Names:
-        return conform.Names(filter(None, self._numbers), self.reader.schema_arrow)
+    def _names(self) -> FieldLookup:
+        return FieldLookup(filter(None, self._numbers), self.reader.schema_arrow)
 
 
 def extent(chunk: pq.ColumnChunkMetaData) -> range:
@@ -180,8 +182,10 @@ class Scan:
                 "old calendar. Read the table with read_table, and write it again."
             )
         try:
-            return conform.conformed(array, column.arrow_type, column.data_type, column.is_delta)
-        except (conform.Mismatch, pa.ArrowException):
+            return conform_array(
+                array, column.arrow_type, column.data_type if column.is_delta else None
+            )
+        except (SchemaMismatch, pa.ArrowException):
             where = "log" if column.is_delta else "first file"
             raise UserError(
                 f"column {column.name!r} is {array.type} in {file.uri}, but {column.arrow_type} "

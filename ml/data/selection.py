@@ -86,7 +86,9 @@ class Selection:
 
 def _warn_of_mixed_folders(table: Table, key: str) -> None:
     """One new folder can turn a key from numbers into text, which hashes otherwise."""
-    names = {file.partition[key] for file in table.files} if key in table.guessed else set()
+    names = (
+        {file.partition[key] for file in table.files} if key in table.inferred_partitions else set()
+    )
     texts = sorted(name for name in names if isinstance(name, str))
     numbers = [text for text in texts if re.fullmatch(r"[+-]?[0-9]+", text)]
     if numbers and (others := set(texts) - set(numbers)):

@@ -15,97 +15,119 @@ from pyspark.sql import types as T
 from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
 
 from ndspark.spark_ext import files, kinds
+from ndspark.spark_ext.conform import FieldLookup, conform
 from ndspark.spark_ext.errors import UserError, reading, unknown
-from ndspark.spark_ext.rikai.writer import Writer
-from ndspark.spark_ext.storage import foreign, layouts
+from ndspark.spark_ext.rikai.writer import RikaiWriter
+from ndspark.spark_ext.storage import foreign
 from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.storage.table import DataFile, Table
 from ndspark.spark_ext.versions import to_arrow_schema
 
-_BLOCK_SIZE = "rikai.block.size"
+_BLOCK_SIZE_OPTION = "rikai.block.size"  # the bytes of a row group, when writing
+_DEFAULT_BLOCK_SIZE = 8 * 2**20
 _BYTES_PER_TASK = 128 * 2**20
 _BYTES_PER_BATCH = 16 * 2**20
+_MAX_ROWS_PER_BATCH = 10_000
 
 
 def register_source(spark: SparkSession) -> None:
-    class Source(RikaiSource):
-        home = os.getcwd()  # Spark starts those processes in a scratch folder
+    """Make `format("rikai")` available in a session."""
+
+    # Spark runs a data source in a scratch folder. A local class is pickled with its attributes,
+    # so this one carries the driver's folder along, for relative paths.
+    class RikaiSourceOfDriver(RikaiSource):
+        working_folder = os.getcwd()
 
     try:
-        spark.dataSource.register(Source)
-    except AnalysisException as error:  # after `newSession`, Spark looks in the active session
+        spark.dataSource.register(RikaiSourceOfDriver)
+    except AnalysisException as error:
+        # After `newSession`, Spark finds the source that the active session has registered.
         if error.getCondition() != "DATA_SOURCE_ALREADY_EXISTS":
             raise
 
 
 class RikaiSource(DataSource):
-    home: str
+    """Checks the options of a read or a write, and makes its reader or writer."""
+
+    working_folder: str
 
     @classmethod
     def name(cls) -> str:
         return "rikai"
 
     def schema(self) -> T.StructType:
-        return kinds.restored(self._table().schema)
+        return kinds.restored(self._open_table().schema)
 
     def reader(self, schema: T.StructType) -> DataSourceReader:
-        table = self._table()
+        table = self._open_table()
         for name in schema.names:
-            table.column_type(name)  # refuses a column that the user's own schema made up
-        return _Reader(table.files, schema, table.foreign)
+            table.column_type(name)  # This refuses a column that only the user's schema has.
+        return _RikaiReader(table.files, schema, table.foreign)
 
-    def writer(self, schema: T.StructType, overwrite: bool) -> Writer:
-        uri = self._uri(_BLOCK_SIZE)
-        block_size = self.options.get(_BLOCK_SIZE, str(8 * 2**20))
+    def writer(self, schema: T.StructType, overwrite: bool) -> RikaiWriter:
+        self._check_options("path", _BLOCK_SIZE_OPTION)
+        uri = self._uri()
+        block_size = self.options.get(_BLOCK_SIZE_OPTION, str(_DEFAULT_BLOCK_SIZE))
         if not block_size.isdecimal():
-            raise UserError(f"{_BLOCK_SIZE} is {block_size!r}, expected a number of bytes.")
-        return Writer(uri, kinds.stored(schema), overwrite, int(block_size))
+            raise UserError(f"{_BLOCK_SIZE_OPTION} is {block_size!r}, expected a number of bytes.")
+        return RikaiWriter(uri, kinds.stored(schema), overwrite, int(block_size))
 
-    def _table(self) -> Table:
+    def _open_table(self) -> Table:
+        self._check_options("path")
         table = open_table(self._uri())
         if table.format != "parquet":
             raise UserError(f"{table.uri} is a Delta table. Open it with ndspark.read_table.")
         return table
 
-    def _uri(self, *other_options: str) -> str:
+    def _check_options(self, *allowed: str) -> None:
         for option in self.options:
-            if option not in ("path", *other_options):
-                raise unknown("option", option, ("path", *other_options))
+            if option not in allowed:
+                raise unknown("option", option, allowed)
+
+    def _uri(self) -> str:
         path = os.path.expanduser(self.options.get("path", ""))
         if not path:
             raise UserError('format("rikai") needs a location: give one to load or save.')
         is_uri = "://" in path or path.startswith("file:/")
-        return files.normalize(path if is_uri else os.path.join(self.home, path))
+        return files.normalize(path if is_uri else os.path.join(self.working_folder, path))
 
 
 @dataclass
-class _Share(InputPartition):
-    """One of `of` equal runs of the row groups of a file."""
+class _FileSplit(InputPartition):
+    """One task's input: run number `index` of the `count` equal runs of a file's row groups."""
 
-    file: DataFile | None
+    file: DataFile | None  # None for a table with no files, since Spark needs at least one task
     index: int = 0
-    of: int = 1
+    count: int = 1
+
+    def row_groups(self, total: int) -> range:
+        return range(total * self.index // self.count, total * (self.index + 1) // self.count)
 
 
 @dataclass
-class _Reader(DataSourceReader):
+class _RikaiReader(DataSourceReader):
+    """Reads a table's files with pyarrow, as batches of the schema that Spark asked for."""
+
     data_files: tuple[DataFile, ...]
     schema: T.StructType
-    converted: dict[str, pa.DataType]
+    foreign_types: dict[str, pa.DataType]  # as in `Table.foreign`
 
-    def partitions(self) -> list[_Share]:
-        counts = [(file, file.size // _BYTES_PER_TASK + 1) for file in self.data_files]
-        self.data_files = ()  # the reader is sent with every task
-        shares = [_Share(file, index, count) for file, count in counts for index in range(count)]
-        return shares or [_Share(None)]
+    def partitions(self) -> list[_FileSplit]:
+        splits = []
+        for file in self.data_files:
+            count = file.size // _BYTES_PER_TASK + 1
+            splits += [_FileSplit(file, index, count) for index in range(count)]
+        self.data_files = ()  # Spark sends the reader with every task, so keep it small.
+        return splits or [_FileSplit(None)]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
-        assert isinstance(partition, _Share)
-        if (file := partition.file) is None:
+        assert isinstance(partition, _FileSplit)
+        file = partition.file
+        if file is None:
             return
-        footer, wanted = file.footer(), to_arrow_schema(self.schema)
-        stored = to_arrow_schema(kinds.stored(self.schema))
-        first, end = (footer.num_row_groups * (partition.index + n) // partition.of for n in (0, 1))
+        footer = file.footer()
+        spark_schema = to_arrow_schema(self.schema)
+        stored_schema = to_arrow_schema(kinds.stored(self.schema))
         with files.open_file(file.uri) as source, reading(file.uri):
             parquet = pq.ParquetFile(
                 source,
@@ -113,29 +135,44 @@ class _Reader(DataSourceReader):
                 coerce_int96_timestamp_unit="us",
                 page_checksum_verification=True,
             )
-            held = (layouts.spelling(name, parquet.schema_arrow.names) for name in wanted.names)
-            names = [name for name in held if name is not None]
-            for group in range(first, end):
-                facts = footer.row_group(group)
-                rows = facts.num_rows * _BYTES_PER_BATCH // max(facts.total_byte_size, 1)
-                for batch in parquet.iter_batches(min(rows + 1, 10_000), [group], names):
-                    columns = [self._column(batch, field, file) for field in stored]
-                    yield pa.record_batch(
-                        _Relabelled(pa.record_batch(columns, schema=stored), wanted)
-                    )
+            lookup = FieldLookup(parquet.schema_arrow.names)
+            names_in_file = [lookup.find(name) for name in stored_schema.names]
+            present = [name for name in names_in_file if name is not None]
+            for index in partition.row_groups(footer.num_row_groups):
+                batch_rows = _rows_per_batch(footer.row_group(index))
+                for batch in parquet.iter_batches(batch_rows, [index], present):
+                    columns = [
+                        self._column(batch, name, field, file)
+                        for name, field in zip(names_in_file, stored_schema, strict=True)
+                    ]
+                    stored_batch = pa.record_batch(columns, schema=stored_schema)
+                    yield pa.record_batch(_RelabelledBatch(stored_batch, spark_schema))
 
-    def _column(self, batch: pa.RecordBatch, field: pa.Field, file: DataFile) -> pa.Array:
-        name = layouts.spelling(field.name, batch.column_names)
-        if name is None or field.name in file.partition:
-            return pa.repeat(pa.scalar(file.partition.get(field.name)).cast(field.type), len(batch))
-        if plain := self.converted.get(field.name):
-            return foreign.converted(batch[name], plain).cast(field.type)
-        return layouts.conformed(batch[name], field.type)
+    def _column(
+        self, batch: pa.RecordBatch, name_in_file: str | None, field: pa.Field, file: DataFile
+    ) -> pa.Array:
+        """Return one column as `field`: from the batch, from the file's partition, or as nulls."""
+        if name_in_file is None or field.name in file.partition:
+            value = pa.scalar(file.partition.get(field.name)).cast(field.type)
+            return pa.repeat(value, len(batch))
+        array = batch[name_in_file]
+        if field.name in self.foreign_types:
+            return foreign.decode(array, self.foreign_types[field.name]).cast(field.type)
+        # Rikai's pandas writer stores float64 where its schema says float32, so allow rounding.
+        return conform(array, field.type, lossless=False)
+
+
+def _rows_per_batch(group: pq.RowGroupMetaData) -> int:
+    rows = group.num_rows * _BYTES_PER_BATCH // max(group.total_byte_size, 1)
+    return int(min(rows + 1, _MAX_ROWS_PER_BATCH))
 
 
 @dataclass
-class _Relabelled:
-    """A batch under another schema. A cast would refuse a null vector, whose `type` is required."""
+class _RelabelledBatch:
+    """Gives a batch another schema of the same layout, through Arrow's C interface.
+
+    A cast would refuse a null MLlib vector, because Spark declares its field `type` as required.
+    """
 
     batch: pa.RecordBatch
     schema: pa.Schema

@@ -1,1 +1,1 @@
-"""What needs a running Spark: the session, shipping, and tables as DataFrames."""
+"""The code that needs a running Spark: sessions, files for executors, and tables as DataFrames."""

@@ -1,4 +1,7 @@
-"""Fetch Google's connector. Only its shaded jar runs in Spark, and `--packages` cannot name it."""
+"""Download the Hadoop connector for Google Cloud Storage.
+
+Only its shaded jar runs in Spark, and Spark's `--packages` cannot name that one.
+"""
 
 import hashlib
 import urllib.request
@@ -15,18 +18,22 @@ _SHA256 = "dfb5832738686436e597026a8e4bab01aa22e75ebfb15d37d096981f6599d73c"
 _CENTRAL = "https://repo1.maven.org/maven2"
 
 
-def fetched(known: Mapping[str, str]) -> str:
-    """Return the jar's path among those that Spark has fetched, or "" if the site has its own."""
-    if "spark.hadoop.fs.gs.impl" in known or "gcs-connector" in known.get(site.JARS, ""):
+def fetch(settings: Mapping[str, str]) -> str:
+    """Return the jar's path, downloading it if need be, or "" if the site has its own.
+
+    The jar is kept among those that Spark itself has fetched.
+    """
+    if "spark.hadoop.fs.gs.impl" in settings or "gcs-connector" in settings.get(site.JARS, ""):
         return ""
-    path = site.ivy_home(known) / "jars" / NAME
+    path = site.ivy_home(settings) / "jars" / NAME
     if not path.exists():
-        mirrors = [url.strip() for url in known.get("spark.jars.repositories", "").split(",")]
+        mirrors = [url.strip() for url in settings.get("spark.jars.repositories", "").split(",")]
         files.write_bytes(path, _download([*filter(None, mirrors), _CENTRAL]))
     return str(path)
 
 
 def _download(repositories: list[str]) -> bytes:
+    """Return the jar from the first Maven repository that has it with the right checksum."""
     for root in repositories:
         url = f"{root.rstrip('/')}/com/google/cloud/bigdataoss/gcs-connector/{_VERSION}/{NAME}"
         try:

@@ -18,28 +18,28 @@ from ndspark.spark_ext.spark import site
 
 
 def is_local_master(master: str) -> bool:
+    """Tell whether a master runs its tasks inside the driver's JVM, as `local-cluster` does not."""
     return master.partition("[")[0] == "local"
 
 
-def launch(jars: dict[str, str], user: dict[str, str]) -> None:
+def launch(jar_settings: dict[str, str], user_settings: dict[str, str]) -> None:
+    """Start the JVM, but no session yet."""
     _check_java()
-    found = site.before_launch()
-    known = found | user
-    settings = site.added(jars, found, user)
-    for name in ("spark.sql.extensions", site.REDACTION):  # these would hide the site's
+    site_settings = site.read_before_launch()
+    configured = site_settings | user_settings
+    settings = site.merge_settings(jar_settings, site_settings, user_settings)
+    # Given now, these would replace the site's values, with which they are to be joined later.
+    for name in ("spark.sql.extensions", site.REDACTION):
         settings.pop(name, None)
-    master, variables = known.get("spark.master", "local"), {}
-    if master.startswith("local") and "spark.driver.host" not in known:
-        os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")  # nobody else needs to call
-    if is_local_master(master):  # spark.driver.memory wins over this, wherever it is set
-        variables["SPARK_DRIVER_MEMORY"] = os.environ.get("SPARK_DRIVER_MEMORY") or _heap()
-    if words := shlex.split(os.environ.get("PYSPARK_SUBMIT_ARGS", "")):  # its options win over conf
-        again = [
-            w for f, name in site.OPTIONS.items() if name in settings for w in (f, settings[name])
-        ]
-        variables["PYSPARK_SUBMIT_ARGS"] = shlex.join([*words[:-1], *again, words[-1]])
+    master = configured.get("spark.master", "local")
+    if master.startswith("local") and "spark.driver.host" not in configured:
+        # No other machine needs to reach the driver, so it listens on loopback only.
+        os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     packages = settings.get(site.PACKAGES, "")
-    with _environment(variables), _fetching(packages, site.ivy_home(known)):
+    with (
+        _environment(_launch_variables(master, settings)),
+        _download_lock(packages, site.ivy_home(configured)),
+    ):
         try:
             SparkContext._ensure_initialized(conf=SparkConf().setAll(list(settings.items())))
         except PySparkRuntimeError as error:
@@ -51,8 +51,25 @@ def launch(jars: dict[str, str], user: dict[str, str]) -> None:
             ) from None
 
 
+def _launch_variables(master: str, settings: dict[str, str]) -> dict[str, str]:
+    """Return the environment variables to launch the JVM with."""
+    variables = {}
+    if is_local_master(master):
+        # This is only a default: spark.driver.memory wins over it, wherever that is set.
+        variables["SPARK_DRIVER_MEMORY"] = os.environ.get("SPARK_DRIVER_MEMORY") or _default_heap()
+    if arguments := shlex.split(os.environ.get("PYSPARK_SUBMIT_ARGS", "")):
+        # The options there win over our settings, so repeat ours as options, which come later.
+        *options, program = arguments
+        for flag, name in site.SETTING_BY_FLAG.items():
+            if name in settings:
+                options += [flag, settings[name]]
+        variables["PYSPARK_SUBMIT_ARGS"] = shlex.join([*options, program])
+    return variables
+
+
 @contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for the block."""
     old = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -64,14 +81,15 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _fetching(packages: str, home: Path) -> Iterator[None]:
-    """Let one process at a time download jars: two at once spoil each other's files."""
-    names = ("{}_{}-{}.jar".format(*p.split(":")) for p in packages.split(",") if p.count(":") == 2)
-    if all((home / "jars" / name).exists() for name in names):
+def _download_lock(packages: str, ivy_home: Path) -> Iterator[None]:
+    """Let one process at a time download jars: two at once corrupt each other's files."""
+    coordinates = [package.split(":") for package in packages.split(",") if package.count(":") == 2]
+    jars = [f"{group}_{artifact}-{version}.jar" for group, artifact, version in coordinates]
+    if all((ivy_home / "jars" / jar).exists() for jar in jars):
         yield
         return
-    home.mkdir(parents=True, exist_ok=True)
-    with files.locked(home):
+    ivy_home.mkdir(parents=True, exist_ok=True)
+    with files.locked(ivy_home):
         yield
 
 
@@ -82,15 +100,15 @@ def _check_java() -> None:
         where = f"in JAVA_HOME ({home})" if home else "on the PATH"
         raise UserError(f"Spark needs Java 17 or later, and there is no java {where}.")
     banner = subprocess.run([java, "-version"], capture_output=True, text=True).stderr
-    found = re.search(r'version "(?:1\.)?(\d+)', banner)
-    if not found or int(found[1]) < 17:
-        what = f"is Java {found[1]}" if found else "does not run"
-        raise UserError(f"Spark needs Java 17 or later, and {java} {what}.")
+    version = re.search(r'version "(?:1\.)?(\d+)', banner)  # Java 8 calls itself 1.8.
+    if not version or int(version[1]) < 17:
+        problem = f"is Java {version[1]}" if version else "does not run"
+        raise UserError(f"Spark needs Java 17 or later, and {java} {problem}.")
 
 
-def _heap() -> str:
+def _default_heap() -> str:
     """Return a heap for local tasks, which share it: a quarter of the memory, from 1 to 4 GB."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError):  # A container may have a lower limit.
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return f"{min(max(memory // 4 // 2**20, 1024), 4096)}m"

@@ -1,4 +1,4 @@
-"""Let MLlib fit a DataFrame that merely has a column of ours.
+"""Let MLlib fit a DataFrame that has a column of our types beside its features.
 
 An estimator turns its whole input into an RDD to log its size, and Spark 4.2 cannot do that with a
 Python UDT. No estimator can use such a column, so it may as well see the struct.
@@ -13,13 +13,14 @@ from ndspark.spark_ext import convert
 
 
 @functools.cache
-def mend_fit() -> None:
+def patch_estimator_fit() -> None:
+    """Make every JVM estimator see Python UDTs as structs. Only the first call has an effect."""
     from pyspark.ml.wrapper import JavaEstimator
 
-    fit = JavaEstimator._fit
+    original_fit = JavaEstimator._fit
 
-    @functools.wraps(fit)
+    @functools.wraps(original_fit)
     def _fit(self: Any, dataset: DataFrame) -> Any:
-        return fit(self, convert.without_python_udts(dataset))
+        return original_fit(self, convert.without_python_udts(dataset))
 
     JavaEstimator._fit = _fit  # type: ignore[method-assign]

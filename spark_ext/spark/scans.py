@@ -1,4 +1,4 @@
-"""An opened table as a DataFrame: exactly the files that were listed, with the table's types."""
+"""Read an opened table as a DataFrame: exactly the files that were listed, with its types."""
 
 import logging
 from collections import Counter
@@ -14,177 +14,226 @@ from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ndspark.spark_ext import convert, files, versions
+from ndspark.spark_ext import convert, files, kinds, versions
 from ndspark.spark_ext.errors import UserError, reading
-from ndspark.spark_ext.spark import folders, sessions
+from ndspark.spark_ext.spark import partition_folders, sessions
 from ndspark.spark_ext.storage import foreign
 from ndspark.spark_ext.storage.table import DataFile, Table
 from ndspark.spark_ext.versions import arrow_udf, to_arrow_type
 
 # With these on, a damaged file, or one that an overwrite has removed, would drop rows in silence.
-_STRICT = {"ignoreCorruptFiles": False, "ignoreMissingFiles": False}
+_STRICT_OPTIONS = {"ignoreCorruptFiles": False, "ignoreMissingFiles": False}
 
 
-class Changed(UserError):
+class TableChanged(UserError):
     """Spark does not find the files that the table had when it was opened."""
 
 
-def delta(spark: SparkSession, table: Table) -> DataFrame:
+def scan_delta(spark: SparkSession, table: Table) -> DataFrame:
+    """Read the opened version of a Delta table, in stored form."""
     reader = spark.read.format("delta").option("versionAsOf", table.version)
-    return stored_form(reader.load(files.for_spark(table.uri)), table)
+    return to_stored_form(reader.load(files.for_spark(table.uri)), table)
 
 
-def stored_form(df: DataFrame, table: Table) -> DataFrame:
-    """Finish Spark's own scan. Asking for its schema first would import what the table names."""
-    for setting in (f"spark.sql.files.{name}" for name in _STRICT):  # Delta takes no such option
+def to_stored_form(df: DataFrame, table: Table) -> DataFrame:
+    """Replace any UDTs in Spark's own scan of a Delta or catalog table with marked structs.
+
+    The types come from `table`, since asking for `df.schema` would import the classes it names.
+    """
+    # Delta takes these only from the session, so we can warn of them but not override them.
+    for option in _STRICT_OPTIONS:
+        setting = f"spark.sql.files.{option}"
         if str(df.sparkSession.conf.get(setting)).lower() == "true":
             logging.getLogger("ndspark").warning("%s is on, so rows may be left out", setting)
-    if (declared := table.declared) is None:
+    if table.udt_columns is None:
         return df
-
-    def stored(field: T.StructField) -> Column:
+    columns = []
+    for field in table.schema:
         value = convert.column(field.name)
-        if field.name not in declared.names:
-            return value
-        plain = convert.without_udts(value, declared[field.name].dataType)
-        return plain.cast(field.dataType).alias(field.name, metadata=field.metadata)
+        if field.name in table.udt_columns.names:
+            structs = convert.without_udts(value, table.udt_columns[field.name].dataType)
+            value = structs.cast(field.dataType).alias(field.name, metadata=field.metadata)
+        columns.append(value)
+    return df.select(*columns)
 
-    return df.select(*map(stored, table.schema))
 
-
-def parquet(spark: SparkSession, table: Table, schema: T.StructType) -> DataFrame:
-    """Return the table as `schema`, which is its own with or without UDTs."""
+def scan_parquet(spark: SparkSession, table: Table, schema: T.StructType) -> DataFrame:
+    """Read a Parquet table as `schema`, which is the table's own, with or without its UDTs."""
     try:
         _check_footers(table)
-        problems = _problems(table)
+        unreadable = _name_clashes(table) | _foreign_type_conflicts(table)
     except UserError as error:
-        raise (error if all(files.exists(f.uri) for f in table.files) else Changed(error)) from None
-    if _is_beyond_spark(table):
+        if all(files.exists(file.uri) for file in table.files):
+            raise
+        raise TableChanged(error) from None
+    if _needs_python_reader(table):
         return spark.read.format("rikai").schema(schema).load(table.uri)
-    from_folders = table.partition_by if folders.mislead_spark(table) else ()
-    raw = T.StructType()
-    in_files = {field.name: field for field in table.written_as or ()}
-    for field in schema:
-        written = in_files.get(field.name, field)
-        if field.name in table.foreign:
-            written = T.StructField(field.name, foreign.raw_type(table.foreign[field.name]))
-        if field.name not in problems and field.name not in from_folders:
-            raw.add(written)
+    looked_up = table.partition_by if partition_folders.spark_would_misread(table) else ()
+    read_schema = _read_schema(table, schema, omit={*unreadable, *looked_up})
     # With a schema given, Spark does not import the classes that a footer names.
-    reader = spark.read.options(**_STRICT).schema(raw).option("__globPaths__", False)
+    reader = spark.read.options(**_STRICT_OPTIONS).schema(read_schema)
+    reader = reader.option("__globPaths__", False)  # A `*` or `[` in a name is no pattern.
     if table.utc_folders:
         reader = reader.option("timeZone", "UTC")
-    if from_folders:
-        reader = reader.option("recursiveFileLookup", True)  # which looks for no partitions
-    df = _loaded(spark, reader, table) if table.files else spark.createDataFrame([], raw)
+    if looked_up:
+        reader = reader.option("recursiveFileLookup", True)  # This turns partition discovery off.
+    if table.files:
+        df = _load_listed_files(spark, reader, table)
+    else:
+        df = spark.createDataFrame([], read_schema)
 
-    def finished(field: T.StructField) -> Column:
+    def final_column(field: T.StructField) -> Column:
+        if field.name in unreadable:
+            return _failing_column(unreadable[field.name]).alias(field.name)
         value = convert.column(field.name)
-        if field.name in problems:  # Spark drops this unless the column is used
-            value = F.raise_error(f"\n{UserError.__module__}.UserError: {problems[field.name]}\n\n")
-            return value.cast("string").alias(field.name)
-        if field.name in from_folders:
-            value = folders.value_of(df.metadataColumn("_metadata")["file_path"], table, field)
+        if field.name in looked_up:
+            file_path = df.metadataColumn("_metadata")["file_path"]
+            value = partition_folders.partition_column(file_path, table, field)
         elif field.name in table.foreign:
-            value = _converted(value, table.foreign[field.name], field.dataType)
-        elif table.written_as:
+            value = _decode_foreign(value, table.foreign[field.name], field.dataType)
+        elif table.rikai_schema:
             value = convert.wrap(value.cast(table.column_type(field.name)), field.dataType)
         else:
             return value
         return value.alias(field.name, metadata=field.metadata)
 
-    return df.select(*map(finished, schema))  # Spark puts partitions last
+    # Selecting also restores the schema's order, since Spark puts partition columns last.
+    return df.select(*map(final_column, schema))
 
 
-def _is_beyond_spark(table: Table) -> bool:
-    """Tell whether this Spark's own reader would fail on one of the table's types."""
+def normalize_input_file(uri: str) -> str:
+    """Spell one of a DataFrame's `inputFiles`, which are URL-encoded, as `files` does."""
+    return files.normalize(uri if uri.startswith("file:") else unquote(uri))
+
+
+def _needs_python_reader(table: Table) -> bool:
+    """Tell whether this version of Spark's own reader would fail on one of the table's types."""
     if versions.READS_VOID_AND_HALVES:
         return False
-    has_halves = any("halffloat" in str(plain) for plain in table.foreign.values())
-    return has_halves or "NullType()" in repr(table.written_as)
+    has_halves = any("halffloat" in str(file_type) for file_type in table.foreign.values())
+    return has_halves or "NullType()" in repr(table.rikai_schema)
 
 
-def _loaded(spark: SparkSession, reader: DataFrameReader, table: Table) -> DataFrame:
-    """Spark lists a folder faster than it checks a list of files, but may find others there."""
-    root, wanted = files.for_spark(table.uri), {file.uri for file in table.files}
+def _read_schema(table: Table, schema: T.StructType, omit: set[str]) -> T.StructType:
+    """Return the types by which Spark can read the files' columns."""
+    rikai_fields = {field.name: field for field in table.rikai_schema or ()}
+    read_schema = T.StructType()
+    for field in schema:
+        if field.name in omit:
+            continue
+        if field.name in table.foreign:
+            read_schema.add(field.name, foreign.raw_type(table.foreign[field.name]))
+        else:
+            read_schema.add(rikai_fields.get(field.name, field))
+    return read_schema
 
-    def is_exact(df: DataFrame) -> bool:
-        return {_decoded(uri) for uri in df.inputFiles()} == wanted
 
-    if not sessions.is_connected(spark):  # Connect would list it again for every action
+def _load_listed_files(spark: SparkSession, reader: DataFrameReader, table: Table) -> DataFrame:
+    """Load exactly the table's files.
+
+    Spark lists a folder faster than it checks a list of files, so the folder is tried first.
+    """
+    root = files.for_spark(table.uri)
+    listed = {file.uri for file in table.files}
+
+    def reads_listed_files(df: DataFrame) -> bool:
+        return set(map(normalize_input_file, df.inputFiles())) == listed
+
+    # Spark Connect would list the folder again for every action, and might then find other files.
+    if not sessions.is_spark_connect(spark):
         with suppress(PySparkException, Py4JJavaError):
-            if is_exact(df := reader.parquet(root)):
+            df = reader.parquet(root)
+            if reads_listed_files(df):
                 return df
-    if wanted != {table.uri}:
+    if listed != {table.uri}:
         reader = reader.option("basePath", root)
     try:
-        if is_exact(df := reader.parquet(*map(files.for_spark, sorted(wanted)))):
+        df = reader.parquet(*map(files.for_spark, sorted(listed)))
+        if reads_listed_files(df):
             return df
     except (PySparkException, Py4JJavaError):
-        if all(map(files.exists, wanted)):
+        if all(map(files.exists, listed)):
             raise
-    raise Changed(
+    raise TableChanged(
         f"Spark does not find the files of {table.uri}. If it is being overwritten, read it again. "
         "Spark also skips a file whose name starts with `_` or a dot: rename such a one."
     )
 
 
-def _decoded(uri: str) -> str:
-    return files.normalize(uri if uri.startswith("file:") else unquote(uri))
+def _failing_column(message: str) -> Column:
+    """Return a column that raises an error only in a query that uses it.
+
+    The text imitates a Python traceback, so that `errors.unwrapped` turns it into a `UserError`.
+    """
+    return F.raise_error(f"\n{UserError.__module__}.UserError: {message}\n\n").cast("string")
 
 
-def _converted(value: Column, plain: pa.DataType, wanted: T.DataType) -> Column:
-    arrow = to_arrow_type(convert.unmarked(wanted))
+def _decode_foreign(value: Column, file_type: pa.DataType, data_type: T.DataType) -> Column:
+    arrow_type = to_arrow_type(convert.unmarked(data_type))
 
-    def finish(values: pa.Array) -> pa.Array:
-        return foreign.converted(values, plain).cast(arrow)
+    def decode(values: pa.Array) -> pa.Array:
+        return foreign.decode(values, file_type).cast(arrow_type)
 
-    return arrow_udf(finish, wanted)(value)
+    return arrow_udf(decode, data_type)(value)
 
 
 def _check_footers(table: Table) -> None:
-    """Spark believes a damaged count of rows. S3 guards its objects with checksums of its own."""
-    for file in () if files.is_remote(table.uri) else table.files:
-        file.footer()
+    """Refuse a footer on disk with a damaged count of rows, which Spark would believe.
+
+    Remote stores guard their objects with checksums of their own.
+    """
+    if not files.is_remote(table.uri):
+        for file in table.files:
+            file.footer()
 
 
-def _problems(table: Table) -> dict[str, str]:
-    """Return why, for each column that Spark cannot read, or would read wrongly."""
-    problems = {
+def _name_clashes(table: Table) -> dict[str, str]:
+    """Return an error for each column in which two names differ only in letter case."""
+    clashes = {name: name for name in _repeated_names(table.schema)}
+    for field in table.schema:
+        for name in _nested_repeated_names(field.dataType):
+            clashes[field.name] = name
+    return {
         column: f"{table.uri} has two fields named {name!r}, letter case aside. Rename one."
-        for column, name in [
-            *((name, name) for name in _repeated(table.schema)),
-            *((field.name, name) for field in table.schema for name in _clashes(field.dataType)),
-        ]
+        for column, name in clashes.items()
     }
 
-    def types(file: DataFile) -> dict[str, pa.DataType]:
-        with reading(file.uri):
-            return {field.name.lower(): field.type for field in foreign.plain_schema(file.footer())}
 
-    if table.foreign:  # in raw form, nanoseconds look like microseconds, and one shape like another
-        with ThreadPoolExecutor(16) as pool:
-            for file, found in zip(table.files, pool.map(types, table.files), strict=True):
-                for name, plain in table.foreign.items():
-                    if found.get(name.lower(), plain) != plain:
-                        problems[name] = (
-                            f"column {name!r} is {found[name.lower()]} in {file.uri}, but {plain} "
-                            "in the table's first file. Write all files with one schema."
-                        )
-    return problems
+def _foreign_type_conflicts(table: Table) -> dict[str, str]:
+    """Return an error for each foreign column whose type differs between files.
+
+    Spark would not notice, since in raw form nanoseconds look like microseconds, and a tensor of
+    one shape like a tensor of another.
+    """
+    if not table.foreign:
+        return {}
+    errors = {}
+    with ThreadPoolExecutor(16) as pool:
+        for file, types in zip(table.files, pool.map(_file_types, table.files), strict=True):
+            for name, expected in table.foreign.items():
+                found = types.get(name.lower(), expected)
+                if found != expected:
+                    errors[name] = (
+                        f"column {name!r} is {found} in {file.uri}, but {expected} "
+                        "in the table's first file. Write all files with one schema."
+                    )
+    return errors
 
 
-def _repeated(struct: T.StructType) -> list[str]:
-    spellings = Counter(name.lower() for name in struct.names)
-    return [name for name in struct.names if spellings[name.lower()] > 1]
+def _file_types(file: DataFile) -> dict[str, pa.DataType]:
+    """Return the type of each column of a file, by its name in lower case."""
+    with reading(file.uri):
+        return {field.name.lower(): field.type for field in foreign.file_schema(file.footer())}
 
 
-def _clashes(data_type: T.DataType) -> Iterator[str]:
+def _repeated_names(struct: T.StructType) -> list[str]:
+    counts = Counter(name.lower() for name in struct.names)
+    return [name for name in struct.names if counts[name.lower()] > 1]
+
+
+def _nested_repeated_names(data_type: T.DataType) -> Iterator[str]:
     """Yield the names that some struct within a type has twice."""
     if isinstance(data_type, T.StructType):
-        yield from _repeated(data_type)
-        yield from (name for field in data_type for name in _clashes(field.dataType))
-    elif isinstance(data_type, T.ArrayType):
-        yield from _clashes(data_type.elementType)
-    elif isinstance(data_type, T.MapType):
-        yield from (*_clashes(data_type.keyType), *_clashes(data_type.valueType))
+        yield from _repeated_names(data_type)
+    for child in kinds.child_types(data_type):
+        yield from _nested_repeated_names(child)

@@ -15,20 +15,21 @@ from ndspark.spark_ext.functions._sql import register_functions
 from ndspark.spark_ext.spark import connectors, gcs_jar, jvm, mllib, ship, site
 from ndspark.spark_ext.spark.jvm import is_local_master as is_local_master
 
-CATALOG = "spark.sql.catalogImplementation"
-_REGISTERED = "spark.ndspark.registered"
-_DELTA = {
+CATALOG_SETTING = "spark.sql.catalogImplementation"
+_REGISTERED = "spark.ndspark.registered"  # is set on a session once `register` has prepared it
+_DELTA_SETTINGS = {
     "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
 }
 
-# Delta's own copies of what Spark already has. They would be sent to every executor, unused.
-_IN_SPARK = (
+# Dependencies of Delta that Spark already has. Unless excluded, they are sent to every executor.
+_DELTA_EXCLUDES = (
     "org.apache.hadoop:hadoop-client-api,org.apache.hadoop:hadoop-client-runtime,"
     "org.apache.parquet:parquet-hadoop,org.apache.logging.log4j:log4j-slf4j2-impl"
 )
 
-# Parquet's are set on the session, so that they reach the files that UPDATE and MERGE rewrite.
+# These apply unless the site or the user has set them. Parquet's are set on the session, and not on
+# each write, so that they also reach the files that UPDATE and MERGE rewrite.
 _DEFAULTS = {
     # The writer checks its buffers every 100 rows by default, which exhausts the heap on big cells.
     "parquet.page.size.row.check.min": "1",
@@ -62,20 +63,21 @@ def session(
     """
     versions.check_spark()
     settings = {name: str(value) for name, value in (conf or {}).items()}
-    configured = settings.pop("spark.master", None)
-    master = master or configured or os.environ.get("SPARK_REMOTE")
+    master_in_conf = settings.pop("spark.master", None)
+    master = master or master_in_conf or os.environ.get("SPARK_REMOTE")
     running = SparkSession.getActiveSession()
     if master and master.startswith("sc://"):
         spark = SparkSession.Builder().remote(master).config(map=dict(settings)).getOrCreate()
     elif running:
-        if hive and running.conf.get(CATALOG) != "hive":
+        if hive and running.conf.get(CATALOG_SETTING) != "hive":
             raise UserError(
                 "a session without a Hive metastore is running, and its catalog cannot change. "
                 "Restart Python and call session(hive=True) first."
             )
         spark = _reuse(running, master, settings, delta)
     else:
-        stores = [name for name, on in {"s3": s3, "gcs": gcs, "azure": azure}.items() if on]
+        requested = {"s3": s3, "gcs": gcs, "azure": azure}
+        stores = [name for name, is_requested in requested.items() if is_requested]
         spark = _start(master, settings, delta, stores, hive)
     if hive:
         _check_metastore(spark)
@@ -86,9 +88,10 @@ def session(
 def register(spark: SparkSession) -> None:
     """Prepare a session: apply settings, ship ndspark, and add its SQL functions and "rikai"."""
     versions.check_spark()
-    from ndspark.spark_ext.rikai.source import register_source  # Spark 3.5 lacks its base classes
+    # This import would fail on Spark 3.5, so it comes after the check that explains the problem.
+    from ndspark.spark_ext.rikai.source import register_source
 
-    mllib.mend_fit()
+    mllib.patch_estimator_fit()
     if spark.conf.get(_REGISTERED, None):
         return
     # With this on, a @udf over a Parquet scan of a UDT column fails or hangs (Spark 4.2).
@@ -116,44 +119,64 @@ def can_have_delta() -> bool:
     if not submitted():
         return True
     SparkContext._ensure_initialized()
-    return "delta-spark" in site.in_jvm(SparkContext._jvm).get(site.PACKAGES, "")
+    return "delta-spark" in site.read_from_jvm(SparkContext._jvm).get(site.PACKAGES, "")
 
 
-def is_connected(spark: SparkSession) -> bool:
+def is_spark_connect(spark: SparkSession) -> bool:
+    """Tell whether a session is a client of a Spark Connect server, with no JVM of its own."""
     return type(spark).__module__.startswith("pyspark.sql.connect")
 
 
 def is_local(spark: SparkSession) -> bool:
     """Tell whether the session's tasks run on this machine, and so see its files."""
-    return not is_connected(spark) and is_local_master(spark.conf.get("spark.master") or "")
+    return not is_spark_connect(spark) and is_local_master(spark.conf.get("spark.master") or "")
 
 
 def _start(
-    master: str | None, user: dict[str, str], delta: bool, stores: list[str], hive: bool
+    master: str | None, user_settings: dict[str, str], delta: bool, stores: list[str], hive: bool
 ) -> SparkSession:
-    """Launch the JVM with what cannot wait, then ask it what the site has set, and add the rest."""
-    user = user | ({"spark.master": master} if master else {})
-    jars = _jars(delta, stores)
-    if submitted():
-        SparkContext._ensure_initialized()
-    else:
-        jar = gcs_jar.fetched(site.before_launch() | user) if "gcs" in stores else ""
-        jvm.launch(jars | ({site.JARS: jar} if jar else {}), user)
-    found = site.in_jvm(SparkContext._jvm)
-    known = found | user
-    ours = jars | connectors.executor_settings(stores, known)
-    ours |= (_DELTA if delta else {}) | connectors.settings(stores, known)
-    ours |= {CATALOG: "hive"} if hive else {}
-    master = known.get("spark.master", "local")
-    if master.startswith("local"):  # a cluster's Python may lie elsewhere
+    """Start a session in two steps, since only a running JVM can tell all of the site's settings.
+
+    The JVM is launched with what cannot change later. The rest is then merged with what it reports.
+    """
+    if master:
+        user_settings = user_settings | {"spark.master": master}
+    jar_settings = _jar_settings(delta, stores)
+    _launch_jvm(jar_settings, user_settings, needs_gcs="gcs" in stores)
+    site_settings = site.read_from_jvm(SparkContext._jvm)
+    configured = site_settings | user_settings
+    ours = jar_settings | connectors.executor_settings(stores, configured)
+    ours |= connectors.hadoop_settings(stores, configured)
+    if delta:
+        ours |= _DELTA_SETTINGS
+    if hive:
+        ours[CATALOG_SETTING] = "hive"
+    master = configured.get("spark.master", "local")
+    if master.startswith("local"):  # On a real cluster, the executors' Python may lie elsewhere.
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-    if is_local_master(master):  # or a task that runs out of memory ends the JVM without a word
+    if is_local_master(master):
+        # By default, a task that runs out of memory ends the JVM with no message.
         ours["spark.executor.killOnFatalError.depth"] = "0"
-    return SparkSession.Builder().config(map=site.added(ours, found, user)).getOrCreate()
+    settings = site.merge_settings(ours, site_settings, user_settings)
+    return SparkSession.Builder().config(map=settings).getOrCreate()
+
+
+def _launch_jvm(
+    jar_settings: dict[str, str], user_settings: dict[str, str], needs_gcs: bool
+) -> None:
+    if submitted():  # spark-submit has launched it, so only connect to it.
+        SparkContext._ensure_initialized()
+        return
+    if needs_gcs and (jar := gcs_jar.fetch(site.read_before_launch() | user_settings)):
+        jar_settings = jar_settings | {site.JARS: jar}
+    jvm.launch(jar_settings, user_settings)
 
 
 def _check_metastore(spark: SparkSession) -> None:
-    """Fail once. `register` would try again for each of its functions, and hide the cause."""
+    """Report a metastore that cannot be opened.
+
+    Otherwise `register` would try it again for each of its functions, and hide the cause.
+    """
     try:
         spark.catalog.databaseExists("default")
     except AnalysisException as error:
@@ -166,6 +189,7 @@ def _check_metastore(spark: SparkSession) -> None:
 def _reuse(
     spark: SparkSession, master: str | None, settings: dict[str, str], delta: bool
 ) -> SparkSession:
+    """Return the running session with these settings, or refuse what it cannot be given now."""
     current = spark.conf.get("spark.master", None)
     if master and master != current:
         raise UserError(f"a session is running on {current}, not {master}. Stop it first.")
@@ -174,11 +198,19 @@ def _reuse(
             "a session without Delta is running, and jars cannot be added to it. "
             "Restart Python and call session(delta=True) first."
         )
-    return SparkSession.Builder().config(map=dict(settings)).getOrCreate() if settings else spark
+    if not settings:
+        return spark
+    return SparkSession.Builder().config(map=dict(settings)).getOrCreate()
 
 
-def _jars(delta: bool, stores: list[str]) -> dict[str, str]:
-    packages = [versions.delta_package()] if delta else []
+def _jar_settings(delta: bool, stores: list[str]) -> dict[str, str]:
+    """Return the settings that make Spark fetch the packages for Delta and these stores."""
+    settings = {}
+    packages = []
+    if delta:
+        packages.append(versions.delta_package())
+        settings[site.EXCLUDES] = _DELTA_EXCLUDES
     packages += connectors.packages(stores)
-    jars = {site.PACKAGES: ",".join(packages), site.EXCLUDES: _IN_SPARK if delta else ""}
-    return {name: value for name, value in jars.items() if value}
+    if packages:
+        settings[site.PACKAGES] = ",".join(packages)
+    return settings

@@ -1,4 +1,4 @@
-"""Get code, models and rows to executors, as artifacts named by their content's hash."""
+"""Send code, models and rows to executors, as Spark artifacts."""
 
 import functools
 import hashlib
@@ -19,19 +19,18 @@ import pyarrow as pa
 from pyspark import SparkFiles, TaskContext
 from pyspark.sql import SparkSession
 
-import ndspark
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
-_adding = threading.Lock()
-_added: WeakKeyDictionary[SparkSession, set[str]] = WeakKeyDictionary()
+_artifacts_lock = threading.Lock()
+_artifact_names: WeakKeyDictionary[SparkSession, set[str]] = WeakKeyDictionary()  # added so far
 
 
 @dataclass(frozen=True)
 class Shipment:
     """A file that Spark sends to each executor once. Tasks capture this small handle.
 
-    Equal content gives an equal handle, so it can key a cache in the worker's process.
+    A name never stands for two contents, so a handle can key a cache in the worker's process.
     """
 
     name: str
@@ -47,34 +46,40 @@ class Shipment:
 def ship_file(spark: SparkSession, path: files.Location) -> Shipment:
     """Ship a local file without holding it in memory."""
     with open(path, "rb") as file:
-        return Shipment(_add(spark, file, ".bin"))
+        return Shipment(_add_artifact(spark, file, ".bin"))
 
 
 def lend(spark: SparkSession, name: str, write: Callable[[BinaryIO], None]) -> Shipment:
-    """Ship what `write` writes, under a name that is never used again. See `withdraw`."""
-    with (path := Path(_outbox().name, name)).open("xb") as file:
+    """Ship a temporary file that `write` fills. Its name must never be used again."""
+    path = Path(_outbox().name, name)
+    with path.open("xb") as file:
         write(file)
-    with _adding:
+    with _artifacts_lock:
         spark.addArtifacts(str(path), file=True)
     return Shipment(name)
 
 
 def withdraw(shipment: Shipment) -> None:
-    """Empty a lent file. Spark cannot forget one, and each new executor would fail without it."""
-    with files.beside(path := Path(_outbox().name, shipment.name)) as empty:
+    """Free the disk space of a temporary file, by making it empty.
+
+    It cannot be deleted: Spark never forgets an artifact, and a new executor would fail without it.
+    """
+    path = Path(_outbox().name, shipment.name)
+    with files.beside(path) as empty:
         empty.touch()
         empty.replace(path)
 
 
 def ship_package(spark: SparkSession) -> None:
     """Make ndspark importable on executors that have only its dependencies."""
-    root = Path(ndspark.__file__).parent
+    root = Path(__file__).parents[2]  # the folder of the package `ndspark`
     if not root.is_dir():  # The package came in a zip, through --py-files, so executors have it.
         return
     paths = list(root.glob("*.py"))
     for package in ("spark_ext", "ml", "compress", "jobs"):  # In a checkout, these are links.
         paths += (root / package).rglob("*.py")
     sources = {str(path.relative_to(root.parent)): path.read_bytes() for path in paths}
+    # Stored data names its types as `spark_ext.*`, and this stub makes that name importable.
     sources["spark_ext.py"] = sources["ndspark/_stored_names.py"]
     _ship_sources(spark, sources)
 
@@ -84,15 +89,16 @@ def check_shared(spark: SparkSession, path: str) -> None:
 
     Each would write on a disk of its own, and Spark would report success for a table without rows.
     """
-
-    def look(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for _ in batches:
-            yield pa.record_batch({"seen": [os.path.exists(witness)]})
-
     with files.beside(Path(path).resolve()) as scratch:
         scratch.touch()
-        witness = str(scratch)
-        answers = spark.range(10_000).mapInArrow(look, "seen boolean").collect()  # a task a core
+        marker = str(scratch)
+
+        def look_for_marker(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for _ in batches:
+                yield pa.record_batch({"seen": [os.path.exists(marker)]})
+
+        # A range has one partition for each core, so this runs on every executor.
+        answers = spark.range(10_000).mapInArrow(look_for_marker, "seen boolean").collect()
     if not all(answer.seen for answer in answers):
         raise UserError(
             f"the executors do not share {os.path.dirname(path)} with this machine, so their rows "
@@ -107,25 +113,31 @@ def task_cores() -> int:
 
 
 def _ship_sources(spark: SparkSession, sources: dict[str, bytes]) -> None:
+    """Put these Python files, by their relative paths, on the executors' import path."""
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as package:
-        for name in sorted(sources):  # ZipInfo has a fixed date, so the hash is the content's
+        # A bare ZipInfo has a fixed date, so equal sources give an equal archive.
+        for name in sorted(sources):
             package.writestr(zipfile.ZipInfo(name), sources[name])
     path = sys.path.copy()
-    _add(spark, archive, ".zip")
-    sys.path[:] = path  # Spark puts the zip on the driver's path too, ahead of the real files
+    _add_artifact(spark, archive, ".zip")
+    sys.path[:] = path  # Spark has put the zip on the driver's path, ahead of the real files.
 
 
 @functools.cache
 def _outbox() -> tempfile.TemporaryDirectory[str]:
-    """Spark serves an artifact from its first path, so that must last as long as the process."""
+    """Return the folder of this process's artifacts.
+
+    Spark serves an artifact from the path at which it was added, so that must not be deleted early.
+    """
     return tempfile.TemporaryDirectory(prefix="ndspark-")
 
 
-def _add(spark: SparkSession, content: io.BufferedIOBase, suffix: str) -> str:
+def _add_artifact(spark: SparkSession, content: io.BufferedIOBase, suffix: str) -> str:
+    """Add content to a session under a name made from its hash, and return that name."""
     content.seek(0)
     name = f"ndspark-{hashlib.file_digest(content, 'sha256').hexdigest()[:32]}{suffix}"
-    with _adding:
+    with _artifacts_lock:
         path = Path(_outbox().name, name)
         if not path.exists():
             content.seek(0)
@@ -133,7 +145,9 @@ def _add(spark: SparkSession, content: io.BufferedIOBase, suffix: str) -> str:
                 with open(scratch, "wb") as copy:
                     shutil.copyfileobj(content, copy)
                 scratch.replace(path)
-        if name not in _added.setdefault(spark, set()):  # Spark warns of a second time
-            spark.addArtifacts(str(path), pyfile=suffix == ".zip", file=suffix != ".zip")
-            _added[spark].add(name)
+        added = _artifact_names.setdefault(spark, set())
+        if name not in added:  # Spark warns if a file is added twice.
+            is_code = suffix == ".zip"
+            spark.addArtifacts(str(path), pyfile=is_code, file=not is_code)
+            added.add(name)
     return name

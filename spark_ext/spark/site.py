@@ -1,4 +1,8 @@
-"""What a site has set for Spark and Hadoop, and how ndspark's settings are added to that."""
+"""Read the settings of the site, and merge ndspark's with them.
+
+The site is the Spark installation as its administrator set it up: spark-defaults.conf,
+core-site.xml, and the options of spark-submit. The user's settings are those passed to `session`.
+"""
 
 import os
 import re
@@ -10,10 +14,19 @@ from typing import Any
 
 from pyspark.find_spark_home import _find_spark_home
 
-JARS, PACKAGES, EXCLUDES = "spark.jars", "spark.jars.packages", "spark.jars.excludes"
+JARS = "spark.jars"
+PACKAGES = "spark.jars.packages"
+EXCLUDES = "spark.jars.excludes"
 REDACTION = "spark.redaction.regex"
-# Settings to which each party adds, and what stands between the parts.
-JOINED = {
+# The options of spark-submit that stand for a setting.
+SETTING_BY_FLAG = {
+    "--jars": JARS,
+    "--packages": PACKAGES,
+    "--exclude-packages": EXCLUDES,
+    "--master": "spark.master",
+}
+# For these settings, the values of the site, the user and ndspark are joined, by this separator.
+_SEPARATORS = {
     JARS: ",",
     PACKAGES: ",",
     EXCLUDES: ",",
@@ -21,69 +34,84 @@ JOINED = {
     "spark.driver.defaultJavaOptions": " ",
     REDACTION: "|",
 }
-OPTIONS = {
-    "--jars": JARS,
-    "--packages": PACKAGES,
-    "--exclude-packages": EXCLUDES,
-    "--master": "spark.master",
-}
-
-# The settings of core-site.xml that `connectors` must give way to.
-_HADOOP = r"^(fs\.(s3a?|gs|azure|AbstractFileSystem\.gs)|google\.cloud\.auth)\."
+# The settings of core-site.xml that concern the stores' connectors.
+_STORE_SETTINGS = r"^(fs\.(s3a?|gs|azure|AbstractFileSystem\.gs)|google\.cloud\.auth)\."
 
 
-def before_launch() -> dict[str, str]:
+def read_before_launch() -> dict[str, str]:
     """Return what spark-submit will find in its defaults and in PYSPARK_SUBMIT_ARGS."""
-    words = shlex.split(os.environ.get("PYSPARK_SUBMIT_ARGS", ""))
-    words = [part for w in words for part in (w.split("=", 1) if w.startswith("--") else [w])]
-    given = list(pairwise(words))
+    words = []
+    for word in shlex.split(os.environ.get("PYSPARK_SUBMIT_ARGS", "")):
+        words += word.split("=", 1) if word.startswith("--") else [word]
+    options = list(pairwise(words))  # Every flag is among these, paired with its value.
     folder = os.environ.get("SPARK_CONF_DIR") or f"{_find_spark_home()}/conf"
-    found = _properties(Path(dict(given).get("--properties-file", f"{folder}/spark-defaults.conf")))
-    found.update(text.partition("=")[::2] for flag, text in given if flag in ("--conf", "-c"))
-    return found | {OPTIONS[flag]: text for flag, text in given if flag in OPTIONS}
+    defaults_file = dict(options).get("--properties-file", f"{folder}/spark-defaults.conf")
+    settings = _read_properties(Path(defaults_file))
+    for flag, text in options:
+        if flag in ("--conf", "-c"):
+            name, _, value = text.partition("=")
+            settings[name] = value
+    by_flag = {SETTING_BY_FLAG[flag]: text for flag, text in options if flag in SETTING_BY_FLAG}
+    return settings | by_flag
 
 
-def in_jvm(jvm: Any) -> dict[str, str]:
-    """Return the settings that a launched JVM has, with those of core-site.xml that matter."""
+def read_from_jvm(jvm: Any) -> dict[str, str]:
+    """Return a launched JVM's Spark settings, and those of core-site.xml that concern stores."""
     hadoop = jvm.org.apache.hadoop.conf.Configuration()
-    found = {}
-    for name in hadoop.getValByRegex(_HADOOP):
+    settings = {}
+    for name in hadoop.getValByRegex(_STORE_SETTINGS):
         if any(source != "core-default.xml" for source in hadoop.getPropertySources(name) or ()):
-            found[f"spark.hadoop.{name}"] = hadoop.get(name)
-    return found | {pair._1(): pair._2() for pair in jvm.org.apache.spark.SparkConf().getAll()}
+            settings[f"spark.hadoop.{name}"] = hadoop.get(name)
+    return settings | {pair._1(): pair._2() for pair in jvm.org.apache.spark.SparkConf().getAll()}
 
 
-def ivy_home(known: Mapping[str, str]) -> Path:
+def ivy_home(settings: Mapping[str, str]) -> Path:
     """Return where Spark keeps the jars that it fetches."""
-    return Path(known.get("spark.jars.ivy", "~/.ivy2.5.2")).expanduser()
+    return Path(settings.get("spark.jars.ivy", "~/.ivy2.5.2")).expanduser()
 
 
-def added(ours: Mapping[str, str], site: Mapping[str, str], user: Mapping[str, str]) -> dict:
-    """Return the settings to give: ours where nobody has one, and the user's, with lists joined."""
-    result = {name: value for name, value in ours.items() if name not in site} | dict(user)
-    for name, between in JOINED.items():
+def merge_settings(
+    ours: Mapping[str, str], site: Mapping[str, str], user: Mapping[str, str]
+) -> dict:
+    """Return the settings to give Spark: the user's, and ours where nobody has made one.
+
+    A setting that is a list, such as the jars, gets the items of all three.
+    """
+    merged = {name: value for name, value in ours.items() if name not in site} | dict(user)
+    for name in _SEPARATORS:
         if name in ours or name in user:
-            parts = [held[name] for held in (site, user, ours) if held.get(name)]
-            if between == ",":
-                parts = [item.strip() for part in parts for item in part.split(",")]
-            elif between == "|":  # so that one pattern's flags do not reach the next
-                parts = [f"(?:{part})" for part in parts]
-            result[name] = between.join(_distinct(filter(None, parts), name == PACKAGES))
-    return result
+            values = [source[name] for source in (site, user, ours) if source.get(name)]
+            merged[name] = _join(name, values)
+    return merged
 
 
-def _distinct(parts: Any, are_packages: bool) -> list[str]:
-    """Keep the first of each. A site's version of a package is the one that counts."""
-    first: dict[str, str] = {}
-    for part in parts:
-        name = re.sub(r"(_[\d.]+)*:[^:]*$", "", part)  # with no version: its own, Spark's, Scala's
-        first.setdefault(name if are_packages else part, part)
-    return list(first.values())
+def _join(name: str, values: list[str]) -> str:
+    """Join a setting's values without repeats. Of two versions of a package, the first is kept."""
+    separator = _SEPARATORS[name]
+    if separator == ",":
+        items = [item.strip() for value in values for item in value.split(",")]
+    elif separator == "|":  # The groups keep one pattern's flags from applying to the next.
+        items = [f"(?:{value})" for value in values]
+    else:
+        items = values
+    distinct: dict[str, str] = {}
+    for item in filter(None, items):
+        distinct.setdefault(_unversioned(item) if name == PACKAGES else item, item)
+    return separator.join(distinct.values())
 
 
-def _properties(path: Path) -> dict[str, str]:
+def _unversioned(package: str) -> str:
+    """Turn `io.delta:delta-spark_4.0_2.13:4.4.1` into `io.delta:delta-spark`."""
+    return re.sub(r"(_[\d.]+)*:[^:]*$", "", package)
+
+
+def _read_properties(path: Path) -> dict[str, str]:
+    """Parse a Java properties file. A missing one is empty."""
     text = path.read_text("utf-8", "replace") if path.is_file() else ""
-    text = re.sub(r"(?m)^\s*[#!].*", "", text)
-    lines = re.sub(r"\\\n\s*", "", text).splitlines()
-    pairs = (re.match(r"\s*([^\s=:]+)\s*[=:]?\s*(.*)", line) for line in lines)
-    return {pair[1]: re.sub(r"\\(.)", r"\1", pair[2]).strip() for pair in pairs if pair}
+    without_comments = re.sub(r"(?m)^\s*[#!].*", "", text)
+    without_continuations = re.sub(r"\\\n\s*", "", without_comments)
+    properties = {}
+    for line in without_continuations.splitlines():
+        if match := re.match(r"\s*([^\s=:]+)\s*[=:]?\s*(.*)", line):
+            properties[match[1]] = re.sub(r"\\(.)", r"\1", match[2]).strip()
+    return properties

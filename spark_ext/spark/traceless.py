@@ -1,10 +1,15 @@
-"""Tag jobs and cache rows, and leave a user's session as it was. Spark's plain ways do not."""
+"""Tag jobs, interrupt them and cache rows, without side effects on the user's session.
+
+Spark's own `addTag` and `persist` each leave a session in a state that breaks later work.
+"""
 
 from pyspark.sql import DataFrame, SparkSession
 
-from ndspark.spark_ext.spark import blobs, sessions
+from ndspark.spark_ext.spark import sessions
+from ndspark.spark_ext.spark.overrides import override_settings
 
-_NO_CLONE = {
+# To cache a plan, Spark turns these off in a clone of the session, unless they are off already.
+_OFF_WHILE_CACHING = {
     "spark.sql.sources.bucketing.autoBucketedScan.enabled": "false",
     "spark.sql.adaptive.applyFinalStageShuffleOptimizations": "false",
 }
@@ -16,7 +21,7 @@ def tag(spark: SparkSession, name: str) -> None:
     After `addTag`, a classic session cannot be serialised, and Delta then fails where it gathers
     a file's statistics. Its `interruptTag` also misses the tags of other threads.
     """
-    if sessions.is_connected(spark):
+    if sessions.is_spark_connect(spark):
         spark.addTag(name)
     else:
         spark.sparkContext.addJobTag(name)
@@ -24,17 +29,17 @@ def tag(spark: SparkSession, name: str) -> None:
 
 def interrupt(spark: SparkSession, name: str) -> None:
     """Stop the jobs that any thread has tagged."""
-    if sessions.is_connected(spark):
+    if sessions.is_spark_connect(spark):
         spark.interruptTag(name)
     else:
         spark.sparkContext.cancelJobsWithTag(name)
 
 
 def persist(frame: DataFrame) -> DataFrame:
-    """Cache rows, without the clone of the session that Spark makes to turn two settings off.
+    """Cache rows without making Spark clone the session.
 
-    A clone copies a Connect session's artifacts, but lists the first session's. Once that has
-    closed, every new executor of the server fails to fetch them.
+    A clone of a Spark Connect session still refers to the original's artifacts. Once the original
+    has closed, every new executor of the server fails to fetch them.
     """
-    with blobs.on_session(frame.sparkSession, _NO_CLONE):
+    with override_settings(frame.sparkSession, _OFF_WHILE_CACHING):
         return frame.persist()

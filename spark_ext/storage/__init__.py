@@ -1,1 +1,1 @@
-"""Tables as files, with no JVM: what they hold, and how they change."""
+"""Open Parquet and Delta tables, and change them safely, from their files alone, with no JVM."""

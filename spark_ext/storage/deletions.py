@@ -27,7 +27,7 @@ def path_of(vector: dict[str, Any]) -> str | None:
     return f"{text[:-20]}/{name}" if text[:-20] else name
 
 
-def positions(vector: dict[str, Any], uri: str | None, rows: int) -> np.ndarray:
+def deleted_rows(vector: dict[str, Any], uri: str | None, rows: int) -> np.ndarray:
     """Return the deleted rows of a file of `rows`, ascending. Damage gives a ValueError."""
     size, count = vector["sizeInBytes"], vector["cardinality"]
     if uri is None:

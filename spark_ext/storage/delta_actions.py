@@ -1,4 +1,4 @@
-"""Replay a Delta log: its newest whole checkpoint, then each later commit."""
+"""Replay a Delta log: its newest complete checkpoint, then each later commit."""
 
 import json
 import re
@@ -14,44 +14,54 @@ import pyarrow.parquet as pq
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, reading
 
-Action = dict[str, Any]
+Action = dict[str, Any]  # one record of the log, as Delta's protocol defines it
 
-_COMMIT = re.compile(r"(\d{20})\.json")
-_CHECKPOINT = re.compile(
-    r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10})|(\.[\w-]+))?\.(?:parquet|json)"
+_COMMIT_NAME = re.compile(r"(?P<version>\d{20})\.json")
+# A checkpoint is one file, several numbered parts, or one file with a unique id in its name.
+_CHECKPOINT_NAME = re.compile(
+    r"(?P<version>\d{20})\.checkpoint"
+    r"(?:\.\d{10}\.(?P<parts>\d{10})|(?P<id>\.[\w-]+))?"
+    r"\.(?:parquet|json)"
 )
-_ADD = ("path", "size", "partitionValues", "stats", "deletionVector")
-_COLUMNS = ["protocol", "metaData", "sidecar", *(f"add.{name}" for name in _ADD)]
+_ADD_FIELDS = ("path", "size", "partitionValues", "stats", "deletionVector")
+_CHECKPOINT_COLUMNS = ["protocol", "metaData", "sidecar", *(f"add.{name}" for name in _ADD_FIELDS)]
 
 
 @dataclass
-class Snapshot:
+class DeltaSnapshot:
+    """The state of a Delta table at one version."""
+
     version: int
     protocol: Action = field(default_factory=dict)
     metadata: Action = field(default_factory=dict)
+    # The `add` action of each live file, by `_file_key`.
     added: dict[tuple[object, ...], Action] = field(default_factory=dict)
 
 
 def has_commits(uri: str) -> bool:
-    """Tell a table from the empty log that a failed first write leaves."""
+    """Tell whether the log has any version. A failed first write leaves an empty log."""
     return any(name[0].isdigit() for name in files.files_in(files.join(uri, "_delta_log")))
 
 
-def replay(uri: str, version: int | None) -> Snapshot:
+def replay(uri: str, version: int | None) -> DeltaSnapshot:
+    """Return the table's state at a version, by default the latest."""
     log = files.join(uri, "_delta_log")
-    version, names = _segment(uri, list(files.files_in(log)), version)
-    snapshot = Snapshot(version)
+    version, names = _log_segment(uri, list(files.files_in(log)), version)
+    snapshot = DeltaSnapshot(version)
     with ThreadPoolExecutor(8 if files.is_remote(uri) else 1) as pool:
-        read = pool.map(lambda name: list(_actions(uri, f"{log}/{name}")), names)
-        for name, actions in zip(names, read, strict=True):
+        contents = pool.map(lambda name: list(_read_actions(uri, f"{log}/{name}")), names)
+        for name, actions in zip(names, contents, strict=True):
             with reading(f"{log}/{name}"):
                 for action in actions:
                     _apply(snapshot, action)
     return snapshot
 
 
-def resolve(folder: str, path: str) -> str:
-    """The log holds URL-encoded paths, relative to the table unless it is a shallow clone."""
+def resolve_path(folder: str, path: str) -> str:
+    """Return the URI of a path in the log, which is URL-encoded and usually relative to `folder`.
+
+    A shallow clone has absolute paths.
+    """
     if path.startswith("file:/"):
         return files.normalize(path)
     if re.match(r"/|\w+:/", path):
@@ -59,30 +69,43 @@ def resolve(folder: str, path: str) -> str:
     return f"{folder}/{unquote(path)}"
 
 
-def _segment(uri: str, names: list[str], version: int | None) -> tuple[int, list[str]]:
+def _log_segment(uri: str, names: list[str], version: int | None) -> tuple[int, list[str]]:
     """Return the version to read, and the log's files that make it up, oldest first."""
-    commits = {int(found[1]): name for name in names if (found := _COMMIT.fullmatch(name))}
-    parts = defaultdict(list)
-    for found in filter(None, map(_CHECKPOINT.fullmatch, names)):
-        parts[int(found[1]), int(found[2] or 1), found[3]].append(found[0])
-    checkpoints = {at: held for (at, count, _), held in parts.items() if len(held) == count}
+    commits = {int(match["version"]) for match in map(_COMMIT_NAME.fullmatch, names) if match}
+    checkpoints = _complete_checkpoints(names)
     if not commits and not checkpoints:
         raise UserError(f"the write of {uri} never finished. Write it again.")
-    oldest, newest = 0 if 0 in commits else min(checkpoints, default=0), max(commits | checkpoints)
+    oldest = 0 if 0 in commits else min(checkpoints, default=0)
+    newest = max(commits | checkpoints.keys())
     if version is not None and version not in range(oldest, newest + 1):
         raise UserError(f"{uri} has versions {oldest} to {newest}, not {version!r}.")
     version = newest if version is None else int(version)
-    start = max((at for at in checkpoints if at <= version), default=-1)
-    needed = list(checkpoints.get(start, ()))
-    for at in range(start + 1, version + 1):
-        # A listing may pass a name just before a writer makes it, and go on to see later ones.
-        if at not in commits and not files.exists(f"{uri}/_delta_log/{at:020d}.json"):
-            raise UserError(f"the log of {uri} lacks {at:020d}.json. Restore it from a copy.")
-        needed.append(f"{at:020d}.json")
-    return version, needed
+    checkpoint = max((number for number in checkpoints if number <= version), default=-1)
+    segment = list(checkpoints.get(checkpoint, ()))
+    for number in range(checkpoint + 1, version + 1):
+        name = f"{number:020d}.json"
+        # A listing can miss a commit that is written while it runs, and still see later ones.
+        if number not in commits and not files.exists(f"{uri}/_delta_log/{name}"):
+            raise UserError(f"the log of {uri} lacks {name}. Restore it from a copy.")
+        segment.append(name)
+    return version, segment
 
 
-def _actions(uri: str, path: str, follow: bool = True) -> Iterator[Action]:
+def _complete_checkpoints(names: list[str]) -> dict[int, list[str]]:
+    """Return, by version, the files of each checkpoint of which no part is missing."""
+    parts = defaultdict(list)
+    for name in names:
+        if match := _CHECKPOINT_NAME.fullmatch(name):
+            parts[int(match["version"]), int(match["parts"] or 1), match["id"]].append(name)
+    return {
+        version: present
+        for (version, part_count, _), present in parts.items()
+        if len(present) == part_count
+    }
+
+
+def _read_actions(uri: str, path: str, is_sidecar: bool = False) -> Iterator[Action]:
+    """Yield the actions of a commit or a checkpoint, with those of the sidecar files it names."""
     with reading(path):
         if path.endswith(".json"):
             lines = files.read_bytes(path).splitlines()
@@ -90,26 +113,31 @@ def _actions(uri: str, path: str, follow: bool = True) -> Iterator[Action]:
         else:
             with files.open_file(path) as source:
                 checkpoint = pq.ParquetFile(source, page_checksum_verification=True)
-                actions = checkpoint.read(_COLUMNS, use_threads=False).to_pylist()
-        if not actions and follow:
+                actions = checkpoint.read(_CHECKPOINT_COLUMNS, use_threads=False).to_pylist()
+        if not actions and not is_sidecar:
             raise ValueError("it is empty")
         for action in actions:
-            if follow and (sidecar := action.get("sidecar")):
-                held = resolve(f"{uri}/_delta_log/_sidecars", sidecar["path"])
-                yield from _actions(uri, held, follow=False)
+            if not is_sidecar and action.get("sidecar"):
+                sidecar = resolve_path(f"{uri}/_delta_log/_sidecars", action["sidecar"]["path"])
+                yield from _read_actions(uri, sidecar, is_sidecar=True)
             yield action
 
 
-def _apply(snapshot: Snapshot, action: Action) -> None:
-    snapshot.protocol = action.get("protocol") or snapshot.protocol
-    snapshot.metadata = action.get("metaData") or snapshot.metadata
+def _apply(snapshot: DeltaSnapshot, action: Action) -> None:
+    if protocol := action.get("protocol"):
+        snapshot.protocol = protocol
+    if metadata := action.get("metaData"):
+        snapshot.metadata = metadata
     if added := action.get("add"):
-        snapshot.added[_identity(added)] = added
+        snapshot.added[_file_key(added)] = added
     if removed := action.get("remove"):
-        snapshot.added.pop(_identity(removed), None)
+        snapshot.added.pop(_file_key(removed), None)
 
 
-def _identity(action: Action) -> tuple[object, ...]:
-    """A delete removes a file with its old deletion vector, and adds it with the new one."""
+def _file_key(action: Action) -> tuple[object, ...]:
+    """Identify a file by its path and its deletion vector.
+
+    The path is not enough: one DELETE removes a file with its old vector, and adds it with the new.
+    """
     vector = action.get("deletionVector") or {}
-    return resolve("", action["path"]), vector.get("pathOrInlineDv"), vector.get("offset")
+    return resolve_path("", action["path"]), vector.get("pathOrInlineDv"), vector.get("offset")

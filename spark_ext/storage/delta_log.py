@@ -1,95 +1,126 @@
 """Open a Delta table from its log, as plain data.
 
-deltalake would not serve: it refuses a schema with a UDT in it, as Spark's own writer records one.
+The deltalake package cannot do this job. It refuses a schema with a UDT in it, which Spark's own
+writer records, and it cannot be used in a forked loader worker.
 """
 
 import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from pyspark.sql import types as T
 
 from ndspark.spark_ext import files, kinds
+from ndspark.spark_ext.conform import FIELD_ID_KEY, PHYSICAL_NAME_KEY, physical_name
 from ndspark.spark_ext.errors import UserError, reading
 from ndspark.spark_ext.storage import deletions, delta_actions, partitions, schemas
 from ndspark.spark_ext.storage.delta_actions import Action
 from ndspark.spark_ext.storage.table import DataFile, Table
 
-_PHYSICAL_NAME, _FIELD_ID = "delta.columnMapping.physicalName", "delta.columnMapping.id"
-_UNUSED = {"none": (_PHYSICAL_NAME, _FIELD_ID), "name": (_FIELD_ID,), "id": ()}
-_FEATURES = {
-    *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "v2Checkpoint"),
-    *("vacuumProtocolCheck", "variantType", "variantShredding"),
+# The field metadata that each column mapping mode ignores, even if the log has it.
+_IGNORED_METADATA = {"none": (PHYSICAL_NAME_KEY, FIELD_ID_KEY), "name": (FIELD_ID_KEY,), "id": ()}
+_MAX_READER_VERSION = 3
+_SUPPORTED_FEATURES = {
+    "columnMapping",
+    "deletionVectors",
+    "timestampNtz",
+    "typeWidening",
+    "v2Checkpoint",
+    "vacuumProtocolCheck",
+    "variantShredding",
+    "variantType",
 }
 
 
-def physical_name(field: T.StructField) -> str:
-    """Return a field's name in the data files. Under column mapping it outlives any renaming."""
-    return str((field.metadata or {}).get(_PHYSICAL_NAME, field.name))
-
-
 def open_delta(uri: str, version: int | None) -> Table:
-    """In the schema, a field has a physical name or an id only if the mapping mode goes by it."""
+    """Open a Delta table at a version, by default the latest.
+
+    A field of its schema has a physical name or an id only if the table's mapping mode uses that.
+    """
     snapshot = delta_actions.replay(uri, version)
     with reading(f"{uri}/_delta_log"):
         _check_protocol(uri, snapshot.protocol)
         metadata = snapshot.metadata
         mode = dict(metadata.get("configuration") or {}).get("delta.columnMapping.mode", "none")
-        declared = json.loads(metadata["schemaString"])
-        schema = _without(schemas.from_json(declared), _UNUSED[mode.lower()])
-        fields = [schema[name] for name in metadata["partitionColumns"]]
-        added = list(snapshot.added.values())
-        if files.is_remote(uri):
-            with ThreadPoolExecutor(16) as pool:
-                data = list(pool.map(lambda add: _data_file(uri, add, fields), added))
-        else:
-            data = [_data_file(uri, add, fields) for add in added]
-        if len({file.uri for file in data}) < len(data):
-            raise ValueError("it lists a file twice")
-        local = [f for f in fields if any(partitions.lacks_zone(_text(a, f), f) for a in added)]
+        schema_json = json.loads(metadata["schemaString"])
+        schema = _without_metadata(schemas.from_json(schema_json), _IGNORED_METADATA[mode.lower()])
+        partition_fields = [schema[name] for name in metadata["partitionColumns"]]
+        adds = list(snapshot.added.values())
+        data_files = _data_files(uri, adds, partition_fields)
         return Table(
             uri,
             "delta",
             schema,
-            tuple(field.name for field in fields),
-            tuple(sorted(data, key=lambda file: file.uri)),
-            snapshot.version,
-            local_times=tuple(field.name for field in local),
-            declared=schemas.declared(declared),
+            partition_by=tuple(field.name for field in partition_fields),
+            files=data_files,
+            version=snapshot.version,
+            local_time_partitions=tuple(
+                field.name
+                for field in partition_fields
+                if any(partitions.lacks_zone(_partition_text(add, field), field) for add in adds)
+            ),
+            udt_columns=schemas.udt_columns(schema_json),
         )
 
 
 def _check_protocol(uri: str, protocol: Action) -> None:
-    version, features = protocol["minReaderVersion"], protocol.get("readerFeatures") or ()
-    lacking = [name for name in features if name.removesuffix("-preview") not in _FEATURES]
-    if version > 3 or lacking:
-        needs = f"feature {lacking[0]}" if lacking else f"reader version {version}"
+    version = protocol["minReaderVersion"]
+    unsupported = [
+        feature
+        for feature in protocol.get("readerFeatures") or ()
+        if feature.removesuffix("-preview") not in _SUPPORTED_FEATURES
+    ]
+    if version > _MAX_READER_VERSION or unsupported:
+        needs = f"feature {unsupported[0]}" if unsupported else f"reader version {version}"
         raise UserError(
             f"{uri} needs Delta's {needs}, which ndspark lacks. "
             "Read it with Spark's own reader, and give that DataFrame to write_table."
         )
 
 
-def _without(data_type: T.DataType, keys: tuple[str, ...]) -> T.StructType:
-    changed = kinds.map_children(data_type, lambda child: _without(child, keys))
-    for field in getattr(changed, "fields", ()):
-        field.metadata = {k: v for k, v in field.metadata.items() if k not in keys}
-    return changed  # type: ignore[return-value]
+def _without_metadata(data_type: T.DataType, keys: tuple[str, ...]) -> Any:
+    """Return a copy of a type in which no field, at any depth, has these keys in its metadata."""
+    copy = kinds.map_children(data_type, lambda child: _without_metadata(child, keys))
+    if isinstance(copy, T.StructType):
+        for field in copy:
+            field.metadata = {k: v for k, v in field.metadata.items() if k not in keys}
+    return copy
 
 
-def _text(add: Action, field: T.StructField) -> str | None:
+def _partition_text(add: Action, field: T.StructField) -> str | None:
+    """Return a file's partition value as the log spells it. Delta reads an empty text as null."""
     return dict(add.get("partitionValues") or {}).get(physical_name(field)) or None
 
 
-def _data_file(uri: str, add: Action, fields: list[T.StructField]) -> DataFile:
-    path = delta_actions.resolve(uri, add["path"])
-    values = {field.name: partitions.parse(_text(add, field), field, path) for field in fields}
+def _data_files(
+    uri: str, adds: list[Action], partition_fields: list[T.StructField]
+) -> tuple[DataFile, ...]:
+    """Return the files of these `add` actions, sorted by name."""
+    if files.is_remote(uri):  # Each deletion vector may cost a request.
+        with ThreadPoolExecutor(16) as pool:
+            data_files = list(pool.map(lambda add: _data_file(uri, add, partition_fields), adds))
+    else:
+        data_files = [_data_file(uri, add, partition_fields) for add in adds]
+    if len({file.uri for file in data_files}) < len(data_files):
+        raise ValueError("it lists a file twice")
+    return tuple(sorted(data_files, key=lambda file: file.uri))
+
+
+def _data_file(uri: str, add: Action, partition_fields: list[T.StructField]) -> DataFile:
+    path = delta_actions.resolve_path(uri, add["path"])
+    partition = {
+        field.name: partitions.parse(_partition_text(add, field), field, path)
+        for field in partition_fields
+    }
     rows = json.loads(add.get("stats") or "{}").get("numRecords")
     if not all(isinstance(n, int) and 0 <= n < 2**63 for n in (add["size"], rows or 0)):
         raise ValueError(f"it gives {path} {add['size']!r} bytes and {rows!r} rows")
-    file = DataFile(path, add["size"], values, rows)
-    if not (vector := add.get("deletionVector")):
+    file = DataFile(path, add["size"], partition, rows)
+    vector = add.get("deletionVector")
+    if not vector:
         return file
-    held = deletions.path_of(vector)
-    gone = deletions.positions(vector, held and delta_actions.resolve(uri, held), file.live_rows())
-    return dataclasses.replace(file, deleted=gone)
+    vector_path = deletions.path_of(vector)
+    vector_uri = None if vector_path is None else delta_actions.resolve_path(uri, vector_path)
+    deleted = deletions.deleted_rows(vector, vector_uri, file.live_rows())
+    return dataclasses.replace(file, deleted=deleted)

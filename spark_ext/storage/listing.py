@@ -1,4 +1,4 @@
-"""Which files of a folder are a Parquet table's: those that Spark reads, of whole writes only."""
+"""List the files of a Parquet table: those that Spark would read, from finished writes only."""
 
 import json
 import re
@@ -9,8 +9,11 @@ from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, reading
 from ndspark.spark_ext.storage import commit
 
-STREAM_LOG = "_spark_metadata"
-_TRIES = 12
+STREAM_LOG = "_spark_metadata"  # the folder in which a streaming sink lists its committed files
+_FOLDER = -1  # stands for the size of a folder
+_LISTING_ATTEMPTS = 12
+
+Listing = dict[str, int]  # the size of each file and folder, by its path within the table
 
 
 def is_unfinished(names: set[str]) -> bool:
@@ -18,67 +21,98 @@ def is_unfinished(names: set[str]) -> bool:
     return commit.UNFINISHED in names or ("_temporary" in names and "_SUCCESS" not in names)
 
 
-def committed(uri: str) -> dict[str, int]:
-    """Return the size of each file and folder, less any that no finished write accounts for."""
-    sizes = _settled(uri) if files.is_remote(uri) else _without_pending(uri, _sizes(uri))
+def list_committed(uri: str) -> Listing:
+    """List a table's folder, less any files that no finished write accounts for."""
+    if files.is_remote(uri):
+        sizes = _list_until_stable(uri)
+    else:
+        sizes = _list(uri)
+        sizes = _without(sizes, commit.uncommitted_files(uri, sizes))
     if is_unfinished(set(sizes)):
         raise UserError(f"the write of {uri} never finished. Write it again with overwrite.")
     if STREAM_LOG not in sizes:
         return sizes
-    return {STREAM_LOG: -1} | _streamed(uri, sizes)
+    return {STREAM_LOG: _FOLDER} | _stream_sink_files(uri, sizes)
 
 
-def data_files(sizes: dict[str, int]) -> list[str]:
-    """Spark skips empty files, such as markers of folders. An empty `.parquet` is damage."""
-    shown = (name for name, size in sizes.items() if size >= 0 and not commit.is_hidden(name))
-    return [name for name in shown if sizes[name] or name.endswith(".parquet")]
+def data_files(sizes: Listing) -> list[str]:
+    """Return the files of a listing that hold rows.
 
-
-def _sizes(uri: str) -> dict[str, int]:
-    return {name: item.size if item.is_file else -1 for name, item in files.walk(uri).items()}
-
-
-def _without_pending(uri: str, sizes: dict[str, int]) -> dict[str, int]:
-    strays = commit.uncommitted(uri, sizes)
-    return {name: size for name, size in sizes.items() if name not in strays}
-
-
-def _settled(uri: str) -> dict[str, int]:
-    """List a store, where no lock keeps appends out, until two listings agree.
-
-    An append that the first touches is either pending just after it, or is whole in the second.
+    Spark skips empty files, such as a store's folder markers. An empty `.parquet` file is kept
+    here, so that it is reported as damaged.
     """
-    first = _sizes(uri)
-    for attempt in range(_TRIES):
-        strays = commit.uncommitted(uri, files.files_in(uri))
-        second = _sizes(uri)
-        strays |= commit.uncommitted(uri, second)
-        if set(data_files(first)) - strays == set(data_files(second)) - strays:
-            return {name: size for name, size in second.items() if name not in strays}
+    return [
+        name
+        for name, size in sizes.items()
+        if size != _FOLDER and not commit.is_hidden(name) and (size or name.endswith(".parquet"))
+    ]
+
+
+def _list(uri: str) -> Listing:
+    return {name: info.size if info.is_file else _FOLDER for name, info in files.walk(uri).items()}
+
+
+def _without(sizes: Listing, names: set[str]) -> Listing:
+    return {name: size for name, size in sizes.items() if name not in names}
+
+
+def _list_until_stable(uri: str) -> Listing:
+    """List a remote store, where no lock keeps appends out, until two listings agree.
+
+    If the first listing saw part of an append, then either that append is still pending just
+    afterwards, and its files are left out, or the second listing sees all of it.
+    """
+    first = _list(uri)
+    for attempt in range(_LISTING_ATTEMPTS):
+        uncommitted = commit.uncommitted_files(uri, files.files_in(uri))
+        second = _list(uri)
+        uncommitted |= commit.uncommitted_files(uri, second)
+        if set(data_files(first)) - uncommitted == set(data_files(second)) - uncommitted:
+            return _without(second, uncommitted)
         first = second
         time.sleep(0.05 * attempt)
     raise UserError(f"{uri} changes faster than it can be listed. Read it when its writers pause.")
 
 
-def _streamed(uri: str, sizes: dict[str, int]) -> dict[str, int]:
-    """Return the files in a streaming sink's log, which holds every tenth batch with all before."""
-    logs = (re.fullmatch(rf"{STREAM_LOG}/(\d+)(\.compact)?", name) for name in sizes)
-    batches = [(int(found[1]), bool(found[2])) for found in logs if found]
-    start = max((number for number, is_compact in batches if is_compact), default=0)
-    names = set()
-    for number in range(start, max(batches, default=(-1,))[0] + 1):
-        path = f"{uri}/{STREAM_LOG}/{number}" + ".compact" * ((number, True) in batches)
-        with reading(path):
-            version, *lines = files.read_bytes(path).splitlines()
+def _stream_sink_files(uri: str, sizes: Listing) -> Listing:
+    """Return the files that a streaming sink's log has committed."""
+    committed = {}
+    for path in _read_stream_log(uri, sizes):
+        name = _name_within_table(path, sizes)
+        if name is None:
+            raise UserError(f"{uri}/{STREAM_LOG} lists {path}, which is missing. Restore it.")
+        committed[name] = sizes[name]
+    return dict(sorted(committed.items()))
+
+
+def _read_stream_log(uri: str, sizes: Listing) -> set[str]:
+    """Return the paths in a streaming sink's log.
+
+    The log has a file for each batch. Every tenth is a `.compact` one, which repeats all before it.
+    """
+    batches, compact_batches = set(), set()
+    for name in sizes:
+        if match := re.fullmatch(rf"{STREAM_LOG}/(\d+)(\.compact)?", name):
+            batches.add(int(match[1]))
+            if match[2]:
+                compact_batches.add(int(match[1]))
+    paths = set()
+    for batch in range(max(compact_batches, default=0), max(batches, default=-1) + 1):
+        suffix = ".compact" if batch in compact_batches else ""
+        log_file = f"{uri}/{STREAM_LOG}/{batch}{suffix}"
+        with reading(log_file):
+            version, *lines = files.read_bytes(log_file).splitlines()
             if version != b"v1":
                 raise ValueError(f"it starts with {version[:20]!r}, expected v1")
-            names |= {unquote(json.loads(line)["path"]) for line in lines}
-    # The log has absolute paths, and the folder may have moved since.
-    kept = {}
-    for path in names:
-        parts = path.split("/")
-        tails = ("/".join(parts[n:]) for n in range(len(parts)))
-        if (name := next((tail for tail in tails if tail in sizes), None)) is None:
-            raise UserError(f"{uri}/{STREAM_LOG} lists {path}, which is missing. Restore it.")
-        kept[name] = sizes[name]
-    return dict(sorted(kept.items()))
+            paths |= {unquote(json.loads(line)["path"]) for line in lines}
+    return paths
+
+
+def _name_within_table(path: str, sizes: Listing) -> str | None:
+    """Return the longest tail of an absolute path that is listed: the table may have been moved."""
+    parts = path.split("/")
+    for start in range(len(parts)):
+        tail = "/".join(parts[start:])
+        if tail in sizes:
+            return tail
+    return None

@@ -30,7 +30,7 @@ from ndspark.spark_ext import (
     view,
 )
 from ndspark.spark_ext.errors import unwrapped
-from ndspark.spark_ext.rikai.writer import Writer
+from ndspark.spark_ext.rikai.writer import RikaiWriter
 from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.versions import to_arrow_type
 from tests.spark_ext.media import noise
@@ -157,7 +157,7 @@ def test_rikai_tables_open_with_our_types(spark, tmp_path, make):
             wanted = [item if isinstance(item, np.ndarray) else item.to_numpy() for item in items]
             np.testing.assert_array_equal(tensor[0] if items is value else tensor, wanted)
     with pytest.raises(UserError, match="Rikai's own layout"):
-        Writer(str(tmp_path), table.schema, False, 1000)
+        RikaiWriter(str(tmp_path), table.schema, False, 1000)
 
 
 def test_the_data_source_writes_what_read_table_opens(spark, tmp_path):
@@ -194,7 +194,7 @@ def test_a_failed_overwrite_keeps_the_table_and_one_from_itself_works(spark, tmp
 
 def attempt(uri, ids, overwrite=False, name="id", block_size=2**20):
     """Do what Spark does up to the commit, with a task that ran twice."""
-    writer = Writer(uri, T.StructType().add(name, T.LongType()), overwrite, block_size)
+    writer = RikaiWriter(uri, T.StructType().add(name, T.LongType()), overwrite, block_size)
     batches = [pa.record_batch({name: ids})] if len(ids) else []
     writer.write(iter(batches))
     return writer, [writer.write(iter(batches))]

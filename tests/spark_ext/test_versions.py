@@ -99,4 +99,7 @@ def test_deltas_jar_follows_both_versions(monkeypatch, spark_line, delta, needs,
 
 def test_a_sites_delta_counts_under_either_name():
     theirs = {site.PACKAGES: "io.delta:delta-spark_2.13:4.0.0"}
-    assert site.added({site.PACKAGES: "io.delta:delta-spark_4.0_2.13:4.4.1"}, theirs, {}) == theirs
+    assert (
+        site.merge_settings({site.PACKAGES: "io.delta:delta-spark_4.0_2.13:4.4.1"}, theirs, {})
+        == theirs
+    )

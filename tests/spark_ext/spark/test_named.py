@@ -193,7 +193,7 @@ def test_a_name_without_the_prefix_is_a_folder_and_a_warning(spark, db):
     assert Path(name).is_dir() and not spark.catalog.tableExists(name)
     with warnings.catch_warnings(action="error", category=UserWarning):
         nd.write_table(spark.range(1), "a.b.c")
-    assert not named.meant_as_name(spark, f"./{db}.t")
+    assert not named.looks_like_catalog_name(spark, f"./{db}.t")
 
 
 def test_every_job_takes_a_name(spark, db, cli):

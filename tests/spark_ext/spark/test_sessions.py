@@ -39,10 +39,10 @@ def test_one_process_at_a_time_fetches_jars(tmp_path):
         with suppress(BlockingIOError), files.locked(tmp_path, wait=False):
             return True
 
-    with jvm._fetching("org.a:b:1.0", tmp_path):
+    with jvm._download_lock("org.a:b:1.0", tmp_path):
         assert not is_free()
     files.write_bytes(tmp_path / "jars" / "org.a_b-1.0.jar", b"")
-    with jvm._fetching("org.a:b:1.0", tmp_path):
+    with jvm._download_lock("org.a:b:1.0", tmp_path):
         assert is_free()
 
 

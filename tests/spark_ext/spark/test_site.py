@@ -20,7 +20,7 @@ from ndspark.spark_ext.errors import unwrapped
 from ndspark.spark_ext.spark import connectors, site
 
 spark = nd.session(conf=json.loads(sys.argv[1]), delta=True)
-facts = spark.conf.getAll | {"hadoop": site.in_jvm(spark._jvm)}
+facts = spark.conf.getAll | {"hadoop": site.read_from_jvm(spark._jvm)}
 try:
     nd.write_table(spark.range(1).select(F.expr("repeat('x', id + 1e9)").alias("x")), "t")
 except nd.UserError as error:
@@ -88,11 +88,11 @@ def test_a_lack_of_memory_names_the_setting(facts):
 
 def test_s3_settings_give_way(monkeypatch):
     own = {S3A + "aws.credentials.provider": "com.example.P", S3A + "endpoint.region": "eu-north-1"}
-    given = site.added(connectors.settings(["s3"], own), own, {})
+    given = site.merge_settings(connectors.hadoop_settings(["s3"], own), own, {})
     assert not own.keys() & given.keys()
     assert given[S3A + "endpoint"] == os.environ["AWS_ENDPOINT_URL"]
     monkeypatch.setattr(s3, "region", lambda: None)
-    assert S3A + "endpoint.region" not in connectors.settings(
+    assert S3A + "endpoint.region" not in connectors.hadoop_settings(
         ["s3"], {S3A + "endpoint": "store.example"}
     )
 
@@ -105,14 +105,14 @@ def test_the_region_of_a_profile(tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_REGION")
     assert s3.region() == "eu-west-1"
     monkeypatch.setenv("AWS_PROFILE", "lab")
-    assert connectors.settings(["s3"], {})[S3A + "endpoint.region"] == "ap-south-1"
+    assert connectors.hadoop_settings(["s3"], {})[S3A + "endpoint.region"] == "ap-south-1"
     assert connectors.executor_settings(["s3"], {})["spark.executorEnv.AWS_REGION"] == "ap-south-1"
 
 
 def test_packages_are_joined_with_those_of_submit_args(monkeypatch):
     monkeypatch.setenv("PYSPARK_SUBMIT_ARGS", "--packages=a:b:1,c:d:1 --conf x=y=z pyspark-shell")
-    found = site.before_launch()
+    found = site.read_before_launch()
     assert found["x"] == "y=z"
-    assert site.added({site.PACKAGES: "c:d:2,e:f:2"}, found, {}) == {
+    assert site.merge_settings({site.PACKAGES: "c:d:2,e:f:2"}, found, {}) == {
         site.PACKAGES: "a:b:1,c:d:1,e:f:2"
     }

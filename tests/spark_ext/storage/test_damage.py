@@ -119,9 +119,9 @@ def test_a_deletion_vector_in_the_log():
         "sizeInBytes": 44,
         "cardinality": 6,
     }
-    assert deletions.positions(vector, None, 30).tolist() == [3, 4, 7, 11, 18, 29]
+    assert deletions.deleted_rows(vector, None, 30).tolist() == [3, 4, 7, 11, 18, 29]
     with pytest.raises(ValueError, match="does not hold 6"):
-        deletions.positions(vector, None, 29)
+        deletions.deleted_rows(vector, None, 29)
 
 
 def test_nesting_has_a_limit(spark, tmp_path):

@@ -19,10 +19,10 @@ from pyspark.sql import types as T
 
 from ndspark.ml.data import Reader
 from ndspark.spark_ext import UserError, files, read_table, write_table
-from ndspark.spark_ext.rikai.writer import Writer
-from ndspark.spark_ext.storage import tickets
+from ndspark.spark_ext.rikai.writer import RikaiWriter
+from ndspark.spark_ext.storage import leases
 from ndspark.spark_ext.storage.catalog import open_table
-from ndspark.spark_ext.storage.commit import turn
+from ndspark.spark_ext.storage.write_locks import write_lock
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["ndspark.ml.data", "ndspark.spark_ext", "pandas", "pytest"])
@@ -30,7 +30,7 @@ _PROCESSES.set_forkserver_preload(["ndspark.ml.data", "ndspark.spark_ext", "pand
 
 def write(uri, mode, column, number):
     """Do what Spark does for `format("rikai")`, which needs no JVM."""
-    writer = Writer(uri, T.StructType().add(column, T.LongType()), mode == "overwrite", 2**20)
+    writer = RikaiWriter(uri, T.StructType().add(column, T.LongType()), mode == "overwrite", 2**20)
     writer.commit([writer.write(iter([pa.record_batch({column: [number]})])) for _ in range(3)])
 
 
@@ -132,14 +132,14 @@ def test_on_disk(tmp_path, seed):
     assert reads > 3 and writes > 3
 
 
-def test_turns_on_s3(s3, monkeypatch):
-    """Two first writes, then updates that each depend on the last, past a dead writer's ticket."""
-    monkeypatch.setattr(tickets, "LEASE", 3.0)
+def test_write_locks_on_s3(s3, monkeypatch):
+    """Two first writes, then updates that each depend on the last, past a dead writer's lease."""
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 3.0)
     uri = s3.uri() + "/t"
     files.write_bytes(f"{uri[:-2]}/.t.turn-{'0' * 32}", b"")
 
     def extend(_):
-        with turn(uri):
+        with write_lock(uri):
             write(uri, "append", "a", read(uri)[1][-1] + 1)
 
     with ThreadPoolExecutor(3) as pool:

@@ -65,10 +65,10 @@ def test_each_location_asks_for_its_own_connector():
 def test_googles_credentials_give_way(monkeypatch):
     monkeypatch.delenv("STORAGE_EMULATOR_HOST")
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "/of/the/driver.json")
-    ours = connectors.settings(["gcs"], {})
+    ours = connectors.hadoop_settings(["gcs"], {})
     assert ours[GS + "auth.type"] == "APPLICATION_DEFAULT" and GS + "storage.root.url" not in ours
     sites = {GS + "auth.service.account.json.keyfile": "/of/the/site.json"}
-    assert GS + "auth.type" not in connectors.settings(["gcs"], sites)
+    assert GS + "auth.type" not in connectors.hadoop_settings(["gcs"], sites)
     assert "driver.json" not in str(connectors.executor_settings(["gcs"], {}))
 
 
@@ -93,7 +93,7 @@ def test_azures_credentials(monkeypatch, variable, kind, expected):
     for name, value in {"AZURE_TENANT_ID": "tenant", "AZURE_CLIENT_ID": "me"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv(variable, "hush")
-    ours = connectors.settings(["azure"], {})
+    ours = connectors.hadoop_settings(["azure"], {})
     expected = expected | {"client.id": "me", "msi.tenant": "tenant"}
     assert {name.partition(".oauth2.")[2]: ours[name] for name in ours if ".oauth2." in name} == (
         expected
@@ -101,7 +101,9 @@ def test_azures_credentials(monkeypatch, variable, kind, expected):
     assert ours[ACCOUNT + "oauth.provider.type"].endswith(f".oauth2.{kind}TokenProvider")
     assert ours[ACCOUNT + "auth.type"] == "OAuth"
     assert ours[ACCOUNT + "auth.type.dummy.dfs.core.windows.net"] == "SharedKey"
-    assert connectors.settings(["azure"], {ACCOUNT + "key.own.dfs.core.windows.net": "x"}) == {}
+    assert (
+        connectors.hadoop_settings(["azure"], {ACCOUNT + "key.own.dfs.core.windows.net": "x"}) == {}
+    )
     given = connectors.executor_settings([], {"spark.executorEnv.AZURE_CLIENT_ID": "sites"})
     assert "spark.executorEnv.AZURE_TENANT_ID" not in given
 
@@ -115,9 +117,9 @@ def test_googles_jar_is_checked_and_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(gcs_jar, "_SHA256", hashlib.sha256(b"jar").hexdigest())
     monkeypatch.setattr(gcs_jar, "_CENTRAL", repository("central", b"cut short"))
     known = {"spark.jars.ivy": str(tmp_path / "ivy")}
-    assert gcs_jar.fetched(known | {"spark.jars": "/opt/gcs-connector.jar"}) == ""
+    assert gcs_jar.fetch(known | {"spark.jars": "/opt/gcs-connector.jar"}) == ""
     with pytest.raises(UserError, match="another checksum"):
-        gcs_jar.fetched(known)
+        gcs_jar.fetch(known)
     mirrors = f"{(tmp_path / 'absent').as_uri()}, {repository('mirror', b'jar')}/"
-    path = gcs_jar.fetched(known | {"spark.jars.repositories": mirrors})
-    assert files.read_bytes(path) == b"jar" and gcs_jar.fetched(known) == path
+    path = gcs_jar.fetch(known | {"spark.jars.repositories": mirrors})
+    assert files.read_bytes(path) == b"jar" and gcs_jar.fetch(known) == path

@@ -18,7 +18,7 @@ from ndspark.jobs.sources.images.folder import walk_visible_files
 from ndspark.ml.data import Reader
 from ndspark.ml.torch import Dataset
 from ndspark.spark_ext import Image, UserError, Video, files
-from ndspark.spark_ext.storage import commit, tickets
+from ndspark.spark_ext.storage import commit, leases, write_locks
 from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.storage.targets import check_target
 from tests.emulators import ACCOUNT, KEY
@@ -136,18 +136,22 @@ def test_a_failed_write_leaves_the_bucket(bucket):
     top = bucket.root.replace("ndspark", uuid.uuid4().hex)
     system, name = files.filesystem(top)
     system.create_dir(name)
-    with pytest.raises(ZeroDivisionError), commit.turn(top), commit.creating(top, replace=False):
+    with (
+        pytest.raises(ZeroDivisionError),
+        write_locks.write_lock(top),
+        commit.creating(top, replace=False),
+    ):
         put(f"{top}/k=a", 1)
         raise ZeroDivisionError
     assert files.exists(top) and not files.walk(top)
 
 
 def test_writers_take_turns(bucket, monkeypatch):
-    monkeypatch.setattr(tickets, "LEASE", 6.0)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 6.0)
     write(uri := bucket.uri() + "/t", "append", "a", 0)
 
     def extend(_):
-        with commit.turn(uri):
+        with write_locks.write_lock(uri):
             write(uri, "append", "a", read(uri)[1][-1] + 1)
 
     with ThreadPoolExecutor(2) as pool:

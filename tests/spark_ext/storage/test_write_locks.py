@@ -1,17 +1,17 @@
-"""Whoever holds a table's turn can read, then write, with no other writer in between."""
+"""Whoever holds a table's write lock can read, then write, with no other writer in between."""
 
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ndspark.spark_ext.storage.commit import turn
+from ndspark.spark_ext.storage.write_locks import write_lock
 
 
-def test_turns_lose_no_update(tmp_path):
+def test_locked_writers_lose_no_update(tmp_path):
     (counter := tmp_path / "counter").write_text("0")
 
     def count(_):
-        with turn(tmp_path / "t"), turn(f"file://{tmp_path}/t/", shared=True):
+        with write_lock(tmp_path / "t"), write_lock(f"file://{tmp_path}/t/", shared=True):
             seen = int(counter.read_text())
             time.sleep(0.002)
             counter.write_text(str(seen + 1))
