@@ -1,14 +1,16 @@
-"""The loader that needs no framework."""
+"""`Reader`, the loader that gives NumPy batches and needs no framework."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow.compute as pc
 
-from ndspark.ml.data import frames, padding, trainers
-from ndspark.ml.data.feed import Feed
-from ndspark.ml.data.settings import Settings, whole_number
-from ndspark.ml.data.state import Cursor, Position, Saved
+from ndspark.ml import trainers
+from ndspark.ml.data.batches import padding
+from ndspark.ml.data.dataframes import TableOrDataFrame
+from ndspark.ml.data.loader import TableLoader
+from ndspark.ml.data.options import LoaderOptions, whole_number
+from ndspark.ml.data.sampling.state_format import PassPosition, SavedState
 from ndspark.spark_ext import files
 
 
@@ -36,7 +38,7 @@ class Reader:
 
     def __init__(
         self,
-        uri: frames.Source,
+        uri: TableOrDataFrame,
         *,
         columns: Sequence[str] | None = None,
         filter: pc.Expression | None = None,
@@ -47,8 +49,8 @@ class Reader:
         world_size: int = 1,
         remainder: str = "drop",
         version: int | None = None,
-        memory_mb: float = Settings.memory_mb,
-        pad: padding.Pad = None,
+        memory_mb: float = LoaderOptions.memory_mb,
+        pad: padding.PadOption = None,
         verify: bool = True,
         modes: Mapping[str, str] | None = None,
         part: tuple[float, float] | None = None,
@@ -59,64 +61,50 @@ class Reader:
         cache: files.Location | None = None,
         cache_mb: float | None = None,
     ) -> None:
-        self._batch_size = whole_number("batch_size", batch_size, 1)
-        settings = Settings(
-            columns,
-            filter,
-            shuffle,
-            seed,
-            rank,
-            world_size,
-            remainder,
-            version,
-            memory_mb,
-            modes=modes,
-            verify=verify,
-            part=part,
-            key=key,
-            balance=balance,
-            image_size=image_size,
-            channels_first=channels_first,
-            cache=cache,
-            cache_mb=cache_mb,
-        )
-        self._feed = Feed(uri, settings)
-        self._fills = padding.fills(pad, self._feed.names)
-        self._cursor = Cursor(self._feed)
-        self._seat = self._feed.seat(self._batch_size)
+        options = LoaderOptions.from_arguments(locals())
+        self._batch_size = whole_number("batch_size", batch_size, least=1)
+        self._loader = TableLoader(uri, options)
+        self._fills = padding.fill_values(pad, self._loader.column_names)
+        self._tracker = self._loader.new_tracker()
+        self._shard = self._loader.shard(self._batch_size)
         self._epoch = 0
 
     def __len__(self) -> int:
         """Return the number of batches in a whole epoch of this rank."""
-        return len(self._feed.span()[:: self._batch_size])
+        return self._loader.steps_per_epoch(self._batch_size)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        epoch = max(self._epoch, trainers.calling().epoch)
-        return self._run(self._cursor.begin(Position(epoch, self._seat)))
+        epoch = max(self._epoch, trainers.calling_trainer().epoch)
+        return self._run_pass(self._tracker.begin_pass(PassPosition(epoch, self._shard)))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the passes that follow. A loaded state of that epoch still holds."""
         self._epoch = whole_number("epoch", epoch)
-        self._cursor.set_epoch(self._epoch)
+        self._tracker.set_epoch(self._epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch given out, as plain data that fits JSON."""
-        return self._cursor.save(Position(self._epoch, self._seat))
+        return self._tracker.state_dict(PassPosition(self._epoch, self._shard))
 
-    def load_state_dict(self, state: Saved) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         """Make the next pass give the rest of the state's epoch, on any number of ranks.
 
         With `remainder="uneven"`, another number takes a list of all the ranks' states.
         """
-        self._epoch = self._cursor.load(state, self._seat)
-        if trainers.calling().has_left(self._epoch):
-            self._cursor.loaded = []
+        self._epoch = self._tracker.load_state(state, self._shard)
+        if trainers.calling_trainer().has_finished(self._epoch):
+            self._tracker.discard_loaded_state()
         else:
-            trainers.recount(len(self), self._cursor.steps_left(self._seat, self._batch_size))
+            steps_left = self._tracker.steps_after_resharding(self._shard, self._batch_size)
+            trainers.correct_lightning_progress(len(self), steps_left)
 
-    def _run(self, at: Position) -> Iterator[dict[str, Any]]:
-        span, size = self._cursor.share(at), self._batch_size
-        for batch in self._feed.batches(at.epoch, span[at.rows_done :], size, at.pool):
-            batch = padding.padded(batch, self._fills) if self._fills else batch
-            self._cursor.advance(at, min(size, len(span) - at.rows_done))
+    def _run_pass(self, position: PassPosition) -> Iterator[dict[str, Any]]:
+        share = position.share(self._loader.rows)
+        batches = self._loader.batches(
+            position.epoch, share[position.rows_done :], self._batch_size, position.remaining
+        )
+        for batch in batches:
+            if self._fills:
+                batch = padding.pad_batch(batch, self._fills)
+            self._tracker.advance(position, min(self._batch_size, len(share) - position.rows_done))
             yield batch

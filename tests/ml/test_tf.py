@@ -6,7 +6,8 @@ import pyarrow.compute as pc
 import pytest
 from pyspark.sql import types as T
 
-from ndspark.ml.data import Reader, feed, forms
+from ndspark.ml.data import Reader, loader
+from ndspark.ml.data.batches import specs
 from ndspark.ml.torch import Dataset
 from ndspark.spark_ext import Box2d, Box2dType, Image, ImageType, NDArrayType, UserError, cells
 from tests.ml.data.tables import ids_of, numbered, pictures, write
@@ -46,7 +47,7 @@ def ragged(tmp_path):
 
 @pytest.mark.parametrize("batch_size", [None, 10])
 def test_shapes_cardinality_and_epochs(tf, from_table, table, batch_size, monkeypatch):
-    monkeypatch.setattr(feed, "_BLOCK", 3000)
+    monkeypatch.setattr(loader, "_BLOCK_BYTES", 3000)
     settings = {"shuffle": True, "seed": 4, "rank": 1, "world_size": 2}
     dataset = from_table(table, batch_size=batch_size, epoch=5, **settings)
     assert isinstance(dataset, tf.data.Dataset) and len(dataset) == (6 if batch_size else 51)
@@ -59,7 +60,7 @@ def test_shapes_cardinality_and_epochs(tf, from_table, table, batch_size, monkey
 
 
 def test_a_pass_goes_on_after_another_has_started(from_table, table, monkeypatch):
-    monkeypatch.setattr(feed, "_BLOCK", 1000)
+    monkeypatch.setattr(loader, "_BLOCK_BYTES", 1000)
     dataset = from_table(table, batch_size=10, shuffle=True)
     first = iter(dataset)
     begun = [next(first)]
@@ -203,7 +204,7 @@ def test_a_null_is_an_error_with_a_way_out(tf, from_table, tmp_path):
 
 
 def test_a_shape_that_the_sample_missed_is_an_error(tf, from_table, tmp_path, monkeypatch):
-    monkeypatch.setattr(forms, "_ROWS", 0)
+    monkeypatch.setattr(specs, "_SAMPLE_ROWS", 0)
     path = write(tmp_path / "t", {"tokens": [[1], [2], [3, 4]]})
     with pytest.raises(tf.errors.InvalidArgumentError, match="None for each axis that varies"):
         list(from_table(path))

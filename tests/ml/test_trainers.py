@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from ndspark.ml.data import Reader, order
+from ndspark.ml.data import Reader
+from ndspark.ml.data.sampling import shards
 from ndspark.ml.torch import Dataset
 from tests.ml.data.tables import ids_of, numbered
 
@@ -159,9 +160,9 @@ def test_a_state_follows_a_pass_that_was_opened_before_its_epoch_was_set(table):
     assert ids_of(second) == EVERY_ROW[8:]
 
 
-def test_shares_in_turns_end_on_the_only_short_unit():
+def test_round_robin_shares_end_on_the_only_short_unit():
     for rows, parts, unit in [(r, p, u) for r in range(30) for p in range(1, 6) for u in (1, 3, 4)]:
-        shares = [order.share_in_turns(range(rows), n, parts, unit) for n in range(parts)]
+        shares = [shards.round_robin_share(range(rows), n, parts, unit) for n in range(parts)]
         assert sorted(n for share in shares for n in share) == list(range(rows))
         units = [len(share[at : at + unit]) for at in range(0, rows, unit) for share in shares]
         assert [n for n in units if n] == [min(unit, rows - at) for at in range(0, rows, unit)]

@@ -16,14 +16,15 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["ndspark.ml.data"] if __name__ == "__main__" else ["-"]):
-    from ndspark.ml.data import Reader, headers, storage, thrift
+    from ndspark.ml.data import Reader
+    from ndspark.ml.data.parquet import page_headers, sources, thrift
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ndspark.ml.data.scan import extent
+from ndspark.ml.data.parquet.scan import byte_range
 from ndspark.spark_ext import UserError
 from ndspark.spark_ext.storage.table import DataFile
 from tests.ml.data.tables import pictures, write
@@ -50,11 +51,11 @@ def sample(number):
     path = Path(FOLDER.name, "sample")
     data = write(path, columns, row_group_size=4, write_page_checksum=True, **options).read_bytes()
     footer, places = pq.read_metadata(path), []
-    with storage.opened(DataFile(str(path), len(data))) as source:
+    with sources.open_source(DataFile(str(path), len(data))) as source:
         for group in map(footer.row_group, range(footer.num_row_groups)):
-            for chunk in map(extent, map(group.column, range(group.num_columns))):
+            for chunk in map(byte_range, map(group.column, range(group.num_columns))):
                 start = chunk.start
-                for page in headers.walk(source, chunk):
+                for page in page_headers.walk(source, chunk):
                     places += range(start, page.body.start)
                     start = page.body.stop
     return data, [*places, *range(len(data) - footer.serialized_size - 8, len(data))]
@@ -62,7 +63,7 @@ def sample(number):
 
 def one(data):
     """The damaged file comes second, so that the table's columns and their types are sound."""
-    thrift.struct(data, 0)
+    thrift.parse_struct(data, 0)
     if len(data) < 4:
         return
     good, places = sample(data[0] % len(LAYOUTS))

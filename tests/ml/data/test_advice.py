@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from ndspark.ml.data import Reader, feed, forms
+from ndspark.ml.data import Reader, loader
+from ndspark.ml.data.batches import specs
 from ndspark.spark_ext import NDArrayType, UserError
 from tests.ml.data.tables import numbered, write
 
@@ -26,13 +27,13 @@ def from_table():
     return from_table
 
 
-@pytest.mark.parametrize("loader", ["Reader", "from_table"])
+@pytest.mark.parametrize("entry_point", ["Reader", "from_table"])
 @pytest.mark.parametrize(
     "rows", [[[1], None, [2, 3]], [{"a.b": [1]}, {"a.b": None}, {"a.b": [2, 3]}]], ids=str
 )
-def test_the_filter_that_is_named_removes_the_null(tmp_path, from_table, loader, rows):
+def test_the_filter_that_is_named_removes_the_null(tmp_path, from_table, entry_point, rows):
     path = write(tmp_path / "t", {"id": range(3), "v": rows})
-    load = from_table if loader == "from_table" else Reader
+    load = from_table if entry_point == "from_table" else Reader
     with pytest.raises(Exception, match="has a null") as error:
         list(load(path, batch_size=3, pad=["v"]))
     (batch,) = load(path, batch_size=3, pad=["v"], filter=advised_filter(error))
@@ -49,7 +50,7 @@ def test_the_filter_that_is_named_removes_the_null(tmp_path, from_table, loader,
     ids=["a null in a list", "another key", "one more key"],
 )
 def test_what_no_filter_can_remove_is_left_out_by_column(tmp_path, from_table, monkeypatch, column):
-    monkeypatch.setattr(forms, "_ROWS", 0)  # the sample has two rows
+    monkeypatch.setattr(specs, "_SAMPLE_ROWS", 0)  # the sample has two rows
     path = write(tmp_path / "t", {"id": range(3), "v": column})
     with pytest.raises(Exception, match=r"'v' has a .* Leave it out with columns="):
         list(from_table(path))
@@ -74,7 +75,7 @@ def test_a_signature_mends_rows_of_several_dtypes(tmp_path, from_table):
 
 
 def test_the_memory_that_is_named_ends_the_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "WHOLE", 100)
+    monkeypatch.setattr(loader, "STREAMING_THRESHOLD", 100)
     table = numbered(tmp_path, [200], (50, 50))
     with pytest.warns(UserWarning) as caught:
         Reader(table, shuffle=True, memory_mb=0.5)

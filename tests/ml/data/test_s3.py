@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 import pytest
 from torch.utils.data import DataLoader
 
-from ndspark.ml.data import Reader, scan, storage
+from ndspark.ml.data import Reader
+from ndspark.ml.data.parquet import scan, sources
 from ndspark.ml.torch import Dataset
 from ndspark.spark_ext import UserError, files
 from tests.ml.data.tables import ids_of, numbered, pictures, write
@@ -36,8 +37,8 @@ def test_s3_gives_the_order_of_a_copy_on_disk(table, tmp_path, monkeypatch, stre
     settings = SETTINGS | {"filter": pc.field("label") != 3}
     local = Reader(build(tmp_path), **settings)
     if streamed:
-        monkeypatch.setattr(scan, "WHOLE", 0)
-        monkeypatch.setattr(scan, "_STEP", 5000)
+        monkeypatch.setattr(scan, "STREAMING_THRESHOLD", 0)
+        monkeypatch.setattr(scan, "_STREAMING_STEP_BYTES", 5000)
     remote = Reader(table.replace("s3://", "s3a://"), **settings)
     remote.load_state_dict(local.state_dict())
     assert ids_of(remote) == ids_of(local)
@@ -94,10 +95,10 @@ def test_a_rewritten_object_is_not_taken_from_the_cache(s3, tmp_path):
 
 def test_a_page_that_was_damaged_on_its_way_does_not_stay_in_the_cache(s3, tmp_path, monkeypatch):
     uri = numbered(s3.uri(), [12], (130, 130), write_page_checksum=True, write_statistics=False)
-    fetch, marker = storage.RemoteSource._fetch, pictures([7], (130, 130)).tobytes()[:64]
+    fetch, marker = sources.RemoteSource._fetch, pictures([7], (130, 130)).tobytes()[:64]
     with monkeypatch.context() as patch:
         patch.setattr(
-            storage.RemoteSource,
+            sources.RemoteSource,
             "_fetch",
             lambda *asked: pa.py_buffer(bytes(fetch(*asked)).replace(marker, bytes(64))),
         )

@@ -6,7 +6,8 @@ import pytest
 from pyspark.ml.linalg import Vectors
 from torch.utils.data import DataLoader
 
-from ndspark.ml.data import Reader, pages
+from ndspark.ml.data import Reader
+from ndspark.ml.data.parquet import pages
 from ndspark.ml.torch import Dataset
 from ndspark.spark_ext import Box2d, UserError, view, write_table
 from tests.ml.data.tables import ids_of, pictures
@@ -20,8 +21,8 @@ def test_write_tables_arrays_take_the_direct_path(spark, tmp_path, monkeypatch, 
     ]
     df = spark.createDataFrame(rows, ["id", "x", "large", "vector"])
     write_table(df.coalesce(1), tmp_path / "t", format=format)
-    sizes, take = set(), pages.take
-    monkeypatch.setattr(pages, "take", lambda *a: sizes.add(a[1].size) or take(*a))
+    sizes, take = set(), pages.take_cells
+    monkeypatch.setattr(pages, "take_cells", lambda *a: sizes.add(a[1].cell_bytes) or take(*a))
     (batch,) = Reader(tmp_path / "t", shuffle=True)
     assert sorted(ids_of([batch])) == list(range(12)) and sizes == {24, 360_000}
     np.testing.assert_array_equal(batch["large"], pictures(batch["id"], (300, 300)), strict=True)

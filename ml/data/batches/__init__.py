@@ -1,0 +1,1 @@
+"""Turn loaded rows into batches of NumPy arrays."""

@@ -1,0 +1,286 @@
+"""An `IterableDataset` over a table, which follows its process group, workers and trainer."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ndspark.ml import trainers
+from ndspark.ml.data.batches import padding
+from ndspark.ml.data.dataframes import TableOrDataFrame
+from ndspark.ml.data.loader import TableLoader
+from ndspark.ml.data.options import LoaderOptions, whole_number
+from ndspark.ml.data.sampling.shards import EpochShard
+from ndspark.ml.data.sampling.state_format import PassPosition, SavedState
+from ndspark.ml.torch import tensors
+from ndspark.ml.torch.shared import SharedPassState
+from ndspark.ml.trainers import CallingTrainer
+from ndspark.spark_ext import files
+from ndspark.spark_ext.errors import UserError
+
+_WHOLE_TABLE = {"rank": 0, "world_size": 1}
+_state_ids = itertools.count(1)
+
+
+class Dataset(torch.utils.data.IterableDataset):
+    """A table as dicts of tensors: rows, or whole batches if `batch_size` is set.
+
+    Batches are far faster. Give them to `DataLoader(dataset, batch_size=None)`. `transform` takes
+    one row, before batching and padding. The other settings are those of `Reader`, but
+    `rank` and `world_size` default to those of `torch.distributed`, when it runs.
+
+    Under Lightning the dataset follows the trainer's epoch. Under Accelerate and Hugging Face's
+    Trainer, which share rows out themselves, it gives the whole table.
+    """
+
+    def __init__(
+        self,
+        uri: TableOrDataFrame,
+        *,
+        batch_size: int | None = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        pad: padding.PadOption = None,
+        verify: bool = True,
+        part: tuple[float, float] | None = None,
+        key: str | None = None,
+        balance: str | None = None,
+        image_size: tuple[int, int] | None = None,
+        channels_first: bool = False,
+        cache: files.Location | None = None,
+        cache_mb: float | None = None,
+        **settings: Any,
+    ) -> None:
+        arguments = dict(locals())
+        self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+        if pad and batch_size is None:
+            raise UserError("pad needs a batch_size: single rows have nothing to be padded to.")
+        if transform is not None and not callable(transform):
+            raise UserError(f"transform is {transform!r}, expected a function of one row.")
+        self._transform = transform
+        # These two dicts have the keys "rank" and "world_size", and the user's come first.
+        self._group_ranks = _process_group_ranks() or _WHOLE_TABLE
+        self._user_ranks = {k: settings[k] for k in _WHOLE_TABLE if settings.get(k) is not None}
+        options = LoaderOptions.from_arguments(arguments, **(self._group_ranks | self._user_ranks))
+        self._loader = TableLoader(uri, options)
+        # A transform may add columns, so with one the names can only be checked in each batch.
+        self._fills = padding.fill_values(pad, None if transform else self._loader.column_names)
+        self._tracker = self._loader.new_tracker()
+        self._shared = SharedPassState()
+        self._trainer = CallingTrainer()  # that of the latest pass, or that spawned this worker
+        self._was_unpickled = False
+        self._passes_as_worker = 0
+        self._loaded_state_id = 0  # of the tracker's loaded state, if a rank's process loaded it
+        self._state_of_all_workers: Mapping[str, Any] | None = None  # is set in a spawned worker
+        self._user_set_last_epoch = False
+
+    def __len__(self) -> int:
+        """Return the number of rows, or of batches, in a whole epoch of this rank."""
+        self._adapt_to_caller()
+        # Lightning asks for the length just before it restores its loaders from a checkpoint.
+        world_size = self._loader.options.world_size
+        if state := trainers.intercept_lightning_state(world_size, self._batch_size):
+            self.load_state_dict(state)
+        return self._loader.steps_per_epoch(self._batch_size or 1)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._trainer = self._adapt_to_caller()
+        fresh = self._fresh_position(self._trainer)
+        try:
+            self._claim_pending_state(fresh.shard)
+        except UserError as error:
+            return _raise_at_first_row(error)
+        self._shared.is_read_by_workers = fresh.shard.workers > 0
+        return self._run_pass(self._tracker.begin_pass(fresh))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the passes that follow, in persistent workers too."""
+        epoch = whole_number("epoch", epoch)
+        is_from_user = not trainers.is_accelerate_setting_epoch()
+        # Accelerate counts from 0 again in a resumed run, so an epoch that the user just set stays.
+        would_override_user = self._user_set_last_epoch and not is_from_user
+        self._user_set_last_epoch = is_from_user
+        if would_override_user:
+            return
+        self._shared.epoch = epoch
+        self._shared.is_read_by_workers = False
+        self._shared.is_epoch_unstarted = True
+        self._tracker.set_epoch(epoch)
+        if not self._tracker.has_loaded_state:
+            self._shared.pending_state_id = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this process's position. With workers, use torchdata's `StatefulDataLoader`."""
+        fresh = self._fresh_position(self._adapt_to_caller(fallback=self._trainer))
+        if not fresh.shard.workers:
+            if self._shared.worker_slots.any():  # Workers have used the state that was loaded here.
+                self._tracker.discard_loaded_state()
+            if self._shared.is_read_by_workers and not self._tracker.has_loaded_state:
+                raise UserError(
+                    "workers are reading this dataset, and only they know how far they are. "
+                    "Use torchdata's StatefulDataLoader, and save its state_dict()."
+                )
+        return self._tracker.state_dict(fresh)
+
+    def load_state_dict(self, state: SavedState) -> None:
+        """Make the next pass give the rest of the state's epoch, on any ranks and workers.
+
+        It also takes the state of a `StatefulDataLoader`, which itself refuses other workers.
+        With `remainder="uneven"`, other ranks or workers take a list of all the ranks' states.
+        """
+        trainer = self._adapt_to_caller()
+        shard = self._fresh_position(trainer).shard
+        all_workers = trainers.stateful_loader_state() or self._state_of_all_workers
+        saved_epoch = self._tracker.load_state(state, shard, all_workers)
+        chosen_epoch = self._shared.epoch
+        # StatefulDataLoader holds a state back until a pass begins. By then the user may have set a
+        # later epoch, which must win.
+        is_superseded = (
+            chosen_epoch > saved_epoch
+            and self._shared.is_epoch_unstarted
+            and trainers.is_called_by_stateful_loader()
+        )
+        if is_superseded or trainer.has_finished(saved_epoch):
+            self._tracker.discard_loaded_state()
+            trainers.reset_stateful_loader_progress()
+        if shard.workers:  # A worker's own state replaces any that its rank's process has loaded.
+            self._loaded_state_id = 0
+            self._shared.pending_state_id = 0
+        else:
+            self._announce_loaded_state()
+            rows_per_step = (trainer.items_per_step or 1) * (self._batch_size or 1)
+            trainers.correct_lightning_progress(
+                self._loader.steps_per_epoch(rows_per_step),
+                self._tracker.steps_after_resharding(shard, rows_per_step),
+            )
+        self._shared.epoch = max(saved_epoch, chosen_epoch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker sees neither the caller's stack nor the process group, so look now.
+        trainer = self._adapt_to_caller()
+        all_workers = trainers.stateful_loader_state()
+        return self.__dict__ | {"_trainer": trainer, "_state_of_all_workers": all_workers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _was_unpickled=True)
+
+    def _adapt_to_caller(self, fallback: CallingTrainer | None = None) -> CallingTrainer:
+        """Take the rank that suits the process group and the trainer, and return the trainer."""
+        trainer = trainers.calling_trainer()
+        if not trainer.items_per_step:  # There is no trainer on this stack.
+            is_spawned_worker = self._was_unpickled and torch.utils.data.get_worker_info()
+            if is_spawned_worker:
+                trainer = self._trainer
+            elif fallback is not None:
+                trainer = fallback
+        self._group_ranks = _process_group_ranks() or self._group_ranks
+        ranks = self._group_ranks | self._user_ranks
+        if trainer.shards_rows and ranks["world_size"] == self._group_ranks["world_size"]:
+            ranks = _WHOLE_TABLE
+        self._loader.set_rank(**ranks)
+        return trainer
+
+    def _fresh_position(self, trainer: CallingTrainer) -> PassPosition:
+        """Return where this process would start a pass if no state were loaded."""
+        shard = self._loader.shard(self._batch_size)
+        if info := torch.utils.data.get_worker_info():
+            shard = replace(shard, worker=info.id, workers=info.num_workers)
+        if shard.workers > 1:
+            shard = replace(shard, rows_per_step=trainer.items_per_step * (self._batch_size or 1))
+        epoch = self._shared.epoch
+        if trainer.counts_epochs:
+            # A persistent worker sees the trainer only as it was at the first pass.
+            epoch = max(epoch, trainer.epoch + self._passes_as_worker)
+        return PassPosition(epoch, shard)
+
+    def _announce_loaded_state(self) -> None:
+        """Tell the workers, present and future, which state their rank's process has loaded."""
+        self._loaded_state_id = next(_state_ids)
+        self._shared.worker_slots.zero_()
+        is_pending = self._tracker.has_loaded_state
+        self._shared.pending_state_id = self._loaded_state_id if is_pending else 0
+
+    def _claim_pending_state(self, shard: EpochShard) -> None:
+        """Make sure that a state which the rank's process has loaded decides only one pass.
+
+        Workers get copies of the dataset, so that process never sees them use the state, and would
+        hand it to the next pass's workers as well. So each worker notes its use in shared memory.
+        """
+        pending_id = self._shared.pending_state_id
+        slots = self._shared.worker_slots
+        was_used_by_other_workers = bool(set(slots.tolist()) - {0, shard.workers})
+        if not pending_id or slots[shard.worker] or was_used_by_other_workers:
+            if self._loaded_state_id:
+                self._tracker.discard_loaded_state()
+        elif pending_id != self._loaded_state_id:
+            raise UserError(
+                "a state was loaded after these persistent workers had started, so they lack it. "
+                "Load it first, or make a new DataLoader."
+            )
+        elif shard.workers:
+            slots[shard.worker] = shard.workers
+        else:
+            self._shared.pending_state_id = 0
+
+    def _run_pass(self, position: PassPosition) -> Iterator[Any]:
+        self._shared.is_epoch_unstarted = False
+        if position.shard.workers:
+            self._passes_as_worker += 1
+        share = position.share(self._loader.rows)
+        batch_size = self._batch_size or self._loader.batch_size_for_rows()
+        unread = share[position.rows_done :]
+        for batch in self._loader.batches(position.epoch, unread, batch_size, position.remaining):
+            if self._batch_size:
+                batch = self._finish_batch(batch)
+                self._tracker.advance(position, min(batch_size, len(share) - position.rows_done))
+                yield batch
+                continue
+            for row in tensors.split_rows(batch, self._loader.column_specs()):
+                if self._transform:
+                    row = self._transform(row)
+                self._tracker.advance(position, 1)
+                yield row
+
+    def _finish_batch(self, batch: Any) -> Any:
+        """Transform and pad a NumPy batch, and return it as tensors."""
+        if self._transform:
+            rows = tensors.split_rows(batch, self._loader.column_specs())
+            batch = tensors.collate_rows([self._transform(row) for row in rows])
+        if self._fills:
+            if not isinstance(batch, dict):
+                raise UserError("pad names columns, so the transform must return a dict.")
+            to_pad = {name: tensors.to_arrays(batch[name]) for name in self._fills if name in batch}
+            batch = padding.pad_batch(batch | to_pad, self._fills)
+        batch = tensors.to_tensors(batch)
+        _check_dispatchable(self._trainer, batch)
+        return batch
+
+
+def collate(rows: Sequence[Any]) -> Any:
+    """Batch rows as torch does, but leave a column that is ragged or has a null as a list."""
+    dataset = getattr(torch.utils.data.get_worker_info(), "dataset", None)
+    trainer = dataset._trainer if isinstance(dataset, Dataset) else trainers.calling_trainer()
+    batch = tensors.collate_rows(rows)
+    _check_dispatchable(trainer, batch)
+    return batch
+
+
+def _raise_at_first_row(error: UserError) -> Iterator[Any]:
+    """Put off an error: one raised in `__iter__` would kill a persistent worker, and be lost."""
+    raise error
+    yield  # This makes the function a generator.
+
+
+def _check_dispatchable(trainer: CallingTrainer, batch: Any) -> None:
+    if trainer.dispatches_batches and (name := tensors.find_list_of_tensors(batch)):
+        raise UserError(
+            f"column {name!r} is a list of rows, and Accelerate would cut each row as if it were "
+            "a batch. Leave this loader out of prepare(): each process then reads its own rows."
+        )
+
+
+def _process_group_ranks() -> dict[str, int] | None:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    return {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}

@@ -1,0 +1,89 @@
+"""What a rank's process and its `DataLoader` workers tell each other, through shared memory.
+
+Persistent workers keep their own copy of a dataset, so a plain attribute would never reach them.
+"""
+
+import os
+import weakref
+from typing import Any
+
+import torch
+
+_MAX_WORKERS = 1024
+
+_instances: "weakref.WeakSet[SharedPassState]" = weakref.WeakSet()
+# A forked rank keeps its parent's tensors alive here, since freeing one could unlink its memory.
+_inherited_tensors: list[torch.Tensor] = []
+
+
+class _SharedInteger:
+    """An attribute of `SharedPassState` that is stored at an index of its tensor."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __get__(self, state: "SharedPassState", owner: type) -> int:
+        return int(state.tensor[self._index])
+
+    def __set__(self, state: "SharedPassState", value: int) -> None:
+        state.tensor[self._index] = int(value)
+
+
+class SharedPassState:
+    """Integers that a process shares with its `DataLoader` workers, and with no other process.
+
+    Ranks may be forked or spawned from one process that holds the dataset. Each goes on with
+    a copy of its own, which starts with the values as they were at that moment.
+    """
+
+    epoch = _SharedInteger(0)
+    # Whether the latest pass of this epoch was read by workers.
+    is_read_by_workers = _SharedInteger(1)
+    # Whether `set_epoch` has been called, and no pass has started since.
+    is_epoch_unstarted = _SharedInteger(2)
+    # The id of the state that the rank's process has loaded for the next pass, or 0.
+    pending_state_id = _SharedInteger(3)
+    _FIRST_WORKER_SLOT = 4
+
+    def __init__(self) -> None:
+        self._snapshot = [0] * (self._FIRST_WORKER_SLOT + _MAX_WORKERS)
+        self._allocate()
+        _instances.add(self)
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        is_new_rank = self._owner_pid != os.getpid() and not torch.utils.data.get_worker_info()
+        if is_new_rank:
+            _inherited_tensors.append(self._tensor)
+            self._allocate()
+        return self._tensor
+
+    @property
+    def worker_slots(self) -> torch.Tensor:
+        """A slot for each worker: 0 until it uses the pending state, and then its `num_workers`."""
+        return self.tensor[self._FIRST_WORKER_SLOT :]
+
+    def take_snapshot(self) -> None:
+        """Copy the values out of shared memory, for a process that is about to start."""
+        self._snapshot = self.tensor.tolist()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.take_snapshot()
+        return self.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._tensor.share_memory_()
+        _instances.add(self)
+
+    def _allocate(self) -> None:
+        self._tensor = torch.tensor(self._snapshot, device="cpu").share_memory_()
+        self._owner_pid = os.getpid()
+
+
+def _take_all_snapshots() -> None:
+    for state in list(_instances):
+        state.take_snapshot()
+
+
+os.register_at_fork(before=_take_all_snapshots)
