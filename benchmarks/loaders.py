@@ -30,35 +30,49 @@ from benchmarks.common import fashion
 from ndspark.spark_ext import files
 
 FOLDER = Path("build/loaders")
-OURS = arrays.Ours()
+OURS = arrays.NdsparkArrays()
 FIRST, LATER = "first epoch", "later epochs"
+# These are imported once, in the process from which every timed run is forked.
 PRELOAD = ["benchmarks.loaders_peers", "datasets", "torchvision", "webdataset", "ndspark.ml.tf"]
 
 
 @dataclass
-class Case:
+class LoaderCase:
+    """One kind of data, and the loaders that are timed on it."""
+
     count: int
     shape: tuple
     batch_size: int
     peers: list
-    ratios: list  # a loader, and those whose fastest it is compared with
+    # Each ratio names a loader, and then those whose fastest it is compared with.
+    ratios: list
 
 
-ARRAYS = [OURS, arrays.Memmap(), arrays.Lance(), arrays.Datasets(), arrays.Rikai()]
+ARRAYS = [OURS, arrays.Memmap(), arrays.Lance(), arrays.HuggingFaceDatasets(), arrays.Rikai()]
 CASES = {
-    "photos": Case(
+    "photos": LoaderCase(
         2000,
         (3, 224, 224),
         32,
-        [photos.Ours(), photos.ImageFolder(), photos.WebDataset(), photos.TunedImageFolder()],
+        [
+            photos.NdsparkPhotos(),
+            photos.TorchvisionFolder(),
+            photos.WebDataset(),
+            photos.TorchvisionTensors(),
+        ],
         [("ndspark", "ImageFolder", "WebDataset"), ("ndspark", "ImageFolder on tensors")],
     ),
-    "large": Case(2000, (3, 224, 224), 32, ARRAYS, [("ndspark", "Hugging Face datasets")]),
-    "small": Case(
+    "large": LoaderCase(2000, (3, 224, 224), 32, ARRAYS, [("ndspark", "Hugging Face datasets")]),
+    "small": LoaderCase(
         60_000,
         (28, 28),
         256,
-        [*ARRAYS, arrays.OursInTensorFlow(), arrays.OursInAGraph(), arrays.TensorFlowAlone()],
+        [
+            *ARRAYS,
+            arrays.NdsparkInTensorFlow(),
+            arrays.NdsparkInTfFunction(),
+            arrays.TensorFlowAlone(),
+        ],
         [
             ("ndspark", "Lance"),
             ("ndspark in tf.data", "ndspark"),
@@ -69,17 +83,17 @@ CASES = {
 }
 
 
-def rows(case, jpegs):
-    count, rng = CASES[case].count, np.random.default_rng(0)
+def make_rows(case, jpegs):
+    """Return a case's images and labels. `jpegs` is the folder that the photos come from."""
+    count = CASES[case].count
+    rng = np.random.default_rng(0)
     if case == "small":
         return fashion("train")
     if case == "large":
         return rng.random((count, *CASES[case].shape), np.float32), rng.integers(0, 1000, count)
-    paths = (
-        sorted(p for p in jpegs.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
-        if jpegs
-        else []
-    )
+    paths = []
+    if jpegs:
+        paths = sorted(p for p in jpegs.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
     if not paths:
         raise SystemExit("Name a folder of JPEG files with --photos.")
     chosen = itertools.islice(itertools.cycle(paths), count)
@@ -92,12 +106,12 @@ def store(folder, case, peer, jpegs=None):
     if not path.exists():
         with files.beside(path) as scratch:
             scratch.mkdir()
-            peer.write(scratch / "store", *rows(case, jpegs))
+            peer.write(scratch / "store", *make_rows(case, jpegs))
             (scratch / "store").rename(path)
     return path
 
 
-def reread(path):
+def reload_page_cache(path):
     """Put a store in the page cache afresh. Pages left by a writer are slower to copy from."""
     for name in filter(Path.is_file, path.rglob("*")):
         with open(name, "rb", buffering=0) as file:
@@ -108,76 +122,106 @@ def reread(path):
 
 
 def cpu_time():
-    children = psutil.Process().children()
-    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in children)
+    """Return the CPU seconds of this process and its workers."""
+    children = [child.cpu_times() for child in psutil.Process().children()]
+    return time.process_time() + sum(child.user + child.system for child in children)
 
 
-def trial(case, peer, way, path, clock):
-    """In a new process, return the seconds of opening, of the first epoch and of later ones."""
-    warnings.simplefilter("ignore")  # the peers hand torch read-only arrays
-    getattr(peer, "start", int)()
+def time_epochs(case, peer, mode, path, clock):
+    """Return the seconds of opening, of the first epoch, and of each of one to five later ones."""
+    warnings.simplefilter("ignore")  # The peers hand torch read-only arrays, and it warns of that.
+    if hasattr(peer, "start"):
+        peer.start()
     start = clock()
-    epochs = peer.open(path, case.shape, case.batch_size, way)
-    times = [clock() - start]
-    while len(times) < 3 or (len(times) < 7 and sum(times[2:]) < 0.5):
-        start, seen = clock(), 0
-        for images, _ in epochs(len(times) - 1):
-            seen += len(images)
-        times.append(clock() - start)
-        assert seen == case.count and tuple(images.shape[1:]) == case.shape
-    return times
+    read_epoch = peer.open(path, case.shape, case.batch_size, mode)
+    opening = clock() - start
+    epochs = []
+    while len(epochs) < 2 or (len(epochs) < 6 and sum(epochs[1:]) < 0.5):
+        start = clock()
+        rows = 0
+        for images, _ in read_epoch(len(epochs)):
+            rows += len(images)
+        epochs.append(clock() - start)
+        assert rows == case.count and tuple(images.shape[1:]) == case.shape
+    return [opening, *epochs]
 
 
-def race(case, paths, seconds, clock):
-    """Run all ways in turns, so that any drift falls on all alike, while there is time."""
+def run_case(case, paths, seconds, clock):
+    """Time every mode of every peer, in rounds, for as long as `seconds` allow.
+
+    Each run has a new process. Taking the peers in rounds lets any drift affect them all alike.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
-    trials = {(peer, way): [] for peer in paths for way in peer.ways}
-    running, end, needed = list(trials), time.monotonic() + seconds, 0
-    while not needed or time.monotonic() + needed < end:
-        spent = {}
-        for peer, way in running:
+    runs = {(peer, mode): [] for peer in paths for mode in peer.modes}
+    deadline = time.monotonic() + seconds
+    contenders = list(runs)
+    while contenders:
+        durations = {}
+        for peer, mode in contenders:
             start = time.monotonic()
             with ProcessPoolExecutor(1, context) as process:
-                times = process.submit(trial, case, peer, way, paths[peer], clock).result()
-            trials[peer, way].append(times)
-            spent[peer, way] = time.monotonic() - start
-        running = [key for key in running if contends(case, trials, key)]
-        needed = sum(spent[key] for key in running)
-    return trials
+                times = process.submit(time_epochs, case, peer, mode, paths[peer], clock).result()
+            runs[peer, mode].append(times)
+            durations[peer, mode] = time.monotonic() - start
+        contenders = [key for key in contenders if is_worth_repeating(case, runs, *key)]
+        if time.monotonic() + sum(durations[key] for key in contenders) >= deadline:
+            break
+    return runs
 
 
-def contends(case, trials, key):
-    """A way runs again if a ratio names its peer, and it is near that peer's best."""
-    own = [medians(found) for (peer, _), found in trials.items() if peer is key[0]]
-    near = (medians(trials[key])[n] < 1.5 * min(m[n] for m in own) for n in (FIRST, LATER))
-    return any(key[0].name in names for names in case.ratios) and any(near)
+def is_worth_repeating(case, runs, peer, mode):
+    """Tell whether a ratio names the peer, and this mode is within 1.5× of the peer's best."""
+    if not any(peer.name in names for names in case.ratios):
+        return False
+    by_mode = {other: medians(runs[peer, other]) for other in peer.modes}
+    return any(
+        by_mode[mode][epoch] < 1.5 * min(times[epoch] for times in by_mode.values())
+        for epoch in (FIRST, LATER)
+    )
 
 
-def medians(found):
+def medians(runs):
     return {
-        "opening": statistics.median(times[0] for times in found),
-        FIRST: statistics.median(times[1] for times in found),
-        LATER: statistics.median(each for times in found for each in times[2:]),
+        "opening": statistics.median(times[0] for times in runs),
+        FIRST: statistics.median(times[1] for times in runs),
+        LATER: statistics.median(seconds for times in runs for seconds in times[2:]),
     }
 
 
-def report(name, case, trials):
-    times = {(peer.name, way): medians(found) for (peer, way), found in trials.items()}
+def report(name, case, runs):
+    results = {(peer.name, mode): medians(times) for (peer, mode), times in runs.items()}
     print(f"\n{name}: {case.count:,} rows of {case.shape}, in batches of {case.batch_size}")
     print(f"{'':52}{'opening, ms':>12}{'first, ms':>11}{'later, ms':>11}{'rows/s':>11}  runs")
-    for (key, own), found in zip(times.items(), trials.values(), strict=True):
-        figures = "".join(f"{seconds * 1000:11,.0f}" for seconds in own.values())
-        print(f"{': '.join(key):53}{figures}{case.count / own[LATER]:11,.0f}{len(found):6}")
+    for (key, result), times in zip(results.items(), runs.values(), strict=True):
+        figures = "".join(f"{seconds * 1000:11,.0f}" for seconds in result.values())
+        print(f"{': '.join(key):53}{figures}{case.count / result[LATER]:11,.0f}{len(times):6}")
 
     def best(epoch, *names):
-        return min(
-            (own[epoch] for (peer, _), own in times.items() if peer in names), default=np.nan
-        )
+        seconds = [result[epoch] for (peer, _), result in results.items() if peer in names]
+        return min(seconds, default=np.nan)
 
     for ours, *others in case.ratios:
-        ratios = (f"{best(n, *others) / best(n, ours):.2f}× in its {n}" for n in (FIRST, LATER))
+        ratios = [
+            f"{best(epoch, *others) / best(epoch, ours):.2f}× in its {epoch}"
+            for epoch in (FIRST, LATER)
+        ]
         print(f"{ours} against {' or '.join(others)}: {', '.join(ratios)}", flush=True)
+
+
+def prepare_stores(options):
+    """Return the store of each installed peer, by case."""
+    names = [options.case] if options.case else CASES
+    stores = {name: {} for name in names}
+    for name in names:
+        for peer in CASES[name].peers:
+            if options.only and peer.name not in options.only:
+                continue
+            if arrays.is_installed(peer):
+                stores[name][peer] = store(options.folder, name, peer, options.photos)
+            else:
+                print(f"{peer.name} is not installed: see --help.")
+    return stores
 
 
 def main():
@@ -193,22 +237,18 @@ def main():
     parser.add_argument("--as-cached", action="store_true", help="leave the page cache as it is")
     parser.add_argument("--prepare", action="store_true", help="write the stores and stop")
     options = parser.parse_args()
-    stores = {}
-    for name in [options.case] if options.case else CASES:
-        peers = [p for p in CASES[name].peers if not options.only or p.name in options.only]
-        stores[name] = {
-            peer: store(options.folder, name, peer, options.photos)
-            for peer in filter(arrays.is_installed, peers)
-        }
-        for peer in (peer for peer in peers if peer not in stores[name]):
-            print(f"{peer.name} is not installed: see --help.")
-    shares = {name: 3 if name == "photos" else 1 for name in stores}  # its epochs are long
-    for name, paths in () if options.prepare else stores.items():
-        for path in () if options.as_cached else set(paths.values()):
-            reread(path)
-        seconds = options.seconds * shares[name] / sum(shares.values())
-        clock = cpu_time if options.cpu else time.perf_counter
-        report(name, CASES[name], race(CASES[name], paths, seconds, clock))
+    stores = prepare_stores(options)
+    if options.prepare:
+        return
+    clock = cpu_time if options.cpu else time.perf_counter
+    # The photos get more of the time, since their epochs are long.
+    weights = {name: 3 if name == "photos" else 1 for name in stores}
+    for name, paths in stores.items():
+        if not options.as_cached:
+            for path in set(paths.values()):
+                reload_page_cache(path)
+        seconds = options.seconds * weights[name] / sum(weights.values())
+        report(name, CASES[name], run_case(CASES[name], paths, seconds, clock))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ from benchmarks.loaders import OURS
 from ndspark.ml.data import Reader
 
 
-def arrays(shape, dtype):
+def array_writer(shape, dtype):
+    """Return a function that writes random arrays of this shape with `write_table`."""
+
     def write(path, rows, rng):
         images = (rng.random((rows, *shape), np.float32) * 255).astype(dtype, copy=False)
         OURS.write(path, images, rng.integers(0, 10, rows))
@@ -27,18 +29,18 @@ def arrays(shape, dtype):
     return write
 
 
-def lists(path, rows, rng):
-    """Another writer's table, which Parquet's decoder has to read."""
+def write_lists(path, rows, rng):
+    """Write compressed lists with pyarrow, which only Parquet's decoder can read."""
     vectors = pa.FixedSizeListArray.from_arrays(rng.random(rows * 384, np.float32), 384)
     options = {"use_dictionary": False, "write_page_checksum": True, "row_group_size": 5000}
     pq.write_table(pa.table({"x": vectors, "label": rng.integers(0, 10, rows)}), path, **options)
 
 
-# Each has its writer, its rows and the batch size.
+# Each case has its writer, its number of rows and its batch size.
 CASES = {
-    "uint8 28×28": (arrays((28, 28), np.uint8), 60_000, 256),
-    "float32 3×224×224": (arrays((3, 224, 224), np.float32), 1000, 32),
-    "lists of 384 floats, Snappy": (lists, 100_000, 256),
+    "uint8 28×28": (array_writer((28, 28), np.uint8), 60_000, 256),
+    "float32 3×224×224": (array_writer((3, 224, 224), np.float32), 1000, 32),
+    "lists of 384 floats, Snappy": (write_lists, 100_000, 256),
 }
 
 
@@ -54,12 +56,13 @@ def two_epochs(table, batch_size, verify, clock):
 
 
 def report(name, table, batch_size, rounds, clock):
-    times = {False: [], True: []}
-    for _ in range(rounds):  # in turns, so that any drift falls on both alike
-        for verify, taken in times.items():
-            taken.append(two_epochs(table, batch_size, verify, clock))
+    runs = {False: [], True: []}  # by `verify`
+    for _ in range(rounds):  # Alternating the two lets any drift affect both alike.
+        for verify, times in runs.items():
+            times.append(two_epochs(table, batch_size, verify, clock))
     for number, epoch in enumerate(["first", "later"]):
-        off, on = (statistics.median(each[number] for each in taken) for taken in times.values())
+        off = statistics.median(times[number] for times in runs[False])
+        on = statistics.median(times[number] for times in runs[True])
         print(f"{name:30}{epoch:>6}{off * 1000:10.0f}{on * 1000:10.0f}{on / off - 1:+8.0%}")
 
 

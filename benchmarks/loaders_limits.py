@@ -26,7 +26,7 @@ def epoch_seconds(reader, epoch):
     return time.perf_counter() - start
 
 
-def copies(table, folder, count):
+def repeat_table(table, folder, count):
     """Make a table of `count` times the rows, out of links to the same files."""
     folder.mkdir()
     for number in range(count):
@@ -59,12 +59,14 @@ def in_new_process(report, table):
     process.join()
 
 
-def memory(small, large, scratch):
+def measure_memory(small, large, scratch):
+    """Report the peak memory on tables of 1, 10 and 100 times the rows."""
     for count in (1, 10, 100):
-        in_new_process(report_peaks, copies(small, scratch / f"times{count}", count))
+        in_new_process(report_peaks, repeat_table(small, scratch / f"times{count}", count))
 
 
-def many_files(small, large, scratch):
+def measure_many_files(small, large, scratch):
+    """Report the time to the first batch of a table of 1,000 small files."""
     rows = pq.read_table(small)
     (scratch / "many").mkdir()
     for number in range(1000):
@@ -72,7 +74,8 @@ def many_files(small, large, scratch):
     in_new_process(report_start, scratch / "many")
 
 
-def s3(small, large, scratch):
+def measure_s3(small, large, scratch):
+    """Report the time of an epoch from a local S3 server, without and with added latency."""
     from tests.s3_server import s3_proxy, s3_server
 
     with s3_server(scratch) as server:
@@ -80,25 +83,29 @@ def s3(small, large, scratch):
             uri = server.uri()
             for file in table.glob("*.parquet"):
                 files.write_bytes(files.join(uri, file.name), file.read_bytes())
-            taken = {}
+            median_seconds = {}
             for delay in (0, 0.03):
                 with s3_proxy(server, delay):
                     start = time.perf_counter()
                     reader = Reader(uri, batch_size=size, shuffle=True)
-                    opening, first = time.perf_counter() - start, epoch_seconds(reader, 0)
+                    opening = time.perf_counter() - start
+                    first = epoch_seconds(reader, 0)
                     later = [epoch_seconds(reader, 1 + n) for n in range(rounds)]
-                taken[delay] = statistics.median(later)
+                median_seconds[delay] = statistics.median(later)
                 print(
                     f"{name}, {delay * 1000:.0f} ms added: opening {opening:.2f} s, "
-                    f"first epoch {first:.2f} s, later epochs {taken[delay]:.3f} s"
+                    f"first epoch {first:.2f} s, later epochs {median_seconds[delay]:.3f} s"
                 )
-            print(f"{name}: {taken[0] / taken[0.03]:.0%} of the rate with no delay")
+            print(
+                f"{name}: {median_seconds[0] / median_seconds[0.03]:.0%} of the rate with no delay"
+            )
 
 
 def main():
-    from benchmarks.loaders import FOLDER, OURS, store  # torch would count towards the memory
+    # At the top of the file, this would load torch into the processes whose memory is measured.
+    from benchmarks.loaders import FOLDER, OURS, store
 
-    parts = {"memory": memory, "files": many_files, "s3": s3}
+    parts = {"memory": measure_memory, "files": measure_many_files, "s3": measure_s3}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--folder", type=Path, default=FOLDER)

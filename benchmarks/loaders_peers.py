@@ -1,8 +1,13 @@
-"""Each loader's own store, and the ways that it offers to read one shuffled epoch into torch.
+"""The loaders that `benchmarks.loaders` compares on arrays. Each is called a peer.
 
-A peer has `write(path, images, labels)`, the names of its `ways`, and `open`, which returns one of
-them as a function from an epoch's number to (images, labels) batches. What a process does once,
-such as imports, is in `start`, which is not timed.
+A peer has:
+
+- a `name` to print, and the `module` that it needs, which also names its store's folder;
+- `write(path, images, labels)`, which stores the rows in the peer's own format;
+- `modes`, the names of the ways in which it can read a shuffled epoch;
+- `open(path, shape, batch_size, mode)`, which returns a function from an epoch's number to
+  (images, labels) batches;
+- perhaps `start()`, for what a process does only once, such as imports. That is not timed.
 """
 
 import importlib.util
@@ -30,11 +35,13 @@ def random_batches(count, size, epoch):
 
 
 def flat_table(images, labels):
+    """Return the rows as an Arrow table, with each image as one list of numbers."""
     rows = pa.FixedSizeListArray.from_arrays(images.reshape(-1), math.prod(images.shape[1:]))
     return pa.table({"image": rows, "label": labels})
 
 
 def flat_tensors(table, shape):
+    """Turn rows of a `flat_table` back into tensors of images and labels."""
     image, label = (table[name] for name in ("image", "label"))
     pixels = image.chunk(0) if image.num_chunks == 1 else image.combine_chunks()
     pixels = pixels.flatten().to_numpy().reshape(-1, *shape)
@@ -42,14 +49,18 @@ def flat_tensors(table, shape):
 
 
 class Memmap:
-    name, module, ways = "NumPy memmap", "numpy", ("random rows",)
+    """Random rows of an uncompressed .npy file, which is about as fast as a loader can be."""
+
+    name = "NumPy memmap"
+    module = "numpy"
+    modes = ("random rows",)
 
     def write(self, path, images, labels):
         path.mkdir()
         np.save(path / "images.npy", images)
         np.save(path / "labels.npy", labels)
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         images = np.asarray(np.load(path / "images.npy", mmap_mode="r"))
         labels = np.load(path / "labels.npy")
 
@@ -60,8 +71,12 @@ class Memmap:
         return epoch
 
 
-class Ours:
-    name, module, ways = "ndspark", "ndspark", ("Dataset", "Dataset in a DataLoader")
+class NdsparkArrays:
+    """ndspark's loader for torch."""
+
+    name = "ndspark"
+    module = "ndspark"
+    modes = ("Dataset", "Dataset in a DataLoader")
 
     def write(self, path, images, labels):
         """Hand Spark the rows in files, as a user's data would come, and call `write_table`."""
@@ -72,9 +87,9 @@ class Ours:
         write_table(df.select(convert.wrap(df.image, NDArrayType()).alias("image"), "label"), path)
         raw.unlink()
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         dataset = Dataset(path, batch_size=batch_size, shuffle=True)
-        loader = dataset if way == "Dataset" else DataLoader(dataset, None)
+        loader = dataset if mode == "Dataset" else DataLoader(dataset, None)
 
         def epoch(number):
             dataset.set_epoch(number)
@@ -83,27 +98,31 @@ class Ours:
         return epoch
 
 
-class OursInTensorFlow(Ours):
-    name, ways = "ndspark in tf.data", ("from_table",)
+class NdsparkInTensorFlow(NdsparkArrays):
+    """ndspark's loader for TensorFlow, iterated from Python."""
+
+    name = "ndspark in tf.data"
+    modes = ("from_table",)
 
     def start(self):
         import tensorflow as tf
 
         list(tf.data.Dataset.range(1))
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         from ndspark.ml.tf import from_table
 
         dataset = from_table(path, batch_size=batch_size, shuffle=True)
         return lambda _: ((batch["image"], batch["label"]) for batch in dataset)
 
 
-class OursInAGraph(OursInTensorFlow):
+class NdsparkInTfFunction(NdsparkInTensorFlow):
     """Takes the batches inside a tf.function, as Keras does, with no Python for each."""
 
-    name, ways = "ndspark in a tf.function", ("from_table",)
+    name = "ndspark in a tf.function"
+    modes = ("from_table",)
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         import tensorflow as tf
 
         from ndspark.ml.tf import from_table
@@ -111,15 +130,17 @@ class OursInAGraph(OursInTensorFlow):
         dataset = from_table(path, batch_size=batch_size, shuffle=True)
         count = tf.function(lambda: dataset.reduce(0, lambda n, b: n + tf.shape(b["image"])[0]))
         count = count.get_concrete_function()
+        # The batches stay in the graph, so report their total as one batch that takes no memory.
         return lambda _: [(np.broadcast_to(0, (int(count()), *shape)), None)]
 
 
-class TensorFlowAlone(OursInTensorFlow):
+class TensorFlowAlone(NdsparkInTensorFlow):
     """Hands out one batch from memory again and again: what tf.data costs with no loader."""
 
-    name, ways = "tf.data alone", ("no loading",)
+    name = "tf.data alone"
+    modes = ("no loading",)
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         import tensorflow as tf
 
         steps, rest = divmod(len(Dataset(path)), batch_size)
@@ -130,7 +151,11 @@ class TensorFlowAlone(OursInTensorFlow):
 
 
 class Lance:
-    name, module, ways = "Lance", "lance", ("shuffles whole batches only", "take")
+    """A Lance dataset of flattened images."""
+
+    name = "Lance"
+    module = "lance"
+    modes = ("shuffles whole batches only", "take")
 
     def start(self):
         import lance.torch.data  # noqa: F401
@@ -140,7 +165,7 @@ class Lance:
 
         lance.write_dataset(flat_table(images, labels), path)
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         import lance
         from lance.sampler import ShardedBatchSampler
         from lance.torch.data import LanceDataset
@@ -156,18 +181,22 @@ class Lance:
             for chosen in random_batches(dataset.count_rows(), batch_size, number):
                 yield flat_tensors(dataset.take(np.sort(chosen)), shape)
 
-        return rows if way == "take" else whole_batches
+        return rows if mode == "take" else whole_batches
 
 
-class Datasets:
-    name, module, ways = "Hugging Face datasets", "datasets", ("Arrow format", "NumPy format")
+class HuggingFaceDatasets:
+    """A memory-mapped Arrow dataset of flattened images."""
+
+    name = "Hugging Face datasets"
+    module = "datasets"
+    modes = ("Arrow format", "NumPy format")
 
     def write(self, path, images, labels):
         import datasets
 
         datasets.Dataset(flat_table(images, labels)).save_to_disk(path)
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         import datasets
 
         dataset = datasets.load_from_disk(path)
@@ -182,11 +211,15 @@ class Datasets:
                 image = torch.from_numpy(batch["image"]).reshape(-1, *shape)
                 yield image, torch.from_numpy(batch["label"])
 
-        return arrow if way == "Arrow format" else numpy
+        return arrow if mode == "Arrow format" else numpy
 
 
 class Rikai:
-    name, module, ways = "Rikai", "rikai", ("not shuffled",)
+    """Rikai's loader for torch, from the folder that the variable RIKAI names."""
+
+    name = "Rikai"
+    module = "rikai"
+    modes = ("not shuffled",)
 
     def write(self, path, images, labels):
         """Write its layout with pyarrow: its own writer needs Spark 3.2 and a jar."""
@@ -201,11 +234,13 @@ class Rikai:
         rows = 2**25 // images[0].nbytes  # Rikai's 32 MB row groups
         pq.write_table(table, path / "part-0.parquet", rows, compression="none")
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         if "rikai" not in sys.modules:
             sys.path.append(os.environ["RIKAI"])
             for name in ("rikai.spark.sql.codegen", "rikai.spark.utils"):
-                sys.modules[name] = mock.Mock()  # its Spark side, which needs Spark 3.2
+                sys.modules[name] = (
+                    mock.Mock()
+                )  # These need Spark 3.2, and loading does not use them.
         from rikai.pytorch.data import Dataset as RikaiDataset
 
         logging.getLogger("Rikai").setLevel(logging.WARNING)

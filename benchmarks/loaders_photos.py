@@ -1,4 +1,7 @@
-"""The stores and ways of `loaders_peers`, for JPEG files that are to arrive at one size."""
+"""The loaders that `benchmarks.loaders` compares on JPEG files, resized to one shape.
+
+`loaders_peers` says what each of these classes offers.
+"""
 
 import functools
 import io
@@ -21,19 +24,25 @@ def resize(shape):
     return v2.Compose([v2.Resize(shape[1:]), v2.PILToTensor()])
 
 
-class Ours:
-    name, module, ways = "ndspark", "ndspark", ("Dataset",)
+class NdsparkPhotos:
+    """ndspark's loader for torch, which decodes and resizes on its own threads."""
+
+    name = "ndspark"
+    module = "ndspark"
+    modes = ("Dataset",)
 
     def write(self, path, jpegs, labels):
         raw = path.with_name("input.parquet")
-        kind = pa.struct([("data", pa.binary()), ("uri", pa.string())])
-        table = pa.table({"image": pa.array([(d, None) for d in jpegs], kind), "label": labels})
+        image_type = pa.struct([("data", pa.binary()), ("uri", pa.string())])
+        table = pa.table(
+            {"image": pa.array([(d, None) for d in jpegs], image_type), "label": labels}
+        )
         pq.write_table(table, raw, row_group_size=64, use_dictionary=False)
         df = session().read.parquet(str(raw))
         write_table(df.select(convert.wrap(df.image, ImageType()).alias("image"), "label"), path)
         raw.unlink()
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         size = {"image_size": shape[1:], "channels_first": True}
         dataset = Dataset(path, batch_size=batch_size, shuffle=True, **size)
 
@@ -44,15 +53,19 @@ class Ours:
         return epoch
 
 
-class ImageFolder:
-    name, module, ways = "ImageFolder", "torchvision", ("two workers",)
+class TorchvisionFolder:
+    """torchvision's ImageFolder as it is usually used, with Pillow."""
+
+    name = "ImageFolder"
+    module = "torchvision"
+    modes = ("two workers",)
 
     def write(self, path, jpegs, labels):
         for number, (data, label) in enumerate(zip(jpegs, labels, strict=True)):
             (path / str(label)).mkdir(parents=True, exist_ok=True)
             (path / str(label) / f"{number}.jpg").write_bytes(data)
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         from torchvision import datasets
 
         folder = datasets.ImageFolder(path, resize(shape), **self.options())
@@ -63,10 +76,11 @@ class ImageFolder:
         return {}
 
 
-class TunedImageFolder(ImageFolder):
-    """Without Pillow: torchvision decodes, and resizes the uint8 tensor."""
+class TorchvisionTensors(TorchvisionFolder):
+    """ImageFolder without Pillow: torchvision decodes each file, and resizes the uint8 tensor."""
 
-    name, ways = "ImageFolder on tensors", ("decode_image, two workers",)
+    name = "ImageFolder on tensors"
+    modes = ("decode_image, two workers",)
 
     def options(self):
         from torchvision.io import decode_image
@@ -75,7 +89,11 @@ class TunedImageFolder(ImageFolder):
 
 
 class WebDataset:
-    name, module, ways = "WebDataset", "webdataset", ("two workers",)
+    """Eight tar files, shuffled by file and then in a buffer."""
+
+    name = "WebDataset"
+    module = "webdataset"
+    modes = ("two workers",)
 
     def write(self, path, jpegs, labels):
         path.mkdir()
@@ -87,7 +105,7 @@ class WebDataset:
                         member.size = len(data)
                         tar.addfile(member, io.BytesIO(data))
 
-    def open(self, path, shape, batch_size, way):
+    def open(self, path, shape, batch_size, mode):
         import webdataset
 
         shards = webdataset.WebDataset(sorted(map(str, path.iterdir())), shardshuffle=8)

@@ -17,6 +17,7 @@ from benchmarks.common import PeakMemory, fashion
 
 
 def arrays(folder, rows):
+    """Write an .npz file. Return the arguments that ingest it, and the bytes of its values."""
     images, labels = fashion("train")
     order = np.arange(rows) % len(images)
     np.savez(folder / "data.npz", image=images[order], label=labels[order])
@@ -24,10 +25,11 @@ def arrays(folder, rows):
 
 
 def pictures(folder, rows):
-    """JPEG files of 112×112, in folders of 500."""
+    """Write JPEG files of 112×112. Return the arguments that ingest them, and their bytes."""
     encoded = []
     for image in fashion("test")[0][:1000]:
-        Image.fromarray(image).resize((112, 112)).save(file := io.BytesIO(), "JPEG", quality=95)
+        file = io.BytesIO()
+        Image.fromarray(image).resize((112, 112)).save(file, "JPEG", quality=95)
         encoded.append(file.getvalue())
     for row in range(rows):
         path = folder / "pictures" / f"class{row // 500}" / f"{row}.jpg"
@@ -36,9 +38,10 @@ def pictures(folder, rows):
     return [folder / "pictures", "--embed"], sum(len(encoded[row % 1000]) for row in range(rows))
 
 
-def measure(make, rows, format):
+def measure(write_source, rows, format):
+    """Ingest so many rows in a new process, and print its time, table size and peak memory."""
     with tempfile.TemporaryDirectory() as name:
-        source, raw = make(Path(name), rows)
+        source, raw_bytes = write_source(Path(name), rows)
         table = Path(name, "table")
         command = [Path(sys.executable).with_name("ndspark"), "ingest", *source, table]
         start = time.perf_counter()
@@ -48,13 +51,13 @@ def measure(make, rows, format):
         seconds = time.perf_counter() - start
         size = sum(path.stat().st_size for path in table.rglob("*") if path.is_file())
     print(
-        f"{make.__name__:9}{format:8}{rows:>8,} rows {seconds:5.1f} s  "
-        f"{size / raw:.3f}× raw  peak MB {memory.peaks}"
+        f"{write_source.__name__:9}{format:8}{rows:>8,} rows {seconds:5.1f} s  "
+        f"{size / raw_bytes:.3f}× raw  peak MB {memory.peaks}"
     )
 
 
 if __name__ == "__main__":
-    for make, rows in [(arrays, 60_000), (pictures, 5_000)]:
+    for write_source, rows in [(arrays, 60_000), (pictures, 5_000)]:
         for times in (1, 10):
-            measure(make, rows * times, "parquet")
+            measure(write_source, rows * times, "parquet")
     measure(arrays, 60_000, "delta")

@@ -23,21 +23,22 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
 
     torch.manual_seed(0)
-    accelerator, net = Accelerator(), Net()
+    accelerator = Accelerator()
+    net = Net()
     dataset = Dataset(options.table, columns=["image", "label"], batch_size=32, shuffle=True)
     model, optimizer, loader = accelerator.prepare(
         net, torch.optim.Adam(net.parameters(), 3e-3), DataLoader(dataset, batch_size=None)
     )
     for _ in range(options.epochs):
-        right = []
+        correct = []
         for batch in loader:
             logits, labels = model(batch["image"]), batch["label"].long()
             optimizer.zero_grad()
             accelerator.backward(torch.nn.functional.cross_entropy(logits, labels))
             optimizer.step()
-            right.append(accelerator.gather_for_metrics((logits.argmax(1) == labels).float()))
-    right = torch.cat(right)
-    accelerator.print(f"accuracy in the last epoch: {right.mean():.3f}, of {len(right)} rows")
+            correct.append(accelerator.gather_for_metrics((logits.argmax(1) == labels).float()))
+    correct = torch.cat(correct)
+    accelerator.print(f"accuracy in the last epoch: {correct.mean():.3f}, of {len(correct)} rows")
 
 
 if __name__ == "__main__":

@@ -17,15 +17,15 @@ from train_torch import Net
 from ndspark.ml.torch import Dataset
 
 
-class Classifier(pl.LightningModule):
+class LightningClassifier(pl.LightningModule):
     def __init__(self):
         super().__init__()
         self.net = Net()
 
     def training_step(self, batch, _):
         logits, labels = self.net(batch["image"]), batch["label"].long()
-        right = (logits.argmax(1) == labels).float().mean()
-        self.log("accuracy", right, on_step=False, on_epoch=True, sync_dist=True)
+        accuracy = (logits.argmax(1) == labels).float().mean()
+        self.log("accuracy", accuracy, on_step=False, on_epoch=True, sync_dist=True)
         return torch.nn.functional.cross_entropy(logits, labels)
 
     def configure_optimizers(self):
@@ -42,7 +42,7 @@ def main(arguments=None):
     torch.manual_seed(0)
     dataset = Dataset(options.table, columns=["image", "label"], batch_size=32, shuffle=True)
     trainer = pl.Trainer(max_epochs=options.epochs, devices=options.devices, logger=False)
-    trainer.fit(Classifier(), StatefulDataLoader(dataset, batch_size=None))
+    trainer.fit(LightningClassifier(), StatefulDataLoader(dataset, batch_size=None))
     trainer.print(f"accuracy in the last epoch: {trainer.callback_metrics['accuracy']:.3f}")
 
 

@@ -18,7 +18,7 @@ from ndspark.ml.torch import Dataset
 
 
 def train(dataset, epochs):
-    """Runs in each process. The dataset takes its rank from the group that is started here."""
+    """Train in one process. The dataset takes its rank from the group that is started here."""
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(28 * 28, 10))
@@ -26,7 +26,7 @@ def train(dataset, epochs):
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for epoch in range(epochs):
         dataset.set_epoch(epoch)
-        counts = torch.zeros(2, dtype=torch.int64)
+        counts = torch.zeros(2, dtype=torch.int64)  # correct rows, and all rows
         for batch in dataset:
             logits, labels = model(batch["image"] / 127.5 - 1), batch["label"].long()
             optimizer.zero_grad()
@@ -43,15 +43,17 @@ def main():
     parser.add_argument("table")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--processes", type=int, default=2)
-    parser.add_argument("--on-executors", action="store_true", help="and not on the driver")
+    parser.add_argument("--on-executors", action="store_true", help="default: on the driver")
     options = parser.parse_args()
 
     nd.session()
-    # Opened once, here, so that all processes read the same files even if the table grows.
+    # The table is opened once, so that all processes read the same files even if it grows.
     dataset = Dataset(options.table, columns=["image", "label"], batch_size=32, shuffle=True)
-    distributor = TorchDistributor(options.processes, not options.on_executors, use_gpu=False)
-    right, rows = distributor.run(train, dataset, options.epochs)
-    print(f"accuracy in the last epoch: {right / rows:.3f}, of {rows} rows")
+    distributor = TorchDistributor(
+        options.processes, local_mode=not options.on_executors, use_gpu=False
+    )
+    correct, rows = distributor.run(train, dataset, options.epochs)
+    print(f"accuracy in the last epoch: {correct / rows:.3f}, of {rows} rows")
 
 
 if __name__ == "__main__":

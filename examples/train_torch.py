@@ -15,7 +15,7 @@ from ndspark.ml.torch import Dataset
 
 
 class Net(nn.Module):
-    """Takes the table's pixels as they are, so the exported model needs no preprocessing."""
+    """A CNN that takes the table's raw pixels, so the exported model needs no preprocessing."""
 
     def __init__(self):
         super().__init__()
@@ -34,7 +34,7 @@ class Net(nn.Module):
 
 def train(model, dataset, epochs):
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    loader = DataLoader(dataset, batch_size=None)  # the dataset makes the batches
+    loader = DataLoader(dataset, batch_size=None)  # The dataset makes the batches.
     for epoch in range(epochs):
         dataset.set_epoch(epoch)
         total = 0.0

@@ -15,17 +15,17 @@ from transformers import Trainer, TrainingArguments
 from ndspark.ml.torch import Dataset
 
 
-class Classifier(Net):
-    """Trainer passes each column by name, but `label` as `labels`, and expects a loss."""
+class TrainerClassifier(Net):
+    """The network as Trainer calls it: it gets `label` as `labels`, and returns a loss."""
 
     def forward(self, image, labels):
         logits = super().forward(image)
         return {"loss": torch.nn.functional.cross_entropy(logits, labels.long()), "logits": logits}
 
 
-def score(result):
-    right = result.predictions.argmax(1) == result.label_ids
-    return {"accuracy": right.mean(), "rows": len(right)}
+def compute_metrics(result):
+    correct = result.predictions.argmax(1) == result.label_ids
+    return {"accuracy": correct.mean(), "rows": len(correct)}
 
 
 def main(arguments=None):
@@ -45,11 +45,13 @@ def main(arguments=None):
         use_cpu=not torch.cuda.is_available(),
     )
     dataset = Dataset(options.table, columns=["image", "label"], shuffle=True)
-    trainer = Trainer(Classifier(), settings, train_dataset=dataset, compute_metrics=score)
+    trainer = Trainer(
+        TrainerClassifier(), settings, train_dataset=dataset, compute_metrics=compute_metrics
+    )
     trainer.train()
-    found = trainer.evaluate(Dataset(options.table, columns=["image", "label"]))
+    metrics = trainer.evaluate(Dataset(options.table, columns=["image", "label"]))
     trainer.accelerator.print(
-        f"accuracy: {found['eval_accuracy']:.3f}, of {found['eval_rows']} rows"
+        f"accuracy: {metrics['eval_accuracy']:.3f}, of {metrics['eval_rows']} rows"
     )
 
 
