@@ -27,13 +27,16 @@ __all__ = [
     "trace",
 ]
 
-# Each is imported when first used. A Spark worker that only runs models then starts a second
-# sooner, without onnx-ir, SymPy and SciPy.
-_HOMES = {
-    **dict.fromkeys(("concat", "join", "merge", "split"), "composing.compose"),
+# Each name is imported from its module when it is first used. A Spark worker that only runs models
+# then starts a second sooner, because it loads none of onnx-ir, SymPy and SciPy.
+_MODULE_BY_NAME = {
     "check": "composing.checking",
+    "concat": "composing.compose",
+    "join": "composing.compose",
+    "merge": "composing.compose",
     "op": "authoring.operators",
     "rename": "composing.naming",
+    "split": "composing.compose",
     "to_python": "viewing.source",
     "to_svg": "viewing.svg",
     "to_text": "viewing.text",
@@ -44,9 +47,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "image":
         return importlib.import_module(f"{__name__}.image")
-    if name not in _HOMES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,12 +5,12 @@ from collections import Counter
 import onnx
 from onnx import checker, shape_inference
 
-from ndspark.ml.graph.composing.parts import Source, tidy
+from ndspark.ml.graph.composing.parts import Source, normalise_export
 from ndspark.ml.graph.editing import ort_operators
 from ndspark.ml.graph.editing.traversal import free_names
 from ndspark.ml.graph.editing.upgrade import ONNX_ERRORS
 from ndspark.ml.graph.model import opsets
-from ndspark.ml.graph.model.loading import load_outline, name_of
+from ndspark.ml.graph.model.loading import label_of, load_outline
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.spark_ext.errors import UserError
 
@@ -22,67 +22,72 @@ def check(model: Source) -> None:
     types and shapes agree. Unlike ONNX's checker, it takes models past 2 GB, inputs of unknown
     rank, and the operators that onnxruntime's optimiser writes.
     """
-    held, label = Weights(), name_of(model)
-    outline = load_outline(model, held)
-    held.check_loaded()
-    tidy(outline, held)
+    label = label_of(model)
+    weights = Weights()
+    outline = load_outline(model, weights)
+    weights.check_loaded()
+    normalise_export(outline, weights)
     outline = opsets.reconcile({label: outline})[label]
     outline.graph.name = outline.graph.name or "graph"
-    names = Counter(node.name for node in outline.graph.node if node.name)
-    if missing := free_names(outline.graph):
-        raise UserError(f"{label} is partial: nothing gives a value to {missing[0]!r}.")
-    if twice := [name for name, count in names.items() if count > 1]:
+    if undefined := free_names(outline.graph):
+        raise UserError(f"{label} is partial: nothing gives a value to {undefined[0]!r}.")
+    name_counts = Counter(node.name for node in outline.graph.node if node.name)
+    if repeated := [name for name, count in name_counts.items() if count > 1]:
         raise UserError(
-            f"{label} has two nodes named {twice[0]!r}, which onnxruntime refuses. "
+            f"{label} has two nodes named {repeated[0]!r}, which onnxruntime refuses. "
             "graph.rename(model) gives each a name of its own."
         )
-    checked(outline, label, mend=False)
+    check_outline(outline, label, drop_stale_shapes=False)
 
 
-def checked(outline: onnx.ModelProto, label: str, *, mend: bool = True) -> onnx.ModelProto:
-    """Check an outline, and fill in what its outputs leave unsaid. `mend` drops stale shapes."""
+def check_outline(outline: onnx.ModelProto, label: str, *, drop_stale_shapes: bool = True) -> None:
+    """Run ONNX's checks on an outline, and fill in the types and shapes that its outputs lack.
+
+    A model whose input was edited often declares its old shapes elsewhere, and yet runs. With
+    `drop_stale_shapes`, such shapes are removed from the outline in place of being refused.
+    """
     if not outline.graph.output:
         raise UserError(f"{label} has no output. Declare one, or keep one with keep_outputs.")
     ort_operators.hide(outline)
     try:
-        checker.check_model(_typed(outline))  # first, as inference trusts the graph's structure
-        try:
-            inferred = _infer(outline)
-        except shape_inference.InferenceError:
-            if not mend:
-                raise
-            # A model whose input was edited keeps stale shapes elsewhere, yet runs.
-            for value in (*outline.graph.value_info, *outline.graph.output):
-                if value.type.HasField("tensor_type"):
-                    value.type.tensor_type.ClearField("shape")
-            inferred = _infer(outline)
-        for output, known in zip(outline.graph.output, inferred.graph.output, strict=True):
+        _check_structure(outline)  # This comes first, because shape inference relies on it.
+        inferred = _infer_shapes(outline, drop_stale_shapes)
+        for output, inferred_output in zip(
+            outline.graph.output, inferred.graph.output, strict=True
+        ):
             if not output.type.tensor_type.HasField("shape"):
-                output.type.CopyFrom(known.type)
-        checker.check_model(_ranked(inferred))
+                output.type.CopyFrom(inferred_output.type)
+        _run_checker(inferred)
     except ONNX_ERRORS as error:
         raise UserError(f"{label} is not a valid model: {' '.join(str(error).split())}") from None
     ort_operators.restore(outline)
-    return outline
 
 
-def _infer(outline: onnx.ModelProto) -> onnx.ModelProto:
-    return shape_inference.infer_shapes(outline, check_type=True, strict_mode=True)
-
-
-def _ranked(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Give each input and output a shape: the checker alone insists on a known rank."""
-    for value in (*model.graph.input, *model.graph.output):
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.shape.SetInParent()
-    return model
-
-
-def _typed(outline: onnx.ModelProto) -> onnx.ModelProto:
-    """Return a copy for the checker, with any type for the outputs that inference has to type."""
+def _check_structure(outline: onnx.ModelProto) -> None:
+    """Run the checker on a copy whose outputs have a dummy type, as they may have none yet."""
     copy = onnx.ModelProto()
     copy.CopyFrom(outline)
     for value in copy.graph.output:
         if not value.type.WhichOneof("value") or value.type.HasField("tensor_type"):
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    return _ranked(copy)
+    _run_checker(copy)
+
+
+def _run_checker(model: onnx.ModelProto) -> None:
+    """Run ONNX's checker. It insists on known ranks, so `model` is given a dummy where needed."""
+    for value in (*model.graph.input, *model.graph.output):
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.shape.SetInParent()
+    checker.check_model(model)
+
+
+def _infer_shapes(outline: onnx.ModelProto, drop_stale_shapes: bool) -> onnx.ModelProto:
+    try:
+        return shape_inference.infer_shapes(outline, check_type=True, strict_mode=True)
+    except shape_inference.InferenceError:
+        if not drop_stale_shapes:
+            raise
+    for value in (*outline.graph.value_info, *outline.graph.output):
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    return _infer_shapes(outline, drop_stale_shapes=False)

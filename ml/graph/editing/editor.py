@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ndspark.ml.graph.editing.ir_nodes import default_opset, name_of, remove_node
+from ndspark.ml.graph.editing.ir_nodes import default_opset, is_used, name_of, remove_node
 
 ValueRef = ir.Value | str  # a value of the graph, or its name
 NodeRef = ir.Node | str  # a node of the graph, or the name of one of its outputs
@@ -158,13 +158,13 @@ class GraphEditor:
         """Remove unused nodes and initialisers, and forget inner shapes, which may have changed."""
         graph = self.model.graph
         for node in reversed(graph):
-            if not any(map(_is_used, node.outputs)):
+            if not any(map(is_used, node.outputs)):
                 remove_node(node)
             for value in node.outputs:
                 if not value.is_graph_output():
                     value.shape = None
         for name, value in list(graph.initializers.items()):
-            if not _is_used(value) and not value.is_graph_input():
+            if not is_used(value) and not value.is_graph_input():
                 del graph.initializers[name]
 
     def _store(self, value: ir.Value, array: np.ndarray) -> None:
@@ -200,7 +200,3 @@ def _copy_type(source: ir.Value, target: ir.Value) -> None:
         target.type = source.type
     if source.shape is not None:
         target.shape = source.shape
-
-
-def _is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()

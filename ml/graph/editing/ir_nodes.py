@@ -36,9 +36,14 @@ def producer_of(value: ir.Value | None) -> ir.Node | None:
     return None if value is None else value.producer()
 
 
-def name_of(value: ir.Value | None) -> str:
-    """Return a value's name, or the empty string by which ONNX marks an absent value."""
-    return "" if value is None else value.name or ""
+def name_of(item: ir.Value | ir.Node | None) -> str:
+    """Return the name of a value or node, or the empty string by which ONNX marks an absent one."""
+    return "" if item is None else item.name or ""
+
+
+def is_used(value: ir.Value) -> bool:
+    """Say whether a node reads a value, or the graph gives it as an output."""
+    return bool(value.uses()) or value.is_graph_output()
 
 
 def is_constant(value: ir.Value | None) -> bool:

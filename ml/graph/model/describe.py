@@ -7,25 +7,34 @@ from typing import Any
 import onnx
 from onnx import TensorProto
 
-from ndspark.ml.graph.editing.traversal import Body, bodies, model_nodes, node_reads, tensors  # noqa: F401
+from ndspark.ml.graph.editing.traversal import (  # noqa: F401
+    Body,
+    bodies,
+    model_nodes,
+    node_reads,
+    tensors,
+)
 from ndspark.ml.graph.model.binding import Port, dtype_text, model_inputs, model_outputs
 
-_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}  # these types are packed
+# ONNX packs the types whose names contain these words, with this many bits for each element.
+_PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
+_VALUE_PRESERVING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze")
 
 
 def gives_probabilities(graph: onnx.GraphProto, output: str) -> bool:
-    """Say whether an output comes from a softmax, a sigmoid or one of scikit-learn's like them."""
-    makers = {name: node for node in graph.node for name in node.output}
-    node = makers.pop(output, None)
-    while node and node.op_type in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze"):
-        node = makers.pop(node.input[0], None)
-    return node is not None and (
-        node.op_type in ("Softmax", "Sigmoid", "TreeEnsembleClassifier")
-        or any(
-            a.name == "post_transform" and a.s in (b"SOFTMAX", b"LOGISTIC") for a in node.attribute
-        )
-        or (node.op_type == "Normalizer" and any(a.s == b"L1" for a in node.attribute))
-    )
+    """Say whether an output comes from a softmax, a sigmoid or their like in scikit-learn."""
+    producers = {name: node for node in graph.node for name in node.output}
+    node = producers.pop(output, None)  # Popping ends the loop even if the graph has a cycle.
+    while node is not None and node.op_type in _VALUE_PRESERVING:
+        node = producers.pop(node.input[0], None)
+    if node is None:
+        return False
+    if node.op_type in ("Softmax", "Sigmoid", "TreeEnsembleClassifier"):
+        return True
+    texts = {attribute.name: attribute.s for attribute in node.attribute}
+    if node.op_type == "Normalizer":
+        return texts.get("norm") == b"L1"
+    return texts.get("post_transform") in (b"SOFTMAX", b"LOGISTIC")
 
 
 def count_parameters(model: onnx.ModelProto) -> int:
@@ -34,19 +43,28 @@ def count_parameters(model: onnx.ModelProto) -> int:
     Indices and shapes (int64), flags and strings are not parameters.
     """
     structural = (TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
-    count = sum(math.prod(t.dims) for t in tensors(model) if t.data_type not in structural)
-    constants = (node for node in model_nodes(model) if node.op_type == "Constant")
-    return count + sum(len(a.floats) + a.HasField("f") for n in constants for a in n.attribute)
+    parameters = (tensor for tensor in tensors(model) if tensor.data_type not in structural)
+    count = sum(math.prod(tensor.dims) for tensor in parameters)
+    for node in model_nodes(model):
+        if node.op_type == "Constant":  # It may hold plain floats in place of a tensor.
+            for attribute in node.attribute:
+                count += 1 if attribute.HasField("f") else len(attribute.floats)
+    return count
 
 
 def tensor_bytes(tensor: TensorProto) -> int:
-    """Return the size of a tensor's data without touching it."""
+    """Return the size of a tensor's data, from its type and shape, without reading the data."""
     if tensor.data_type == TensorProto.STRING:
         return sum(map(len, tensor.string_data))
-    name = TensorProto.DataType.Name(tensor.data_type)
-    whole = 8 * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    bits = next((bits for kind, bits in _BITS.items() if kind in name), whole)
-    return (math.prod(tensor.dims) * bits + 7) // 8
+    return (math.prod(tensor.dims) * _element_bits(tensor.data_type) + 7) // 8
+
+
+def _element_bits(data_type: int) -> int:
+    type_name = TensorProto.DataType.Name(data_type)
+    for word, bits in _PACKED_BITS.items():
+        if word in type_name:
+            return bits
+    return 8 * onnx.helper.tensor_dtype_to_np_dtype(data_type).itemsize
 
 
 def count_bytes(model: onnx.ModelProto) -> int:
@@ -55,25 +73,17 @@ def count_bytes(model: onnx.ModelProto) -> int:
 
 
 def operator_counts(model: onnx.ModelProto) -> dict[str, int]:
-    """Count each operator, the commonest first."""
-    nodes = model_nodes(model)
-    return dict(Counter(f"{n.domain}.{n.op_type}".lstrip(".") for n in nodes).most_common())
-
-
-def _port(port: Port) -> dict[str, Any]:
-    return {
-        "name": port.name,
-        "dtype": None if port.dtype is None else dtype_text(port.dtype),
-        "shape": None if port.shape is None else list(port.shape),
-    }
+    """Count the nodes of each operator, the commonest first."""
+    names = (f"{node.domain}.{node.op_type}".lstrip(".") for node in model_nodes(model))
+    return dict(Counter(names).most_common())
 
 
 def describe(model: onnx.ModelProto) -> dict[str, Any]:
     """Return the facts about a model, ready for JSON."""
     operators = operator_counts(model)
     return {
-        "inputs": [_port(port) for port in model_inputs(model)],
-        "outputs": [_port(port) for port in model_outputs(model)],
+        "inputs": [_describe_port(port) for port in model_inputs(model)],
+        "outputs": [_describe_port(port) for port in model_outputs(model)],
         "ir_version": model.ir_version,
         "opsets": {opset.domain or "ai.onnx": opset.version for opset in model.opset_import},
         "producer": f"{model.producer_name} {model.producer_version}".strip(),
@@ -84,8 +94,16 @@ def describe(model: onnx.ModelProto) -> dict[str, Any]:
     }
 
 
+def _describe_port(port: Port) -> dict[str, Any]:
+    return {
+        "name": port.name,
+        "dtype": None if port.dtype is None else dtype_text(port.dtype),
+        "shape": None if port.shape is None else list(port.shape),
+    }
+
+
 def shown(name: str) -> str:
-    """Return a name as it is, or quoted if it holds something that cannot be printed."""
+    """Return a name that is safe to print: as it is, or quoted if it has control characters."""
     return name if name.isprintable() else repr(name)
 
 
@@ -94,11 +112,15 @@ def summary(model: onnx.ModelProto) -> str:
     facts = describe(model)
     opsets = ", ".join(f"{shown(domain)} {version}" for domain, version in facts["opsets"].items())
     operators = ", ".join(f"{shown(name)} {count}" for name, count in facts["operators"].items())
-    rows = [("input", f"{shown(port.name)}: {shown(str(port))}") for port in model_inputs(model)]
-    rows += [("output", f"{shown(p.name)}: {shown(str(p))}") for p in model_outputs(model)]
-    rows += [
+    rows = [
+        *(("input", _port_text(port)) for port in model_inputs(model)),
+        *(("output", _port_text(port)) for port in model_outputs(model)),
         ("opsets", f"{opsets} (IR version {facts['ir_version']})"),
         ("parameters", f"{facts['parameters']:,} ({facts['bytes']:,} bytes)"),
         ("nodes", f"{facts['nodes']:,} ({operators})"),
     ]
     return "\n".join(f"{label:<11}{text}" for label, text in rows)
+
+
+def _port_text(port: Port) -> str:
+    return f"{shown(port.name)}: {shown(str(port))}"

@@ -1,114 +1,129 @@
-"""A *linked* model's large tensors refer to files that this process has mapped.
+"""Linked models, whose large tensors refer to files that this process has memory-mapped.
 
-It is a small message whatever its size, and onnxruntime reads the files itself. It is good only
-while an array of each file is alive. `load_weights` gives an ordinary model.
+A linked model is a small message whatever the size of its weights, and onnxruntime reads the files
+itself. It is valid only while those files stay mapped, which `LinkedModel` ensures. It is never
+handed to a user: `load_weights` turns it into an ordinary model.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
 from onnx import TensorProto
-from onnx.external_data_helper import uses_external_data
 
-from ndspark.ml.graph.editing.traversal import tensors
 from ndspark.ml.graph.model import mapped, weights
 from ndspark.ml.graph.model.describe import count_bytes, tensor_bytes
+from ndspark.ml.graph.model.external_data import (
+    external_tensors,
+    get_reference,
+    set_data,
+    set_reference,
+)
 
-ROOT = "/"  # the folder that locations start from
-_NAME = 128  # bytes allowed for a reference to such a file
-
-
-def location(path: str) -> str:
-    return path.removeprefix(ROOT)
-
-
-def data(location: str, offset: int, length: int) -> np.ndarray | None:
-    found = mapped.contents(ROOT + location)
-    return None if found is None else found[offset : offset + length]
-
-
-def _external(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    return filter(uses_external_data, tensors(model))
-
-
-def _data(tensor: TensorProto) -> Any:
-    found = weights.reference(tensor)
-    offset = found.get("offset", "")
-    return (
-        data(found.get("location", ""), int(offset), tensor_bytes(tensor))
-        if offset.isdecimal()
-        else None
-    )
-
-
-def is_linked(model: onnx.ModelProto) -> bool:
-    """A user's model with external data is not, so it cannot have any other file read."""
-    return {_data(tensor) is not None for tensor in _external(model)} == {True}
-
-
-def is_huge(model: onnx.ModelProto) -> bool:
-    """Say whether a process should hold no second model beside this one."""
-    return count_bytes(model) >= 2 * mapped.LARGE_MODEL_BYTES
+# ONNX wants relative locations. Those of a linked model are relative to the file system's root.
+ROOT = "/"
+_REFERENCE_BYTES = 128  # an upper bound on what a reference to a saved model's data file takes
 
 
 class LinkedModel:
-    """Keeps a model's files alive. It pickles with their arrays, and is linked again on arrival."""
+    """A model, which may be linked, with the arrays that keep its files mapped.
+
+    It is pickled with the contents of those arrays, and is linked again where it is unpickled.
+    """
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.model, self._arrays = model, [_data(tensor) for tensor in _external(model)]
+        self.model = model
+        self._arrays = [_mapped_data(tensor) for tensor in external_tensors(model)]
 
     @classmethod
     def of(cls, model: onnx.ModelProto, model_file: str | None) -> "LinkedModel":
-        """Copy a model's large tensors, wherever they are, to a temporary file."""
+        """Copy a model's large tensors, wherever they are, to a temporary file, and link them."""
         held = weights.Weights()
-        for_checker = held.outline(model, model_file)
-        _alive = mapped.scratch(lambda file, path: held.write(for_checker, file, location(path)))
-        return cls(for_checker)
+        outline = held.outline(model, model_file)
+
+        def write(file: BinaryIO, path: str) -> None:
+            held.write_data(outline, file, location_of(path))
+
+        # This variable keeps the file from being deleted before the new object has views of it.
+        _data = mapped.map_temporary_file(write)
+        return cls(outline)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _relinked, (np.frombuffer(self.model.SerializeToString(), np.uint8), self._arrays)
+        message = np.frombuffer(self.model.SerializeToString(), np.uint8)
+        return _unpickle_linked_model, (message, self._arrays)
 
 
-def _relinked(message: np.ndarray, arrays: list[np.ndarray]) -> LinkedModel:
+def _unpickle_linked_model(message: np.ndarray, arrays: list[np.ndarray]) -> LinkedModel:
+    """Link to the mapped file that the arrays were unpickled from, or else to a new file."""
     model = onnx.ModelProto.FromString(message.tobytes())
     if not all(map(mapped.locate, arrays)):
         arrays = mapped.spill_arrays(arrays)
-    for tensor, array in zip(_external(model), arrays, strict=True):
+    for tensor, array in zip(external_tensors(model), arrays, strict=True):
         path, offset = mapped.locate(array) or ("", 0)
-        weights.refer(tensor, location=location(path), offset=offset, length=array.size)
+        set_reference(tensor, location=location_of(path), offset=offset, length=array.size)
     return LinkedModel(model)
 
 
+def location_of(path: str) -> str:
+    """Return the location by which a linked model refers to an absolute path."""
+    return path.removeprefix(ROOT)
+
+
+def mapped_bytes(location: str, offset: int, length: int) -> np.ndarray | None:
+    """Return the bytes that a reference stands for, if this process has the file mapped."""
+    data = mapped.find_mapped_file(ROOT + location)
+    return None if data is None else data[offset : offset + length]
+
+
+def _mapped_data(tensor: TensorProto) -> np.ndarray | None:
+    reference = get_reference(tensor)
+    offset = reference.get("offset", "")
+    if not offset.isdecimal():
+        return None
+    return mapped_bytes(reference.get("location", ""), int(offset), tensor_bytes(tensor))
+
+
+def is_linked(model: onnx.ModelProto) -> bool:
+    """Say whether a model has external tensors, and all are in files that this process has mapped.
+
+    A user's model with external data is not linked, so it cannot make a session read other files.
+    """
+    data = [_mapped_data(tensor) for tensor in external_tensors(model)]
+    return bool(data) and all(array is not None for array in data)
+
+
+def is_huge(model: onnx.ModelProto) -> bool:
+    """Say whether a model is so large that a process should not hold a second one beside it."""
+    return count_bytes(model) >= 2 * mapped.LARGE_MODEL_BYTES
+
+
 def load_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return the model with all its tensors in memory: itself, if it is not linked."""
+    """Return a copy of a linked model with all its tensors in memory, or any other as it is."""
     if not is_linked(model):
         return model
-    found = onnx.ModelProto.FromString(model.SerializeToString())
-    for tensor in _external(found):
-        mapped.record_read(tensor_bytes(tensor))
-        weights.inline(tensor, _data(tensor).tobytes())
-    return found
+    loaded = onnx.ModelProto.FromString(model.SerializeToString())
+    for tensor in external_tensors(loaded):
+        data = _mapped_data(tensor)
+        assert data is not None
+        mapped.record_read(data.size)
+        set_data(tensor, data.tobytes())
+    return loaded
 
 
 def for_checker(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return the model as ONNX's checker takes it, which looks for no file named so."""
+    """Return a model in a form that ONNX's checker accepts, even if it is linked."""
     if not is_linked(model):
         return model
-    found = onnx.ModelProto.FromString(model.SerializeToString())
-    for tensor in _external(found):
-        weights.refer(tensor, location="#")
-    return found
+    outline = onnx.ModelProto.FromString(model.SerializeToString())
+    for tensor in external_tensors(outline):
+        set_reference(tensor, location="#")  # The checker does not look for a file of this name.
+    return outline
 
 
 def saved_size(model: onnx.ModelProto) -> int:
-    """Return the bytes that the model takes once it is saved, or a very few more.
-
-    A reference is longer than the lengths that take its place, and in a data file of the model's
-    own each tensor starts on a page.
-    """
-    sizes = [tensor_bytes(tensor) for tensor in _external(model)]
+    """Return the bytes that a model will take once it is saved, or slightly more."""
+    sizes = [tensor_bytes(tensor) for tensor in external_tensors(model)]
     if count_bytes(model) >= weights.ONE_FILE_BYTES:
-        sizes = [saved_size + -saved_size % weights.PAGE + _NAME for saved_size in sizes]
-    return (for_checker(model) if sizes else model).ByteSize() + sum(sizes)
+        # In a data file, each tensor starts on a new page and needs a reference.
+        sizes = [size + -size % weights.PAGE_BYTES + _REFERENCE_BYTES for size in sizes]
+    return for_checker(model).ByteSize() + sum(sizes)

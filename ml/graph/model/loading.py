@@ -4,75 +4,81 @@ import os
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx.external_data_helper import uses_external_data
 
-from ndspark.ml.graph.editing.traversal import tensors
-from ndspark.ml.graph.model import linked, mapped, weights
+from ndspark.ml.graph.model import external_data, mapped
 from ndspark.ml.graph.model.damage import MAX_NESTING, refuse_damage
 from ndspark.ml.graph.model.describe import count_bytes
+from ndspark.ml.graph.model.linked import LinkedModel
+from ndspark.ml.graph.model.weights import Weights
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
 ModelSource = onnx.ModelProto | bytes | str | os.PathLike[str]
 
 
-def name_of(source: object) -> str:
-    """Return what a message calls a model."""
+def label_of(source: object) -> str:
+    """Return what an error message calls a model: its path, if it has one."""
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
 
 
 def parse_model(source: ModelSource) -> tuple[onnx.ModelProto, str | None]:
-    """Return the model with its external data unread, and its file if it has one."""
-    name = name_of(source)
-    if isinstance(source, onnx.ModelProto):
-        refuse_damage(source, name)
-        return source, None
-    if not isinstance(source, bytes | str | os.PathLike):
+    """Return a checked model with its external data still unread, and its file if it has one."""
+    if not isinstance(source, onnx.ModelProto | bytes | str | os.PathLike):
         raise UserError(f"expected an ONNX model or its path, found {type(source).__name__}.")
-    model = onnx.ModelProto()
+    model = source if isinstance(source, onnx.ModelProto) else _decode(source)
+    refuse_damage(model, label_of(source))
+    if isinstance(source, onnx.ModelProto | bytes):
+        return model, None
+    model_file = files.normalize(source)
+    external_data.check_files(model, model_file)
+    return model, model_file
+
+
+def _decode(source: bytes | str | os.PathLike[str]) -> onnx.ModelProto:
+    data = source if isinstance(source, bytes) else files.read_bytes(source)
     try:
-        model.ParseFromString(source if isinstance(source, bytes) else files.read_bytes(source))
+        model = onnx.ModelProto.FromString(data)
     except DecodeError:
         raise UserError(
-            f"{name} is not an ONNX model, or is cut short, "
+            f"{label_of(source)} is not an ONNX model, or is cut short, "
             f"or nests graphs past the limit of {MAX_NESTING}."
         ) from None
+    # Many other files parse as a message that is nearly empty.
     if not (model.graph.output or model.graph.node) or not model.opset_import:
-        raise UserError(f"{name} is not an ONNX model, or is cut short.")
-    refuse_damage(model, name)
-    if isinstance(source, bytes):
-        return model, None
-    weights.check_external(model, model_file := files.normalize(source))
-    return model, model_file
+        raise UserError(f"{label_of(source)} is not an ONNX model, or is cut short.")
+    return model
 
 
 def load_model(source: ModelSource) -> onnx.ModelProto:
     """Return the model with its external data in memory. A `ModelProto` is returned as it is."""
-    return _embedded(*parse_model(source))
+    return _with_external_data(*parse_model(source))
 
 
-def _embedded(model: onnx.ModelProto, model_file: str | None) -> onnx.ModelProto:
-    for tensor in filter(uses_external_data, tensors(model)):
-        weights.embed(tensor, model_file)
+def _with_external_data(model: onnx.ModelProto, model_file: str | None) -> onnx.ModelProto:
+    for tensor in external_data.external_tensors(model):
+        external_data.load_tensor(tensor, model_file)
     return model
 
 
-def load_linked(source: ModelSource) -> linked.LinkedModel:
-    """Return a model as `load_model` does, unless it is large. Then its tensors stay in a file."""
+def load_linked(source: ModelSource) -> LinkedModel:
+    """Load a model into memory if it is small, and otherwise map its weights from a file."""
     model, model_file = parse_model(source)
     if count_bytes(model) >= mapped.LARGE_MODEL_BYTES:
-        return linked.LinkedModel.of(model, model_file)
-    return linked.LinkedModel(_embedded(model, model_file))
+        return LinkedModel.of(model, model_file)
+    return LinkedModel(_with_external_data(model, model_file))
 
 
-def load_outline(source: ModelSource | onnx.GraphProto, held: weights.Weights) -> onnx.ModelProto:
-    """Return a copy of the model whose large tensors are in `held`. A bare graph has no opset."""
+def load_outline(source: ModelSource | onnx.GraphProto, weights: Weights) -> onnx.ModelProto:
+    """Return a copy of a model that leaves its large tensors in `weights`.
+
+    A bare graph becomes a model that declares no opset.
+    """
     if isinstance(source, onnx.GraphProto):
         source = onnx.ModelProto(graph=source)
-    return held.outline(*parse_model(source))
+    return weights.outline(*parse_model(source))
 
 
 def save_model(model: onnx.ModelProto, location: files.Location) -> None:
     """Write the model whole or not at all. Past 2 GB, its tensors go in a file beside it."""
-    held = weights.Weights()
-    held.save(held.outline(model), location)
+    weights = Weights()
+    weights.save(weights.outline(model), location)

@@ -1,1 +1,1 @@
-"""Load models, open sessions, and run rows through them."""
+"""Open and time onnxruntime sessions, and work out how a model's outputs relate to its rows."""

@@ -1,4 +1,4 @@
-"""What a column's rows are to a model."""
+"""How the cells of a column are held on their way into a model, or out of it."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ import numpy as np
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.binding import Port
 
-Rows = np.ndarray | list[Any]  # stacked if they are alike
+Rows = np.ndarray | list[Any]  # The cells are stacked into one array if they have the same shape.
 
 
 def takes_whole(port: Port, cell: tuple[int, ...]) -> bool:
-    """Say whether the input has no batch axis, so that one cell is all of it."""
+    """Say whether an input has no batch axis, so that a single cell of this shape fills it."""
     return binding.row_shape(port, cell) is None and port.takes(cell)

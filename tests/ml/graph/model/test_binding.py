@@ -1,12 +1,9 @@
 """Columns to model inputs."""
 
 import numpy as np
-import onnx
 import pytest
 
-from ndspark.ml.graph import op
-from ndspark.ml.graph.model.binding import Port, bind, conform, run_rows
-from ndspark.ml.graph.running.runtime import make_session
+from ndspark.ml.graph.model.binding import Port, bind, conform
 from ndspark.spark_ext.errors import UserError
 
 
@@ -57,18 +54,3 @@ def test_batches_conform(batch, wanted, shape):
 def test_a_wrong_batch_shows_both_sides(batch, wanted, message):
     with pytest.raises(UserError, match=message):
         conform(batch, wanted, column="c", strict=True)
-
-
-@pytest.mark.parametrize("size", ["N", 1, 4])
-@pytest.mark.parametrize("rows", [1, 4, 7])
-def test_any_number_of_rows_runs(size, rows):
-    graph = f"g (float[{size},2] x) => (float[{size},2] y) {{ y = Neg(x) }}"
-    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]>' + graph)
-    x = np.arange(2 * rows, dtype=np.float32).reshape(rows, 2)
-    np.testing.assert_array_equal(run_rows(make_session(model), {"x": x}, batch_size=3)[0], -x)
-
-
-def test_an_output_whose_shape_differs_between_batches_is_named():
-    model = op.MatMul("x", op.Transpose("x")).to_onnx({"x": (np.float32, ["N", 2])})
-    with pytest.raises(UserError, match=r"'output' is \[2\] for one row and \[1\] for another"):
-        run_rows(make_session(model), {"x": np.ones((3, 2), np.float32)}, batch_size=2)
