@@ -1,4 +1,4 @@
-"""Count a network's multiply-accumulates, from the shapes that its tensors have on one row."""
+"""Count a network's multiply-accumulates (MACs), from the shapes that its tensors have on a row."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,85 +11,104 @@ from ndspark.compress.graph.probing import Shape, probe_shapes
 from ndspark.ml.graph.model import binding
 
 _CONVOLUTIONS = ("Conv", "ConvInteger", "FusedConv")
-_MATRICES = ("Gemm", "MatMul", "MatMulInteger", "FusedGemm", "FusedMatMul")
-_PRODUCTS = (*_CONVOLUTIONS, *_MATRICES, *RECURRENT, "ConvTranspose", "Einsum", "Attention")
-
-
-def _macs(node: NetworkNode, shapes: Mapping[str, tuple[int, ...]]) -> int:
-    op, options = node.op_type, node.attributes
-    source, weight, *more = (shapes.get(name, ()) for name in node.input[:3])
-    results = math.prod(shapes.get(node.output[0], ()))
-    if op in _CONVOLUTIONS:
-        return results * math.prod(weight[1:])
-    if op in _MATRICES:
-        return results * source[-2 if options.get("transA") else -1]
-    if op in RECURRENT:
-        return math.prod(source[:2]) * (math.prod(weight) + math.prod(more[0]))
-    if op == "ConvTranspose":
-        return math.prod(source) * math.prod(weight[1:])
-    if op == "Attention":  # onnxruntime's operator of this name takes other inputs
-        return 0 if node.domain else (math.prod(source) + results) * weight[-2]
-    sizes: dict[str | int, int] = {}  # of an Einsum's letters, and of the axes of its "..."
-    terms = options["equation"].replace(" ", "").partition("->")[0].split(",")
-    for term, shape in zip(terms, (source, weight, *more), strict=False):
-        before, _, after = term.partition("...")
-        axes: list[str | int] = [*before, *range(len(before + after) - len(shape), 0), *after]
-        sizes.update({a: max(size, sizes.get(a, 0)) for a, size in zip(axes, shape, strict=True)})
-    return math.prod(sizes.values())
+_MATRIX_PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "FusedGemm", "FusedMatMul")
+_COUNTED = (*_CONVOLUTIONS, *_MATRIX_PRODUCTS, *RECURRENT, "ConvTranspose", "Einsum", "Attention")
 
 
 @dataclass(frozen=True)
 class Costs:
-    """MACs for one row, in all and by each node's result. `shapes` are for `rows`."""
+    """The work that a network does for one row, and the tensor shapes that it was counted from."""
 
     total_macs: int
-    node_macs: Mapping[str, int]
+    node_macs: Mapping[str, int]  # by the name of the node's first output
     shapes: Mapping[str, Shape]
-    rows: int
+    rows: int  # the batch size of `shapes`: 1, unless the export fixed another
 
     @classmethod
     def from_shapes(cls, network: Network, shapes: Mapping[str, Shape]) -> "Costs":
+        """Count the MACs of the nodes that depend on the inputs. Others run only once."""
         rows = binding.fixed_batch(network.input_ports) or 1
-        macs = {
-            next(filter(None, node.output)): _macs(node, shapes)
-            for node in network.nodes
-            if node.op_type in _PRODUCTS
-            and node.input[1:]
-            and network.activations.keys() & node.output
-        }
-        return cls(
-            sum(macs.values()) // rows, {n: m // rows for n, m in macs.items()}, shapes, rows
-        )
+        batch_macs = {}
+        for node in network.nodes:
+            outputs = [name for name in node.output if name]
+            depends_on_inputs = any(name in network.activations for name in outputs)
+            if node.op_type in _COUNTED and len(node.input) > 1 and depends_on_inputs:
+                batch_macs[outputs[0]] = _count_macs(node, shapes)
+        node_macs = {name: macs // rows for name, macs in batch_macs.items()}
+        return cls(sum(batch_macs.values()) // rows, node_macs, shapes, rows)
 
     @classmethod
     def measure(cls, network: Network, feeds: Tensors) -> "Costs":
+        """Run the network on `feeds` to find its shapes, and count its MACs from those."""
         return cls.from_shapes(network, probe_shapes(network, feeds)[0])
 
     def position_shape(self, layer: Layer, use: LayerUse, strided: Sequence[int]) -> list[int]:
-        """Return the positions along each axis, the batch first, once `strided` have shrunk."""
+        """Return the shape of the grid of positions at which a layer is applied, the batch first.
+
+        Along the spatial axes in `strided` the grid has the size of a convolution's output, and
+        along the others that of its input. A matrix's positions are counted on one axis.
+        """
         result = self.shapes[use.result]
         if layer.kind != "conv":
             return [math.prod(result[:-1])]
-        sizes = zip(self.shapes[use.source][2:], result[2:], strict=True)
-        return [result[0], *(pair[axis in strided] for axis, pair in enumerate(sizes))]
+        spatial_sizes = enumerate(zip(self.shapes[use.source][2:], result[2:], strict=True))
+        grid = [after if axis in strided else before for axis, (before, after) in spatial_sizes]
+        return [result[0], *grid]
 
     def layer_macs(self, layer: Layer, change: Change) -> int:
+        """Return the MACs for one row that a layer would have after a change."""
+        factors = sized_factors(layer, change)
         total = 0
         for use in layer.uses:
-            for product in sized_factors(layer, change)[use.is_lookup :]:
-                positions = math.prod(
-                    self.position_shape(layer, use, product.strided + product.axes)
-                )
-                total += positions * product.size(layer)
+            # A look-up reads rows of its first factor, and multiplies nothing there.
+            multiplied = factors[1:] if use.is_lookup else factors
+            for factor in multiplied:
+                positions = math.prod(self.position_shape(layer, use, factor.strided + factor.axes))
+                total += positions * factor.size(layer)
         return math.ceil(total * change.share / self.rows)
 
     def count_positions(self, layer: Layer) -> int:
-        """How many patches one row gives the layer."""
+        """Return the number of positions at which a layer is applied for one row."""
         axes = range(len(layer.kernel))
-        return max(
-            sum(math.prod(self.position_shape(layer, u, axes)) for u in layer.uses) // self.rows, 1
-        )
+        total = sum(math.prod(self.position_shape(layer, use, axes)) for use in layer.uses)
+        return max(total // self.rows, 1)
 
     def count_values(self, names: Iterable[str]) -> int:
-        """How many values these tensors hold for one row."""
+        """Return the number of values that these tensors hold for one row."""
         return sum(math.prod(self.shapes.get(name, ())) for name in names) // self.rows
+
+
+def _count_macs(node: NetworkNode, shapes: Mapping[str, Shape]) -> int:
+    operands = [shapes.get(name, ()) for name in node.input[:3]]
+    source, weight = operands[:2]
+    result_size = math.prod(shapes.get(node.output[0], ()))
+    if node.op_type in _CONVOLUTIONS:
+        return result_size * math.prod(weight[1:])
+    if node.op_type in _MATRIX_PRODUCTS:
+        return result_size * source[-2 if node.attributes.get("transA") else -1]
+    if node.op_type in RECURRENT:
+        steps = math.prod(source[:2])  # the sequence's length times the batch size
+        recurrent_weight = operands[2]
+        return steps * (math.prod(weight) + math.prod(recurrent_weight))
+    if node.op_type == "ConvTranspose":
+        return math.prod(source) * math.prod(weight[1:])
+    if node.op_type == "Attention":
+        if node.domain:  # onnxruntime's operator of this name takes other inputs.
+            return 0
+        key_count = operands[1][-2]
+        return (math.prod(source) + result_size) * key_count
+    return _einsum_macs(node.attributes["equation"], operands)
+
+
+def _einsum_macs(equation: str, operands: Sequence[Shape]) -> int:
+    """Return the product of the sizes of all the distinct axes of an Einsum's operands."""
+    # An axis is known by its letter, or within a "..." by its distance from the end of that.
+    sizes: dict[str | int, int] = {}
+    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    for term, shape in zip(terms, operands, strict=False):
+        before, _, after = term.partition("...")
+        ellipsis_rank = len(shape) - len(before) - len(after)
+        axes: list[str | int] = [*before, *range(-ellipsis_rank, 0), *after]
+        for axis, size in zip(axes, shape, strict=True):
+            sizes[axis] = max(size, sizes.get(axis, 0))
+    return math.prod(sizes.values())

@@ -1,4 +1,4 @@
-"""Inputs of a stated shape, on which costs are counted and models are timed."""
+"""Make example inputs of a stated shape, on which costs are counted and models are timed."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,9 +13,10 @@ from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.binding import Port
 from ndspark.spark_ext.errors import UserError, unknown
 
+# The `shape` option holds whole shapes by input and sizes by axis name, or the only input's shape.
 InputShapes = Mapping[str, int | Sequence[int]] | Sequence[int] | None
 
-_MOST_VALUES = 2**26
+_MAX_GENERATED_VALUES = 2**26
 
 
 def example_row(
@@ -23,58 +24,96 @@ def example_row(
 ) -> tuple[Tensors, int | None]:
     """Return one row for each input, and the batch size if `shape` or the export states one.
 
-    `shape` gives whole shapes by input, or sizes by the name of an axis. It overrides `row`.
+    `row` is a row of the user's data, and is used wherever `shape` does not ask for other sizes.
+    If some input's size stays unknown, the returned row is empty.
     """
-    if shape is not None and not isinstance(shape, Mapping):
+    stated = _stated_sizes(ports, shape)
+    axis_sizes = _axis_sizes(ports, stated)
+    feeds = {}
+    batch_size = None
+    for port in ports:
+        sample = row[port.name] if row else None
+        dims = stated[port.name] if port.name in stated else _input_dims(port, axis_sizes, sample)
+        if port.dtype is None or dims is None or None in dims[1:]:
+            return {}, None
+        if batch_size is None and dims and not is_switch(port):
+            batch_size = dims[0]
+        if sample is not None and tuple(dims[1:]) == sample.shape[1:]:
+            feeds[port.name] = sample
+        elif dims:
+            feeds[port.name] = _generate(port, [port.fixed_batch or 1, *dims[1:]])
+        else:
+            feeds[port.name] = _generate(port, [])
+    return feeds, batch_size
+
+
+def _stated_sizes(ports: Sequence[Port], shape: InputShapes) -> dict[str, list[int]]:
+    """Check the `shape` option. Return the sizes that it gives, by input and by axis name."""
+    if shape is None:
+        return {}
+    if not isinstance(shape, Mapping):
         if len(ports) != 1:
             raise UserError("the model has several inputs, so give shapes as NAME=SIZE,SIZE,...")
         shape = {ports[0].name: shape}
-    given = dict(shape or {})
-    axes = [dim for port in ports for dim in port.shape or () if isinstance(dim, str)]
-    for name in given.keys() - {*axes, *(port.name for port in ports)}:
-        raise unknown("input or axis", name, dict.fromkeys([port.name for port in ports] + axes))
-    sizes = {name: np.atleast_1d(value).tolist() for name, value in given.items()}
-    if not all(isinstance(size, int) and size > 0 for value in sizes.values() for size in value):
-        raise UserError(f"shape is {given}, expected whole sizes of 1 or more.")
-    for port in (port for port in ports if port.name in given):
-        if not port.takes(sizes[port.name]):
-            raise UserError(f"the shape of {port.name!r} is {sizes[port.name]}, expected {port}.")
-        named = zip(port.shape or (), sizes[port.name], strict=False)
-        sizes.update({dim: [size] for dim, size in named if isinstance(dim, str)})
-    feeds, batch = {}, None
+    axis_names = [dim for port in ports for dim in port.shape or () if isinstance(dim, str)]
+    known_names = dict.fromkeys([port.name for port in ports] + axis_names)
+    for name in shape:
+        if name not in known_names:
+            raise unknown("input or axis", name, known_names)
+    stated = {name: np.atleast_1d(value).tolist() for name, value in shape.items()}
+    if not all(isinstance(size, int) and size > 0 for sizes in stated.values() for size in sizes):
+        raise UserError(f"shape is {dict(shape)}, expected whole sizes of 1 or more.")
     for port in ports:
-        seen = (None, *row[port.name].shape[1:]) if row else None
-        declared = port.shape if port.shape is not None else seen
-        if port.name in given:
-            dims = sizes[port.name]
-        else:
-            dims = [
-                sizes.get(dim, [None])[0] if isinstance(dim, str) else dim for dim in declared or ()
-            ]
-            dims = [dim or other for dim, other in zip(dims, seen or dims, strict=True)]
-        if port.dtype is None or None in dims[1:] or (declared is None and not dims):
-            return {}, None
-        batch = batch or (dims[0] if dims and not is_switch(port) else None)
-        if row and seen and tuple(dims[1:]) == seen[1:]:
-            feeds[port.name] = row[port.name]
-        else:
-            feeds[port.name] = _made_up(port, [port.fixed_batch or 1, *dims[1:]] if dims else [])
-    return feeds, batch
+        if port.name in stated and not port.takes(stated[port.name]):
+            raise UserError(f"the shape of {port.name!r} is {stated[port.name]}, expected {port}.")
+    return stated
 
 
-def _made_up(port: Port, shape: Sequence[int]) -> np.ndarray:
-    if math.prod(shape) > _MOST_VALUES:
+def _axis_sizes(ports: Sequence[Port], stated: Mapping[str, list[int]]) -> dict[str, int]:
+    """Return the sizes of named axes: those that are stated, and those within a stated shape."""
+    axis_sizes = {name: sizes[0] for name, sizes in stated.items() if sizes}
+    for port in ports:
+        for dim, size in zip(port.shape or (), stated.get(port.name, ()), strict=False):
+            if isinstance(dim, str):
+                axis_sizes[dim] = size
+    return axis_sizes
+
+
+def _input_dims(
+    port: Port, axis_sizes: Mapping[str, int], sample: np.ndarray | None
+) -> list[Any] | None:
+    """Return an input's sizes, with None for each unknown one, or None if its rank is unknown."""
+    sample_dims = None if sample is None else [None, *sample.shape[1:]]
+    if port.shape is None:
+        return sample_dims
+    dims = [axis_sizes.get(dim) if isinstance(dim, str) else dim for dim in port.shape]
+    if sample_dims is None:
+        return dims
+    return [dim or sample_dim for dim, sample_dim in zip(dims, sample_dims, strict=True)]
+
+
+def _generate(port: Port, shape: Sequence[int]) -> np.ndarray:
+    """Return values for an input: ones for a mask, noise for other floats, and otherwise zeros."""
+    if math.prod(shape) > _MAX_GENERATED_VALUES:
         raise UserError(
             f"the input {port.name!r} would have the shape {list(shape)}, and at most "
-            f"{_MOST_VALUES:,} values can be made up for it. Give a smaller --shape, or data."
+            f"{_MAX_GENERATED_VALUES:,} values can be made up for it. "
+            "Give a smaller --shape, or data."
         )
-    if port.dtype is not None and port.dtype.kind == "f" and not is_mask(port):
+    if port.dtype == object:
+        return np.full(shape, "", port.dtype)
+    if is_mask(port):
+        return np.ones(shape, port.dtype)
+    if port.dtype is not None and port.dtype.kind == "f":
         return np.asarray(np.random.default_rng(0).standard_normal(shape), port.dtype)
-    return np.full(shape, "" if port.dtype == object else is_mask(port), port.dtype)
+    return np.zeros(shape, port.dtype)
 
 
 def repeat_row(feeds: Tensors, ports: Sequence[Port], rows: int) -> Tensors:
-    """Repeat a row to fill a batch, unless the export fixed its size."""
+    """Repeat a row to fill a batch, unless the export fixed the batch size.
+
+    Scalars, and the flag that tells a decoder whether to use its cache, are not repeated.
+    """
     switches = [port.name for port in ports if is_switch(port)]
     if binding.fixed_batch(port for port in ports if port.name not in switches):
         return feeds
@@ -85,13 +124,20 @@ def repeat_row(feeds: Tensors, ports: Sequence[Port], rows: int) -> Tensors:
 
 
 def varied_batches(feeds: Tensors, ports: Sequence[Port]) -> list[Tensors]:
-    """Return one row as batches of two other sizes, the second shorter on every free axis."""
-    shorter = {}
-    for port in ports:
-        array, dims = feeds[port.name], port.shape or ()
-        ends = [
-            n if isinstance(d, int) else n - n // 4 for d, n in zip(dims, array.shape, strict=False)
-        ]
-        index: Any = (..., *map(slice, ends[1:]))
-        shorter[port.name] = array[index].copy() if array.ndim else array
-    return [repeat_row(feeds, ports, 3), repeat_row(shorter, ports, 2)]
+    """Return a row as two batches of other sizes. Probing on them shows which axes can vary.
+
+    The second batch is also a quarter shorter along every other axis that the model leaves free.
+    """
+    shortened = {port.name: _shorten_free_axes(feeds[port.name], port) for port in ports}
+    return [repeat_row(feeds, ports, 3), repeat_row(shortened, ports, 2)]
+
+
+def _shorten_free_axes(array: np.ndarray, port: Port) -> np.ndarray:
+    if not array.ndim:
+        return array
+    lengths = [
+        length if isinstance(dim, int) else length - length // 4
+        for dim, length in zip(port.shape or (), array.shape, strict=False)
+    ]
+    index: Any = (..., *map(slice, lengths[1:]))
+    return array[index].copy()

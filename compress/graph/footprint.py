@@ -1,4 +1,8 @@
-"""Sites, and what a candidate does to the size of the layers. Techniques speak it to budgets."""
+"""The terms in which a technique tells a budget what it would do to a model.
+
+A technique finds sites, and has candidates for each. A candidate's footprint says how the sizes of
+the layers would change. Any budget can price a footprint without knowing the technique.
+"""
 
 import math
 from collections import Counter
@@ -9,118 +13,134 @@ from typing import Any, NamedTuple
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 
-Candidate = tuple[Any, ...]  # only its technique reads it, and JSON must be able to hold it
+# One choice for a site, such as a rank. Only its technique reads it, and it must suit JSON.
+Candidate = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Passage:
-    """The work between a site's layers, such as attention, whose cost shrinks with the site."""
+    """The nodes between the layers of a site, such as attention's, whose cost shrinks with it."""
 
     name: str
-    results: tuple[str, ...]  # of its nodes
-    parameters: int
+    results: tuple[str, ...]  # the first output of each node
+    parameters: int  # the number of the site's values, such as biases, outside any layer's weight
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A place where one technique chooses one candidate, or none.
-
-    The statistics of `layers` are gathered for it: their ranges, and their covariances if asked.
-    """
+    """A place in the model where one technique chooses one candidate, or none."""
 
     technique: str
     name: str
-    layers: tuple[Layer, ...]
-    covariances: bool = True
+    layers: tuple[Layer, ...]  # the layers whose statistics are gathered for the site
+    covariances: bool = True  # whether those statistics include covariances, or only ranges
     passage: Passage | None = None
-    detail: Any = None  # the technique's own
+    detail: Any = None  # whatever else the technique needs to remember about the site
 
 
 class Skipped(NamedTuple):
-    """Something that a technique found and cannot change."""
+    """Something that a technique found and cannot change, with the reason to give the user."""
 
     name: str
-    kind: str
+    kind: str  # "layer", "neurons", "heads" or "channels"
     reason: str
 
 
 class Factor(NamedTuple):
-    """One of the products that stand for a layer. The last has the layer's outputs as `width`."""
+    """One of the smaller layers that replace a factorised layer, and run one after another."""
 
-    width: int
-    axes: tuple[int, ...] = ()  # on which it has the layer's kernel, stride, padding and dilation
+    width: int  # its output channels. The last factor has the layer's own, whatever this says
+    axes: tuple[int, ...] = ()  # where it has the layer's kernel, stride, padding and dilation
     depthwise: bool = False
 
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A way to hold a layer's weights. If its time differs, `convert` gives a network that form."""
+    """A way to store a layer's weights, such as int8 with a scale for each channel."""
 
     name: str
-    weight_bytes: float
-    channel_bytes: tuple[int, int]  # beside each input, and each output
+    weight_bytes: float  # the size of one weight
+    channel_bytes: tuple[int, int]  # the extra bytes for each input channel and each output channel
+    # Puts a network's layers in this format, to be timed. None if they would run as fast as before.
     convert: Callable[[Network], Network] | None = field(compare=False)
 
 
 class Change(NamedTuple):
-    """What becomes of a layer or a passage. Several techniques' changes combine."""
+    """What a candidate does to one layer or passage. The default changes nothing."""
 
-    inputs: int = 0  # channels removed from each group
-    outputs: int = 0
+    inputs: int = 0  # the input channels that are removed from each group
+    outputs: int = 0  # the output channels that are removed from each group
     factors: tuple[Factor, ...] | None = None
     weight_format: WeightFormat | None = None
-    share: float = 1.0  # of its cost that remains: 0 for a layer that is gone
+    share: float = 1.0  # the share of its cost that remains, which is 0 if it is removed
 
 
 Footprint = Mapping[str, Change]  # by the name of a layer or a passage
 
 
 def combine_changes(changes: Iterable[Change]) -> Change:
-    inputs, outputs, stages, storage, share = Change()
-    for more in changes:
-        inputs, outputs, share = inputs + more.inputs, outputs + more.outputs, share * more.share
-        stages, storage = more.factors or stages, more.weight_format or storage
-    return Change(inputs, outputs, stages, storage, share)
+    """Return the joint effect of several changes to one layer."""
+    total = Change()
+    for change in changes:
+        total = Change(
+            total.inputs + change.inputs,
+            total.outputs + change.outputs,
+            change.factors or total.factors,
+            change.weight_format or total.weight_format,
+            total.share * change.share,
+        )
+    return total
 
 
 class SizedFactor(NamedTuple):
-    """A stage with its sizes. `strided` are the axes that earlier stages have already shrunk."""
+    """A `Factor` with its channel counts in each group worked out for a particular layer."""
 
     outputs: int
     inputs: int
     axes: tuple[int, ...]
     depthwise: bool
-    strided: tuple[int, ...]
+    strided: tuple[int, ...]  # the spatial axes on which earlier factors have applied the stride
 
     def taps(self, layer: Layer) -> int:
+        """Return the number of positions in the factor's kernel."""
         return math.prod(layer.kernel[axis] for axis in self.axes)
 
     def size(self, layer: Layer) -> int:
+        """Return the number of the factor's weights."""
         return layer.groups * self.outputs * self.taps(layer) * self.inputs
 
 
 def sized_factors(layer: Layer, change: Change) -> list[SizedFactor]:
-    """Return what the changed layer computes, in running order."""
-    stages = change.factors or (Factor(0, tuple(range(len(layer.kernel)))),)
-    inputs, strided, found = layer.inputs - change.inputs, tuple[int, ...](), []
-    for index, (width, axes, depthwise) in enumerate(stages):
-        width = width if index < len(stages) - 1 else layer.outputs - change.outputs
-        found.append(SizedFactor(width, 1 if depthwise else inputs, axes, depthwise, strided))
-        inputs, strided = width, strided + axes
-    return found
+    """Return the changed layer's factors in running order. An unfactorised layer has just one."""
+    factors = change.factors or (Factor(0, tuple(range(len(layer.kernel)))),)
+    sized = []
+    inputs = layer.inputs - change.inputs
+    strided: tuple[int, ...] = ()
+    for index, (width, axes, depthwise) in enumerate(factors):
+        is_last = index == len(factors) - 1
+        outputs = layer.outputs - change.outputs if is_last else width
+        sized.append(SizedFactor(outputs, 1 if depthwise else inputs, axes, depthwise, strided))
+        inputs = outputs
+        strided += axes
+    return sized
 
 
 def parameters(layer: Layer, change: Change) -> Any:
-    """Count the changed layer's weights. Widths may be arrays, to count many at once."""
-    count = sum(product.size(layer) for product in sized_factors(layer, change))
+    """Count the changed layer's weights. Factors' widths may be arrays, to count many at once."""
+    count = sum(factor.size(layer) for factor in sized_factors(layer, change))
     return count if change.share == 1 else round(count * change.share)
 
 
 def is_simd_aligned(width: int) -> bool:
-    """Say whether a width fills SIMD blocks: 8, then multiples of 16, four in each octave."""
-    return width in (4, 8) or width % max(16, 2 ** (int(width).bit_length() - 3)) == 0
+    """Say whether a channel count is one of the sizes that are tried when speed is what counts.
+
+    They fill SIMD registers: 4, 8, and multiples of 16, thinned to four in each doubling.
+    """
+    step = max(16, 2 ** (int(width).bit_length() - 3))
+    return width in (4, 8) or width % step == 0
 
 
 def explain_skips(reasons: Iterable[str]) -> str:
-    """Return the commonest reasons for leaving layers, as sentences to end a message with."""
-    return "".join(f" Left {count}: {why}." for why, count in Counter(reasons).most_common(3))
+    """Return the commonest reasons for skipping layers, as sentences to end a message with."""
+    commonest = Counter(reasons).most_common(3)
+    return "".join(f" Left {count}: {reason}." for reason, count in commonest)

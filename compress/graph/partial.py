@@ -1,4 +1,4 @@
-"""Run any part of a network on onnxruntime, and say what to keep between one part and the next."""
+"""Run any part of a network on onnxruntime, and work out what to keep from one part to the next."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
@@ -10,43 +10,53 @@ from ndspark.compress.graph.network import Network, Tensors
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.running import runtime
 
-TASK_CORES = ContextVar("TASK_CORES", default=1)  # those of the task that is running
+# The number of cores that the running task may use. Whatever starts a task sets it.
+TASK_CORES = ContextVar("TASK_CORES", default=1)
 
-_MAKE_SEQUENCES = {"SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceErase"}
+# These operators give sequences. Only tensors can be fed to a later part, so none is ever kept.
+_SEQUENCE_PRODUCERS = {"SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceErase"}
 
 
 class PartialSession:
-    """Computes some of a network's tensors from others. Every call must offer the same names."""
+    """Computes the wanted tensors of a network from whichever of its tensors are available.
 
-    def __init__(self, network: Network, want: Iterable[str]) -> None:
-        self._network, self._want = network, list(dict.fromkeys(want))
+    The first call decides which nodes have to run, so every call must supply the same names.
+    """
+
+    def __init__(self, network: Network, wanted: Iterable[str]) -> None:
+        self._network = network
+        self._wanted = list(dict.fromkeys(wanted))
         self._session: ort.InferenceSession | None = None
 
-    def __call__(self, have: Mapping[str, np.ndarray]) -> Tensors:
-        found = {name: have[name] for name in self._want if name in have}
-        if missing := [name for name in self._want if name not in have]:
-            if self._session is None:
-                model = self._network.extract(have, missing)
-                self._session = runtime.low_memory_session(model, threads=TASK_CORES.get())
-            feeds = {port.name: have[port.name] for port in self._session.get_inputs()}
-            found.update(zip(missing, binding.run(self._session, feeds, missing), strict=True))
-        return found
+    def __call__(self, available: Mapping[str, np.ndarray]) -> Tensors:
+        results = {name: available[name] for name in self._wanted if name in available}
+        missing = [name for name in self._wanted if name not in available]
+        if not missing:
+            return results
+        if self._session is None:
+            model = self._network.extract(available, missing)
+            self._session = runtime.low_memory_session(model, threads=TASK_CORES.get())
+        feeds = {port.name: available[port.name] for port in self._session.get_inputs()}
+        results.update(zip(missing, binding.run(self._session, feeds, missing), strict=True))
+        return results
 
 
 def tensors_to_keep(
-    network: Network, reached: Sequence[Sequence[str]], wanted: Sequence[Sequence[str]]
+    network: Network, settled: Sequence[Sequence[str]], wanted: Sequence[Sequence[str]]
 ) -> list[list[str]]:
-    """Return what to keep after each stop of a walk, so that no later stop computes it again.
+    """Plan a run through a network in steps. Return what to keep after each, to avoid recomputing.
 
-    At a stop, its `reached` tensors and all before them are final. Its `wanted` are then
-    computed from what is kept, and may yet change.
+    At step `i`, the tensors `settled[i]` and all that they depend on get their final values. The
+    step then computes `wanted[i]` from what is kept. Those are not kept for that reason alone,
+    because the layers that compute them may still be changed.
     """
-    known, found = {port.name for port in network.input_ports}, []
-    for index, names in enumerate(reached):
-        nodes = network.nodes_between(known, names)
-        for node in (node for node in nodes if node.op_type not in _MAKE_SEQUENCES):
-            known.update(name for name in node.output if name in network.activations)
-        later = [name for stop in (*reached[index + 1 :], *wanted[index:]) for name in stop]
-        read = (name for node in network.nodes_between(known, later) for name in node.reads)
-        found.append([name for name in dict.fromkeys([*later, *read]) if name in known])
-    return found
+    final = {port.name for port in network.input_ports}
+    kept_by_step = []
+    for step, names in enumerate(settled):
+        for node in network.nodes_between(final, names):
+            if node.op_type not in _SEQUENCE_PRODUCERS:
+                final.update(name for name in node.output if name in network.activations)
+        still_needed = [name for later in (*settled[step + 1 :], *wanted[step:]) for name in later]
+        read = [name for node in network.nodes_between(final, still_needed) for name in node.reads]
+        kept_by_step.append([name for name in dict.fromkeys(still_needed + read) if name in final])
+    return kept_by_step

@@ -1,4 +1,4 @@
-"""Bring any export to one form: flat, with weights as initialisers and batch norm folded."""
+"""Bring any export to one form: flat, with weights as initialisers, and with batch norm folded."""
 
 import numpy as np
 import onnx
@@ -14,119 +14,156 @@ from ndspark.ml.graph.editing.upgrade import upgrade_opset
 from ndspark.ml.graph.model import binding, maps
 from ndspark.spark_ext.errors import UserError
 
-_REARRANGE = {"Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze"}
+_OLDEST_OPSET = 7  # onnxruntime runs nothing older.
+_REARRANGING = {"Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze"}
 
 
-def prepare(model: onnx.ModelProto, opset: int = 7) -> Network:
-    """Return an equivalent network. The model is not changed. onnxruntime runs opset 7 and up."""
-    return _fold_batch_norms(_fold_rearranging(flatten(model, opset)))
+def prepare(model: onnx.ModelProto, opset: int = _OLDEST_OPSET) -> Network:
+    """Return an equivalent network with at least this opset. The model is not changed."""
+    return _fold_batch_norms(_fold_rearranged_weights(flatten(model, opset)))
 
 
-def flatten(model: onnx.ModelProto, opset: int = 7) -> Network:
-    """Return the same nodes, in running order and uniquely named, with no function or Constant."""
-    fed = {port.name for port in binding.model_inputs(model)}
-    inputs = [value for value in model.graph.input if value.name in fed]
+def flatten(model: onnx.ModelProto, opset: int = _OLDEST_OPSET) -> Network:
+    """Return the same nodes, sorted and uniquely named, with no local function and no Constant."""
+    input_names = {port.name for port in binding.model_inputs(model)}
+    inputs = [value for value in model.graph.input if value.name in input_names]
     interface = onnx.GraphProto(input=inputs, output=model.graph.output)
-    model = upgrade_opset(model, opset)
-    if model.functions:
-        model = inliner.inline_local_functions(model, convert_version=True)
-    if any(entry.domain == "ai.onnx.ml" for entry in model.opset_import):
-        maps.hide(model := onnx.ModelProto.FromString(model.SerializeToString()))
-    flat = ir.from_proto(model)
-    flat.ir_version = max(flat.ir_version, 4)  # before 4, weights had to be inputs too
-    flat.graph.name = flat.graph.name or "model"
-    try:
-        common.TopologicalSortPass()(flat)
-    except ValueError:
-        raise UserError("the model's graph has a cycle, so it cannot run.") from None
-    common.RemoveInitializersFromInputsPass()(flat)
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(flat)
-    for value in (value for graph in flat.graphs() for value in graph.initializers.values()):
-        if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
-            value.const_value = storage.as_mapped_tensor(value.const_value)
+
+    flat = _to_sorted_ir(upgrade_opset(model, opset))
+    _make_constants_initialisers(flat)
     for node in flat.graph.all_nodes():
-        node.name = node.name or next(filter(None, (value.name for value in node.outputs)), None)
+        if not node.name:
+            node.name = next((value.name for value in node.outputs if value.name), None)
     branching.hoist_shared_layers(flat)
+    _bypass_copies_of_constants(flat.graph)
     for node in flat.graph:
-        source, result = next(iter(node.inputs), None), node.outputs[0]
-        copies = node.op_type == "Identity" and not result.is_graph_output()
-        if copies and source is not None and source.is_initializer():
-            result.replace_all_uses_with(source)
-        for value in node.outputs:  # cuts would outdate them
-            value.shape = None
+        for value in node.outputs:
+            value.shape = None  # Pruning would make recorded shapes wrong.
     common.RemoveUnusedNodesPass()(flat)
     common.NameFixPass()(flat)
     return Network(flat, interface, {})
 
 
-def _fold_rearranging(network: Network) -> Network:
-    """Look through what only rearranges a weight, as Keras does to each kernel."""
-    weights = {name for name, tensor in network.constants.items() if _is_weight(tensor)}
+def _to_sorted_ir(model: onnx.ModelProto) -> ir.Model:
+    """Return a model on onnx-ir, with its functions inlined and its nodes in running order."""
+    if model.functions:
+        model = inliner.inline_local_functions(model, convert_version=True)
+    if any(entry.domain == "ai.onnx.ml" for entry in model.opset_import):
+        model = onnx.ModelProto.FromString(model.SerializeToString())  # `hide` works in place.
+        maps.hide(model)
+    converted = ir.from_proto(model)
+    converted.ir_version = max(converted.ir_version, 4)  # Before 4, weights had to be inputs too.
+    converted.graph.name = converted.graph.name or "model"
+    try:
+        common.TopologicalSortPass()(converted)
+    except ValueError:
+        raise UserError("the model's graph has a cycle, so it cannot run.") from None
+    return converted
+
+
+def _make_constants_initialisers(model: ir.Model) -> None:
+    """Hold every stored tensor as an initialiser that is no input, and whose data is an array."""
+    common.RemoveInitializersFromInputsPass()(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
+                value.const_value = storage.as_mapped_tensor(value.const_value)
+
+
+def _bypass_copies_of_constants(graph: ir.Graph) -> None:
+    """Let the readers of an Identity of an initialiser read the initialiser itself."""
+    for node in graph:
+        if node.op_type == "Identity" and not node.outputs[0].is_graph_output():
+            source = node.inputs[0]
+            if source is not None and source.is_initializer():
+                node.outputs[0].replace_all_uses_with(source)
+
+
+def _fold_rearranged_weights(network: Network) -> Network:
+    """Store the results of nodes that only cast or reshape a weight, as in Keras's exports."""
+    weights = {name for name, tensor in network.constants.items() if _is_float_weight(tensor)}
     folded = []
     for node in network.nodes:
-        fixed = all(name in weights or name in network.constants for name in node.input)
-        moves = (
-            node.op_type in _REARRANGE and not node.domain and fixed and node.input[0] in weights
-        )
-        if moves and network.only_reader(node.input[0]) and node.output[0] not in network.outputs:
-            weights.add(node.output[0])
-            folded.append(node.output[0])
+        if node.op_type not in _REARRANGING or node.domain or node.input[0] not in weights:
+            continue
+        is_constant = all(name in weights or name in network.constants for name in node.input)
+        result = node.output[0]
+        if is_constant and network.only_reader(node.input[0]) and result not in network.outputs:
+            weights.add(result)
+            folded.append(result)
     if not folded:
         return network
-    editor, stored = NetworkEditor(network), PartialSession(network, folded)({})
+    arrays = PartialSession(network, folded)({})
+    editor = NetworkEditor(network)
     for name in folded:
-        editor.replace_value(name, editor.add_constant(f"{name}/folded", stored[name]))
+        editor.replace_value(name, editor.add_constant(f"{name}/folded", arrays[name]))
     return editor.to_network()
 
 
-def _is_weight(tensor: ir.TensorProtocol) -> bool:
-    """Integers are a quantised weight, which a folded `Cast` would make four times as large."""
+def _is_float_weight(tensor: ir.TensorProtocol) -> bool:
+    """Say whether a tensor is a weight in floats. Folding the Cast of integers would enlarge it."""
     return len(tensor.shape) > 1 and tensor.dtype.is_floating_point()
 
 
 def _fold_batch_norms(network: Network) -> Network:
+    """Move each batch norm into the layer before it, wherever that is possible."""
     norms = [node for node in network.nodes if node.op_type == "BatchNormalization"]
     if not norms:
         return network
     editor = NetworkEditor(network)
     for norm in norms:
-        _fold(editor, norm)
+        layer = network.producers.get(norm.input[0])
+        if layer is not None and _can_fold(network, layer, norm):
+            _fold_batch_norm(editor, layer, norm)
     return editor.to_network()
 
 
-def _fold(editor: NetworkEditor, norm: NetworkNode) -> None:
-    """Move a batch norm into the Conv or Gemm before it, if that is possible."""
+def _can_fold(network: Network, layer: NetworkNode, norm: NetworkNode) -> bool:
+    is_training = len(norm.output) > 1
+    if layer.op_type not in ("Conv", "Gemm", "MatMul") or is_training:
+        return False
+    layer_parameters = [name for name in layer.input[1:] if name]
+    if not all(name in network.constants for name in [*layer_parameters, *norm.input[1:]]):
+        return False
+    if not network.only_reader(layer.input[1]) or not network.only_reader(norm.input[0]):
+        return False
+    if len(network.constants[norm.input[1]].shape) != 1:
+        return False
+    if layer.op_type == "MatMul":
+        # Batch norm scales axis 1, which holds a MatMul's output channels only if it has two axes.
+        result_type = network.infer_types().get(layer.output[0])
+        return result_type is not None and len(result_type.shape.dim) == 2
+    return True
+
+
+def _fold_batch_norm(editor: NetworkEditor, layer: NetworkNode, norm: NetworkNode) -> None:
+    """Replace a layer and its batch norm with one layer that has a scaled weight and a new bias."""
     network = editor.network
-    layer = network.producers.get(norm.input[0])
-    if layer is None or layer.op_type not in ("Conv", "Gemm", "MatMul") or len(norm.output) > 1:
-        return
-    stored = [name for name in layer.input[1:] if name]
-    if not all(name in network.constants for name in [*stored, *norm.input[1:]]):
-        return
-    if not all(network.only_reader(name) for name in (stored[0], norm.input[0])):
-        return
-    options, weight = dict(layer.attributes), network.array(stored[0])
-    gain, shift, mean, variance = (network.array(n).astype(np.float64) for n in norm.input[1:])
-    if gain.ndim != 1 or (layer.op_type == "MatMul" and not _makes_matrix(network, layer)):
-        return
-    gain = gain / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
-    beta = options.pop("beta", 1.0)
-    bias = network.array(stored[1]) * beta if stored[1:] else 0.0
-    outputs_first = layer.op_type == "Conv" or options.get("transB")
-    scaled = weight * (gain.reshape(-1, *[1] * (weight.ndim - 1)) if outputs_first else gain)
-    editor.set_constant(stored[0], scaled)
-    bias = ((bias - mean) * gain + shift).astype(weight.dtype)
-    inputs = [layer.input[0], stored[0], editor.add_constant(f"{norm.output[0]}/folded_bias", bias)]
+    source, weight_name = layer.input[:2]
+    scale, offset, mean, variance = (
+        network.array(name).astype(np.float64) for name in norm.input[1:]
+    )
+    gain = scale / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
+
+    attributes = dict(layer.attributes)
+    weight = network.array(weight_name)
+    has_outputs_first = layer.op_type == "Conv" or attributes.get("transB")
+    gain_shape = [-1] + [1] * (weight.ndim - 1) if has_outputs_first else [-1]
+    editor.set_constant(weight_name, weight * gain.reshape(gain_shape))
+
+    beta = attributes.pop("beta", 1.0)
+    has_bias = len(layer.input) > 2 and layer.input[2]
+    old_bias = network.array(layer.input[2]) * beta if has_bias else 0.0
+    bias = ((old_bias - mean) * gain + offset).astype(weight.dtype)
+    bias_name = editor.add_constant(f"{norm.output[0]}/folded_bias", bias)
+
     editor.move_before(layer.output[0])
-    kind = "Gemm" if layer.op_type == "MatMul" else layer.op_type
     result = editor.add_node(
-        kind, inputs, f"{norm.output[0]}/folded", node_name=layer.name, **options
+        "Gemm" if layer.op_type == "MatMul" else layer.op_type,
+        [source, weight_name, bias_name],
+        f"{norm.output[0]}/folded",
+        node_name=layer.name,
+        **attributes,
     )
     editor.replace_value(norm.output[0], result)
-
-
-def _makes_matrix(network: Network, node: NetworkNode) -> bool:
-    """Say whether a MatMul's result has two axes, so that batch norm scales its columns."""
-    graph = onnx.shape_inference.infer_shapes(network.outline()[0]).graph
-    found = next((value for value in graph.value_info if value.name == node.output[0]), None)
-    return found is not None and len(found.type.tensor_type.shape.dim) == 2

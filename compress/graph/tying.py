@@ -9,27 +9,28 @@ from onnx_ir.passes import common
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
+from ndspark.ml.graph.editing.ir_nodes import attribute
 
 
 def tie_embeddings(network: Network) -> Network:
+    """Return a network in which each layer whose weight equals a table reads that table."""
     layers = [layer for layer in find_layers(network) if not layer.skip_reason]
+    tables = [layer for layer in layers if layer.kind == "table"]
     copies = {
-        layer: table
-        for table in layers
-        for layer in (layers if table.kind == "table" else ())
-        if _is_copy(network, layer, table)
+        layer: table for table in tables for layer in layers if _is_copy(network, layer, table)
     }
     if not copies:
         return network
     model = network.model.clone()
     values = ir.convenience.create_value_mapping(model.graph)
     for layer, table in copies.items():
-        node, weight = values[layer.uses[0].result].producer(), values[table.weight]
+        node = values[layer.uses[0].result].producer()
         assert node is not None
-        if not network.producers[layer.uses[0].result].attributes.get("transB"):
-            turned = ir.val(f"{table.weight}/for/{layer.name}")
-            model.graph.insert_before(node, ir.node("Transpose", [weight], outputs=[turned]))
-            weight = turned
+        weight = values[table.weight]
+        if not attribute(node, "transB"):
+            transposed = ir.val(f"{table.weight}/for/{layer.name}")
+            model.graph.insert_before(node, ir.node("Transpose", [weight], outputs=[transposed]))
+            weight = transposed
         node.replace_input_with(1, weight)
     common.RemoveUnusedNodesPass()(model)
     common.NameFixPass()(model)
@@ -37,7 +38,10 @@ def tie_embeddings(network: Network) -> Network:
 
 
 def _is_copy(network: Network, layer: Layer, table: Layer) -> bool:
-    if layer.kind != "matrix" or layer.uses[1:] or layer.weight_size != table.weight_size:
+    if layer.kind != "matrix" or len(layer.uses) > 1 or layer.weight_size != table.weight_size:
         return False
-    own, rows = network.array(layer.weight), network.array(table.weight)
-    return own.dtype == rows.dtype and np.array_equal(own.T if layer.transposed else own, rows)
+    weight = network.array(layer.weight)
+    if layer.transposed:
+        weight = weight.T
+    embeddings = network.array(table.weight)
+    return weight.dtype == embeddings.dtype and np.array_equal(weight, embeddings)

@@ -4,7 +4,7 @@
 - `find_branches` finds residual branches, and `drop_branch` removes one whole.
 - `narrow_sequences` stops a graph from computing tokens that no output depends on.
 
-`labelling` explains how units are found.
+`flow` explains how units are found.
 """
 
 from ndspark.compress.graph.structure.branches import ResidualBranch, drop_branch, find_branches

@@ -1,160 +1,193 @@
-"""Cut units out of a graph: slice its constants, and mend the sizes that its nodes name."""
+"""Cut units out of a graph: slice its constants, and correct the sizes that its nodes state."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from ndspark.compress.graph.structure import size_arguments
 from ndspark.compress.graph.structure.operators import RESHAPES
-from ndspark.compress.graph.structure.size_arguments import (
-    change_size,
-    set_integers,
-    set_slice_bounds,
+from ndspark.compress.graph.structure.units import (
+    ConstantAxis,
+    CountAttribute,
+    CutPoint,
+    ShapeEntry,
+    SizeEntry,
+    SliceBounds,
+    SplitSizes,
+    UnitGroup,
+    WeightAxis,
 )
-from ndspark.compress.graph.structure.units import CutPoint, UnitGroup
-from ndspark.ml.graph.editing.editor import GraphEditor, ValueRef
+from ndspark.ml.graph.editing.editor import GraphEditor
 from ndspark.ml.graph.editing.ir_nodes import (
     attribute,
     constant_array,
     is_constant,
     name_of,
+    producer_of,
     qualified_op,
 )
 
-Kept = dict[int, np.ndarray]  # by axis, the old positions that stay
+KeptPositions = dict[int, np.ndarray]  # for each sliced axis, the old positions that stay
+ConstantUse = tuple[ir.Node, int] | None  # a node and an input slot, or None for all readers
 
 
-def cut_units(model: ir.Model, keep: Mapping[UnitGroup, np.ndarray]) -> dict[str, Kept]:
-    """Keep only these units of each set, in place. Return what stays of each sliced initialiser.
+def cut_units(model: ir.Model, keep: Mapping[UnitGroup, np.ndarray]) -> dict[str, KeptPositions]:
+    """Keep only the units with these indices, in place. Return what stays of each sliced constant.
 
     A constant that other nodes still need whole is copied, and is listed under the copy's name.
-    The sets describe the model as it was when they were found, so cut them in one call.
+    The groups describe the model as it was when they were found, so cut them all in one call.
     """
-    masks: dict[CutPoint, np.ndarray] = {}
-    for units, indices in keep.items():
-        gone = _gone(units, np.asarray(indices))
-        for site, positions in units.cut_points if gone.any() else ():
-            masks.setdefault(site, np.ones(site.size, bool))[positions[gone]] = False
+    masks = _masks_by_cut_point(keep)
     editor = GraphEditor(model)
-    nodes = {node.name: node for node in model.graph}
-    sliced = _slice_constants(editor, nodes, masks)
-    for site, mask in masks.items():
-        if site.action in _EDITS:
-            editor.move_before(nodes[site.owner])
-            _EDITS[site.action](editor, nodes[site.owner], site, mask)
+    nodes = {name_of(node): node for node in model.graph}
+    sliced = {}
+    for constant, kept_by_reader in _constants_to_slice(model.graph, nodes, masks).items():
+        sliced.update(_slice_constant(editor, constant, kept_by_reader))
+    for point, mask in masks.items():
+        if not isinstance(point, WeightAxis | ConstantAxis):
+            editor.move_before(nodes[point.node])
+            _NODE_EDITS[type(point)](editor, nodes[point.node], point, mask)
     editor.finish()
     return sliced
 
 
-def _gone(units: UnitGroup, indices: np.ndarray) -> np.ndarray:
-    if (
-        indices.ndim != 1
-        or indices.dtype.kind not in "iu"
-        or not len(indices)
-        or not 0 <= indices.min() <= indices.max() < units.count
-    ):
+def _masks_by_cut_point(keep: Mapping[UnitGroup, np.ndarray]) -> dict[CutPoint, np.ndarray]:
+    """Return, for each cut point that is affected, a mask of the positions that stay."""
+    masks: dict[CutPoint, np.ndarray] = {}
+    for group, indices in keep.items():
+        removed = _removed_units(group, np.asarray(indices))
+        if not removed.any():
+            continue
+        for point, (axis_length, positions) in group.cut_points.items():
+            mask = masks.setdefault(point, np.ones(axis_length, bool))
+            mask[positions[removed]] = False
+    return masks
+
+
+def _removed_units(group: UnitGroup, kept: np.ndarray) -> np.ndarray:
+    is_index_list = kept.ndim == 1 and kept.dtype.kind in "iu" and len(kept) > 0
+    if not is_index_list or kept.min() < 0 or kept.max() >= group.count:
         raise ValueError(
-            f"{units.name}: asked to keep {indices}, expected at least one index from 0 to "
-            f"{units.count - 1}"
+            f"{group.name}: asked to keep {kept}, expected at least one index from 0 to "
+            f"{group.count - 1}"
         )
-    gone = np.ones(units.count, bool)
-    gone[indices] = False
-    return gone
+    removed = np.ones(group.count, bool)
+    removed[kept] = False
+    return removed
 
 
-def _slice_constants(
-    editor: GraphEditor, nodes: Mapping[str | None, ir.Node], masks: dict[CutPoint, np.ndarray]
-) -> dict[str, Kept]:
-    # For each initialiser, what each (node, input) keeps of it. None stands for all its uses.
-    wanted: dict[ir.Value, dict[tuple[ir.Node, int] | None, Kept]] = defaultdict(dict)
-    for site, mask in masks.items():
-        if site.action == "weight":
-            value, use = editor.model.graph.initializers[site.owner], None
-        elif site.action == "constant":
-            use = (nodes[site.owner], site.slot)
-            value = use[0].inputs[site.slot]  # type: ignore[assignment]
+def _constants_to_slice(
+    graph: ir.Graph, nodes: Mapping[str, ir.Node], masks: Mapping[CutPoint, np.ndarray]
+) -> dict[ir.Value, dict[ConstantUse, KeptPositions]]:
+    """Return, for each constant that is sliced, what each of its readers keeps of it."""
+    kept: dict[ir.Value, dict[ConstantUse, KeptPositions]] = defaultdict(dict)
+    for point, mask in masks.items():
+        constant: ir.Value | None
+        if isinstance(point, WeightAxis):
+            constant = graph.initializers[point.initializer]
+            reader = None
+        elif isinstance(point, ConstantAxis):
+            constant = nodes[point.node].inputs[point.slot]
+            reader = (nodes[point.node], point.slot)
         else:
             continue
-        if (size := constant_array(value).shape[site.axis]) != site.size:
+        assert constant is not None
+        length = constant_array(constant).shape[point.axis]
+        if length != len(mask):
             raise ValueError(
-                f"axis {site.axis} of {value.name!r} has {size} positions, expected {site.size}: "
-                "the model has changed since its units were found"
+                f"axis {point.axis} of {constant.name!r} has {length} positions, expected "
+                f"{len(mask)}: the model has changed since its units were found"
             )
-        wanted[value].setdefault(use, {})[site.axis] = np.flatnonzero(mask)
+        kept[constant].setdefault(reader, {})[point.axis] = np.flatnonzero(mask)
+    return kept
 
+
+def _slice_constant(
+    editor: GraphEditor, constant: ir.Value, kept_by_reader: Mapping[ConstantUse, KeptPositions]
+) -> dict[str, KeptPositions]:
+    """Slice a constant, making a copy for each set of readers that differ from the others."""
+    readers_by_slice = defaultdict(list)
+    for reader, kept in kept_by_reader.items():
+        key = tuple((axis, kept[axis].tobytes()) for axis in sorted(kept))
+        readers_by_slice[key].append(reader)
     sliced = {}
-    for value, uses in wanted.items():
-        alike = defaultdict(list)
-        for use, kept in uses.items():
-            alike[tuple((axis, kept[axis].tobytes()) for axis in sorted(kept))].append(use)
-        for group in alike.values():
-            kept, values, target = uses[group[0]], constant_array(value), name_of(value)
-            for axis, positions in kept.items():
-                values = values.take(positions, axis)
-            if None in group or (len(group) == len(value.uses()) and not value.is_graph_output()):
-                editor.set_constant(value, values)
-            else:
-                target = editor.add_constant(f"{value.name}/cut", values)
-                for node, slot in filter(None, group):
-                    editor.set_input(node, slot, target)
-            sliced[target] = kept
+    for readers in readers_by_slice.values():
+        kept = kept_by_reader[readers[0]]
+        array = constant_array(constant)
+        for axis, positions in kept.items():
+            array = array.take(positions, axis)
+        no_other_reader = len(readers) == len(constant.uses()) and not constant.is_graph_output()
+        if None in readers or no_other_reader:
+            name = name_of(constant)
+            editor.set_constant(constant, array)
+        else:
+            name = editor.add_constant(f"{constant.name}/cut", array)
+            for node, slot in filter(None, readers):
+                editor.set_input(node, slot, name)
+        sliced[name] = kept
     return sliced
 
 
-def _target(editor: GraphEditor, node: ir.Node, site: CutPoint, mask: np.ndarray) -> None:
-    """Shrink one of a node's sizes by the mask's ratio, as it may be a multiple of the batch size.
+def _shrink_size(editor: GraphEditor, node: ir.Node, point: SizeEntry, mask: np.ndarray) -> None:
+    """Shrink a size by the mask's ratio, and not to a number: it may include the batch size.
 
-    `size - size * lost / all`, rounded toward zero, leaves the special values -1, 0 and 1 alone.
+    The new size is `size - size * removed / length`, with the division rounded toward zero. That
+    leaves alone -1, 0 and 1, which Reshape and Expand give a special meaning.
     """
 
-    def shrink(sizes: ir.Value | None, chosen: np.ndarray) -> ValueRef:
-        lost = chosen * np.count_nonzero(~mask)
-        maker = None if sizes is None else sizes.producer()
-        source = maker.inputs[0] if maker is not None and qualified_op(maker) in RESHAPES else sizes
+    def shrink(sizes: ir.Value | None, one_hot: np.ndarray) -> str:
+        removed = one_hot * np.count_nonzero(~mask)
+        producer = producer_of(sizes)
+        is_reshaped = producer is not None and qualified_op(producer) in RESHAPES
+        source = producer.inputs[0] if producer and is_reshaped else sizes
         if is_constant(source):
-            values = constant_array(source).ravel()
-            return editor.add_integers(values - np.maximum(values, 0) * lost // len(mask))
-        product = editor.add_node("Mul", [sizes, editor.add_integers(lost)])
-        less = editor.add_node("Div", [product, editor.add_integers(len(mask))])
-        return editor.add_node("Sub", [sizes, less])
+            old = constant_array(source).ravel()
+            return editor.add_integers(old - np.maximum(old, 0) * removed // len(mask))
+        product = editor.add_node("Mul", [sizes, editor.add_integers(removed)])
+        decrease = editor.add_node("Div", [product, editor.add_integers(len(mask))])
+        return editor.add_node("Sub", [sizes, decrease])
 
-    change_size(editor, node, site.slot, site.axis, site.detail, shrink)
-
-
-def _shape(editor: GraphEditor, node: ir.Node, site: CutPoint, mask: np.ndarray) -> None:
-    """Make a Shape node give what it gave before the cut."""
-    chosen = np.arange(site.detail) == site.axis
-    shape = editor.add_node("Shape", node.inputs, **dict[str, Any](node.attributes))
-    product = editor.add_node("Mul", [shape, editor.add_integers(np.where(chosen, len(mask), 1))])
-    editor.replace_operation(
-        node, "Div", [product, editor.add_integers(np.where(chosen, mask.sum(), 1))]
-    )
+    size_arguments.change_size(editor, node, point.slot, point.entry, point.piece_lengths, shrink)
 
 
-def _attribute(editor: GraphEditor, node: ir.Node, site: CutPoint, mask: np.ndarray) -> None:
-    count = np.array(attribute(node, site.detail)) * mask.sum() // len(mask)
-    node.attributes[site.detail] = ir.convenience.convert_attribute(site.detail, count.tolist())
+def _keep_old_shape(
+    editor: GraphEditor, node: ir.Node, point: ShapeEntry, mask: np.ndarray
+) -> None:
+    """Make a Shape node give what it gave before the cut, by scaling one entry up again."""
+    is_cut = np.arange(point.entry_count) == point.entry
+    shape = size_arguments.add_shape_copy(editor, node)
+    product = editor.add_node("Mul", [shape, editor.add_integers(np.where(is_cut, len(mask), 1))])
+    divisors = editor.add_integers(np.where(is_cut, mask.sum(), 1))
+    editor.replace_operation(node, "Div", [product, divisors])
 
 
-def _split(editor: GraphEditor, node: ir.Node, site: CutPoint, mask: np.ndarray) -> None:
-    sizes = [int(part.sum()) for part in np.split(mask, site.detail)]
+def _shrink_count(
+    editor: GraphEditor, node: ir.Node, point: CountAttribute, mask: np.ndarray
+) -> None:
+    count = np.array(attribute(node, point.name)) * mask.sum() // len(mask)
+    node.attributes[point.name] = ir.convenience.convert_attribute(point.name, count.tolist())
+
+
+def _shrink_split(editor: GraphEditor, node: ir.Node, point: SplitSizes, mask: np.ndarray) -> None:
+    sizes = [int(piece.sum()) for piece in np.split(mask, point.boundaries)]
     node.attributes.pop("num_outputs", None)
-    set_integers(editor, node, "split", 1, sizes, input_since=13)
+    size_arguments.set_integers(editor, node, "split", 1, sizes, input_since=13)
 
 
-def _slice(editor: GraphEditor, node: ir.Node, site: CutPoint, mask: np.ndarray) -> None:
-    starts, ends, start, end = site.detail
-    starts, ends = list(starts), list(ends)
-    starts[site.axis], ends[site.axis] = int(mask[:start].sum()), int(mask[:end].sum())
-    set_slice_bounds(editor, node, starts, ends)
+def _shrink_slice(editor: GraphEditor, node: ir.Node, point: SliceBounds, mask: np.ndarray) -> None:
+    starts, ends = list(point.starts), list(point.ends)
+    starts[point.entry] = int(mask[: point.first].sum())
+    ends[point.entry] = int(mask[: point.stop].sum())
+    size_arguments.set_slice_bounds(editor, node, starts, ends)
 
 
-_EDITS = {
-    "attribute": _attribute,
-    "shape": _shape,
-    "slice": _slice,
-    "split": _split,
-    "target": _target,
+_NODE_EDITS: dict[type, Callable[[GraphEditor, ir.Node, Any, np.ndarray], None]] = {
+    SizeEntry: _shrink_size,
+    ShapeEntry: _keep_old_shape,
+    CountAttribute: _shrink_count,
+    SplitSizes: _shrink_split,
+    SliceBounds: _shrink_slice,
 }

@@ -1,11 +1,13 @@
-"""Families of operators, and the axes along which they mix their input's positions."""
+"""Families of operators, and how the axes of a node's inputs relate to those of its output."""
 
 from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from ndspark.compress.graph.structure.sizes import Sizes
-from ndspark.ml.graph.editing.ir_nodes import attribute, is_constant, qualified_op
+from ndspark.compress.graph.structure.shapes import ProbedShapes
+from ndspark.ml.graph.editing.ir_nodes import attribute, is_constant, producer_of, qualified_op
+
+InputAxis = tuple[int, int]  # the index of one of a node's inputs, and an axis of that input
 
 ELEMENTWISE = frozenset(
     """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Dropout Elu
@@ -22,63 +24,63 @@ POOLS = frozenset(
     {"AveragePool", "LpPool", "MaxPool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"}
 )
 REDUCTIONS = frozenset(
-    f"Reduce{kind}"
-    for kind in (
-        "L1",
-        "L2",
-        "LogSum",
-        "LogSumExp",
-        "Max",
-        "Mean",
-        "Min",
-        "Prod",
-        "Sum",
-        "SumSquare",
-    )
+    """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+    ReduceSum ReduceSumSquare""".split()  # noqa: SIM905
 )
-MIXERS = NORMS | SOFTMAXES | POOLS | REDUCTIONS | {"CumSum", "LpNormalization", "Trilu"}
+# In these operators, the positions along some axes affect each other. See `mixed_axes`.
+MIXING = NORMS | SOFTMAXES | POOLS | REDUCTIONS | {"CumSum", "LpNormalization", "Trilu"}
 LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-_VIEWS = ("Cast", "Identity", "Transpose")
+
+_WEIGHT_VIEWS = ("Cast", "Identity", "Transpose")  # These may stand between a weight and its layer.
 
 
-def mixed_axes(node: ir.Node, sizes: Sizes) -> Sequence[int]:
-    """Return the axes that one of the MIXERS works along; all of them if that is unknown."""
-    kind, rank = qualified_op(node), len(sizes.of(node.inputs[0]))
-    if kind in POOLS:
+def mixed_axes(node: ir.Node, shapes: ProbedShapes) -> Sequence[int]:
+    """Return the axes that one of the MIXING operators works along, or all if that is unknown."""
+    op = qualified_op(node)
+    rank = shapes.rank(node.inputs[0])
+    if op in POOLS:
         return range(2, rank)
-    if kind in NORMS:
+    if op in NORMS:
         return range(attribute(node, "axis", -1) % rank, rank)
-    if kind in SOFTMAXES and sizes.opset < 13:
+    if op in SOFTMAXES and shapes.opset < 13:  # These used to flatten all axes from `axis` on.
         return range(attribute(node, "axis", 1) % rank, rank)
-    if kind in REDUCTIONS or kind == "CumSum":
-        axes = sizes.integers(node, "axes", 1) or range(rank)
+    if op in REDUCTIONS or op == "CumSum":
+        axes = shapes.integers(node, "axes", 1) or range(rank)
+    elif op == "Trilu":
+        axes = [-2, -1]
     else:
-        axes = [-2, -1] if kind == "Trilu" else [attribute(node, "axis", -1)]
+        axes = [attribute(node, "axis", -1)]
     return sorted(axis % rank for axis in axes)
 
 
-def aligned(node: ir.Node, axis: int, sizes: Sizes) -> list[tuple[int, int]]:
-    """Return each (input, axis) that lies under an axis of the result, and is not broadcast."""
-    back = axis - len(sizes.of(node.outputs[0]))
-    return [
-        (slot, len(shapes[0]) + back)
-        for slot, shapes in enumerate(map(sizes.every, node.inputs))
-        if any(len(shape) >= -back and shape[back] != 1 for shape in shapes)
-    ]
+def aligned_input_axes(node: ir.Node, axis: int, shapes: ProbedShapes) -> list[InputAxis]:
+    """Return the input axes that broadcasting aligns with an output axis, unless of length 1."""
+    from_end = shapes.rank(node.outputs[0]) - axis
+    aligned = []
+    for slot, value in enumerate(node.inputs):
+        probed = shapes.in_each_probe(value)
+        if any(len(shape) >= from_end and shape[-from_end] != 1 for shape in probed):
+            aligned.append((slot, len(probed[0]) - from_end))
+    return aligned
 
 
-def permutation(node: ir.Node, rank: int) -> list[int]:
-    return list(attribute(node, "perm", range(rank)[::-1]))
+def permutation(transpose: ir.Node, rank: int) -> list[int]:
+    """Return the input axis that each output axis of a Transpose comes from."""
+    return list(attribute(transpose, "perm", range(rank)[::-1]))
 
 
-def weight_of(node: ir.Node) -> tuple[ir.Value, list[int]] | None:
-    """Return a layer's initialiser, and which of its axes the layer sees in which place."""
+def layer_weight(node: ir.Node) -> tuple[ir.Value, list[int]] | None:
+    """Return a layer's initialiser, or None if the node is no layer with a stored weight.
+
+    The list gives, for each axis of the weight as the layer sees it, the initialiser's axis.
+    """
     if qualified_op(node) not in LAYERS:
         return None
-    value, views = node.inputs[1], []
-    while value is not None and (view := value.producer()) and qualified_op(view) in _VIEWS:
-        views.append(view)
-        value = view.inputs[0]
+    value = node.inputs[1]
+    views = []
+    while (producer := producer_of(value)) and qualified_op(producer) in _WEIGHT_VIEWS:
+        views.append(producer)
+        value = producer.inputs[0]
     if value is None or value.const_value is None or not is_constant(value):
         return None
     axes = list(range(len(value.const_value.shape)))
@@ -88,12 +90,12 @@ def weight_of(node: ir.Node) -> tuple[ir.Value, list[int]] | None:
     return value, axes
 
 
-def final_uses(value: ir.Value) -> Iterator[tuple[ir.Node | None, int]]:
-    """Yield what uses a weight, looking through its views. None stands for a graph's output."""
-    if value.is_graph_output():
+def weight_uses(weight: ir.Value) -> Iterator[tuple[ir.Node | None, int]]:
+    """Yield each node that reads a weight or a view of it, and the slot. None is a graph output."""
+    if weight.is_graph_output():
         yield None, 0
-    for node, slot in value.uses():
-        if qualified_op(node) in _VIEWS:
-            yield from final_uses(node.outputs[0])
+    for node, slot in weight.uses():
+        if qualified_op(node) in _WEIGHT_VIEWS:
+            yield from weight_uses(node.outputs[0])
         else:
             yield node, slot

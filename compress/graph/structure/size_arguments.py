@@ -4,6 +4,7 @@ Each function adds its nodes and constants just before the node that it changes.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -73,3 +74,10 @@ def add_axis_length(editor: GraphEditor, before: ir.Node, value: ir.Value, axis:
     editor.move_before(before)
     shape = editor.add_node("Shape", [value])
     return editor.add_node("Gather", [shape, editor.add_integers([axis])])
+
+
+def add_shape_copy(editor: GraphEditor, shape_node: ir.Node) -> str:
+    """Add a copy of a Shape node, so that the node itself can become a correction of its result."""
+    editor.move_before(shape_node)
+    attributes: dict[str, Any] = dict(shape_node.attributes)
+    return editor.add_node("Shape", shape_node.inputs, **attributes)

@@ -1,79 +1,104 @@
-"""Which channels stand or fall together: a union-find that works on whole arrays."""
+"""Track which channel labels can only be pruned together, with a union-find on whole arrays.
+
+A label is an integer that stands for one channel. `flow` explains how tensors come to have them.
+"""
 
 import numpy as np
 
-FIXED = 0  # the label of a position that no cut removes
+PROTECTED = 0  # the label of any position that no cut may remove
+_INITIAL_CAPACITY = 1024
+_NO_REASON = 0
 
 
-class Ties:
-    """Hands out labels, ties them into units, and remembers why a unit must stay."""
+class LabelTies:
+    """Hands out labels, ties them into units, and remembers why a unit may not be cut.
+
+    A unit is known by its root, which is the smallest of its labels.
+    """
 
     def __init__(self) -> None:
-        self.count = 1
-        self._parent = np.arange(1024)
-        self._why = np.zeros(1024, np.int64)  # for a root: 0, or an index of `_reasons`
-        self._why[FIXED] = 1
+        self.count = 1  # the number of labels so far, PROTECTED included
+        self._parent = np.arange(_INITIAL_CAPACITY)
         self._reasons = ["", "they are tied to values that no layer makes"]
+        # For each root, the index in `_reasons` of why it is protected, or else _NO_REASON.
+        self._reason_index = np.full(_INITIAL_CAPACITY, _NO_REASON, np.int64)
+        self._reason_index[PROTECTED] = 1
 
-    def new(self, count: int) -> np.ndarray:
-        start, self.count = self.count, self.count + count
-        if self.count > (room := len(self._parent)):
-            self._parent = np.concatenate([self._parent, np.arange(room, 2 * self.count)])
-            self._why = np.pad(self._why, (0, 2 * self.count - room))
+    def new_labels(self, count: int) -> np.ndarray:
+        """Return `count` unused labels, each of which is a unit of its own."""
+        start = self.count
+        self.count += count
+        capacity = len(self._parent)
+        if self.count > capacity:
+            self._parent = np.concatenate([self._parent, np.arange(capacity, 2 * self.count)])
+            self._reason_index = np.pad(self._reason_index, (0, 2 * self.count - capacity))
         return np.arange(start, self.count)
 
     def tie(self, first: np.ndarray, second: np.ndarray) -> None:
-        """Tie the labels that meet when the two are broadcast."""
+        """Merge the units of the labels that meet when the two arrays are broadcast together."""
         first, second = (labels.ravel() for labels in np.broadcast_arrays(first, second))
+        # A root that is in several pairs gets only one new parent in a round, so repeat.
         while True:
             first, second = self.roots(first), self.roots(second)
             apart = first != second
             if not apart.any():
                 return
             first, second = first[apart], second[apart]
-            later = np.maximum(first, second)
-            np.minimum.at(self._parent, later, np.minimum(first, second))
-            held = later[self._why[later] > 0]
-            self._hold(self.roots(held), self._why[held])
+            larger = np.maximum(first, second)
+            np.minimum.at(self._parent, larger, np.minimum(first, second))
+            protected = larger[self._reason_index[larger] != _NO_REASON]
+            self._set_reasons(self.roots(protected), self._reason_index[protected])
 
-    def fix(self, labels: np.ndarray, reason: str) -> None:
-        """Rule out cutting these labels. The first reason given for a unit is kept."""
+    def protect(self, labels: np.ndarray, reason: str) -> None:
+        """Rule out cutting the units of these labels. A unit keeps the first reason given."""
         self._reasons.append(reason)
         roots = self.roots(labels.ravel())
-        self._hold(roots, np.full(len(roots), len(self._reasons) - 1))
-
-    def units(self, labels: np.ndarray) -> np.ndarray:
-        """Return each label's unit so far, or FIXED, with length 1 where an axis has just one."""
-        roots = self.roots(labels)
-        return compact(np.where(self._why[roots] > 0, FIXED, roots))
-
-    def reason(self, label: int) -> str:
-        return self._reasons[self._why[self.roots(np.array([label]))[0]]]
-
-    def _hold(self, roots: np.ndarray, why: np.ndarray) -> None:
-        free = self._why[roots] == 0
-        self._why[roots[free]] = why[free]
+        self._set_reasons(roots, np.full(len(roots), len(self._reasons) - 1))
 
     def roots(self, labels: np.ndarray) -> np.ndarray:
+        """Return the root of each label's unit, and shorten the paths to it for next time."""
         roots = self._parent[labels]
-        while not np.array_equal(above := self._parent[roots], roots):
-            self._parent[labels] = above
-            roots = self._parent[above]
-        return roots
+        while True:
+            parents = self._parent[roots]
+            if np.array_equal(parents, roots):
+                return roots
+            self._parent[labels] = parents
+            roots = self._parent[parents]
+
+    def units(self, labels: np.ndarray) -> np.ndarray:
+        """Return each label's root, or PROTECTED, with length 1 on axes that have only one unit."""
+        roots = self.roots(labels)
+        return compact(np.where(self._reason_index[roots] != _NO_REASON, PROTECTED, roots))
+
+    def reason(self, label: int) -> str:
+        """Return why a label's unit is protected, or the empty string if it is not."""
+        (root,) = self.roots(np.array([label]))
+        return self._reasons[self._reason_index[root]]
+
+    def _set_reasons(self, roots: np.ndarray, reason_indices: np.ndarray) -> None:
+        has_none = self._reason_index[roots] == _NO_REASON
+        self._reason_index[roots[has_none]] = reason_indices[has_none]
 
 
-def varying(labels: np.ndarray) -> list[int]:
+def varying_axes(labels: np.ndarray) -> list[int]:
+    """Return the axes along which an array has more than one label."""
     return [axis for axis, size in enumerate(labels.shape) if size > 1]
 
 
 def compact(labels: np.ndarray) -> np.ndarray:
-    for axis in varying(labels):
+    """Shrink to length 1 each axis along which the labels only repeat."""
+    for axis in varying_axes(labels):
         first = labels.take([0], axis)
         if (labels == first).all():
             labels = first
     return labels
 
 
-def along(labels: np.ndarray, axis: int, rank: int) -> np.ndarray:
-    """Lay a vector along one axis of a tensor."""
+def along_axis(labels: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    """Reshape a vector so that it lies along one axis of a tensor of this rank."""
     return labels.reshape([-1 if index == axis % rank else 1 for index in range(rank)])
+
+
+def with_rank(labels: np.ndarray, rank: int) -> np.ndarray:
+    """Add leading axes of length 1 until the labels have this rank, as broadcasting does."""
+    return labels.reshape((1,) * (rank - labels.ndim) + labels.shape)

@@ -1,3 +1,5 @@
+"""Preventing one of onnxruntime's fusions changes no output."""
+
 import numpy as np
 import onnx
 import onnxruntime as ort

@@ -1,107 +1,109 @@
-"""Operators that leave channels where they are: arithmetic, norms, pooling and resizing."""
+"""Rules for operators that leave channels in place: arithmetic, norms, pooling and resizing."""
 
-import numpy as np
+import math
+
 import onnx_ir as ir
 
-from ndspark.compress.graph.structure.flow import Flow
+from ndspark.compress.graph.structure.flow import LabelFlow
 from ndspark.compress.graph.structure.operators import (
     ELEMENTWISE,
-    MIXERS,
+    MIXING,
     NORMS,
     REDUCTIONS,
     mixed_axes,
 )
-from ndspark.compress.graph.structure.ties import along
+from ndspark.compress.graph.structure.ties import along_axis
 from ndspark.ml.graph.editing.ir_nodes import attribute, optional_input
 
 
-def _elementwise(flow: Flow, node: ir.Node) -> None:
+def _elementwise(flow: LabelFlow, node: ir.Node) -> None:
     operands = [
-        (slot, flow.get(node, slot), flow.sizes.of(value))
+        (slot, flow.input_labels(node, slot), flow.shapes.of(value))
         for slot, value in enumerate(node.inputs)
         if value is not None
     ]
-    flow.put(node, flow.join(node, operands))
+    flow.set_output_labels(node, flow.tie_operands(node, operands))
 
 
-def _cast_like(flow: Flow, node: ir.Node) -> None:
-    labels, _only_its_type_counts = flow.get(node, 0), flow.get(node, 1)
-    flow.put(node, labels)
+def _cast_like(flow: LabelFlow, node: ir.Node) -> None:
+    flow.set_output_labels(node, flow.input_labels(node, 0))
+    # Only the second input's type matters. Asking for its labels keeps them from being protected.
+    flow.input_labels(node, 1)
 
 
-def _mixer(flow: Flow, node: ir.Node) -> None:
-    axes = mixed_axes(node, flow.sizes)
-    if (
-        node.op_type in REDUCTIONS
-        and optional_input(node, 1)
-        and not flow.sizes.integers(node, "axes", 1)
-    ):
-        flow.stop(node)
+def _mixing(flow: LabelFlow, node: ir.Node) -> None:
+    """Softmaxes, pools, reductions and the norms that work along the last axes."""
+    has_axes_input = node.op_type in REDUCTIONS and optional_input(node, 1) is not None
+    if has_axes_input and not flow.shapes.integers(node, "axes", 1):
+        flow.protect_inputs(node)
         return
-    labels = flow.mix(flow.get(node), axes, node)
+    axes = mixed_axes(node, flow.shapes)
+    labels = flow.tie_along(flow.input_labels(node), axes, node)
     if labels is None:
-        flow.stop(node)
+        flow.protect_inputs(node)
         return
     if node.op_type in NORMS:
-        flow.parameter(node, 1, labels)
-        flow.parameter(node, 2, labels)
-    if labels.ndim > len(flow.sizes.of(node.outputs[0])):
+        flow.tie_input(node, 1, labels)  # the scale
+        flow.tie_input(node, 2, labels)  # the bias
+    if labels.ndim > flow.shapes.rank(node.outputs[0]):  # A reduction has dropped its axes.
         labels = labels.squeeze(tuple(axes))
-    flow.put(node, labels)
+    flow.set_output_labels(node, labels)
 
 
-def _channel_norm(flow: Flow, node: ir.Node) -> None:
-    """Batch, instance and group norms, whose other inputs are vectors along axis 1."""
-    shape = flow.sizes.of(node.inputs[0])
-    groups = flow.blocks(flow.get(node), 1, attribute(node, "num_groups", shape[1]), node)
-    vectors = [flow.sizes.of(value) for value in node.inputs[1:]]
-    if groups is None or any(len(vector) != 1 for vector in vectors):
-        flow.stop(node)
+def _channel_norm(flow: LabelFlow, node: ir.Node) -> None:
+    """Batch, instance and group norms, whose other inputs are vectors along the channel axis."""
+    shape = flow.shapes.of(node.inputs[0])
+    group_count = attribute(node, "num_groups", shape[1])
+    groups = flow.tie_blocks(flow.input_labels(node), 1, group_count, node)
+    parameter_shapes = [flow.shapes.of(value) for value in node.inputs[1:]]
+    if groups is None or any(len(parameter_shape) != 1 for parameter_shape in parameter_shapes):
+        flow.protect_inputs(node)
         return
-    for slot, (size,) in enumerate(vectors, 1):
-        flow.parameter(node, slot, groups.repeat(size // len(groups)))
-    flow.count(node, "num_groups", groups)
-    flow.put(node, along(groups.repeat(shape[1] // len(groups)), 1, len(shape)))
+    for slot, (length,) in enumerate(parameter_shapes, 1):
+        flow.tie_input(node, slot, groups.repeat(length // len(groups)))
+    flow.add_count_attribute(node, "num_groups", groups)
+    channels = groups.repeat(shape[1] // len(groups))
+    flow.set_output_labels(node, along_axis(channels, 1, len(shape)))
 
 
-def _resized_axes(flow: Flow, node: ir.Node) -> list[int]:
+def _resized_axes(flow: LabelFlow, node: ir.Node) -> list[int]:
     source, result = node.inputs[0], node.outputs[0]
-    axes = range(len(flow.sizes.of(source)))
-    return [axis for axis in axes if not flow.sizes.same(source, result, axis)]
+    axes = range(flow.shapes.rank(source))
+    return [axis for axis in axes if not flow.shapes.same_length(source, result, axis)]
 
 
-def _pad(flow: Flow, node: ir.Node) -> None:
-    padded = _resized_axes(flow, node)
-    axes = flow.sizes.integers(node, "axes", 3, range(len(flow.sizes.of(node.inputs[0]))))
-    if axes and (pads := flow.sizes.integers(node, "pads", 1)):  # a shift keeps the size
-        padded += [axis for axis, before in zip(axes, pads, strict=False) if before]
-    flow.put(node, flow.mix(flow.get(node), padded, node))
+def _pad(flow: LabelFlow, node: ir.Node) -> None:
+    padded_axes = _resized_axes(flow, node)
+    axes = flow.shapes.integers(node, "axes", 3, range(flow.shapes.rank(node.inputs[0])))
+    pads = flow.shapes.integers(node, "pads", 1)
+    if axes and pads:
+        # Padding one end and cropping the other shifts an axis, though it keeps its length.
+        padded_axes += [axis for axis, before in zip(axes, pads, strict=False) if before]
+    flow.set_output_labels(node, flow.tie_along(flow.input_labels(node), padded_axes, node))
 
 
-def _resize(flow: Flow, node: ir.Node) -> None:
+def _resize(flow: LabelFlow, node: ir.Node) -> None:
+    sizes_slot = 3
     if (
         attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
         or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
     ):
-        flow.stop(node)
+        flow.protect_inputs(node)
         return
-    labels = flow.mix(flow.get(node), _resized_axes(flow, node), node)
-    flow.put(node, labels)
-    if (
-        labels is not None
-        and optional_input(node, 3) is not None
-        and np.prod(flow.sizes.of(node.inputs[3]))
-    ):
-        flow.target(node, labels, 3, attribute(node, "axes", range(labels.ndim)))
+    labels = flow.tie_along(flow.input_labels(node), _resized_axes(flow, node), node)
+    flow.set_output_labels(node, labels)
+    sizes = optional_input(node, sizes_slot)
+    if labels is not None and sizes is not None and math.prod(flow.shapes.of(sizes)) > 0:
+        flow.add_size_input(node, sizes_slot, labels, attribute(node, "axes", range(labels.ndim)))
 
 
 RULES = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(MIXERS, _mixer),
-    **dict.fromkeys(
-        ("BatchNormalization", "GroupNormalization", "InstanceNormalization"), _channel_norm
-    ),
+    **dict.fromkeys(MIXING, _mixing),
+    "BatchNormalization": _channel_norm,
     "CastLike": _cast_like,
+    "GroupNormalization": _channel_norm,
+    "InstanceNormalization": _channel_norm,
     "Pad": _pad,
     "Resize": _resize,
     "Upsample": _resize,

@@ -15,7 +15,9 @@ TRIALS = ((1, 6), (4, 9))
 
 def build(text, opset=17, dtype=np.float32, **constants):
     """Parse a graph. A constant is a shape to fill at random, a list of integers or an array."""
-    imports = f'"": {opset}' + ', "com.microsoft": 1' * ("com.microsoft" in text)
+    imports = f'"": {opset}'
+    if "com.microsoft" in text:
+        imports += ', "com.microsoft": 1'
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> {text}")
     random = np.random.default_rng(0)
     for name, value in constants.items():
@@ -42,8 +44,9 @@ def feeds(model, batch, length):
     random, found = np.random.default_rng(batch), {}
     for value in model.graph.inputs:
         if value.const_value is None:
-            sizes = enumerate(value.shape)
-            shape = [size if isinstance(size, int) else length if i else batch for i, size in sizes]
+            shape = [size if isinstance(size, int) else length for size in value.shape]
+            if shape and not isinstance(value.shape[0], int):
+                shape[0] = batch
             if "mask" in value.name:
                 values = np.ones(shape)
                 values[0, ..., -2:] = 0

@@ -67,7 +67,7 @@ def test_a_dropped_branch_equals_its_constant_though_it_lent_its_shape(mean, wit
     model = model_of(BORROWING, bias=bias)
     shapes = probe(model)
     keep = choose(find_units(model, shapes)[0], 1) if with_cut else {}
-    assert len(keep) == 2 * with_cut
+    assert len(keep) == (2 if with_cut else 0)
     first, _ = find_branches(model, shapes)
     expected = zeroed(model, keep)
     zero(expected, "down1", 0, np.arange(8))

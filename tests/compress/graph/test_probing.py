@@ -1,3 +1,5 @@
+"""Probing finds the same shapes in steps as at once, and holds few tensors at a time."""
+
 import numpy as np
 import pytest
 
@@ -33,15 +35,15 @@ def test_shapes_found_piecemeal_are_those_found_at_once(model, row, at_once, mon
     network = flatten(model)
     more = example.varied_batches(row, network.input_ports)
     whole = probing.probe_shapes(network, row, more)
-    monkeypatch.setattr(probing, "_LARGE", 0)
-    monkeypatch.setattr(probing, "_AT_ONCE", at_once)
+    monkeypatch.setattr(probing, "_LARGE_INPUT_VALUES", 0)
+    monkeypatch.setattr(probing, "_TENSORS_PER_STEP", at_once)
     assert probing.probe_shapes(network, row, more) == whole
     assert [found[network.outputs[0]][0] for found in whole] == [1, 3, 2]
 
 
 def test_a_batch_that_fails_late_is_left_out(monkeypatch):
-    monkeypatch.setattr(probing, "_LARGE", 0)
-    monkeypatch.setattr(probing, "_AT_ONCE", 1)
+    monkeypatch.setattr(probing, "_LARGE_INPUT_VALUES", 0)
+    monkeypatch.setattr(probing, "_TENSORS_PER_STEP", 1)
     text = "g (float[N, 4] x) => (y) { a = Relu(x) b = Reshape(a, eight) y = Neg(b) }"
     network = flatten(zoo.build(text, eight=np.array([8])))
     two, three = ({"x": zoo.normal(rows, 4)} for rows in (2, 3))
