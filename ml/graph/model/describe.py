@@ -7,13 +7,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto
 
-from ndspark.ml.graph.editing.traversal import (  # noqa: F401
-    Body,
-    bodies,
-    model_nodes,
-    node_reads,
-    tensors,
-)
+from ndspark.ml.graph.editing.traversal import bodies, model_nodes, tensors  # noqa: F401
 from ndspark.ml.graph.model.binding import Port, dtype_text, model_inputs, model_outputs
 
 # ONNX packs the types whose names contain these words, with this many bits for each element.

@@ -8,7 +8,6 @@ from onnx import defs, helper
 from ndspark.ml.graph.editing import ort_operators
 from ndspark.ml.graph.editing.traversal import model_nodes, operator_nodes
 from ndspark.ml.graph.editing.upgrade import (
-    ONNX_ERRORS,  # noqa: F401
     changed_operators,
     minimum_ir_version,
     normalise_default_domain,
