@@ -13,7 +13,7 @@ import onnx
 from benchmarks.common import MODEL
 from benchmarks.compress_common import stages, test_accuracy, training_rows
 from ndspark.compress import sweep
-from ndspark.compress.measure.rival import quantize
+from ndspark.compress.evaluate.int8_baseline import quantize
 from ndspark.ml.graph.running.runtime import make_session
 
 

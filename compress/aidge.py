@@ -7,9 +7,9 @@ from typing import Any
 import onnx
 
 from ndspark.compress import pipeline
+from ndspark.compress.analysis.scorers import EvalFunc
 from ndspark.compress.api import Result
-from ndspark.compress.measure.scorers import EvalFunc
-from ndspark.compress.settings import Settings, check_share
+from ndspark.compress.options import CompressionOptions, check_share
 from ndspark.spark_ext.errors import UserError
 
 
@@ -45,7 +45,7 @@ class Compressor:
             "skip": left + named * (flags is Flags.Blacklist),
             "force": {name: share for name, share in shares.items() if share != -1},
         }
-        Settings(**self._controls)  # checks the shares
+        CompressionOptions(**self._controls)  # checks the shares
 
     def compress(
         self, model: onnx.ModelProto, eval_func: EvalFunc | None = None, **options: Any
@@ -54,6 +54,8 @@ class Compressor:
         if not isinstance(model, onnx.ModelProto):
             raise UserError("Compressor changes a ModelProto in place. For a file, use compress().")
         options = dict(eval_func=eval_func, methods=["factorise"], **self._controls, **options)
-        ((found, report),) = pipeline.run(model, [self._keep], Settings.of(options), of_layers=True)
+        ((found, report),) = pipeline.run(
+            model, [self._keep], CompressionOptions.of(options), of_layers=True
+        )
         model.CopyFrom(found)
         return Result(model, report)

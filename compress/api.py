@@ -7,11 +7,11 @@ from typing import Any
 import onnx
 
 from ndspark.compress import pipeline
+from ndspark.compress.analysis.scorers import EvalFunc
 from ndspark.compress.execution.runner import Progress
 from ndspark.compress.graph.example import InputShapes
-from ndspark.compress.measure.scorers import EvalFunc
+from ndspark.compress.options import CompressionOptions
 from ndspark.compress.report.html import render
-from ndspark.compress.settings import Settings
 from ndspark.ml.graph.model import binding, loading
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
@@ -76,7 +76,7 @@ def compress(
     keyword is refused, with its near matches.
     """
     options = {k: v for k, v in locals().items() if k not in ("model", "keep", "unknown")}
-    settings = Settings.of(options | unknown)
+    settings = CompressionOptions.of(options | unknown)
     return Result(*pipeline.run(model, [] if keep is None else [keep], settings)[0])
 
 
@@ -84,4 +84,4 @@ def sweep(model: loading.ModelSource, keeps: Iterable[float | str], **options: A
     """Return a result for each of `keeps`, from one analysis. It takes `compress`'s options."""
     if isinstance(keeps, str) or not isinstance(keeps, Iterable) or not (keeps := list(keeps)):
         raise UserError(f"keeps is {keeps!r}, expected a list of one share or more.")
-    return [Result(*found) for found in pipeline.run(model, keeps, Settings.of(options))]
+    return [Result(*found) for found in pipeline.run(model, keeps, CompressionOptions.of(options))]

@@ -7,27 +7,27 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ndspark.compress.analysis.cache import MeasurementCache
+from ndspark.compress.analysis.sensitivity import Measured
 from ndspark.compress.data.sources import ArraySource
 from ndspark.compress.graph.network import Network
-from ndspark.compress.measure.cache import Cache
-from ndspark.compress.measure.sensitivity import Measured
+from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.planner import Planner
 from ndspark.compress.plan.search import Facts, Search, Trial
-from ndspark.compress.settings import Settings
 from ndspark.compress.workshop import Workshop
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, require
 
 if TYPE_CHECKING:
-    from ndspark.compress.recover.distill.stage import Distiller
+    from ndspark.compress.recover.distill.distiller import Distiller
 
 _ROUNDED_SHARE = 0.1  # of the rows, for training through int8's rounding
 
 
 @contextmanager
 def coaching(
-    settings: Settings, source: Any, feeder: Feeder | None, workshop: Workshop
+    settings: CompressionOptions, source: Any, feeder: Feeder | None, workshop: Workshop
 ) -> Iterator["Coach | None"]:
     """Refuse what cannot be trained. With no cache, its files last as long as this does."""
     if not settings.distill or feeder is None:
@@ -35,19 +35,19 @@ def coaching(
         return
     torch, ready = require("torch", "torch"), workshop.ready
     from ndspark.compress.recover.distill import weights
-    from ndspark.compress.recover.distill.classroom import Classroom, Here
-    from ndspark.compress.recover.distill.stage import Distiller, Material
+    from ndspark.compress.recover.distill.backend import LocalBackend, TrainingBackend
+    from ndspark.compress.recover.distill.distiller import Distiller, Material
 
-    room: Classroom = Here(source)
+    room: TrainingBackend = LocalBackend(source)
     if not isinstance(source, ArraySource):
-        from ndspark.compress.execution.training import OnSpark
+        from ndspark.compress.execution.training import SparkBackend
 
-        room = OnSpark(source, torch.cuda.is_available())
-    subject = ready.subject
-    left = (layer for layer in subject.layers if layer.name in subject.fixed)
-    fixed = {name for layer in left for name in weights.of_layer(subject.network, layer)}
+        room = SparkBackend(source, torch.cuda.is_available())
+    working = ready.working
+    left = (layer for layer in working.layers if layer.name in working.fixed)
+    fixed = {name for layer in left for name in weights.of_layer(working.network, layer)}
     material = Material(
-        subject.network,
+        working.network,
         ready.work,
         feeder,
         ready.baseline.row,
@@ -58,7 +58,7 @@ def coaching(
     )
     with tempfile.TemporaryDirectory(prefix="ndspark-") as scratch:
         folder = files.join(scratch if settings.cache is None else settings.cache, "distill")
-        cache = Cache(files.normalize(folder), ready.baseline.cache.key)
+        cache = MeasurementCache(files.normalize(folder), ready.baseline.cache.key)
         with workshop.stage("distill"):
             distiller = Distiller(
                 material, settings.distill, room, cache, workshop.builder.progress
@@ -67,7 +67,9 @@ def coaching(
 
 
 class Coach:
-    def __init__(self, settings: Settings, workshop: Workshop, distiller: "Distiller") -> None:
+    def __init__(
+        self, settings: CompressionOptions, workshop: Workshop, distiller: "Distiller"
+    ) -> None:
         self._settings, self._workshop, self._distiller = settings, workshop, distiller
         workshop.keeps_networks = True
 
@@ -147,7 +149,7 @@ class Coach:
             distiller.check(shaped)
             shaped = train(shaped, "float", rows - rounded)
             with workshop.stage("int8"):
-                final = workshop.finish(shaped, picks, sketch=False)
+                final = workshop.finish(shaped, picks, shape_only=False)
         if rounded:
             final = train(final, "int8", rounded)
         workshop.builder.progress("Distilling", rows, rows)

@@ -9,25 +9,25 @@ from typing import Any
 
 import onnx
 
+from ndspark.compress.analysis.cache import MeasurementCache, digest_of
+from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data import sampling
-from ndspark.compress.data.rows import Sample, Sizes
-from ndspark.compress.data.sampling import Drawn
+from ndspark.compress.data.rows import RowCounts, Sample
+from ndspark.compress.data.sampling import SampledRows
 from ndspark.compress.data.sources import ArraySource
-from ndspark.compress.execution.runner import Picked, Runner
+from ndspark.compress.evaluate import exam as exams
+from ndspark.compress.evaluate.latency import Stopwatch
+from ndspark.compress.evaluate.quality import Exam
+from ndspark.compress.execution.runner import BroadcastItem, Runner
 from ndspark.compress.graph import example, probing, storage, structure, tying
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.prepare import prepare
-from ndspark.compress.measure import exam as exams
-from ndspark.compress.measure.cache import Cache, digest_of
-from ndspark.compress.measure.quality import Exam
-from ndspark.compress.measure.timing import Stopwatch
-from ndspark.compress.measure.workspace import Workspace
-from ndspark.compress.plan.budgets import BUDGETS, Baseline
-from ndspark.compress.settings import Settings
-from ndspark.compress.techniques.base import Subject, Technique
+from ndspark.compress.options import CompressionOptions
+from ndspark.compress.plan.budgets import BUDGETS, CostBaseline
+from ndspark.compress.techniques.base import Technique, WorkingModel
 from ndspark.ml.feeding.feeder import Feeder, pre_matches
 from ndspark.ml.graph.model import linked, loading
 from ndspark.ml.graph.model.describe import count_parameters
@@ -54,15 +54,15 @@ class Loaded:
 class Ready:
     """A model with its rows, sent to where the tasks run."""
 
-    subject: Subject
-    baseline: Baseline
+    working: WorkingModel
+    baseline: CostBaseline
     work: Workspace
     exam: Exam
     held_out: Sample = field(default_factory=Sample)
     confirming: Sample = field(default_factory=Sample)
 
 
-def load(model: loading.ModelSource, settings: Settings) -> Loaded:
+def load(model: loading.ModelSource, settings: CompressionOptions) -> Loaded:
     """Find the user's mistakes that need no rows."""
     original = loading.load_linked(resolve(model))
     network = prepare(
@@ -80,7 +80,7 @@ def load(model: loading.ModelSource, settings: Settings) -> Loaded:
 
 @contextmanager
 def connect(
-    loaded: Loaded, settings: Settings
+    loaded: Loaded, settings: CompressionOptions
 ) -> Iterator[tuple[Any, Feeder | None, Callable[[], Runner]]]:
     """Yield the source, its feeder, and what starts the runner: the columns are checked first."""
     data, spark, sql, table = settings.data, settings.spark, sys.modules.get("pyspark.sql"), None
@@ -113,7 +113,7 @@ def connect(
 
 def take_rows(
     loaded: Loaded,
-    settings: Settings,
+    settings: CompressionOptions,
     source: Any,
     feeder: Feeder | None,
     runner: Runner,
@@ -121,31 +121,31 @@ def take_rows(
 ) -> Ready:
     original = loaded.network
     if feeder is None:
-        subject = Subject(original, loaded.layers, loaded.fixed, None, ())
-        baseline = _baseline(loaded, settings, subject, None, "")
+        working = WorkingModel(original, loaded.layers, loaded.fixed, None, ())
+        baseline = _baseline(loaded, settings, working, None, "")
         work = Workspace(runner.send(original), seed=settings.seed)
         return Ready(
-            replace(subject, costs=baseline.costs),
+            replace(working, costs=baseline.costs),
             baseline,
             work,
             Exam(work.network, None, None, (), None),
         )
     asked = (settings.rows, settings.held_out, settings.seed, bool(settings.max_drop))
     masks = feeder.task.labels_each_pixel or settings.metric is not None
-    amounts = sampling.Amounts(*asked, hashed=settings.cache is not None, masks=masks)
+    amounts = sampling.SampleOptions(*asked, hashed=settings.cache is not None, masks=masks)
     drawn = sampling.draw(original, loaded.layers, source, feeder, runner, amounts)
     terms, head = exams.choose_score(
         original, loaded.layers, drawn, settings.score, settings.metric
     )
     narrow = any(t.needs_rows for t in techniques) and terms and not settings.eval_func
-    subject = _subject(loaded, drawn, narrow, [term.tensor for term in terms], settings)
+    working = _subject(loaded, drawn, narrow, [term.tensor for term in terms], settings)
     for technique in techniques:
-        network = technique.prepare(subject, [batch.feeds for batch in drawn.batches])
-        subject = replace(subject, network=network)
-    both = runner.send((original, subject.network))  # so that they share their weights
-    work = Workspace(Picked(both, 1), drawn.fit, tuple(terms), drawn.sizes, settings.seed)
+        network = technique.prepare(working, [batch.feeds for batch in drawn.batches])
+        working = replace(working, network=network)
+    both = runner.send((original, working.network))  # so that they share their weights
+    work = Workspace(BroadcastItem(both, 1), drawn.fit, tuple(terms), drawn.sizes, settings.seed)
     names = source.class_names(settings.label) if settings.label else None
-    exam = exams.set_exam(original, Picked(both, 0), drawn, head, settings.metric, names)
+    exam = exams.set_exam(original, BroadcastItem(both, 0), drawn, head, settings.metric, names)
     if settings.max_drop and not (exam.drops if exam.judge else head and head.task != "values"):
         raise UserError(
             "max_drop counts points of accuracy, and no output is known to give one class for "
@@ -154,13 +154,17 @@ def take_rows(
             "`ndspark export MODEL --task language`."
         )
     key = [drawn.fingerprint, feeder.columns, str(terms), str(replace(drawn.sizes, held_out=0))]
-    baseline = _baseline(loaded, settings, subject, drawn, key)
-    return Ready(subject, baseline, work, exam, drawn.held_out, drawn.confirming)
+    baseline = _baseline(loaded, settings, working, drawn, key)
+    return Ready(working, baseline, work, exam, drawn.held_out, drawn.confirming)
 
 
 def _subject(
-    loaded: Loaded, drawn: Drawn, narrow: Any, scored: Sequence[str], settings: Settings
-) -> Subject:
+    loaded: Loaded,
+    drawn: SampledRows,
+    narrow: Any,
+    scored: Sequence[str],
+    settings: CompressionOptions,
+) -> WorkingModel:
     """`narrow` allows the exact rewrite that computes only the positions that are read."""
     network, layers, probes = loaded.network, loaded.layers, drawn.probes
     if narrow and structure.narrow_sequences(
@@ -179,21 +183,25 @@ def _subject(
         for x in unseen
         if not settings.eval_func
     }
-    return Subject(
+    return WorkingModel(
         network, layers, fixed | dict(loaded.fixed), Costs.from_shapes(network, probes[0]), probes
     )
 
 
 def _baseline(
-    loaded: Loaded, settings: Settings, subject: Subject, drawn: Drawn | None, key: Any
-) -> Baseline:
+    loaded: Loaded,
+    settings: CompressionOptions,
+    working: WorkingModel,
+    drawn: SampledRows | None,
+    key: Any,
+) -> CostBaseline:
     """Count MACs, and make the batch that is timed. With no rows, that may be impossible."""
     original, ports = loaded.network, loaded.network.input_ports
     if settings.cache is not None:
-        key = [_METHOD, digest_of(*subject.network.outline(), loaded.pre), key, settings.seed]
-    cache = Cache(settings.cache, key)
-    found = Baseline(
-        loaded.parameters, loaded.bytes, None, original, subject.network, {}, None, None, cache
+        key = [_METHOD, digest_of(*working.network.outline(), loaded.pre), key, settings.seed]
+    cache = MeasurementCache(settings.cache, key)
+    found = CostBaseline(
+        loaded.parameters, loaded.bytes, None, original, working.network, {}, None, None, cache
     )
     budget = BUDGETS[settings.budget]
     optional = not (budget.needs_shapes or settings.shape or drawn)
@@ -201,15 +209,16 @@ def _baseline(
         row, batch = example.example_row(ports, settings.shape, drawn.row if drawn else None)
         _check_made(row, ports)
         if drawn and not settings.shape:
-            macs, costs = Costs.from_shapes(original, drawn.probes[0]).total_macs, subject.costs
+            macs, costs = Costs.from_shapes(original, drawn.probes[0]).total_macs, working.costs
         else:
-            costs = Costs.measure(subject.network, row)
+            costs = Costs.measure(working.network, row)
             macs = (
-                costs if subject.network is original else Costs.measure(original, row)
+                costs if working.network is original else Costs.measure(original, row)
             ).total_macs
         found = replace(found, macs=macs, row=row, costs=costs)
         batch = (
-            batch or (drawn.sizes if drawn and not settings.shape else Sizes.affordable(macs)).batch
+            batch
+            or (drawn.sizes if drawn and not settings.shape else RowCounts.affordable(macs)).batch
         )
         found = replace(found, stopwatch=Stopwatch(original, example.repeat_row(row, ports, batch)))
     return found

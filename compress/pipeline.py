@@ -10,21 +10,21 @@ from typing import Any
 import onnx
 
 from ndspark.compress import intake
+from ndspark.compress.analysis import influence, scorers, sensitivity
+from ndspark.compress.analysis.sensitivity import Measured
 from ndspark.compress.distilling import Coach, coaching
-from ndspark.compress.execution.ledger import Ledger
+from ndspark.compress.evaluate.int8_baseline import attempt
+from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.graph.footprint import Site, Skipped, explain_skips
 from ndspark.compress.intake import Ready
-from ndspark.compress.measure import influence, scorers, sensitivity
-from ndspark.compress.measure.rival import attempt
-from ndspark.compress.measure.sensitivity import Measured
+from ndspark.compress.options import CompressionOptions, size_in_bytes
 from ndspark.compress.plan.budgets import BUDGETS, Budget
 from ndspark.compress.plan.planner import Planner
 from ndspark.compress.plan.search import Search, Trial, unreachable
-from ndspark.compress.progress import Overall
+from ndspark.compress.progress import JobProgress
 from ndspark.compress.report.facts import Run, report
-from ndspark.compress.settings import Settings, size_in_bytes
 from ndspark.compress.techniques import TECHNIQUES
-from ndspark.compress.techniques.applying import Builder
+from ndspark.compress.techniques.applying import Fitter
 from ndspark.compress.techniques.base import Option, Technique
 from ndspark.compress.workshop import Workshop
 from ndspark.ml import graph
@@ -40,16 +40,20 @@ class ResultWarning(UserWarning):
 
 
 def run(
-    model: loading.ModelSource, keeps: Sequence[Any], settings: Settings, *, of_layers: bool = False
+    model: loading.ModelSource,
+    keeps: Sequence[Any],
+    settings: CompressionOptions,
+    *,
+    of_layers: bool = False,
 ) -> list[tuple[onnx.ModelProto, dict[str, Any]]]:
     """Return a model and a report for each of `keeps`, or one if there is none.
 
     `of_layers` makes `keep` a share of the layers that may change, not of the whole model.
     """
-    keeps, ledger = settings.check_keeps(keeps), Ledger()
+    keeps, ledger = settings.check_keeps(keeps), StageTimings()
     stage, wishes = ledger.stage, settings.wishes(bool(keeps))
     fits = bool(wishes.methods) or "int4" in wishes.precision
-    progress = Overall(
+    progress = JobProgress(
         settings.progress,
         len(keeps) or 1 + 4 * bool(settings.max_drop),
         fits=fits,
@@ -62,13 +66,13 @@ def run(
     with intake.connect(loaded, settings) as (source, feeder, start), ExitStack() as ending:
         with stage("spark"):
             runner = start()
-            runner.ledger = ledger
+            runner.timings = ledger
         with stage("sample"):
             progress("Sampling", 0, 1)
             ready = intake.take_rows(loaded, settings, source, feeder, runner, techniques.values())
             progress("Sampling", 1, 1)
             budget = BUDGETS[settings.budget](ready.baseline)
-            builder = Builder(ready.subject, techniques, ready.work, runner, progress)
+            builder = Fitter(ready.working, techniques, ready.work, runner, progress)
             workshop = Workshop(ready, builder, budget, stage, tuned=tuned)
             sites, left = _sites(ready, techniques)
         coach = ending.enter_context(coaching(settings, source, feeder, workshop))
@@ -82,10 +86,10 @@ def run(
             workshop.enter(None if isinstance(made, str) else made, measured)
         with stage("allocate"):
             options = {
-                s: techniques[s.technique].options(s, measured.ladders[s], ready.subject)
+                s: techniques[s.technique].options(s, measured.curves[s], ready.working)
                 for s in sites
             }
-            planner = Planner(ready.subject, techniques, options, budget, measured.ladders)
+            planner = Planner(ready.working, techniques, options, budget, measured.curves)
         search = Search(
             planner, budget, workshop.rehearse, functools.partial(workshop.build, planner)
         )
@@ -108,7 +112,7 @@ def run(
 
 
 def _sites(ready: Ready, techniques: Techniques) -> tuple[list[Site], list[Skipped]]:
-    found = [technique.sites(ready.subject) for technique in techniques.values()]
+    found = [technique.sites(ready.working) for technique in techniques.values()]
     return [site for sites, _ in found for site in sites], [
         one for _, left in found for one in left
     ]
@@ -120,15 +124,15 @@ def _refuse_hopeless(
     sites: Sequence[Site],
     left: Sequence[Skipped],
     workshop: Workshop,
-    settings: Settings,
+    settings: CompressionOptions,
 ) -> None:
     """Refuse a budget that no candidates can meet, before they are measured."""
     budget = workshop.budget
-    subject = workshop.builder.subject
+    working = workshop.builder.working
     techniques = workshop.builder.techniques
     if not sites and keep != 1 and limit <= budget.whole:
         why = explain_skips(
-            [*subject.fixed.values(), *(x.reason for x in left if x.kind == "layer")]
+            [*working.fixed.values(), *(x.reason for x in left if x.kind == "layer")]
         )
         raise UserError(
             f"keep {keep} cannot be reached: no layer can be cut, so the smallest reachable is 1."
@@ -143,29 +147,32 @@ def _refuse_hopeless(
         ]
         for site in sites
     }
-    planner = Planner(subject, techniques, options, budget)
+    planner = Planner(working, techniques, options, budget)
     if (least := workshop.rehearse(planner.picks(planner.allocation.frontier[-1]))) > 2 * limit:
         raise unreachable(keep, budget, least / budget.whole)
 
 
 def _measure(
-    workshop: Workshop, sites: Sequence[Site], settings: Settings, stage: Callable[[str], Any]
+    workshop: Workshop,
+    sites: Sequence[Site],
+    settings: CompressionOptions,
+    stage: Callable[[str], Any],
 ) -> tuple[Measured, Callable[[], Any]]:
     """Plain int8 is one long task, so it is made beside the sites' many short ones."""
     ready, builder = workshop.ready, workshop.builder
     techniques, runner, progress = builder.techniques, builder.runner, builder.progress
-    work, subject, cache = ready.work, ready.subject, ready.baseline.cache
+    work, working, cache = ready.work, ready.working, ready.baseline.cache
     influences, blocked, callback = {}, [], None
     refits = any(technique.refits for technique in techniques.values())
     if work.rows.count and sites:
         with stage("influence"):
             progress("Weighing", 0, 1)
-            blocked = influence.blocking(subject.network, subject.free, work)
-            influences = influence.measure(work, subject.free, runner, cache, pairs=refits)
+            blocked = influence.blocking(working.network, working.free, work)
+            influences = influence.measure(work, working.free, runner, cache, pairs=refits)
             progress("Weighing", 1, 1)
     with stage("sensitivity"):
         if settings.eval_func:
-            callback, cache = scorers.call_back(
+            callback, cache = scorers.score_original(
                 work, settings.eval_func, settings.score_key, runner, cache
             )
         plain: Callable[[], Any] = lambda: None  # noqa: E731
@@ -174,15 +181,15 @@ def _measure(
             given = (ready.exam.original, work.rows, stopwatch.feeds, settings.vnni)
             plain = runner.later(functools.partial(attempt, *given))
         cut = [site for site in sites if techniques[site.technique].refits]
-        light = subject.costs and work.rows.count and sensitivity.can_run(work, cut, subject.costs)
-        with runner.lending():
+        light = working.costs and work.rows.count and sensitivity.can_run(work, cut, working.costs)
+        with runner.broadcast_scope():
             measuring = sensitivity.Measuring(
                 work, techniques, runner.send(influences), callback, bool(callback or light)
             )
-            ladders, counts = sensitivity.measure(
-                measuring, influences, sites, subject.costs, runner, cache, progress
+            curves, counts = sensitivity.measure(
+                measuring, influences, sites, working.costs, runner, cache, progress
             )
-    return Measured(ladders, influences, counts, blocked, callback, measuring.runs), plain
+    return Measured(curves, influences, counts, blocked, callback, measuring.runs), plain
 
 
 def _search(
@@ -192,7 +199,7 @@ def _search(
     limits: Sequence[float],
     workshop: Workshop,
     coach: Coach | None,
-    settings: Settings,
+    settings: CompressionOptions,
     of_layers: bool,
 ) -> list[Trial]:
     budget: Budget = workshop.budget

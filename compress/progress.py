@@ -9,7 +9,7 @@ _ROWS_PER_SHARE = {"Answering": 2000, "Distilling": 300}  # roughly, beside a li
 WHOLE = "Whole job"
 
 
-class Overall:
+class JobProgress:
     def __init__(
         self, progress: Progress | None, models: int, *, fits: bool, distill: int = 0
     ) -> None:

@@ -8,19 +8,19 @@ from typing import Any
 
 import onnx
 
-from ndspark.compress.execution.runner import Parcel
+from ndspark.compress.analysis.scorers import UserScore
+from ndspark.compress.analysis.sensitivity import Measured
+from ndspark.compress.evaluate import latency, quality
+from ndspark.compress.execution.runner import Broadcast
 from ndspark.compress.graph import fusions
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.network import Network
 from ndspark.compress.intake import Ready
-from ndspark.compress.measure import quality, timing
-from ndspark.compress.measure.scorers import Callback
-from ndspark.compress.measure.sensitivity import Measured
 from ndspark.compress.plan.allocate import Plan
-from ndspark.compress.plan.budgets import Budget, Draft
+from ndspark.compress.plan.budgets import Budget, PlannedModel
 from ndspark.compress.plan.planner import Planner
 from ndspark.compress.plan.search import Facts, Trial
-from ndspark.compress.techniques.applying import Builder
+from ndspark.compress.techniques.applying import Fitter
 from ndspark.compress.techniques.base import Pick
 from ndspark.ml.graph.model import linked
 from ndspark.ml.graph.model.describe import count_parameters
@@ -30,7 +30,7 @@ from ndspark.spark_ext.errors import UserError
 _CLEARLY = 0.9  # of our error, and of our time, that plain int8 must reach to take our place
 
 
-def _scored(callback: Callback, model: Parcel[linked.LinkedModel]) -> float:
+def _scored(callback: UserScore, model: Broadcast[linked.LinkedModel]) -> float:
     return callback.score(linked.load_weights(model.open().model))
 
 
@@ -40,7 +40,7 @@ class Workshop:
     def __init__(
         self,
         ready: Ready,
-        builder: Builder,
+        builder: Fitter,
         budget: Budget,
         stage: Callable[[str], Any],
         *,
@@ -62,7 +62,9 @@ class Workshop:
 
     def rehearse(self, picks: Sequence[Pick]) -> float:
         shaped = self.builder.sketch(picks)
-        return self.budget.cost(Draft(shaped, lambda: self.finish(shaped, picks, sketch=True)))
+        return self.budget.cost(
+            PlannedModel(shaped, lambda: self.finish(shaped, picks, shape_only=True))
+        )
 
     def build(self, planner: Planner, plan: Plan) -> Trial:
         assert self._measured
@@ -70,24 +72,24 @@ class Workshop:
         with self.stage("fit"):
             shaped, refitted = self.builder.fit(picks, self._measured.influences)
         with self.stage("int8"):
-            final = self.finish(shaped, picks, sketch=False)
+            final = self.finish(shaped, picks, shape_only=False)
         networks = (shaped, final) if self.keeps_networks else None
         return replace(self.judge(plan, shaped, final), refitted=refitted, networks=networks)
 
     def judge(self, plan: Plan, shaped: Network, final: Network) -> Trial:
         baseline = self.ready.baseline
         with self.stage("evaluate"):
-            draft = Draft(shaped, lambda: final)
+            draft = PlannedModel(shaped, lambda: final)
             macs = Costs.measure(shaped, baseline.row).total_macs if baseline.costs else None
             trial = self._checked(plan, draft, count_parameters(shaped.outline()[0]), macs)
         self._check_valid(trial)
         return trial
 
-    def finish(self, shaped: Network, picks: Sequence[Pick], *, sketch: bool) -> Network:
-        final = self.builder.finish(shaped, picks, sketch=sketch)
+    def finish(self, shaped: Network, picks: Sequence[Pick], *, shape_only: bool) -> Network:
+        final = self.builder.finish(shaped, picks, shape_only=shape_only)
         stopwatch = self.ready.baseline.stopwatch
-        if self.prevented is None and stopwatch and (not sketch or self.budget.is_timed):
-            self.prevented = timing.slow_fusions(final, stopwatch.feeds)
+        if self.prevented is None and stopwatch and (not shape_only or self.budget.is_timed):
+            self.prevented = latency.slow_fusions(final, stopwatch.feeds)
         return fusions.prevent_fusions(final, self.prevented or ())
 
     def plain(self) -> Trial | None:
@@ -97,7 +99,7 @@ class Workshop:
             self.plain_kind, data = self._plain
             original, model = self.ready.baseline.original, onnx.load_from_string(data)
             parameters = count_parameters(original.outline()[0])
-            draft = Draft(original, lambda: original, model)
+            draft = PlannedModel(original, lambda: original, model)
             self._rival = self._checked(None, draft, parameters, self.ready.baseline.macs)
         return self._rival
 
@@ -124,7 +126,9 @@ class Workshop:
             self.ready.exam, model, rows, name, self.builder.runner, self.builder.progress
         )
 
-    def _checked(self, plan: Plan | None, draft: Draft, parameters: int, macs: int | None) -> Trial:
+    def _checked(
+        self, plan: Plan | None, draft: PlannedModel, parameters: int, macs: int | None
+    ) -> Trial:
         assert self._measured
         model, baseline, runner = draft.model, self.ready.baseline, self.builder.runner
         self._files.append(draft.linked)
@@ -135,7 +139,7 @@ class Workshop:
         before, after = before | verdict.before, after | verdict.after
         before["eval_func"], after["eval_func"] = callback and callback.baseline, None
         if callback:
-            with runner.lending():
+            with runner.broadcast_scope():
                 score = runner.run(functools.partial(_scored, callback, runner.send(draft.linked)))
             after["eval_func"] = score if math.isfinite(score) else None
         before |= {"latency_ms": None, "speedup": None}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ndspark.compress.execution.runner import Parcel
+from ndspark.compress.execution.runner import Broadcast
 from ndspark.ml.feeding.feeder import Batch, Feeder
 from ndspark.ml.graph.running.rows import Rows
 
@@ -14,8 +14,8 @@ Cells = Mapping[str, Rows]
 
 @dataclass(frozen=True)
 class Chunk:
-    cells: Parcel[Cells]
-    feeder: Parcel[Feeder]
+    cells: Broadcast[Cells]
+    feeder: Broadcast[Feeder]
     batch_size: int | None
 
     def batches(self) -> list[Batch]:
@@ -45,7 +45,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class RowCounts:
     """How many rows each stage uses. They follow from the model, never from the cluster."""
 
     batch: int = 32
@@ -57,7 +57,7 @@ class Sizes:
     score: int = 0
 
     @classmethod
-    def affordable(cls, macs: int) -> "Sizes":
+    def affordable(cls, macs: int) -> "RowCounts":
         def rows(total: float, least: int, most: int) -> int:
             return int(np.clip(2 ** np.floor(np.log2(total / max(macs, 1))), least, most))
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.compress.data.rows import Cells, Chunk, Sample, Sizes
-from ndspark.compress.data.sources import Row, Source
+from ndspark.compress.data.rows import Cells, Chunk, RowCounts, Sample
+from ndspark.compress.data.sources import Row, RowSource
 from ndspark.compress.execution.runner import Runner
 from ndspark.compress.graph import costs as counting
 from ndspark.compress.graph import probing
@@ -28,7 +28,7 @@ _FOR_A_DROP = 6  # this many times the usual rows are held out: half to choose, 
 
 
 @dataclass(frozen=True)
-class Amounts:
+class SampleOptions:
     """What the user asked of the sample."""
 
     rows: int | None
@@ -40,13 +40,13 @@ class Amounts:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class SampledRows:
     feeder: Feeder
     first: Cells  # a few rows, on the driver
     batches: list[Batch]  # of those
     row: Tensors  # a typical one
     probes: list[dict[str, probing.Shape]]
-    sizes: Sizes
+    sizes: RowCounts
     fit: Sample
     held_out: Sample
     confirming: Sample
@@ -56,12 +56,12 @@ class Drawn:
 def draw(
     network: Network,
     layers: Sequence[Layer],
-    source: Source,
+    source: RowSource,
     feeder: Feeder,
     runner: Runner,
-    asked: Amounts,
-) -> Drawn:
-    more, most = _FOR_A_DROP if asked.for_a_drop else 1, Sizes.affordable(0)
+    asked: SampleOptions,
+) -> SampledRows:
+    more, most = _FOR_A_DROP if asked.for_a_drop else 1, RowCounts.affordable(0)
     limit = (asked.rows or most.fit) + (asked.held_out or more * most.held_out)
     inputs = list(feeder.columns.values())
     pictures = [*feeder.pictures, *[feeder.label or ""] * asked.masks]
@@ -93,10 +93,10 @@ def draw(
 
     confirming = sizes.held_out // 2 * asked.for_a_drop
     samples = take(sizes.fit, asked.hashed), take(sizes.held_out - confirming), take(confirming)
-    return Drawn(feeder, shown, batches, row, probes, sizes, *samples, digest.hexdigest())
+    return SampledRows(feeder, shown, batches, row, probes, sizes, *samples, digest.hexdigest())
 
 
-def _check_count(count: int, asked: Amounts) -> None:
+def _check_count(count: int, asked: SampleOptions) -> None:
     if count < 2:
         found = "one distinct row" if count else "no rows"
         raise UserError(
@@ -111,9 +111,9 @@ def _check_count(count: int, asked: Amounts) -> None:
 
 
 def _sizes(
-    costs: counting.Costs, layers: Sequence[Layer], count: int, asked: Amounts, more: int
-) -> Sizes:
-    sizes = Sizes.affordable(costs.total_macs)
+    costs: counting.Costs, layers: Sequence[Layer], count: int, asked: SampleOptions, more: int
+) -> RowCounts:
+    sizes = RowCounts.affordable(costs.total_macs)
     # Enough rows for 32 patches to each dimension of every layer of some weight.
     slight = sum(layer.weight_size for layer in layers) / 200
     usable = [layer for layer in layers if not layer.skip_reason and layer.weight_size > slight]

@@ -11,7 +11,7 @@ from ndspark.spark_ext.errors import UserError
 Row = Mapping[str, Any]
 
 
-class Source(Protocol):
+class RowSource(Protocol):
     columns: list[str]
 
     def sample(

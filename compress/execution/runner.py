@@ -16,7 +16,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from ndspark.compress.execution.ledger import Ledger
+from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.execution.tree import ROOT, Finish, Sums, Tree
 
 T = TypeVar("T")
@@ -26,14 +26,14 @@ Progress = Callable[[str, int, int], None]
 SCRATCH: ContextVar[Path] = ContextVar("SCRATCH")  # a folder that later tasks on this host may see
 
 
-class Parcel(Protocol[Opened]):
+class Broadcast(Protocol[Opened]):
     """A small handle on something that reaches each executor once."""
 
     def open(self) -> Opened: ...
 
 
 @dataclass(frozen=True)
-class Held(Generic[T]):
+class LocalBroadcast(Generic[T]):
     value: T
 
     def open(self) -> T:
@@ -41,10 +41,10 @@ class Held(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Picked(Generic[T]):
+class BroadcastItem(Generic[T]):
     """One of several values that were sent together."""
 
-    parcel: Parcel[Sequence[T]]
+    parcel: Broadcast[Sequence[T]]
     index: int
 
     def open(self) -> T:
@@ -72,7 +72,7 @@ class Runner:
     """Runs tasks on this machine's cores, one core each, as executors do."""
 
     def __init__(self, width: int | None = None) -> None:
-        self.width, self.ledger = width or os.cpu_count() or 1, Ledger()
+        self.width, self.timings = width or os.cpu_count() or 1, StageTimings()
         self._scratch = tempfile.TemporaryDirectory(prefix="ndspark-")
         self._later: dict[Future[Any], Callable[[], Any]] = {}
 
@@ -84,11 +84,11 @@ class Runner:
     def close(self) -> None:
         self._scratch.cleanup()
 
-    def send(self, value: T) -> Parcel[T]:
-        return Held(value)
+    def send(self, value: T) -> Broadcast[T]:
+        return LocalBroadcast(value)
 
     @contextmanager
-    def lending(self) -> Iterator[None]:
+    def broadcast_scope(self) -> Iterator[None]:
         """Release, at its end, what was sent within. All else lasts until `close`."""
         yield
 
@@ -115,7 +115,7 @@ class Runner:
             return result
 
         yield from self._threads((functools.partial(run, *t) for t in enumerate(tasks)), window)
-        self.ledger.record(seconds, self.slots)
+        self.timings.record(seconds, self.slots)
 
     def fold(self, tree: Tree, finishes: Sequence[Finish[T]]) -> list[T]:
         """Sum over the shards, and return what each finish makes of its totals.
@@ -125,7 +125,7 @@ class Runner:
         later, self._later = self._later, {}
         found, rounds = self._fold(tree, [*map(alone, later.values()), *finishes])
         for seconds in (*rounds, [seconds for _, seconds in found]):
-            self.ledger.record(seconds, self.slots)
+            self.timings.record(seconds, self.slots)
         for future, (result, _) in zip(later, found, strict=False):
             future.set_result(result)
         return [result for result, _ in found[len(later) :]]
@@ -152,7 +152,7 @@ class Runner:
         pool, waiting = ThreadPoolExecutor(self.width), deque[Future[T]]()
 
         def first() -> T:
-            with self.ledger.waiting():
+            with self.timings.waiting():
                 waiting[0].result()
             return waiting.popleft().result()
 

@@ -18,8 +18,8 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from threadpoolctl import threadpool_limits
 
-from ndspark.compress.execution import parcels, shuffle
-from ndspark.compress.execution.runner import SCRATCH, Folded, Parcel, Runner, T
+from ndspark.compress.execution import broadcast, shuffle
+from ndspark.compress.execution.runner import SCRATCH, Broadcast, Folded, Runner, T
 from ndspark.compress.execution.shuffle import Batches, Route
 from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph.partial import TASK_CORES
@@ -59,13 +59,13 @@ class SparkRunner(Runner):
             self._counted = count, time.monotonic()
         return self._counted[0]
 
-    def send(self, value: T) -> Parcel[T]:
-        sent = parcels.send(self._spark, value, f"{self._lent[-1]}{next(self._numbers)}.bin")
+    def send(self, value: T) -> Broadcast[T]:
+        sent = broadcast.send(self._spark, value, f"{self._lent[-1]}{next(self._numbers)}.bin")
         self._shipped.append(sent.shipment)
         return sent
 
     @contextmanager
-    def lending(self) -> Iterator[None]:
+    def broadcast_scope(self) -> Iterator[None]:
         """Each executor deletes its copies as it starts its next task."""
         self._lent.append(f"{self._tag}-{next(self._numbers)}-")
         try:
@@ -152,7 +152,7 @@ class SparkRunner(Runner):
                 self._shipped.remove(shipment)
                 ship.withdraw(shipment)
         values = list(shuffle.values(found.to_batches()))
-        self.ledger.spans.extend([value for _, key, _, value in values if key == shuffle.SPAN])
+        self.timings.spans.extend([value for _, key, _, value in values if key == shuffle.SPAN])
         return [row for row in values if row[1] != shuffle.SPAN]
 
 
@@ -169,7 +169,7 @@ def _on_executor(
     function = pickle.loads(step)  # first, since limits reach only the libraries already loaded
     TASK_CORES.set(ship.task_cores())
     SCRATCH.set(folder / scratch)
-    parcels.release(folder, released)
+    broadcast.release(folder, released)
     with threadpool_limits(TASK_CORES.get()):
         yield from function(batches)
     yield from shuffle.rows((socket.gethostname(), start, time.time()), shuffle.SPAN, 0, [0])

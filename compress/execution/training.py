@@ -33,7 +33,7 @@ _PROBE_SECONDS = 1.5
 _IGNORE_SSL = "pytorch.spark.distributor.ignoreSsl"
 
 
-class OnSpark:
+class SparkBackend:
     """A classroom whose rows never reach the driver."""
 
     def __init__(self, source: TableSource, has_gpu: bool) -> None:

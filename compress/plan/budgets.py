@@ -8,14 +8,14 @@ from typing import ClassVar
 
 import onnx
 
+from ndspark.compress.analysis.cache import MeasurementCache
+from ndspark.compress.evaluate.kernels import Kernels
+from ndspark.compress.evaluate.latency import Stopwatch
 from ndspark.compress.graph import footprint, storage
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.footprint import Change, Passage
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.measure.cache import Cache
-from ndspark.compress.measure.kernels import Kernels
-from ndspark.compress.measure.timing import Stopwatch
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.graph.model.linked import LinkedModel, saved_size
 
@@ -23,7 +23,7 @@ BUDGETS: dict[str, type["Budget"]] = {}
 
 
 @dataclass(frozen=True)
-class Draft:
+class PlannedModel:
     """A network with a plan applied: before its precisions, and as it would be written."""
 
     shaped: Network
@@ -47,7 +47,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Baseline:
+class CostBaseline:
     """The original's figures, and the network that plans change, with one row's `costs`."""
 
     parameters: int
@@ -58,7 +58,7 @@ class Baseline:
     row: Tensors
     costs: Costs | None
     stopwatch: Stopwatch | None
-    cache: Cache
+    cache: MeasurementCache
 
 
 class Budget(ABC):
@@ -72,7 +72,7 @@ class Budget(ABC):
     def __init_subclass__(cls) -> None:
         BUDGETS[cls.name] = cls
 
-    def __init__(self, baseline: Baseline) -> None:
+    def __init__(self, baseline: CostBaseline) -> None:
         self.baseline = baseline
 
     @property
@@ -81,7 +81,7 @@ class Budget(ABC):
         """The cost of the original."""
 
     @abstractmethod
-    def cost(self, draft: Draft) -> float: ...
+    def cost(self, draft: PlannedModel) -> float: ...
 
     @abstractmethod
     def layer(self, layer: Layer, change: Change) -> float: ...
@@ -97,7 +97,7 @@ class Parameters(Budget):
     def whole(self) -> float:
         return self.baseline.parameters
 
-    def cost(self, draft: Draft) -> float:
+    def cost(self, draft: PlannedModel) -> float:
         return count_parameters(draft.shaped.outline()[0])
 
     def layer(self, layer: Layer, change: Change) -> float:
@@ -114,7 +114,7 @@ class Bytes(Budget):
     def whole(self) -> float:
         return self.baseline.bytes
 
-    def cost(self, draft: Draft) -> float:
+    def cost(self, draft: PlannedModel) -> float:
         return saved_size(draft.model)
 
     def layer(self, layer: Layer, change: Change) -> float:
@@ -135,7 +135,7 @@ class Bytes(Budget):
 class Macs(Budget):
     name, noun, needs_shapes = "macs", "MACs", True
 
-    def __init__(self, baseline: Baseline) -> None:
+    def __init__(self, baseline: CostBaseline) -> None:
         super().__init__(baseline)
         assert baseline.costs
         self._costs = baseline.costs
@@ -144,7 +144,7 @@ class Macs(Budget):
     def whole(self) -> float:
         return self.baseline.macs or 0
 
-    def cost(self, draft: Draft) -> float:
+    def cost(self, draft: PlannedModel) -> float:
         return Costs.measure(draft.shaped, self.baseline.row).total_macs
 
     def layer(self, layer: Layer, change: Change) -> float:
@@ -159,7 +159,7 @@ class Latency(Budget):
 
     name, noun, needs_shapes, is_timed = "latency", "latency", True, True
 
-    def __init__(self, baseline: Baseline) -> None:
+    def __init__(self, baseline: CostBaseline) -> None:
         super().__init__(baseline)
         assert baseline.stopwatch
         self._stopwatch, feeds = baseline.stopwatch, baseline.stopwatch.feeds
@@ -170,7 +170,7 @@ class Latency(Budget):
     def whole(self) -> float:
         return 1e9 * self._stopwatch.seconds
 
-    def cost(self, draft: Draft) -> float:
+    def cost(self, draft: PlannedModel) -> float:
         return self._stopwatch.share(draft.model) * self.whole
 
     def layer(self, layer: Layer, change: Change) -> float:

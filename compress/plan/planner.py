@@ -2,24 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 
+from ndspark.compress.analysis.offers import SensitivityCurve
 from ndspark.compress.graph.footprint import Change, Site
-from ndspark.compress.measure.offers import Ladder
 from ndspark.compress.plan.allocate import Allocation, Choices, Plan
 from ndspark.compress.plan.budgets import Budget
-from ndspark.compress.techniques.base import Option, Pick, Subject, Technique
+from ndspark.compress.techniques.base import Option, Pick, Technique, WorkingModel
 
 
 class Planner:
     def __init__(
         self,
-        subject: Subject,
+        working: WorkingModel,
         techniques: Mapping[str, Technique],
         options: Mapping[Site, Sequence[Option]],
         budget: Budget,
-        ladders: Mapping[Site, Ladder] | None = None,
+        curves: Mapping[Site, SensitivityCurve] | None = None,
     ) -> None:
-        self.options, self._ladders, self._budget = options, ladders or {}, budget
-        self._layers = {layer.name: layer for layer in subject.layers}
+        self.options, self._curves, self._budget = options, curves or {}, budget
+        self._layers = {layer.name: layer for layer in working.layers}
         self._passages = {site.passage.name: site.passage for site in options if site.passage}
         choices = [
             Choices(
@@ -58,7 +58,7 @@ class Planner:
 
     def picks(self, plan: Plan) -> list[Pick]:
         return [
-            Pick(site, option.candidate, self._ladders[site].facts if self._ladders else {})
+            Pick(site, option.candidate, self._curves[site].facts if self._curves else {})
             for site, option in self.chosen(plan).items()
             if option.candidate is not None
         ]

@@ -14,18 +14,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ndspark.compress.execution.runner import Parcel, Progress, Runner
-from ndspark.compress.execution.tape import Tape
+from ndspark.compress.analysis import shards, statistics
+from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.statistics import Moments
+from ndspark.compress.analysis.workspace import Workspace
+from ndspark.compress.execution.runner import Broadcast, Progress, Runner
+from ndspark.compress.execution.spill_file import SpillFile
 from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import Edit, apply_edits, set_constants
 from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
-from ndspark.compress.measure import shards, statistics
-from ndspark.compress.measure.influence import Influence
-from ndspark.compress.measure.statistics import Moments
-from ndspark.compress.measure.workspace import Workspace
 
 Solver = Callable[[Network, Layer, Moments | None, Influence | None], Edit]
 _State = tuple[Tensors, Tensors, np.ndarray]  # of the original and the new network, and the mask
@@ -58,11 +58,11 @@ class _Save:
 class _Step:
     work: Workspace
     run: str
-    network: Parcel[Network]
-    fits: Parcel[Sequence[Fit]]
+    network: Broadcast[Network]
+    fits: Broadcast[Sequence[Fit]]
     own: range  # among the fits
     saves: Sequence[_Save]  # up to this step
-    edits: Sequence[tuple[set[str], Parcel[list[Edit]]]]  # each with the tensors that it changes
+    edits: Sequence[tuple[set[str], Broadcast[list[Edit]]]]  # each with the tensors that it changes
     drifts: bool
     final: bool
 
@@ -105,8 +105,8 @@ def refit(
         return apply_edits(network, *(f.solver(network, f.layer, None, f.influence) for f in fits))
     steps, run = _steps(network, fits), uuid.uuid4().hex
     saves, cut = _saves(original, network, steps, costs), network is not original
-    edits, sent = list[Edit](), list[tuple[set[str], Parcel[list[Edit]]]]()
-    with runner.lending():
+    edits, sent = list[Edit](), list[tuple[set[str], Broadcast[list[Edit]]]]()
+    with runner.broadcast_scope():
         given = (work, run, runner.send(network) if cut else work.network, runner.send(fits))
         for index, group in enumerate(steps):
             progress("Fitting", len(edits), len(fits))
@@ -220,7 +220,7 @@ def _states(step: _Step, numbers: range) -> Iterator[tuple[int, Iterable[_State]
     All the shards pass one save before the next, so only one part of each network is open.
     """
     saves, every = step.saves, _shards(step.work)
-    tapes = {n: [Tape(f"{step.run}-{n}-{save.step}") for save in saves] for n in numbers}
+    tapes = {n: [SpillFile(f"{step.run}-{n}-{save.step}") for save in saves] for n in numbers}
     done = {
         n: max((at + 1 for at, t in enumerate(tapes[n]) if t.exists()), default=0) for n in tapes
     }

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.compress.execution.ledger import Ledger
+from ndspark.compress.analysis.sensitivity import Measured
+from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.graph import footprint
 from ndspark.compress.graph.footprint import Change, Site, Skipped
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.intake import Ready
-from ndspark.compress.measure.sensitivity import Measured
+from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.planner import Planner
 from ndspark.compress.plan.search import Facts, Search, Trial
-from ndspark.compress.settings import Settings
 from ndspark.compress.techniques.base import Option, Technique
 from ndspark.compress.workshop import Workshop
 from ndspark.ml.feeding.independence import Arithmetic
@@ -27,7 +27,7 @@ VERSION = 1
 class Run:
     """What each stage gave."""
 
-    settings: Settings
+    settings: CompressionOptions
     ready: Ready
     techniques: Mapping[str, Technique]
     left: Sequence[Skipped]
@@ -35,7 +35,7 @@ class Run:
     planner: Planner
     search: Search
     workshop: Workshop
-    ledger: Ledger
+    ledger: StageTimings
 
 
 def report(run: Run, trial: Trial, keep: float | str | None) -> Facts:
@@ -81,7 +81,7 @@ def report(run: Run, trial: Trial, keep: float | str | None) -> Facts:
         "onnxruntime_only": [op for op in operator_counts(trial.model) if _is_onnxruntimes(op)],
         "fusions_prevented": [] if trial is plain else list(run.workshop.prevented or ()),
         "no_gradient": list(run.measured.blocked),
-        "layers": [_layer(run, trial, layer, sites, changes) for layer in ready.subject.layers],
+        "layers": [_layer(run, trial, layer, sites, changes) for layer in ready.working.layers],
         "sites": list(sites.values()),
         "left": [
             {"name": one.name, "what": one.kind, "reason": one.reason}
@@ -147,12 +147,12 @@ def _notes(run: Run, trial: Trial, mode: str) -> list[str]:
             "scaled for it."
         )
     if blocked := run.measured.blocked:
-        hidden = sum(layer.name not in run.measured.influences for layer in ready.subject.free)
+        hidden = sum(layer.name not in run.measured.influences for layer in ready.working.free)
         notes.append(
             f"There is no gradient rule for {', '.join(blocked)}. The outputs of {hidden} layers "
             "before that were weighted equally, not by their influence, so they fit less well."
         )
-    if mode == "data" and any(n.op_type.startswith("Random") for n in ready.subject.network.nodes):
+    if mode == "data" and any(n.op_type.startswith("Random") for n in ready.working.network.nodes):
         notes.append("The model draws random numbers, which count as error in every comparison.")
     if settings.eval_func and settings.cache is not None and not settings.score_key:
         notes.append("The scores of eval_func were not cached, as it has no score_key.")
@@ -162,8 +162,8 @@ def _notes(run: Run, trial: Trial, mode: str) -> list[str]:
 def _site(run: Run, site: Site, option: Option) -> Facts:
     """`share` is of the parameters of the layers that a candidate changes."""
     technique = run.techniques[site.technique]
-    layers = {x.name: x for x in run.ready.subject.layers}
-    rungs = run.measured.ladders[site].measured
+    layers = {x.name: x for x in run.ready.working.layers}
+    rungs = run.measured.curves[site].measured
     prints = {c: technique.footprint(site, c) for c in (*rungs, *filter(None, [option.candidate]))}
     names = list(
         dict.fromkeys(name for found in prints.values() for name in found if name in layers)
@@ -192,11 +192,11 @@ def _layer(
     run: Run, trial: Trial, layer: Layer, sites: Mapping[Site, Facts], changes: Mapping[str, Change]
 ) -> Facts:
     """A layer takes `method`, `ranks` and `precision` from the sites that are it alone."""
-    change, subject = changes.get(layer.name, Change()), run.ready.subject
+    change, working = changes.get(layer.name, Change()), run.ready.working
     costs = None if layer.skip_reason else run.ready.baseline.costs
     own = [facts for site, facts in sites.items() if site.name == layer.name]
     touching = [facts for facts in sites.values() if layer.name in facts["layers"]]
-    weight = subject.network.constants.get(layer.weight)
+    weight = working.network.constants.get(layer.weight)
     after = layer.weight_size if layer.skip_reason else int(footprint.parameters(layer, change))
     found = {
         key: next((f[key] for f in own if key in f), None)
@@ -224,7 +224,7 @@ def _layer(
 def _why_left(run: Run, layer: Layer) -> str:
     allocation = run.planner.allocation
     told = {one.name: one.reason for one in run.left if one.kind == "layer"}
-    if reason := run.ready.subject.fixed.get(layer.name) or told.get(layer.name):
+    if reason := run.ready.working.fixed.get(layer.name) or told.get(layer.name):
         return reason
     if not any(technique.refits for technique in run.techniques.values()):
         return "no cut was asked for"

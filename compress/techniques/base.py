@@ -8,20 +8,20 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
+from ndspark.compress.analysis.survey import StatisticsRequest
+from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.execution.runner import Progress, Runner
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.footprint import Candidate, Footprint, Site, Skipped
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.probing import Shape
-from ndspark.compress.measure.offers import Evidence, Ladder, Offer
-from ndspark.compress.measure.survey import Request
-from ndspark.compress.measure.workspace import Workspace
 from ndspark.compress.recover.refit import Solver
 
 
 @dataclass(frozen=True)
-class Wishes:
+class TechniqueOptions:
     """The user's options that techniques read."""
 
     methods: Sequence[str] = ()
@@ -32,7 +32,7 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Subject:
+class WorkingModel:
     """The network to compress. With inputs of no known shape, it has no `costs` or `probes`."""
 
     network: Network
@@ -73,23 +73,23 @@ class Technique(ABC):
     refits: ClassVar[bool] = True  # it is a method, and layers are refitted after it
     needs_rows: ClassVar[bool] = True
 
-    def __init__(self, wishes: Wishes) -> None:
-        self.wishes = wishes
+    def __init__(self, asked: TechniqueOptions) -> None:
+        self.asked = asked
 
     @property
     def wanted(self) -> bool:
-        return self.name in self.wishes.methods
+        return self.name in self.asked.methods
 
-    def prepare(self, subject: Subject, batches: Sequence[Tensors]) -> Network:
+    def prepare(self, working: WorkingModel, batches: Sequence[Tensors]) -> Network:
         """Return a network with the same layers and outputs that suits the technique better."""
-        return subject.network
+        return working.network
 
     @abstractmethod
-    def sites(self, subject: Subject) -> tuple[list[Site], list[Skipped]]: ...
+    def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]: ...
 
-    def request(self, site: Site) -> Request:
+    def request(self, site: Site) -> StatisticsRequest:
         """Say which statistics `offer` needs."""
-        return Request(site.layers)
+        return StatisticsRequest(site.layers)
 
     @abstractmethod
     def offer(self, site: Site, evidence: Evidence) -> Offer:
@@ -99,9 +99,9 @@ class Technique(ABC):
     def smallest(self, site: Site) -> list[Candidate]:
         """Return the candidates that may cost least, so that a hopeless budget is refused early."""
 
-    def options(self, site: Site, ladder: Ladder, subject: Subject) -> list[Option]:
+    def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
         """Return what the allocation may choose from."""
-        return [Option(None, 0.0), *(Option(*pair) for pair in ladder.options.items())]
+        return [Option(None, 0.0), *(Option(*pair) for pair in curve.options.items())]
 
     @abstractmethod
     def footprint(self, site: Site, candidate: Candidate) -> Footprint: ...
@@ -116,7 +116,7 @@ class Technique(ABC):
         """Return the new network and, by weight, the old outputs that a narrower layer keeps."""
         return network, {}
 
-    def solver(self, pick: Pick, *, sketch: bool) -> Solver | None:
+    def solver(self, pick: Pick, *, shape_only: bool) -> Solver | None:
         """Return what fits the site's first layer. A `sketch` needs only the right shapes."""
         return None
 

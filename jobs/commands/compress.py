@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from ndspark import compress
+from ndspark.compress.options import size_in_bytes
 from ndspark.compress.pipeline import ResultWarning
 from ndspark.compress.report.html import render
-from ndspark.compress.settings import size_in_bytes
 from ndspark.jobs import compress_summary, judging, options, output
 from ndspark.ml.graph.model import loading
 from ndspark.ml.metrics.metric import Metric

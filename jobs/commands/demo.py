@@ -8,7 +8,7 @@ import numpy as np
 import typer
 
 from ndspark import compress
-from ndspark.compress.settings import check_share
+from ndspark.compress.options import check_share
 from ndspark.jobs import compress_summary, options, output
 from ndspark.jobs.commands.compress import save
 from ndspark.jobs.sources.arrays import NumpyFile

@@ -10,9 +10,9 @@ import onnx
 import pytest
 
 from ndspark.compress import Compressor, Flags, compress, sweep
+from ndspark.compress.analysis import sensitivity
+from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.execution.runner import SCRATCH
-from ndspark.compress.measure import sensitivity
-from ndspark.compress.measure.cache import Cache
 from ndspark.compress.recover import refit
 from ndspark.spark_ext.errors import UserError
 from tests.compress import zoo
@@ -211,7 +211,7 @@ def test_an_interrupted_run_resumes_and_damaged_entries_are_measured_again(tmp_p
 
 def test_a_cache_of_version_1_still_opens_and_a_newer_one_is_passed_over(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "frozen/compress_cache_v1", tmp_path / "cache")
-    cache = Cache(tmp_path / "cache")
+    cache = MeasurementCache(tmp_path / "cache")
     assert cache.get("ladder.json")["measured"] == [["svd", [2], 0.5]]
     assert cache.get("metric.npz")["values"].tolist() == [[1, 2]]
     (tmp_path / "cache/ladder.json").write_text('{"version": 2, "value": {}}')

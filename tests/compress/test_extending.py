@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from ndspark.compress import compress
+from ndspark.compress.analysis.offers import Offer
 from ndspark.compress.graph import footprint
 from ndspark.compress.graph.editor import set_constants
 from ndspark.compress.graph.footprint import Change, Site
-from ndspark.compress.measure.offers import Offer
 from ndspark.compress.plan.budgets import BUDGETS, Budget
 from ndspark.compress.techniques import TECHNIQUES
 from ndspark.compress.techniques.base import Technique
@@ -21,8 +21,8 @@ class Sparsify(Technique):
 
     name = "sparsify"
 
-    def sites(self, subject):
-        return [Site(self.name, layer.name, (layer,)) for layer in subject.free], []
+    def sites(self, working):
+        return [Site(self.name, layer.name, (layer,)) for layer in working.free], []
 
     def offer(self, site, evidence):
         shares = [(n / 10,) for n in range(1, 10)]

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.graph.network import Tensors
-from ndspark.compress.measure.cache import Cache
 
 
 @dataclass
@@ -21,14 +21,14 @@ class Checkpoint:
     def step(self) -> int:
         return self.curve[-1][0] if self.curve else 0
 
-    def save(self, cache: Cache, name: str) -> None:
+    def save(self, cache: MeasurementCache, name: str) -> None:
         arrays = {
             f"{part}/{n}": a for part in ("last", "best") for n, a in vars(self)[part].items()
         }
         cache.put(name, arrays | {"curve": np.array(self.curve), "rate": self.rate})
 
     @classmethod
-    def load(cls, cache: Cache, name: str) -> "Checkpoint":
+    def load(cls, cache: MeasurementCache, name: str) -> "Checkpoint":
         """Return an empty one if there is none, or if it is damaged."""
         arrays = cache.get(name) or {"curve": [], "rate": 0}
         found = cls(

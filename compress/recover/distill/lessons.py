@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ndspark.compress.data.rows import Cells
-from ndspark.compress.execution.runner import Parcel
+from ndspark.compress.execution.runner import Broadcast
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.recover.distill import views
@@ -43,7 +43,7 @@ class Exercise(NamedTuple):
 class Teacher:
     """Makes the files of lessons. It is sent to the tasks."""
 
-    network: Parcel[Network]
+    network: Broadcast[Network]
     feeder: Feeder
     targets: Targets
     batch: int | None
@@ -127,7 +127,7 @@ def _unpacked(cell: bytes) -> list[Tensors]:
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TeacherOutputs:
     """A finished table of them."""
 
     folder: str

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.graph.partial import PartialSession
-from ndspark.compress.measure.influence import Influence
-from ndspark.compress.measure.workspace import Workspace
 from ndspark.compress.recover.distill.targets import State, positions
 
 _STATES, _DIRECTIONS = 4, 32

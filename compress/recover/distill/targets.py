@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ndspark.compress.analysis import likeness
+from ndspark.compress.analysis.score import ScoredTensor
 from ndspark.compress.graph.network import Tensors
 from ndspark.compress.graph.patches import unpadded_positions
-from ndspark.compress.measure import likeness
-from ndspark.compress.measure.score import Term
 
 TEMPERATURE = 2.0  # as the score's
 LOWEST = -1e4  # stands for the logit of a class that is ruled out
@@ -30,7 +30,7 @@ class State:
 
 @dataclass(frozen=True)
 class Targets:
-    terms: Sequence[Term]
+    terms: Sequence[ScoredTensor]
     states: Sequence[State] = ()
 
     @property
@@ -66,7 +66,7 @@ class Targets:
         return found
 
 
-def is_plain(term: Term, rank: int) -> bool:
+def is_plain(term: ScoredTensor, rank: int) -> bool:
     """Say whether each of a term's values is a position, as a token's score may be."""
     return term.axis is None and rank <= 2 - term.by_row
 

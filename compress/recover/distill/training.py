@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ndspark.compress.execution.runner import Parcel
+from ndspark.compress.analysis.cache import MeasurementCache
+from ndspark.compress.execution.runner import Broadcast
 from ndspark.compress.graph.network import Network
-from ndspark.compress.measure.cache import Cache
 from ndspark.compress.recover.distill import ranks
 from ndspark.compress.recover.distill.checkpoint import Checkpoint
 from ndspark.compress.recover.distill.form import Form
-from ndspark.compress.recover.distill.lessons import Exercise, Lessons
+from ndspark.compress.recover.distill.lessons import Exercise, TeacherOutputs
 from ndspark.compress.recover.distill.objective import Readouts, divergence
 from ndspark.compress.recover.distill.ranks import SharedOptimiser, Team
 from ndspark.compress.recover.distill.targets import Targets
@@ -33,16 +33,16 @@ _READOUT_LESSONS = 32
 class Course:
     """One training. A step takes `width` lessons, which the ranks share."""
 
-    network: Parcel[Network]
+    network: Broadcast[Network]
     trained: Sequence[str]
     targets: Targets
-    lessons: Lessons
-    held_out: Lessons
+    lessons: TeacherOutputs
+    held_out: TeacherOutputs
     steps: int
     width: int
     checks: int
     seed: int
-    cache: Cache
+    cache: MeasurementCache
     name: str  # of its checkpoint
 
     def on_rank(self) -> None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.statistics import Moments
 from ndspark.compress.graph.layers import Layer
-from ndspark.compress.measure.influence import Influence
-from ndspark.compress.measure.statistics import Moments
 from ndspark.compress.techniques.lowrank import descent, forms
 from ndspark.compress.techniques.lowrank.forms import Choice
 from ndspark.compress.techniques.lowrank.whiten import Whitening

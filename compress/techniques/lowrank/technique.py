@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
+from ndspark.compress.analysis.statistics import Moments
 from ndspark.compress.graph.editor import Edit, NetworkEditor, set_constants
 from ndspark.compress.graph.footprint import (
     Candidate,
@@ -18,11 +21,8 @@ from ndspark.compress.graph.footprint import (
 )
 from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer, LayerUse
 from ndspark.compress.graph.network import Network
-from ndspark.compress.measure.influence import Influence
-from ndspark.compress.measure.offers import Evidence, Ladder, Offer
-from ndspark.compress.measure.statistics import Moments
 from ndspark.compress.recover.refit import Solver
-from ndspark.compress.techniques.base import Option, Pick, Subject, Technique, rounded_up
+from ndspark.compress.techniques.base import Option, Pick, Technique, WorkingModel, rounded_up
 from ndspark.compress.techniques.lowrank import blind, forms
 from ndspark.compress.techniques.lowrank.forms import Choice
 from ndspark.compress.techniques.lowrank.ladder import climb
@@ -39,10 +39,10 @@ class Factorise(Technique):
     name = "factorise"
     needs_rows = False
 
-    def sites(self, subject: Subject) -> tuple[list[Site], list[Skipped]]:
+    def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]:
         sites, left = [], []
-        for layer in subject.free:
-            share = self.wishes.force.get(layer.name)
+        for layer in working.free:
+            share = self.asked.force.get(layer.name)
             if reason := _reason(layer) or (share == 1 and "it was forced to keep its size"):
                 if share and share < 1:
                     raise UserError(f"the layer {layer.name!r} cannot be forced: {reason}.")
@@ -69,10 +69,10 @@ class Factorise(Technique):
         methods = forms.methods(site.layers[0])
         return [Choice(method, (1,) * (1 + (method == "tucker2"))) for method in methods]
 
-    def options(self, site: Site, ladder: Ladder, subject: Subject) -> list[Option]:
+    def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
         """No choice has more parameters or MACs than the layer, but for a table's product."""
-        (layer,), costs = site.layers, subject.costs
-        found = {Choice(*candidate): loss for candidate, loss in ladder.options.items()}
+        (layer,), costs = site.layers, working.costs
+        found = {Choice(*candidate): loss for candidate, loss in curve.options.items()}
         if costs and layer.kind != "table":
             whole = costs.layer_macs(layer, Change())
             found = {
@@ -80,16 +80,16 @@ class Factorise(Technique):
                 for c, v in found.items()
                 if costs.layer_macs(layer, forms.change(layer, c)) <= whole
             }
-        if share := self.wishes.force.get(layer.name):
+        if share := self.asked.force.get(layer.name):
             found = _within(layer, found, share)
-        if self.wishes.aligned:
+        if self.asked.aligned:
             even = {c: loss for c, loss in found.items() if all(map(is_simd_aligned, c.ranks))}
             found = even or (found if share else {})
         if share:
             return [Option(*min(found.items(), key=lambda pair: pair[1]))]
-        if ceiling := ladder.facts.get("ceiling"):  # VBMF's ranks, which may only be tightened
+        if ceiling := curve.facts.get("ceiling"):  # VBMF's ranks, which may only be tightened
             tighter = [c for c in found if all(map(int.__le__, c.ranks, ceiling[1]))]
-            if tighter and (self.wishes.aligned or Choice(ceiling[0], tuple(ceiling[1])) in found):
+            if tighter and (self.asked.aligned or Choice(ceiling[0], tuple(ceiling[1])) in found):
                 return [Option(choice, found[choice]) for choice in tighter]
         return [Option(None, 0.0), *(Option(*pair) for pair in found.items())]
 
@@ -101,8 +101,8 @@ class Factorise(Technique):
         choice = f"{method}, rank {' and '.join(map(str, ranks))}"
         return {"choice": choice, "method": method, "ranks": list(ranks)}
 
-    def solver(self, pick: Pick, *, sketch: bool) -> Solver:
-        return functools.partial(placeholder if sketch else _solve, Choice(*pick.candidate))
+    def solver(self, pick: Pick, *, shape_only: bool) -> Solver:
+        return functools.partial(placeholder if shape_only else _solve, Choice(*pick.candidate))
 
 
 def _reason(layer: Layer) -> str | None:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
+from ndspark.compress.analysis.statistics import Moments
 from ndspark.compress.graph import structure
 from ndspark.compress.graph.editor import Edit, set_constants
 from ndspark.compress.graph.footprint import (
@@ -22,10 +24,8 @@ from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.graph.probing import shapes_by_tensor
-from ndspark.compress.measure.offers import Evidence, Ladder, Offer
-from ndspark.compress.measure.statistics import Moments
 from ndspark.compress.recover.refit import can_refit
-from ndspark.compress.techniques.base import Option, Pick, Subject, Technique
+from ndspark.compress.techniques.base import Option, Pick, Technique, WorkingModel
 from ndspark.compress.techniques.prune import ranking
 
 _RUNGS = (0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.0)  # shares of the units
@@ -51,13 +51,13 @@ class Prune(Technique):
 
     name = "prune"
 
-    def sites(self, subject: Subject) -> tuple[list[Site], list[Skipped]]:
-        model, shapes = subject.network.model, shapes_by_tensor(subject.probes)
+    def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]:
+        model, shapes = working.network.model, shapes_by_tensor(working.probes)
         found, refused = structure.find_units(model, shapes)
         branches = {branch.result: branch for branch in structure.find_branches(model, shapes)}
         sites, left = [], list(refused)
         for units in found:
-            site = self._site(subject, units, branches)
+            site = self._site(working, units, branches)
             if isinstance(site, str):
                 left.append(Skipped(units.name, units.kind, site))
             else:
@@ -66,17 +66,17 @@ class Prune(Technique):
 
     def _site(
         self,
-        subject: Subject,
+        working: WorkingModel,
         units: structure.UnitGroup,
         branches: Mapping[str, structure.ResidualBranch],
     ) -> Site | str:
         """Return the site, or the reason why these units must stay."""
-        network, by_result = subject.network, {u.result: x for x in subject.layers for u in x.uses}
-        owners = {name: x for x in subject.layers for name in (x.weight, x.bias) if name}
+        network, by_result = working.network, {u.result: x for x in working.layers for u in x.uses}
+        owners = {name: x for x in working.layers for name in (x.weight, x.bias) if name}
         links = [by_result.get(link.result) for link in (*units.readers, *units.writers)]
         for layer in (*links, *(owners[c[0]] for c in units.constants if c[0] in owners)):
-            if layer is None or layer.name in subject.fixed:
-                why = subject.fixed[layer.name] if layer else "it is of another kind"
+            if layer is None or layer.name in working.fixed:
+                why = working.fixed[layer.name] if layer else "it is of another kind"
                 return f"a layer of theirs must stay: {why}"
         readers = sorted(units.readers, key=lambda link: by_result[link.result].position)
         layers = tuple(by_result[link.result] for link in readers)
@@ -88,11 +88,11 @@ class Prune(Technique):
             return "a layer that reads them is shared, scaled or grouped, and cannot be refitted"
         if not layers or units.count < 2:
             return "there is only one, or nothing reads them"
-        losing, others = _losing(network, units, subject.layers)
+        losing, others = _losing(network, units, working.layers)
         tied = _Tied(units, tuple(link.positions for link in readers), losing)
         if (branch := branches.get(layers[0].refit_target or "")) and not layers[1:]:
             inside = [by_result.get(result) for result in branch.layers]
-            if all(x and x.name not in subject.fixed for x in inside) and _ends(
+            if all(x and x.name not in working.fixed for x in inside) and _ends(
                 network, layers[0], branch
             ):
                 names = tuple(layer.name for layer in inside if layer)
@@ -150,11 +150,11 @@ class Prune(Technique):
     def smallest(self, site: Site) -> list[Candidate]:
         return [(size,) for size in self._sizes(site)[-2:]]
 
-    def options(self, site: Site, ladder: Ladder, subject: Subject) -> list[Option]:
+    def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
         def suits(channels: int) -> bool:
-            return not self.wishes.aligned or channels % 16 == 0 or channels == 8
+            return not self.asked.aligned or channels % 16 == 0 or channels == 8
 
-        found = super().options(site, ladder, subject)
+        found = super().options(site, curve, working)
         heads = site.detail.units.kind == "heads"
         return [
             o

@@ -16,7 +16,7 @@ from ndspark.compress.graph.editor import apply_edits, set_constants
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, NetworkNode, Tensors
 from ndspark.compress.graph.partial import PartialSession
-from ndspark.compress.techniques.base import Subject
+from ndspark.compress.techniques.base import WorkingModel
 
 _STRENGTH = 0.6  # at 1 the channels' ranges are equal, and the readers' weights bear it all
 _FLOOR = 1 / 12  # of the largest range. A few rows say little of a channel that is rarely active
@@ -33,8 +33,8 @@ class _Stream:
     readers: list[Layer] = field(default_factory=list)
 
 
-def balanced(subject: Subject, batches: Sequence[Tensors]) -> Network:
-    network, streams = subject.network, _streams(subject)
+def balanced(working: WorkingModel, batches: Sequence[Tensors]) -> Network:
+    network, streams = working.network, _streams(working)
     if not streams:
         return network
     peaks: Tensors = {}
@@ -71,21 +71,21 @@ def _scale(network: Network, stream: _Stream, divisors: np.ndarray, arrays: Tens
         multiply(layer.weight, layer.to_stored_layout(factors.reshape(*shape[:2], -1)))
 
 
-def _streams(subject: Subject) -> list[_Stream]:
-    network, seen, found = subject.network, set[str](), []
-    layers = {x.uses[0].result: x for x in subject.free if x.refit_target and x.itemsize == 4}
+def _streams(working: WorkingModel) -> list[_Stream]:
+    network, seen, found = working.network, set[str](), []
+    layers = {x.uses[0].result: x for x in working.free if x.refit_target and x.itemsize == 4}
     for start in (name for name, layer in layers.items() if layer.kind == "conv"):
         if start not in seen:
-            stream, closed = _follow(subject, layers, start)
+            stream, closed = _follow(working, layers, start)
             seen.update(stream.tensors)
             if closed and stream.readers and not set(stream.tensors) & set(network.outputs):
                 found.append(stream)
     return found
 
 
-def _follow(subject: Subject, layers: dict[str, Layer], start: str) -> tuple[_Stream, bool]:
+def _follow(working: WorkingModel, layers: dict[str, Layer], start: str) -> tuple[_Stream, bool]:
     """Return all that is tied to a tensor, and whether layers alone write and read it."""
-    network, stream, closed = subject.network, _Stream([start]), True
+    network, stream, closed = working.network, _Stream([start]), True
     for name in stream.tensors:  # it grows
         tied, maker = list[str](), network.producers.get(name)
         if maker and (layer := layers.get(name)) and layer.kind == "conv":
@@ -96,16 +96,16 @@ def _follow(subject: Subject, layers: dict[str, Layer], start: str) -> tuple[_St
             )
             closed &= all(own)
             stream.writers.append(layer)
-        elif maker and (sources := _carries(subject, maker)):
+        elif maker and (sources := _carries(working, maker)):
             tied += sources
         else:
             closed = False
         for node in network.readers.get(name, ()):
-            layer, flat = layers.get(node.output[0]), len(subject.probes[0].get(name, ())) == 2
+            layer, flat = layers.get(node.output[0]), len(working.probes[0].get(name, ())) == 2
             if layer and node.input[0] == name and not node.attributes.get("transA"):
                 closed &= layer.kind == "conv" or (flat and name not in node.input[1:])
                 stream.readers.append(layer)
-            elif name in _carries(subject, node):
+            elif name in _carries(working, node):
                 tied.append(node.output[0])
             else:
                 closed &= node.op_type == "Shape"
@@ -113,10 +113,10 @@ def _follow(subject: Subject, layers: dict[str, Layer], start: str) -> tuple[_St
     return stream, closed
 
 
-def _carries(subject: Subject, node: NetworkNode) -> Sequence[str]:
+def _carries(working: WorkingModel, node: NetworkNode) -> Sequence[str]:
     """Return the inputs whose channels' factors the node passes on to its output."""
     sources = node.input if node.op_type == "Add" else node.input[:1]
-    shapes = [subject.probes[0].get(name, ()) for name in (node.output[0], *sources)]
+    shapes = [working.probes[0].get(name, ()) for name in (node.output[0], *sources)]
     if node.domain or min(map(len, shapes)) < 2 or len({shape[:2] for shape in shapes}) > 1:
         return ()
     if node.op_type == "Add":

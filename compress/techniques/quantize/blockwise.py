@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
+from ndspark.compress.analysis.statistics import Moments
+from ndspark.compress.analysis.survey import StatisticsRequest, survey
+from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import Edit, NetworkEditor, apply_edits, set_constants
 from ndspark.compress.graph.footprint import Candidate, Change, Footprint, Site, WeightFormat
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
-from ndspark.compress.measure.influence import Influence
-from ndspark.compress.measure.offers import Evidence, Ladder, Offer
-from ndspark.compress.measure.statistics import Moments
-from ndspark.compress.measure.survey import Request, survey
-from ndspark.compress.measure.workspace import Workspace
 from ndspark.compress.recover.refit import Fit, refit
-from ndspark.compress.techniques.base import Fitting, Option, Pick, Subject
+from ndspark.compress.techniques.base import Fitting, Option, Pick, WorkingModel
 from ndspark.compress.techniques.quantize import blocks, packing
 from ndspark.compress.techniques.quantize.blocks import BLOCK, Inputs
 from ndspark.compress.techniques.quantize.technique import Quantise
@@ -36,9 +36,9 @@ class Blockwise(Quantise):
 
     @property
     def wanted(self) -> bool:
-        return "int4" in self.wishes.precision
+        return "int4" in self.asked.precision
 
-    def request(self, site: Site) -> Request:
+    def request(self, site: Site) -> StatisticsRequest:
         products = [_product(x) for x in site.layers if x.kind != "conv" and _product(x).uses]
         return replace(super().request(site), layers=[x for x in products if not x.is_wide])
 
@@ -75,18 +75,18 @@ class Blockwise(Quantise):
             candidate[0] == "weights" or super()._asked(candidate)
         )
 
-    def options(self, site: Site, ladder: Ladder, subject: Subject) -> list[Option]:
+    def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
         """Eight bits in blocks are worth what int8 is, and four more by the layer's size."""
-        (layer,), found = site.layers, super().options(site, ladder, subject)
-        if ("blocks4",) not in ladder.options:
+        (layer,), found = site.layers, super().options(site, curve, working)
+        if ("blocks4",) not in curve.options:
             return found
         worth = max(option.worth for option in found)
-        if "int8" not in self.wishes.precision:  # they would compute in float
+        if "int8" not in self.asked.precision:  # they would compute in float
             found = [option for option in found if option.candidate != ("weights",)]
-        share = layer.weight_size / sum(other.weight_size for other in subject.layers)
+        share = layer.weight_size / sum(other.weight_size for other in working.layers)
         for form, bits in _BITS.items():
             more = _WORTH * share * (bits == 4)
-            found.append(Option((form,), ladder.options[form,], worth + more))
+            found.append(Option((form,), curve.options[form,], worth + more))
         return found
 
     def footprint(self, site: Site, candidate: Candidate) -> Footprint:
@@ -172,7 +172,7 @@ def _table(work: Workspace, table: Layer, bits: int) -> Edit:
     head, inputs = _product(table), None
     if head.uses and bits < 8 and not head.is_wide:
         rows = min(2 * work.sizes.statistics[0], work.rows.count)
-        (seen,) = survey(work, [Request([head])], rows, 12, {})
+        (seen,) = survey(work, [StatisticsRequest([head])], rows, 12, {})
         inputs = _inputs(head, moments) if (moments := seen.moments[head.name]) else None
     weight = packing.as_matrix(work.network.open(), table)
     return functools.partial(packing.write, table, blocks.rounded(weight, bits, inputs))

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ndspark.compress.analysis.ranges import Ranges
+from ndspark.compress.analysis.statistics import Moments, too_large
+from ndspark.compress.analysis.survey import Job, Statistics, StatisticsRequest, lanes, spread
+from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
-from ndspark.compress.measure.ranges import Ranges
-from ndspark.compress.measure.statistics import Moments, too_large
-from ndspark.compress.measure.survey import Job, Request, Statistics, lanes, spread
-from ndspark.compress.measure.workspace import Workspace
 from ndspark.compress.techniques.base import Fitting
 from ndspark.compress.techniques.quantize import rounding
 from ndspark.compress.techniques.quantize.rounding import Grid, Noise, Rounded
@@ -69,7 +69,7 @@ def calibrate(
 
 def _job(work: Workspace, group: Group, most: int) -> Job[Calibration]:
     forms, names = group
-    request = Request(
+    request = StatisticsRequest(
         [layer for layer in forms if not layer.is_wide],
         dict.fromkeys(names, None) | {x.sources[0]: -1 for x in forms if x.kind == "matrix"},
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.linalg
 
-from ndspark.compress.measure.ranges import Ranges
+from ndspark.compress.analysis.ranges import Ranges
 
 _TOGETHER = 1200  # inputs whose roundings make up for each other. Time grows with its square
 _BLOCK = 64

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
+from ndspark.compress.analysis.ranges import Ranges
+from ndspark.compress.analysis.survey import StatisticsRequest
 from ndspark.compress.graph.editor import NetworkEditor
 from ndspark.compress.graph.footprint import (
     Candidate,
@@ -19,10 +22,7 @@ from ndspark.compress.graph.footprint import (
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.measure.offers import Evidence, Ladder, Offer
-from ndspark.compress.measure.ranges import Ranges
-from ndspark.compress.measure.survey import Request
-from ndspark.compress.techniques.base import Fitting, Option, Pick, Subject, Technique
+from ndspark.compress.techniques.base import Fitting, Option, Pick, Technique, WorkingModel
 from ndspark.compress.techniques.quantize import rounding
 from ndspark.compress.techniques.quantize.balancing import balanced
 from ndspark.compress.techniques.quantize.calibration import calibrate, noise_of
@@ -61,25 +61,27 @@ class Quantise(Technique):
 
     @property
     def wanted(self) -> bool:
-        return bool(self.wishes.precision) and "int4" not in self.wishes.precision
+        return bool(self.asked.precision) and "int4" not in self.asked.precision
 
-    def prepare(self, subject: Subject, batches: Sequence[Tensors]) -> Network:
-        return balanced(subject, batches) if "int8" in self.wishes.precision else subject.network
+    def prepare(self, working: WorkingModel, batches: Sequence[Tensors]) -> Network:
+        return balanced(working, batches) if "int8" in self.asked.precision else working.network
 
-    def sites(self, subject: Subject) -> tuple[list[Site], list[Skipped]]:
-        sites = [Site(self.name, x.name, (x,), covariances=False) for x in subject.free]
+    def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]:
+        sites = [Site(self.name, x.name, (x,), covariances=False) for x in working.free]
         sites = [site for site in sites if site.layers[0].itemsize <= 4]
-        if not any(layer.itemsize <= 4 and not layer.skip_reason for layer in subject.layers):
-            why = explain_skips(layer.skip_reason for layer in subject.layers if layer.skip_reason)
+        if not any(layer.itemsize <= 4 and not layer.skip_reason for layer in working.layers):
+            why = explain_skips(layer.skip_reason for layer in working.layers if layer.skip_reason)
             raise UserError(
-                f"{self.wishes.precision[0]} needs weights in float32 or float16, "
+                f"{self.asked.precision[0]} needs weights in float32 or float16, "
                 f"and the model has none that can be rounded.{why}"
             )
         return sites, []
 
-    def request(self, site: Site) -> Request:
+    def request(self, site: Site) -> StatisticsRequest:
         (layer,) = site.layers
-        return Request(tensors={} if layer.kind == "table" else {layer.sources[0]: _axis(layer)})
+        return StatisticsRequest(
+            tensors={} if layer.kind == "table" else {layer.sources[0]: _axis(layer)}
+        )
 
     def offer(self, site: Site, evidence: Evidence) -> Offer:
         assert evidence.statistics
@@ -112,20 +114,20 @@ class Quantise(Technique):
         return [(form,) for form in forms if _FORMS[form].weight_bytes < site.layers[0].itemsize]
 
     def _asked(self, candidate: Candidate) -> bool:
-        return _FORMS[candidate[0]].precision in self.wishes.precision
+        return _FORMS[candidate[0]].precision in self.asked.precision
 
-    def options(self, site: Site, ladder: Ladder, subject: Subject) -> list[Option]:
-        assert subject.costs
+    def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
+        assert working.costs
         (layer,), options = site.layers, [Option(None, 0.0)]
-        time = subject.costs.layer_macs(layer, Change()) / (subject.costs.total_macs or 1)
+        time = working.costs.layer_macs(layer, Change()) / (working.costs.total_macs or 1)
         if layer.kind == "conv":  # in float, it makes its neighbours change type and layout
-            ends = {x: subject.costs.count_values(_ends(x)) for x in subject.layers}
+            ends = {x: working.costs.count_values(_ends(x)) for x in working.layers}
             time += _BORDERS * ends[layer] / (sum(ends.values()) or 1)
-        size = layer.weight_size / sum(other.weight_size for other in subject.layers)
-        for candidate in filter(self._asked, ladder.options):
+        size = layer.weight_size / sum(other.weight_size for other in working.layers)
+        for candidate in filter(self._asked, curve.options):
             form = _FORMS[candidate[0]]
             saved = time * (1 - form.time) + size * (1 - form.weight_bytes / layer.itemsize)
-            options.append(Option(candidate, ladder.options[candidate], _WORTH * saved / 2))
+            options.append(Option(candidate, curve.options[candidate], _WORTH * saved / 2))
         return options
 
     def footprint(self, site: Site, candidate: Candidate) -> Footprint:
@@ -142,7 +144,7 @@ class Quantise(Technique):
     def describe(self, site: Site, candidate: Candidate) -> dict[str, Any]:
         form = _FORMS[candidate[0]]
         facts = {"choice": form.words, "precision": form.precision}
-        return facts | ({"needs": "VNNI"} if self.wishes.vnni and form.time < 1 else {})
+        return facts | ({"needs": "VNNI"} if self.asked.vnni and form.time < 1 else {})
 
     def finish(self, network: Network, picks: Sequence[Pick], fitting: Fitting | None) -> Network:
         chosen = {pick.site.layers[0].weight: pick.candidate[0] for pick in picks}
@@ -151,7 +153,7 @@ class Quantise(Technique):
             if form := chosen.get(network.origins.get(layer.weight, layer.weight)):
                 usable = _FORMS[form].time == 1 or _multiplies(network, layer)
                 forms[layer] = form if usable else "weights"
-        return _quantised(network, forms, 127 if self.wishes.vnni else _SAFE, fitting)
+        return _quantised(network, forms, 127 if self.asked.vnni else _SAFE, fitting)
 
 
 def _ends(layer: Layer) -> list[str]:

@@ -12,8 +12,8 @@ from ndspark.compress import compress
 from ndspark.compress.execution import shuffle
 from ndspark.compress.execution.runner import Runner
 from ndspark.compress.execution.spark import SparkRunner
+from ndspark.compress.execution.spill_file import SpillFile
 from ndspark.compress.execution.table import TableSource
-from ndspark.compress.execution.tape import Tape
 from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.spark_ext import read_table, view, write_table
 from ndspark.spark_ext.errors import UserError
@@ -113,8 +113,8 @@ def test_a_tree_of_several_shuffles_adds_as_this_process_does(spark, monkeypatch
 
     with closing(SparkRunner(spark)) as there:
         found = fold(there)
-    assert len(there.ledger.spans) >= 4 + 4 + 3  # the tasks that gather, add and finish
-    assert there.ledger.at_once <= 2  # the session's cores, not the four that it names
+    assert len(there.timings.spans) >= 4 + 4 + 3  # the tasks that gather, add and finish
+    assert there.timings.at_once <= 2  # the session's cores, not the four that it names
     np.testing.assert_equal(found, fold(Runner(1)))
     np.testing.assert_allclose(found[0][1], rows[:, 1].sum(axis=0), atol=1e-14)
 
@@ -127,13 +127,13 @@ def test_what_was_lent_is_released_on_both_sides(spark):
         return there, os.path.getsize(os.path.join(ship._outbox().name, name)) > 0
 
     def record():
-        with (tape := Tape("kept")).recording() as add:
+        with (tape := SpillFile("kept")).recording() as add:
             add(1)
         return tape._path
 
     runner = SparkRunner(spark)
     kept = runner.send(np.arange(5))
-    with runner.lending():
+    with runner.broadcast_scope():
         lent = runner.send(np.arange(4))
         assert runner.run(lambda: lent.open().sum()) == 6
         assert held(lent) == (True, True)

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from ndspark.compress import compress
-from ndspark.compress.execution import ledger, runner
+from ndspark.compress.analysis import sensitivity
+from ndspark.compress.analysis.statistics import Moments, merge
+from ndspark.compress.execution import runner, stage_timings
 from ndspark.compress.execution.runner import Runner
 from ndspark.compress.execution.tree import ROOT, Finish, Sums, Tree
-from ndspark.compress.measure import sensitivity
-from ndspark.compress.measure.statistics import Moments, merge
 from tests.compress import zoo
 
 
@@ -83,8 +83,8 @@ def test_the_result_is_the_same_on_any_number_of_cores(monkeypatch, runs):
 
 def test_the_estimate_shares_each_round_among_the_cores(monkeypatch):
     clock = iter([0, 1, 2, 3, 40, 50])  # a stage opens, one within it takes 1, and it waits 37
-    monkeypatch.setattr(ledger.time, "perf_counter", lambda: next(clock))
-    book = ledger.Ledger()
+    monkeypatch.setattr(stage_timings.time, "perf_counter", lambda: next(clock))
+    book = stage_timings.StageTimings()
     with book.stage("outer"):
         with book.stage("inner"):
             pass
@@ -114,8 +114,8 @@ def test_the_estimate_shares_each_round_among_the_cores(monkeypatch):
 )
 def test_a_round_is_shared_among_no_more_cores_than_ran_together(monkeypatch, spans, overhead):
     clock = iter([0, 0, 30, 30])
-    monkeypatch.setattr(ledger.time, "perf_counter", lambda: next(clock))
-    book = ledger.Ledger()
+    monkeypatch.setattr(stage_timings.time, "perf_counter", lambda: next(clock))
+    book = stage_timings.StageTimings()
     book.spans += spans
     with book.stage("only"), book.waiting():
         book.record([5.0] * 6, 3)

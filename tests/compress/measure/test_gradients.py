@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from ndspark.compress.analysis.gradients import Backward
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.prepare import flatten
-from ndspark.compress.measure.gradients import Backward
 from tests.compress import zoo
 
 CONSTANTS = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ndspark.compress import compress, sweep, workshop
-from ndspark.compress.measure import kernels, timing
+from ndspark.compress.evaluate import kernels, latency
 from ndspark.compress.techniques.quantize import technique as quantising
 from ndspark.ml.feeding.independence import Arithmetic
 from ndspark.ml.inference import Metric
@@ -41,8 +41,8 @@ def clock(monkeypatch):
         self.feeds, self.seconds = feeds, seconds(original.to_model()) * 1e-6
 
     monkeypatch.setattr(kernels.timing, "time_kernels", lambda model, *_: seconds(model, 50) * 1e-6)
-    monkeypatch.setattr(timing.Stopwatch, "__init__", start)
-    monkeypatch.setattr(timing.Stopwatch, "share", lambda s, m: seconds(m) * 1e-6 / s.seconds)
+    monkeypatch.setattr(latency.Stopwatch, "__init__", start)
+    monkeypatch.setattr(latency.Stopwatch, "share", lambda s, m: seconds(m) * 1e-6 / s.seconds)
     return seconds
 
 
@@ -77,7 +77,7 @@ def test_a_fitted_model_that_stays_slower_than_its_rehearsal_is_fitted_only_twic
 
 
 def test_a_lucky_rehearsal_costs_no_second_fit(clock, monkeypatch):
-    share, seen = timing.Stopwatch.share, set()
+    share, seen = latency.Stopwatch.share, set()
 
     def lucky(stopwatch, model):
         """Every model seems a fifth faster the first time."""
@@ -85,7 +85,7 @@ def test_a_lucky_rehearsal_costs_no_second_fit(clock, monkeypatch):
         seen.add(found)
         return found * (0.8 if first else 1)
 
-    monkeypatch.setattr(timing.Stopwatch, "share", lucky)
+    monkeypatch.setattr(latency.Stopwatch, "share", lucky)
     result = compress(MODEL, keep=0.7, budget="latency", data=X)
     assert len(result.report["curve"]) == 1
     assert clock(result.model) / clock(MODEL) <= 0.7

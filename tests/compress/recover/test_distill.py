@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from ndspark.compress import compress, sweep
-from ndspark.compress.measure import likeness
-from ndspark.compress.measure.score import Term
+from ndspark.compress.analysis import likeness
+from ndspark.compress.analysis.score import ScoredTensor
 from ndspark.compress.plan.search import Search
 from ndspark.compress.recover.distill import form, lessons, objective, training, views
 from ndspark.compress.recover.distill.targets import Targets
@@ -168,7 +168,7 @@ def test_two_ranks_on_spark_learn_all_rows_but_the_held_out(spark, cli, tmp_path
     assert report["distillation"]["phases"][0]["processes"] == 2
     assert divergence(str(tmp_path / "small.onnx")) < 0.8 * divergence(untrained().model)
     taught, held = (
-        [row.tobytes() for x in lessons.Lessons(str(folder)).once() for row in x.feeds["x"]]
+        [row.tobytes() for x in lessons.TeacherOutputs(str(folder)).once() for row in x.feeds["x"]]
         for kind in ("lessons", "held")
         for folder in tmp_path.glob(f"cache/distill/{kind}-*/")
     )
@@ -196,7 +196,7 @@ def test_the_objective_is_the_score_on_real_positions(classes):
     old = np.where(np.arange(classes) < 40, 3 * zoo.normal(3, 5, classes), np.float32(-60))
     old[..., 0] = -np.inf
     new, mask = old + zoo.normal(3, 5, classes, seed=1), zoo.normal(3, 5, seed=2) > -0.5
-    targets = Targets([Term("logits", -1)])
+    targets = Targets([ScoredTensor("logits", -1)])
     answers = targets.answers({"logits": old}, mask)
     found = objective.divergence(targets, {"logits": form.as_tensor(new, "cpu")}, answers)
     assert found == pytest.approx(likeness.divergence(old[mask], new[mask], 2).mean(), rel=1e-4)

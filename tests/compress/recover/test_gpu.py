@@ -42,9 +42,9 @@ def texts():
     return zoo.transformer(), zoo.sentences(300), {"ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-@pytest.mark.parametrize(("subject", "keep"), [(images, 0.08), (texts, 0.12)])
-def test_arrays_are_trained_there_in_float_and_through_int8(subject, keep):
-    model, data, new = subject()
+@pytest.mark.parametrize(("working", "keep"), [(images, 0.08), (texts, 0.12)])
+def test_arrays_are_trained_there_in_float_and_through_int8(working, keep):
+    model, data, new = working()
     asked = {"keep": keep, "int8": True, "data": data, "rows": 64, "held_out": 64}
     torch.cuda.reset_peak_memory_stats()
     idle = torch.cuda.memory_allocated()

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import scipy.linalg
 
+from ndspark.compress.analysis import statistics
+from ndspark.compress.analysis.influence import Emphasis, Influence
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.footprint import Change
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.patches import Patches, channels_last
 from ndspark.compress.graph.prepare import prepare
-from ndspark.compress.measure import statistics
-from ndspark.compress.measure.influence import Emphasis, Influence
 from ndspark.compress.recover.refit import dense
 from ndspark.compress.techniques.lowrank import forms
 from ndspark.compress.techniques.lowrank.blind import vbmf_rank

@@ -100,7 +100,7 @@ def test_a_skipped_layer_keeps_its_units_and_the_report_says_why():
 
 
 def test_losses_from_gradients_are_near_those_from_runs(monkeypatch):
-    from ndspark.compress.measure import sensitivity
+    from ndspark.compress.analysis import sensitivity
 
     def losses():
         report = compress(zoo.mlp(), keep=0.5, data=normal(3000, 32), score="squared").report

@@ -8,8 +8,8 @@ import onnxruntime as ort
 import pytest
 
 from ndspark.compress import compress
+from ndspark.compress.analysis.ranges import Ranges
 from ndspark.compress.graph.prepare import prepare
-from ndspark.compress.measure.ranges import Ranges
 from ndspark.compress.techniques.quantize import rounding, technique
 from ndspark.spark_ext.errors import UserError
 from tests.compress import zoo
@@ -227,7 +227,7 @@ def test_channels_of_very_different_sizes_share_a_grid(monkeypatch):
     monkeypatch.setattr(technique, "_WORTH", 1e6)
     options = {"data": x, "int8": True, "skip": ["head"]}
     even = error(compress(model, **options), model, {"x": x})
-    monkeypatch.setattr(technique, "balanced", lambda subject, _: subject.network)
+    monkeypatch.setattr(technique, "balanced", lambda working, _: working.network)
     assert even < 0.6 * error(compress(model, **options), model, {"x": x})
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.compress.data.sampling import Drawn
-from ndspark.compress.execution.runner import Parcel
+from ndspark.compress.analysis.score import ScoredTensor, choose_terms, selected
+from ndspark.compress.data.sampling import SampledRows
+from ndspark.compress.evaluate.head import Head, find_head, with_rows
+from ndspark.compress.evaluate.quality import Exam
+from ndspark.compress.execution.runner import Broadcast
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.graph.partial import PartialSession
-from ndspark.compress.measure.head import Head, find_head, with_rows
-from ndspark.compress.measure.quality import Exam
-from ndspark.compress.measure.score import Term, choose_terms, selected
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.metrics.judge import Judge
 from ndspark.spark_ext.errors import UserError
@@ -23,8 +23,8 @@ _TAPED_VALUES = 2**18  # of one row's outputs. Larger answers are computed again
 
 
 def choose_score(
-    network: Network, layers: Sequence[Layer], drawn: Drawn, score: str, metric: Any
-) -> tuple[list[Term], Head | None]:
+    network: Network, layers: Sequence[Layer], drawn: SampledRows, score: str, metric: Any
+) -> tuple[list[ScoredTensor], Head | None]:
     """With no task and no metric to go by, the labels show which output answers them."""
     batch, feeder = drawn.batches[0], drawn.feeder
     choose = functools.partial(choose_terms, network, layers, batch.feeds, batch.mask)
@@ -44,8 +44,8 @@ def choose_score(
 
 def set_exam(
     network: Network,
-    original: Parcel[Network],
-    drawn: Drawn,
+    original: Broadcast[Network],
+    drawn: SampledRows,
     head: Head | None,
     metric: Any,
     label_names: Mapping[int, str] | None,

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ndspark.compress.analysis import likeness
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.patches import unpadded_positions
-from ndspark.compress.measure import likeness
 from ndspark.ml.graph.model.binding import Port
 from ndspark.spark_ext.errors import UserError
 
@@ -20,7 +20,7 @@ _SELECTS = {"NonMaxSuppression", "NonZero", "TopK", "Compress", "Unique"}
 
 
 @dataclass(frozen=True)
-class Term:
+class ScoredTensor:
     """A scored tensor: logits with classes on `axis`, or else values of typical size `scale`."""
 
     tensor: str
@@ -60,7 +60,9 @@ class Term:
         return np.moveaxis(noise * real * each, -1, self.axis)
 
 
-def divergence(terms: Sequence[Term], original: Tensors, found: Tensors, mask: np.ndarray) -> float:
+def divergence(
+    terms: Sequence[ScoredTensor], original: Tensors, found: Tensors, mask: np.ndarray
+) -> float:
     """Return the mean over one batch. An output that is no longer finite scores very badly."""
     with np.errstate(invalid="ignore", over="ignore"):
         total = sum(t.divergence(t.rows(original, mask), t.rows(found, mask)) for t in terms)
@@ -77,7 +79,7 @@ def selected(network: Network, moving: Collection[str]) -> set[str]:
 
 def choose_terms(
     network: Network, layers: Sequence[Layer], feeds: Tensors, mask: np.ndarray, score: str
-) -> list[Term]:
+) -> list[ScoredTensor]:
     """Decide what to compare, from one batch.
 
     An output that is no float, or whose rows are selected by value, gives way to what it is made
@@ -86,7 +88,7 @@ def choose_terms(
     moving = network.downstream(use.result for layer in layers for use in layer.uses)
     unsteady = selected(network, moving)
     pending: list[tuple[str, int | None]] = [(n, None) for n in network.main_outputs if n in moving]
-    terms: dict[str, Term] = {}
+    terms: dict[str, ScoredTensor] = {}
     seen: set[str] = set()
     ports = map(Port.of, network.interface.output)
     ragged = {p.name for p in ports if not all(isinstance(n, int) for n in (p.shape or ())[1:])}
@@ -107,7 +109,7 @@ def choose_terms(
                 later += [(source, named) for source in node.reads if source in moving]
             else:
                 by_row = value.ndim <= 2 and name not in ragged
-                terms[name] = _term(Term(name, axis, by_row=by_row), value, mask, score)
+                terms[name] = _term(ScoredTensor(name, axis, by_row=by_row), value, mask, score)
         pending = [(name, axis) for name, axis in dict(later).items() if name not in seen]
         seen.update(name for name, _ in pending)
     if layers and not terms:
@@ -128,7 +130,7 @@ def _named_logits(name: str, score: str) -> bool:
     return score == "kl" or (score == "auto" and "logit" in name.lower())
 
 
-def _term(term: Term, value: np.ndarray, mask: np.ndarray, score: str) -> Term:
+def _term(term: ScoredTensor, value: np.ndarray, mask: np.ndarray, score: str) -> ScoredTensor:
     name, axis = term.tensor, term.axis
     if np.isnan(value).any():
         raise UserError(f"the original model gives NaN in {name!r} on these rows.")

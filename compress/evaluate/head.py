@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ndspark.compress.analysis.score import ScoredTensor
 from ndspark.compress.graph.network import Network
 from ndspark.compress.graph.partial import PartialSession
-from ndspark.compress.measure.score import Term
 from ndspark.ml.feeding.feeder import Batch
 from ndspark.spark_ext.errors import UserError
 
@@ -20,7 +20,10 @@ class Head(NamedTuple):
 
 
 def find_head(
-    network: Network, terms: Sequence[Term], batches: Sequence[Batch], labels: np.ndarray | None
+    network: Network,
+    terms: Sequence[ScoredTensor],
+    batches: Sequence[Batch],
+    labels: np.ndarray | None,
 ) -> Head | None:
     """Return the output that best answers the labels, or with none the first that holds classes.
 

@@ -13,19 +13,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ndspark.compress.analysis.cache import MeasurementCache, digest
+from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data.rows import Chunk, Sample
-from ndspark.compress.execution.runner import Held, Progress, Runner, timed
+from ndspark.compress.execution.runner import LocalBroadcast, Progress, Runner, timed
 from ndspark.compress.graph.editor import apply_edits, set_constants
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.prepare import flatten
-from ndspark.compress.measure.cache import Cache, digest
-from ndspark.compress.measure.influence import Influence
-from ndspark.compress.measure.workspace import Workspace
 from ndspark.compress.recover.distill import form, states, views, weights
+from ndspark.compress.recover.distill.backend import LocalBackend, TrainingBackend, TrainingRows
 from ndspark.compress.recover.distill.checkpoint import Checkpoint
-from ndspark.compress.recover.distill.classroom import Classroom, Here, Wanted
-from ndspark.compress.recover.distill.lessons import Lessons, Teacher
+from ndspark.compress.recover.distill.lessons import Teacher, TeacherOutputs
 from ndspark.compress.recover.distill.objective import divergence
 from ndspark.compress.recover.distill.ranks import Team
 from ndspark.compress.recover.distill.targets import Targets
@@ -76,7 +76,12 @@ class _Saved:
 
 class Distiller:
     def __init__(
-        self, material: Material, rows: int, room: Classroom, cache: Cache, progress: Progress
+        self,
+        material: Material,
+        rows: int,
+        room: TrainingBackend,
+        cache: MeasurementCache,
+        progress: Progress,
     ) -> None:
         """Refuse what cannot be trained. The `cache` must have a folder."""
         self._material, self._rows, self._room = material, rows, room
@@ -105,7 +110,9 @@ class Distiller:
         material, work, runner = self._material, self._material.work, self._material.runner
         sizes = work.sizes
         self._progress("Answering", 0, 1)
-        wanted = Wanted(self._rows, range(sizes.fit, sizes.fit + sizes.held_out), work.seed, hashed)
+        wanted = TrainingRows(
+            self._rows, range(sizes.fit, sizes.fit + sizes.held_out), work.seed, hashed
+        )
         self.distinct, fingerprint = self._room.choose(material.feeder, wanted)
         layers = states.ending_blocks(material.network, self._targets.outputs)
         known = {x.name: influences[x.name] for x in layers if x.name in influences}
@@ -116,7 +123,11 @@ class Distiller:
         rows, batch = min(step_rows // 2, 2 * sizes.batch), work.rows.chunks[0].batch_size
         passes = round(self._rows / self.distinct) if views.varies(material.row) else 1
         self.views = min(max(min(passes, _VIEWS[0]), passes // 2, 1), _VIEWS[1])
-        network = Held(material.network) if isinstance(self._room, Here) else work.network
+        network = (
+            LocalBroadcast(material.network)
+            if isinstance(self._room, LocalBackend)
+            else work.network
+        )
         batch = batch and (rows if batch > 1 else 1)
         teacher = Teacher(
             network, material.feeder, self._targets, batch, rows, self.views, work.seed
@@ -135,16 +146,16 @@ class Distiller:
             done = functools.partial(self._progress, "Answering")
             with (
                 _watching(lambda: _count_files(folder), lambda count: done(count, tasks)),
-                runner.ledger.waiting(),
+                runner.timings.waiting(),
             ):
                 seconds = self._room.deal(functools.partial(teacher.write, folder), tasks)
-            runner.ledger.record(seconds, runner.slots)
+            runner.timings.record(seconds, runner.slots)
             self._cache.put(f"{name}.json", True)
         self._progress("Answering", tasks, tasks)
-        self._lessons = Lessons(folder, self.views)
+        self._lessons = TeacherOutputs(folder, self.views)
         self._count = len(self._lessons)
 
-    def _answer_held_out(self, teacher: Teacher, runner: Runner) -> Lessons:
+    def _answer_held_out(self, teacher: Teacher, runner: Runner) -> TeacherOutputs:
         work, rows = self._material.work, self._material.held_out
         teacher = replace(teacher, network=work.network, targets=Targets(work.terms), views=1)
         chunks = rows.chunks[: max(_HELD_OUT // work.sizes.chunk, 1)]
@@ -154,7 +165,7 @@ class Distiller:
         for index, data in enumerate(made):
             if not files.exists(path := files.join(folder, f"{index}.parquet")):
                 files.write_bytes(path, data)
-        return Lessons(folder)
+        return TeacherOutputs(folder)
 
     def score(self, network: Network) -> float:
         """Return a network's divergence from the original on held-out rows, on onnxruntime."""
@@ -176,7 +187,7 @@ class Distiller:
         facts = [constants, sorted(trained), steps, self._width, *places]
         name = self._cache.name("checkpoint", ".npz", *facts)
         course = Course(
-            network=Held(network),
+            network=LocalBroadcast(network),
             trained=trained,
             targets=self._targets,
             lessons=self._lessons,
@@ -205,9 +216,9 @@ class Distiller:
         path = files.join(self._folder, f"{course.name}.onnx")
         loading.save_model(course.network.open().to_model(), path)
         try:
-            with _watching(course.step_reached, tell), runner.ledger.waiting():
+            with _watching(course.step_reached, tell), runner.timings.waiting():
                 job = replace(course, network=_Saved(path)).on_rank
-                runner.ledger.record([timed(self._room.launch, job, ranks)[1]] * ranks, ranks)
+                runner.timings.record([timed(self._room.launch, job, ranks)[1]] * ranks, ranks)
         finally:
             files.delete(path)
         return ranks

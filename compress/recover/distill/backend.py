@@ -8,12 +8,12 @@ from contextlib import closing
 from typing import Any, NamedTuple, Protocol
 
 from ndspark.compress.data import sampling
-from ndspark.compress.data.sources import Row, Source
+from ndspark.compress.data.sources import Row, RowSource
 from ndspark.compress.execution.runner import Runner, timed
 from ndspark.ml.feeding.feeder import Feeder
 
 
-class Wanted(NamedTuple):
+class TrainingRows(NamedTuple):
     """Up to `most` rows, in the order of the sample, less those at its `held_out` places."""
 
     most: int
@@ -22,7 +22,7 @@ class Wanted(NamedTuple):
     hashed: bool
 
 
-class Classroom(Protocol):
+class TrainingBackend(Protocol):
     def check(self, folder: str) -> None:
         """Refuse, before the long work, what would keep a training from running."""
 
@@ -38,14 +38,14 @@ class Classroom(Protocol):
     def launch(self, job: Callable[[], None], ranks: int) -> None: ...
 
 
-class Here:
-    def __init__(self, source: Source) -> None:
+class LocalBackend:
+    def __init__(self, source: RowSource) -> None:
         self._source, self._rows = source, list[Row]()
 
     def check(self, folder: str) -> None:
         """This process has what it needs."""
 
-    def choose(self, feeder: Feeder, wanted: Wanted) -> tuple[int, str]:
+    def choose(self, feeder: Feeder, wanted: TrainingRows) -> tuple[int, str]:
         inputs, held = list(feeder.columns.values()), wanted.held_out
         limit, digest = wanted.most + len(held), hashlib.sha256()
         _, rows = self._source.sample(inputs, feeder.label, limit, wanted.seed, feeder.pictures)

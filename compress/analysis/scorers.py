@@ -8,23 +8,23 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from ndspark.compress.execution.runner import Parcel, Runner
+from ndspark.compress.analysis.cache import MeasurementCache
+from ndspark.compress.analysis.score import divergence
+from ndspark.compress.analysis.workspace import Workspace
+from ndspark.compress.execution.runner import Broadcast, Runner
 from ndspark.compress.graph.footprint import Site
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
-from ndspark.compress.measure.cache import Cache
-from ndspark.compress.measure.score import divergence
-from ndspark.compress.measure.workspace import Workspace
 from ndspark.spark_ext.errors import UserError
 
 EvalFunc = Callable[[onnx.ModelProto], float]
 
 
 @dataclass(frozen=True)
-class Callback:
+class UserScore:
     """A user's score, and what it gives the original model."""
 
-    function: Parcel[EvalFunc]
+    function: Broadcast[EvalFunc]
     baseline: float = 0.0
 
     def score(self, model: onnx.ModelProto) -> float:
@@ -39,25 +39,29 @@ class Callback:
         return loss if math.isfinite(loss) else 1e12
 
 
-def _baseline(work: Workspace, callback: Callback) -> float:
+def _baseline(work: Workspace, callback: UserScore) -> float:
     return callback.score(work.network.open().to_model())
 
 
-def call_back(
-    work: Workspace, function: EvalFunc, key: str | None, runner: Runner, cache: Cache
-) -> tuple[Callback, Cache]:
+def score_original(
+    work: Workspace,
+    function: EvalFunc,
+    key: str | None,
+    runner: Runner,
+    cache: MeasurementCache,
+) -> tuple[UserScore, MeasurementCache]:
     """Score the original, and return the cache for this score: none, unless it has a key."""
-    cache = Cache(cache.folder if key else None, [cache.key, key])
-    callback, name = Callback(runner.send(function)), cache.name("baseline", ".json")
+    cache = MeasurementCache(cache.folder if key else None, [cache.key, key])
+    callback, name = UserScore(runner.send(function)), cache.name("baseline", ".json")
     if (baseline := cache.get(name)) is None:
         (baseline,) = runner.all([functools.partial(_baseline, work, callback)])
         if not math.isfinite(baseline):
             raise UserError(f"eval_func gives the original {baseline}, expected a number.")
         cache.put(name, baseline)
-    return Callback(callback.function, baseline), cache
+    return UserScore(callback.function, baseline), cache
 
 
-class Scorer:
+class SiteScorer:
     """Scores networks that differ at one site, from activations that are computed once."""
 
     def __init__(self, work: Workspace, site: Site) -> None:
@@ -77,7 +81,7 @@ class Scorer:
                 found = before(batch.feeds)
                 state, original = ({n: found[n] for n in names} for names in (kept, self._scored))
                 self._saved.append((state, original, batch.mask))
-        # The part after a single use never changes, so one session serves the whole ladder.
+        # The part after a single use never changes, so one session serves the whole curve.
         joint = None if others or layer.uses[1:] else layer.refit_target or layer.uses[0].result
         part = PartialSession(changed, [joint] if joint else self._scored)
         losses = [

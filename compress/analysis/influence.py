@@ -8,6 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.linalg
 
+from ndspark.compress.analysis import shards
+from ndspark.compress.analysis.cache import MeasurementCache
+from ndspark.compress.analysis.gradients import Backward
+from ndspark.compress.analysis.shards import Shard
+from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data.rows import Sample
 from ndspark.compress.execution.runner import Runner
 from ndspark.compress.execution.tree import Finish, Tree
@@ -15,11 +20,6 @@ from ndspark.compress.graph import branching, patches
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.graph.partial import PartialSession
-from ndspark.compress.measure import shards
-from ndspark.compress.measure.cache import Cache
-from ndspark.compress.measure.gradients import Backward
-from ndspark.compress.measure.shards import Shard
-from ndspark.compress.measure.workspace import Workspace
 
 _MAX_OUTPUTS = 2048  # a wider layer gets a weight for each output, and none for pairs
 _TASK_VALUES = 2**25  # the covariances that one task holds
@@ -110,7 +110,12 @@ def blocking(network: Network, layers: Sequence[Layer], work: Workspace) -> list
 
 
 def measure(
-    work: Workspace, layers: Sequence[Layer], runner: Runner, cache: Cache, *, pairs: bool
+    work: Workspace,
+    layers: Sequence[Layer],
+    runner: Runner,
+    cache: MeasurementCache,
+    *,
+    pairs: bool,
 ) -> dict[str, Influence]:
     """Return the influence of each layer that a gradient reaches. `pairs` is for refitting."""
     found, widest = {}, _MAX_OUTPUTS * pairs

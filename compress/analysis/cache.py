@@ -40,7 +40,7 @@ def digest_of(
 
 
 @dataclass(frozen=True)
-class Cache:
+class MeasurementCache:
     """With no folder, it keeps nothing. `key` is all that every entry depends on."""
 
     folder: files.Location | None

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from ndspark.compress.analysis.derivatives import ANY_INPUT, FIRST_INPUT, RULES, Step
 from ndspark.compress.graph.network import Network, NetworkNode, Tensors
 from ndspark.compress.graph.partial import PartialSession
-from ndspark.compress.measure.derivatives import ANY_INPUT, FIRST_INPUT, RULES, Step
 
 _FLAT = {  # their outputs do not move when their inputs move a little
     *("Shape", "Size", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN"),

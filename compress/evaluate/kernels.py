@@ -9,13 +9,13 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
+from ndspark.compress.analysis.cache import MeasurementCache, digest
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.footprint import Passage, SizedFactor, WeightFormat
 from ndspark.compress.graph.layers import Layer, LayerUse
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.prepare import flatten
-from ndspark.compress.measure.cache import Cache, digest
 from ndspark.ml.graph.running import timing
 
 _NARROW = 16
@@ -31,7 +31,9 @@ class Kernels:
     Products of one geometry share their timings, here and in the cache.
     """
 
-    def __init__(self, network: Network, feeds: Tensors, costs: Costs, cache: Cache) -> None:
+    def __init__(
+        self, network: Network, feeds: Tensors, costs: Costs, cache: MeasurementCache
+    ) -> None:
         self._network, self._feeds, self._costs, self._cache = network, feeds, costs, cache
         self._corners: dict[Any, list[float]] = {}
         self._known: dict[str, float] = {}

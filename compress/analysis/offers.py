@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.survey import Statistics, StatisticsRequest
 from ndspark.compress.graph.editor import Edit
 from ndspark.compress.graph.footprint import Candidate, Site
 from ndspark.compress.graph.network import Network
-from ndspark.compress.measure.influence import Influence
-from ndspark.compress.measure.survey import Request, Statistics
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class Offer:
     """Each candidate's estimated loss, a few `rungs` to run, and plain `facts` for fitting."""
 
     estimates: Mapping[Candidate, float]
-    rungs: Mapping[Candidate, Callable[[], Edit]] = field(default_factory=dict)
+    edits_to_run: Mapping[Candidate, Callable[[], Edit]] = field(default_factory=dict)
     facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Offering(Protocol):
-    def request(self, site: Site) -> Request: ...
+    def request(self, site: Site) -> StatisticsRequest: ...
 
     def offer(self, site: Site, evidence: Evidence) -> Offer: ...
 
 
 @dataclass(frozen=True)
-class Ladder:
+class SensitivityCurve:
     """The loss of each of a site's candidates. `measured` repeats those of its rungs."""
 
     options: Mapping[Candidate, float]
@@ -51,7 +51,7 @@ class Ladder:
         return {**pairs, "facts": self.facts}
 
     @classmethod
-    def of_plain(cls, plain: Mapping[str, Any]) -> "Ladder":
+    def of_plain(cls, plain: Mapping[str, Any]) -> "SensitivityCurve":
         options, measured = ({_frozen(c): v for c, v in plain[k]} for k in ("options", "measured"))
         return cls(options, measured, plain["facts"])
 
@@ -60,14 +60,16 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def ladder_of(offer: Offer, measured: Mapping[Candidate, float]) -> Ladder:
+def sensitivity_curve(offer: Offer, measured: Mapping[Candidate, float]) -> SensitivityCurve:
     estimates = offer.estimates
     if not measured:
-        return Ladder(dict(estimates), {c: estimates[c] for c in offer.rungs}, offer.facts)
+        return SensitivityCurve(
+            dict(estimates), {c: estimates[c] for c in offer.edits_to_run}, offer.facts
+        )
     known = sorted(measured, key=estimates.__getitem__)
     levels = [0.0, *(estimates[candidate] for candidate in known)]
     losses = np.maximum.accumulate([0.0, *(measured[candidate] for candidate in known)])
     top, found = max(levels[-1], 1e-30), np.array(list(estimates.values()))
     found = np.interp(found, levels, losses) * np.maximum(found / top, 1) + 1e-9 * found / top
     options = dict(zip(estimates, (found + 1e-15).tolist(), strict=True))  # ties go by the estimate
-    return Ladder(options, measured, offer.facts)
+    return SensitivityCurve(options, measured, offer.facts)

@@ -36,7 +36,7 @@ class _Stage:
         }
 
 
-class Ledger:
+class StageTimings:
     """The driver's own thread keeps it. A stage's time leaves out that of the stages within it."""
 
     def __init__(self) -> None:

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data.rows import Sample
-from ndspark.compress.measure.workspace import Workspace
 from ndspark.ml.feeding.feeder import Batch
 
 MOST = 128

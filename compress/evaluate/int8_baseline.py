@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from ndspark.compress.data.rows import Sample
-from ndspark.compress.execution.runner import Parcel
+from ndspark.compress.execution.runner import Broadcast
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.ml.feeding import independence
 from ndspark.ml.graph.editing.traversal import nested_graphs
@@ -93,7 +93,7 @@ def attempt(*given: Any) -> tuple[str, bytes] | str:
 
 
 def plain_int8(
-    original: Parcel[Network], rows: Sample, timed: Tensors, vnni: bool
+    original: Broadcast[Network], rows: Sample, timed: Tensors, vnni: bool
 ) -> tuple[str, bytes]:
     """Return the better quantiser's name and its model."""
     if count_bytes(original.open().outline()[0]) >= weights.ONE_FILE_BYTES:

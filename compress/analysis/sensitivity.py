@@ -10,16 +10,22 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ndspark.compress.execution.runner import Parcel, Progress, Runner
+from ndspark.compress.analysis.cache import MeasurementCache
+from ndspark.compress.analysis.influence import Emphasis, Influence
+from ndspark.compress.analysis.offers import (
+    Evidence,
+    Offer,
+    Offering,
+    SensitivityCurve,
+    sensitivity_curve,
+)
+from ndspark.compress.analysis.scorers import SiteScorer, UserScore
+from ndspark.compress.analysis.survey import Job, Statistics, StatisticsRequest, spread, survey
+from ndspark.compress.analysis.workspace import Workspace
+from ndspark.compress.execution.runner import Broadcast, Progress, Runner
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.footprint import Candidate, Site
-from ndspark.compress.measure.cache import Cache
-from ndspark.compress.measure.influence import Emphasis, Influence
-from ndspark.compress.measure.offers import Evidence, Ladder, Offer, Offering, ladder_of
-from ndspark.compress.measure.scorers import Callback, Scorer
-from ndspark.compress.measure.survey import Job, Request, Statistics, spread, survey
-from ndspark.compress.measure.workspace import Workspace
 
 _RUN_MACS = 2e12  # what running the candidates of all sites may cost
 _PATCHES = 12  # sampled for each dimension of a patch
@@ -29,11 +35,11 @@ _PATCHES = 12  # sampled for each dimension of a patch
 class Measured:
     """All that the measuring stage found. `blocked` are the operators with no gradient rule."""
 
-    ladders: Mapping[Site, Ladder]
+    curves: Mapping[Site, SensitivityCurve]
     influences: Mapping[str, Influence]
     counts: Mapping[str, int]
     blocked: Sequence[str]
-    callback: Callback | None
+    callback: UserScore | None
     runs: bool
 
 
@@ -43,26 +49,24 @@ class Measuring:
 
     work: Workspace
     techniques: Mapping[str, Offering]
-    influences: Parcel[Mapping[str, Influence]]
-    callback: Callback | None
+    influences: Broadcast[Mapping[str, Influence]]
+    callback: UserScore | None
     runs: bool
 
-    def lane(self, sites: Sequence[Site], rows: int) -> list[Ladder]:
+    def lane(self, sites: Sequence[Site], rows: int) -> list[SensitivityCurve]:
         """Walk so many rows to these sites, all in this task."""
         if not rows:
-            return [self._ladder(site, None) for site in sites]
+            return [self._curve(site, None) for site in sites]
         emphases = _emphases(self.influences.open())
-        return self.ladders(
-            sites, survey(self.work, self.requests(sites), rows, _PATCHES, emphases)
-        )
+        return self.curves(sites, survey(self.work, self.requests(sites), rows, _PATCHES, emphases))
 
-    def requests(self, sites: Sequence[Site]) -> list[Request]:
+    def requests(self, sites: Sequence[Site]) -> list[StatisticsRequest]:
         return [self.techniques[site.technique].request(site) for site in sites]
 
-    def ladders(self, sites: Sequence[Site], found: Iterable[Statistics]) -> list[Ladder]:
-        return [self._ladder(*pair) for pair in zip(sites, found, strict=True)]
+    def curves(self, sites: Sequence[Site], found: Iterable[Statistics]) -> list[SensitivityCurve]:
+        return [self._curve(*pair) for pair in zip(sites, found, strict=True)]
 
-    def _ladder(self, site: Site, statistics: Statistics | None) -> Ladder:
+    def _curve(self, site: Site, statistics: Statistics | None) -> SensitivityCurve:
         influences = self.influences.open()
         hidden = statistics is not None and any(
             layer.name not in influences or any(use.flipped for use in layer.uses)
@@ -70,12 +74,12 @@ class Measuring:
         )
         evidence = Evidence(self.work.network.open(), statistics, influences, self.runs or hidden)
         offer = self.techniques[site.technique].offer(site, evidence)
-        return ladder_of(offer, self._run(site, offer) if evidence.runs else {})
+        return sensitivity_curve(offer, self._run(site, offer) if evidence.runs else {})
 
     def _run(self, site: Site, offer: Offer) -> dict[Candidate, float]:
         network = self.work.network.open()
-        loss = self.callback.loss if self.callback else Scorer(self.work, site)
-        return {c: loss(apply_edits(network, edit())) for c, edit in offer.rungs.items()}
+        loss = self.callback.loss if self.callback else SiteScorer(self.work, site)
+        return {c: loss(apply_edits(network, edit())) for c, edit in offer.edits_to_run.items()}
 
 
 def can_run(work: Workspace, sites: Sequence[Site], costs: Costs) -> bool:
@@ -96,29 +100,29 @@ def measure(
     sites: Sequence[Site],
     costs: Costs | None,
     runner: Runner,
-    cache: Cache,
+    cache: MeasurementCache,
     progress: Progress,
-) -> tuple[dict[Site, Ladder], dict[str, int]]:
-    """Return each site's ladder, and how many rungs were measured now and how many before."""
+) -> tuple[dict[Site, SensitivityCurve], dict[str, int]]:
+    """Return each site's curve, and how many rungs were measured now and how many before."""
     names = {
         site: cache.name("site", ".json", site.technique, site.name, measuring.runs)
         for site in sites
     }
-    ladders = {s: Ladder.of_plain(saved) for s in sites if (saved := cache.get(names[s]))}
+    curves = {s: SensitivityCurve.of_plain(saved) for s in sites if (saved := cache.get(names[s]))}
     lanes, lock = _lanes(measuring.work, sites, costs, measuring.runs), threading.Lock()
-    missing = [lane for lane in lanes if not all(site in ladders for site in lane.sites)]
+    missing = [lane for lane in lanes if not all(site in curves for site in lane.sites)]
     for site in (site for lane in missing for site in lane.sites):
-        ladders.pop(site, None)
-    cached = sum(len(ladder.measured) for ladder in ladders.values())
+        curves.pop(site, None)
+    cached = sum(len(curve.measured) for curve in curves.values())
 
-    def arrived(lane: _Lane, found: list[Ladder]) -> None:
-        for site, ladder in zip(lane.sites, found, strict=True):
-            cache.put(names[site], ladder.plain())
+    def arrived(lane: _Lane, found: list[SensitivityCurve]) -> None:
+        for site, curve in zip(lane.sites, found, strict=True):
+            cache.put(names[site], curve.plain())
             with lock:
-                ladders[site] = ladder
-                progress("Measuring", len(ladders), len(sites))
+                curves[site] = curve
+                progress("Measuring", len(curves), len(sites))
 
-    progress("Measuring", len(ladders), len(sites))
+    progress("Measuring", len(curves), len(sites))
     if any(lane.shared for lane in missing):
         jobs = [_job(measuring, lane, lane in missing) for lane in lanes]
         rows, emphases = max(lane.rows for lane in lanes if lane.shared), _emphases(influences)
@@ -130,8 +134,8 @@ def measure(
         missing.sort(key=lambda lane: -lane.effort)
         tasks = (functools.partial(measuring.lane, lane.sites, lane.rows) for lane in missing)
         list(runner.map(tasks, lambda index, found: arrived(missing[index], found)))
-    total = sum(len(ladder.measured) for ladder in ladders.values())
-    return {site: ladders[site] for site in sites}, {"measured": total - cached, "cached": cached}
+    total = sum(len(curve.measured) for curve in curves.values())
+    return {site: curves[site] for site in sites}, {"measured": total - cached, "cached": cached}
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +152,7 @@ class _Lane:
         return sum(layer.weight_size * layer.taps**0.5 for layer in layers)
 
 
-def _job(measuring: Measuring, lane: _Lane, wanted: bool) -> Job[list[Ladder]]:
+def _job(measuring: Measuring, lane: _Lane, wanted: bool) -> Job[list[SensitivityCurve]]:
     """A cached lane still makes its requests, so the walk is that of an uninterrupted run."""
     requests = measuring.requests(lane.sites) if lane.shared else []
     return Job(requests, functools.partial(_measured, measuring, lane, wanted), lane.effort)
@@ -156,11 +160,11 @@ def _job(measuring: Measuring, lane: _Lane, wanted: bool) -> Job[list[Ladder]]:
 
 def _measured(
     measuring: Measuring, lane: _Lane, wanted: bool, found: list[Statistics]
-) -> list[Ladder]:
+) -> list[SensitivityCurve]:
     if not wanted:
         return []
     if lane.shared:
-        return measuring.ladders(lane.sites, found)
+        return measuring.curves(lane.sites, found)
     return measuring.lane(lane.sites, lane.rows)
 
 

@@ -28,14 +28,14 @@ _released: set[str] = set()
 
 
 @dataclass(frozen=True)
-class Shipped(Generic[T]):
+class SparkBroadcast(Generic[T]):
     shipment: ship.Shipment
 
     def open(self) -> T:
         return _load(self.shipment)
 
 
-def send(spark: SparkSession, value: T, name: str) -> Shipped[T]:
+def send(spark: SparkSession, value: T, name: str) -> SparkBroadcast[T]:
     buffers: list[pickle.PickleBuffer] = []
     if callable(value):
         data = _pickled_with_source(value)
@@ -49,7 +49,7 @@ def send(spark: SparkSession, value: T, name: str) -> Shipped[T]:
         ]
         file.write(pickle.dumps(spans) + _END.pack(file.tell()))
 
-    return Shipped(ship.lend(spark, name, write))
+    return SparkBroadcast(ship.lend(spark, name, write))
 
 
 def release(folder: Path, prefixes: Iterable[str]) -> None:

@@ -7,14 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ndspark.compress.analysis.score import SCORES
+from ndspark.compress.analysis.scorers import EvalFunc
 from ndspark.compress.execution.runner import Progress
 from ndspark.compress.graph.example import InputShapes
 from ndspark.compress.graph.layers import Layer
-from ndspark.compress.measure.score import SCORES
-from ndspark.compress.measure.scorers import EvalFunc
 from ndspark.compress.plan.budgets import BUDGETS
 from ndspark.compress.techniques import TECHNIQUES
-from ndspark.compress.techniques.base import Wishes
+from ndspark.compress.techniques.base import TechniqueOptions
 from ndspark.ml.graph.model import binding, loading
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, unknown
@@ -40,7 +40,7 @@ def size_in_bytes(keep: Any) -> int | None:
 
 
 @dataclass(frozen=True)
-class Settings:
+class CompressionOptions:
     """`docs/compression.md` describes each."""
 
     budget: str = "params"
@@ -71,7 +71,7 @@ class Settings:
     progress: Progress | None = None
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Settings":
+    def of(cls, options: Mapping[str, Any]) -> "CompressionOptions":
         known = [field.name for field in dataclasses.fields(cls)]
         for name in options.keys() - known:
             raise unknown("option", name, ["keep", *known])
@@ -149,7 +149,7 @@ class Settings:
                 )
         return [keep if size_in_bytes(keep) else check_share("keep", keep) for keep in keeps]
 
-    def wishes(self, has_keep: bool) -> Wishes:
+    def wishes(self, has_keep: bool) -> TechniqueOptions:
         """A precision with nothing else to reach only quantises."""
         if self.methods is not None:
             methods = _listed(self.methods)
@@ -160,7 +160,7 @@ class Settings:
         else:
             methods = [technique.name for technique in TECHNIQUES if technique.refits]
         timed = BUDGETS[self.budget].is_timed
-        return Wishes(methods, self.force or {}, self.precisions, self.vnni, timed)
+        return TechniqueOptions(methods, self.force or {}, self.precisions, self.vnni, timed)
 
     def fixed(self, layers: Sequence[Layer]) -> dict[str, str]:
         """Check the layer controls, and return why each layer that must stay as it is does."""

@@ -10,7 +10,7 @@ from ndspark.compress.execution.runner import SCRATCH
 from ndspark.spark_ext import files
 
 
-class Tape:
+class SpillFile:
     """It exists whole or not at all, and only on the host that wrote it."""
 
     def __init__(self, name: str) -> None:

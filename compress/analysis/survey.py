@@ -8,18 +8,18 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from ndspark.compress.analysis import shards
+from ndspark.compress.analysis.influence import Emphasis
+from ndspark.compress.analysis.ranges import Ranges
+from ndspark.compress.analysis.shards import Shard
+from ndspark.compress.analysis.statistics import Collector, Moments, merge
+from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.execution.runner import Runner
-from ndspark.compress.execution.tape import Tape
+from ndspark.compress.execution.spill_file import SpillFile
 from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
-from ndspark.compress.measure import shards
-from ndspark.compress.measure.influence import Emphasis
-from ndspark.compress.measure.ranges import Ranges
-from ndspark.compress.measure.shards import Shard
-from ndspark.compress.measure.statistics import Collector, Moments, merge
-from ndspark.compress.measure.workspace import Workspace
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _SHARDS = 4  # at least. Each costs as much as a few hundred patches of a wide l
 
 
 @dataclass(frozen=True)
-class Request:
+class StatisticsRequest:
     """The layers whose moments are wanted, and the tensors whose ranges are, with their axes."""
 
     layers: Sequence[Layer] = ()
@@ -48,7 +48,7 @@ class Statistics:
 class Job(NamedTuple, Generic[T]):
     """A task that is given the answer to each of its requests."""
 
-    requests: Sequence[Request]
+    requests: Sequence[StatisticsRequest]
     run: Callable[[list[Statistics]], T]
     effort: float
 
@@ -72,7 +72,7 @@ def lanes(items: Sequence[T], efforts: Sequence[float], count: int) -> list[list
 
 def survey(
     work: Workspace,
-    requests: Sequence[Request],
+    requests: Sequence[StatisticsRequest],
     rows: int,
     patches: int,
     emphases: Mapping[str, Emphasis],
@@ -107,7 +107,7 @@ def spread(
     return [found[order.index(at)] for at in range(len(jobs))]
 
 
-def _keys(stop: int, request: Request) -> list[_Key]:
+def _keys(stop: int, request: StatisticsRequest) -> list[_Key]:
     layers = [_Key(stop, True, layer.name) for layer in request.layers]
     return layers + [_Key(stop, False, name) for name in request.tensors]
 
@@ -128,7 +128,7 @@ def _answer(
 @dataclass(frozen=True)
 class _Walk:
     work: Workspace
-    stops: Sequence[Sequence[Request]]
+    stops: Sequence[Sequence[StatisticsRequest]]
     shards: Sequence[Shard]
     rows: int
     patches: int
@@ -143,7 +143,7 @@ class _Walk:
         """Take all these shards to one stop before the next, and yield what each shows there."""
         network, stops, run = self.work.network.open(), self.stops, uuid.uuid4().hex
         sources = [[name for request in stop for name in request.sources] for stop in stops]
-        tapes = {number: Tape(f"{run}-{number}") for number in numbers}
+        tapes = {number: SpillFile(f"{run}-{number}") for number in numbers}
         fed = shards.batches(self.shards, numbers)
         try:
             for stop, kept in enumerate(tensors_to_keep(network, sources, [()] * len(stops))):
@@ -181,9 +181,9 @@ class _Walk:
         }
 
 
-def _stops(requests: Sequence[Request]) -> list[list[Request]]:
+def _stops(requests: Sequence[StatisticsRequest]) -> list[list[StatisticsRequest]]:
     """Group requests. Those that share a layer stay together, so that it is gathered once."""
-    stops, held = list[list[Request]](), dict[str, int]()
+    stops, held = list[list[StatisticsRequest]](), dict[str, int]()
     for request in requests:
         new = {
             layer.name: layer.groups

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from ndspark.compress.analysis.influence import Emphasis
 from ndspark.compress.graph import patches
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.measure.influence import Emphasis
 from ndspark.spark_ext.errors import UserError
 
 _BLOCK = 2**23  # values gathered before they are multiplied: large enough for BLAS to run well

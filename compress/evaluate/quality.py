@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ndspark.compress.analysis import likeness
+from ndspark.compress.analysis.shards import MOST
 from ndspark.compress.data.rows import Sample
-from ndspark.compress.execution.runner import Parcel, Progress, Runner
-from ndspark.compress.execution.tape import Tape
+from ndspark.compress.evaluate import collapse
+from ndspark.compress.evaluate.head import Head, classes, with_rows
+from ndspark.compress.execution.runner import Broadcast, Progress, Runner
+from ndspark.compress.execution.spill_file import SpillFile
 from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.compress.graph.patches import unpadded_positions
-from ndspark.compress.measure import collapse, likeness
-from ndspark.compress.measure.head import Head, classes, with_rows
-from ndspark.compress.measure.shards import MOST
 from ndspark.ml.feeding.feeder import Batch
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.linked import LinkedModel
@@ -46,7 +47,7 @@ FIGURES = (
 class Exam:
     """How models are compared. The original's answers are kept on tape if `run` names one."""
 
-    original: Parcel[Network]
+    original: Broadcast[Network]
     head: Head | None
     judge: Judge | None
     steady: Sequence[binding.Port]  # the float outputs whose entries correspond between models
@@ -86,13 +87,18 @@ class Verdict:
 
 
 def check(
-    exam: Exam, model: onnx.ModelProto, rows: Sample, name: str, runner: Runner, progress: Progress
+    exam: Exam,
+    model: onnx.ModelProto,
+    rows: Sample,
+    name: str,
+    runner: Runner,
+    progress: Progress,
 ) -> Verdict:
     """`name` tells these rows from others that the exam is used on."""
     if not (rows.count and exam.outputs):
         return _verdict(exam, {})
     progress("Evaluating", 0, 1)
-    with runner.lending():
+    with runner.broadcast_scope():
         sent = runner.send(LinkedModel(model))
         shards = rows.shards(MOST)
         tree = Tree(len(shards), functools.partial(_mark, exam, sent, shards, name), _Marks.merged)
@@ -113,7 +119,7 @@ def _answers(model: Any, names: Sequence[str], batches: Sequence[Batch]) -> Iter
 
 
 def _mark(
-    exam: Exam, model: Parcel[LinkedModel], shards: Sequence[Sample], name: str, numbers: range
+    exam: Exam, model: Broadcast[LinkedModel], shards: Sequence[Sample], name: str, numbers: range
 ) -> Iterator[tuple[int, str, _Marks]]:
     def opened(source: Any) -> Any:
         return functools.cache(
@@ -122,11 +128,11 @@ def _mark(
 
     original, session = opened(exam.original.open().to_linked_model), opened(model.open)
     for number in numbers:
-        tape = Tape(f"{exam.run}-{name}-{number}")
+        tape = SpillFile(f"{exam.run}-{name}-{number}")
         yield number, name, _marks(exam, original, session, shards[number], tape)
 
 
-def _marks(exam: Exam, original: Any, session: Any, shard: Sample, tape: Tape) -> _Marks:
+def _marks(exam: Exam, original: Any, session: Any, shard: Sample, tape: SpillFile) -> _Marks:
     marks = _Marks()
     saved = iter(tape) if tape.exists() else None
     with tape.recording() if exam.run and not saved else nullcontext() as record:

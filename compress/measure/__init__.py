@@ -1,1 +1,0 @@
-"""What is measured of a model on rows: statistics, influence, losses, time and quality."""
