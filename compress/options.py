@@ -1,4 +1,4 @@
-"""All the options of a run, checked before any work is spent."""
+"""All the options of a compression job, checked before any work is spent."""
 
 import dataclasses
 import numbers
@@ -13,35 +13,38 @@ from ndspark.compress.execution.runner import Progress
 from ndspark.compress.graph.example import InputShapes
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.plan.budgets import BUDGETS
-from ndspark.compress.techniques import TECHNIQUES
-from ndspark.compress.techniques.base import TechniqueOptions
+from ndspark.compress.techniques import choosing
+from ndspark.compress.techniques.options import TechniqueOptions
 from ndspark.ml.graph.model import binding, loading
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, unknown
 
-PRECISIONS = ("int8", "int4", "float16")
+Keep = float | str  # a share of the budget's measure, or a size such as "25MB"
 
 _NEED_DATA = ("max_drop", "metric", "int8", "precision", "inputs", "label", "rows", "held_out")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])(i?))?b\s*", re.IGNORECASE)
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3}
 
 
 def check_share(what: str, share: Any) -> float:
+    """Return a share in (0, 1] as a float, or refuse it. `what` names it in the message."""
     if not isinstance(share, numbers.Real) or not 0 < float(share) <= 1:
         raise UserError(f"{what} is {share!r}, expected a share in (0, 1], such as 0.25.")
     return float(share)
 
 
 def size_in_bytes(keep: Any) -> int | None:
-    """Read a size such as "25MB" or "1.5GiB", or return None if it is none."""
-    if not isinstance(keep, str) or not (found := _SIZE.fullmatch(keep)):
+    """Read a size such as "25MB" or "1.5GiB". Return None for anything else."""
+    match = _SIZE.fullmatch(keep) if isinstance(keep, str) else None
+    if match is None:
         return None
-    power = " kmg".index((found[2] or " ").lower())
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+    number, prefix, binary = match.groups(default="")
+    return int(float(number) * (1024 if binary else 1000) ** _POWERS[prefix.lower()])
 
 
 @dataclass(frozen=True)
 class CompressionOptions:
-    """`docs/compression.md` describes each."""
+    """The keywords of `compress`, other than the model and `keep`. The manual describes each."""
 
     budget: str = "params"
     max_drop: float | None = None
@@ -71,51 +74,44 @@ class CompressionOptions:
     progress: Progress | None = None
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "CompressionOptions":
+    def of(cls, keywords: Mapping[str, Any]) -> "CompressionOptions":
+        """Return the options, or refuse an unknown keyword and suggest its near matches."""
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in options.keys() - known:
-            raise unknown("option", name, ["keep", *known])
-        return cls(**options)
+        for name in keywords:
+            if name not in known:
+                raise unknown("option", name, ["keep", *known])
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
-        methods = [technique.name for technique in TECHNIQUES if technique.refits]
-        for what, names, known in (
-            ("budget", [self.budget], BUDGETS),
-            ("score", [self.score], SCORES),
-            ("method", _listed(self.methods or ()), methods),
-            ("precision", _listed(self.precision or ()), PRECISIONS),
-        ):
-            for name in (name for name in names if name not in known):
-                raise unknown(what, str(name), known)
+        if self.budget not in BUDGETS:
+            raise unknown("budget", str(self.budget), BUDGETS)
+        if self.score not in SCORES:
+            raise unknown("score", str(self.score), SCORES)
+        choosing.check_names(_listed(self.methods))
         self._check_values()
+        named = self._technique_options(_listed(self.methods))
         for name in _NEED_DATA:
-            self._needs(name, "data")
-        for technique in (t for t in TECHNIQUES if t.needs_rows and self.data is None):
-            if technique.name in _listed(self.methods or ()):
-                raise UserError(f"{technique.name} needs data, which was not given.")
-        if self.force and "factorise" not in _listed(self.methods or ["factorise"]):
-            raise UserError("force gives a layer's share to factorise. Add factorise to methods.")
-        if self.vnni and "int8" not in self.precisions:
-            raise UserError("vnni needs int8, which was not given.")
-        self._needs("distill", "data")
-        self._needs("include_pre", "pre")
-        self._needs("score_key", "eval_func")
+            self._check_needs(name, "data")
+        choosing.check_combination(named, has_data=self.data is not None)
+        self._check_needs("distill", "data")
+        self._check_needs("include_pre", "pre")
+        self._check_needs("score_key", "eval_func")
         if not self.include_pre:
-            self._needs("pre", "data")
+            self._check_needs("pre", "data")
         if self.score != "auto":
-            self._needs("score", "data")
+            self._check_needs("score", "data")
 
     def _check_values(self) -> None:
         if not isinstance(self.force, Mapping | None):
             raise UserError(f"force is {self.force!r}, expected {{layer: share}}.")
         for name, share in (self.force or {}).items():
             check_share(f"the forced share of {name!r}", share)
-        for name, least in (("rows", 1), ("held_out", 1), ("seed", 0), ("distill", 0)):
-            value = getattr(self, name)
-            if (value is not None or not least) and (
-                not isinstance(value, numbers.Integral) or int(value) < least
-            ):
-                raise UserError(f"{name} is {value!r}, expected a whole number from {least}.")
+        if self.rows is not None:
+            _check_whole_number("rows", self.rows, least=1)
+        if self.held_out is not None:
+            _check_whole_number("held_out", self.held_out, least=1)
+        _check_whole_number("seed", self.seed, least=0)
+        _check_whole_number("distill", self.distill, least=0)
         drop: Any = self.max_drop
         if drop is not None and not (isinstance(drop, numbers.Real) and 0 < float(drop) < 100):
             raise UserError(f"max_drop is {drop!r}, expected points between 0 and 100.")
@@ -124,24 +120,21 @@ class CompressionOptions:
         if self.eval_func is not None and not callable(self.eval_func):
             raise UserError(f"eval_func is {self.eval_func!r}, expected a function of a model.")
 
-    def _needs(self, option: str, other: str) -> None:
-        if getattr(self, option) and getattr(self, other) is None:
-            raise UserError(f"{option} needs {other}, which was not given.")
+    def _check_needs(self, option: str, needed: str) -> None:
+        if getattr(self, option) and getattr(self, needed) is None:
+            raise UserError(f"{option} needs {needed}, which was not given.")
 
-    @property
-    def precisions(self) -> tuple[str, ...]:
-        asked = _listed(self.precision or ()) + ["int8"] * bool(self.int8)
-        return tuple(name for name in PRECISIONS if name in asked)
-
-    def check_keeps(self, keeps: Sequence[Any]) -> list[float | str]:
-        """A size is a ceiling on the file, so it needs the budget that counts bytes."""
+    def check_keeps(self, keeps: Sequence[Any]) -> list[Keep]:
+        """Return the shares or sizes to reach, once they are known to suit the other options."""
         if keeps and self.max_drop:
             raise UserError("both keep and max_drop were given. Choose one.")
-        aimed = keeps or self.max_drop or self.force or (self.precisions and not self.methods)
-        if not aimed and (self.data is not None or self.eval_func):
+        asked = self.for_techniques(has_keep=bool(keeps))
+        only_quantises = bool(asked.precision) and not self.methods
+        has_goal = keeps or self.max_drop or self.force or only_quantises
+        if not has_goal and (self.data is not None or self.eval_func):
             raise UserError("give keep, the share of the model to keep, or else max_drop.")
-        if self.distill and not (self.wishes(bool(keeps)).methods or "int8" in self.precisions):
-            raise UserError("distill trains what is cut or in int8. Give keep, max_drop or int8.")
+        if self.distill:
+            choosing.check_trainable(asked)
         for keep in keeps:
             if size_in_bytes(keep) and self.budget != "bytes":
                 raise UserError(
@@ -149,23 +142,36 @@ class CompressionOptions:
                 )
         return [keep if size_in_bytes(keep) else check_share("keep", keep) for keep in keeps]
 
-    def wishes(self, has_keep: bool) -> TechniqueOptions:
-        """A precision with nothing else to reach only quantises."""
+    def for_techniques(self, *, has_keep: bool) -> TechniqueOptions:
+        """Return what the techniques are asked to do, with the default methods filled in."""
         if self.methods is not None:
-            methods = _listed(self.methods)
-        elif self.precisions and not (has_keep or self.max_drop or self.force):
-            methods = []
-        elif self.force or self.only is not None or self.data is None:
-            methods = ["factorise"]
-        else:
-            methods = [technique.name for technique in TECHNIQUES if technique.refits]
-        timed = BUDGETS[self.budget].is_timed
-        return TechniqueOptions(methods, self.force or {}, self.precisions, self.vnni, timed)
+            return self._technique_options(_listed(self.methods))
+        without_methods = self._technique_options([])
+        if without_methods.precision and not (has_keep or self.max_drop or self.force):
+            return without_methods  # With nothing else to reach, the job only quantises.
+        names_layers = bool(self.force) or self.only is not None
+        return self._technique_options(
+            choosing.default_methods(has_data=self.data is not None, names_layers=names_layers)
+        )
 
-    def fixed(self, layers: Sequence[Layer]) -> dict[str, str]:
-        """Check the layer controls, and return why each layer that must stay as it is does."""
-        only, skip = (_listed(names) for names in (self.only or (), self.skip or ()))
-        force, known = self.force or {}, {layer.name: layer for layer in layers}
+    def _technique_options(self, methods: Sequence[str]) -> TechniqueOptions:
+        return TechniqueOptions(
+            methods=methods,
+            force=self.force or {},
+            precision=choosing.precisions(_listed(self.precision), int8=self.int8),
+            vnni=self.vnni,
+            aligned=BUDGETS[self.budget].is_timed,
+        )
+
+    @property
+    def controls_layers(self) -> bool:
+        """Whether `only`, `skip` or `force` says what becomes of some layers."""
+        return bool(self.skip or self.force) or self.only is not None
+
+    def fixed_layers(self, layers: Sequence[Layer]) -> dict[str, str]:
+        """Check `only`, `skip` and `force`. Return the layers that must stay, with the reasons."""
+        only, skip, force = _listed(self.only), _listed(self.skip), self.force or {}
+        known = {layer.name: layer for layer in layers}
         for name in (*only, *skip, *force):
             if name not in known:
                 raise unknown("layer", name, known)
@@ -187,5 +193,13 @@ class CompressionOptions:
         return reasons
 
 
-def _listed(names: Collection[str]) -> list[str]:
+def _check_whole_number(name: str, value: Any, *, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UserError(f"{name} is {value!r}, expected a whole number from {least}.")
+
+
+def _listed(names: Collection[str] | None) -> list[str]:
+    """Return the names as a list. A single name may be given on its own."""
+    if not names:
+        return []
     return [names] if isinstance(names, str) else list(names)

@@ -1,232 +1,185 @@
-"""graph → rows → measure → plan → fit → distil → check → report. No stage calls an earlier one."""
+"""A compression job: load, sample, analyse, plan, fit, distil, verify and report.
 
+Each stage is a function in `stages/` from values to a value. Only the search loops: it fits and
+verifies plans until one meets the user's goal.
+
+Two models are kept apart. The *reference* is the user's own file, and every figure is measured
+against it. The *working model* is a rewritten copy, which is analysed, cut and trained.
+"""
+
+import copy
 import functools
-import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import onnx
 
-from ndspark.compress import intake
-from ndspark.compress.analysis import influence, scorers, sensitivity
-from ndspark.compress.analysis.sensitivity import Measured
-from ndspark.compress.distilling import Coach, coaching
-from ndspark.compress.evaluate.int8_baseline import attempt
 from ndspark.compress.execution.stage_timings import StageTimings
-from ndspark.compress.graph.footprint import Site, Skipped, explain_skips
-from ndspark.compress.intake import Ready
-from ndspark.compress.options import CompressionOptions, size_in_bytes
-from ndspark.compress.plan.budgets import BUDGETS, Budget
-from ndspark.compress.plan.planner import Planner
-from ndspark.compress.plan.search import Search, Trial, unreachable
+from ndspark.compress.options import CompressionOptions
+from ndspark.compress.plan.allocate import Plan
+from ndspark.compress.plan.budgets import BUDGETS
+from ndspark.compress.plan.search import Search
+from ndspark.compress.plan.trial import Trial
 from ndspark.compress.progress import JobProgress
-from ndspark.compress.report.facts import Run, report
-from ndspark.compress.techniques import TECHNIQUES
+from ndspark.compress.report import facts, notes
+from ndspark.compress.report.layers import LayerReporter
+from ndspark.compress.stages.analyse import analyse, find_sites, int8_baseline_task
+from ndspark.compress.stages.connect import connect
+from ndspark.compress.stages.distil import distil, make_distiller, training_setup
+from ndspark.compress.stages.fit import dry_run, fit, slow_fusions
+from ndspark.compress.stages.load import LoadedModel, load
+from ndspark.compress.stages.plan import plan, refuse_if_unreachable
+from ndspark.compress.stages.sample import sample
+from ndspark.compress.stages.search import search_for_drop, search_for_keeps
+from ndspark.compress.stages.verify import Verifier
 from ndspark.compress.techniques.applying import Fitter
-from ndspark.compress.techniques.base import Option, Technique
-from ndspark.compress.workshop import Workshop
+from ndspark.compress.techniques.choosing import choose_techniques
 from ndspark.ml import graph
 from ndspark.ml.graph.model import linked, loading
-from ndspark.spark_ext.errors import UserError
-
-Keep = float | str
-Techniques = Mapping[str, Technique]
 
 
 class ResultWarning(UserWarning):
-    """A result was made, and something is wrong with it. The report has it too."""
+    """A result was made, but something is wrong with it. The report has the same warning."""
 
 
 def run(
     model: loading.ModelSource,
     keeps: Sequence[Any],
-    settings: CompressionOptions,
+    options: CompressionOptions,
     *,
     of_layers: bool = False,
-) -> list[tuple[onnx.ModelProto, dict[str, Any]]]:
-    """Return a model and a report for each of `keeps`, or one if there is none.
+) -> list[tuple[onnx.ModelProto, facts.Facts]]:
+    """Return a model and a report for each of `keeps`, or a single pair if there is no `keep`.
 
-    `of_layers` makes `keep` a share of the layers that may change, not of the whole model.
+    `of_layers` makes `keep` a share of the layers that may change, and not of the whole model.
     """
-    keeps, ledger = settings.check_keeps(keeps), StageTimings()
-    stage, wishes = ledger.stage, settings.wishes(bool(keeps))
-    fits = bool(wishes.methods) or "int4" in wishes.precision
+    keeps = options.check_keeps(keeps)
+    asked = options.for_techniques(has_keep=bool(keeps))
+    techniques = choose_techniques(asked)
+    timings = StageTimings()
     progress = JobProgress(
-        settings.progress,
-        len(keeps) or 1 + 4 * bool(settings.max_drop),
-        fits=fits,
-        distill=settings.distill,
+        options.progress,
+        models=5 if options.max_drop else max(len(keeps), 1),
+        fits=any(technique.fits_in_turn for technique in techniques.values()),
+        distill=options.distill,
     )
-    techniques = {t.name: t for t in (kind(wishes) for kind in TECHNIQUES) if t.wanted}
-    tuned = any(technique.needs_rows for technique in techniques.values())
-    with stage("load"):
-        loaded = intake.load(model, settings)
-    with intake.connect(loaded, settings) as (source, feeder, start), ExitStack() as ending:
-        with stage("spark"):
-            runner = start()
-            runner.timings = ledger
-        with stage("sample"):
-            progress("Sampling", 0, 1)
-            ready = intake.take_rows(loaded, settings, source, feeder, runner, techniques.values())
-            progress("Sampling", 1, 1)
-            budget = BUDGETS[settings.budget](ready.baseline)
-            builder = Fitter(ready.working, techniques, ready.work, runner, progress)
-            workshop = Workshop(ready, builder, budget, stage, tuned=tuned)
-            sites, left = _sites(ready, techniques)
-        coach = ending.enter_context(coaching(settings, source, feeder, workshop))
-        limits = [size_in_bytes(keep) or float(keep) * budget.whole for keep in keeps]
-        if keeps and not (of_layers and sites):
-            _refuse_hopeless(*min(zip(limits, keeps, strict=True)), sites, left, workshop, settings)
-        measured, plain = _measure(workshop, sites, settings, stage)
-        with stage("int8"):
-            if isinstance(made := plain(), str):
-                workshop.notes.append(f"Plain int8 is not shown: {made}")
-            workshop.enter(None if isinstance(made, str) else made, measured)
-        with stage("allocate"):
-            options = {
-                s: techniques[s.technique].options(s, measured.curves[s], ready.working)
-                for s in sites
-            }
-            planner = Planner(ready.working, techniques, options, budget, measured.curves)
-        search = Search(
-            planner, budget, workshop.rehearse, functools.partial(workshop.build, planner)
+
+    with timings.stage("load"):
+        loaded = load(model, options, techniques)
+
+    with connect(loaded, options, timings) as (data, runner), ExitStack() as cleanup:
+        with timings.stage("sample"):
+            working, workspace, original, evaluation, baseline = sample(
+                loaded, data, options, techniques, runner, progress
+            )
+            budget = BUDGETS[options.budget](baseline)
+            sites, skipped = find_sites(working, techniques)
+
+        # Refuse whatever cannot succeed, before the long work starts.
+        fitter = Fitter(working, techniques, workspace, runner, progress)
+        training = cleanup.enter_context(
+            training_setup(
+                options, data, working, workspace, evaluation.held_out, baseline, runner, progress
+            )
         )
-        if coach:
-            coach.enter(measured, planner, search)
-        with stage("allocate"):
-            trials = _search(search, planner, keeps, limits, workshop, coach, settings, of_layers)
-        workshop.plain()
+        refuse_if_unreachable(keeps, sites, skipped, fitter, budget, options, of_layers=of_layers)
+
+        int8_task = int8_baseline_task(original, workspace, baseline, asked)
+        analysis = analyse(
+            loaded.reference,
+            working,
+            sites,
+            techniques,
+            workspace,
+            int8_task,
+            options,
+            baseline.cache,
+            runner,
+            progress,
+        )
+
+        with timings.stage("allocate"):
+            planner = plan(working, techniques, analysis.curves, budget)
+            fusions = slow_fusions(planner.picks(planner.least_loss), fitter, baseline.stopwatch)
+
+        # The search repeats the next three stages: fit, distil and verify.
+        fitter = replace(fitter, prevented_fusions=fusions)
+        verifier = Verifier(
+            loaded.reference, evaluation, baseline, budget, analysis.user_score, runner, progress
+        )
+
+        def fit_and_verify(tried: Plan) -> Trial:
+            fitted = fit(planner.picks(tried), fitter, analysis.influences)
+            trial = verifier.verify(tried, fitted)
+            return replace(trial, fitted=fitted) if training else trial
+
+        train = None
+        if training is not None:
+            with timings.stage("answers"):
+                distiller = make_distiller(training, analysis.influences)
+            train = functools.partial(
+                distil,
+                distiller=distiller,
+                rounded_precision=asked.trainable_precision,
+                fitter=fitter,
+                verifier=verifier,
+            )
+
+        int8_baseline = verifier.verify_int8_baseline(analysis.int8_baseline)
+        may_be_result = asked.allows_int8_baseline and not options.controls_layers
+        contender = int8_baseline if may_be_result else None
+        search = Search(planner, lambda picks: dry_run(picks, fitter, budget), fit_and_verify)
+        with timings.stage("allocate"):
+            if options.max_drop:
+                results = [search_for_drop(search, options.max_drop, contender, verifier, train)]
+            else:
+                results = search_for_keeps(
+                    search, keeps, budget, options, contender, train, of_layers=of_layers
+                )
     progress.finish()
-    whole = Run(settings, ready, techniques, left, measured, planner, search, workshop, ledger)
-    results = []
-    for trial, keep in zip(trials, keeps or [None], strict=True):  # type: ignore[list-item]
-        for warning in trial.warnings:
-            warnings.warn(warning, ResultWarning, stacklevel=3)
-        found = linked.load_weights(trial.model)
-        if loaded.pre and settings.include_pre:
-            found = graph.merge(loaded.pre, found, loaded.pre_matches)
-        results.append((found, report(whole, trial, keep)))
-    return results
 
-
-def _sites(ready: Ready, techniques: Techniques) -> tuple[list[Site], list[Skipped]]:
-    found = [technique.sites(ready.working) for technique in techniques.values()]
-    return [site for sites, _ in found for site in sites], [
-        one for _, left in found for one in left
-    ]
-
-
-def _refuse_hopeless(
-    limit: float,
-    keep: Keep,
-    sites: Sequence[Site],
-    left: Sequence[Skipped],
-    workshop: Workshop,
-    settings: CompressionOptions,
-) -> None:
-    """Refuse a budget that no candidates can meet, before they are measured."""
-    budget = workshop.budget
-    working = workshop.builder.working
-    techniques = workshop.builder.techniques
-    if not sites and keep != 1 and limit <= budget.whole:
-        why = explain_skips(
-            [*working.fixed.values(), *(x.reason for x in left if x.kind == "layer")]
-        )
-        raise UserError(
-            f"keep {keep} cannot be reached: no layer can be cut, so the smallest reachable is 1."
-            f"{why or ' The model has no Conv, Gemm, MatMul or embedding table with a weight.'}"
-        )
-    if budget.is_timed or settings.force or limit > budget.whole / 4:
-        return
-    options = {
-        site: [
-            Option(None, 0.0),
-            *(Option(c, 1.0) for c in techniques[site.technique].smallest(site)),
-        ]
-        for site in sites
+    job_facts = {
+        **facts.request_facts(options, asked, techniques),
+        **facts.measurement_facts(workspace, analysis, evaluation.check, baseline.stopwatch),
+        **facts.int8_baseline_facts(int8_baseline, analysis),
+        **facts.timing_facts(timings),
     }
-    planner = Planner(working, techniques, options, budget)
-    if (least := workshop.rehearse(planner.picks(planner.allocation.frontier[-1]))) > 2 * limit:
-        raise unreachable(keep, budget, least / budget.whole)
-
-
-def _measure(
-    workshop: Workshop,
-    sites: Sequence[Site],
-    settings: CompressionOptions,
-    stage: Callable[[str], Any],
-) -> tuple[Measured, Callable[[], Any]]:
-    """Plain int8 is one long task, so it is made beside the sites' many short ones."""
-    ready, builder = workshop.ready, workshop.builder
-    techniques, runner, progress = builder.techniques, builder.runner, builder.progress
-    work, working, cache = ready.work, ready.working, ready.baseline.cache
-    influences, blocked, callback = {}, [], None
-    refits = any(technique.refits for technique in techniques.values())
-    if work.rows.count and sites:
-        with stage("influence"):
-            progress("Weighing", 0, 1)
-            blocked = influence.blocking(working.network, working.free, work)
-            influences = influence.measure(work, working.free, runner, cache, pairs=refits)
-            progress("Weighing", 1, 1)
-    with stage("sensitivity"):
-        if settings.eval_func:
-            callback, cache = scorers.score_original(
-                work, settings.eval_func, settings.score_key, runner, cache
-            )
-        plain: Callable[[], Any] = lambda: None  # noqa: E731
-        stopwatch = ready.baseline.stopwatch
-        if work.rows.count and stopwatch and "int4" not in settings.precisions:  # twice its size
-            given = (ready.exam.original, work.rows, stopwatch.feeds, settings.vnni)
-            plain = runner.later(functools.partial(attempt, *given))
-        cut = [site for site in sites if techniques[site.technique].refits]
-        light = working.costs and work.rows.count and sensitivity.can_run(work, cut, working.costs)
-        with runner.broadcast_scope():
-            measuring = sensitivity.Measuring(
-                work, techniques, runner.send(influences), callback, bool(callback or light)
-            )
-            curves, counts = sensitivity.measure(
-                measuring, influences, sites, working.costs, runner, cache, progress
-            )
-    return Measured(curves, influences, counts, blocked, callback, measuring.runs), plain
-
-
-def _search(
-    search: Search,
-    planner: Planner,
-    keeps: Sequence[Keep],
-    limits: Sequence[float],
-    workshop: Workshop,
-    coach: Coach | None,
-    settings: CompressionOptions,
-    of_layers: bool,
-) -> list[Trial]:
-    budget: Budget = workshop.budget
-    free = settings.precisions == ("int8",) and not (
-        settings.skip or settings.force or settings.only is not None
+    job_notes = notes.job_notes(options, loaded.reference, working, baseline, analysis)
+    layers = LayerReporter(
+        working,
+        techniques,
+        analysis.curves,
+        skipped,
+        planner,
+        baseline.costs,
+        is_timed=budget.is_timed,
+        is_blind=job_facts["mode"] == "blind",
     )
-    rival = workshop.plain() if free else None
-    if points := settings.max_drop:
-        tries = 4 if (workshop.ready.baseline.macs or 0) > 3e8 else 6
-        trial = search.for_drop(
-            points, tries, workshop.confirm, workshop.ready.work.sizes.held_out, rival
-        )
-        return [search.beyond(trial, points, coach.improve, workshop.confirm) if coach else trial]
+    finished = []
+    for index, result in enumerate(results):
+        report = {**copy.deepcopy(job_facts), "keep": keeps[index] if keeps else None}
+        report |= layers.facts(result)
+        report |= facts.result_facts(result, report["sites"], fusions, vnni=asked.vnni)
+        report |= facts.curve_facts(result, results, search, budget.whole)
+        report["notes"] = [
+            *result.warnings,
+            *notes.result_notes(result, report, options),
+            *job_notes,
+        ]
+        for warning in result.warnings:
+            warnings.warn(warning, ResultWarning, stacklevel=3)
+        finished.append((_whole_model(result, loaded, options), report))
+    return finished
 
-    def result(ours: Trial, limit: float) -> Trial:
-        best = workshop.better(ours, rival, limit)
-        return coach.improve(ours, best, limit) if coach else best
 
-    if not keeps:
-        return [result(search.best(), math.inf)]
-    trials = []
-    for keep, limit in zip(keeps, limits, strict=True):
-        whole, rest = budget.whole, 0.0
-        if of_layers:
-            whole = planner.untouched
-            rest = (budget.whole if budget.is_timed else workshop.rehearse([])) - whole
-            limit = float(keep) * whole + rest
-        find = functools.partial(search.for_keep, keep, limit, whole, rest)
-        trials.append(result(coach.same_plan(keep, find) if coach else find(), limit))
-    return trials
+def _whole_model(
+    result: Trial, loaded: LoadedModel, options: CompressionOptions
+) -> onnx.ModelProto:
+    """Return a result with its weights in memory, and its preprocessing if that was asked for."""
+    model = linked.load_weights(result.model.model)
+    if loaded.pre is not None and options.include_pre:
+        return graph.merge(loaded.pre, model, loaded.pre_matches)
+    return model

@@ -1,145 +1,213 @@
-"""The default score: how far a network's outputs are from the original's. It needs no labels."""
+"""The default score: how far a network's outputs are from the original's. It needs no labels.
+
+The score is a sum of smooth losses, one for each scored tensor. The model's task says which loss
+suits an output. This module follows the graph to the tensors at which that loss can be taken.
+"""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ndspark.compress.analysis import likeness
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.patches import unpadded_positions
+from ndspark.ml.feeding.feeder import Batch
 from ndspark.ml.graph.model.binding import Port
+from ndspark.ml.tasks import Task
+from ndspark.ml.tasks.smooth_losses import SmoothLoss, SoftmaxDivergence, SquaredError
 from ndspark.spark_ext.errors import UserError
 
 SCORES = ("auto", "kl", "squared")
+WORST_SCORE = 1e12  # It stands in for the score of a network whose outputs are not finite.
 
-_TEMPERATURE = 2.0  # softens confident rows, so that every row says something
-_SELECTS = {"NonMaxSuppression", "NonZero", "TopK", "Compress", "Unique"}
+_SELECTING_OPERATORS = {"NonMaxSuppression", "NonZero", "TopK", "Compress", "Unique"}
 
 
 @dataclass(frozen=True)
 class ScoredTensor:
-    """A scored tensor: logits with classes on `axis`, or else values of typical size `scale`."""
+    """A tensor of the network, and the loss that is taken of it."""
 
     tensor: str
-    axis: int | None
-    scale: float = 1.0
-    by_row: bool = False  # it has no axis of tokens, though one of its sizes may equal theirs
+    axis: int | None  # Where the classes lie, or None if the loss takes each value on its own.
+    loss: SmoothLoss
+    by_row: bool = False  # It has no axis of tokens, even if a size equals the number of tokens.
 
-    def _real(self, values: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        rows = np.asarray(mask.reshape(len(mask), -1).any(axis=1))
-        return unpadded_positions(values.shape[:-1], rows if self.by_row else mask)
-
-    def rows(self, tensors: Tensors, mask: np.ndarray) -> np.ndarray:
-        """Return `(positions, classes or features)`, padding left out."""
-        values = self._last(tensors[self.tensor])
-        return values[self._real(values, mask)].astype(np.float64)
-
-    def _last(self, tensor: np.ndarray) -> np.ndarray:
-        return tensor[..., None] if self.axis is None else np.moveaxis(tensor, self.axis, -1)
-
-    def divergence(self, original: np.ndarray, found: np.ndarray) -> float:
-        if self.axis is None:  # a masked logit is infinite in both
-            gap = np.subtract(original, found, where=original != found, out=np.zeros_like(found))
-            return float(np.mean(gap**2)) / self.scale**2 if gap.size else 0.0
-        return float(likeness.divergence(original, found, _TEMPERATURE).mean())
+    def positions(self, tensors: Tensors, mask: np.ndarray) -> np.ndarray:
+        """Return the tensor as `(positions, classes)` or `(values, 1)`, without its padding."""
+        values = self._classes_last(tensors[self.tensor])
+        return values[self._unpadded(values, mask)].astype(np.float64)
 
     def probe(self, tensors: Tensors, mask: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """Draw a gradient whose covariance is the curvature of the divergence."""
-        values = self._last(tensors[self.tensor]).astype(np.float32)
-        noise = random.choice(np.array([-1, 1], np.float32), values.shape)
-        real = self._real(values, mask)[..., None]
-        each = np.float32(max(real.sum() / len(mask), 1) ** -0.5)
-        if self.axis is None:
-            return (noise * real * each * np.float32(2**0.5 / self.scale))[..., 0]
-        chances = np.exp(likeness.log_chances(values, _TEMPERATURE)).astype(np.float32)
-        noise *= np.sqrt(chances)
-        noise -= chances * noise.sum(axis=-1, keepdims=True)
-        return np.moveaxis(noise * real * each, -1, self.axis)
+        """Draw a gradient for the tensor, whose covariance is the Hessian of a row's loss."""
+        values = self._classes_last(tensors[self.tensor]).astype(np.float32)
+        signs = random.choice(np.array([-1, 1], np.float32), values.shape)
+        unpadded = self._unpadded(values, mask)[..., None]
+        # A row's loss is the mean over its positions, and a covariance goes by the square.
+        weight = np.float32(max(unpadded.sum() / len(mask), 1) ** -0.5)
+        gradient = self.loss.random_gradient(values, signs) * unpadded * weight
+        return gradient[..., 0] if self.axis is None else np.moveaxis(gradient, -1, self.axis)
+
+    def _classes_last(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor[..., None] if self.axis is None else np.moveaxis(tensor, self.axis, -1)
+
+    def _unpadded(self, values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        if self.by_row:
+            mask = np.asarray(mask.reshape(len(mask), -1).any(axis=1))
+        return unpadded_positions(values.shape[:-1], mask)
 
 
 def divergence(
-    terms: Sequence[ScoredTensor], original: Tensors, found: Tensors, mask: np.ndarray
+    terms: Sequence[ScoredTensor], original: Tensors, changed: Tensors, mask: np.ndarray
 ) -> float:
-    """Return the mean over one batch. An output that is no longer finite scores very badly."""
+    """Return the score of a changed network on one batch."""
     with np.errstate(invalid="ignore", over="ignore"):
-        total = sum(t.divergence(t.rows(original, mask), t.rows(found, mask)) for t in terms)
-    return min(max(total, 0.0), 1e12) if np.isfinite(total) else 1e12
+        total = sum(
+            term.loss.mean(term.positions(original, mask), term.positions(changed, mask))
+            for term in terms
+        )
+    return min(max(total, 0.0), WORST_SCORE) if np.isfinite(total) else WORST_SCORE
 
 
-def selected(network: Network, moving: Collection[str]) -> set[str]:
-    """Return the tensors whose entries are chosen or ordered by the values of those that move."""
-    nodes = [
-        n for n in network.nodes if n.op_type in _SELECTS and any(s in moving for s in n.input)
-    ]
-    return network.downstream(name for node in nodes for name in node.output)
+def selected_by_value(network: Network, changing: Collection[str]) -> set[str]:
+    """Return the tensors whose entries are chosen or sorted by the values of `changing` ones.
+
+    A small change to the network reorders such a tensor, so its entries cannot be compared.
+    """
+    return network.downstream(
+        output
+        for node in network.nodes
+        if node.op_type in _SELECTING_OPERATORS and any(name in changing for name in node.input)
+        for output in node.output
+    )
+
+
+class _Candidate(NamedTuple):
+    """A tensor that may be scored, with what the nodes after it have shown."""
+
+    name: str
+    holds_logits: bool = False
+    softmax_axis: int | None = None  # It is the input of a softmax or an ArgMax over this axis.
 
 
 def choose_terms(
-    network: Network, layers: Sequence[Layer], feeds: Tensors, mask: np.ndarray, score: str
+    network: Network,
+    layers: Sequence[Layer],
+    batch: Batch,
+    task: Task,
+    score: str,
+    *,
+    all_logits: bool = False,
 ) -> list[ScoredTensor]:
-    """Decide what to compare, from one batch.
+    """Choose the tensors to score, by walking back from the outputs on one batch.
 
-    An output that is no float, or whose rows are selected by value, gives way to what it is made
-    from. With `auto`, the input of a final softmax and an output named like logits are logits.
+    `score` is the user's option. `all_logits` says that the labels show the outputs to be logits.
     """
-    moving = network.downstream(use.result for layer in layers for use in layer.uses)
-    unsteady = selected(network, moving)
-    pending: list[tuple[str, int | None]] = [(n, None) for n in network.main_outputs if n in moving]
+    changing = network.downstream(use.result for layer in layers for use in layer.uses)
+    selected = selected_by_value(network, changing)
+    walk = _Walk(network, changing, selected, task, score, all_logits or score == "kl")
+    pending = [_Candidate(name) for name in network.main_outputs if name in changing]
     terms: dict[str, ScoredTensor] = {}
     seen: set[str] = set()
-    ports = map(Port.of, network.interface.output)
-    ragged = {p.name for p in ports if not all(isinstance(n, int) for n in (p.shape or ())[1:])}
     while pending:
-        values = PartialSession(network, [name for name, _ in pending])(feeds)
-        later: list[tuple[str, int | None]] = []
-        for name, axis in pending:
-            node, value = network.producers[name], values[name]
-            usable = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-            copy = node.op_type in ("Identity", "Cast")
-            if node.op_type in ("Softmax", "LogSoftmax", "ArgMax") and score != "squared":
-                default = 0 if node.op_type == "ArgMax" else -1 if network.opset >= 13 else 1
-                later.append((node.input[0], node.attributes.get("axis", default)))
-            elif axis is None and (parts := _parts(network, name, moving)):
-                later += [(part, None) for part in parts]
-            elif not usable or name in unsteady or (copy and axis is None):
-                named = -1 if copy and usable and _named_logits(name, score) else None
-                later += [(source, named) for source in node.reads if source in moving]
+        values = PartialSession(network, [one.name for one in pending])(batch.feeds)
+        earlier: dict[str, _Candidate] = {}
+        for candidate in pending:
+            value = values[candidate.name]
+            sources = walk.sources_to_score(candidate, value)
+            if sources is None:
+                terms[candidate.name] = walk.term(candidate, value, batch.mask)
             else:
-                by_row = value.ndim <= 2 and name not in ragged
-                terms[name] = _term(ScoredTensor(name, axis, by_row=by_row), value, mask, score)
-        pending = [(name, axis) for name, axis in dict(later).items() if name not in seen]
-        seen.update(name for name, _ in pending)
+                earlier.update((source.name, source) for source in sources)
+        pending = [candidate for name, candidate in earlier.items() if name not in seen]
+        seen.update(earlier)
     if layers and not terms:
         raise UserError("no floating-point output depends on the model's layers. Give eval_func.")
     return list(terms.values())
 
 
-def _parts(network: Network, name: str, moving: set[str]) -> list[str]:
-    """Return what an output is joined from. Boxes in pixels would drown the chances beside them."""
-    node = network.producers[name]
-    while node.op_type in ("Reshape", "Transpose") and node.input[0] in network.producers:
-        node = network.producers[node.input[0]]
-    joined = node.op_type == "Concat" and "logit" not in name.lower()
-    return [part for part in node.input if part in moving] if joined else []
+@dataclass(frozen=True)
+class _Walk:
+    """The two decisions that `choose_terms` makes about each tensor that it reaches."""
 
+    network: Network
+    changing: set[str]  # the tensors that depend on a layer
+    selected: set[str]  # those whose entries are chosen or sorted by value
+    task: Task
+    score: str
+    all_logits: bool
 
-def _named_logits(name: str, score: str) -> bool:
-    return score == "kl" or (score == "auto" and "logit" in name.lower())
+    def sources_to_score(self, candidate: _Candidate, value: np.ndarray) -> list[_Candidate] | None:
+        """Return the tensors to score in this one's place, or None if it can be scored itself."""
+        node = self.network.producers[candidate.name]
+        if self.score != "squared":
+            if node.op_type in ("Softmax", "LogSoftmax", "ArgMax"):
+                axis = node.attributes.get("axis", self._default_axis(node.op_type))
+                return [_Candidate(node.input[0], True, axis)]
+            if node.op_type == "Sigmoid" and self.task.multi_label and not candidate.holds_logits:
+                return [_Candidate(node.input[0], True)]
+        if not candidate.holds_logits and (parts := self._joined_parts(candidate.name)):
+            return [_Candidate(part) for part in parts]
+        is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+        is_copy = node.op_type in ("Identity", "Cast")
+        comparable = is_float and candidate.name not in self.selected
+        if comparable and (candidate.holds_logits or not is_copy):
+            return None
+        copies_logits = is_copy and is_float and self._looks_like_logits(candidate.name)
+        return [_Candidate(name, copies_logits) for name in node.reads if name in self.changing]
 
+    def term(self, candidate: _Candidate, value: np.ndarray, mask: np.ndarray) -> ScoredTensor:
+        """Return the tensor with the loss that suits it."""
+        name = candidate.name
+        if np.isnan(value).any():
+            raise UserError(f"the original model gives NaN in {name!r} on these rows.")
+        by_row = value.ndim <= 2 and not self._is_ragged_output(name)
+        loss = self._loss(candidate)
+        if loss.over_classes:
+            axis = candidate.softmax_axis
+            if axis is None:
+                axis = 1 if value.ndim > 3 else -1  # A map of pixels has its classes first.
+            one_value_a_token = value.shape == mask.shape and not by_row
+            if value.ndim > 1 and value.shape[axis] > 1 and not one_value_a_token:
+                return ScoredTensor(name, axis, loss, by_row)
+            loss = SquaredError()
+        values = ScoredTensor(name, None, loss, by_row).positions({name: value}, mask)
+        return ScoredTensor(name, None, loss.scaled_to(values), by_row)
 
-def _term(term: ScoredTensor, value: np.ndarray, mask: np.ndarray, score: str) -> ScoredTensor:
-    name, axis = term.tensor, term.axis
-    if np.isnan(value).any():
-        raise UserError(f"the original model gives NaN in {name!r} on these rows.")
-    if axis is None and _named_logits(name, score):
-        axis = 1 if value.ndim > 3 else -1
-    by_token = value.shape == mask.shape and not term.by_row
-    if axis is not None and value.ndim > 1 and value.shape[axis] > 1 and not by_token:
-        return replace(term, axis=axis)
-    term = replace(term, axis=None)
-    rows = term.rows({name: value}, mask)
-    rows = rows[np.isfinite(rows)]
-    return replace(term, scale=float(rows.std() or np.abs(rows).max() or 1) if rows.size else 1.0)
+    def _loss(self, candidate: _Candidate) -> SmoothLoss:
+        if self.score == "squared":
+            return SquaredError()
+        if candidate.softmax_axis is not None:
+            return SoftmaxDivergence()
+        holds_logits = candidate.holds_logits or self._looks_like_logits(candidate.name)
+        loss = self.task.smooth_loss(holds_logits)
+        return SoftmaxDivergence() if self.score == "kl" and not loss.over_classes else loss
+
+    def _looks_like_logits(self, name: str) -> bool:
+        return self.score != "squared" and (self.all_logits or "logit" in name.lower())
+
+    def _default_axis(self, operator: str) -> int:
+        if operator == "ArgMax":
+            return 0
+        return -1 if self.network.opset >= 13 else 1
+
+    def _is_ragged_output(self, name: str) -> bool:
+        """Say whether the tensor is an output in which a row's size is not fixed."""
+        ports = (Port.of(value) for value in self.network.interface.output if value.name == name)
+        return any(not isinstance(size, int) for port in ports for size in (port.shape or ())[1:])
+
+    def _joined_parts(self, name: str) -> list[str]:
+        """Return the tensors that this one is concatenated from, if it is.
+
+        Each part is scored on its own scale. Otherwise a detector's boxes, in pixels, would
+        outweigh the probabilities beside them.
+        """
+        producers = self.network.producers
+        node = producers[name]
+        while node.op_type in ("Reshape", "Transpose") and node.input[0] in producers:
+            node = producers[node.input[0]]
+        if node.op_type != "Concat" or "logit" in name.lower():
+            return []
+        return [part for part in node.input if part in self.changing]

@@ -1,5 +1,6 @@
 """Score a changed network: by its divergence from the original, or by the user's function."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from ndspark.compress.execution.runner import Broadcast, Runner
 from ndspark.compress.graph.footprint import Site
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
+from ndspark.ml.graph.model.linked import LinkedModel, load_weights
 from ndspark.spark_ext.errors import UserError
 
 EvalFunc = Callable[[onnx.ModelProto], float]
@@ -34,31 +36,37 @@ class UserScore:
         except (TypeError, ValueError):
             raise UserError(f"eval_func returned {found!r}, expected a number.") from None
 
+    def score_on(self, runner: Runner, model: LinkedModel) -> float:
+        """Score a model in a task, which is where the user's function is promised to run."""
+        with runner.broadcast_scope():
+            return runner.run(functools.partial(self._score_broadcast, runner.send(model)))
+
+    def _score_broadcast(self, model: Broadcast[LinkedModel]) -> float:
+        # The function gets a copy, since it might change the model that it is given.
+        whole = load_weights(model.open().model)
+        return self.score(copy.copy(whole) if whole is model.open().model else whole)
+
     def loss(self, network: Network) -> float:
         loss = self.baseline - self.score(network.to_model())
         return loss if math.isfinite(loss) else 1e12
 
 
-def _baseline(work: Workspace, callback: UserScore) -> float:
-    return callback.score(work.network.open().to_model())
-
-
 def score_original(
-    work: Workspace,
+    reference: LinkedModel,
     function: EvalFunc,
     key: str | None,
     runner: Runner,
     cache: MeasurementCache,
 ) -> tuple[UserScore, MeasurementCache]:
-    """Score the original, and return the cache for this score: none, unless it has a key."""
+    """Score the user's model, and return the cache for this score: none, unless it has a key."""
     cache = MeasurementCache(cache.folder if key else None, [cache.key, key])
-    callback, name = UserScore(runner.send(function)), cache.name("baseline", ".json")
+    user_score, name = UserScore(runner.send(function)), cache.name("baseline", ".json")
     if (baseline := cache.get(name)) is None:
-        (baseline,) = runner.all([functools.partial(_baseline, work, callback)])
+        baseline = user_score.score_on(runner, reference)
         if not math.isfinite(baseline):
             raise UserError(f"eval_func gives the original {baseline}, expected a number.")
         cache.put(name, baseline)
-    return UserScore(callback.function, baseline), cache
+    return UserScore(user_score.function, baseline), cache
 
 
 class SiteScorer:

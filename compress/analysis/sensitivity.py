@@ -32,18 +32,6 @@ _PATCHES = 12  # sampled for each dimension of a patch
 
 
 @dataclass(frozen=True)
-class Measured:
-    """All that the measuring stage found. `blocked` are the operators with no gradient rule."""
-
-    curves: Mapping[Site, SensitivityCurve]
-    influences: Mapping[str, Influence]
-    counts: Mapping[str, int]
-    blocked: Sequence[str]
-    callback: UserScore | None
-    runs: bool
-
-
-@dataclass(frozen=True)
 class Measuring:
     """All that a task needs but its sites."""
 

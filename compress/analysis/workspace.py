@@ -1,4 +1,4 @@
-"""What every task that measures is given."""
+"""The network and the rows that every measuring or fitting task works on."""
 
 from dataclasses import dataclass, field
 
@@ -10,8 +10,14 @@ from ndspark.compress.graph.network import Network
 
 @dataclass(frozen=True)
 class Workspace:
-    network: Broadcast[Network]
-    rows: Sample = field(default_factory=Sample)  # to fit on
-    terms: tuple[ScoredTensor, ...] = ()
+    """A small value that travels with each task. The large things in it are broadcast once."""
+
+    network: Broadcast[Network]  # the working model, before any change
+    rows: Sample = field(default_factory=Sample)  # the rows to fit on
+    terms: tuple[ScoredTensor, ...] = ()  # the tensors whose losses add up to the score
     sizes: RowCounts = field(default_factory=RowCounts)
     seed: int = 0
+
+    @property
+    def has_rows(self) -> bool:
+        return self.rows.count > 0

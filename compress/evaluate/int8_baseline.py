@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -84,15 +84,25 @@ def quantize(
     return result
 
 
-def attempt(*given: Any) -> tuple[str, bytes] | str:
-    """Return plain int8, or the reason why there is none."""
+class Int8Baseline(NamedTuple):
+    """The original as onnxruntime's own quantiser makes it, or the reason why it cannot."""
+
+    quantiser: str | None  # "static" or "dynamic"
+    model: bytes | None
+    failure: str | None = None
+
+
+def make_int8_baseline(
+    original: Broadcast[Network], rows: Sample, timed: Tensors, vnni: bool
+) -> Int8Baseline:
+    """Quantise the original in both of onnxruntime's ways, and return the better result."""
     try:
-        return plain_int8(*given)
+        return Int8Baseline(*_better_quantised(original, rows, timed, vnni))
     except UserError as error:
-        return str(error)
+        return Int8Baseline(None, None, str(error))
 
 
-def plain_int8(
+def _better_quantised(
     original: Broadcast[Network], rows: Sample, timed: Tensors, vnni: bool
 ) -> tuple[str, bytes]:
     """Return the better quantiser's name and its model."""

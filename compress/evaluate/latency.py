@@ -14,8 +14,8 @@ _SHORTEST_RELIABLE_SECONDS = 1e-3  # In a quicker run, a gain of 2% is noise.
 class Stopwatch:
     """Times models against the original, whose session stays open unless the model is huge."""
 
-    def __init__(self, original: Network, feeds: Tensors) -> None:
-        model = original.to_linked_model().model
+    def __init__(self, reference: linked.LinkedModel, feeds: Tensors) -> None:
+        model = reference.model
         session = runtime.make_session(model, threads=1)
         self.feeds = feeds
         self.seconds = timing.time_sessions([session], feeds, 0.3)[0]

@@ -1,36 +1,39 @@
-"""Compare a model with the original, on rows that were not used for fitting."""
+"""Run a model beside the reference on rows that were not used for fitting, and compare the two."""
 
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
 
-from ndspark.compress.analysis import likeness
 from ndspark.compress.analysis.shards import MOST
-from ndspark.compress.data.rows import Sample
+from ndspark.compress.data.rows import Chunk, Sample
 from ndspark.compress.evaluate import collapse
-from ndspark.compress.evaluate.head import Head, classes, with_rows
-from ndspark.compress.execution.runner import Broadcast, Progress, Runner
+from ndspark.compress.evaluate.judged_output import JudgedOutput
+from ndspark.compress.evaluate.reference import run_batches
+from ndspark.compress.execution.runner import Broadcast, Runner
 from ndspark.compress.execution.spill_file import SpillFile
 from ndspark.compress.execution.tree import Finish, Tree
-from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.graph.network import Tensors
 from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.compress.graph.patches import unpadded_positions
 from ndspark.ml.feeding.feeder import Batch
-from ndspark.ml.graph.model import binding
+from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.linked import LinkedModel
 from ndspark.ml.graph.running import runtime
-from ndspark.ml.metrics.judge import Judge, Observed
+from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.intervals import Drop
+from ndspark.ml.metrics.judge import Judge, Observed, drop_between, estimate
+from ndspark.ml.metrics.kinds.alike import Alike, VectorReader, output_cosine
+from ndspark.ml.metrics.measure import Measure
 
-Facts = dict[str, Any]
+Figures = dict[str, Any]  # by the report's keys
 
-FIGURES = (
+_FIGURES = (
     "accuracy",
     "agreement",
     "drop",
@@ -41,171 +44,238 @@ FIGURES = (
     "value",
     "divergence",
 )
+_METRIC = "metric"  # the key of the user's metric, beside "agreement" and "divergence"
 
 
 @dataclass(frozen=True)
-class Exam:
-    """How models are compared. The original's answers are kept on tape if `run` names one."""
+class QualityCheck:
+    """What is measured of each model. It is small, and travels with the tasks."""
 
-    original: Broadcast[Network]
-    head: Head | None
-    judge: Judge | None
-    steady: Sequence[binding.Port]  # the float outputs whose entries correspond between models
-    run: str | None
-    drops: bool = True  # whether the judge's drop is one that the user asked to count in points
+    reference: Broadcast[LinkedModel] | None  # It is not sent if there are no rows.
+    output: JudgedOutput | None = None
+    judge: Judge | None = None  # It measures the user's metric, or the task's.
+    judge_gives_rmse: bool = False  # The labels are values and no metric was named.
+    stable_outputs: Sequence[Port] = ()  # the float outputs that can be compared entry by entry
+    spill_prefix: str | None = None  # With this, the reference's outputs are kept for reuse.
 
     @property
-    def outputs(self) -> list[str]:
-        judged = self.judge.outputs if self.judge else []
-        names = [*(self.head[:1] if self.head else ()), *judged, *(p.name for p in self.steady)]
+    def output_names(self) -> list[str]:
+        names = [self.output.name] if self.output else []
+        names += self.judge.outputs if self.judge else []
+        names += [port.name for port in self.stable_outputs]
         return list(dict.fromkeys(names))
+
+    @property
+    def measures_a_drop(self) -> bool:
+        """Whether the figures say how many points a model loses, which `max_drop` needs."""
+        if self.judge is not None:
+            return not self.judge_gives_rmse
+        return "agreement" in self.similarities
+
+    @property
+    def similarities(self) -> dict[str, Measure]:
+        """The metrics of `compare` that hold the judged output against the reference's."""
+        output = self.output
+        if output is None or not output.has_agreement:
+            return {}
+        reader = VectorReader(output.name, output.best_first)
+        names = ["agreement", "divergence"] if output.holds_scores else ["agreement"]
+        return {name: Alike(name, output.task, reader, reader, None) for name in names}
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The figures of the reference and of a model, on the same rows."""
+
+    before: Figures
+    after: Figures
+    collapsed: list[str]  # a sentence for each output that no longer follows the reference's
+
+
+def measure_quality(
+    check: QualityCheck, model: LinkedModel, rows: Sample, rows_name: str, runner: Runner
+) -> Quality:
+    """Compare a model with the reference. `rows_name` tells these rows from other samples."""
+    if not (rows.count and check.output_names):
+        return _quality(check, {})
+    with runner.broadcast_scope():
+        shards = rows.shards(MOST)
+        observe = functools.partial(_observe_shards, check, runner.send(model), shards, rows_name)
+        tree = Tree(len(shards), observe, _Observations.merged)
+        (quality,) = runner.fold(tree, [Finish([rows_name], functools.partial(_quality, check))])
+    return quality
 
 
 @dataclass
-class _Marks:
-    sums: Counter[str] = field(default_factory=Counter)
-    parts: collapse.Sums = field(default_factory=dict)
-    observed: tuple[list[Observed], list[Observed]] = field(default_factory=lambda: ([], []))
+class _Observations:
+    """What has been seen of both models on some rows. Those of different rows merge."""
 
-    def merged(self, other: "_Marks") -> "_Marks":
+    sums: Counter[str] = field(default_factory=Counter)  # for the cosine and the relative error
+    parts: collapse.Sums = field(default_factory=dict)
+    pairs: dict[str, list[tuple[Observed, Observed]]] = field(default_factory=dict)  # by metric
+
+    def merged(self, other: "_Observations") -> "_Observations":
         self.sums.update(other.sums)
         for key, more in other.parts.items():
-            if (known := self.parts.setdefault(key, 0 * more)).shape == more.shape:
+            known = self.parts.setdefault(key, np.zeros_like(more))
+            if known.shape == more.shape:
                 known += more
-        for side, seen in zip(self.observed, other.observed, strict=True):
-            side += seen
+        for name, pairs in other.pairs.items():
+            self.pairs.setdefault(name, []).extend(pairs)
         return self
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """The figures of the original and of a model, and what has collapsed in its outputs."""
-
-    before: Facts
-    after: Facts
-    collapsed: list[str]
-
-
-def check(
-    exam: Exam,
-    model: onnx.ModelProto,
-    rows: Sample,
-    name: str,
-    runner: Runner,
-    progress: Progress,
-) -> Verdict:
-    """`name` tells these rows from others that the exam is used on."""
-    if not (rows.count and exam.outputs):
-        return _verdict(exam, {})
-    progress("Evaluating", 0, 1)
-    with runner.broadcast_scope():
-        sent = runner.send(LinkedModel(model))
-        shards = rows.shards(MOST)
-        tree = Tree(len(shards), functools.partial(_mark, exam, sent, shards, name), _Marks.merged)
-        (verdict,) = runner.fold(tree, [Finish([name], functools.partial(_verdict, exam))])
-    progress("Evaluating", 1, 1)
-    return verdict
-
-
-def _verdict(exam: Exam, totals: Mapping[str, _Marks]) -> Verdict:
-    total = next(iter(totals.values()), _Marks())
-    return Verdict(*_figures(exam, total), list(collapse.collapsed(total.parts)))
-
-
-def _answers(model: Any, names: Sequence[str], batches: Sequence[Batch]) -> Iterator[Tensors]:
-    for batch in batches:
-        found = zip(names, binding.run(model(), batch.feeds, names), strict=True)
-        yield {n: with_rows(a, batch) if isinstance(a, np.ndarray) else a for n, a in found}
-
-
-def _mark(
-    exam: Exam, model: Broadcast[LinkedModel], shards: Sequence[Sample], name: str, numbers: range
-) -> Iterator[tuple[int, str, _Marks]]:
-    def opened(source: Any) -> Any:
-        return functools.cache(
-            lambda: runtime.low_memory_session(source().model, threads=TASK_CORES.get())
-        )
-
-    original, session = opened(exam.original.open().to_linked_model), opened(model.open)
+def _observe_shards(
+    check: QualityCheck,
+    model: Broadcast[LinkedModel],
+    shards: Sequence[Sample],
+    rows_name: str,
+    numbers: range,
+) -> Iterator[tuple[int, str, _Observations]]:
+    """Run both models on some shards. This is one task."""
+    assert check.reference is not None
+    run_reference, run_model = _runner_of(check.reference, check), _runner_of(model, check)
     for number in numbers:
-        tape = SpillFile(f"{exam.run}-{name}-{number}")
-        yield number, name, _marks(exam, original, session, shards[number], tape)
+        spill = SpillFile(f"{check.spill_prefix}-{rows_name}-{number}")
+        spilled = iter(spill) if spill.exists() else None
+        should_spill = check.spill_prefix is not None and spilled is None
+        seen = _Observations()
+        with spill.recording() if should_spill else nullcontext() as record:
+            for chunk in shards[number].chunks:
+                batches = chunk.batches()
+                before = run_reference(batches) if spilled is None else next(spilled)
+                if record is not None:
+                    record(before)
+                _observe_chunk(seen, check, chunk, batches, before, run_model(batches))
+        yield number, rows_name, seen
 
 
-def _marks(exam: Exam, original: Any, session: Any, shard: Sample, tape: SpillFile) -> _Marks:
-    marks = _Marks()
-    saved = iter(tape) if tape.exists() else None
-    with tape.recording() if exam.run and not saved else nullcontext() as record:
-        for chunk in shard.chunks:
-            batches, feeder = chunk.batches(), chunk.feeder.open()
-            before = next(saved) if saved else list(_answers(original, exam.outputs, batches))
-            after = list(_answers(session, exam.outputs, batches))
-            if record:
-                record(before)
-            for batch, old, new in zip(batches, before, after, strict=True):
-                for port in exam.steady:
-                    collapse.add(marks.parts, port, old[port.name], new[port.name], batch.mask)
-                if exam.head:
-                    marks.sums.update(_likeness(exam.head, old, new, batch))
-            labels = chunk.cells.open().get(feeder.label or "")
-            for side, results in zip(marks.observed, (before, after), strict=True):
-                side += [exam.judge.observe(feeder, batches, results, labels)] if exam.judge else []
-    return marks
+def _runner_of(
+    model: Broadcast[LinkedModel], check: QualityCheck
+) -> Callable[[Sequence[Batch]], list[Tensors]]:
+    """Return a function that runs a model on batches. It opens a session only if it is called."""
+
+    @functools.cache
+    def session() -> Any:
+        return runtime.low_memory_session(model.open().model, threads=TASK_CORES.get())
+
+    return lambda batches: list(run_batches(session(), check.output_names, batches))
 
 
-def _likeness(head: Head, before: Tensors, after: Tensors, batch: Batch) -> dict[str, float]:
-    original, found = before[head.output], after[head.output]
-    if found.shape != original.shape or len(found) != len(batch.mask):
-        return {}
-    real = np.isfinite(original)
-    if original.ndim > 2:  # with two axes, the second counts features even if it fits the mask
-        real &= unpadded_positions(original.shape, batch.mask)
+def _observe_chunk(
+    seen: _Observations,
+    check: QualityCheck,
+    chunk: Chunk,
+    batches: Sequence[Batch],
+    before: Sequence[Tensors],
+    after: Sequence[Tensors],
+) -> None:
+    """Add one chunk's rows to `seen`. `before` and `after` are the models' outputs by batch."""
+    for batch, old, new in zip(batches, before, after, strict=True):
+        for port in check.stable_outputs:
+            collapse.add(seen.parts, port, old[port.name], new[port.name], batch.mask)
+        if check.output is not None:
+            _observe_output(seen, check, check.output, batch, old, new)
+    if check.judge is not None:
+        feeder = chunk.feeder.open()
+        labels = chunk.cells.open().get(feeder.label or "")
+        reference = check.judge.observe(feeder, batches, before, labels)
+        model = check.judge.observe(feeder, batches, after, labels)
+        seen.pairs.setdefault(_METRIC, []).append((reference, model))
+
+
+def _observe_output(
+    seen: _Observations,
+    check: QualityCheck,
+    output: JudgedOutput,
+    batch: Batch,
+    before: Tensors,
+    after: Tensors,
+) -> None:
+    """Add how alike the two models' judged output is on one batch."""
+    old, new = before[output.name], after[output.name]
+    if new.shape != old.shape or len(new) != len(batch.mask):
+        return
+    seen.sums.update(_distance_sums(old, new, batch))
+    if not (similarities := check.similarities):
+        return
+    reference, model = _answered(output, old, batch), _answered(output, new, batch)
+    model.baseline = reference
+    for name, measure in similarities.items():
+        pair = (
+            Observed(reference.count, measure.observe(reference)),
+            Observed(model.count, measure.observe(model)),
+        )
+        seen.pairs.setdefault(name, []).append(pair)
+
+
+def _answered(output: JudgedOutput, values: np.ndarray, batch: Batch) -> Answered:
+    rows = values[batch.real]
+    if output.holds_scores:
+        # Metrics refuse NaN. Here it must only make a trial fail, so it counts as a masked score.
+        rows = np.where(np.isnan(rows), -np.inf, rows)
+    photo_sizes = [facts.size for facts in batch.facts]
+    return Answered(len(rows), output.task.postprocess({output.name: rows}, photo_sizes))
+
+
+def _distance_sums(old: np.ndarray, new: np.ndarray, batch: Batch) -> dict[str, float]:
+    """Return the sums behind the mean cosine of the rows, and behind the relative L2 error."""
+    counted = np.isfinite(old)
+    if old.ndim > 2:  # With two axes, the second holds features, even if its size fits the mask.
+        counted &= unpadded_positions(old.shape, batch.mask)
     old, new = (
-        np.where(real, a, 0).reshape(len(a), -1)[batch.real].astype(float)
-        for a in (original, found)
+        np.where(counted, values, 0).reshape(len(values), -1)[batch.real].astype(float)
+        for values in (old, new)
     )
-    sums = {
-        "rows": len(old),
-        "cosine": likeness.cosine(old, new).sum(),
-        "error": ((new - old) ** 2).sum(),
-        "energy": (old**2).sum(),
+    return {
+        "rows": float(len(old)),
+        "cosine": float(output_cosine(old, new).sum()),
+        "squared_error": float(((new - old) ** 2).sum()),
+        "squared_reference": float((old**2).sum()),
     }
-    if head.task != "values":
-        sums["changed"] = (classes(head.task, old) != classes(head.task, new)).sum()
-    if head.task == "scores":
-        sums["divergence"] = likeness.divergence(
-            likeness.as_logits(old), likeness.as_logits(new)
-        ).sum()
-    return {name: float(value) for name, value in sums.items()}
 
 
-def _figures(exam: Exam, marks: _Marks) -> tuple[Facts, Facts]:
-    """Return the original's and the model's. A drop is paired: both saw the same rows."""
-    before, after, sums = dict.fromkeys(FIGURES), dict.fromkeys(FIGURES), marks.sums
-    if rows := sums["rows"]:
+def _quality(check: QualityCheck, totals: Mapping[str, _Observations]) -> Quality:
+    """Turn the observations of all rows into figures. A figure that does not apply is None."""
+    seen = next(iter(totals.values()), _Observations())
+    before, after = dict.fromkeys(_FIGURES), dict.fromkeys(_FIGURES)
+    if rows := seen.sums["rows"]:
         before |= {"cosine": 1.0, "relative_error": 0.0}
-        after["cosine"] = sums["cosine"] / rows
-        after["relative_error"] = math.sqrt(sums["error"] / (sums["energy"] or 1))
-    if "divergence" in sums:
-        before["divergence"], after["divergence"] = 0.0, sums["divergence"] / rows
-    if "changed" in sums:
-        changed = sums["changed"]
-        before |= {"agreement": 100.0, "drop": 0.0}
-        after |= {"agreement": 100 - 100 * changed / rows, "drop": 100 * changed / rows}
-        # Agresti and Min add one changed row, so that none changing is not taken for certainty.
-        after["drop_error"] = 100 * math.sqrt(changed + 1 - changed**2 / (rows + 2)) / (rows + 2)
-    if (judge := exam.judge) and marks.observed[0]:
-        for facts, observed in zip((before, after), marks.observed, strict=True):
-            facts["value"] = value = judge.points(judge.value(observed))
-            facts["accuracy"] = value if judge.name == "accuracy" else None
-            facts["rmse"] = None if exam.drops else value**0.5
-        if exam.drops:
-            found = judge.drop(*marks.observed)
-            before["drop"], after["drop"] = 0.0, found.drop
-            # With few changed rows, the interval is wider than the standard error says.
-            after["drop_error"] = max(found.error, (found.high - found.drop) / 2.5)
-    return _finite(before), _finite(after)
+        after["cosine"] = seen.sums["cosine"] / rows
+        squared_share = seen.sums["squared_error"] / (seen.sums["squared_reference"] or 1)
+        after["relative_error"] = math.sqrt(squared_share)
+    sides = {name: list(zip(*pairs, strict=True)) for name, pairs in seen.pairs.items()}
+    if "divergence" in sides:
+        divergence, _ = estimate(check.similarities["divergence"], sides["divergence"][1])
+        before["divergence"], after["divergence"] = 0.0, divergence.value
+    drop = None
+    if "agreement" in sides:
+        drop = drop_between(check.similarities["agreement"], *sides["agreement"])
+        before["agreement"], after["agreement"] = 100.0, 100 - drop.drop
+    if check.judge is not None and _METRIC in sides:
+        for figures, observed in zip((before, after), sides[_METRIC], strict=True):
+            figures["value"] = value = check.judge.points(check.judge.value(observed))
+            figures["accuracy"] = value if check.judge.name == "accuracy" else None
+            figures["rmse"] = value**0.5 if check.judge_gives_rmse else None
+        if not check.judge_gives_rmse:
+            drop = check.judge.drop(*sides[_METRIC])
+    if drop is not None:
+        before["drop"], after["drop"], after["drop_error"] = 0.0, drop.drop, _standard_error(drop)
+    return Quality(_finite(before), _finite(after), list(collapse.collapsed(seen.parts)))
 
 
-def _finite(facts: Facts) -> Facts:
-    return {name: v if v is None or math.isfinite(v) else None for name, v in facts.items()}
+def _standard_error(drop: Drop) -> float:
+    """Return the drop's standard error, but no less than its interval implies.
+
+    Where few rows change, the plain standard error is too small, and may be 0. The interval allows
+    for that. An ordinary one reaches about 2 standard errors out, so 2.5 leaves that case as it is.
+    """
+    return max(drop.error, (drop.high - drop.drop) / 2.5)
+
+
+def _finite(figures: Figures) -> Figures:
+    """Replace NaN and infinity, which JSON cannot hold, by None."""
+    return {
+        name: value if value is not None and math.isfinite(value) else None
+        for name, value in figures.items()
+    }

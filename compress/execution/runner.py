@@ -71,8 +71,9 @@ Folded = tuple[list[tuple[Any, float]], list[list[float]]]  # timed results, and
 class Runner:
     """Runs tasks on this machine's cores, one core each, as executors do."""
 
-    def __init__(self, width: int | None = None) -> None:
-        self.width, self.timings = width or os.cpu_count() or 1, StageTimings()
+    def __init__(self, width: int | None = None, timings: StageTimings | None = None) -> None:
+        self.width = width or os.cpu_count() or 1
+        self.timings = timings or StageTimings()
         self._scratch = tempfile.TemporaryDirectory(prefix="ndspark-")
         self._later: dict[Future[Any], Callable[[], Any]] = {}
 

@@ -21,6 +21,7 @@ from threadpoolctl import threadpool_limits
 from ndspark.compress.execution import broadcast, shuffle
 from ndspark.compress.execution.runner import SCRATCH, Broadcast, Folded, Runner, T
 from ndspark.compress.execution.shuffle import Batches, Route
+from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.spark_ext.errors import unwrapped
@@ -35,8 +36,8 @@ _RECOUNT = 60  # seconds, after which executors may have come or gone
 
 
 class SparkRunner(Runner):
-    def __init__(self, spark: SparkSession) -> None:
-        super().__init__(_JOBS)
+    def __init__(self, spark: SparkSession, timings: StageTimings | None = None) -> None:
+        super().__init__(_JOBS, timings)
         sessions.register(spark)
         self._spark, self._tag = spark, f"ndspark-{uuid.uuid4().hex}"
         self._numbers, self._counted = itertools.count(), (0, -float("inf"))

@@ -24,16 +24,20 @@ BUDGETS: dict[str, type["Budget"]] = {}
 
 @dataclass(frozen=True)
 class PlannedModel:
-    """A network with a plan applied: before its precisions, and as it would be written."""
+    """A network with a plan applied, for a budget to measure.
 
-    shaped: Network
+    Applying the precisions takes time, and some budgets need only the shapes. So `finish` is
+    called only if `linked` or `model` is read.
+    """
+
+    shaped: Network  # cut and factorised, but still in float
     finish: Callable[[], Network]
-    given: onnx.ModelProto | None = None
+    finished: onnx.ModelProto | None = None  # the final model, if it was made in another way
 
     @functools.cached_property
     def linked(self) -> LinkedModel:
-        if self.given:
-            return LinkedModel(self.given)
+        if self.finished:
+            return LinkedModel(self.finished)
         final = self.finish()
         return (
             final.to_linked_model()
@@ -48,15 +52,15 @@ class PlannedModel:
 
 @dataclass(frozen=True)
 class CostBaseline:
-    """The original's figures, and the network that plans change, with one row's `costs`."""
+    """What the user's model costs, and what a budget needs to price changes to it."""
 
     parameters: int
     bytes: int
-    macs: int | None
-    original: Network
-    network: Network
-    row: Tensors
-    costs: Costs | None
+    macs: int | None  # for one row. It is None if the shapes of the inputs are unknown.
+    original: Network  # the user's model as it was loaded, with all its layers whole
+    network: Network  # the working model, which plans change
+    row: Tensors  # a typical row of inputs
+    costs: Costs | None  # of the working model, on that row
     stopwatch: Stopwatch | None
     cache: MeasurementCache
 

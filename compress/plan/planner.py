@@ -1,15 +1,20 @@
-"""Join the techniques' options to a budget's prices, and turn a plan back into picks."""
+"""Join the techniques' options to a budget's prices, and answer a search's questions about plans.
+
+A plan is the index of one option for each site.
+"""
 
 from collections.abc import Mapping, Sequence
 
 from ndspark.compress.analysis.offers import SensitivityCurve
-from ndspark.compress.graph.footprint import Change, Site
+from ndspark.compress.graph.footprint import Change, Footprint, Site
 from ndspark.compress.plan.allocate import Allocation, Choices, Plan
 from ndspark.compress.plan.budgets import Budget
 from ndspark.compress.techniques.base import Option, Pick, Technique, WorkingModel
 
 
 class Planner:
+    """Knows every plan's predicted loss and its price, which is the sum of its pieces' costs."""
+
     def __init__(
         self,
         working: WorkingModel,
@@ -18,47 +23,66 @@ class Planner:
         budget: Budget,
         curves: Mapping[Site, SensitivityCurve] | None = None,
     ) -> None:
-        self.options, self._curves, self._budget = options, curves or {}, budget
+        self.options = options
+        self._curves, self._budget = curves, budget
         self._layers = {layer.name: layer for layer in working.layers}
         self._passages = {site.passage.name: site.passage for site in options if site.passage}
         choices = [
             Choices(
                 [option.loss - option.worth for option in offered],
-                [
-                    {}
-                    if o.candidate is None
-                    else techniques[site.technique].footprint(site, o.candidate)
-                    for o in offered
-                ],
+                [_footprint(techniques[site.technique], site, option) for option in offered],
             )
             for site, offered in options.items()
         ]
-        self.allocation = Allocation(choices, self._price)
+        self.allocation = Allocation(choices, self._price_of_piece)
 
-    def _price(self, name: str, change: Change) -> float:
+    def _price_of_piece(self, name: str, change: Change) -> float:
         if name in self._passages:
             return self._budget.passage(self._passages[name]) * change.share
         return self._budget.layer(self._layers[name], change)
 
     @property
-    def untouched(self) -> float:
-        """What the pieces that may change cost now."""
-        return sum(
-            self._price(name, Change()) for name in self.allocation.changes(self.allocation.best)
-        )
+    def least_loss(self) -> Plan:
+        return self.allocation.best
 
-    def chosen(self, plan: Plan) -> dict[Site, Option]:
-        return {
-            site: offered[at]
-            for (site, offered), at in zip(self.options.items(), plan, strict=True)
-        }
+    @property
+    def cheapest(self) -> Plan:
+        return self.allocation.frontier[-1]
+
+    @property
+    def changeable_cost(self) -> float:
+        """What the pieces that some site may change cost in the original."""
+        pieces = self.allocation.changes(self.least_loss)
+        return sum(self._price_of_piece(name, Change()) for name in pieces)
+
+    def price(self, plan: Plan) -> float:
+        return self.allocation.cost(plan)
 
     def loss(self, plan: Plan) -> float:
         return sum(option.loss for option in self.chosen(plan).values())
 
+    def best_within(self, price: float) -> Plan:
+        """Return the plan that loses least at this price."""
+        return self.allocation.within(price)
+
+    def cheapest_within_loss(self, loss: float) -> Plan:
+        return self.allocation.around(lambda plan: self.loss(plan) > loss)[0]
+
+    def chosen(self, plan: Plan) -> dict[Site, Option]:
+        """Return the option that a plan chooses for each site."""
+        return {
+            site: offered[index]
+            for (site, offered), index in zip(self.options.items(), plan, strict=True)
+        }
+
     def picks(self, plan: Plan) -> list[Pick]:
+        """Return the changes that a plan makes. Sites that stay as they are have none."""
         return [
             Pick(site, option.candidate, self._curves[site].facts if self._curves else {})
             for site, option in self.chosen(plan).items()
             if option.candidate is not None
         ]
+
+
+def _footprint(technique: Technique, site: Site, option: Option) -> Footprint:
+    return {} if option.candidate is None else technique.footprint(site, option.candidate)

@@ -1,4 +1,4 @@
-"""Apply a plan's picks to the network: as a sketch of the right size, or fitted on rows."""
+"""Apply a plan's picks to the working model, by calling each technique at its moments."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,82 +10,121 @@ from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.execution.runner import Progress, Runner
 from ndspark.compress.graph.editor import apply_edits
+from ndspark.compress.graph.fusions import prevent_fusions
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.recover.refit import Fit, Solver, can_refit, dense, refit
-from ndspark.compress.techniques.base import Fitting, Pick, Technique, WorkingModel
+from ndspark.compress.techniques.base import Fitting, Pick, WorkingModel
+from ndspark.compress.techniques.choosing import Techniques
+
+PRECISION_STAGE = "int8"  # The report's name for the time that rounding to any precision takes.
 
 
 @dataclass(frozen=True)
 class Fitter:
+    """Builds the network that some picks describe: first its shapes, and then its precisions."""
+
     working: WorkingModel
-    techniques: Mapping[str, Technique]
+    techniques: Techniques
     work: Workspace
     runner: Runner
     progress: Progress
+    prevented_fusions: Sequence[str] = ()  # onnxruntime's fusions that slow this model down
 
-    def sketch(self, picks: Sequence[Pick]) -> Network:
-        """Cut and factorise with any numbers, which is much quicker than fitting."""
+    def shape_only(self, picks: Sequence[Pick]) -> Network:
+        """Cut and factorise with arbitrary weights, which is much quicker than fitting them."""
         network, _ = self._reshape(picks)
-        solvers, layers = self._solvers(picks, shape_only=True), find_layers(network)
-        chosen = (layer for layer in layers if layer.weight in solvers)
-        return apply_edits(
-            network, *(solvers[one.weight](network, one, None, None) for one in chosen)
-        )
+        solvers = self._solvers(picks, shape_only=True)
+        edits = [
+            solvers[layer.weight](network, layer, None, None)
+            for layer in find_layers(network)
+            if layer.weight in solvers
+        ]
+        return apply_edits(network, *edits)
 
     def fit(
         self, picks: Sequence[Pick], influences: Mapping[str, Influence]
     ) -> tuple[Network, list[str]]:
-        """Return the network with the picks fitted, and the names of the layers that changed."""
-        network, channels = self._reshape(picks)
-        solvers, first = self._solvers(picks, shape_only=False), self._first_change(picks)
-        free, fits = {layer.weight: layer for layer in self.working.free}, []
-        for layer in find_layers(network):
-            if not (old := free.get(layer.weight)) or layer.skip_reason:
-                continue
-            corrects = self.work.rows.count and old.position >= first and can_refit(layer)
-            if solver := solvers.get(layer.weight, dense if corrects else None):
-                kept = channels.get(layer.weight)
-                fits.append(Fit(layer, solver, _of(influences.get(old.name), layer, kept), kept))
-        working = self.working
-        network = refit(
-            working.network, network, fits, self.work, working.costs, self.runner, self.progress
-        )
-        return network, [free[fit.layer.weight].name for fit in fits]
+        """Cut and factorise, and fit the weights on rows. Also name the layers that were fitted.
 
-    def finish(self, network: Network, picks: Sequence[Pick], *, shape_only: bool) -> Network:
-        fitting = None if shape_only else Fitting(self.work, self.runner, self.progress)
+        A layer that keeps its shape is refitted too if it comes after a cut, to make up for that.
+        """
+        with self.runner.timings.stage("fit"):
+            network, kept_channels = self._reshape(picks)
+            solvers, first_cut = self._solvers(picks, shape_only=False), self._first_cut(picks)
+            originals = {layer.weight: layer for layer in self.working.free}
+            fits = []
+            for layer in find_layers(network):
+                original = originals.get(layer.weight)
+                if original is None or layer.skip_reason:
+                    continue
+                solver = solvers.get(layer.weight)
+                follows_a_cut = original.position >= first_cut
+                if solver is None and self.work.has_rows and follows_a_cut and can_refit(layer):
+                    solver = dense
+                if solver is not None:
+                    kept = kept_channels.get(layer.weight)
+                    influence = _of_kept_channels(influences.get(original.name), layer, kept)
+                    fits.append(Fit(layer, solver, influence, kept))
+            before, costs = self.working.network, self.working.costs
+            network = refit(before, network, fits, self.work, costs, self.runner, self.progress)
+        return network, [originals[fit.layer.weight].name for fit in fits]
+
+    def finish(self, network: Network, picks: Sequence[Pick]) -> Network:
+        """Round a fitted network to the chosen precisions, with scales that suit the rows."""
+        with self.runner.timings.stage(PRECISION_STAGE):
+            return self._finish(network, picks, Fitting(self.work, self.runner, self.progress))
+
+    def finish_shape_only(self, network: Network, picks: Sequence[Pick]) -> Network:
+        """Give a network the chosen precisions with arbitrary scales, to be sized or timed."""
+        return self._finish(network, picks, None)
+
+    def cuts(self, picks: Sequence[Pick]) -> list[Pick]:
+        """Return the picks that change a layer's shape, and not just its precision."""
+        return [pick for pick in picks if self.techniques[pick.site.technique].refits]
+
+    def _finish(self, network: Network, picks: Sequence[Pick], fitting: Fitting | None) -> Network:
         for name, technique in self.techniques.items():
-            if own := _own(picks, name):
+            if its_picks := _picks_of(name, picks):
                 with self.runner.broadcast_scope():
-                    network = technique.finish(network, own, fitting)
-        return network
+                    network = technique.finish(network, its_picks, fitting)
+        return prevent_fusions(network, self.prevented_fusions)
 
     def _reshape(self, picks: Sequence[Pick]) -> tuple[Network, dict[str, np.ndarray]]:
-        network, channels = self.working.network, dict[str, np.ndarray]()
+        """Return the reshaped network, and which of its original channels each weight keeps."""
+        network = self.working.network
+        kept_channels: dict[str, np.ndarray] = {}
         for name, technique in self.techniques.items():
-            if own := _own(picks, name):
-                network, kept = technique.reshape(network, own)
-                channels |= {w: channels[w][k] if w in channels else k for w, k in kept.items()}
-        return network, channels
+            if its_picks := _picks_of(name, picks):
+                network, kept_now = technique.reshape(network, its_picks)
+                for weight, kept in kept_now.items():
+                    earlier = kept_channels.get(weight)
+                    kept_channels[weight] = kept if earlier is None else earlier[kept]
+        return network, kept_channels
 
     def _solvers(self, picks: Sequence[Pick], *, shape_only: bool) -> dict[str, Solver]:
-        found = (
-            (p, self.techniques[p.site.technique].solver(p, shape_only=shape_only)) for p in picks
-        )
-        return {pick.site.layers[0].weight: solver for pick, solver in found if solver}
+        """Return the solver of each weight that has one."""
+        solvers = {}
+        for pick in picks:
+            solver = self.techniques[pick.site.technique].solver(pick, shape_only=shape_only)
+            if solver is not None:
+                solvers[pick.site.layers[0].weight] = solver
+        return solvers
 
-    def _first_change(self, picks: Sequence[Pick]) -> float:
-        cutting = (pick for pick in picks if self.techniques[pick.site.technique].refits)
-        return min((pick.site.layers[0].position for pick in cutting), default=math.inf)
+    def _first_cut(self, picks: Sequence[Pick]) -> float:
+        """Return the position in the graph of the first layer that is cut."""
+        return min((pick.site.layers[0].position for pick in self.cuts(picks)), default=math.inf)
 
 
-def _own(picks: Sequence[Pick], technique: str) -> list[Pick]:
+def _picks_of(technique: str, picks: Sequence[Pick]) -> list[Pick]:
     return [pick for pick in picks if pick.site.technique == technique]
 
 
-def _of(influence: Influence | None, layer: Layer, kept: np.ndarray | None) -> Influence | None:
+def _of_kept_channels(
+    influence: Influence | None, layer: Layer, kept: np.ndarray | None
+) -> Influence | None:
+    """Narrow a layer's influence to the channels that pruning kept. A grouped layer loses it."""
     if influence is None or kept is None:
         return influence
     return influence.of(kept) if layer.groups == len(influence.matrix) == 1 else None

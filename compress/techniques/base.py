@@ -1,9 +1,9 @@
-"""What every technique answers."""
+"""The interface of a technique: a way to make a network cheaper, such as pruning."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,93 +18,122 @@ from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.probing import Shape
 from ndspark.compress.recover.refit import Solver
-
-
-@dataclass(frozen=True)
-class TechniqueOptions:
-    """The user's options that techniques read."""
-
-    methods: Sequence[str] = ()
-    force: Mapping[str, float] = field(default_factory=dict)
-    precision: Sequence[str] = ()
-    vnni: bool = False
-    aligned: bool = False  # time is what counts, so sizes must suit the kernels
+from ndspark.compress.techniques.options import TechniqueOptions
 
 
 @dataclass(frozen=True)
 class WorkingModel:
-    """The network to compress. With inputs of no known shape, it has no `costs` or `probes`."""
+    """The network that techniques change. It is equivalent to the user's model, but rewritten.
+
+    If the shapes of its inputs are unknown, it has no `costs` and no `probes`.
+    """
 
     network: Network
     layers: Sequence[Layer]
-    fixed: Mapping[str, str]  # why a layer must stay exactly as it is
+    fixed: Mapping[str, str]  # The layers that must stay exactly as they are, with the reason.
     costs: Costs | None
-    probes: Sequence[Mapping[str, Shape]]  # every tensor's shape on batches of several sizes
+    probes: Sequence[Mapping[str, Shape]]  # Every tensor's shape, on batches of several sizes.
 
     @property
     def free(self) -> list[Layer]:
+        """The layers that may change."""
         return [layer for layer in self.layers if layer.name not in self.fixed]
 
 
 class Option(NamedTuple):
-    """`worth` is loss that the user accepts for the candidate, whatever it saves of the budget."""
+    """A candidate that the allocation may choose for a site."""
 
-    candidate: Candidate | None  # None leaves the site as it is
+    candidate: Candidate | None  # None leaves the site as it is.
     loss: float
-    worth: float = 0.0
+    worth: float = 0.0  # The loss that the user accepts for it, whatever it saves of the budget.
 
 
 class Pick(NamedTuple):
-    """A site's chosen candidate, with the facts that its offer noted."""
+    """A site's chosen candidate, with the facts that the technique's `offer` noted for fitting."""
 
     site: Site
     candidate: Candidate
     facts: Mapping[str, Any]
 
 
-class Technique(ABC):
-    """Finds sites, offers candidates for each, gives their footprints, and fits them.
+class Fitting(NamedTuple):
+    """The rows and the runner for `finish`. The workspace holds the network before any change."""
 
-    Fitting has three moments, and a technique overrides those that it needs: `reshape` before any
-    refitting, `solver` for a layer in its turn, and `finish` on the refitted network.
+    work: Workspace
+    runner: Runner
+    progress: Progress
+
+
+class Technique(ABC):
+    """Finds the sites where it can act, offers candidates for each, and applies the chosen ones.
+
+    A candidate is applied at up to three moments, and a technique overrides those that it needs:
+    `reshape` before any refitting, `solver` when a layer's turn to be refitted comes, and `finish`
+    on the refitted network.
     """
 
-    name: ClassVar[str]  # as in `methods`
-    refits: ClassVar[bool] = True  # it is a method, and layers are refitted after it
+    name: ClassVar[str]
+    """The name by which `methods` and the report know it."""
+
+    refits: ClassVar[bool] = True
+    """Whether it is one of the `methods`, which cut layers, so that later layers are refitted."""
+
     needs_rows: ClassVar[bool] = True
+    """Whether it needs data, and cannot work from the weights alone."""
 
     def __init__(self, asked: TechniqueOptions) -> None:
         self.asked = asked
 
     @property
     def wanted(self) -> bool:
+        """Whether the user's options call for this technique."""
         return self.name in self.asked.methods
+
+    @property
+    def least_opset(self) -> int:
+        """The oldest ONNX opset that has the operators it writes. onnxruntime needs 7."""
+        return 7
+
+    @property
+    def fits_in_turn(self) -> bool:
+        """Whether it fits layers one after another, which takes much of a job's time."""
+        return self.refits
+
+    def before_finding_layers(self, network: Network) -> Network:
+        """Return a network with the same outputs, in which layers may be merged or split."""
+        return network
 
     def prepare(self, working: WorkingModel, batches: Sequence[Tensors]) -> Network:
         """Return a network with the same layers and outputs that suits the technique better."""
         return working.network
 
     @abstractmethod
-    def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]: ...
+    def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]:
+        """Return where the technique can act, and what it must skip, with the reasons."""
 
     def request(self, site: Site) -> StatisticsRequest:
-        """Say which statistics `offer` needs."""
+        """Say which statistics of the rows `offer` needs."""
         return StatisticsRequest(site.layers)
 
     @abstractmethod
     def offer(self, site: Site, evidence: Evidence) -> Offer:
-        """It runs on an executor and is cached, so it must not depend on the wishes."""
+        """Estimate the loss of each of a site's candidates.
+
+        This runs on an executor and its result is cached, so it must not depend on `self.asked`.
+        """
 
     @abstractmethod
     def smallest(self, site: Site) -> list[Candidate]:
         """Return the candidates that may cost least, so that a hopeless budget is refused early."""
 
     def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
-        """Return what the allocation may choose from."""
-        return [Option(None, 0.0), *(Option(*pair) for pair in curve.options.items())]
+        """Return what the allocation may choose from, for a site whose losses are known."""
+        candidates = [Option(candidate, loss) for candidate, loss in curve.options.items()]
+        return [Option(None, 0.0), *candidates]
 
     @abstractmethod
-    def footprint(self, site: Site, candidate: Candidate) -> Footprint: ...
+    def footprint(self, site: Site, candidate: Candidate) -> Footprint:
+        """Say what a candidate does to the size of each layer, for any budget to price."""
 
     @abstractmethod
     def describe(self, site: Site, candidate: Candidate) -> dict[str, Any]:
@@ -113,27 +142,19 @@ class Technique(ABC):
     def reshape(
         self, network: Network, picks: Sequence[Pick]
     ) -> tuple[Network, Mapping[str, np.ndarray]]:
-        """Return the new network and, by weight, the old outputs that a narrower layer keeps."""
+        """Return the new network, and for each narrowed weight the output channels it keeps."""
         return network, {}
 
     def solver(self, pick: Pick, *, shape_only: bool) -> Solver | None:
-        """Return what fits the site's first layer. A `sketch` needs only the right shapes."""
+        """Return what fits the site's first layer. With `shape_only`, any values will do."""
         return None
 
-    def finish(self, network: Network, picks: Sequence[Pick], fitting: "Fitting | None") -> Network:
-        """Return the final network. With no `fitting` it is a sketch."""
+    def finish(self, network: Network, picks: Sequence[Pick], fitting: Fitting | None) -> Network:
+        """Return the final network. With no `fitting`, only its shapes and types need be right."""
         return network
 
 
-class Fitting(NamedTuple):
-    """The rows and the runner for `finish`. The workspace still holds the original network."""
-
-    work: Workspace
-    runner: Runner
-    progress: Progress
-
-
 def rounded_up(share: float) -> float:
-    """Round to three significant digits, never down."""
+    """Round a smallest reachable share for a message: to three digits, and never down."""
     digits = 2 - math.floor(math.log10(max(share, 1e-9)))
     return round(math.ceil(share * 10**digits + 1e-9) / 10**digits, digits)

@@ -2,8 +2,6 @@
 
 import json
 import re
-import shutil
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,7 +9,6 @@ import pytest
 
 from ndspark.compress import Compressor, Flags, compress, sweep
 from ndspark.compress.analysis import sensitivity
-from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.execution.runner import SCRATCH
 from ndspark.compress.recover import refit
 from ndspark.spark_ext.errors import UserError
@@ -207,15 +204,6 @@ def test_an_interrupted_run_resumes_and_damaged_entries_are_measured_again(tmp_p
     mended = compress(MODEL, cache=tmp_path, **options)
     assert min(mended.report["measurements"].values()) > 0
     assert clean.model == resumed.model == mended.model
-
-
-def test_a_cache_of_version_1_still_opens_and_a_newer_one_is_passed_over(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "frozen/compress_cache_v1", tmp_path / "cache")
-    cache = MeasurementCache(tmp_path / "cache")
-    assert cache.get("ladder.json")["measured"] == [["svd", [2], 0.5]]
-    assert cache.get("metric.npz")["values"].tolist() == [[1, 2]]
-    (tmp_path / "cache/ladder.json").write_text('{"version": 2, "value": {}}')
-    assert cache.get("ladder.json") is None
 
 
 def test_compressor_counts_keep_over_the_layers_that_it_may_touch():

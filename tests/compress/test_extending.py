@@ -27,8 +27,8 @@ class Sparsify(Technique):
     def offer(self, site, evidence):
         shares = [(n / 10,) for n in range(1, 10)]
         edit = functools.partial(sparse, evidence.network, site.layers[0])
-        rungs = {share: functools.partial(edit, *share) for share in shares[::2]}
-        return Offer({share: share[0] ** 3 for share in shares}, rungs)
+        edits_to_run = {share: functools.partial(edit, *share) for share in shares[::2]}
+        return Offer({share: share[0] ** 3 for share in shares}, edits_to_run)
 
     def smallest(self, site):
         return [(0.9,)]
@@ -39,7 +39,7 @@ class Sparsify(Technique):
     def describe(self, site, candidate):
         return {"choice": f"{candidate[0]:.0%} zeros"}
 
-    def solver(self, pick, *, sketch):
+    def solver(self, pick, *, shape_only):
         return lambda network, layer, *_: sparse(network, layer, *pick.candidate)
 
 

@@ -38,11 +38,28 @@ def missing(network: Network, trained: Iterable[str], scored: Sequence[str]) -> 
 
 def check(network: Network, trained: Sequence[str], scored: Sequence[str], feeds: Tensors) -> None:
     """Refuse a network that torch cannot train, or for which it differs from onnxruntime."""
+    if reason := obstacle(network, trained, scored, feeds):
+        raise UserError(f"cannot distil: {reason} Leave out distill, or skip the layers before it.")
+
+
+def obstacle(
+    network: Network, trained: Sequence[str], scored: Sequence[str], feeds: Tensors
+) -> str | None:
+    """Return the reason why a network cannot be trained in torch, or None if it can."""
     if names := missing(network, trained, scored):
-        raise UserError(
-            f"cannot distil: there is no torch form of {', '.join(names)}, which the gradient "
-            "must pass through. Leave out distill, or skip the layers before it."
+        return (
+            f"there is no torch form of {', '.join(names)}, which the gradient must pass through."
         )
+    try:
+        return _first_difference(network, trained, scored, feeds)
+    except UserError as error:  # The torch form of an operator does not take one of the nodes.
+        return str(error)
+
+
+def _first_difference(
+    network: Network, trained: Sequence[str], scored: Sequence[str], feeds: Tensors
+) -> str | None:
+    """Say from which node on torch and onnxruntime give different results, if they do."""
     kinds = {network.array(name).dtype for name in trained}
     tolerance = max((_TOLERANCES.get(kind.name, 1e-3) for kind in kinds), default=0)
 
@@ -60,10 +77,11 @@ def check(network: Network, trained: Sequence[str], scored: Sequence[str], feeds
             [*(n.output[0] for n in nodes if n.output[0] in network.activations), *scored]
         )
         node = network.producers[(names or scored)[0]]
-        raise UserError(
-            f"cannot distil: torch and onnxruntime give different results from the {node.op_type} "
-            f"{node.name!r} on. Leave out distill, or skip the layers before it."
+        return (
+            f"torch and onnxruntime give different results from the {node.op_type} "
+            f"{node.name!r} on."
         )
+    return None
 
 
 def _is_near(found: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:
@@ -170,8 +188,7 @@ class Form:
             raise
         except (RuntimeError, TypeError, IndexError) as error:
             raise UserError(
-                f"cannot distil: the torch form of {node.op_type} does not take the node "
-                f"{node.name!r}: {error}"
+                f"the torch form of {node.op_type} does not take the node {node.name!r}: {error}."
             ) from None
         return found if isinstance(found, tuple) else [found]
 

@@ -7,7 +7,7 @@ import torch
 from ndspark.compress.graph.network import Tensors
 from ndspark.compress.recover.distill.operators import Tensor
 from ndspark.compress.recover.distill.ranks import Team
-from ndspark.compress.recover.distill.targets import LOWEST, TEMPERATURE, Targets, is_plain
+from ndspark.compress.recover.distill.targets import Targets, is_plain
 
 _DAMPING = 1e-3
 
@@ -22,27 +22,17 @@ def _at(tensor: Tensor, axis: int, answers: Tensors, index: int) -> tuple[Tensor
 
 
 def divergence(targets: Targets, tensors: Mapping[str, Tensor], answers: Tensors) -> Tensor:
-    """Return the score that plans are made by: KL divergence, or squared error over variance."""
+    """Return the score that plans are made by: the sum of the scored tensors' smooth losses."""
     total = 0.0
     for index, term in enumerate(targets.terms):
         tensor = tensors[term.tensor]
         tensor = tensor[..., None] if is_plain(term, tensor.ndim) else tensor
-        found, wanted = _at(tensor, -1 if term.axis is None else term.axis, answers, index)
-        if term.axis is None:
-            gaps = torch.where(wanted.abs() < 1e30, found - wanted, 0) / term.scale
-            total += gaps.square().sum() / max(gaps.numel(), 1)
-            continue
-        found = torch.log_softmax(found.clamp(min=LOWEST) / TEMPERATURE, 1)
+        student, values = _at(tensor, -1 if term.axis is None else term.axis, answers, index)
+        teacher = {"values": values}
         if (classes := answers.get(f"classes{index}")) is not None:
-            found = found.gather(1, torch.tensor(classes, device=found.device).long())
-            found, wanted = _with_rest(found), _with_rest(wanted)
-        total += (wanted.exp() * (wanted - found)).sum() * TEMPERATURE**2 / max(len(found), 1)
+            teacher["classes"] = torch.tensor(classes, device=student.device)
+        total += term.loss.training_loss(student, teacher)
     return total
-
-
-def _with_rest(log_chances: Tensor) -> Tensor:
-    rest = 1 - log_chances.exp().sum(1, keepdim=True)
-    return torch.cat([log_chances, rest.clamp(min=1e-6).log()], 1)
 
 
 class Readouts:

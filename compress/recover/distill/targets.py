@@ -5,17 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ndspark.compress.analysis import likeness
 from ndspark.compress.analysis.score import ScoredTensor
 from ndspark.compress.graph.network import Tensors
 from ndspark.compress.graph.patches import unpadded_positions
 
-TEMPERATURE = 2.0  # as the score's
-LOWEST = -1e4  # stands for the logit of a class that is ruled out
-
 _OUTPUT_VALUES = 2**14  # for each row. Of a larger output, some positions are drawn
 _STATE_POSITIONS = 32
-_ALL_CLASSES, _TOP_CLASSES = 2048, 64  # of a vocabulary, the unlikely ones are taken as one
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,17 +43,11 @@ class Targets:
             tensor = tensors[term.tensor]
             tensor = tensor[..., None] if is_plain(term, tensor.ndim) else tensor
             tensor = np.moveaxis(tensor, -1 if term.axis is None else term.axis, -1)
-            top = term.axis is not None and tensor.shape[-1] > _ALL_CLASSES
             rows = np.asarray(mask.reshape(len(mask), -1).any(axis=1)) if term.by_row else mask
-            most = _OUTPUT_VALUES // (_TOP_CLASSES if top else tensor.shape[-1] or 1)
+            most = _OUTPUT_VALUES // (term.loss.stored_width(tensor.shape[-1]) or 1)
             found[f"at{index}"], values = positions(tensor, rows, max(most, 1))
-            if term.axis is not None:
-                values = likeness.log_chances(values.clip(LOWEST), TEMPERATURE)
-            if top:
-                classes = np.argpartition(values, -_TOP_CLASSES)[:, -_TOP_CLASSES:]
-                found[f"classes{index}"] = classes.astype(np.int32)
-                values = np.take_along_axis(values, classes, 1)
-            found[f"values{index}"] = values.astype(np.float32)
+            for name, array in term.loss.teacher_outputs(values).items():
+                found[f"{name}{index}"] = array
         for index, state in enumerate(self.states, len(self.terms)):
             tensor = np.moveaxis(tensors[state.tensor], state.axis, -1)
             found[f"at{index}"], values = positions(tensor, mask, _STATE_POSITIONS)

@@ -18,6 +18,7 @@ from ndspark.compress.graph.footprint import Candidate, Change, Footprint, Site,
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
+from ndspark.compress.graph.tying import tie_embeddings
 from ndspark.compress.recover.refit import Fit, refit
 from ndspark.compress.techniques.base import Fitting, Option, Pick, WorkingModel
 from ndspark.compress.techniques.quantize import blocks, packing
@@ -36,7 +37,15 @@ class Blockwise(Quantise):
 
     @property
     def wanted(self) -> bool:
-        return "int4" in self.asked.precision
+        return self.asked.int4
+
+    @property
+    def fits_in_turn(self) -> bool:
+        return True
+
+    def before_finding_layers(self, network: Network) -> Network:
+        """Store a language model's head and its embedding table once, if they are equal."""
+        return tie_embeddings(network)
 
     def request(self, site: Site) -> StatisticsRequest:
         products = [_product(x) for x in site.layers if x.kind != "conv" and _product(x).uses]
@@ -81,7 +90,7 @@ class Blockwise(Quantise):
         if ("blocks4",) not in curve.options:
             return found
         worth = max(option.worth for option in found)
-        if "int8" not in self.asked.precision:  # they would compute in float
+        if not self.asked.int8:  # they would compute in float
             found = [option for option in found if option.candidate != ("weights",)]
         share = layer.weight_size / sum(other.weight_size for other in working.layers)
         for form, bits in _BITS.items():

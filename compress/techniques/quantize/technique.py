@@ -61,10 +61,15 @@ class Quantise(Technique):
 
     @property
     def wanted(self) -> bool:
-        return bool(self.asked.precision) and "int4" not in self.asked.precision
+        return bool(self.asked.precision) and not self.asked.int4
+
+    @property
+    def least_opset(self) -> int:
+        """Integers need a scale for each channel, and a Reshape that keeps an empty axis."""
+        return 14 if self.asked.int8 or self.asked.int4 else super().least_opset
 
     def prepare(self, working: WorkingModel, batches: Sequence[Tensors]) -> Network:
-        return balanced(working, batches) if "int8" in self.asked.precision else working.network
+        return balanced(working, batches) if self.asked.int8 else working.network
 
     def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]:
         sites = [Site(self.name, x.name, (x,), covariances=False) for x in working.free]

@@ -1,12 +1,13 @@
-"""Bytes and latency, the cliff, plain int8 as a candidate, and the search for a drop."""
+"""Bytes and latency, the cliff, the int8 baseline as a candidate, and the search for a drop."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from ndspark.compress import compress, sweep, workshop
+from ndspark.compress import compress, sweep
 from ndspark.compress.evaluate import kernels, latency
+from ndspark.compress.stages.verify import Verifier
 from ndspark.compress.techniques.quantize import technique as quantising
 from ndspark.ml.feeding.independence import Arithmetic
 from ndspark.ml.inference import Metric
@@ -37,8 +38,8 @@ def clock(monkeypatch):
     def seconds(model, overhead=500):
         return sum(np.prod(t.dims) + overhead for t in model.graph.initializer if len(t.dims) == 2)
 
-    def start(self, original, feeds):
-        self.feeds, self.seconds = feeds, seconds(original.to_model()) * 1e-6
+    def start(self, reference, feeds):
+        self.feeds, self.seconds = feeds, seconds(reference.model) * 1e-6
 
     monkeypatch.setattr(kernels.timing, "time_kernels", lambda model, *_: seconds(model, 50) * 1e-6)
     monkeypatch.setattr(latency.Stopwatch, "__init__", start)
@@ -66,17 +67,15 @@ def test_a_latency_budget_is_spent_though_kernels_alone_seem_three_times_as_fast
     assert 0.7 < clock(result.model) / clock(MODEL) <= 0.85
 
 
-def test_a_fitted_model_that_stays_slower_than_its_rehearsal_is_fitted_only_twice(
-    clock, monkeypatch
-):
-    build = workshop.Workshop.build
-    monkeypatch.setattr(workshop.Workshop, "build", lambda *given: replace(build(*given), cost=6e6))
+def test_a_fitted_model_that_stays_slower_than_its_dry_run_is_fitted_only_twice(clock, monkeypatch):
+    verify = Verifier.verify
+    monkeypatch.setattr(Verifier, "verify", lambda *given: replace(verify(*given), cost=6e6))
     with pytest.warns(UserWarning, match="over the budget"):
         report = compress(MODEL, keep=0.95, budget="latency", data=X).report
     assert len(report["curve"]) == 2
 
 
-def test_a_lucky_rehearsal_costs_no_second_fit(clock, monkeypatch):
+def test_a_lucky_dry_run_costs_no_second_fit(clock, monkeypatch):
     share, seen = latency.Stopwatch.share, set()
 
     def lucky(stopwatch, model):
@@ -105,7 +104,7 @@ def test_a_latency_budget_stops_at_a_cliff(clock):
     assert "cliff" in result.report["notes"][0]
 
 
-def test_plain_int8_is_the_result_when_it_is_better(monkeypatch):
+def test_the_int8_baseline_is_the_result_when_it_is_better(monkeypatch):
     monkeypatch.setattr(quantising, "_SAFE", 1)
     monkeypatch.setattr(quantising, "_WORTH", 1e6)
     result = compress(MODEL, keep=0.5, budget="bytes", data=X, int8=True)

@@ -1,10 +1,12 @@
-"""The search for a drop, on a ladder of plans whose drops are known."""
+"""The search for a drop, on a series of plans whose drops are known."""
 
 from types import SimpleNamespace
 
 import pytest
 
-from ndspark.compress.plan.search import Search, Trial
+from ndspark.compress.plan.search import Search
+from ndspark.compress.plan.trial import Trial
+from ndspark.compress.plan.within_drop import within_drop
 
 PLANS = [(step,) for step in range(201)]
 
@@ -17,25 +19,30 @@ def cost(plan):
     return 1 / (1 + 100 * loss(plan))
 
 
-def around(beyond):
-    return [[plan for plan in PLANS if not beyond(plan)][-1]]
+def cheapest_within_loss(limit):
+    return [plan for plan in PLANS if loss(plan) <= limit][-1]
 
 
 def searched(tried, confirmed):
     """Choosing passes the `tried` plans, and confirming passes those up to `confirmed`."""
-    allocation = SimpleNamespace(best=PLANS[0], frontier=PLANS, cost=cost, around=around)
-    planner = SimpleNamespace(allocation=allocation, loss=loss)
+    planner = SimpleNamespace(
+        least_loss=PLANS[0],
+        cheapest=PLANS[-1],
+        price=cost,
+        loss=loss,
+        cheapest_within_loss=cheapest_within_loss,
+    )
 
     def build(plan):
-        return Trial(plan, None, cost(plan), {"drop": 0.5, "drop_error": 0})
+        return Trial(plan, None, cost(plan), {}, {"drop": 0.5, "drop_error": 0})
 
     def confirm(trial):
         return {"drop": 0.5 if trial.plan[0] <= confirmed else 1.1, "drop_error": 0}
 
-    search = Search(planner, None, None, build)
+    search = Search(planner, None, build)
     for step in tried:
         search.build((step,))
-    return search.for_drop(1, len(tried), confirm, 1000, None).plan[0]
+    return within_drop(search, 1, len(tried), confirm, 1000, None).plan[0]
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,13 @@ import io
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from PIL import Image as PIL
 from pyspark.sql import Row
 from scipy.special import log_softmax
 from scipy.stats import spearmanr
 from seqeval.metrics import f1_score
+from sklearn.metrics import f1_score as f1_of_labels
 from sklearn.metrics import jaccard_score
 
 import ndspark as nd
@@ -180,3 +182,44 @@ def test_mean_average_precision_of_a_detector_from_a_table_of_annotations(spark,
     nd.write_table(spark.createDataFrame(rows, ["x", "objects"]), data := tmp_path / "rows")
     result = compress(model, max_drop=POINTS, metric="map", data=data, label="objects")
     check(result, model, "map", score)
+
+
+def tagger(last="Identity"):
+    """Its first label is true of nearly every row, so its best class never changes."""
+    return build(
+        f"""g (float[N, 32] x) => (float[N, 6] logits) {{ a = MatMul(x, w) b = Relu(a)
+            c = MatMul(b, v) d = Add(c, bias) logits = {last}(d) }}""",
+        w=zoo.weight((32, 64), decay=0.75) / 2,
+        v=normal(64, 6) / 4,
+        bias=np.float32([30, 0, 0, 0, 0, 0]),
+    )
+
+
+@pytest.mark.parametrize("known_by", ["card", "sigmoid"])
+def test_a_multi_label_model_keeps_every_label(known_by):
+    model, threshold = tagger("Sigmoid"), 0.5
+    if known_by == "card":
+        model, threshold = tagger(), 0
+        Card("classify", problem="multi_label").write(model)
+    fresh = {"x": normal(4000, 32, seed=1)}
+
+    def agreement(one):
+        before, after = (zoo.run(side, fresh)[0] > threshold for side in (model, one))
+        return 100 * (before == after).all(axis=1).mean()
+
+    result = compress(model, max_drop=POINTS, data=normal(4000, 32))
+    check(result, model, None, agreement)
+    assert result.report["score"] == "kl"
+
+
+def test_labels_with_several_classes_in_a_row_are_judged_by_f1():
+    model, x, fresh = tagger(), normal(4000, 32), normal(4000, 32, seed=1)
+
+    def tags(one, x):
+        return (zoo.run(one, {"x": x})[0] > 0).astype(int)
+
+    def score(one):
+        return 100 * f1_of_labels(tags(model, fresh), tags(one, fresh), average="macro")
+
+    result = compress(model, max_drop=POINTS, data={"x": x, "y": tags(model, x)}, label="y")
+    check(result, model, "f1", score)

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from ndspark.compress import compress, sweep
-from ndspark.compress.analysis import likeness
 from ndspark.compress.analysis.score import ScoredTensor
-from ndspark.compress.plan.search import Search
 from ndspark.compress.recover.distill import form, lessons, objective, training, views
 from ndspark.compress.recover.distill.targets import Targets
 from ndspark.compress.report.html import render
+from ndspark.compress.stages import search
+from ndspark.ml.tasks.probabilities import softmax_divergence
+from ndspark.ml.tasks.smooth_losses import SoftmaxDivergence
 from ndspark.spark_ext import view, write_table
 from ndspark.spark_ext.errors import UserError
 from tests.compress import zoo
@@ -27,7 +28,7 @@ def error(result, model=MODEL, feeds=NEW):
 
 
 def divergence(model):
-    return likeness.divergence(*(zoo.run(one, NEW)[0] for one in (MODEL, model)), 2).mean()
+    return softmax_divergence(*(zoo.run(one, NEW)[0] for one in (MODEL, model)), 2).mean()
 
 
 @functools.cache
@@ -136,7 +137,7 @@ def test_a_resumed_run_keeps_the_plan_that_timings_chose(tmp_path, monkeypatch):
     model = zoo.build(graph, w=zoo.normal(256, 512) / 16, v=zoo.normal(512, 256) / 22)
     asked = {"keep": 0.7, "budget": "latency", "data": zoo.normal(200, 256), "distill": 300}
     first = compress(model, cache=tmp_path, **asked)
-    monkeypatch.setattr(Search, "for_keep", lambda *_: pytest.fail("it searched again"))
+    monkeypatch.setattr(search, "within_budget", lambda *_: pytest.fail("it searched again"))
     second = compress(model, cache=tmp_path, **asked)
     assert second.report["distillation"]["phases"][0]["resumed_at"] == 300
     assert second.model == first.model
@@ -196,10 +197,10 @@ def test_the_objective_is_the_score_on_real_positions(classes):
     old = np.where(np.arange(classes) < 40, 3 * zoo.normal(3, 5, classes), np.float32(-60))
     old[..., 0] = -np.inf
     new, mask = old + zoo.normal(3, 5, classes, seed=1), zoo.normal(3, 5, seed=2) > -0.5
-    targets = Targets([ScoredTensor("logits", -1)])
+    targets = Targets([ScoredTensor("logits", -1, SoftmaxDivergence())])
     answers = targets.answers({"logits": old}, mask)
     found = objective.divergence(targets, {"logits": form.as_tensor(new, "cpu")}, answers)
-    assert found == pytest.approx(likeness.divergence(old[mask], new[mask], 2).mean(), rel=1e-4)
+    assert found == pytest.approx(softmax_divergence(old[mask], new[mask], 2).mean(), rel=1e-4)
 
 
 def test_a_view_of_texts_keeps_their_ends_and_padding():

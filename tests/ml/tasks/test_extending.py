@@ -5,6 +5,7 @@ import pytest
 from pyspark import cloudpickle
 
 import ndspark as nd
+from ndspark.compress import compress
 from ndspark.ml import tasks
 from tests.compress import zoo
 from tests.ml.tasks import compass
@@ -63,3 +64,18 @@ def test_compare_takes_its_agreement(df, offset, agreement):
     assert list(metrics) == ["agreement", "divergence"]
     assert (metrics["agreement"]["candidate"], result.passed) == (agreement, bool(agreement))
     assert metrics["divergence"]["candidate"] == pytest.approx(1 - np.cos(offset), abs=1e-5)
+
+
+def test_compress_plans_gates_and_distils_by_it():
+    result = compress(exported(), max_drop=5, data=X, distill=500)
+    report, fresh = result.report, zoo.normal(2000, 32, seed=1)
+    assert (report["score"], report["output"]) == ("circular", "angle")
+    assert report["after"]["parameters"] < 0.7 * report["before"]["parameters"]
+    gaps = np.abs(angles(result.model, fresh) - angles(network(), fresh))
+    assert np.mean(gaps > compass.TOLERANCE) < 0.05
+
+    report = (result := compress(exported(), keep=0.12, data=X, held_out=1000)).report
+    held_out = X[np.random.default_rng(0).permutation(len(X))[500:]]
+    gaps = np.abs(angles(result.model, held_out) - angles(network(), held_out))
+    assert 5 < report["after"]["agreement"] < 95
+    assert report["after"]["agreement"] == pytest.approx(100 * np.mean(gaps < compass.TOLERANCE))

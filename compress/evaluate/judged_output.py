@@ -1,0 +1,126 @@
+"""Choose the output that a report's figures are of, and learn its task, from a few rows."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ndspark.compress.graph.network import Tensors
+from ndspark.ml.feeding.feeder import Batch
+from ndspark.ml.graph.running.rows import Rows
+from ndspark.ml.metrics.subject import Subject
+from ndspark.ml.tasks import Task
+from ndspark.ml.tasks.inference import OutputClues, infer_task
+from ndspark.spark_ext.errors import UserError
+
+
+@dataclass(frozen=True)
+class JudgedOutput:
+    """An output of the model, with the task that says what it means."""
+
+    name: str
+    task: Task
+    from_labels: bool  # The labels chose it, and showed its task.
+    is_vector: bool  # A row has one vector or one value, and not one for each token or pixel.
+    holds_scores: bool  # It has floats, and not the class itself.
+    best_first: bool  # It lists the top classes, so its first is the answer.
+
+    @property
+    def has_agreement(self) -> bool:
+        """Whether one can count the rows on which two models' answers differ."""
+        return self.task.answers_each_row and self.is_vector
+
+
+def sample_clues(
+    model: Subject, batches: Sequence[Batch], results: Sequence[Tensors], logits: Collection[str]
+) -> list[tuple[OutputClues, np.ndarray]]:
+    """Describe each output that has numbers for every row, and say which rows its values are of.
+
+    `results` are the outputs for each batch. `logits` names those that are made from logits.
+    """
+    described = []
+    for name, first in results[0].items():
+        is_numeric = isinstance(first, np.ndarray) and first.dtype.kind in "fiub"
+        if not is_numeric or first.shape[:1] != (len(batches[0].mask),) or not first.size:
+            continue
+        alike = [
+            (result[name][batch.real], batch.rows)
+            for result, batch in zip(results, batches, strict=True)
+            if result[name].shape[1:] == first.shape[1:]
+        ]
+        values, rows = (np.concatenate(pieces) for pieces in zip(*alike, strict=True))
+        if model.lists_top_classes(name):
+            values = values[:, 0]
+        width = values[0].size
+        is_vector = values.ndim == 1 or values.shape[1] == width
+        clues = replace(
+            model.clues(name),
+            width=width if is_vector else None,
+            is_integer=values.dtype.kind != "f",
+            holds_logits=name in logits,
+            values=values,
+        )
+        described.append((clues, rows))
+    return described
+
+
+def choose_judged_output(
+    model: Subject,
+    described: Sequence[tuple[OutputClues, np.ndarray]],
+    card_task: Task | None,
+    labels: Rows | None,
+    *,
+    has_metric: bool,
+) -> JudgedOutput | None:
+    """Return the output that the card names, or else the one that the labels or the graph suggest.
+
+    `described` is from `sample_clues`. There is no result if no output has numbers for every row.
+    """
+    outputs = {clues.name: clues for clues, _ in described}
+    task, name, from_labels = card_task, None, False
+    if task is not None and task.outputs[0] in outputs:
+        name = task.outputs[0]
+    elif task is None and labels is not None and not has_metric:
+        task, name = _infer_from_labels(described, labels)
+        from_labels = True
+    elif task is None and labels is not None:
+        # The user's metric may take labels that suit no task, so they only serve to find classes.
+        with suppress(UserError):
+            inferred = _infer_from_labels(described, labels)
+            if inferred[0].answers_each_row:
+                task, name = inferred
+                from_labels = True
+    if task is None or name is None:
+        inferred_task, name = infer_task(list(outputs.values()))
+        task = task or inferred_task
+    if name is None:
+        return None
+    clues = outputs[name]
+    return JudgedOutput(
+        name,
+        task,
+        from_labels,
+        is_vector=clues.width is not None,
+        holds_scores=not clues.is_integer,
+        best_first=model.lists_top_classes(name),
+    )
+
+
+def _infer_from_labels(
+    described: Sequence[tuple[OutputClues, np.ndarray]], labels: Rows
+) -> tuple[Task, str | None]:
+    if not described:
+        raise UserError("no output of the model has a row for each label. Leave out label.")
+    if any(map(_is_annotations, labels)):
+        return infer_task([clues for clues, _ in described], labelled=True, finds_boxes=True)
+    cells = [np.asarray(cell) for cell in labels]
+    if len({cell.shape for cell in cells}) > 1:
+        raise UserError("the labels differ in shape, expected one a row.")
+    stacked = np.stack(cells)
+    return infer_task([replace(clues, labels=stacked[rows]) for clues, rows in described])
+
+
+def _is_annotations(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], Mapping)

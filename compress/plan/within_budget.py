@@ -1,0 +1,151 @@
+"""Search for the plan that loses least within a budget. This is what `keep` asks for."""
+
+from ndspark.compress.plan.allocate import Plan
+from ndspark.compress.plan.budgets import Budget
+from ndspark.compress.plan.search import Search
+from ndspark.compress.plan.trial import Trial
+from ndspark.compress.techniques.base import rounded_up
+from ndspark.spark_ext.errors import UserError
+
+_MOST_FITS = 6
+_MOST_DRY_RUNS = 12  # for each fit
+_MOST_INTERPOLATIONS = 6  # After this many dry runs, any plan within the aim will do.
+_MOST_RETIMINGS = 4
+
+_TIMED_MARGIN = 0.98  # Aim this far under a latency, so that it holds when it is timed again.
+_TIMING_NOISE = 1.04  # A model that is timed within this factor of the limit is not fitted again.
+
+# If a model that is 7% slower has a third of the loss, it is preferred, unless the loss is slight.
+_CLIFF_SLOWDOWN, _CLIFF_LOSS_RATIO, _SLIGHT_LOSS = 0.07, 3.0, 0.02
+_MOST_CLIFF_STEPS = 3
+
+
+def unreachable(keep: float | str, budget: Budget, least: float) -> UserError:
+    """Return the error for a `keep` below `least`, the smallest share that can be reached."""
+    advice = "Raise keep, or skip or force fewer layers."
+    if least >= 1:
+        advice = "Cutting these layers gains nothing, so choose another budget."
+    return UserError(
+        f"keep {keep} cannot be reached: the smallest reachable is {rounded_up(least)} of the "
+        f"{budget.noun}. {advice}"
+    )
+
+
+def within_budget(
+    search: Search,
+    budget: Budget,
+    keep: float | str,
+    limit: float,
+    whole: float,
+    fixed_cost: float = 0,
+) -> Trial:
+    """Return the best model that costs at most `limit`, or refuse.
+
+    `keep` is what the user asked for, for the refusal. It is a share of `whole`, and the limit
+    also allows for `fixed_cost`, the cost of what may not change.
+    """
+    planner = search.planner
+    if limit >= budget.whole and not planner.picks(planner.least_loss):
+        return search.build_least_loss()
+    margin = _TIMED_MARGIN if budget.is_timed else 1
+    aim = limit * margin
+    for fits_so_far in range(_MOST_FITS):
+        if budget.is_timed:
+            plan = _retimed_plan(search, aim, limit)
+        else:
+            plan = _plan_by_dry_runs(search, aim, is_timed=False)
+        if plan == planner.cheapest and search.cost(plan) > limit:
+            break
+        if budget.is_timed and (edge := _back_from_cliff(search, plan)) != plan:
+            return _stop_at_cliff(search, budget, edge, plan)
+        trial = search.build(plan)
+        if trial.cost <= limit:
+            return trial
+        if budget.is_timed and (trial.cost < _TIMING_NOISE * limit or fits_so_far > 0):
+            return trial.with_warning(
+                f"It was timed at {trial.cost / limit - 1:.1%} over the budget, after a dry run "
+                "that was within it. Timings on this machine vary by that much."
+            )
+        search.costs[plan] = trial.cost
+        aim *= limit / trial.cost * margin
+    least = min(search.costs.values()) / margin
+    raise unreachable(keep, budget, (least - fixed_cost) / whole)
+
+
+def _retimed_plan(search: Search, aim: float, limit: float) -> Plan:
+    """Timings are noisy, so time the chosen plan again before fitting it, which takes longer."""
+    for _ in range(_MOST_RETIMINGS):
+        plan = _plan_by_dry_runs(search, aim, is_timed=True)
+        if plan == search.planner.cheapest:
+            return plan
+        cost = search.cost_again(plan)
+        if cost <= limit:
+            return plan
+        search.costs[plan] = cost
+    return _plan_by_dry_runs(search, aim, is_timed=True)
+
+
+def _plan_by_dry_runs(search: Search, aim: float, *, is_timed: bool) -> Plan:
+    """Return the best plan whose true cost is within the aim, or else the cheapest plan."""
+    planner = search.planner
+    if search.cost(planner.least_loss) <= aim:
+        return planner.least_loss
+    for turn in range(_MOST_DRY_RUNS):
+        price = _next_price(search, aim, turn, is_timed=is_timed)
+        if price is None:
+            break
+        plan = planner.best_within(price)
+        if plan in search.costs and (search.costs[plan] <= aim or plan == planner.cheapest):
+            break
+        search.cost(plan)
+    within = [plan for plan, cost in search.costs.items() if cost <= aim]
+    return min(within, key=planner.allocation.loss, default=planner.cheapest)
+
+
+def _next_price(search: Search, aim: float, turn: int, *, is_timed: bool) -> float | None:
+    """Return the price at which to ask for the next plan, or None if a known plan is near enough.
+
+    Until some plan is within the aim, lower the price by as much as the last plan missed, and by
+    more as the turns pass. After that, interpolate between the nearest plans on either side.
+    """
+    known = [(search.planner.price(plan), cost) for plan, cost in search.costs.items()]
+    high_price, high_cost = min(point for point in known if point[1] > aim)
+    within = [point for point in known if point[1] <= aim]
+    if not within:
+        # Kernels timed alone can seem much faster than in a model, so limit a timed budget's step.
+        largest_step = 0.7 * high_price if is_timed else high_price
+        return high_price - min((high_cost - aim) * (1 + turn // 4), largest_step)
+    low_price, low_cost = max(within)
+    near_enough = (0.96 if is_timed else 0.999) * aim
+    if low_cost >= near_enough or low_price >= high_price or turn > _MOST_INTERPOLATIONS:
+        return None
+    goal = 0.99 * aim if is_timed else aim
+    return low_price + (high_price - low_price) * (goal - low_cost) / (high_cost - low_cost)
+
+
+def _back_from_cliff(search: Search, plan: Plan) -> Plan:
+    """Step back from a plan whose last cuts lose much, and save almost no time."""
+    planner = search.planner
+    for _ in range(_MOST_CLIFF_STEPS):
+        loss = planner.loss(plan)
+        if loss < _SLIGHT_LOSS:
+            break
+        cost = search.cost(plan)
+        slower = planner.best_within(planner.price(plan) + _CLIFF_SLOWDOWN * cost)
+        if planner.loss(slower) * _CLIFF_LOSS_RATIO > loss:
+            break
+        if search.cost(slower) > cost * (1 + 2 * _CLIFF_SLOWDOWN):  # Its price was misleading.
+            break
+        plan = slower
+    return plan
+
+
+def _stop_at_cliff(search: Search, budget: Budget, edge: Plan, wanted: Plan) -> Trial:
+    trial = search.build(edge)
+    loss_ratio = search.planner.loss(wanted) / (search.planner.loss(edge) or 1e-9)
+    saved = max(1 - search.cost(wanted) / search.cost(edge), 0)
+    return trial.with_warning(
+        f"The cuts stop at a cliff, at {trial.cost / budget.whole:.3g} of the latency, "
+        f"so keep may not be met: going on would save {saved:.0%} of the time, and lose "
+        f"{min(loss_ratio, 1000):.0f} times as much."
+    )

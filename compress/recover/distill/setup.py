@@ -1,0 +1,49 @@
+"""All that is settled about a distillation before the original has answered any row."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ndspark.compress.analysis.cache import MeasurementCache
+from ndspark.compress.analysis.workspace import Workspace
+from ndspark.compress.data.rows import Sample
+from ndspark.compress.execution.runner import Progress, Runner
+from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.recover.distill import form, weights
+from ndspark.compress.recover.distill.backend import TrainingBackend
+from ndspark.ml.feeding.feeder import Feeder
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    """The teacher, the rows, and where the training runs."""
+
+    network: Network  # The teacher. It is the working model, which equals the user's.
+    work: Workspace
+    feeder: Feeder
+    row: Tensors  # a typical row of inputs
+    macs: int  # of the teacher, on that row
+    held_out: Sample
+    fixed_constants: Collection[str]  # those of the layers that must stay as they are
+    rows: int  # how many to train on, counting a row again each time that it is used
+    backend: TrainingBackend
+    cache: MeasurementCache  # It always has a folder, for the teacher's outputs and checkpoints.
+    is_resumable: bool  # The folder outlasts the job, so the rows are hashed to recognise them.
+    runner: Runner
+    progress: Progress
+
+    @property
+    def scored(self) -> list[str]:
+        """The tensors in which a student must match the teacher."""
+        return [term.tensor for term in self.work.terms]
+
+    def trainable(self, network: Network) -> list[str]:
+        """Name the constants of a student that training may change."""
+        return weights.trainable(network, self.fixed_constants, self.scored)
+
+    def check(self, network: Network) -> None:
+        """Refuse a network that cannot be trained."""
+        form.check(network, self.trainable(network), self.scored, self.row)
+
+    def obstacle(self, network: Network) -> str | None:
+        """Return the reason why a network cannot be trained, or None if it can."""
+        return form.obstacle(network, self.trainable(network), self.scored, self.row)

@@ -1,0 +1,131 @@
+"""The report's entries for each site and each layer: what was done to it, or why nothing was."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ndspark.compress.analysis.offers import SensitivityCurve
+from ndspark.compress.graph import footprint
+from ndspark.compress.graph.costs import Costs
+from ndspark.compress.graph.footprint import Candidate, Change, Site, Skipped
+from ndspark.compress.graph.layers import Layer
+from ndspark.compress.plan.planner import Planner
+from ndspark.compress.plan.trial import Trial
+from ndspark.compress.report.facts import Facts
+from ndspark.compress.techniques.base import Option, WorkingModel
+from ndspark.compress.techniques.choosing import Techniques
+
+
+@dataclass(frozen=True)
+class LayerReporter:
+    """Describes any result of one job, layer by layer."""
+
+    working: WorkingModel
+    techniques: Techniques
+    curves: Mapping[Site, SensitivityCurve]
+    skipped: Sequence[Skipped]
+    planner: Planner
+    costs: Costs | None  # of the working model, on the row that MACs are counted for
+    is_timed: bool  # The budget is latency.
+    is_blind: bool  # There were neither rows nor an `eval_func`.
+
+    def facts(self, result: Trial) -> Facts:
+        """Return the report's `sites`, `layers` and `left`."""
+        chosen: Mapping[Site, Option] = {}
+        changes: Mapping[str, Change] = {}
+        if result.plan is not None:
+            chosen = self.planner.chosen(result.plan)
+            changes = self.planner.allocation.changes(result.plan)
+        sites = [self._site(site, chosen.get(site, Option(None, 0.0))) for site in self.curves]
+        deepest_cuts = self.planner.allocation.changes(self.planner.cheapest)
+        layers = []
+        for layer in self.working.layers:
+            change = changes.get(layer.name, Change())
+            reason = None
+            if _keeps_shape(change):
+                reason = self._why_uncut(layer, deepest_cuts.get(layer.name, Change()))
+            entry = self._layer(layer, change, sites)
+            layers.append({**entry, "reason": reason, "refitted": layer.name in result.refitted})
+        left = [
+            {"name": one.name, "what": one.kind, "reason": one.reason}
+            for one in self.skipped
+            if one.kind != "layer"
+        ]
+        return {"layers": layers, "sites": sites, "left": left}
+
+    def _site(self, site: Site, option: Option) -> Facts:
+        technique, measured = self.techniques[site.technique], self.curves[site].measured
+        layers = {layer.name: layer for layer in self.working.layers}
+        candidates = [*measured, option.candidate] if option.candidate else list(measured)
+        footprints = {candidate: technique.footprint(site, candidate) for candidate in candidates}
+        affected = {
+            name: layers[name] for one in footprints.values() for name in one if name in layers
+        }
+
+        def share(candidate: Candidate) -> float:
+            """Return the share that stays of the parameters of all layers that the site affects."""
+            kept = sum(
+                footprint.parameters(layer, footprints[candidate].get(name, Change()))
+                for name, layer in affected.items()
+            )
+            return float(kept / sum(layer.weight_size for layer in affected.values()))
+
+        choice: Facts = {"choice": None, "layers": [], "share": 1.0}
+        if option.candidate:
+            choice = {
+                **technique.describe(site, option.candidate),
+                "layers": [name for name in footprints[option.candidate] if name in layers],
+                "share": share(option.candidate),
+            }
+        return {
+            "name": site.name,
+            "technique": site.technique,
+            **choice,
+            "loss": option.loss,
+            "sensitivity": [
+                {"share": share(candidate), **technique.describe(site, candidate), "loss": loss}
+                for candidate, loss in measured.items()
+            ],
+        }
+
+    def _layer(self, layer: Layer, change: Change, sites: Sequence[Facts]) -> Facts:
+        """Describe a layer. A site that consists of this layer alone has the layer's name."""
+        own_sites = [site for site in sites if site["name"] == layer.name]
+        weight = self.working.network.constants.get(layer.weight)
+        costs = None if layer.skip_reason else self.costs
+        parameters_after = layer.weight_size
+        if not layer.skip_reason:
+            parameters_after = int(footprint.parameters(layer, change))
+        return {
+            "name": layer.name,
+            "op": layer.op_type,
+            "shape": None if weight is None else list(weight.shape),
+            **{
+                key: next((site[key] for site in own_sites if key in site), None)
+                for key in ("method", "ranks", "precision")
+            },
+            "choices": [site["choice"] for site in sites if layer.name in site["layers"]],
+            "loss": sum(site["loss"] for site in own_sites),
+            "parameters": layer.weight_size,
+            "parameters_after": parameters_after,
+            "macs": costs.layer_macs(layer, Change()) if costs else None,
+            "macs_after": costs.layer_macs(layer, change) if costs else None,
+            "sensitivity": [point for site in own_sites for point in site["sensitivity"]],
+        }
+
+    def _why_uncut(self, layer: Layer, deepest_cut: Change) -> str:
+        """Say why a layer keeps its shape. `deepest_cut` is its change in the cheapest plan."""
+        skipped = {one.name: one.reason for one in self.skipped if one.kind == "layer"}
+        if reason := self.working.fixed.get(layer.name) or skipped.get(layer.name):
+            return reason
+        if not any(technique.refits for technique in self.techniques.values()):
+            return "no cut was asked for"
+        if _keeps_shape(deepest_cut):
+            return "no cut of it is faster" if self.is_timed else "no cut of it costs less"
+        if self.is_blind:
+            return "VBMF finds no low rank in it, and the budget does not need it"
+        return "the budget is met at less loss without it"
+
+
+def _keeps_shape(change: Change) -> bool:
+    """Say whether a change does nothing to a layer but, perhaps, give it another precision."""
+    return change._replace(weight_format=None) == Change()

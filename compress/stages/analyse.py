@@ -1,0 +1,110 @@
+"""Find where each technique can act, and measure what each of its candidates would lose there."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ndspark.compress.analysis import influence, scorers, sensitivity
+from ndspark.compress.analysis.cache import MeasurementCache
+from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.offers import SensitivityCurve
+from ndspark.compress.analysis.scorers import UserScore
+from ndspark.compress.analysis.workspace import Workspace
+from ndspark.compress.evaluate.int8_baseline import Int8Baseline, make_int8_baseline
+from ndspark.compress.evaluate.reference import Reference
+from ndspark.compress.execution.runner import Broadcast, Progress, Runner
+from ndspark.compress.graph.footprint import Site, Skipped
+from ndspark.compress.graph.network import Network
+from ndspark.compress.options import CompressionOptions
+from ndspark.compress.plan.budgets import CostBaseline
+from ndspark.compress.techniques.applying import PRECISION_STAGE
+from ndspark.compress.techniques.base import WorkingModel
+from ndspark.compress.techniques.choosing import Techniques
+from ndspark.compress.techniques.options import TechniqueOptions
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """What the measurements found."""
+
+    curves: Mapping[Site, SensitivityCurve]
+    influences: Mapping[str, Influence]  # by layer, for those that a gradient reaches
+    without_gradient: Sequence[str]  # the operators that have no gradient rule
+    counts: Mapping[str, int]  # how many candidates were "measured" now, and how many "cached"
+    ran_candidates: bool  # The losses come from running candidates, and not from estimates alone.
+    user_score: UserScore | None  # the `eval_func`, with its score of the original
+    int8_baseline: Int8Baseline | None
+
+
+def find_sites(working: WorkingModel, techniques: Techniques) -> tuple[list[Site], list[Skipped]]:
+    """Return the sites of all techniques, and what they must skip."""
+    sites, skipped = [], []
+    for technique in techniques.values():
+        its_sites, its_skipped = technique.sites(working)
+        sites += its_sites
+        skipped += its_skipped
+    return sites, skipped
+
+
+def int8_baseline_task(
+    original: Broadcast[Network],
+    workspace: Workspace,
+    baseline: CostBaseline,
+    asked: TechniqueOptions,
+) -> Callable[[], Int8Baseline] | None:
+    """Return the task that makes onnxruntime's own int8 of the model, if the job should."""
+    if not (workspace.has_rows and baseline.stopwatch and asked.has_int8_baseline):
+        return None
+    timed = baseline.stopwatch.feeds
+    return functools.partial(make_int8_baseline, original, workspace.rows, timed, asked.vnni)
+
+
+def analyse(
+    reference: Reference,
+    working: WorkingModel,
+    sites: Sequence[Site],
+    techniques: Techniques,
+    workspace: Workspace,
+    baseline_task: Callable[[], Int8Baseline] | None,
+    options: CompressionOptions,
+    cache: MeasurementCache,
+    runner: Runner,
+    progress: Progress,
+) -> Analysis:
+    """Measure every site. The int8 baseline is one long task, so it runs beside the short ones."""
+    cutting_sites = [site for site in sites if techniques[site.technique].refits]
+    influences: Mapping[str, Influence] = {}
+    without_gradient: Sequence[str] = []
+    if workspace.has_rows and sites:
+        with runner.timings.stage("influence"):
+            progress("Weighing", 0, 1)
+            without_gradient = influence.blocking(working.network, working.free, workspace)
+            refits = any(technique.refits for technique in techniques.values())
+            influences = influence.measure(workspace, working.free, runner, cache, pairs=refits)
+            progress("Weighing", 1, 1)
+
+    with runner.timings.stage("sensitivity"):
+        user_score = None
+        if options.eval_func:
+            user_score, cache = scorers.score_original(
+                reference.model, options.eval_func, options.score_key, runner, cache
+            )
+        wait_for_baseline = runner.later(baseline_task) if baseline_task else None
+        runs_candidates = user_score is not None or (
+            working.costs is not None
+            and workspace.has_rows
+            and sensitivity.can_run(workspace, cutting_sites, working.costs)
+        )
+        with runner.broadcast_scope():
+            measuring = sensitivity.Measuring(
+                workspace, techniques, runner.send(influences), user_score, runs_candidates
+            )
+            curves, counts = sensitivity.measure(
+                measuring, influences, sites, working.costs, runner, cache, progress
+            )
+
+    with runner.timings.stage(PRECISION_STAGE):
+        int8_baseline = wait_for_baseline() if wait_for_baseline else None
+    return Analysis(
+        curves, influences, without_gradient, counts, runs_candidates, user_score, int8_baseline
+    )

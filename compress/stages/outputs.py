@@ -1,0 +1,113 @@
+"""Part of the `sample` stage: from the first rows, decide how models are scored and judged."""
+
+import math
+import uuid
+from collections.abc import Mapping, Sequence
+
+from ndspark.compress.analysis.score import ScoredTensor, choose_terms, selected_by_value
+from ndspark.compress.data.sampling import SampledRows
+from ndspark.compress.evaluate.judged_output import JudgedOutput, choose_judged_output, sample_clues
+from ndspark.compress.evaluate.reference import run_batches
+from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.options import CompressionOptions
+from ndspark.compress.stages.load import LoadedModel
+from ndspark.ml.graph.model.binding import Port
+from ndspark.ml.graph.running import runtime
+from ndspark.ml.metrics.judge import Judge
+from ndspark.ml.metrics.subject import Subject
+
+_MOST_SPILLED_VALUES = 2**18  # If a row's outputs are larger, they are computed for each trial.
+
+
+def run_reference(loaded: LoadedModel, rows: SampledRows) -> list[Tensors]:
+    """Return the outputs of the user's model for each of the first batches."""
+    session = runtime.low_memory_session(loaded.reference.model.model, threads=1)
+    return list(run_batches(session, loaded.network.main_outputs, rows.batches))
+
+
+def interpret(
+    loaded: LoadedModel, rows: SampledRows, answers: Sequence[Tensors], options: CompressionOptions
+) -> tuple[list[ScoredTensor], JudgedOutput | None]:
+    """Return the tensors that plans are scored on, and the output that results are judged by.
+
+    Without a card, the two depend on each other. The graph shows which outputs are made from
+    logits, which helps to infer the task. The task and the labels may then change the score.
+    """
+    network, feeder, batch = loaded.network, rows.feeder, rows.batches[0]
+    terms = choose_terms(network, loaded.layers, batch, feeder.task, options.score)
+    model = Subject(network.outline()[0], feeder.outputs)
+    judged = choose_judged_output(
+        model,
+        sample_clues(model, rows.batches, answers, _made_from_logits(network, terms)),
+        feeder.task if feeder.has_task else None,
+        rows.first[feeder.label] if feeder.label else None,
+        has_metric=options.metric is not None,
+    )
+    if judged is None or feeder.has_task or not judged.has_agreement:
+        return terms, judged
+    labels_show_logits = judged.from_labels and judged.holds_scores and len(terms) == 1
+    terms = choose_terms(
+        network, loaded.layers, batch, judged.task, options.score, all_logits=labels_show_logits
+    )
+    return terms, judged
+
+
+def _made_from_logits(network: Network, terms: Sequence[ScoredTensor]) -> set[str]:
+    """Return the tensors that have a score for each class. Those that were sorted no longer do."""
+    from_logits = network.downstream(term.tensor for term in terms if term.axis is not None)
+    top_k = (node for node in network.nodes if node.op_type == "TopK")
+    return from_logits - network.downstream(name for node in top_k for name in node.output)
+
+
+def choose_judge(
+    loaded: LoadedModel,
+    rows: SampledRows,
+    answers: Sequence[Tensors],
+    judged: JudgedOutput | None,
+    options: CompressionOptions,
+    label_names: Mapping[int, str] | None,
+) -> tuple[Judge | None, bool]:
+    """Return what measures the user's metric or the task's, and whether it stands for the RMSE.
+
+    Labels that are values, with no card and no metric, give the report an RMS error and no drop.
+    """
+    feeder, metric = rows.feeder, options.metric
+    if metric is None and not feeder.label and feeder.task.needs_labels:
+        return None, False
+    task = output = None
+    gives_rmse = False
+    if metric is None and judged is not None and judged.from_labels:
+        task = judged.task
+        if not task.finds_boxes:
+            output, gives_rmse = judged.name, not task.answers_each_row
+    labels = rows.first.get(feeder.label or "")
+    judge = Judge(
+        loaded.network.outline()[0],
+        "squared" if gives_rmse else metric,
+        output=output,
+        label_names=label_names,
+        label_example=None if labels is None else labels[0],
+        task=task,
+    )
+    judge.observe(feeder, rows.batches, answers, labels)  # Let it refuse the labels now, not later.
+    return judge, gives_rmse
+
+
+def stable_outputs(network: Network) -> list[Port]:
+    """Return the float outputs whose entries mean the same in any two models."""
+    selected = selected_by_value(network, network.activations)
+    return [
+        port
+        for port in map(Port.of, network.interface.output)
+        if port.name in network.main_outputs
+        and port.name not in selected
+        and port.dtype is not None
+        and port.dtype.kind == "f"
+    ]
+
+
+def spill_prefix(network: Network, rows: SampledRows) -> str | None:
+    """Return a name under which executors keep the reference's outputs, unless those are large."""
+    shapes = rows.probes[0]
+    values = sum(math.prod(shapes.get(name, ())) for name in network.main_outputs)
+    return uuid.uuid4().hex if values <= _MOST_SPILLED_VALUES else None

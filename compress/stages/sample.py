@@ -1,0 +1,200 @@
+"""Draw the rows, and settle all that the first few of them decide.
+
+That is: what the model's outputs mean, the working model, how results are judged, and what the
+user's model costs. Any mistake that rows can show is refused here, before the long work starts.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from ndspark.compress.analysis.cache import MeasurementCache, digest_of
+from ndspark.compress.analysis.workspace import Workspace
+from ndspark.compress.data import sampling
+from ndspark.compress.data.rows import RowCounts, Sample
+from ndspark.compress.data.sampling import SampledRows
+from ndspark.compress.evaluate.latency import Stopwatch
+from ndspark.compress.evaluate.quality import QualityCheck
+from ndspark.compress.execution.runner import Broadcast, BroadcastItem, Progress, Runner
+from ndspark.compress.graph import example
+from ndspark.compress.graph.costs import Costs
+from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.options import CompressionOptions
+from ndspark.compress.plan.budgets import BUDGETS, CostBaseline
+from ndspark.compress.stages import outputs, working_model
+from ndspark.compress.stages.connect import InputData
+from ndspark.compress.stages.load import LoadedModel
+from ndspark.compress.techniques.base import WorkingModel
+from ndspark.compress.techniques.choosing import Techniques
+from ndspark.spark_ext.errors import UserError
+
+# Raise this when a change to a technique, the score or the timing changes what is measured. It is
+# part of every key in the cache, so older entries are then measured again.
+MEASUREMENT_VERSION = 4
+
+
+@dataclass(frozen=True)
+class EvaluationSet:
+    """The rows that no fitting sees, and what is measured on them."""
+
+    check: QualityCheck
+    held_out: Sample = field(default_factory=Sample)  # These choose among the models.
+    confirming: Sample = field(default_factory=Sample)  # These confirm a choice, for `max_drop`.
+
+    @property
+    def row_count(self) -> int:
+        return self.held_out.count + self.confirming.count
+
+
+class SampledModel(NamedTuple):
+    """What the later stages take from this one."""
+
+    working: WorkingModel
+    workspace: Workspace
+    original: Broadcast[Network]  # the network as it was loaded, for the int8 baseline
+    evaluation: EvaluationSet
+    baseline: CostBaseline
+
+
+def sample(
+    loaded: LoadedModel,
+    data: InputData | None,
+    options: CompressionOptions,
+    techniques: Techniques,
+    runner: Runner,
+    progress: Progress,
+) -> SampledModel:
+    progress("Sampling", 0, 1)
+    if data is None:
+        sampled = _without_rows(loaded, options, runner)
+    else:
+        sampled = _with_rows(loaded, data, options, techniques, runner)
+    progress("Sampling", 1, 1)
+    return sampled
+
+
+def _without_rows(loaded: LoadedModel, options: CompressionOptions, runner: Runner) -> SampledModel:
+    working = WorkingModel(loaded.network, loaded.layers, loaded.fixed_layers, None, ())
+    baseline = _cost_baseline(loaded, working, None, options, _cache(loaded, working, "", options))
+    network = runner.send(loaded.network)
+    return SampledModel(
+        replace(working, costs=baseline.costs),
+        Workspace(network, seed=options.seed),
+        network,
+        EvaluationSet(QualityCheck(reference=None)),
+        baseline,
+    )
+
+
+def _with_rows(
+    loaded: LoadedModel,
+    data: InputData,
+    options: CompressionOptions,
+    techniques: Techniques,
+    runner: Runner,
+) -> SampledModel:
+    source, feeder = data
+    asked = sampling.SampleOptions(
+        options.rows,
+        options.held_out,
+        options.seed,
+        for_a_drop=bool(options.max_drop),
+        hashed=options.cache is not None,
+        masks=feeder.task.labels_each_pixel or options.metric is not None,
+    )
+    rows = sampling.draw(loaded.network, loaded.layers, source, feeder, runner, asked)
+    answers = outputs.run_reference(loaded, rows)
+    terms, judged = outputs.interpret(loaded, rows, answers, options)
+    working = working_model.build(loaded, rows, terms, techniques, bool(options.eval_func))
+    stable_outputs = outputs.stable_outputs(loaded.network)
+    working_model.check_equivalent(working.network, rows.batches[0], answers[0], stable_outputs)
+
+    label_names = source.class_names(options.label) if options.label else None
+    judge, gives_rmse = outputs.choose_judge(loaded, rows, answers, judged, options, label_names)
+    check = QualityCheck(
+        runner.send(loaded.reference.model),
+        judged,
+        judge,
+        gives_rmse,
+        stable_outputs,
+        outputs.spill_prefix(loaded.network, rows),
+    )
+    if options.max_drop and not check.measures_a_drop:
+        raise UserError(
+            "max_drop counts points of accuracy, and no output is known to give one class for "
+            "each row. If one does, give class numbers as label. Or name another metric, with "
+            "its label, or use keep. For a language model's perplexity, first run "
+            "`ndspark export MODEL --task language`."
+        )
+
+    both = runner.send((loaded.network, working.network))  # Sent as one, they share their weights.
+    workspace = Workspace(BroadcastItem(both, 1), rows.fit, tuple(terms), rows.sizes, options.seed)
+    rows_key = [rows.fingerprint, feeder.columns, str(terms), str(replace(rows.sizes, held_out=0))]
+    cache = _cache(loaded, working, rows_key, options)
+    return SampledModel(
+        working,
+        workspace,
+        BroadcastItem(both, 0),
+        EvaluationSet(check, rows.held_out, rows.confirming),
+        _cost_baseline(loaded, working, rows, options, cache),
+    )
+
+
+def _cache(
+    loaded: LoadedModel, working: WorkingModel, rows_key: Any, options: CompressionOptions
+) -> MeasurementCache:
+    """Return the cache, keyed by all that every measurement depends on."""
+    if options.cache is None:  # Hashing a large model takes seconds.
+        return MeasurementCache(None, rows_key)
+    model_key = digest_of(*working.network.outline(), loaded.pre)
+    return MeasurementCache(options.cache, [MEASUREMENT_VERSION, model_key, rows_key, options.seed])
+
+
+def _cost_baseline(
+    loaded: LoadedModel,
+    working: WorkingModel,
+    rows: SampledRows | None,
+    options: CompressionOptions,
+    cache: MeasurementCache,
+) -> CostBaseline:
+    """Count the MACs of the user's model, and time it.
+
+    With no rows and no `shape`, the inputs are made up, and the model may not run on them. That is
+    an error only if the budget needs MACs or latency.
+    """
+    original, ports = loaded.network, loaded.network.input_ports
+    macs = costs = stopwatch = None
+    row: Tensors = {}
+    try:
+        typical, batch = example.example_row(ports, options.shape, rows.row if rows else None)
+        if not typical:
+            listed = ", ".join(f"{port.name} ({port})" for port in ports)
+            raise UserError(
+                f"MACs and latency depend on the sizes of the inputs: {listed}. "
+                "Give them with --shape, or give data."
+            )
+        if rows is not None and not options.shape:
+            costs, macs = working.costs, Costs.from_shapes(original, rows.probes[0]).total_macs
+            default_batch = rows.sizes.batch
+        else:
+            costs = Costs.measure(working.network, typical)
+            is_unchanged = working.network is original
+            macs = (costs if is_unchanged else Costs.measure(original, typical)).total_macs
+            default_batch = RowCounts.affordable(macs).batch
+        row = typical
+        timed_batch = example.repeat_row(row, ports, batch or default_batch)
+        stopwatch = Stopwatch(loaded.reference.model, timed_batch)
+    except UserError:
+        if rows is not None or options.shape or BUDGETS[options.budget].needs_shapes:
+            raise
+    reference = loaded.reference
+    return CostBaseline(
+        reference.parameters,
+        reference.bytes,
+        macs,
+        original,
+        working.network,
+        row,
+        costs,
+        stopwatch,
+        cache,
+    )

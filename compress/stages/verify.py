@@ -1,0 +1,126 @@
+"""Run a finished model, as it will be saved, beside the reference, and measure both."""
+
+import math
+from dataclasses import dataclass, replace
+
+import onnx
+
+from ndspark.compress.analysis.scorers import UserScore
+from ndspark.compress.data.rows import Sample
+from ndspark.compress.evaluate.int8_baseline import Int8Baseline
+from ndspark.compress.evaluate.quality import Figures, Quality, measure_quality
+from ndspark.compress.evaluate.reference import Reference
+from ndspark.compress.execution.runner import Progress, Runner
+from ndspark.compress.graph.costs import Costs
+from ndspark.compress.plan.allocate import Plan
+from ndspark.compress.plan.budgets import Budget, CostBaseline, PlannedModel
+from ndspark.compress.plan.trial import FittedModel, Trial
+from ndspark.compress.stages.sample import EvaluationSet
+from ndspark.ml.graph.model import linked
+from ndspark.ml.graph.model.describe import count_parameters
+from ndspark.ml.graph.model.linked import LinkedModel
+from ndspark.ml.graph.running import runtime
+from ndspark.spark_ext.errors import UserError
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """Turns a finished model into a `Trial`, which holds its figures beside the reference's."""
+
+    reference: Reference
+    evaluation: EvaluationSet
+    baseline: CostBaseline
+    budget: Budget
+    user_score: UserScore | None
+    runner: Runner
+    progress: Progress
+
+    def verify(self, plan: Plan, fitted: FittedModel) -> Trial:
+        with self.runner.timings.stage("evaluate"):
+            macs = None
+            if self.baseline.costs is not None:
+                macs = Costs.measure(fitted.shaped, self.baseline.row).total_macs
+            trial = self._measure(plan, PlannedModel(fitted.shaped, lambda: fitted.final), macs)
+        # Models with onnxruntime's own operators fail ONNX's checker before and after.
+        error = _checker_error(trial.model)
+        if error and not _checker_error(self.reference.model):
+            raise UserError(f"the compressed model fails ONNX's checker: {error}")
+        return replace(trial, refitted=fitted.refitted)
+
+    def verify_int8_baseline(self, int8_baseline: Int8Baseline | None) -> Trial | None:
+        """Measure onnxruntime's own int8, if it was made. It has the layers of the original."""
+        if int8_baseline is None or int8_baseline.model is None:
+            return None
+        with self.runner.timings.stage("evaluate"):
+            original, model = self.baseline.original, onnx.load_from_string(int8_baseline.model)
+            planned = PlannedModel(original, lambda: original, model)
+            return self._measure(None, planned, self.baseline.macs)
+
+    def confirm(self, trial: Trial) -> Figures:
+        """Measure a trial's drop again, on rows that took no part in choosing it."""
+        rows = self.evaluation.confirming
+        with self.runner.timings.stage("evaluate"):
+            after = self._quality(trial.model, rows, "confirming").after
+        return {"rows": rows.count, "drop": after["drop"], "drop_error": after["drop_error"]}
+
+    def _measure(self, plan: Plan | None, planned: PlannedModel, macs: int | None) -> Trial:
+        model = planned.linked
+        quality = self._quality(model, self.evaluation.held_out, "held")
+        scores = self._user_scores(model)
+        latencies = self._latencies(model, decides_budget=self.budget.is_timed and plan is not None)
+        before = {
+            "parameters": self.reference.parameters,
+            "macs": self.baseline.macs,
+            "bytes": self.reference.bytes,
+            **quality.before,
+            "eval_func": scores[0],
+            **latencies[0],
+        }
+        after = {
+            "parameters": count_parameters(planned.shaped.outline()[0]),
+            "macs": macs,
+            "bytes": linked.saved_size(model.model),
+            **quality.after,
+            "eval_func": scores[1],
+            **latencies[1],
+        }
+        if self.budget.is_timed:  # It has just been timed, so do not let the budget time it again.
+            cost = self.budget.whole / after["speedup"]
+        else:
+            cost = self.budget.cost(planned)
+        return Trial(plan, model, cost, before, after, collapsed=tuple(quality.collapsed))
+
+    def _quality(self, model: LinkedModel, rows: Sample, rows_name: str) -> Quality:
+        self.progress("Evaluating", 0, 1)
+        quality = measure_quality(self.evaluation.check, model, rows, rows_name, self.runner)
+        self.progress("Evaluating", 1, 1)
+        return quality
+
+    def _user_scores(self, model: LinkedModel) -> tuple[float | None, float | None]:
+        """Return what the user's `eval_func` gives the original and this model."""
+        if self.user_score is None:
+            return None, None
+        score = self.user_score.score_on(self.runner, model)
+        return self.user_score.baseline, score if math.isfinite(score) else None
+
+    def _latencies(self, model: LinkedModel, *, decides_budget: bool) -> tuple[Figures, Figures]:
+        stopwatch = self.baseline.stopwatch
+        if stopwatch is None:
+            runtime.check_loads(model.model)  # Nothing else may have run it.
+            return {"latency_ms": None, "speedup": None}, {"latency_ms": None, "speedup": None}
+        # Executors may still be using the CPU, and a chance miss of the budget costs a whole fit.
+        # So where the budget depends on it, take the best of three timings.
+        share = min(stopwatch.share(model.model) for _ in range(3 if decides_budget else 1))
+        milliseconds = 1e3 * stopwatch.seconds
+        return (
+            {"latency_ms": milliseconds, "speedup": 1.0},
+            {"latency_ms": milliseconds * share, "speedup": 1 / share},
+        )
+
+
+def _checker_error(model: LinkedModel) -> str | None:
+    try:
+        onnx.checker.check_model(linked.for_checker(model.model), full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return " ".join(str(error).split())
+    return None
