@@ -12,7 +12,8 @@ from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.stages.load import LoadedModel
 from ndspark.ml.graph.model.binding import Port
-from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.model.weights import Weights
+from ndspark.ml.graph.running import axes, runtime
 from ndspark.ml.metrics.judge import Judge
 from ndspark.ml.metrics.subject import Subject
 
@@ -35,7 +36,8 @@ def interpret(
     """
     network, feeder, batch = loaded.network, rows.feeder, rows.batches[0]
     terms = choose_terms(network, loaded.layers, batch, feeder.task, options.score)
-    model = Subject(network.outline()[0], feeder.outputs)
+    outline = Weights().outline(loaded.reference.model.model)
+    model = Subject(outline, axes.analyse(outline))
     judged = choose_judged_output(
         model,
         sample_clues(model, rows.batches, answers, _made_from_logits(network, terms)),
@@ -82,7 +84,7 @@ def choose_judge(
             output, gives_rmse = judged.name, not task.answers_each_row
     labels = rows.first.get(feeder.label or "")
     judge = Judge(
-        loaded.network.outline()[0],
+        loaded.reference.model.model,
         "squared" if gives_rmse else metric,
         output=output,
         label_names=label_names,

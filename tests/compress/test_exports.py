@@ -42,6 +42,8 @@ def test_a_top_k_model_is_judged_on_its_best_class_and_not_its_sorted_scores():
     before, after = (zoo.run(one, held)[1][:, 0] for one in (model, result.model))
     assert result.report["after"]["agreement"] == pytest.approx(100 * np.mean(before == after))
     assert result.report["after"]["agreement"] < 90
+    labelled = {"x": X, "y": zoo.run(model, {"x": X})[1][:, 0]}
+    assert compress(model, keep=0.5, data=labelled, label="y").report["before"]["accuracy"] == 100
 
 
 def test_labels_that_the_original_misses_are_pointed_out():
