@@ -22,7 +22,9 @@ class JobProgress:
             self._work[step] = distill // rows
         # The int8 baseline is evaluated too.
         repeats = {"Fitting": models, "Distilling": models, "Evaluating": models + 1}
-        self._total = sum(work * repeats.get(step, 1) for step, work in self._work.items())
+        self._total = sum(
+            workspace * repeats.get(step, 1) for step, workspace in self._work.items()
+        )
         self._done = 0.0
         self._last_share: dict[str, float] = {}
 

@@ -22,11 +22,11 @@ from ndspark.spark_ext.errors import UserError
 VERSION = 1
 
 
-def digest(*facts: Any) -> str:
+def hash_values(*facts: Any) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:40]
 
 
-def digest_of(
+def hash_model(
     outline: onnx.ModelProto, arrays: Mapping[str, np.ndarray], pre: onnx.ModelProto | None
 ) -> str:
     """Hash a model, and the graph that prepares its inputs."""
@@ -46,8 +46,8 @@ class MeasurementCache:
     folder: files.Location | None
     key: Any = None
 
-    def name(self, kind: str, suffix: str, *facts: Any) -> str:
-        return f"{kind}-{digest(self.key, *facts)}{suffix}"
+    def entry_name(self, kind: str, suffix: str, *facts: Any) -> str:
+        return f"{kind}-{hash_values(self.key, *facts)}{suffix}"
 
     def get(self, name: str) -> Any:
         """Return what `put` saved under a name that ends in `.json` or `.npz`, or else None."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from ndspark.compress.analysis.derivatives import ANY_INPUT, FIRST_INPUT, RULES, Step
+from ndspark.compress.analysis.gradient_rules import ANY_INPUT, FIRST_INPUT, RULES, Step
 from ndspark.compress.graph.network import Network, NetworkNode, Tensors
 from ndspark.compress.graph.partial import PartialSession
 

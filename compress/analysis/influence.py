@@ -14,8 +14,8 @@ from ndspark.compress.analysis.gradients import Backward
 from ndspark.compress.analysis.shards import Shard
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data.rows import Sample
-from ndspark.compress.execution.runner import Runner
-from ndspark.compress.execution.tree import Finish, Tree
+from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
+from ndspark.compress.execution.runner import TaskRunner
 from ndspark.compress.graph import branching, patches
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
@@ -31,7 +31,7 @@ _MOST_TOGETHER = 0.5  # rows are far fewer than positions, so their means are le
 
 
 @dataclass(frozen=True)
-class Emphasis:
+class PositionWeighting:
     """How errors at a row's positions add up.
 
     They cost what each costs alone, the `first` token's that many times as much, and for the
@@ -52,8 +52,8 @@ class Influence:
 
     matrix: np.ndarray  # (groups, outputs, outputs), or only its diagonal: (groups, outputs)
     scale: float
-    gain: float
-    emphasis: Emphasis
+    pooling_gain: float
+    position_weighting: PositionWeighting
 
     @property
     def diagonal(self) -> np.ndarray:
@@ -63,31 +63,36 @@ class Influence:
     def _root(self) -> np.ndarray:
         return np.linalg.cholesky(self.matrix)
 
-    def weigh(self, rows: np.ndarray) -> np.ndarray:
+    def to_loss_basis(self, rows: np.ndarray) -> np.ndarray:
         """Change the outputs of `(groups, outputs, n)` to ones whose squares add up to the cost."""
         if self.matrix.ndim == 2:
             return np.sqrt(self.matrix)[..., None] * rows
         return self._root.mT @ rows
 
-    def undo(self, rows: np.ndarray) -> np.ndarray:
+    def from_loss_basis(self, rows: np.ndarray) -> np.ndarray:
         if self.matrix.ndim == 2:
             return rows / np.sqrt(self.matrix)[..., None]
         solve = functools.partial(scipy.linalg.solve_triangular, lower=True, trans=1)
         return np.stack([solve(*pair) for pair in zip(self._root, rows, strict=True)])
 
-    def of(self, outputs: np.ndarray) -> "Influence":
+    def select_outputs(self, outputs: np.ndarray) -> "Influence":
         """Return the influence of some outputs of a layer with one group."""
         matrix = self.matrix[:, outputs]
         return replace(self, matrix=matrix if matrix.ndim == 2 else matrix[:, :, outputs])
 
     def arrays(self) -> dict[str, np.ndarray]:
-        numbers = [self.scale, self.gain, self.emphasis.together, self.emphasis.first]
+        numbers = [
+            self.scale,
+            self.pooling_gain,
+            self.position_weighting.together,
+            self.position_weighting.first,
+        ]
         return {"matrix": self.matrix, "numbers": np.array(numbers)}
 
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Influence":
-        scale, gain, *emphasis = arrays["numbers"].tolist()
-        return cls(arrays["matrix"], scale, gain, Emphasis(*emphasis))
+        scale, gain, *position_weighting = arrays["numbers"].tolist()
+        return cls(arrays["matrix"], scale, gain, PositionWeighting(*position_weighting))
 
 
 Sums = tuple[np.ndarray, np.ndarray]  # of products of slopes, and of the figures in `_sums`
@@ -102,31 +107,42 @@ def _as_run(network: Network, rows: Sample) -> Network:
     )
 
 
-def blocking(network: Network, layers: Sequence[Layer], work: Workspace) -> list[str]:
+def operators_without_gradient(
+    network: Network, layers: Sequence[Layer], workspace: Workspace
+) -> list[str]:
     """Name the operators that have no gradient rule, and so hide some of these layers."""
     results = [use.result for layer in layers for use in layer.uses]
-    network = _as_run(network, work.rows)
-    return Backward(network, results, [term.tensor for term in work.terms]).blocked
+    network = _as_run(network, workspace.rows)
+    return Backward(network, results, [term.tensor for term in workspace.scored_tensors]).blocked
 
 
-def measure(
-    work: Workspace,
+def measure_influences(
+    workspace: Workspace,
     layers: Sequence[Layer],
-    runner: Runner,
+    runner: TaskRunner,
     cache: MeasurementCache,
     *,
-    pairs: bool,
+    full_matrices: bool,
 ) -> dict[str, Influence]:
     """Return the influence of each layer that a gradient reaches. `pairs` is for refitting."""
-    found, widest = {}, _MAX_OUTPUTS * pairs
+    found, widest = {}, _MAX_OUTPUTS * full_matrices
     for group in _groups(layers, widest, _TASK_VALUES):
-        names = {layer.name: cache.name("influence", ".npz", pairs, layer.name) for layer in group}
+        names = {
+            layer.name: cache.entry_name("influence", ".npz", full_matrices, layer.name)
+            for layer in group
+        }
         saved = {layer: cache.get(name) for layer, name in names.items()}
         if any(arrays is None for arrays in saved.values()):
-            cut = shards.cut(work, work.sizes.influence // (1 if pairs else 4), _SHARDS)
-            tree = Tree(len(cut), functools.partial(_probe, work, group, cut, widest), _added)
+            cut = shards.make_shards(
+                workspace, workspace.row_counts.influence // (1 if full_matrices else 4), _SHARDS
+            )
+            tree = TreeAggregation(
+                len(cut), functools.partial(_probe, workspace, group, cut, widest), _added
+            )
             some = ([x.name for x in part] for part in _groups(group, widest, _FINISH_VALUES))
-            made = ChainMap(*runner.fold(tree, [Finish(own, _influences) for own in some]))
+            made = ChainMap(
+                *runner.tree_aggregate(tree, [ResultTask(own, _influences) for own in some])
+            )
             for layer, name in names.items():
                 saved[layer] = made.get(layer, {})
                 cache.put(name, saved[layer])
@@ -155,17 +171,20 @@ def _added(total: Sums | None, more: Sums) -> Sums:
 
 
 def _probe(
-    work: Workspace, layers: Sequence[Layer], cut: Sequence[Shard], widest: int, numbers: range
+    workspace: Workspace, layers: Sequence[Layer], cut: Sequence[Shard], widest: int, numbers: range
 ) -> Iterator[tuple[int, str, Sums | None]]:
-    network = _as_run(work.network.open(), work.rows)
+    network = _as_run(workspace.network.open(), workspace.rows)
     owners = {use.result: layer for layer in layers for use in layer.uses if not use.flipped}
-    backward = Backward(network, owners, [term.tensor for term in work.terms])
+    backward = Backward(network, owners, [term.tensor for term in workspace.scored_tensors])
     forward = PartialSession(network, backward.needs)
-    for number, batches in shards.batches(cut, numbers) if backward.wanted else ():
-        random, totals = np.random.default_rng([work.seed, 1, number]), dict[str, Sums]()
+    for number, batches in shards.read_shards(cut, numbers) if backward.wanted else ():
+        random, totals = np.random.default_rng([workspace.seed, 1, number]), dict[str, Sums]()
         for batch in batches:
             values = forward(batch.feeds)
-            probes = {term.tensor: term.probe(values, batch.mask, random) for term in work.terms}
+            probes = {
+                term.tensor: term.probe(values, batch.mask, random)
+                for term in workspace.scored_tensors
+            }
             with np.errstate(all="ignore"):
                 for name, slope in backward(values, probes):
                     layer = owners[name]
@@ -180,7 +199,7 @@ def _influences(totals: Mapping[str, Sums | None]) -> dict[str, dict[str, np.nda
     return {name: influence.arrays() for name, influence in found.items() if influence}
 
 
-def _sums(layer: Layer, slope: np.ndarray, mask: np.ndarray, pairs: bool) -> Sums:
+def _sums(layer: Layer, slope: np.ndarray, mask: np.ndarray, full_matrices: bool) -> Sums:
     moved = patches.channels_last(layer, slope)
     real = patches.unpadded_positions(moved.shape[:-1], mask)
     moved = np.where(real[..., None], moved, 0) if not real.all() else moved
@@ -188,7 +207,7 @@ def _sums(layer: Layer, slope: np.ndarray, mask: np.ndarray, pairs: bool) -> Sum
     each = energies.sum(axis=tuple(range(1, energies.ndim)), keepdims=True, dtype=float)
     evened = moved * (np.maximum(each, 1e-30) ** (-_EVENNESS / 2)).astype(np.float32)[..., None]
     rows = evened.reshape(-1, layer.groups, layer.outputs).swapaxes(0, 1)
-    products = rows.mT @ rows if pairs else np.einsum("gni,gni->gi", rows, rows)
+    products = rows.mT @ rows if full_matrices else np.einsum("gni,gni->gi", rows, rows)
     summed = first = energies.sum()
     if len(moved) == len(mask) and moved.ndim > 2:
         summed = (moved.sum(axis=tuple(range(1, moved.ndim - 1))) ** 2).sum()
@@ -211,4 +230,6 @@ def _influence(products: np.ndarray, figures: np.ndarray) -> Influence | None:
         together = float(np.clip((summed / energy - 1) / (positions - 1), 0, _MOST_TOGETHER))
         ratio = float(np.clip(first * (positions - 1) / max(energy - first, 1e-30), 1, positions))
     gain = 1 + together * (positions - 1)
-    return Influence(products, energy / diagonal.size / rows / 2, gain, Emphasis(together, ratio))
+    return Influence(
+        products, energy / diagonal.size / rows / 2, gain, PositionWeighting(together, ratio)
+    )

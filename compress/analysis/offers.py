@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ndspark.compress.analysis.influence import Influence
-from ndspark.compress.analysis.survey import Statistics, StatisticsRequest
+from ndspark.compress.analysis.statistics import ActivationStatistics, StatisticsRequest
 from ndspark.compress.graph.editor import Edit
 from ndspark.compress.graph.footprint import Candidate, Site
 from ndspark.compress.graph.network import Network
@@ -18,9 +18,9 @@ class Evidence:
     """What a technique knows of a site. With no rows, it has only the weights."""
 
     network: Network
-    statistics: Statistics | None
+    statistics: ActivationStatistics | None
     influences: Mapping[str, Influence]  # by layer, for those that a gradient reaches
-    runs: bool  # whether the offer's rungs will be run, or only its estimates believed
+    runs_candidates: bool  # whether the offer's rungs will be run, or only its estimates believed
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,16 @@ class Offering(Protocol):
 class SensitivityCurve:
     """The loss of each of a site's candidates. `measured` repeats those of its rungs."""
 
-    options: Mapping[Candidate, float]
+    losses: Mapping[Candidate, float]
     measured: Mapping[Candidate, float]
     facts: Mapping[str, Any]
 
-    def plain(self) -> dict[str, Any]:
-        pairs = {key: list(getattr(self, key).items()) for key in ("options", "measured")}
+    def to_json(self) -> dict[str, Any]:
+        pairs = {"options": list(self.losses.items()), "measured": list(self.measured.items())}
         return {**pairs, "facts": self.facts}
 
     @classmethod
-    def of_plain(cls, plain: Mapping[str, Any]) -> "SensitivityCurve":
+    def from_json(cls, plain: Mapping[str, Any]) -> "SensitivityCurve":
         options, measured = ({_frozen(c): v for c, v in plain[k]} for k in ("options", "measured"))
         return cls(options, measured, plain["facts"])
 

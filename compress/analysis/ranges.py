@@ -7,13 +7,15 @@ from ndspark.compress.graph import patches
 _SAMPLED = 2**14  # values of each batch
 
 
-class Ranges:
+class ChannelRanges:
     """Gathers `low`, `high` and the mean `square` of each channel, padding left out."""
 
     def __init__(self, axis: int | None) -> None:
         self._axis, self._count = axis, 0  # with no axis, the tensor is one channel
-        self.low = self.high = self.square = np.zeros(1, np.float32)
-        self.peak = 0.0  # the mean square of each position's largest value, if channels come last
+        self.low = self.high = self.mean_square = np.zeros(1, np.float32)
+        self.mean_square_peak = (
+            0.0  # the mean square of each position's largest value, if channels come last
+        )
         self._sampled: list[np.ndarray] = []
         self._rows, self._tops = 0, np.zeros((0, 1), np.float32)  # the two largest rows' peaks
 
@@ -36,14 +38,18 @@ class Ranges:
         self._count += count
         with np.errstate(over="ignore", invalid="ignore"):
             squares = np.einsum(values, [*others, 9], values, [*others, 9], [9])
-            self.square = self.square + (squares - count * self.square) / np.float32(self._count)
+            self.mean_square = self.mean_square + (squares - count * self.mean_square) / np.float32(
+                self._count
+            )
             if self._axis == -1:
                 peaks = np.maximum(values.max(axis=-1), -values.min(axis=-1))
-                self.peak += (float(np.vdot(peaks, peaks)) - count * self.peak) / self._count
+                self.mean_square_peak += (
+                    float(np.vdot(peaks, peaks)) - count * self.mean_square_peak
+                ) / self._count
         random = np.random.default_rng(self._count)
         self._sampled.append(values.ravel("K")[random.integers(values.size, size=_SAMPLED)])
 
-    def merged(self, other: "Ranges") -> "Ranges":
+    def merge(self, other: "ChannelRanges") -> "ChannelRanges":
         """Add what another saw, in place."""
         if not self._count or not other._count:
             return self if self._count else other
@@ -51,8 +57,10 @@ class Ranges:
         share = other._count / self._count
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         with np.errstate(over="ignore", invalid="ignore"):
-            self.square = self.square + np.float32(share) * (other.square - self.square)
-        self.peak += share * (other.peak - self.peak)
+            self.mean_square = self.mean_square + np.float32(share) * (
+                other.mean_square - self.mean_square
+            )
+        self.mean_square_peak += share * (other.mean_square_peak - self.mean_square_peak)
         self._sampled += other._sampled
         self._rank(other._tops, other._rows)
         return self
@@ -62,16 +70,16 @@ class Ranges:
         self._rows, self._tops = self._rows + rows, np.sort(both, axis=0)[-2:].astype(np.float32)
 
     @property
-    def runner_up(self) -> np.ndarray:
+    def second_peak(self) -> np.ndarray:
         """Each channel's peak without the row that holds it. A new row may pass it by as much."""
         return self._tops[0] if self._rows else np.maximum(self.high, -self.low)
 
     @property
-    def rarity(self) -> float:
+    def peak_share(self) -> float:
         """The share of all positions that lie near one row's peak: the root of that row's."""
         return float(max(self._count * self._rows, 1) ** -0.5)
 
     @property
-    def values(self) -> np.ndarray:
+    def sampled_values(self) -> np.ndarray:
         """A random sample, from all channels."""
         return np.concatenate(self._sampled or [self.low])

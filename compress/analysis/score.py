@@ -60,13 +60,13 @@ class ScoredTensor:
 
 
 def divergence(
-    terms: Sequence[ScoredTensor], original: Tensors, changed: Tensors, mask: np.ndarray
+    scored_tensors: Sequence[ScoredTensor], original: Tensors, changed: Tensors, mask: np.ndarray
 ) -> float:
     """Return the score of a changed network on one batch."""
     with np.errstate(invalid="ignore", over="ignore"):
         total = sum(
             term.loss.mean(term.positions(original, mask), term.positions(changed, mask))
-            for term in terms
+            for term in scored_tensors
         )
     return min(max(total, 0.0), WORST_SCORE) if np.isfinite(total) else WORST_SCORE
 
@@ -92,7 +92,7 @@ class _Candidate(NamedTuple):
     softmax_axis: int | None = None  # It is the input of a softmax or an ArgMax over this axis.
 
 
-def choose_terms(
+def choose_scored_tensors(
     network: Network,
     layers: Sequence[Layer],
     batch: Batch,
@@ -109,7 +109,7 @@ def choose_terms(
     selected = selected_by_value(network, changing)
     walk = _Walk(network, changing, selected, task, score, all_logits or score == "kl")
     pending = [_Candidate(name) for name in network.main_outputs if name in changing]
-    terms: dict[str, ScoredTensor] = {}
+    scored_tensors: dict[str, ScoredTensor] = {}
     seen: set[str] = set()
     while pending:
         values = PartialSession(network, [one.name for one in pending])(batch.feeds)
@@ -118,14 +118,14 @@ def choose_terms(
             value = values[candidate.name]
             sources = walk.sources_to_score(candidate, value)
             if sources is None:
-                terms[candidate.name] = walk.term(candidate, value, batch.mask)
+                scored_tensors[candidate.name] = walk.term(candidate, value, batch.mask)
             else:
                 earlier.update((source.name, source) for source in sources)
         pending = [candidate for name, candidate in earlier.items() if name not in seen]
         seen.update(earlier)
-    if layers and not terms:
+    if layers and not scored_tensors:
         raise UserError("no floating-point output depends on the model's layers. Give eval_func.")
-    return list(terms.values())
+    return list(scored_tensors.values())
 
 
 @dataclass(frozen=True)

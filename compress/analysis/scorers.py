@@ -12,7 +12,8 @@ import onnx
 from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.analysis.score import divergence
 from ndspark.compress.analysis.workspace import Workspace
-from ndspark.compress.execution.runner import Broadcast, Runner
+from ndspark.compress.execution.broadcast import Broadcast
+from ndspark.compress.execution.runner import TaskRunner
 from ndspark.compress.graph.footprint import Site
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
@@ -27,7 +28,7 @@ class UserScore:
     """A user's score, and what it gives the original model."""
 
     function: Broadcast[EvalFunc]
-    baseline: float = 0.0
+    original_score: float = 0.0
 
     def score(self, model: onnx.ModelProto) -> float:
         found = self.function.open()(model)
@@ -36,10 +37,10 @@ class UserScore:
         except (TypeError, ValueError):
             raise UserError(f"eval_func returned {found!r}, expected a number.") from None
 
-    def score_on(self, runner: Runner, model: LinkedModel) -> float:
+    def score_in_task(self, runner: TaskRunner, model: LinkedModel) -> float:
         """Score a model in a task, which is where the user's function is promised to run."""
         with runner.broadcast_scope():
-            return runner.run(functools.partial(self._score_broadcast, runner.send(model)))
+            return runner.run(functools.partial(self._score_broadcast, runner.broadcast(model)))
 
     def _score_broadcast(self, model: Broadcast[LinkedModel]) -> float:
         # The function gets a copy, since it might change the model that it is given.
@@ -47,7 +48,7 @@ class UserScore:
         return self.score(copy.copy(whole) if whole is model.open().model else whole)
 
     def loss(self, network: Network) -> float:
-        loss = self.baseline - self.score(network.to_model())
+        loss = self.original_score - self.score(network.to_model())
         return loss if math.isfinite(loss) else 1e12
 
 
@@ -55,14 +56,14 @@ def score_original(
     reference: LinkedModel,
     function: EvalFunc,
     key: str | None,
-    runner: Runner,
+    runner: TaskRunner,
     cache: MeasurementCache,
 ) -> tuple[UserScore, MeasurementCache]:
     """Score the user's model, and return the cache for this score: none, unless it has a key."""
     cache = MeasurementCache(cache.folder if key else None, [cache.key, key])
-    user_score, name = UserScore(runner.send(function)), cache.name("baseline", ".json")
+    user_score, name = UserScore(runner.broadcast(function)), cache.entry_name("baseline", ".json")
     if (baseline := cache.get(name)) is None:
-        baseline = user_score.score_on(runner, reference)
+        baseline = user_score.score_in_task(runner, reference)
         if not math.isfinite(baseline):
             raise UserError(f"eval_func gives the original {baseline}, expected a number.")
         cache.put(name, baseline)
@@ -72,9 +73,9 @@ def score_original(
 class SiteScorer:
     """Scores networks that differ at one site, from activations that are computed once."""
 
-    def __init__(self, work: Workspace, site: Site) -> None:
-        self._work, self._site, self._network = work, site, work.network.open()
-        self._scored = [term.tensor for term in work.terms]
+    def __init__(self, workspace: Workspace, site: Site) -> None:
+        self._work, self._site, self._network = workspace, site, workspace.network.open()
+        self._scored = [term.tensor for term in workspace.scored_tensors]
         self._after = PartialSession(self._network, self._scored)
         self._saved: list[tuple[Tensors, Tensors, np.ndarray]] = []
 
@@ -85,7 +86,7 @@ class SiteScorer:
             fixed = [name for name in network.activations if name not in moved]
             kept = tensors_to_keep(network, [fixed, self._scored], [(), ()])[0]
             before = PartialSession(network, [*kept, *self._scored])
-            for batch in self._work.rows.batches(self._work.sizes.score, last=True):
+            for batch in self._work.rows.batches(self._work.row_counts.score, last=True):
                 found = before(batch.feeds)
                 state, original = ({n: found[n] for n in names} for names in (kept, self._scored))
                 self._saved.append((state, original, batch.mask))
@@ -93,7 +94,7 @@ class SiteScorer:
         joint = None if others or layer.uses[1:] else layer.refit_target or layer.uses[0].result
         part = PartialSession(changed, [joint] if joint else self._scored)
         losses = [
-            divergence(self._work.terms, original, self._after(state | part(state)), mask)
+            divergence(self._work.scored_tensors, original, self._after(state | part(state)), mask)
             for state, original, mask in self._saved
         ]
         return float(np.average(losses, weights=[mask.sum() + 1e-9 for *_, mask in self._saved]))

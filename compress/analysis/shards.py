@@ -8,7 +8,7 @@ from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data.rows import Sample
 from ndspark.ml.feeding.feeder import Batch
 
-MOST = 128
+MAX_SHARDS = 128
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,20 @@ class Shard:
     parts: int = 1
 
 
-def cut(work: Workspace, rows: int, least: int) -> list[Shard]:
+def make_shards(workspace: Workspace, rows: int, least: int) -> list[Shard]:
     """A shard is a chunk, or some of its batches if there would be fewer than `least`."""
-    size = work.sizes.chunk
-    chunks = work.rows.chunks[: -(-rows // size)]
-    if len(chunks) > MOST:
-        return [Shard(some, len(some.chunks) * size) for some in Sample(chunks, rows).shards(MOST)]
-    parts = min(-(-least // len(chunks)), -(-min(size, rows) // work.sizes.batch))
+    size = workspace.row_counts.chunk
+    chunks = workspace.rows.chunks[: -(-rows // size)]
+    if len(chunks) > MAX_SHARDS:
+        return [
+            Shard(some, len(some.chunks) * size) for some in Sample(chunks, rows).split(MAX_SHARDS)
+        ]
+    parts = min(-(-least // len(chunks)), -(-min(size, rows) // workspace.row_counts.batch))
     samples = (Sample((chunk,), min(size, rows - at * size)) for at, chunk in enumerate(chunks))
     return [Shard(one, one.count, part, parts) for one in samples for part in range(parts)]
 
 
-def batches(
+def read_shards(
     shards: Sequence[Shard], numbers: Iterable[int]
 ) -> Iterator[tuple[int, Iterator[Batch]]]:
     """Yield each of these shards' number and batches. The parts of a chunk decode it once."""

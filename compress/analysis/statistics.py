@@ -1,231 +1,211 @@
-"""Means and covariances of a layer's inputs, as sums that merge in a fixed order."""
+"""Walk rows through a network once, and gather statistics at each stop on the way."""
 
+import functools
 import math
-from dataclasses import dataclass
-from typing import Any
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-import scipy.linalg
+from ndspark.compress.analysis import shards
+from ndspark.compress.analysis.influence import PositionWeighting
+from ndspark.compress.analysis.moments import Moments, merge_moments
+from ndspark.compress.analysis.moments_collector import MomentsCollector
+from ndspark.compress.analysis.ranges import ChannelRanges
+from ndspark.compress.analysis.shards import Shard
+from ndspark.compress.analysis.workspace import Workspace
+from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
+from ndspark.compress.execution.runner import TaskRunner
+from ndspark.compress.execution.spill_file import ActivationSpillFile
+from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer
+from ndspark.compress.graph.network import Network
+from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
 
-from ndspark.compress.analysis.influence import Emphasis
-from ndspark.compress.graph import patches
-from ndspark.compress.graph.layers import Layer
-from ndspark.compress.graph.network import Network, Tensors
-from ndspark.spark_ext.errors import UserError
+T = TypeVar("T")
 
-_BLOCK = 2**23  # values gathered before they are multiplied: large enough for BLAS to run well
-_SHRINK = 0.2
-_BAND = 256  # rows of a covariance that are sent together
-_MERGED_ROWS = 32  # of a covariance at a time, so that they stay in the cache
+_STOP_VALUES = 2**25  # the covariances that are gathered at one stop
+_SHARDS = 4  # at least. Each costs as much as a few hundred patches of a wide layer
 
 
-@dataclass
-class Moments:
-    """Centred, weighted sums over `count` patches, with a leading axis for groups.
+@dataclass(frozen=True)
+class StatisticsRequest:
+    """The layers whose moments are wanted, and the tensors whose ranges are, with their axes."""
 
-    The drift is what the original network has at the layer's target, less what the network being
-    built has there. For an embedding table `mean` holds each row's frequency, and nothing else.
+    layers: Sequence[Layer] = ()
+    tensors: Mapping[str, int | None] = field(default_factory=dict)
+
+    @property
+    def sources(self) -> list[str]:
+        return [*(name for layer in self.layers for name in layer.sources), *self.tensors]
+
+
+@dataclass(frozen=True)
+class ActivationStatistics:
+    moments: Mapping[str, Moments | None]  # by layer
+    ranges: Mapping[str, ChannelRanges]  # by tensor
+
+
+class StatisticsTask(NamedTuple, Generic[T]):
+    """A task that is given the answer to each of its requests."""
+
+    requests: Sequence[StatisticsRequest]
+    run: Callable[[list[ActivationStatistics]], T]
+    effort: float
+
+
+class _Key(NamedTuple):
+    stop: int
+    is_layer: bool
+    name: str
+
+
+def collect_statistics(
+    workspace: Workspace,
+    requests: Sequence[StatisticsRequest],
+    rows: int,
+    patches: int,
+    position_weightings: Mapping[str, PositionWeighting],
+) -> Iterator[ActivationStatistics]:
+    """Answer requests, given in running order, from about `patches` for each dimension.
+
+    It runs within one task. `spread` does the same with many.
     """
-
-    count: int
-    weight: float
-    mean: np.ndarray  # (groups, width)
-    scatter: np.ndarray | None = None  # (groups, width, width)
-    drift: np.ndarray | None = None  # (groups, outputs): its mean
-    cross: np.ndarray | None = None  # (groups, outputs, width): drift times patch
-
-    @classmethod
-    def of(cls, rows: np.ndarray, drifts: np.ndarray | None, weights: np.ndarray) -> "Moments":
-        """`rows`, `(groups, count, width)`, is overwritten."""
-        total, roots = float(weights.sum()), np.sqrt(weights)[:, None]
-        shares = (weights / total).astype(np.float32)
-        start = rows[:, :64].mean(axis=1)  # first, as float32 sums of large values lose the rest
-        rows -= start[:, None]
-        mean = shares @ rows
-        rows -= mean[:, None]
-        rows *= roots
-        scatter = np.empty((len(rows), rows.shape[2], rows.shape[2]), rows.dtype)
-        for group, out in zip(rows, scatter, strict=True):
-            np.matmul(group.T, group, out=out)
-        moments = cls(len(weights), total, start + mean, scatter)
-        if drifts is not None:
-            moments.drift = shares @ drifts
-            moments.cross = ((drifts - moments.drift[:, None]) * roots).mT @ rows
-        return moments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The scatter is symmetric, so only the bands up to its diagonal travel."""
-        bands = None
-        if (scatter := self.scatter) is not None:
-            ends = range(_BAND, scatter.shape[1] + _BAND, _BAND)
-            bands = [scatter[:, end - _BAND : end, :end].copy() for end in ends]
-        return _mirrored, (bands, self.count, self.weight, self.mean, self.drift, self.cross)
-
-    def covariance(self, centred: bool) -> np.ndarray:
-        """Few samples for the width pull it toward its diagonal."""
-        assert self.scatter is not None
-        covariance = self.scatter / np.float32(self.weight)
-        if not centred:
-            covariance += self.mean[:, :, None] * self.mean[:, None]
-        diagonal = np.einsum("gii->gi", covariance)  # a view
-        typical = diagonal.mean(axis=1, keepdims=True)
-        shrink = _SHRINK * diagonal.shape[1] / self.count
-        diagonal += (shrink + 1e-4) * diagonal + (0.05 * shrink + 1e-6) * typical + 1e-20
-        return covariance
-
-    def regress(self, weight: np.ndarray, centred: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return the dense weight that best cancels the drift, and the patches' covariance.
-
-        A layer with a bias is fitted about the mean. Few samples keep the weight near what it was.
-        """
-        covariance = self.covariance(centred)
-        if self.cross is None or self.drift is None:
-            return weight, covariance
-        cross = self.cross / np.float32(self.weight)
-        if not centred:
-            cross += self.drift[:, :, None] * self.mean[:, None]
-        change = [
-            scipy.linalg.cho_solve(scipy.linalg.cho_factor(matrix.T), rows.T, check_finite=False).T
-            for matrix, rows in zip(covariance, cross, strict=True)
-        ]
-        return weight + np.stack(change), covariance
-
-    def shift(self, missed: np.ndarray) -> np.ndarray:
-        """Return what to add to the bias when the weight lacks `missed`."""
-        shift = (missed @ self.mean[..., None])[..., 0]
-        return shift if self.drift is None else shift + self.drift
-
-
-def _mirrored(
-    bands: list[np.ndarray] | None, count: int, weight: float, mean: np.ndarray, *drifts: Any
-) -> Moments:
-    scatter = np.empty((*mean.shape, mean.shape[1]), bands[0].dtype) if bands else None
-    for index, band in enumerate(bands or ()):
-        assert scatter is not None
-        start, end = index * _BAND, band.shape[2]
-        scatter[:, start:end, :end] = band
-        scatter[:, :start, start:end] = band[:, :, :start].mT
-    return Moments(count, weight, mean, scatter, *drifts)
-
-
-def merge(total: Moments | None, more: Moments | None) -> Moments | None:
-    """Add `more` to `total`, in place."""
-    if total is None or more is None:
-        return total or more
-    share = more.weight / (total.weight + more.weight)
-    gap = more.mean - total.mean
-    pull = total.weight * share * gap[:, None, :]
-    if total.scatter is not None and more.scatter is not None:
-        root = gap * math.sqrt(total.weight * share)  # so that the sum stays exactly symmetric
-        for start in range(0, gap.shape[1], _MERGED_ROWS):
-            some = slice(start, start + _MERGED_ROWS)
-            total.scatter[:, some] += more.scatter[:, some] + root[:, some, None] * root[:, None]
-    if total.drift is not None and more.drift is not None and total.cross is not None:
-        total.cross += more.cross + (more.drift - total.drift)[:, :, None] * pull
-        total.drift += share * (more.drift - total.drift)
-    total.mean += share * gap
-    total.count, total.weight = total.count + more.count, total.weight + more.weight
-    return total
-
-
-def too_large(layer: Layer) -> UserError:
-    return UserError(
-        f"some rows give the layer {layer.name!r} NaN or values too large to "
-        "square. Check the data for fill values, and that it is scaled for the model."
+    walk = _Walk(
+        workspace,
+        _stops(requests),
+        [Shard(workspace.rows, rows)],
+        rows,
+        patches,
+        position_weightings,
     )
+    for stop, _, found in walk.statistics(range(1)):
+        yield from [found] * len(walk.stops[stop])
 
 
-class Collector:
-    """Gathers a layer's moments from batches, at about `per_row` positions of each row."""
+def collect_and_run(
+    runner: TaskRunner,
+    workspace: Workspace,
+    jobs: Sequence[StatisticsTask[T]],
+    rows: int,
+    patches: int,
+    position_weightings: Mapping[str, PositionWeighting],
+) -> list[T]:
+    """Gather for jobs, given in running order, shard by shard. Then run each as a task."""
+    stops = _stops([request for job in jobs for request in job.requests])
+    walk = _Walk(
+        workspace,
+        stops,
+        shards.make_shards(workspace, rows, _SHARDS),
+        rows,
+        patches,
+        position_weightings,
+    )
+    places, finishes = (at for at, stop in enumerate(stops) for _ in stop), []
+    for job in jobs:
+        keys = [_keys(next(places), request) for request in job.requests]
+        needs = [key for own in keys for key in own]
+        finishes.append(ResultTask(needs, functools.partial(_answer, job.run, keys)))
+    order = sorted(range(len(jobs)), key=lambda at: -jobs[at].effort)
+    found = runner.tree_aggregate(
+        TreeAggregation(len(walk.shards), walk, _merge), [finishes[at] for at in order]
+    )
+    return [found[order.index(at)] for at in range(len(jobs))]
 
-    def __init__(
-        self,
-        network: Network,
-        layer: Layer,
-        per_row: int,
-        seed: list[int],
-        emphasis: Emphasis | None = None,
-    ) -> None:
-        self._network, self._layer, self._per_row = network, layer, per_row
-        self._random, self._emphasis = np.random.default_rng(seed), emphasis or Emphasis()
-        self._projection = None
-        if layer.is_wide:
-            self._projection = (
-                layer.read_weight(network).reshape(layer.groups, layer.outputs, -1).mT
+
+def _keys(stop: int, request: StatisticsRequest) -> list[_Key]:
+    layers = [_Key(stop, True, layer.name) for layer in request.layers]
+    return layers + [_Key(stop, False, name) for name in request.tensors]
+
+
+def _merge(total: Any, more: Any) -> Any:
+    return total.merge(more) if isinstance(total, ChannelRanges) else merge_moments(total, more)
+
+
+def _answer(
+    run: Callable[[list[ActivationStatistics]], T],
+    keys: Sequence[Sequence[_Key]],
+    totals: Mapping[_Key, Any],
+) -> T:
+    def named(own: Sequence[_Key], is_layer: bool) -> dict[str, Any]:
+        return {key.name: totals[key] for key in own if key.is_layer == is_layer}
+
+    return run([ActivationStatistics(named(own, True), named(own, False)) for own in keys])
+
+
+@dataclass(frozen=True)
+class _Walk:
+    workspace: Workspace
+    stops: Sequence[Sequence[StatisticsRequest]]
+    shards: Sequence[Shard]
+    rows: int
+    patches: int
+    position_weightings: Mapping[str, PositionWeighting]
+
+    def __call__(self, numbers: range) -> Iterator[tuple[int, _Key, Any]]:
+        for stop, number, found in self.statistics(numbers):
+            yield from ((number, _Key(stop, True, n), one) for n, one in found.moments.items())
+            yield from ((number, _Key(stop, False, n), one) for n, one in found.ranges.items())
+
+    def statistics(self, numbers: range) -> Iterator[tuple[int, int, ActivationStatistics]]:
+        """Take all these shards to one stop before the next, and yield what each shows there."""
+        network, stops, run = self.workspace.network.open(), self.stops, uuid.uuid4().hex
+        sources = [[name for request in stop for name in request.sources] for stop in stops]
+        tapes = {number: ActivationSpillFile(f"{run}-{number}") for number in numbers}
+        fed = shards.read_shards(self.shards, numbers)
+        try:
+            for stop, kept in enumerate(tensors_to_keep(network, sources, [()] * len(stops))):
+                part = PartialSession(network, [*sources[stop], *kept])
+                for number, tape in tapes.items():
+                    states = tape if stop else ((b.feeds, b.mask) for b in next(fed)[1])
+                    collectors = self._collectors(network, stop, number)
+                    ranges = {
+                        n: ChannelRanges(axis) for r in stops[stop] for n, axis in r.tensors.items()
+                    }
+                    with tape.writing() if stops[stop + 1 :] else nullcontext() as record:
+                        for state, mask in states:
+                            found = part(state)
+                            for collector in collectors.values():
+                                collector.add(found, mask)
+                            for name, seen in ranges.items():
+                                seen.add(found[name], mask)
+                            if record:
+                                record(({name: found[name] for name in kept}, mask))
+                    moments = {name: collectors.pop(name).result() for name in list(collectors)}
+                    yield stop, number, ActivationStatistics(moments, ranges)
+        finally:
+            for tape in tapes.values():
+                tape.delete()
+
+    def _collectors(self, network: Network, stop: int, number: int) -> dict[str, MomentsCollector]:
+        return {
+            layer.name: MomentsCollector(
+                network,
+                layer,
+                math.ceil(max(8192, self.patches * layer.patch_size) / self.rows),
+                [self.workspace.seed, 2, layer.position, number],
+                self.position_weightings.get(layer.name),
             )
-        self._parts: list[tuple[np.ndarray, np.ndarray | None, np.ndarray]] = []
-        self._total: Moments | None = None
+            for request in self.stops[stop]
+            for layer in request.layers
+        }
 
-    def add(self, tensors: Tensors, mask: np.ndarray, original: np.ndarray | None = None) -> None:
-        """`original` is the layer's target in the original network, if that now differs."""
-        layer = self._layer
-        for use in layer.uses:
-            if use.flipped or use.is_lookup != (layer.kind == "table"):
-                continue
-            source = tensors[use.source]
-            if use.is_lookup:
-                self._count(source[patches.unpadded_positions(source.shape, mask)])
-                continue
-            found, drift = patches.Patches(layer, self._network.producers[use.result], source), None
-            if original is not None and layer.refit_target:
-                now, shape = (
-                    tensors[layer.refit_target],
-                    (*found.shape, layer.groups * layer.outputs),
-                )
-                # Unless the sum broadcasts, or its shape depends on values.
-                if now.shape == original.shape and patches.channels_last(layer, now).shape == shape:
-                    drift = patches.channels_last(layer, original.astype(np.float32) - now)
-                else:
-                    drift = np.zeros(shape, np.float32)
-            self._sample(found, patches.unpadded_positions(found.shape, mask), len(mask), drift)
-        if sum(part[0].size for part in self._parts) >= _BLOCK:
-            self.result()
 
-    def _sample(
-        self, found: patches.Patches, real: np.ndarray, count: int, drift: np.ndarray | None
-    ) -> None:
-        """Take patches, and each row's mean patch, weighted as the model's score weighs them."""
-        chosen = patches.sample_positions(real, self._per_row * count, self._random)
-        if not chosen.size:
-            return
-        by_row = len(real) == count and real.ndim > 1
-        together, first = (self._emphasis.together, self._emphasis.first) if by_row else (0, 1)
-        where = np.unravel_index(chosen, real.shape)
-        weights = np.where(where[-1] == 0, first, 1).astype(np.float32)
-        weights *= (1 - together) * real.sum() / weights.sum()
-        self._keep(found.at(chosen), None if drift is None else drift[where], weights)
-        lengths = real.reshape(len(real), -1).sum(axis=1, dtype=np.float32)
-        if together * lengths.max() > 0.2:
-            if drift is not None:
-                sums = (drift * real[..., None]).sum(axis=tuple(range(1, real.ndim)))
-                drift = sums / np.maximum(lengths, 1)[:, None]
-            self._keep(found.means(real), drift, np.float32(together) * lengths**2)
-
-    def _keep(self, rows: np.ndarray, drifts: np.ndarray | None, weights: np.ndarray) -> None:
-        if drifts is not None:
-            drifts = drifts.reshape(len(drifts), self._layer.groups, -1).swapaxes(0, 1)
-        rows = rows if self._projection is None else rows @ self._projection
-        self._parts.append((rows, drifts, weights))
-
-    def result(self) -> Moments | None:
-        """Return the moments so far, or None if no position was seen."""
-        if self._parts:
-            rows, drifts, weights = zip(*self._parts, strict=True)
-            drift = None if drifts[0] is None else np.concatenate(drifts, axis=1)
-            with np.errstate(over="ignore", invalid="ignore"):
-                more = Moments.of(np.concatenate(rows, axis=1), drift, np.concatenate(weights))
-            assert more.scatter is not None
-            if not all(
-                np.isfinite(a).all()
-                for a in (np.einsum("gii", more.scatter), more.drift)
-                if a is not None
-            ):
-                raise too_large(self._layer)
-            self._total = merge(self._total, more)
-        self._parts = []
-        return self._total
-
-    def _count(self, indices: np.ndarray) -> None:
-        if size := indices.size:
-            counts = np.bincount(indices % self._layer.inputs, minlength=self._layer.inputs)
-            self._total = merge(self._total, Moments(size, size, counts[None] / size))
+def _stops(requests: Sequence[StatisticsRequest]) -> list[list[StatisticsRequest]]:
+    """Group requests. Those that share a layer stay together, so that it is gathered once."""
+    stops, held = list[list[StatisticsRequest]](), dict[str, int]()
+    for request in requests:
+        new = {
+            layer.name: layer.groups
+            * min(layer.patch_size, MAX_COVARIANCE_WIDTH) ** 2
+            * (layer.kind != "table")
+            for layer in request.layers
+            if layer.name not in held
+        }
+        fresh = len(new) == len(request.layers) > 0
+        if not stops or (fresh and sum(held.values()) + sum(new.values()) > _STOP_VALUES):
+            stops.append([])
+            held = {}
+        stops[-1].append(request)
+        held |= new
+    return stops

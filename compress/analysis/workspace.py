@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ndspark.compress.analysis.score import ScoredTensor
 from ndspark.compress.data.rows import RowCounts, Sample
-from ndspark.compress.execution.runner import Broadcast
+from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.graph.network import Network
 
 
@@ -14,8 +14,8 @@ class Workspace:
 
     network: Broadcast[Network]  # the working model, before any change
     rows: Sample = field(default_factory=Sample)  # the rows to fit on
-    terms: tuple[ScoredTensor, ...] = ()  # the tensors whose losses add up to the score
-    sizes: RowCounts = field(default_factory=RowCounts)
+    scored_tensors: tuple[ScoredTensor, ...] = ()  # the tensors whose losses add up to the score
+    row_counts: RowCounts = field(default_factory=RowCounts)
     seed: int = 0
 
     @property

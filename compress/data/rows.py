@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ndspark.compress.execution.runner import Broadcast
+from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.ml.feeding.feeder import Batch, Feeder
 from ndspark.ml.graph.running.rows import Rows
 
@@ -38,7 +38,7 @@ class Sample:
                     left -= len(batch.rows) * (rows is not None)
                     yield batch
 
-    def shards(self, count: int) -> list["Sample"]:
+    def split(self, count: int) -> list["Sample"]:
         """Deal the chunks to at most `count` samples."""
         dealt = (self.chunks[start::count] for start in range(min(count, len(self.chunks))))
         return [Sample(some, -(-self.count * len(some) // len(self.chunks))) for some in dealt]

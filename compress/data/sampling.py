@@ -10,7 +10,7 @@ import numpy as np
 
 from ndspark.compress.data.rows import Cells, Chunk, RowCounts, Sample
 from ndspark.compress.data.sources import Row, RowSource
-from ndspark.compress.execution.runner import Runner
+from ndspark.compress.execution.runner import TaskRunner
 from ndspark.compress.graph import costs as counting
 from ndspark.compress.graph import probing
 from ndspark.compress.graph.example import varied_batches
@@ -34,37 +34,39 @@ class SampleOptions:
     rows: int | None
     held_out: int | None
     seed: int
-    for_a_drop: bool
-    hashed: bool
-    masks: bool  # a label that is a picture holds classes, which decoding as colours would lose
+    for_max_drop: bool
+    needs_fingerprint: bool
+    label_may_be_mask: (
+        bool  # a label that is a picture holds classes, which decoding as colours would lose
+    )
 
 
 @dataclass(frozen=True)
 class SampledRows:
     feeder: Feeder
-    first: Cells  # a few rows, on the driver
-    batches: list[Batch]  # of those
-    row: Tensors  # a typical one
-    probes: list[dict[str, probing.Shape]]
-    sizes: RowCounts
+    first_rows: Cells  # a few rows, on the driver
+    first_batches: list[Batch]  # of those
+    typical_row: Tensors  # a typical one
+    probed_shapes: list[dict[str, probing.Shape]]
+    row_counts: RowCounts
     fit: Sample
     held_out: Sample
     confirming: Sample
     fingerprint: str
 
 
-def draw(
+def draw_sample(
     network: Network,
     layers: Sequence[Layer],
     source: RowSource,
     feeder: Feeder,
-    runner: Runner,
+    runner: TaskRunner,
     asked: SampleOptions,
 ) -> SampledRows:
-    more, most = _FOR_A_DROP if asked.for_a_drop else 1, RowCounts.affordable(0)
+    more, most = _FOR_A_DROP if asked.for_max_drop else 1, RowCounts.affordable(0)
     limit = (asked.rows or most.fit) + (asked.held_out or more * most.held_out)
     inputs = list(feeder.columns.values())
-    pictures = [*feeder.pictures, *[feeder.label or ""] * asked.masks]
+    pictures = [*feeder.pictures, *[feeder.label or ""] * asked.label_may_be_mask]
     count, rows = source.sample(inputs, feeder.label, limit, asked.seed, pictures)
     _check_count(count, asked)
     first = list(itertools.islice(rows, _PROBE_ROWS))
@@ -81,18 +83,22 @@ def draw(
     few = max(_PROBE_VALUES // max(costs.count_values(network.main_outputs), 1), 2)
     shown = as_cells(first[:few] if feeder.task.large_outputs else first)
     batches = feeder.batches(shown, size)
-    rows, sent, digest = itertools.chain(first, rows), runner.send(feeder), hashlib.sha256()
+    rows, sent, digest = itertools.chain(first, rows), runner.broadcast(feeder), hashlib.sha256()
 
-    def take(count: int, hashed: bool = False) -> Sample:
+    def take(count: int, needs_fingerprint: bool = False) -> Sample:
         chunks = []
         for cells in _chunks(rows, count, sizes.chunk):
-            for cell in (cell for name in inputs if hashed for cell in cells[name]):
-                digest.update(hashlib.sha256(content(cell)).digest())
-            chunks.append(Chunk(runner.send(cells), sent, size))
+            for cell in (cell for name in inputs if needs_fingerprint for cell in cells[name]):
+                digest.update(hashlib.sha256(cell_bytes(cell)).digest())
+            chunks.append(Chunk(runner.broadcast(cells), sent, size))
         return Sample(tuple(chunks), count)
 
-    confirming = sizes.held_out // 2 * asked.for_a_drop
-    samples = take(sizes.fit, asked.hashed), take(sizes.held_out - confirming), take(confirming)
+    confirming = sizes.held_out // 2 * asked.for_max_drop
+    samples = (
+        take(sizes.fit, asked.needs_fingerprint),
+        take(sizes.held_out - confirming),
+        take(confirming),
+    )
     return SampledRows(feeder, shown, batches, row, probes, sizes, *samples, digest.hexdigest())
 
 
@@ -144,7 +150,7 @@ def as_cells(rows: Sequence[Row]) -> dict[str, Any]:
     return cells
 
 
-def content(cell: Any) -> bytes:
+def cell_bytes(cell: Any) -> bytes:
     if isinstance(cell, bytes) or hasattr(cell, "to_pil"):  # an image that is not yet decoded
         return cell if isinstance(cell, bytes) else cell.to_bytes()
     array = np.asarray(cell)

@@ -7,13 +7,15 @@ import numpy as np
 from ndspark.compress.graph.patches import unpadded_positions
 from ndspark.ml.graph.model.binding import Port
 
-Sums = dict[tuple[str, int], np.ndarray]  # by output and axis: (6, size), as in `add`
+SliceSums = dict[tuple[str, int], np.ndarray]  # by output and axis: (6, size), as in `add`
 
 _MOST_PARTS = 4096
 _FEWEST = 16  # values of a part, to judge it by
 
 
-def add(sums: Sums, port: Port, old: np.ndarray, new: np.ndarray, mask: np.ndarray) -> None:
+def add_batch(
+    sums: SliceSums, port: Port, old: np.ndarray, new: np.ndarray, mask: np.ndarray
+) -> None:
     """Add a batch. The parts lie along the second axis and the last, if those have fixed sizes."""
     if old.shape != new.shape or old.ndim == 0 or len(old) != len(mask):
         return
@@ -30,12 +32,18 @@ def add(sums: Sums, port: Port, old: np.ndarray, new: np.ndarray, mask: np.ndarr
             more = np.array([value.sum(axis=others, dtype=float) for value in values]).reshape(
                 6, -1
             )
-            known = sums.setdefault((port.name, axis), np.zeros_like(more))
-            if known.shape == more.shape:
-                known += more
+            merge_sums(sums, {(port.name, axis): more})
 
 
-def collapsed(sums: Mapping[tuple[str, int], np.ndarray]) -> Iterator[str]:
+def merge_sums(sums: SliceSums, more: SliceSums) -> None:
+    """Add the sums of other rows, in place."""
+    for key, addend in more.items():
+        total = sums.setdefault(key, np.zeros_like(addend))
+        if total.shape == addend.shape:
+            total += addend
+
+
+def describe_collapses(sums: Mapping[tuple[str, int], np.ndarray]) -> Iterator[str]:
     """Describe each output with parts that have gone flat, or are further off than they vary."""
     told = set()
     for (name, axis), (count, *totals) in sums.items():

@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from ndspark.compress.data.rows import Sample
-from ndspark.compress.execution.runner import Broadcast
+from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.ml.feeding import independence
 from ndspark.ml.graph.editing.traversal import nested_graphs

@@ -9,7 +9,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from ndspark.compress.analysis.cache import MeasurementCache, digest
+from ndspark.compress.analysis.cache import MeasurementCache, hash_values
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.footprint import Passage, SizedFactor, WeightFormat
 from ndspark.compress.graph.layers import Layer, LayerUse
@@ -25,7 +25,7 @@ _BORDERS = {"ReorderInput", "ReorderOutput", "Transpose", "QuantizeLinear", "Deq
 _FUSED = {"Relu", "Clip", "Add"}  # into a convolution
 
 
-class Kernels:
+class KernelTimer:
     """A product is timed at its layer's widths and at narrow ones, and others are interpolated.
 
     Products of one geometry share their timings, here and in the cache.
@@ -107,7 +107,7 @@ class Kernels:
 
     def _remembered(self, facts: Any, make: Any, ignored: set[str]) -> float:
         machine = [platform.node(), platform.machine(), ort.__version__]
-        name = f"kernel-{digest(machine, facts)}.json"
+        name = f"kernel-{hash_values(machine, facts)}.json"
         if name not in self._known:
             if (seconds := self._cache.get(name)) is None:
                 model, feeds = make()

@@ -18,13 +18,13 @@ class Stopwatch:
         model = reference.model
         session = runtime.make_session(model, threads=1)
         self.feeds = feeds
-        self.seconds = timing.time_sessions([session], feeds, 0.3)[0]
+        self.reference_seconds = timing.time_sessions([session], feeds, 0.3)[0]
         self._original = None if linked.is_huge(model) else session
 
-    def share(self, model: onnx.ModelProto, seconds: float = 1.0) -> float:
+    def relative_time(self, model: onnx.ModelProto, seconds: float = 1.0) -> float:
         """Return the model's time as a share of the original's."""
         if self._original is None:
-            return timing.time_models([model], self.feeds, seconds)[0] / self.seconds
+            return timing.time_models([model], self.feeds, seconds)[0] / self.reference_seconds
         sessions = [self._original, runtime.make_session(model, threads=1)]
         before, after = timing.time_sessions(sessions, self.feeds, seconds)
         return after / before

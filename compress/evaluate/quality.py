@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.compress.analysis.shards import MOST
+from ndspark.compress.analysis.shards import MAX_SHARDS
 from ndspark.compress.data.rows import Chunk, Sample
 from ndspark.compress.evaluate import collapse
 from ndspark.compress.evaluate.judged_output import JudgedOutput
 from ndspark.compress.evaluate.reference import run_batches
-from ndspark.compress.execution.runner import Broadcast, Runner
-from ndspark.compress.execution.spill_file import SpillFile
-from ndspark.compress.execution.tree import Finish, Tree
+from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
+from ndspark.compress.execution.broadcast import Broadcast
+from ndspark.compress.execution.runner import TaskRunner
+from ndspark.compress.execution.spill_file import ActivationSpillFile
 from ndspark.compress.graph.network import Tensors
 from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.compress.graph.patches import unpadded_positions
@@ -93,16 +94,20 @@ class Quality:
 
 
 def measure_quality(
-    check: QualityCheck, model: LinkedModel, rows: Sample, rows_name: str, runner: Runner
+    check: QualityCheck, model: LinkedModel, rows: Sample, rows_name: str, runner: TaskRunner
 ) -> Quality:
     """Compare a model with the reference. `rows_name` tells these rows from other samples."""
     if not (rows.count and check.output_names):
         return _quality(check, {})
     with runner.broadcast_scope():
-        shards = rows.shards(MOST)
-        observe = functools.partial(_observe_shards, check, runner.send(model), shards, rows_name)
-        tree = Tree(len(shards), observe, _Observations.merged)
-        (quality,) = runner.fold(tree, [Finish([rows_name], functools.partial(_quality, check))])
+        shards = rows.split(MAX_SHARDS)
+        observe = functools.partial(
+            _observe_shards, check, runner.broadcast(model), shards, rows_name
+        )
+        tree = TreeAggregation(len(shards), observe, _Observations.merged)
+        (quality,) = runner.tree_aggregate(
+            tree, [ResultTask([rows_name], functools.partial(_quality, check))]
+        )
     return quality
 
 
@@ -111,15 +116,12 @@ class _Observations:
     """What has been seen of both models on some rows. Those of different rows merge."""
 
     sums: Counter[str] = field(default_factory=Counter)  # for the cosine and the relative error
-    parts: collapse.Sums = field(default_factory=dict)
+    parts: collapse.SliceSums = field(default_factory=dict)
     pairs: dict[str, list[tuple[Observed, Observed]]] = field(default_factory=dict)  # by metric
 
     def merged(self, other: "_Observations") -> "_Observations":
         self.sums.update(other.sums)
-        for key, more in other.parts.items():
-            known = self.parts.setdefault(key, np.zeros_like(more))
-            if known.shape == more.shape:
-                known += more
+        collapse.merge_sums(self.parts, other.parts)
         for name, pairs in other.pairs.items():
             self.pairs.setdefault(name, []).extend(pairs)
         return self
@@ -136,11 +138,11 @@ def _observe_shards(
     assert check.reference is not None
     run_reference, run_model = _runner_of(check.reference, check), _runner_of(model, check)
     for number in numbers:
-        spill = SpillFile(f"{check.spill_prefix}-{rows_name}-{number}")
+        spill = ActivationSpillFile(f"{check.spill_prefix}-{rows_name}-{number}")
         spilled = iter(spill) if spill.exists() else None
         should_spill = check.spill_prefix is not None and spilled is None
         seen = _Observations()
-        with spill.recording() if should_spill else nullcontext() as record:
+        with spill.writing() if should_spill else nullcontext() as record:
             for chunk in shards[number].chunks:
                 batches = chunk.batches()
                 before = run_reference(batches) if spilled is None else next(spilled)
@@ -173,7 +175,7 @@ def _observe_chunk(
     """Add one chunk's rows to `seen`. `before` and `after` are the models' outputs by batch."""
     for batch, old, new in zip(batches, before, after, strict=True):
         for port in check.stable_outputs:
-            collapse.add(seen.parts, port, old[port.name], new[port.name], batch.mask)
+            collapse.add_batch(seen.parts, port, old[port.name], new[port.name], batch.mask)
         if check.output is not None:
             _observe_output(seen, check, check.output, batch, old, new)
     if check.judge is not None:
@@ -261,7 +263,7 @@ def _quality(check: QualityCheck, totals: Mapping[str, _Observations]) -> Qualit
             drop = check.judge.drop(*sides[_METRIC])
     if drop is not None:
         before["drop"], after["drop"], after["drop_error"] = 0.0, drop.drop, _standard_error(drop)
-    return Quality(_finite(before), _finite(after), list(collapse.collapsed(seen.parts)))
+    return Quality(_finite(before), _finite(after), list(collapse.describe_collapses(seen.parts)))
 
 
 def _standard_error(drop: Drop) -> float:

@@ -10,45 +10,21 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from threadpoolctl import threadpool_limits
 
+from ndspark.compress.execution.aggregation import ROOT, PartialSums, ResultTask, TreeAggregation
+from ndspark.compress.execution.broadcast import Broadcast, LocalBroadcast
 from ndspark.compress.execution.stage_timings import StageTimings
-from ndspark.compress.execution.tree import ROOT, Finish, Sums, Tree
 
 T = TypeVar("T")
-Opened = TypeVar("Opened", covariant=True)
 Progress = Callable[[str, int, int], None]
 
-SCRATCH: ContextVar[Path] = ContextVar("SCRATCH")  # a folder that later tasks on this host may see
-
-
-class Broadcast(Protocol[Opened]):
-    """A small handle on something that reaches each executor once."""
-
-    def open(self) -> Opened: ...
-
-
-@dataclass(frozen=True)
-class LocalBroadcast(Generic[T]):
-    value: T
-
-    def open(self) -> T:
-        return self.value
-
-
-@dataclass(frozen=True)
-class BroadcastItem(Generic[T]):
-    """One of several values that were sent together."""
-
-    parcel: Broadcast[Sequence[T]]
-    index: int
-
-    def open(self) -> T:
-        return self.parcel.open()[self.index]
+SCRATCH_FOLDER: ContextVar[Path] = ContextVar(
+    "SCRATCH"
+)  # a folder that later tasks on this host may see
 
 
 def timed(task: Callable[..., T], *given: Any) -> tuple[T, float]:
@@ -56,9 +32,9 @@ def timed(task: Callable[..., T], *given: Any) -> tuple[T, float]:
     return task(*given), time.perf_counter() - start
 
 
-def alone(task: Callable[[], T]) -> Finish[T]:
+def alone(task: Callable[[], T]) -> ResultTask[T]:
     """Return a finish that needs no sums."""
-    return Finish((), functools.partial(_without_sums, task))
+    return ResultTask((), functools.partial(_without_sums, task))
 
 
 def _without_sums(task: Callable[[], T], _: Any) -> T:
@@ -68,7 +44,7 @@ def _without_sums(task: Callable[[], T], _: Any) -> T:
 Folded = tuple[list[tuple[Any, float]], list[list[float]]]  # timed results, and earlier rounds
 
 
-class Runner:
+class TaskRunner:
     """Runs tasks on this machine's cores, one core each, as executors do."""
 
     def __init__(self, width: int | None = None, timings: StageTimings | None = None) -> None:
@@ -78,14 +54,14 @@ class Runner:
         self._later: dict[Future[Any], Callable[[], Any]] = {}
 
     @property
-    def slots(self) -> int:
+    def parallelism(self) -> int:
         """How many tasks run at once. No result may depend on it."""
         return self.width
 
     def close(self) -> None:
         self._scratch.cleanup()
 
-    def send(self, value: T) -> Broadcast[T]:
+    def broadcast(self, value: T) -> Broadcast[T]:
         return LocalBroadcast(value)
 
     @contextmanager
@@ -94,9 +70,9 @@ class Runner:
         yield
 
     def run(self, task: Callable[[], T]) -> T:
-        return self.all([task])[0]
+        return self.run_all([task])[0]
 
-    def all(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
+    def run_all(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
         return list(self.map(tasks))
 
     def map(
@@ -116,22 +92,22 @@ class Runner:
             return result
 
         yield from self._threads((functools.partial(run, *t) for t in enumerate(tasks)), window)
-        self.timings.record(seconds, self.slots)
+        self.timings.record_round(seconds, self.parallelism)
 
-    def fold(self, tree: Tree, finishes: Sequence[Finish[T]]) -> list[T]:
+    def tree_aggregate(self, tree: TreeAggregation, finishes: Sequence[ResultTask[T]]) -> list[T]:
         """Sum over the shards, and return what each finish makes of its totals.
 
         The sums pass between executors, and never reach the driver. Give the longest finish first.
         """
         later, self._later = self._later, {}
-        found, rounds = self._fold(tree, [*map(alone, later.values()), *finishes])
+        found, rounds = self._tree_aggregate(tree, [*map(alone, later.values()), *finishes])
         for seconds in (*rounds, [seconds for _, seconds in found]):
-            self.timings.record(seconds, self.slots)
+            self.timings.record_round(seconds, self.parallelism)
         for future, (result, _) in zip(later, found, strict=False):
             future.set_result(result)
         return [result for result, _ in found[len(later) :]]
 
-    def later(self, task: Callable[[], T]) -> Callable[[], T]:
+    def defer(self, task: Callable[[], T]) -> Callable[[], T]:
         """Let a task run among the finishes of the next fold, or else when its result is wanted."""
         self._later[future := Future[T]()] = task
 
@@ -142,11 +118,11 @@ class Runner:
 
         return result
 
-    def abandon(self) -> None:
+    def cancel_running(self) -> None:
         """Stop the tasks that have started, if that is possible."""
 
     def _execute(self, task: Callable[[], T]) -> T:
-        SCRATCH.set(Path(self._scratch.name))
+        SCRATCH_FOLDER.set(Path(self._scratch.name))
         return task()
 
     def _threads(self, jobs: Iterable[Callable[[], T]], window: int = 2**20) -> Iterator[T]:
@@ -168,12 +144,12 @@ class Runner:
             finally:
                 pool.shutdown(wait=False, cancel_futures=True)
                 if waiting:
-                    self.abandon()
+                    self.cancel_running()
                 pool.shutdown()
 
-    def _fold(self, tree: Tree, finishes: Sequence[Finish[Any]]) -> Folded:
+    def _tree_aggregate(self, tree: TreeAggregation, finishes: Sequence[ResultTask[Any]]) -> Folded:
         """The branches' sums wait on disk, as together they may be larger than the model."""
-        width, seconds = 1 << tree.depth(self.slots), Counter[int]()
+        width, seconds = 1 << tree.depth(self.parallelism), Counter[int]()
         saved: dict[Hashable, list[tuple[int, Path]]] = {}
 
         def branch(node: int) -> None:
@@ -182,8 +158,8 @@ class Runner:
                     pickle.dump(value, file, protocol=5)
                 saved.setdefault(key, []).append((node, path))
 
-        def finish(one: Finish[Any]) -> Any:
-            sums = Sums(tree, ROOT)
+        def finish(one: ResultTask[Any]) -> Any:
+            sums = PartialSums(tree, ROOT)
             for key in dict.fromkeys(one.needs):
                 for node, path in sorted(saved.get(key, ())):
                     with path.open("rb") as file:

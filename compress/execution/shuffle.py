@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ndspark.compress.execution.tree import ROOT, Finish, Sums, Tree
+from ndspark.compress.execution.aggregation import ROOT, PartialSums, ResultTask, TreeAggregation
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -57,19 +57,21 @@ def values(batches: Batches) -> Iterator[tuple[int, int, int, Any]]:
 class Route:
     """Where sums go: from the branches at `depth`, up the tree, to the finishes that need them."""
 
-    tree: Tree
+    tree: TreeAggregation
     depth: int
     readers: dict[Hashable, list[int]]
     finishes: int
     levels: int
 
     @classmethod
-    def of(cls, tree: Tree, finishes: Sequence[Finish[Any]], slots: int) -> "Route":
+    def of(
+        cls, tree: TreeAggregation, finishes: Sequence[ResultTask[Any]], parallelism: int
+    ) -> "Route":
         readers: dict[Hashable, list[int]] = {}
         for index, finish in enumerate(finishes):
             for key in dict.fromkeys(finish.needs):
                 readers.setdefault(key, []).append(index)
-        return cls(tree, tree.depth(slots), readers, len(finishes), _LEVELS)
+        return cls(tree, tree.depth(parallelism), readers, len(finishes), _LEVELS)
 
     @property
     def middle(self) -> range:
@@ -98,15 +100,17 @@ class Route:
                 yield from rows(value, key, node, [target])
             else:
                 task, top = target, (1 << depth) + target // self._groups
-                sums = sums or Sums(self.tree, top)
+                sums = sums or PartialSums(self.tree, top)
                 sums.add(keys[key], node, value)
         if sums:
             yield from self._onward(sums.totals().items(), top)
             spent = self.middle.index(depth), [time.perf_counter() - start]
             yield from rows(spent, SECONDS, -self.tasks(depth) - task, [0])
 
-    def finish(self, finishes: Sequence[Finish[Any]], batches: Batches) -> Iterator[pa.RecordBatch]:
-        keys, start, sums = list(self.readers), time.perf_counter(), Sums(self.tree, ROOT)
+    def finish(
+        self, finishes: Sequence[ResultTask[Any]], batches: Batches
+    ) -> Iterator[pa.RecordBatch]:
+        keys, start, sums = list(self.readers), time.perf_counter(), PartialSums(self.tree, ROOT)
         for target, key, node, value in values(batches):
             if key in (SECONDS, SPAN):
                 yield from rows(value, key, node, [target])

@@ -18,11 +18,12 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from threadpoolctl import threadpool_limits
 
-from ndspark.compress.execution import broadcast, shuffle
-from ndspark.compress.execution.runner import SCRATCH, Broadcast, Folded, Runner, T
+from ndspark.compress.execution import shuffle, spark_broadcast
+from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
+from ndspark.compress.execution.broadcast import Broadcast
+from ndspark.compress.execution.runner import SCRATCH_FOLDER, Folded, T, TaskRunner
 from ndspark.compress.execution.shuffle import Batches, Route
 from ndspark.compress.execution.stage_timings import StageTimings
-from ndspark.compress.execution.tree import Finish, Tree
 from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.spark_ext.errors import unwrapped
 from ndspark.spark_ext.spark import sessions, ship, traceless
@@ -35,7 +36,7 @@ _PATIENCE = 20  # seconds that closing waits for executors, which may all be bus
 _RECOUNT = 60  # seconds, after which executors may have come or gone
 
 
-class SparkRunner(Runner):
+class SparkRunner(TaskRunner):
     def __init__(self, spark: SparkSession, timings: StageTimings | None = None) -> None:
         super().__init__(_JOBS, timings)
         sessions.register(spark)
@@ -49,7 +50,7 @@ class SparkRunner(Runner):
         self._warming = self._visit()
 
     @property
-    def slots(self) -> int:
+    def parallelism(self) -> int:
         """Spark cuts a range into one part for each core. One that adds executors needs tasks."""
         if time.monotonic() > self._counted[1] + _RECOUNT:
             conf, count = self._spark.conf, _JOBS
@@ -60,8 +61,10 @@ class SparkRunner(Runner):
             self._counted = count, time.monotonic()
         return self._counted[0]
 
-    def send(self, value: T) -> Broadcast[T]:
-        sent = broadcast.send(self._spark, value, f"{self._lent[-1]}{next(self._numbers)}.bin")
+    def broadcast(self, value: T) -> Broadcast[T]:
+        sent = spark_broadcast.send(
+            self._spark, value, f"{self._lent[-1]}{next(self._numbers)}.bin"
+        )
         self._shipped.append(sent.shipment)
         return sent
 
@@ -80,12 +83,12 @@ class SparkRunner(Runner):
         (sweeping := self._visit()).join(_PATIENCE)
         with suppress(Exception):  # Spark may have died, and that error is the one to show
             if sweeping.is_alive():
-                self.abandon()
+                self.cancel_running()
             for anchor in self._anchors.values():
                 anchor.unpersist()
         super().close()
 
-    def abandon(self) -> None:
+    def cancel_running(self) -> None:
         traceless.interrupt(self._spark, self._tag)
 
     def _visit(self) -> threading.Thread:
@@ -104,8 +107,8 @@ class SparkRunner(Runner):
         one_row = self._spark.range(1, numPartitions=1)
         return self._collect(self._step(one_row, functools.partial(_single, task)))[0][-1]
 
-    def _fold(self, tree: Tree, finishes: Sequence[Finish[Any]]) -> Folded:
-        route = Route.of(tree, finishes, self.slots)
+    def _tree_aggregate(self, tree: TreeAggregation, finishes: Sequence[ResultTask[Any]]) -> Folded:
+        route = Route.of(tree, finishes, self.parallelism)
         steps = [(route.tasks(at), functools.partial(route.add, at)) for at in route.middle]
         steps.append((len(finishes), functools.partial(route.finish, finishes)))
 
@@ -153,7 +156,9 @@ class SparkRunner(Runner):
                 self._shipped.remove(shipment)
                 ship.withdraw(shipment)
         values = list(shuffle.values(found.to_batches()))
-        self.timings.spans.extend([value for _, key, _, value in values if key == shuffle.SPAN])
+        self.timings.task_spans.extend(
+            [value for _, key, _, value in values if key == shuffle.SPAN]
+        )
         return [row for row in values if row[1] != shuffle.SPAN]
 
 
@@ -169,8 +174,8 @@ def _on_executor(
     folder, start = Path(SparkFiles.getRootDirectory()), time.time()
     function = pickle.loads(step)  # first, since limits reach only the libraries already loaded
     TASK_CORES.set(ship.task_cores())
-    SCRATCH.set(folder / scratch)
-    broadcast.release(folder, released)
+    SCRATCH_FOLDER.set(folder / scratch)
+    spark_broadcast.release(folder, released)
     with threadpool_limits(TASK_CORES.get()):
         yield from function(batches)
     yield from shuffle.rows((socket.gethostname(), start, time.time()), shuffle.SPAN, 0, [0])

@@ -6,24 +6,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ndspark.compress.execution.runner import SCRATCH
+from ndspark.compress.execution.runner import SCRATCH_FOLDER
 from ndspark.spark_ext import files
 
 
-class SpillFile:
+class ActivationSpillFile:
     """It exists whole or not at all, and only on the host that wrote it."""
 
     def __init__(self, name: str) -> None:
-        self._path: Path = SCRATCH.get() / f"ndspark-{name}"
+        self._path: Path = SCRATCH_FOLDER.get() / f"ndspark-{name}"
 
     def exists(self) -> bool:
         return self._path.exists()
 
-    def erase(self) -> None:
+    def delete(self) -> None:
         self._path.unlink(missing_ok=True)
 
     @contextmanager
-    def recording(self) -> Iterator[Callable[[Any], None]]:
+    def writing(self) -> Iterator[Callable[[Any], None]]:
         with files.beside(self._path) as scratch:
             with scratch.open("wb") as file:
                 yield lambda value: pickle.dump(value, file, protocol=5)

@@ -17,9 +17,9 @@ class _Stage:
     waited: float = 0.0
     rounds: list[tuple[Sequence[float], int]] = field(default_factory=list)
 
-    def facts(self, at_once: int) -> dict[str, Any]:
+    def facts(self, peak_concurrency: int) -> dict[str, Any]:
         """A round takes as long as its longest task, or as its tasks shared evenly."""
-        rounds = [(tasks, min(had, at_once or had)) for tasks, had in self.rounds]
+        rounds = [(tasks, min(had, peak_concurrency or had)) for tasks, had in self.rounds]
 
         def running(cores: int | None) -> float:
             return sum(max(*tasks, sum(tasks) / (cores or had)) for tasks, had in rounds)
@@ -42,7 +42,9 @@ class StageTimings:
     def __init__(self) -> None:
         self._stages: dict[str, _Stage] = {}
         self._open = [_Stage()]
-        self.spans: list[tuple[str, float, float]] = []  # each remote task's host, start and end
+        self.task_spans: list[
+            tuple[str, float, float]
+        ] = []  # each remote task's host, start and end
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -61,7 +63,7 @@ class StageTimings:
         yield
         self._open[-1].waited += time.perf_counter() - start
 
-    def record(self, tasks: Sequence[float], cores: int) -> None:
+    def record_round(self, tasks: Sequence[float], cores: int) -> None:
         """Note the seconds of a round of tasks, none of which waits for another."""
         if tasks:
             self._open[-1].rounds.append((tasks, cores))
@@ -71,13 +73,13 @@ class StageTimings:
         return {name: stage.seconds for name, stage in self._stages.items()}
 
     @property
-    def at_once(self) -> int:
+    def peak_concurrency(self) -> int:
         """The most remote tasks seen to run together. Spark may name more cores than it has."""
         changes = defaultdict[str, list[tuple[float, int]]](list)  # by host, as their clocks differ
-        for host, start, end in self.spans:
+        for host, start, end in self.task_spans:
             changes[host] += [(start, 1), (end, -1)]
         return sum(max(itertools.accumulate(n for _, n in sorted(own))) for own in changes.values())
 
     def facts(self) -> dict[str, dict[str, Any]]:
-        at_once = self.at_once
-        return {name: stage.facts(at_once) for name, stage in self._stages.items()}
+        peak_concurrency = self.peak_concurrency
+        return {name: stage.facts(peak_concurrency) for name, stage in self._stages.items()}

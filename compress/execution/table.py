@@ -7,7 +7,7 @@ from typing import Any
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import ArrayType, DataType, StringType
+from pyspark.sql.types import ArrayType, DataType, StringType, StructType
 
 from ndspark.ml.evaluation.survey import classes
 from ndspark.ml.scoring.chunks import decode
@@ -32,8 +32,8 @@ def _empty(name: str, data_type: DataType) -> Column:
     return F.size(name) == 0 if isinstance(data_type, ArrayType) else F.lit(False)
 
 
-class TableSource:
-    """Samples a table by the hash of each row's inputs, so its layout makes no difference."""
+class UserTable:
+    """The user's table or DataFrame. Its columns are known before Spark has started."""
 
     def __init__(self, data: DataFrame | files.Location, spark: Any = None) -> None:
         """`spark`, a session or what starts one, is needed now only for a catalog's table."""
@@ -42,15 +42,24 @@ class TableSource:
             spark = spark or sessions.session(None, None, **named.session_options(data))
             data = tables.scan(spark, tables.opened(spark, data))
         self._data = data if isinstance(data, DataFrame) else catalog.open_table(data)
-        self._schema = self._data.schema
-        self.columns = list(self._schema.names)
+        self.columns = list(self._data.schema.names)
 
-    def start(self, spark: SparkSession | None) -> SparkSession:
-        """Return the DataFrame's session, or the given one, or else one that suits the table."""
-        if not isinstance(self._data, DataFrame):
-            needs = connectors.needed(self._data.uri) | {"delta": self._data.format == "delta"}
-            self._data = tables.scan(spark or sessions.session(None, None, **needs), self._data)
-        return self._data.sparkSession
+    def scan(self, spark: SparkSession | None) -> "TableSource":
+        """Read it on the DataFrame's session, or the given one, or else one that suits it."""
+        if isinstance(self._data, DataFrame):
+            return TableSource(self._data, self._data.schema)
+        needs = connectors.needed(self._data.uri) | {"delta": self._data.format == "delta"}
+        frame = tables.scan(spark or sessions.session(None, None, **needs), self._data)
+        return TableSource(frame, self._data.schema)
+
+
+class TableSource:
+    """Samples a table by the hash of each row's inputs, so its layout makes no difference."""
+
+    def __init__(self, frame: DataFrame, schema: StructType) -> None:
+        self._data, self._schema = frame, schema
+        self.spark = frame.sparkSession
+        self.columns = list(schema.names)
 
     def sample(
         self,
@@ -70,7 +79,6 @@ class TableSource:
     def keyed(self, inputs: Sequence[str], names: Sequence[str], seed: int) -> DataFrame:
         """Return the usable rows as `c0`, `c1` and so on, with the `key` that orders a sample."""
         frame = self._data
-        assert isinstance(frame, DataFrame)
         plain = [convert.unwrap(convert.column(n), self._schema[n].dataType) for n in names]
         frame = frame.select(*(value.alias(f"c{i}") for i, value in enumerate(plain)))
         for name in frame.columns:  # not `dropna`, which would hide NaN too
@@ -103,7 +111,6 @@ class TableSource:
             )
 
     def class_names(self, label: str) -> Mapping[int, str] | None:
-        assert isinstance(self._data, DataFrame)
         has_names = "category" in self.columns or isinstance(
             self._schema[label].dataType, ArrayType
         )

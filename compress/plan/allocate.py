@@ -23,7 +23,7 @@ _REACH = 0.06  # of a limit: how far the knapsack may move one site
 _NOTHING = Change()
 
 
-class Choices(NamedTuple):
+class SiteOptions(NamedTuple):
     """A site's options."""
 
     losses: Sequence[float]
@@ -33,7 +33,7 @@ class Choices(NamedTuple):
 class Allocation:
     """`price` gives the cost of a layer or a passage by name. Sites may share those pieces."""
 
-    def __init__(self, sites: Sequence[Choices], price: Price) -> None:
+    def __init__(self, sites: Sequence[SiteOptions], price: Price) -> None:
         self._sites, self._price = sites, functools.cache(price)
         self._losses = [np.array(site.losses, float) for site in sites]
         self._pieces = [
@@ -48,11 +48,11 @@ class Allocation:
             for index, names in enumerate(self._pieces)
         ]
         self._costs_of = functools.cache(self._priced)
-        self.best: Plan = tuple(int(losses.argmin()) for losses in self._losses)
+        self.least_loss: Plan = tuple(int(losses.argmin()) for losses in self._losses)
         self._useful, self._coarse = list[tuple[int, ...]](), list[tuple[int, ...]]()
         for index, losses in enumerate(self._losses):
             every = tuple(range(len(losses)))
-            useful = knapsack.efficient(self._costs(index, self.best, every), losses)
+            useful = knapsack.efficient(self._costs(index, self.least_loss, every), losses)
             useful = useful if len(losses) > _COARSE else np.arange(len(losses))
             picks = np.unique(np.linspace(0, len(useful) - 1, _COARSE).round().astype(int))
             self._useful.append(tuple(useful.tolist()))
@@ -102,9 +102,11 @@ class Allocation:
             self._move(index, plan, rate)
         for index, neighbours in enumerate(self._neighbours):
             self._move(index, plan, rate)
-            if not (moved := [other for other in neighbours if plan[other] != self.best[other]]):
+            if not (
+                moved := [other for other in neighbours if plan[other] != self.least_loss[other]]
+            ):
                 continue
-            other = [self.best[at] if at in moved else pick for at, pick in enumerate(plan)]
+            other = [self.least_loss[at] if at in moved else pick for at, pick in enumerate(plan)]
             self._move(index, other, rate)
             if other[index] != plan[index]:
                 for at in (*moved, index):
@@ -121,11 +123,11 @@ class Allocation:
         """Rates and their plans, by falling cost, from the best plan to the cheapest."""
         slopes = []
         for index, options in enumerate(self._coarse):
-            costs = self._costs(index, self.best, options)
+            costs = self._costs(index, self.least_loss, options)
             losses = self._losses[index][list(options)]
             saved, lost = costs[losses.argmin()] - costs, losses - losses.min()
             slopes += (np.maximum(lost[saved > 0], 1e-15) / saved[saved > 0]).tolist()
-        traced = [(0.0, self.best)]
+        traced = [(0.0, self.least_loss)]
         if slopes:
             low, high = np.quantile(slopes, [0.01, 1])
             rates = np.geomspace(max(low, high * 1e-9) / 2, high * 30, _RATES)
@@ -139,7 +141,7 @@ class Allocation:
     def frontier(self) -> list[Plan]:
         return [plan for _, plan in self._traced]
 
-    def around(self, reached: Callable[[Plan], bool]) -> tuple[Plan, Plan]:
+    def bracket(self, reached: Callable[[Plan], bool]) -> tuple[Plan, Plan]:
         """Return the last plan before the frontier reaches a condition, and the first that does."""
         traced = self._traced
         at = next((at for at, (_, plan) in enumerate(traced) if reached(plan)), None)
@@ -154,9 +156,9 @@ class Allocation:
                 low, before = rate, plan
         return before, after
 
-    def within(self, limit: float) -> Plan:
+    def best_within(self, limit: float) -> Plan:
         """Return the plan that loses least within the limit, or else the cheapest."""
-        before, after = self.around(lambda plan: self.cost(plan) <= limit)
+        before, after = self.bracket(lambda plan: self.cost(plan) <= limit)
         if before == after:
             return after
         plans = [after, *(self._spend(plan, limit) for plan in (before, after))]

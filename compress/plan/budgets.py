@@ -9,7 +9,7 @@ from typing import ClassVar
 import onnx
 
 from ndspark.compress.analysis.cache import MeasurementCache
-from ndspark.compress.evaluate.kernels import Kernels
+from ndspark.compress.evaluate.kernels import KernelTimer
 from ndspark.compress.evaluate.latency import Stopwatch
 from ndspark.compress.graph import footprint, storage
 from ndspark.compress.graph.costs import Costs
@@ -168,14 +168,14 @@ class Latency(Budget):
         assert baseline.stopwatch
         self._stopwatch, feeds = baseline.stopwatch, baseline.stopwatch.feeds
         costs = Costs.measure(baseline.network, feeds)
-        self._kernels = Kernels(baseline.network, feeds, costs, baseline.cache)
+        self._kernels = KernelTimer(baseline.network, feeds, costs, baseline.cache)
 
     @property
     def whole(self) -> float:
-        return 1e9 * self._stopwatch.seconds
+        return 1e9 * self._stopwatch.reference_seconds
 
     def cost(self, draft: PlannedModel) -> float:
-        return self._stopwatch.share(draft.model) * self.whole
+        return self._stopwatch.relative_time(draft.model) * self.whole
 
     def layer(self, layer: Layer, change: Change) -> float:
         found = footprint.sized_factors(layer, change) if change.share else []

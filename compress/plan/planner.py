@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ndspark.compress.analysis.offers import SensitivityCurve
 from ndspark.compress.graph.footprint import Change, Footprint, Site
-from ndspark.compress.plan.allocate import Allocation, Choices, Plan
+from ndspark.compress.plan.allocate import Allocation, Plan, SiteOptions
 from ndspark.compress.plan.budgets import Budget
 from ndspark.compress.techniques.base import Option, Pick, Technique, WorkingModel
 
@@ -28,7 +28,7 @@ class Planner:
         self._layers = {layer.name: layer for layer in working.layers}
         self._passages = {site.passage.name: site.passage for site in options if site.passage}
         choices = [
-            Choices(
+            SiteOptions(
                 [option.loss - option.worth for option in offered],
                 [_footprint(techniques[site.technique], site, option) for option in offered],
             )
@@ -43,7 +43,7 @@ class Planner:
 
     @property
     def least_loss(self) -> Plan:
-        return self.allocation.best
+        return self.allocation.least_loss
 
     @property
     def cheapest(self) -> Plan:
@@ -63,10 +63,10 @@ class Planner:
 
     def best_within(self, price: float) -> Plan:
         """Return the plan that loses least at this price."""
-        return self.allocation.within(price)
+        return self.allocation.best_within(price)
 
     def cheapest_within_loss(self, loss: float) -> Plan:
-        return self.allocation.around(lambda plan: self.loss(plan) > loss)[0]
+        return self.allocation.bracket(lambda plan: self.loss(plan) > loss)[0]
 
     def chosen(self, plan: Plan) -> dict[Site, Option]:
         """Return the option that a plan chooses for each site."""

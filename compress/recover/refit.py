@@ -1,8 +1,8 @@
 """Fit layers in order, each on the inputs that the layers before it now give.
 
-A step is one fold: tasks gather its statistics shard by shard, and another solves each layer. An
-executor saves its shards' activations on the way. If the next task lands elsewhere, it computes
-them again by the same steps, so the result does not depend on where tasks run.
+A step is one tree aggregation: tasks gather its statistics shard by shard, and another solves each
+layer. An executor saves its shards' activations on the way. If the next task lands elsewhere, it
+computes them again by the same steps, so the result does not depend on where tasks run.
 """
 
 import functools
@@ -14,13 +14,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ndspark.compress.analysis import shards, statistics
+from ndspark.compress.analysis import shards
 from ndspark.compress.analysis.influence import Influence
-from ndspark.compress.analysis.statistics import Moments
+from ndspark.compress.analysis.moments import Moments, merge_moments
+from ndspark.compress.analysis.moments_collector import MomentsCollector
 from ndspark.compress.analysis.workspace import Workspace
-from ndspark.compress.execution.runner import Broadcast, Progress, Runner
-from ndspark.compress.execution.spill_file import SpillFile
-from ndspark.compress.execution.tree import Finish, Tree
+from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
+from ndspark.compress.execution.broadcast import Broadcast
+from ndspark.compress.execution.runner import Progress, TaskRunner
+from ndspark.compress.execution.spill_file import ActivationSpillFile
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import Edit, apply_edits, set_constants
 from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer
@@ -56,7 +58,7 @@ class _Save:
 
 @dataclass(frozen=True)
 class _Step:
-    work: Workspace
+    workspace: Workspace
     run: str
     network: Broadcast[Network]
     fits: Broadcast[Sequence[Fit]]
@@ -75,9 +77,9 @@ def dense(network: Network, layer: Layer, moments: Moments | None, _: Influence 
     start = (
         np.tile(np.eye(layer.outputs, dtype="f4"), (layer.groups, 1, 1)) if layer.is_wide else flat
     )
-    fitted = moments.regress(start, bool(layer.bias))[0]
+    fitted = moments.refit_weight(start, bool(layer.bias))[0]
     weight = {layer.weight: layer.to_stored_layout(fitted @ flat if layer.is_wide else fitted)}
-    shifted = layer.shifted_bias(network, moments.shift(start - fitted))
+    shifted = layer.shifted_bias(network, moments.bias_shift(start - fitted))
     return functools.partial(set_constants, weight | shifted)
 
 
@@ -95,33 +97,40 @@ def refit(
     original: Network,
     network: Network,
     fits: Sequence[Fit],
-    work: Workspace,
+    workspace: Workspace,
     costs: Costs | None,
-    runner: Runner,
+    runner: TaskRunner,
     progress: Progress,
 ) -> Network:
     """Fit these layers of `network`, which may already be cut, toward the `original`."""
-    if not fits or not work.rows.count or costs is None:
+    if not fits or not workspace.rows.count or costs is None:
         return apply_edits(network, *(f.solver(network, f.layer, None, f.influence) for f in fits))
     steps, run = _steps(network, fits), uuid.uuid4().hex
     saves, cut = _saves(original, network, steps, costs), network is not original
     edits, sent = list[Edit](), list[tuple[set[str], Broadcast[list[Edit]]]]()
     with runner.broadcast_scope():
-        given = (work, run, runner.send(network) if cut else work.network, runner.send(fits))
+        given = (
+            workspace,
+            run,
+            runner.broadcast(network) if cut else workspace.network,
+            runner.broadcast(fits),
+        )
         for index, group in enumerate(steps):
             progress("Fitting", len(edits), len(fits))
             own, final = range(len(edits), len(edits) + len(group)), group is steps[-1]
             reached = [save for save in saves if save.step <= index]
             step = _Step(*given, own, reached, tuple(sent), cut or index > 0, final)
-            tree = Tree(len(_shards(work)), functools.partial(gather, step), statistics.merge)
-            solves = [Finish([at], functools.partial(_solve, step, at)) for at in own]
-            edits += runner.fold(tree, solves)
+            tree = TreeAggregation(
+                len(_shards(workspace)), functools.partial(gather, step), merge_moments
+            )
+            solves = [ResultTask([at], functools.partial(_solve, step, at)) for at in own]
+            edits += runner.tree_aggregate(tree, solves)
             if not final:
                 results = {use.result for fit in group for use in fit.layer.uses}
                 changed = results | {
                     fit.layer.refit_target for fit in group if fit.layer.refit_target
                 }
-                sent.append((changed, runner.send(edits[-len(group) :])))
+                sent.append((changed, runner.broadcast(edits[-len(group) :])))
     progress("Fitting", len(fits), len(fits))
     return apply_edits(network, *edits)
 
@@ -164,8 +173,8 @@ def _saves(
     return saves
 
 
-def _shards(work: Workspace) -> list[shards.Shard]:
-    return shards.cut(work, work.rows.count, _SHARDS)
+def _shards(workspace: Workspace) -> list[shards.Shard]:
+    return shards.make_shards(workspace, workspace.rows.count, _SHARDS)
 
 
 def _solve(step: _Step, at: int, totals: Mapping[int, Moments | None]) -> Edit:
@@ -175,23 +184,30 @@ def _solve(step: _Step, at: int, totals: Mapping[int, Moments | None]) -> Edit:
 
 def gather(step: _Step, numbers: range) -> Iterator[tuple[int, int, Moments | None]]:
     """Yield the moments of each of the step's layers over each of these shards."""
-    work, start, fits = step.work, step.network.open(), {n: step.fits.open()[n] for n in step.own}
+    workspace, start, fits = (
+        step.workspace,
+        step.network.open(),
+        {n: step.fits.open()[n] for n in step.own},
+    )
     targets = [
         fit.layer.refit_target for fit in fits.values() if fit.layer.refit_target and step.drifts
     ]
     read = [*(name for fit in fits.values() for name in fit.layer.sources), *targets]
-    wanted, now = PartialSession(work.network.open(), targets), None
+    wanted, now = PartialSession(workspace.network.open(), targets), None
     for number, states in _states(step, numbers):
         now = now or PartialSession(
             _changed(step, step.saves[-1].new if step.saves else (), read), read
         )
         collectors = {
-            at: statistics.Collector(
+            at: MomentsCollector(
                 start,
                 fit.layer,
-                math.ceil(max(16384, _PATCHES * fit.layer.patch_size) / min(work.sizes.fit, 2048)),
-                [work.seed, 3, fit.layer.position, number],
-                fit.influence.emphasis if fit.influence else None,
+                math.ceil(
+                    max(16384, _PATCHES * fit.layer.patch_size)
+                    / min(workspace.row_counts.fit, 2048)
+                ),
+                [workspace.seed, 3, fit.layer.position, number],
+                fit.influence.position_weighting if fit.influence else None,
             )
             for at, fit in fits.items()
         }
@@ -219,12 +235,14 @@ def _states(step: _Step, numbers: range) -> Iterator[tuple[int, Iterable[_State]
 
     All the shards pass one save before the next, so only one part of each network is open.
     """
-    saves, every = step.saves, _shards(step.work)
-    tapes = {n: [SpillFile(f"{step.run}-{n}-{save.step}") for save in saves] for n in numbers}
+    saves, every = step.saves, _shards(step.workspace)
+    tapes = {
+        n: [ActivationSpillFile(f"{step.run}-{n}-{save.step}") for save in saves] for n in numbers
+    }
     done = {
         n: max((at + 1 for at, t in enumerate(tapes[n]) if t.exists()), default=0) for n in tapes
     }
-    fed = shards.batches(every, [number for number in numbers if not done[number]])
+    fed = shards.read_shards(every, [number for number in numbers if not done[number]])
 
     def latest(number: int) -> Iterable[_State]:
         if done[number]:
@@ -234,18 +252,18 @@ def _states(step: _Step, numbers: range) -> Iterator[tuple[int, Iterable[_State]
     @functools.lru_cache(maxsize=1)
     def parts(at: int) -> tuple[PartialSession, PartialSession]:
         changed = _changed(step, saves[at - 1].new if at else (), saves[at].new)
-        return PartialSession(step.work.network.open(), saves[at].old), PartialSession(
+        return PartialSession(step.workspace.network.open(), saves[at].old), PartialSession(
             changed, saves[at].new
         )
 
     def advance(number: int) -> Iterator[_State]:
         (before, after), own = parts(at := done[number]), tapes[number]
-        with own[at].recording() as record:
+        with own[at].writing() as record:
             for old, new, mask in latest(number):
                 record(state := (before(old), after(new), mask))
                 yield state
         for tape in own[:at]:
-            tape.erase()
+            tape.delete()
         done[number] += 1
 
     for at in range(len(saves) - 1):
@@ -254,4 +272,4 @@ def _states(step: _Step, numbers: range) -> Iterator[tuple[int, Iterable[_State]
     for number in numbers:
         yield number, advance(number) if done[number] < len(saves) else latest(number)
         if step.final and saves:
-            tapes[number][-1].erase()
+            tapes[number][-1].delete()

@@ -53,7 +53,7 @@ def measurement_facts(
     if analysis.user_score is not None:
         score = "eval_func"
     else:
-        score = "+".join(sorted({term.loss.name for term in workspace.terms})) or "weights"
+        score = "+".join(sorted({term.loss.name for term in workspace.scored_tensors})) or "weights"
     losses = "weights"
     if analysis.ran_candidates:
         losses = "runs"
@@ -65,7 +65,10 @@ def measurement_facts(
         "score": score,
         "losses": losses,
         "output": check.output.name if check.output else None,
-        "rows": {"fit": int(workspace.sizes.fit), "held_out": int(workspace.sizes.held_out)},
+        "rows": {
+            "fit": int(workspace.row_counts.fit),
+            "held_out": int(workspace.row_counts.held_out),
+        },
         "timed_shapes": {name: list(array.shape) for name, array in timed.items()},
         "no_gradient": list(analysis.without_gradient),
         "measurements": dict(analysis.counts),

@@ -12,7 +12,8 @@ from ndspark.compress.analysis.scorers import UserScore
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.evaluate.int8_baseline import Int8Baseline, make_int8_baseline
 from ndspark.compress.evaluate.reference import Reference
-from ndspark.compress.execution.runner import Broadcast, Progress, Runner
+from ndspark.compress.execution.broadcast import Broadcast
+from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.graph.footprint import Site, Skipped
 from ndspark.compress.graph.network import Network
 from ndspark.compress.options import CompressionOptions
@@ -68,7 +69,7 @@ def analyse(
     baseline_task: Callable[[], Int8Baseline] | None,
     options: CompressionOptions,
     cache: MeasurementCache,
-    runner: Runner,
+    runner: TaskRunner,
     progress: Progress,
 ) -> Analysis:
     """Measure every site. The int8 baseline is one long task, so it runs beside the short ones."""
@@ -78,9 +79,13 @@ def analyse(
     if workspace.has_rows and sites:
         with runner.timings.stage("influence"):
             progress("Weighing", 0, 1)
-            without_gradient = influence.blocking(working.network, working.free, workspace)
+            without_gradient = influence.operators_without_gradient(
+                working.network, working.free, workspace
+            )
             refits = any(technique.refits for technique in techniques.values())
-            influences = influence.measure(workspace, working.free, runner, cache, pairs=refits)
+            influences = influence.measure_influences(
+                workspace, working.free, runner, cache, full_matrices=refits
+            )
             progress("Weighing", 1, 1)
 
     with runner.timings.stage("sensitivity"):
@@ -89,18 +94,18 @@ def analyse(
             user_score, cache = scorers.score_original(
                 reference.model, options.eval_func, options.score_key, runner, cache
             )
-        wait_for_baseline = runner.later(baseline_task) if baseline_task else None
+        wait_for_baseline = runner.defer(baseline_task) if baseline_task else None
         runs_candidates = user_score is not None or (
             working.costs is not None
             and workspace.has_rows
-            and sensitivity.can_run(workspace, cutting_sites, working.costs)
+            and sensitivity.can_afford_runs(workspace, cutting_sites, working.costs)
         )
         with runner.broadcast_scope():
-            measuring = sensitivity.Measuring(
-                workspace, techniques, runner.send(influences), user_score, runs_candidates
+            measurer = sensitivity.SiteMeasurer(
+                workspace, techniques, runner.broadcast(influences), user_score, runs_candidates
             )
-            curves, counts = sensitivity.measure(
-                measuring, influences, sites, working.costs, runner, cache, progress
+            curves, counts = sensitivity.measure_curves(
+                measurer, influences, sites, working.costs, runner, cache, progress
             )
 
     with runner.timings.stage(PRECISION_STAGE):

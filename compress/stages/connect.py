@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 from ndspark.compress.data.sources import ArraySource, RowSource
-from ndspark.compress.execution.runner import Runner
+from ndspark.compress.execution.runner import TaskRunner
 from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.stages.load import LoadedModel
@@ -24,33 +24,33 @@ class InputData(NamedTuple):
 @contextmanager
 def connect(
     loaded: LoadedModel, options: CompressionOptions, timings: StageTimings
-) -> Iterator[tuple[InputData | None, Runner]]:
+) -> Iterator[tuple[InputData | None, TaskRunner]]:
     """Yield the data, if there is any, and the runner. Columns are checked before Spark starts."""
     data = None
-    if options.data is not None:
-        source = _open_source(options)
-        outline, _ = loaded.network.outline()
-        feeder = Feeder(
-            outline,
-            source.columns,
-            options.inputs,
-            label=options.label,
-            pre=loaded.pre,
-            strict=True,
-        )
+    if _is_table(options.data):
+        from ndspark.compress.execution.table import UserTable
+
+        table = UserTable(options.data, options.spark)
+        feeder = _feeder(loaded, table.columns, options)
+        with timings.stage("spark"):
+            source = table.scan(_session(options))
+            runner = _spark_runner(source.spark, timings)
         data = InputData(source, feeder)
-    with timings.stage("spark"):
-        runner = _start_runner(data.source if data else None, options, timings)
+    else:
+        if options.data is not None:
+            arrays = ArraySource(options.data)
+            data = InputData(arrays, _feeder(loaded, arrays.columns, options))
+        with timings.stage("spark"):
+            runner = _runner_without_table(options, timings)
     with closing(runner):
         yield data, runner
 
 
-def _open_source(options: CompressionOptions) -> RowSource:
-    if not _is_table(options.data):
-        return ArraySource(options.data)
-    from ndspark.compress.execution.table import TableSource
-
-    return TableSource(options.data, options.spark)
+def _feeder(loaded: LoadedModel, columns: list[str], options: CompressionOptions) -> Feeder:
+    outline, _ = loaded.network.outline()
+    return Feeder(
+        outline, columns, options.inputs, label=options.label, pre=loaded.pre, strict=True
+    )
 
 
 def _is_table(data: Any) -> bool:
@@ -59,13 +59,21 @@ def _is_table(data: Any) -> bool:
     return isinstance(data, str | os.PathLike) or bool(sql and isinstance(data, sql.DataFrame))
 
 
-def _start_runner(source: Any, options: CompressionOptions, timings: StageTimings) -> Runner:
-    is_table = _is_table(options.data)
-    has_tasks = source is not None or options.eval_func is not None
-    if not is_table and not (options.spark and has_tasks):
-        # The user's `eval_func` need not be thread-safe, so it gets a single thread.
-        return Runner(1 if options.eval_func else None, timings)
+def _runner_without_table(options: CompressionOptions, timings: StageTimings) -> TaskRunner:
+    """Use Spark only if the user gave it, and the job has tasks to run."""
+    has_tasks = options.data is not None or options.eval_func is not None
+    if options.spark and has_tasks:
+        return _spark_runner(_session(options), timings)
+    # The user's `eval_func` need not be thread-safe, so it gets a single thread.
+    return TaskRunner(1 if options.eval_func else None, timings)
+
+
+def _session(options: CompressionOptions) -> Any:
+    """Return the user's Spark session, starting it if they gave a function. It may be None."""
+    return options.spark() if callable(options.spark) else options.spark
+
+
+def _spark_runner(session: Any, timings: StageTimings) -> TaskRunner:
     from ndspark.compress.execution.spark import SparkRunner
 
-    session = options.spark() if callable(options.spark) else options.spark
-    return SparkRunner(source.start(session) if is_table else session, timings)
+    return SparkRunner(session, timings)

@@ -17,7 +17,8 @@ from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data.rows import Sample
 from ndspark.compress.data.sources import ArraySource
 from ndspark.compress.evaluate.quality import Figures
-from ndspark.compress.execution.runner import Progress, Runner
+from ndspark.compress.execution.runner import Progress, TaskRunner
+from ndspark.compress.execution.training import TrainingBackend
 from ndspark.compress.graph.network import Network
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.budgets import CostBaseline
@@ -44,7 +45,7 @@ def training_setup(
     workspace: Workspace,
     held_out: Sample,
     baseline: CostBaseline,
-    runner: Runner,
+    runner: TaskRunner,
     progress: Progress,
 ) -> Iterator["TrainingSetup | None"]:
     """Yield what training needs, if the job distils. Refuse now what could not be trained.
@@ -56,15 +57,15 @@ def training_setup(
         return
     torch = require("torch", "torch")
     from ndspark.compress.recover.distill import weights
-    from ndspark.compress.recover.distill.backend import LocalBackend, TrainingBackend
+    from ndspark.compress.recover.distill.backend import LocalBackend
     from ndspark.compress.recover.distill.setup import TrainingSetup
 
     backend: TrainingBackend
     if isinstance(data.source, ArraySource):
         backend = LocalBackend(data.source)
     else:
+        from ndspark.compress.execution.spark_training import SparkBackend
         from ndspark.compress.execution.table import TableSource
-        from ndspark.compress.execution.training import SparkBackend
 
         assert isinstance(data.source, TableSource)
         backend = SparkBackend(data.source, torch.cuda.is_available())
@@ -78,7 +79,7 @@ def training_setup(
         folder = files.join(scratch if options.cache is None else options.cache, "distill")
         setup = TrainingSetup(
             network=working.network,
-            work=workspace,
+            workspace=workspace,
             feeder=data.feeder,
             row=baseline.row,
             macs=baseline.macs or 0,

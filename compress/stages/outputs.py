@@ -4,7 +4,7 @@ import math
 import uuid
 from collections.abc import Mapping, Sequence
 
-from ndspark.compress.analysis.score import ScoredTensor, choose_terms, selected_by_value
+from ndspark.compress.analysis.score import ScoredTensor, choose_scored_tensors, selected_by_value
 from ndspark.compress.data.sampling import SampledRows
 from ndspark.compress.evaluate.judged_output import JudgedOutput, choose_judged_output, sample_clues
 from ndspark.compress.evaluate.reference import run_batches
@@ -23,7 +23,7 @@ _MOST_SPILLED_VALUES = 2**18  # If a row's outputs are larger, they are computed
 def run_reference(loaded: LoadedModel, rows: SampledRows) -> list[Tensors]:
     """Return the outputs of the user's model for each of the first batches."""
     session = runtime.low_memory_session(loaded.reference.model.model, threads=1)
-    return list(run_batches(session, loaded.network.main_outputs, rows.batches))
+    return list(run_batches(session, loaded.network.main_outputs, rows.first_batches))
 
 
 def interpret(
@@ -34,29 +34,35 @@ def interpret(
     Without a card, the two depend on each other. The graph shows which outputs are made from
     logits, which helps to infer the task. The task and the labels may then change the score.
     """
-    network, feeder, batch = loaded.network, rows.feeder, rows.batches[0]
-    terms = choose_terms(network, loaded.layers, batch, feeder.task, options.score)
+    network, feeder, batch = loaded.network, rows.feeder, rows.first_batches[0]
+    scored_tensors = choose_scored_tensors(
+        network, loaded.layers, batch, feeder.task, options.score
+    )
     outline = Weights().outline(loaded.reference.model.model)
     model = Subject(outline, axes.analyse(outline))
     judged = choose_judged_output(
         model,
-        sample_clues(model, rows.batches, answers, _made_from_logits(network, terms)),
+        sample_clues(
+            model, rows.first_batches, answers, _made_from_logits(network, scored_tensors)
+        ),
         feeder.task if feeder.has_task else None,
-        rows.first[feeder.label] if feeder.label else None,
+        rows.first_rows[feeder.label] if feeder.label else None,
         has_metric=options.metric is not None,
     )
     if judged is None or feeder.has_task or not judged.has_agreement:
-        return terms, judged
-    labels_show_logits = judged.from_labels and judged.holds_scores and len(terms) == 1
-    terms = choose_terms(
+        return scored_tensors, judged
+    labels_show_logits = judged.from_labels and judged.holds_scores and len(scored_tensors) == 1
+    scored_tensors = choose_scored_tensors(
         network, loaded.layers, batch, judged.task, options.score, all_logits=labels_show_logits
     )
-    return terms, judged
+    return scored_tensors, judged
 
 
-def _made_from_logits(network: Network, terms: Sequence[ScoredTensor]) -> set[str]:
+def _made_from_logits(network: Network, scored_tensors: Sequence[ScoredTensor]) -> set[str]:
     """Return the tensors that have a score for each class. Those that were sorted no longer do."""
-    from_logits = network.downstream(term.tensor for term in terms if term.axis is not None)
+    from_logits = network.downstream(
+        term.tensor for term in scored_tensors if term.axis is not None
+    )
     top_k = (node for node in network.nodes if node.op_type == "TopK")
     return from_logits - network.downstream(name for node in top_k for name in node.output)
 
@@ -82,7 +88,7 @@ def choose_judge(
         task = judged.task
         if not task.finds_boxes:
             output, gives_rmse = judged.name, not task.answers_each_row
-    labels = rows.first.get(feeder.label or "")
+    labels = rows.first_rows.get(feeder.label or "")
     judge = Judge(
         loaded.reference.model.model,
         "squared" if gives_rmse else metric,
@@ -91,7 +97,8 @@ def choose_judge(
         label_example=None if labels is None else labels[0],
         task=task,
     )
-    judge.observe(feeder, rows.batches, answers, labels)  # Let it refuse the labels now, not later.
+    # Let it refuse the labels now, not later.
+    judge.observe(feeder, rows.first_batches, answers, labels)
     return judge, gives_rmse
 
 
@@ -110,6 +117,6 @@ def stable_outputs(network: Network) -> list[Port]:
 
 def spill_prefix(network: Network, rows: SampledRows) -> str | None:
     """Return a name under which executors keep the reference's outputs, unless those are large."""
-    shapes = rows.probes[0]
+    shapes = rows.probed_shapes[0]
     values = sum(math.prod(shapes.get(name, ())) for name in network.main_outputs)
     return uuid.uuid4().hex if values <= _MOST_SPILLED_VALUES else None

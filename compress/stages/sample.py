@@ -7,14 +7,15 @@ user's model costs. Any mistake that rows can show is refused here, before the l
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ndspark.compress.analysis.cache import MeasurementCache, digest_of
+from ndspark.compress.analysis.cache import MeasurementCache, hash_model
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data import sampling
 from ndspark.compress.data.rows import RowCounts, Sample
 from ndspark.compress.data.sampling import SampledRows
 from ndspark.compress.evaluate.latency import Stopwatch
 from ndspark.compress.evaluate.quality import QualityCheck
-from ndspark.compress.execution.runner import Broadcast, BroadcastItem, Progress, Runner
+from ndspark.compress.execution.broadcast import Broadcast, BroadcastItem
+from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.graph import example
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.network import Network, Tensors
@@ -60,7 +61,7 @@ def sample(
     data: InputData | None,
     options: CompressionOptions,
     techniques: Techniques,
-    runner: Runner,
+    runner: TaskRunner,
     progress: Progress,
 ) -> SampledModel:
     progress("Sampling", 0, 1)
@@ -72,10 +73,12 @@ def sample(
     return sampled
 
 
-def _without_rows(loaded: LoadedModel, options: CompressionOptions, runner: Runner) -> SampledModel:
+def _without_rows(
+    loaded: LoadedModel, options: CompressionOptions, runner: TaskRunner
+) -> SampledModel:
     working = WorkingModel(loaded.network, loaded.layers, loaded.fixed_layers, None, ())
     baseline = _cost_baseline(loaded, working, None, options, _cache(loaded, working, "", options))
-    network = runner.send(loaded.network)
+    network = runner.broadcast(loaded.network)
     return SampledModel(
         replace(working, costs=baseline.costs),
         Workspace(network, seed=options.seed),
@@ -90,28 +93,30 @@ def _with_rows(
     data: InputData,
     options: CompressionOptions,
     techniques: Techniques,
-    runner: Runner,
+    runner: TaskRunner,
 ) -> SampledModel:
     source, feeder = data
     asked = sampling.SampleOptions(
         options.rows,
         options.held_out,
         options.seed,
-        for_a_drop=bool(options.max_drop),
-        hashed=options.cache is not None,
-        masks=feeder.task.labels_each_pixel or options.metric is not None,
+        for_max_drop=bool(options.max_drop),
+        needs_fingerprint=options.cache is not None,
+        label_may_be_mask=feeder.task.labels_each_pixel or options.metric is not None,
     )
-    rows = sampling.draw(loaded.network, loaded.layers, source, feeder, runner, asked)
+    rows = sampling.draw_sample(loaded.network, loaded.layers, source, feeder, runner, asked)
     answers = outputs.run_reference(loaded, rows)
-    terms, judged = outputs.interpret(loaded, rows, answers, options)
-    working = working_model.build(loaded, rows, terms, techniques, bool(options.eval_func))
+    scored_tensors, judged = outputs.interpret(loaded, rows, answers, options)
+    working = working_model.build(loaded, rows, scored_tensors, techniques, bool(options.eval_func))
     stable_outputs = outputs.stable_outputs(loaded.network)
-    working_model.check_equivalent(working.network, rows.batches[0], answers[0], stable_outputs)
+    working_model.check_equivalent(
+        working.network, rows.first_batches[0], answers[0], stable_outputs
+    )
 
     label_names = source.class_names(options.label) if options.label else None
     judge, gives_rmse = outputs.choose_judge(loaded, rows, answers, judged, options, label_names)
     check = QualityCheck(
-        runner.send(loaded.reference.model),
+        runner.broadcast(loaded.reference.model),
         judged,
         judge,
         gives_rmse,
@@ -126,9 +131,17 @@ def _with_rows(
             "`ndspark export MODEL --task language`."
         )
 
-    both = runner.send((loaded.network, working.network))  # Sent as one, they share their weights.
-    workspace = Workspace(BroadcastItem(both, 1), rows.fit, tuple(terms), rows.sizes, options.seed)
-    rows_key = [rows.fingerprint, feeder.columns, str(terms), str(replace(rows.sizes, held_out=0))]
+    # Sent as one, they share their weights.
+    both = runner.broadcast((loaded.network, working.network))
+    workspace = Workspace(
+        BroadcastItem(both, 1), rows.fit, tuple(scored_tensors), rows.row_counts, options.seed
+    )
+    rows_key = [
+        rows.fingerprint,
+        feeder.columns,
+        str(scored_tensors),
+        str(replace(rows.row_counts, held_out=0)),
+    ]
     cache = _cache(loaded, working, rows_key, options)
     return SampledModel(
         working,
@@ -145,7 +158,7 @@ def _cache(
     """Return the cache, keyed by all that every measurement depends on."""
     if options.cache is None:  # Hashing a large model takes seconds.
         return MeasurementCache(None, rows_key)
-    model_key = digest_of(*working.network.outline(), loaded.pre)
+    model_key = hash_model(*working.network.outline(), loaded.pre)
     return MeasurementCache(options.cache, [MEASUREMENT_VERSION, model_key, rows_key, options.seed])
 
 
@@ -165,7 +178,9 @@ def _cost_baseline(
     macs = costs = stopwatch = None
     row: Tensors = {}
     try:
-        typical, batch = example.example_row(ports, options.shape, rows.row if rows else None)
+        typical, batch = example.example_row(
+            ports, options.shape, rows.typical_row if rows else None
+        )
         if not typical:
             listed = ", ".join(f"{port.name} ({port})" for port in ports)
             raise UserError(
@@ -173,8 +188,9 @@ def _cost_baseline(
                 "Give them with --shape, or give data."
             )
         if rows is not None and not options.shape:
-            costs, macs = working.costs, Costs.from_shapes(original, rows.probes[0]).total_macs
-            default_batch = rows.sizes.batch
+            costs = working.costs
+            macs = Costs.from_shapes(original, rows.probed_shapes[0]).total_macs
+            default_batch = rows.row_counts.batch
         else:
             costs = Costs.measure(working.network, typical)
             is_unchanged = working.network is original

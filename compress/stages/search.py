@@ -93,7 +93,7 @@ def _plan_entry(
     ]
     shapes = {name: array.shape for name, array in baseline.row.items()}
     key = [keep, options.vnni, str(options.shape), shapes, offered]
-    return baseline.cache.name("plan", ".json", *key)
+    return baseline.cache.entry_name("plan", ".json", *key)
 
 
 def _better(ours: Trial, int8_baseline: Trial | None, limit: float) -> Trial:

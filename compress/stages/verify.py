@@ -10,7 +10,7 @@ from ndspark.compress.data.rows import Sample
 from ndspark.compress.evaluate.int8_baseline import Int8Baseline
 from ndspark.compress.evaluate.quality import Figures, Quality, measure_quality
 from ndspark.compress.evaluate.reference import Reference
-from ndspark.compress.execution.runner import Progress, Runner
+from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.plan.budgets import Budget, CostBaseline, PlannedModel
@@ -32,7 +32,7 @@ class Verifier:
     baseline: CostBaseline
     budget: Budget
     user_score: UserScore | None
-    runner: Runner
+    runner: TaskRunner
     progress: Progress
 
     def verify(self, plan: Plan, fitted: FittedModel) -> Trial:
@@ -100,8 +100,8 @@ class Verifier:
         """Return what the user's `eval_func` gives the original and this model."""
         if self.user_score is None:
             return None, None
-        score = self.user_score.score_on(self.runner, model)
-        return self.user_score.baseline, score if math.isfinite(score) else None
+        score = self.user_score.score_in_task(self.runner, model)
+        return self.user_score.original_score, score if math.isfinite(score) else None
 
     def _latencies(self, model: LinkedModel, *, decides_budget: bool) -> tuple[Figures, Figures]:
         stopwatch = self.baseline.stopwatch
@@ -110,8 +110,8 @@ class Verifier:
             return {"latency_ms": None, "speedup": None}, {"latency_ms": None, "speedup": None}
         # Executors may still be using the CPU, and a chance miss of the budget costs a whole fit.
         # So where the budget depends on it, take the best of three timings.
-        share = min(stopwatch.share(model.model) for _ in range(3 if decides_budget else 1))
-        milliseconds = 1e3 * stopwatch.seconds
+        share = min(stopwatch.relative_time(model.model) for _ in range(3 if decides_budget else 1))
+        milliseconds = 1e3 * stopwatch.reference_seconds
         return (
             {"latency_ms": milliseconds, "speedup": 1.0},
             {"latency_ms": milliseconds * share, "speedup": 1 / share},

@@ -27,13 +27,13 @@ _MOST_RELATIVE_ERROR = 0.05
 def build(
     loaded: LoadedModel,
     rows: SampledRows,
-    terms: Sequence[ScoredTensor],
+    scored_tensors: Sequence[ScoredTensor],
     techniques: Techniques,
     has_eval_func: bool,
 ) -> WorkingModel:
     """Return the working model, with the exact rewrites that the techniques ask for."""
-    network, layers, probes = loaded.network, loaded.layers, rows.probes
-    scored = [term.tensor for term in terms]
+    network, layers, probes = loaded.network, loaded.layers, rows.probed_shapes
+    scored = [term.tensor for term in scored_tensors]
     fits_on_rows = any(technique.needs_rows for technique in techniques.values())
     if fits_on_rows and scored and not has_eval_func:
         network, probes = _narrowed(network, rows, scored)
@@ -46,7 +46,7 @@ def build(
             if seen.isdisjoint(use.result for use in layer.uses):
                 fixed.setdefault(layer.name, "the score cannot see it: give an eval_func")
     working = WorkingModel(network, layers, fixed, Costs.from_shapes(network, probes[0]), probes)
-    feeds = [batch.feeds for batch in rows.batches]
+    feeds = [batch.feeds for batch in rows.first_batches]
     for technique in techniques.values():
         working = replace(working, network=technique.prepare(working, feeds))
     return working
@@ -60,13 +60,13 @@ def _narrowed(
     Return the network and its tensors' shapes. It stays as it is if a scored tensor would change.
     """
     model = network.model.clone()
-    if structure.narrow_sequences(model, probing.shapes_by_tensor(rows.probes)):
+    if structure.narrow_sequences(model, probing.shapes_by_tensor(rows.probed_shapes)):
         narrowed = replace(network, model=model)
-        batches = example.varied_batches(rows.row, network.input_ports)
-        probes = probing.probe_shapes(narrowed, rows.row, batches)
-        if all(probes[0].get(name) == rows.probes[0][name] for name in scored):
+        batches = example.varied_batches(rows.typical_row, network.input_ports)
+        probes = probing.probe_shapes(narrowed, rows.typical_row, batches)
+        if all(probes[0].get(name) == rows.probed_shapes[0][name] for name in scored):
             return narrowed, probes
-    return network, rows.probes
+    return network, rows.probed_shapes
 
 
 def check_equivalent(

@@ -8,7 +8,7 @@ import numpy as np
 
 from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.analysis.workspace import Workspace
-from ndspark.compress.execution.runner import Progress, Runner
+from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.fusions import prevent_fusions
 from ndspark.compress.graph.layer_detection import find_layers
@@ -27,8 +27,8 @@ class Fitter:
 
     working: WorkingModel
     techniques: Techniques
-    work: Workspace
-    runner: Runner
+    workspace: Workspace
+    runner: TaskRunner
     progress: Progress
     prevented_fusions: Sequence[str] = ()  # onnxruntime's fusions that slow this model down
 
@@ -61,20 +61,27 @@ class Fitter:
                     continue
                 solver = solvers.get(layer.weight)
                 follows_a_cut = original.position >= first_cut
-                if solver is None and self.work.has_rows and follows_a_cut and can_refit(layer):
+                if (
+                    solver is None
+                    and self.workspace.has_rows
+                    and follows_a_cut
+                    and can_refit(layer)
+                ):
                     solver = dense
                 if solver is not None:
                     kept = kept_channels.get(layer.weight)
                     influence = _of_kept_channels(influences.get(original.name), layer, kept)
                     fits.append(Fit(layer, solver, influence, kept))
             before, costs = self.working.network, self.working.costs
-            network = refit(before, network, fits, self.work, costs, self.runner, self.progress)
+            network = refit(
+                before, network, fits, self.workspace, costs, self.runner, self.progress
+            )
         return network, [originals[fit.layer.weight].name for fit in fits]
 
     def finish(self, network: Network, picks: Sequence[Pick]) -> Network:
         """Round a fitted network to the chosen precisions, with scales that suit the rows."""
         with self.runner.timings.stage(PRECISION_STAGE):
-            return self._finish(network, picks, Fitting(self.work, self.runner, self.progress))
+            return self._finish(network, picks, Fitting(self.workspace, self.runner, self.progress))
 
     def finish_shape_only(self, network: Network, picks: Sequence[Pick]) -> Network:
         """Give a network the chosen precisions with arbitrary scales, to be sized or timed."""
@@ -127,4 +134,4 @@ def _of_kept_channels(
     """Narrow a layer's influence to the channels that pruning kept. A grouped layer loses it."""
     if influence is None or kept is None:
         return influence
-    return influence.of(kept) if layer.groups == len(influence.matrix) == 1 else None
+    return influence.select_outputs(kept) if layer.groups == len(influence.matrix) == 1 else None

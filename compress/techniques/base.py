@@ -9,9 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
-from ndspark.compress.analysis.survey import StatisticsRequest
+from ndspark.compress.analysis.statistics import StatisticsRequest
 from ndspark.compress.analysis.workspace import Workspace
-from ndspark.compress.execution.runner import Progress, Runner
+from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.footprint import Candidate, Footprint, Site, Skipped
 from ndspark.compress.graph.layers import Layer
@@ -59,8 +59,8 @@ class Pick(NamedTuple):
 class Fitting(NamedTuple):
     """The rows and the runner for `finish`. The workspace holds the network before any change."""
 
-    work: Workspace
-    runner: Runner
+    workspace: Workspace
+    runner: TaskRunner
     progress: Progress
 
 
@@ -128,7 +128,7 @@ class Technique(ABC):
 
     def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
         """Return what the allocation may choose from, for a site whose losses are known."""
-        candidates = [Option(candidate, loss) for candidate, loss in curve.options.items()]
+        candidates = [Option(candidate, loss) for candidate, loss in curve.losses.items()]
         return [Option(None, 0.0), *candidates]
 
     @abstractmethod

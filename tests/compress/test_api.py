@@ -9,7 +9,7 @@ import pytest
 
 from ndspark.compress import Compressor, Flags, compress, sweep
 from ndspark.compress.analysis import sensitivity
-from ndspark.compress.execution.runner import SCRATCH
+from ndspark.compress.execution.runner import SCRATCH_FOLDER
 from ndspark.compress.recover import refit
 from ndspark.spark_ext.errors import UserError
 from tests.compress import zoo
@@ -66,7 +66,7 @@ def test_the_fit_is_the_same_when_saved_activations_are_out_of_reach(monkeypatch
     gather, lost = refit.gather, []
 
     def elsewhere(step, numbers):
-        for path in SCRATCH.get().glob(f"ndspark-{step.run}-{numbers[0]}-*"):
+        for path in SCRATCH_FOLDER.get().glob(f"ndspark-{step.run}-{numbers[0]}-*"):
             lost.append(path.unlink())
         return gather(step, numbers)
 
@@ -184,15 +184,15 @@ def test_the_cache_serves_another_keep_but_no_other_model_data_or_score(tmp_path
 
 def test_an_interrupted_run_resumes_and_damaged_entries_are_measured_again(tmp_path, monkeypatch):
     options = {"keep": 0.3, "data": X, "methods": ["factorise"]}
-    clean, measure = compress(MODEL, **options), sensitivity.Measuring.lane
+    clean, measure = compress(MODEL, **options), sensitivity.SiteMeasurer.measure_alone
 
-    def failing(measuring, sites, rows):
+    def failing(measurer, sites, rows):
         if sites[0].name == "logits":
             raise KeyboardInterrupt
-        return measure(measuring, sites, rows)
+        return measure(measurer, sites, rows)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sensitivity.Measuring, "lane", failing)
+        patch.setattr(sensitivity.SiteMeasurer, "measure_alone", failing)
         compress(MODEL, cache=tmp_path, **options)
     resumed = compress(MODEL, cache=tmp_path, **options)
     assert resumed.report["measurements"]["measured"] == len(

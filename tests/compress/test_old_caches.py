@@ -33,7 +33,7 @@ def test_an_old_cache_opens_and_changes_no_result(release, tmp_path):
 def test_the_curves_that_the_last_release_cached_mean_what_todays_do(tmp_path):
     def losses(folder):
         entries = (MeasurementCache(folder).get(path.name) for path in folder.glob("site-*"))
-        curves = [SensitivityCurve.of_plain(entry).options for entry in entries]
+        curves = [SensitivityCurve.from_json(entry).losses for entry in entries]
         return sorted(curves, key=lambda curve: (len(curve), max(curve.values(), default=0)))
 
     compressed(tmp_path)

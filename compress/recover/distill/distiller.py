@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from ndspark.compress.execution.runner import LocalBroadcast, timed
+from ndspark.compress.execution.broadcast import LocalBroadcast
+from ndspark.compress.execution.runner import timed
 from ndspark.compress.graph.editor import apply_edits, set_constants
 from ndspark.compress.graph.network import Network
 from ndspark.compress.graph.partial import PartialSession
@@ -102,15 +103,17 @@ class Distiller:
             steps=steps,
             width=data.batches_per_step,
             checks=checks,
-            seed=self.setup.work.seed,
+            seed=self.setup.workspace.seed,
             cache=self.setup.cache,
-            name=self.setup.cache.name("checkpoint", ".npz", *key),
+            name=self.setup.cache.entry_name("checkpoint", ".npz", *key),
         )
 
     def _run(self, course: Course, report: Callable[[int], None]) -> int:
         """Run the training, and return how many processes took part."""
         backend, runner = self.setup.backend, self.setup.runner
-        available = backend.ranks(min(course.width, self.data.batches, runner.slots))
+        available = backend.available_processes(
+            min(course.width, self.data.batches, runner.parallelism)
+        )
         if not available:
             with _torch_threads(self.setup.macs), torch.enable_grad():
                 train(course, Team(), report)
@@ -123,7 +126,7 @@ class Distiller:
             with polling(course.step_reached, report), runner.timings.waiting():
                 job = replace(course, network=_SavedNetwork(path)).on_rank
                 _, seconds = timed(backend.launch, job, processes)
-                runner.timings.record([seconds] * processes, processes)
+                runner.timings.record_round([seconds] * processes, processes)
         finally:
             files.delete(path)
         return processes

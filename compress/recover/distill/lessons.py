@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ndspark.compress.data.rows import Cells
-from ndspark.compress.execution.runner import Broadcast
+from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.recover.distill import views

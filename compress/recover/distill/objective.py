@@ -24,7 +24,7 @@ def _at(tensor: Tensor, axis: int, answers: Tensors, index: int) -> tuple[Tensor
 def divergence(targets: Targets, tensors: Mapping[str, Tensor], answers: Tensors) -> Tensor:
     """Return the score that plans are made by: the sum of the scored tensors' smooth losses."""
     total = 0.0
-    for index, term in enumerate(targets.terms):
+    for index, term in enumerate(targets.scored_tensors):
         tensor = tensors[term.tensor]
         tensor = tensor[..., None] if is_plain(term, tensor.ndim) else tensor
         student, values = _at(tensor, -1 if term.axis is None else term.axis, answers, index)
@@ -46,7 +46,7 @@ class Readouts:
     ) -> None:
         """Start from the least squares fit to what all ranks have `seen`."""
         self._maps = {}
-        for index, state in enumerate(targets.states, len(targets.terms)):
+        for index, state in enumerate(targets.states, len(targets.scored_tensors)):
             if state.tensor in seen[0][0]:
                 pairs = [_at(t[state.tensor], state.axis, answers, index) for t, answers in seen]
                 found, wanted = (torch.cat(side).double() for side in zip(*pairs, strict=True))

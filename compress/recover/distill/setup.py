@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data.rows import Sample
-from ndspark.compress.execution.runner import Progress, Runner
+from ndspark.compress.execution.runner import Progress, TaskRunner
+from ndspark.compress.execution.training import TrainingBackend
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.recover.distill import form, weights
-from ndspark.compress.recover.distill.backend import TrainingBackend
 from ndspark.ml.feeding.feeder import Feeder
 
 
@@ -18,7 +18,7 @@ class TrainingSetup:
     """The teacher, the rows, and where the training runs."""
 
     network: Network  # The teacher. It is the working model, which equals the user's.
-    work: Workspace
+    workspace: Workspace
     feeder: Feeder
     row: Tensors  # a typical row of inputs
     macs: int  # of the teacher, on that row
@@ -28,13 +28,13 @@ class TrainingSetup:
     backend: TrainingBackend
     cache: MeasurementCache  # It always has a folder, for the teacher's outputs and checkpoints.
     is_resumable: bool  # The folder outlasts the job, so the rows are hashed to recognise them.
-    runner: Runner
+    runner: TaskRunner
     progress: Progress
 
     @property
     def scored(self) -> list[str]:
         """The tensors in which a student must match the teacher."""
-        return [term.tensor for term in self.work.terms]
+        return [term.tensor for term in self.workspace.scored_tensors]
 
     def trainable(self, network: Network) -> list[str]:
         """Name the constants of a student that training may change."""

@@ -27,13 +27,13 @@ def ending_blocks(network: Network, scored: Sequence[str]) -> list[Layer]:
 
 
 def measure(
-    work: Workspace, layers: Sequence[Layer], influences: Mapping[str, Influence]
+    workspace: Workspace, layers: Sequence[Layer], influences: Mapping[str, Influence]
 ) -> list[State]:
     """A state's directions are those whose variance does most to the score."""
-    run = PartialSession(work.network.open(), [str(layer.refit_target) for layer in layers])
+    run = PartialSession(workspace.network.open(), [str(layer.refit_target) for layer in layers])
     axes = {layer: 1 if layer.kind == "conv" else -1 for layer in layers}
     seen: dict[Layer, list[np.ndarray]] = {layer: [] for layer in layers}
-    for batch in work.rows.batches(min(_ROWS, work.sizes.influence)):
+    for batch in workspace.rows.batches(min(_ROWS, workspace.row_counts.influence)):
         tensors = run(batch.feeds)
         for layer, axis in axes.items():
             tensor = np.moveaxis(tensors[str(layer.refit_target)], axis, -1)
@@ -42,7 +42,7 @@ def measure(
     for layer, parts in seen.items():
         rows, root = np.concatenate(parts, dtype=float), np.eye(parts[0].shape[1])
         if (influence := influences.get(layer.name)) and layer.outputs == len(root):
-            root = influence.weigh(root[None])[0].T
+            root = influence.to_loss_basis(root[None])[0].T
         weighed = (rows - (mean := rows.mean(axis=0))) @ root
         variances, vectors = np.linalg.eigh(weighed.T @ weighed / len(rows))
         if (size := variances[-_DIRECTIONS:].mean()) > 0:

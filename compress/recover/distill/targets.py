@@ -25,12 +25,12 @@ class State:
 
 @dataclass(frozen=True)
 class Targets:
-    terms: Sequence[ScoredTensor]
+    scored_tensors: Sequence[ScoredTensor]
     states: Sequence[State] = ()
 
     @property
     def outputs(self) -> list[str]:
-        return [term.tensor for term in self.terms]
+        return [term.tensor for term in self.scored_tensors]
 
     @property
     def tensors(self) -> list[str]:
@@ -39,7 +39,7 @@ class Targets:
     def answers(self, tensors: Tensors, mask: np.ndarray) -> Tensors:
         """For each tensor, give the positions that count as `at`, and its `values` there."""
         found = {}
-        for index, term in enumerate(self.terms):
+        for index, term in enumerate(self.scored_tensors):
             tensor = tensors[term.tensor]
             tensor = tensor[..., None] if is_plain(term, tensor.ndim) else tensor
             tensor = np.moveaxis(tensor, -1 if term.axis is None else term.axis, -1)
@@ -48,7 +48,7 @@ class Targets:
             found[f"at{index}"], values = positions(tensor, rows, max(most, 1))
             for name, array in term.loss.teacher_outputs(values).items():
                 found[f"{name}{index}"] = array
-        for index, state in enumerate(self.states, len(self.terms)):
+        for index, state in enumerate(self.states, len(self.scored_tensors)):
             tensor = np.moveaxis(tensors[state.tensor], state.axis, -1)
             found[f"at{index}"], values = positions(tensor, mask, _STATE_POSITIONS)
             found[f"values{index}"] = ((values - state.mean) @ state.directions).astype(np.float16)

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ndspark.compress.analysis.cache import digest
+from ndspark.compress.analysis.cache import hash_values
 from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.data.rows import Chunk
-from ndspark.compress.execution.runner import LocalBroadcast
+from ndspark.compress.execution.broadcast import LocalBroadcast
+from ndspark.compress.execution.training import TrainingRows, TrainingRowsRequest
 from ndspark.compress.recover.distill import states, views
-from ndspark.compress.recover.distill.backend import LocalBackend, TrainingRows
+from ndspark.compress.recover.distill.backend import LocalBackend
 from ndspark.compress.recover.distill.lessons import Teacher, TeacherOutputs
 from ndspark.compress.recover.distill.polling import polling
 from ndspark.compress.recover.distill.setup import TrainingSetup
@@ -49,29 +50,34 @@ class TrainingData:
 
 def run_teacher(setup: TrainingSetup, influences: Mapping[str, Influence]) -> TrainingData:
     """Store the teacher's outputs for the training rows, unless the cache has them already."""
-    work, sizes = setup.work, setup.work.sizes
+    workspace, sizes = setup.workspace, setup.workspace.row_counts
     setup.progress("Answering", 0, 1)
     held_out_places = range(sizes.fit, sizes.fit + sizes.held_out)
-    wanted = TrainingRows(setup.rows, held_out_places, work.seed, setup.is_resumable)
-    distinct_rows, fingerprint = setup.backend.choose(setup.feeder, wanted)
+    request = TrainingRowsRequest(setup.rows, held_out_places, workspace.seed, setup.is_resumable)
+    rows = setup.backend.select_rows(setup.feeder, request)
+    distinct_rows = rows.distinct_rows
     targets = _choose_targets(setup, influences)
 
     step_rows = max(_STEP_ROWS, 2 ** int(math.log2(setup.rows / _STEPS)))
     batch_rows = min(step_rows // 2, 2 * sizes.batch)
     view_count = _count_views(setup, distinct_rows)
     # The feeder batches texts by their tokens (None), and some exports take only one row (1).
-    batch_size = work.rows.chunks[0].batch_size
+    batch_size = workspace.rows.chunks[0].batch_size
     if batch_size is not None and batch_size > 1:
         batch_size = batch_rows
     is_local = isinstance(setup.backend, LocalBackend)
-    network = LocalBroadcast(setup.network) if is_local else work.network
-    teacher = Teacher(network, setup.feeder, targets, batch_size, batch_rows, view_count, work.seed)
+    network = LocalBroadcast(setup.network) if is_local else workspace.network
+    teacher = Teacher(
+        network, setup.feeder, targets, batch_size, batch_rows, view_count, workspace.seed
+    )
     held_out = _store_held_out(setup, teacher)
 
     tasks = _count_tasks(setup, distinct_rows, view_count)
     directions = digest_arrays({state.tensor: state.directions for state in targets.states})
-    key = [_VERSION, fingerprint, distinct_rows, tasks, batch_size, batch_rows, view_count]
-    folder = _store(setup, teacher, setup.cache.name("lessons", "", *key, directions), tasks)
+    key = [_VERSION, rows.fingerprint, distinct_rows, tasks, batch_size, batch_rows, view_count]
+    folder = _store(
+        setup, teacher, rows, setup.cache.entry_name("lessons", "", *key, directions), tasks
+    )
     training = TeacherOutputs(folder, view_count)
     return TrainingData(
         targets,
@@ -91,17 +97,17 @@ def digest_arrays(arrays: Mapping[str, np.ndarray]) -> str:
         hashlib.sha256(np.ascontiguousarray(array).tobytes()).hexdigest()
         for array in arrays.values()
     ]
-    return digest(*arrays, *hashes)
+    return hash_values(*arrays, *hashes)
 
 
 def _choose_targets(setup: TrainingSetup, influences: Mapping[str, Influence]) -> Targets:
     """Match the scored tensors, and the hidden states at the end of each block."""
     layers = states.ending_blocks(setup.network, setup.scored)
     if not layers:
-        return Targets(setup.work.terms)
+        return Targets(setup.workspace.scored_tensors)
     known = {layer.name: influences[layer.name] for layer in layers if layer.name in influences}
-    hidden = setup.runner.run(functools.partial(states.measure, setup.work, layers, known))
-    return Targets(setup.work.terms, hidden)
+    hidden = setup.runner.run(functools.partial(states.measure, setup.workspace, layers, known))
+    return Targets(setup.workspace.scored_tensors, hidden)
 
 
 def _count_views(setup: TrainingSetup, distinct_rows: int) -> int:
@@ -116,13 +122,15 @@ def _count_tasks(setup: TrainingSetup, distinct_rows: int, view_count: int) -> i
     row_bytes = sum(array.nbytes for array in setup.row.values())
     task_rows = min(
         _MOST_TASK_ROWS // min(view_count, 4),
-        16 * setup.work.sizes.chunk,
+        16 * setup.workspace.row_counts.chunk,
         _MOST_TASK_BYTES // max(row_bytes, 1),
     )
     return math.ceil(distinct_rows / max(task_rows, 1))
 
 
-def _store(setup: TrainingSetup, teacher: Teacher, name: str, tasks: int) -> str:
+def _store(
+    setup: TrainingSetup, teacher: Teacher, rows: TrainingRows, name: str, tasks: int
+) -> str:
     """Have each task write one file into a folder of this name, and return the folder."""
     folder, timings = files.join(str(setup.cache.folder), name), setup.runner.timings
     if not setup.cache.get(f"{name}.json"):  # This entry marks the folder as complete.
@@ -131,8 +139,8 @@ def _store(setup: TrainingSetup, teacher: Teacher, name: str, tasks: int) -> str
             polling(count_files, lambda done: setup.progress("Answering", done, tasks)),
             timings.waiting(),
         ):
-            seconds = setup.backend.deal(functools.partial(teacher.write, folder), tasks)
-        timings.record(seconds, setup.runner.slots)
+            seconds = rows.run_on_parts(functools.partial(teacher.write, folder), tasks)
+        timings.record_round(seconds, setup.runner.parallelism)
         setup.cache.put(f"{name}.json", True)
     setup.progress("Answering", tasks, tasks)
     return folder
@@ -140,10 +148,12 @@ def _store(setup: TrainingSetup, teacher: Teacher, name: str, tasks: int) -> str
 
 def _store_held_out(setup: TrainingSetup, teacher: Teacher) -> TeacherOutputs:
     """Store the teacher's outputs for the held-out rows, without views or hidden states."""
-    work = setup.work
-    teacher = replace(teacher, network=work.network, targets=Targets(work.terms), views=1)
-    chunks = setup.held_out.chunks[: max(_MOST_HELD_OUT_ROWS // work.sizes.chunk, 1)]
-    contents = setup.runner.all(
+    workspace = setup.workspace
+    teacher = replace(
+        teacher, network=workspace.network, targets=Targets(workspace.scored_tensors), views=1
+    )
+    chunks = setup.held_out.chunks[: max(_MOST_HELD_OUT_ROWS // workspace.row_counts.chunk, 1)]
+    contents = setup.runner.run_all(
         [functools.partial(_file_of, teacher, index, chunk) for index, chunk in enumerate(chunks)]
     )
     name = f"held-{hashlib.sha256(b''.join(contents)).hexdigest()[:40]}"

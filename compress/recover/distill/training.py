@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ndspark.compress.analysis.cache import MeasurementCache
-from ndspark.compress.execution.runner import Broadcast
+from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.graph.network import Network
 from ndspark.compress.recover.distill import ranks
 from ndspark.compress.recover.distill.checkpoint import Checkpoint

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ndspark.compress.analysis.influence import Influence
-from ndspark.compress.analysis.statistics import Moments
+from ndspark.compress.analysis.moments import Moments
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.techniques.lowrank import descent, forms
 from ndspark.compress.techniques.lowrank.forms import Choice
@@ -60,10 +60,10 @@ class Problem:
             if layer.is_wide:  # the layer is followed by an identity, and that is factorised
                 identity = np.tile(np.eye(layer.outputs, dtype=np.float32), (layer.groups, 1, 1))
                 self._projection, self._weight, sizes = target, identity, [layer.outputs]
-            target, covariance = moments.regress(self._weight, bool(layer.bias))
+            target, covariance = moments.refit_weight(self._weight, bool(layer.bias))
         self._whitening = Whitening(layer, sizes, covariance)
         target = self._whitening.apply(target)
-        target = influence.weigh(target) if influence else target
+        target = influence.to_loss_basis(target) if influence else target
         self._norm = np.float32(np.linalg.norm(target) or 1)
         self._objective = descent.Objective(target / self._norm, self._whitening.rest)
         self._input_spectra: dict[int, tuple[np.ndarray, np.ndarray]] = {}
@@ -74,7 +74,7 @@ class Problem:
         if not self._influence:
             return 1.0
         energy = float(self._norm) ** 2 * self._objective.energy
-        return energy * self._influence.scale * self._influence.gain
+        return energy * self._influence.scale * self._influence.pooling_gain
 
     @functools.cached_property
     def _outputs(self) -> tuple[np.ndarray, np.ndarray]:
@@ -152,13 +152,13 @@ class Problem:
             elif form.axes:
                 factors[index] = self._whitening.undo(factors[index], [*form.axes], form.inputs)
         last = factors[-1].reshape(layer.groups, layer.outputs, -1) * self._norm
-        last = self._influence.undo(last) if self._influence else last
+        last = self._influence.from_loss_basis(last) if self._influence else last
         factors[-1] = last.reshape(factors[-1].shape)
         if self._scales is not None:
             factors[0] = factors[0] / self._scales
         shift = None
         if self._moments and layer.bias:
-            shift = self._moments.shift(self._weight - _product(fit.choice, factors))
+            shift = self._moments.bias_shift(self._weight - _product(fit.choice, factors))
         if self._projection is not None:
             factors[0] = factors[0] @ self._projection
         sizes = np.array([np.sqrt(np.mean(factor**2)) or 1 for factor in factors])

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.moments import Moments
 from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
-from ndspark.compress.analysis.statistics import Moments
 from ndspark.compress.graph.editor import Edit, NetworkEditor, set_constants
 from ndspark.compress.graph.footprint import (
     Candidate,
@@ -53,13 +53,13 @@ class Factorise(Technique):
 
     def offer(self, site: Site, evidence: Evidence) -> Offer:
         (layer,), network = site.layers, evidence.network
-        if evidence.statistics is None and not evidence.runs:
+        if evidence.statistics is None and not evidence.runs_candidates:
             errors, ceiling = blind.estimate(layer, layer.read_weight(network))
             return Offer(dict(errors.items()), facts={"ceiling": ceiling})
         moments = evidence.statistics.moments[layer.name] if evidence.statistics else None
         influence = evidence.influences.get(layer.name)
         problem = Problem(layer, layer.read_weight(network), moments, influence)
-        errors, rungs = climb(problem, thorough=evidence.runs)
+        errors, rungs = climb(problem, thorough=evidence.runs_candidates)
         return Offer(
             {choice: error * problem.loss for choice, error in errors.items()},
             {choice: functools.partial(_edit, problem, fit) for choice, fit in rungs.items()},
@@ -72,7 +72,7 @@ class Factorise(Technique):
     def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
         """No choice has more parameters or MACs than the layer, but for a table's product."""
         (layer,), costs = site.layers, working.costs
-        found = {Choice(*candidate): loss for candidate, loss in curve.options.items()}
+        found = {Choice(*candidate): loss for candidate, loss in curve.losses.items()}
         if costs and layer.kind != "table":
             whole = costs.layer_macs(layer, Change())
             found = {

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ndspark.compress.analysis.moments import Moments
 from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
-from ndspark.compress.analysis.statistics import Moments
 from ndspark.compress.graph import structure
 from ndspark.compress.graph.editor import Edit, set_constants
 from ndspark.compress.graph.footprint import (
@@ -117,7 +117,8 @@ class Prune(Technique):
             weight = layer.read_weight(network).reshape(1, layer.outputs, -1)
             if influence := evidence.influences.get(layer.name):
                 weight = (
-                    influence.weigh(weight) * np.float32(influence.scale * influence.gain) ** 0.5
+                    influence.to_loss_basis(weight)
+                    * np.float32(influence.scale * influence.pooling_gain) ** 0.5
                 )
             covariance = seen.covariance(bool(layer.bias))[0]
             readers.append(ranking.Reader(weight[0], covariance, _columns(layer, channels)))
@@ -240,7 +241,7 @@ def _columns(layer: Layer, channels: np.ndarray) -> np.ndarray:
 
 
 def _mean_result(network: Network, layer: Layer, moments: Moments) -> np.ndarray:
-    mean = moments.shift(layer.read_weight(network).reshape(1, layer.outputs, -1))[0]
+    mean = moments.bias_shift(layer.read_weight(network).reshape(1, layer.outputs, -1))[0]
     node = network.producers[layer.uses[0].result]
     for name in filter(None, [layer.bias or next(iter(node.input[2:]), None)]):
         mean = mean + network.array(name).ravel()
@@ -255,5 +256,5 @@ def _zeroed(network: Network, site: Site, moments: Sequence[Any], gone: Sequence
         columns = _columns(layer, channels)[gone].ravel()
         fitted = ranking.without(weight, seen.covariance(bool(layer.bias))[0], columns)
         constants[layer.weight] = layer.to_stored_layout(fitted)
-        constants |= layer.shifted_bias(network, seen.shift((weight - fitted)[None]))
+        constants |= layer.shifted_bias(network, seen.bias_shift((weight - fitted)[None]))
     return functools.partial(set_constants, constants)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.moments import Moments
 from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
-from ndspark.compress.analysis.statistics import Moments
-from ndspark.compress.analysis.survey import StatisticsRequest, survey
+from ndspark.compress.analysis.statistics import StatisticsRequest, collect_statistics
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import Edit, NetworkEditor, apply_edits, set_constants
@@ -63,7 +63,7 @@ class Blockwise(Quantise):
         if layer.kind == "table" and not inputs and influence:
             loss = errors.mean() * influence.diagonal.sum() * influence.scale
         elif layer.kind != "table" and influence:
-            loss = errors @ influence.diagonal[0] * influence.scale * influence.gain
+            loss = errors @ influence.diagonal[0] * influence.scale * influence.pooling_gain
         else:  # by the share that is missed
             left = inputs.left if inputs else np.full(weight.shape[1], 1 / weight.shape[1])
             loss = 0.25 * errors.sum() / (np.einsum("oi,oi->i", weight, weight) @ left or 1)
@@ -87,7 +87,7 @@ class Blockwise(Quantise):
     def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
         """Eight bits in blocks are worth what int8 is, and four more by the layer's size."""
         (layer,), found = site.layers, super().options(site, curve, working)
-        if ("blocks4",) not in curve.options:
+        if ("blocks4",) not in curve.losses:
             return found
         worth = max(option.worth for option in found)
         if not self.asked.int8:  # they would compute in float
@@ -95,7 +95,7 @@ class Blockwise(Quantise):
         share = layer.weight_size / sum(other.weight_size for other in working.layers)
         for form, bits in _BITS.items():
             more = _WORTH * share * (bits == 4)
-            found.append(Option((form,), curve.options[form,], worth + more))
+            found.append(Option((form,), curve.losses[form,], worth + more))
         return found
 
     def footprint(self, site: Site, candidate: Candidate) -> Footprint:
@@ -138,7 +138,7 @@ def _product(layer: Layer) -> Layer:
 def _inputs(layer: Layer, moments: Moments) -> Inputs:
     """A layer with a bias is fitted about the mean."""
     assert moments.scatter is not None
-    covariance, mean = moments.scatter[0] / np.float32(moments.weight), moments.mean[0]
+    covariance, mean = moments.scatter[0] / np.float32(moments.total_weight), moments.mean[0]
     return Inputs.of(covariance if layer.bias else covariance + np.outer(mean, mean))
 
 
@@ -161,29 +161,34 @@ def _in_order(network: Network, bits: Mapping[str, int], fitting: Fitting) -> Ne
     """Round each layer on what the rounded ones before it give, toward the unrounded outputs."""
     if not bits:
         return network
-    runner, work = fitting.runner, replace(fitting.work, network=fitting.runner.send(network))
+    runner, workspace = (
+        fitting.runner,
+        replace(fitting.workspace, network=fitting.runner.broadcast(network)),
+    )
     tables = [x for x in find_layers(network) if x.weight in bits and x.kind == "table"]
-    tasks = [functools.partial(_table, work, table, bits[table.weight]) for table in tables]
-    started = apply_edits(network, *runner.all(tasks))
+    tasks = [functools.partial(_table, workspace, table, bits[table.weight]) for table in tables]
+    started = apply_edits(network, *runner.run_all(tasks))
     fits = [
         Fit(_product(layer), functools.partial(solve, bits[layer.weight]), None)
         for layer in find_layers(started)
         if layer.weight in bits
     ]
-    row = min((batch.only(0) for batch in work.rows.batches(16)), key=lambda b: b.mask.size).feeds
+    row = min(
+        (batch.only(0) for batch in workspace.rows.batches(16)), key=lambda b: b.mask.size
+    ).feeds
     return refit(
-        network, started, fits, work, Costs.measure(network, row), runner, fitting.progress
+        network, started, fits, workspace, Costs.measure(network, row), runner, fitting.progress
     )
 
 
-def _table(work: Workspace, table: Layer, bits: int) -> Edit:
+def _table(workspace: Workspace, table: Layer, bits: int) -> Edit:
     """A table comes first, so a tied one is rounded against the unrounded model's last states."""
     head, inputs = _product(table), None
     if head.uses and bits < 8 and not head.is_wide:
-        rows = min(2 * work.sizes.statistics[0], work.rows.count)
-        (seen,) = survey(work, [StatisticsRequest([head])], rows, 12, {})
+        rows = min(2 * workspace.row_counts.statistics[0], workspace.rows.count)
+        (seen,) = collect_statistics(workspace, [StatisticsRequest([head])], rows, 12, {})
         inputs = _inputs(head, moments) if (moments := seen.moments[head.name]) else None
-    weight = packing.as_matrix(work.network.open(), table)
+    weight = packing.as_matrix(workspace.network.open(), table)
     return functools.partial(packing.write, table, blocks.rounded(weight, bits, inputs))
 
 
@@ -195,13 +200,13 @@ def solve(
     if moments is None or layer.is_wide:
         return functools.partial(_write, layer, blocks.rounded(weight, bits), {})
     inputs, aim = _inputs(layer, moments), weight
-    if moments.cross is not None and moments.drift is not None:
-        cross = moments.cross[0] / np.float32(moments.weight)
+    if moments.drift_scatter is not None and moments.mean_drift is not None:
+        cross = moments.drift_scatter[0] / np.float32(moments.total_weight)
         aim = weight + inputs.solve(
-            cross + np.outer(moments.drift, moments.mean) * (not layer.bias)
+            cross + np.outer(moments.mean_drift, moments.mean) * (not layer.bias)
         )
     found = blocks.rounded(aim, bits, inputs)
-    bias = layer.shifted_bias(network, moments.shift((weight - found.restored())[None]))
+    bias = layer.shifted_bias(network, moments.bias_shift((weight - found.restored())[None]))
     return functools.partial(_write, layer, found, bias)
 
 

@@ -6,9 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ndspark.compress.analysis.ranges import Ranges
-from ndspark.compress.analysis.statistics import Moments, too_large
-from ndspark.compress.analysis.survey import Job, Statistics, StatisticsRequest, lanes, spread
+from ndspark.compress.analysis.moments import Moments
+from ndspark.compress.analysis.moments_collector import overflow_error
+from ndspark.compress.analysis.ranges import ChannelRanges
+from ndspark.compress.analysis.statistics import (
+    ActivationStatistics,
+    StatisticsRequest,
+    StatisticsTask,
+    collect_and_run,
+)
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
@@ -31,14 +37,14 @@ class Calibration:
 
 
 def noise_of(
-    layer: Layer, weight: np.ndarray, ranges: Ranges | None, importance: np.ndarray
+    layer: Layer, weight: np.ndarray, ranges: ChannelRanges | None, importance: np.ndarray
 ) -> Noise:
     shape = (layer.groups, layer.inputs)
-    if ranges is None or ranges.square.size != layer.groups * layer.inputs:
+    if ranges is None or ranges.mean_square.size != layer.groups * layer.inputs:
         return Noise(weight, importance, np.full(shape, 1 / layer.inputs, np.float32))
-    if not np.isfinite(ranges.square).all():
-        raise too_large(layer)
-    return Noise(weight, importance, ranges.square.reshape(shape))
+    if not np.isfinite(ranges.mean_square).all():
+        raise overflow_error(layer)
+    return Noise(weight, importance, ranges.mean_square.reshape(shape))
 
 
 def calibrate(
@@ -48,42 +54,62 @@ def calibrate(
     most: int,
     fitting: Fitting,
 ) -> Calibration:
-    work = replace(fitting.work, network=fitting.runner.send(network))
+    workspace = replace(fitting.workspace, network=fitting.runner.broadcast(network))
     groups: dict[str, tuple[dict[Layer, str], list[str]]] = {}
     for layer, form in forms.items():
         groups.setdefault(layer.sources[0], ({}, []))[0][layer] = form
     for name in tensors:
         groups.setdefault(name, ({}, []))[1].append(name)
     ordered = [groups[name] for name in sorted(groups, key=network.activations.__getitem__)]
-    rows = min(max(work.sizes.influence // (2 if tensors else 1), 64), work.rows.count)
+    rows = min(
+        max(workspace.row_counts.influence // (2 if tensors else 1), 64), workspace.rows.count
+    )
     total = Calibration()
     sizes = [sum(layer.weight_size for layer in layers) for layers, _ in ordered]
-    for wave in lanes(ordered, sizes, 1 + sum(sizes) // _WAVE_WEIGHTS):
-        for found in spread(
-            fitting.runner, work, [_job(work, g, most) for g in wave], rows, _PATCHES, {}
+    for wave in _split_evenly(ordered, sizes, 1 + sum(sizes) // _WAVE_WEIGHTS):
+        for found in collect_and_run(
+            fitting.runner, workspace, [_job(workspace, g, most) for g in wave], rows, _PATCHES, {}
         ):
             total.layers |= found.layers
             total.tensors |= found.tensors
     return total
 
 
-def _job(work: Workspace, group: Group, most: int) -> Job[Calibration]:
+def _split_evenly(groups: Sequence[Group], sizes: Sequence[int], count: int) -> list[list[Group]]:
+    """Split the groups into at most `count` consecutive runs of about the same total size."""
+    if count >= len(groups):
+        return [[group] for group in groups]
+    runs: list[list[Group]] = [[] for _ in range(count)]
+    total, start = sum(sizes) or 1, 0
+    for group, size in zip(groups, sizes, strict=True):
+        middle = (start + size / 2) / total
+        runs[min(int(middle * count), count - 1)].append(group)
+        start += size
+    return [run for run in runs if run]
+
+
+def _job(workspace: Workspace, group: Group, most: int) -> StatisticsTask[Calibration]:
     forms, names = group
     request = StatisticsRequest(
         [layer for layer in forms if not layer.is_wide],
         dict.fromkeys(names, None) | {x.sources[0]: -1 for x in forms if x.kind == "matrix"},
     )
     effort = sum(layer.patch_size * (layer.patch_size + 2 * layer.outputs) for layer in forms)
-    return Job([request], functools.partial(_calibrated, work, group, most), effort)
+    return StatisticsTask([request], functools.partial(_calibrated, workspace, group, most), effort)
 
 
 def _calibrated(
-    work: Workspace, group: Group, most: int, statistics: Sequence[Statistics]
+    workspace: Workspace, group: Group, most: int, statistics: Sequence[ActivationStatistics]
 ) -> Calibration:
-    network, found, (forms, names), (seen,) = work.network.open(), Calibration(), group, statistics
+    network, found, (forms, names), (seen,) = (
+        workspace.network.open(),
+        Calibration(),
+        group,
+        statistics,
+    )
     for name in names:
         ranges = seen.ranges[name]
-        grid = Grid.clipping(ranges.low, ranges.high, ranges.values)
+        grid = Grid.clipping(ranges.low, ranges.high, ranges.sampled_values)
         found.tensors[name] = (
             Grid.spanning(ranges.low, ranges.high) if name in network.outputs else grid
         )
@@ -98,7 +124,7 @@ def _calibrated(
 
 
 def _matrix_grid(
-    network: Network, layers: Sequence[Layer], form: str, ranges: Ranges, most: int
+    network: Network, layers: Sequence[Layer], form: str, ranges: ChannelRanges, most: int
 ) -> Grid | None:
     if form != "smoothed" or ranges.low.size != layers[0].inputs:
         return None if form == "dynamic" else Grid.spanning(ranges.low, ranges.high)
@@ -123,4 +149,4 @@ def _round(
         if smoothing.size > 1:
             covariance /= smoothing * smoothing[:, None]
         rounded = rounding.compensated(flat * smoothing, most, covariance, layer.taps)
-    return rounded, moments.shift(flat - rounded.restored() / smoothing)
+    return rounded, moments.bias_shift(flat - rounded.restored() / smoothing)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.linalg
 
-from ndspark.compress.analysis.ranges import Ranges
+from ndspark.compress.analysis.ranges import ChannelRanges
 
 _TOGETHER = 1200  # inputs whose roundings make up for each other. Time grows with its square
 _BLOCK = 64
@@ -132,7 +132,7 @@ class Noise:
         return self.of_inputs(variances) + self.of_weights(most, smoothing) / 2
 
 
-def smoothed(layers: Sequence[Noise], ranges: Ranges, most: int) -> Grid:
+def smoothed(layers: Sequence[Noise], ranges: ChannelRanges, most: int) -> Grid:
     """Move part of the largest channels' range into the weights of the matrices that read them.
 
     This is SmoothQuant (Xiao et al., 2023), with the strength that is expected to lose least.
@@ -141,12 +141,12 @@ def smoothed(layers: Sequence[Noise], ranges: Ranges, most: int) -> Grid:
     """
     peaks = np.maximum(ranges.high, -ranges.low)
     floor = np.median(peaks) / 2 + 1e-6 * peaks.max() + 1e-20  # room for new rows
-    peaks, others = np.maximum(peaks, floor), np.maximum(ranges.runner_up, floor)
+    peaks, others = np.maximum(peaks, floor), np.maximum(ranges.second_peak, floor)
 
     def grid(strength: float) -> Grid:
         smoothing = (peaks / np.median(peaks)) ** strength
         beyond = np.maximum(peaks - peaks.max() * (others / peaks.max()) ** strength, 0)
         whole = Grid.spanning(ranges.low, ranges.high, smoothing)
-        return replace(whole, clipped=beyond**2 * ranges.rarity)
+        return replace(whole, clipped=beyond**2 * ranges.peak_share)
 
     return min(map(grid, _STRENGTHS), key=lambda one: sum(x.on(one, most) for x in layers))

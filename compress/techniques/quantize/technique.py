@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
-from ndspark.compress.analysis.ranges import Ranges
-from ndspark.compress.analysis.survey import StatisticsRequest
+from ndspark.compress.analysis.ranges import ChannelRanges
+from ndspark.compress.analysis.statistics import StatisticsRequest
 from ndspark.compress.graph.editor import NetworkEditor
 from ndspark.compress.graph.footprint import (
     Candidate,
@@ -107,7 +107,8 @@ class Quantise(Technique):
             if layer.kind == "matrix":
                 losses["smoothed"] = noise.on(rounding.smoothed([noise], ranges, _SAFE), _SAFE)
                 losses["dynamic"] = (
-                    noise.of_inputs(ranges.peak / 127**2 / 12) + noise.of_weights(_SAFE) / 2
+                    noise.of_inputs(ranges.mean_square_peak / 127**2 / 12)
+                    + noise.of_weights(_SAFE) / 2
                 )
         if layer.itemsize == 2 or np.abs(weight).max() > np.finfo(np.float16).max:
             del losses["float16"]
@@ -129,10 +130,10 @@ class Quantise(Technique):
             ends = {x: working.costs.count_values(_ends(x)) for x in working.layers}
             time += _BORDERS * ends[layer] / (sum(ends.values()) or 1)
         size = layer.weight_size / sum(other.weight_size for other in working.layers)
-        for candidate in filter(self._asked, curve.options):
+        for candidate in filter(self._asked, curve.losses):
             form = _FORMS[candidate[0]]
             saved = time * (1 - form.time) + size * (1 - form.weight_bytes / layer.itemsize)
-            options.append(Option(candidate, curve.options[candidate], _WORTH * saved / 2))
+            options.append(Option(candidate, curve.losses[candidate], _WORTH * saved / 2))
         return options
 
     def footprint(self, site: Site, candidate: Candidate) -> Footprint:
@@ -180,10 +181,10 @@ def _multiplies(network: Network, layer: Layer) -> bool:
     return bool(layer.refit_target) and plain
 
 
-def _grid(layer: Layer, ranges: Ranges) -> Grid:
+def _grid(layer: Layer, ranges: ChannelRanges) -> Grid:
     """A matrix's largest inputs are never clipped: in a transformer they carry the most."""
     if layer.kind == "conv":
-        return Grid.clipping(ranges.low, ranges.high, ranges.values)
+        return Grid.clipping(ranges.low, ranges.high, ranges.sampled_values)
     return Grid.spanning(ranges.low, ranges.high)
 
 

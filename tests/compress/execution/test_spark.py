@@ -10,11 +10,11 @@ from pyspark import SparkFiles
 
 from ndspark.compress import compress
 from ndspark.compress.execution import shuffle
-from ndspark.compress.execution.runner import Runner
+from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
+from ndspark.compress.execution.runner import TaskRunner
 from ndspark.compress.execution.spark import SparkRunner
-from ndspark.compress.execution.spill_file import SpillFile
-from ndspark.compress.execution.table import TableSource
-from ndspark.compress.execution.tree import Finish, Tree
+from ndspark.compress.execution.spill_file import ActivationSpillFile
+from ndspark.compress.execution.table import UserTable
 from ndspark.spark_ext import read_table, view, write_table
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import ship
@@ -37,8 +37,7 @@ def table(spark, tmp_path_factory):
 
 def test_the_sample_spans_a_sorted_table_whatever_its_partitions(spark, table):
     def sample(frame, limit, seed=0):
-        source = TableSource(frame)
-        source.start(spark)
+        source = UserTable(frame).scan(spark)
         count, rows = source.sample(["a.b"], "y", limit, seed)
         found = [(row["a.b"].tobytes(), row["y"]) for row in rows]
         assert len(found) == count
@@ -98,24 +97,24 @@ def test_ragged_list_columns(spark):
 
 def test_a_tree_of_several_shuffles_adds_as_this_process_does(spark, monkeypatch):
     """Each level has a shuffle of its own, and each value several pieces."""
-    monkeypatch.setattr(SparkRunner, "slots", 4)
+    monkeypatch.setattr(SparkRunner, "parallelism", 4)
     monkeypatch.setattr(shuffle, "_LEVELS", 1)
     rows = np.random.default_rng(0).normal(size=(3, 2, 530_000))
 
-    def fold(runner):
-        sent = runner.send(rows)
+    def tree_aggregate(runner):
+        sent = runner.broadcast(rows)
 
         def gather(numbers):
             return ((n, key, sent.open()[n, key]) for n in numbers for key in (0, 1))
 
-        finishes = [Finish(needs, dict) for needs in ([1], [], [0, 1])]
-        return runner.fold(Tree(len(rows), gather, operator.add), finishes)
+        finishes = [ResultTask(needs, dict) for needs in ([1], [], [0, 1])]
+        return runner.tree_aggregate(TreeAggregation(len(rows), gather, operator.add), finishes)
 
     with closing(SparkRunner(spark)) as there:
-        found = fold(there)
-    assert len(there.timings.spans) >= 4 + 4 + 3  # the tasks that gather, add and finish
-    assert there.timings.at_once <= 2  # the session's cores, not the four that it names
-    np.testing.assert_equal(found, fold(Runner(1)))
+        found = tree_aggregate(there)
+    assert len(there.timings.task_spans) >= 4 + 4 + 3  # the tasks that gather, add and finish
+    assert there.timings.peak_concurrency <= 2  # the session's cores, not the four that it names
+    np.testing.assert_equal(found, tree_aggregate(TaskRunner(1)))
     np.testing.assert_allclose(found[0][1], rows[:, 1].sum(axis=0), atol=1e-14)
 
 
@@ -127,14 +126,14 @@ def test_what_was_lent_is_released_on_both_sides(spark):
         return there, os.path.getsize(os.path.join(ship._outbox().name, name)) > 0
 
     def record():
-        with (tape := SpillFile("kept")).recording() as add:
+        with (tape := ActivationSpillFile("kept")).writing() as add:
             add(1)
         return tape._path
 
     runner = SparkRunner(spark)
-    kept = runner.send(np.arange(5))
+    kept = runner.broadcast(np.arange(5))
     with runner.broadcast_scope():
-        lent = runner.send(np.arange(4))
+        lent = runner.broadcast(np.arange(4))
         assert runner.run(lambda: lent.open().sum()) == 6
         assert held(lent) == (True, True)
     assert (held(lent), held(kept)) == ((False, False), (True, True))

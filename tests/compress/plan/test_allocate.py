@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ndspark.compress.graph.footprint import Change
-from ndspark.compress.plan.allocate import Allocation, Choices
+from ndspark.compress.plan.allocate import Allocation, SiteOptions
 
 
 def best_of_all(allocation, counts):
@@ -19,12 +19,14 @@ def test_sites_that_add_up_get_nearly_the_best_plan_within_each_limit(seed):
     random, sites = np.random.default_rng(seed), []
     for name in "abcd":
         costs = np.sort(random.integers(1, 150, 7))
-        sites.append(Choices(random.random() / costs, [{name: Change(inputs=n)} for n in costs]))
+        sites.append(
+            SiteOptions(random.random() / costs, [{name: Change(inputs=n)} for n in costs])
+        )
     allocation = Allocation(sites, lambda name, change: change.inputs)
     costs, losses = best_of_all(allocation, [7] * 4)
     assert allocation.cost(allocation.frontier[-1]) == costs.min()
     for limit in np.linspace(costs.min(), costs.max(), 25):
-        plan = allocation.within(limit)
+        plan = allocation.best_within(limit)
         assert allocation.cost(plan) <= limit
         assert allocation.loss(plan) <= 1.01 * losses[costs <= limit].min()
 
@@ -34,7 +36,7 @@ def test_sites_whose_savings_multiply(seed):
     """A chain of layers, where each site narrows the outputs of one and the inputs of the next."""
     random, gone = np.random.default_rng(seed), np.arange(0, 32, 2)
     sites = [
-        Choices(
+        SiteOptions(
             random.uniform(0.2, 1) * gone**2 / (33 - gone),
             [{f"{at}": Change(outputs=n), f"{at + 1}": Change(inputs=n)} for n in gone],
         )
@@ -43,6 +45,6 @@ def test_sites_whose_savings_multiply(seed):
     allocation = Allocation(sites, lambda _, change: (32 - change.inputs) * (32 - change.outputs))
     costs, losses = best_of_all(allocation, [16] * 3)
     for limit in np.geomspace(costs.min(), costs.max(), 15):
-        plan = allocation.within(limit)
+        plan = allocation.best_within(limit)
         assert allocation.cost(plan) <= limit or limit < costs.min() * 1.001
         assert allocation.loss(plan) <= 1.1 * losses[costs <= limit * 1.0001].min()

@@ -39,11 +39,13 @@ def clock(monkeypatch):
         return sum(np.prod(t.dims) + overhead for t in model.graph.initializer if len(t.dims) == 2)
 
     def start(self, reference, feeds):
-        self.feeds, self.seconds = feeds, seconds(reference.model) * 1e-6
+        self.feeds, self.reference_seconds = feeds, seconds(reference.model) * 1e-6
 
     monkeypatch.setattr(kernels.timing, "time_kernels", lambda model, *_: seconds(model, 50) * 1e-6)
     monkeypatch.setattr(latency.Stopwatch, "__init__", start)
-    monkeypatch.setattr(latency.Stopwatch, "share", lambda s, m: seconds(m) * 1e-6 / s.seconds)
+    monkeypatch.setattr(
+        latency.Stopwatch, "relative_time", lambda s, m: seconds(m) * 1e-6 / s.reference_seconds
+    )
     return seconds
 
 
@@ -76,7 +78,7 @@ def test_a_fitted_model_that_stays_slower_than_its_dry_run_is_fitted_only_twice(
 
 
 def test_a_lucky_dry_run_costs_no_second_fit(clock, monkeypatch):
-    share, seen = latency.Stopwatch.share, set()
+    share, seen = latency.Stopwatch.relative_time, set()
 
     def lucky(stopwatch, model):
         """Every model seems a fifth faster the first time."""
@@ -84,7 +86,7 @@ def test_a_lucky_dry_run_costs_no_second_fit(clock, monkeypatch):
         seen.add(found)
         return found * (0.8 if first else 1)
 
-    monkeypatch.setattr(latency.Stopwatch, "share", lucky)
+    monkeypatch.setattr(latency.Stopwatch, "relative_time", lucky)
     result = compress(MODEL, keep=0.7, budget="latency", data=X)
     assert len(result.report["curve"]) == 1
     assert clock(result.model) / clock(MODEL) <= 0.7

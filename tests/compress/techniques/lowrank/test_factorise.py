@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from ndspark.compress.analysis import statistics
-from ndspark.compress.analysis.influence import Emphasis, Influence
+from ndspark.compress.analysis.influence import Influence, PositionWeighting
+from ndspark.compress.analysis.moments import Moments, merge_moments
+from ndspark.compress.analysis.moments_collector import MomentsCollector
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.footprint import Change
@@ -50,7 +51,7 @@ def convolution(geometry, weight=None):
 
 
 def moments_of(network, layer, tensors, original=None):
-    collector = statistics.Collector(network, layer, 10**6, [0])
+    collector = MomentsCollector(network, layer, 10**6, [0])
     collector.add(tensors, np.ones(len(tensors["x"]), bool), original)
     return collector.result()
 
@@ -134,7 +135,7 @@ def test_svd_reaches_the_least_weighted_output_error(rank):
     network, layer, x = matrix_layer()
     basis = np.linalg.qr(zoo.normal(9, 9, seed=2))[0]
     values = np.float32(np.arange(1, 10))
-    metric = Influence((basis * values @ basis.T)[None], 1.0, 1.0, Emphasis())
+    metric = Influence((basis * values @ basis.T)[None], 1.0, 1.0, PositionWeighting())
     problem = Problem(
         layer, layer.read_weight(network), moments_of(network, layer, {"x": x}), metric
     )
@@ -164,13 +165,13 @@ def test_merged_moments_keep_their_precision_far_from_zero():
     rows, drifts = 1000 + zoo.normal(1, 900, 5), zoo.normal(1, 900, 3, seed=1)
     total = None
     for part in (slice(0, 7), slice(7, 500), slice(500, 900)):
-        total = statistics.merge(
+        total = merge_moments(
             total,
-            statistics.Moments.of(rows[:, part].copy(), drifts[:, part], np.ones(900, "f4")[part]),
+            Moments.from_patches(rows[:, part].copy(), drifts[:, part], np.ones(900, "f4")[part]),
         )
     expected = np.cov(np.float64(np.concatenate([rows[0], drifts[0]], axis=1)).T, bias=True)
     np.testing.assert_allclose(total.scatter[0] / 900, expected[:5, :5], atol=1e-4)
-    np.testing.assert_allclose(total.cross[0] / 900, expected[5:, :5], atol=1e-4)
+    np.testing.assert_allclose(total.drift_scatter[0] / 900, expected[5:, :5], atol=1e-4)
 
 
 @pytest.mark.parametrize("rank", [0, 1, 5, 12])

@@ -108,7 +108,7 @@ def test_losses_from_gradients_are_near_those_from_runs(monkeypatch):
         return report["losses"], np.array([r["loss"] for r in rungs if 0.05 < r["share"] < 0.3])
 
     ran = losses()
-    monkeypatch.setattr(sensitivity, "_RUN_MACS", 0)
+    monkeypatch.setattr(sensitivity, "_MAX_RUN_MACS", 0)
     estimated = losses()
     assert (ran[0], estimated[0]) == ("runs", "gradients")
     assert np.abs(np.log(estimated[1] / ran[1])).mean() < np.log(2)

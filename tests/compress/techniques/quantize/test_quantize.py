@@ -8,7 +8,7 @@ import onnxruntime as ort
 import pytest
 
 from ndspark.compress import compress
-from ndspark.compress.analysis.ranges import Ranges
+from ndspark.compress.analysis.ranges import ChannelRanges
 from ndspark.compress.graph.prepare import prepare
 from ndspark.compress.techniques.quantize import rounding, technique
 from ndspark.spark_ext.errors import UserError
@@ -65,13 +65,13 @@ def test_smoothing_leaves_room_for_neurons_that_no_calibration_row_excited():
     random = np.random.default_rng(0)
     x = np.abs(normal(264, 16, 512)) / 10
     x[np.arange(264), :4, random.integers(512, size=264)] = random.uniform(5, 20, (264, 1))
-    halves = Ranges(-1), Ranges(-1)
+    halves = ChannelRanges(-1), ChannelRanges(-1)
     for ranges, rows in zip(halves, (x[:32], x[32:64]), strict=True):
         ranges.add(rows, np.ones(32, bool))
-    ranges = halves[0].merged(halves[1])
-    np.testing.assert_array_equal(ranges.runner_up, np.sort(x[:64].max(axis=1), axis=0)[-2])
+    ranges = halves[0].merge(halves[1])
+    np.testing.assert_array_equal(ranges.second_peak, np.sort(x[:64].max(axis=1), axis=0)[-2])
 
-    noise = rounding.Noise(normal(1, 8, 1, 512), np.ones((1, 8), "f4"), ranges.square[None])
+    noise = rounding.Noise(normal(1, 8, 1, 512), np.ones((1, 8), "f4"), ranges.mean_square[None])
     grid, new = rounding.smoothed([noise], ranges, 63), x[64:]
     step = grid.step * grid.smoothing
     missed = np.clip(np.rint(new / step), 0, 255) * step - new

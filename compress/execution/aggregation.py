@@ -15,7 +15,7 @@ T = TypeVar("T")
 ROOT = 1  # the children of node `n` are `2n` and `2n + 1`
 
 
-class Finish(NamedTuple, Generic[T]):
+class ResultTask(NamedTuple, Generic[T]):
     """A task that is given its own copy of the totals of some keys."""
 
     needs: Sequence[Hashable]
@@ -23,7 +23,7 @@ class Finish(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True)
-class Tree:
+class TreeAggregation:
     """`gather` takes some shards' numbers, and yields `(shard, key, value)`, each pair once.
 
     `merge` may add its second value to its first in place. A value of None counts for nothing.
@@ -33,9 +33,9 @@ class Tree:
     gather: Callable[[range], Iterator[tuple[int, Hashable, Any]]]
     merge: Callable[[Any, Any], Any]
 
-    def depth(self, slots: int) -> int:
+    def depth(self, parallelism: int) -> int:
         """Return the level whose branches keep so many cores busy."""
-        return (min(slots, self.shards) - 1).bit_length()
+        return (min(parallelism, self.shards) - 1).bit_length()
 
     def under(self, node: int) -> range:
         width = 1 << (node.bit_length() - 1)
@@ -43,7 +43,7 @@ class Tree:
 
     def climb(self, node: int, seconds: Counter[int]) -> Iterator[tuple[Hashable, Any]]:
         """Yield each key's sum under a node as soon as it is whole, and time each shard."""
-        shards, sums, start = self.under(node), Sums(self, node), time.perf_counter()
+        shards, sums, start = self.under(node), PartialSums(self, node), time.perf_counter()
         width = 1 << self.depth(self.shards)
         leaves = {shard: leaf for leaf in range(width, 2 * width) for shard in self.under(leaf)}
         for shard, key, value in self.gather(shards) if shards else ():
@@ -55,10 +55,10 @@ class Tree:
         yield from sums.totals().items()
 
 
-class Sums:
+class PartialSums:
     """Adds up the nodes under `top`, which may come in any order."""
 
-    def __init__(self, tree: Tree, top: int) -> None:
+    def __init__(self, tree: TreeAggregation, top: int) -> None:
         self._tree, self._top = tree, top
         self._held: dict[Hashable, dict[int, Any]] = {}
 
