@@ -1,1 +1,7 @@
-"""Load a model with its own library, trace it and check it. Only this needs the extra `hub`."""
+"""Export a model to ONNX. Only this package needs the extra `hub`.
+
+`build` fetches the source, and finds the library that saved it. That library's module, such as
+`from_transformers`, loads it as a torch model and works out its card. `trace` then turns it into
+ONNX, and `check` compares the result with the original. A source that is ONNX already is not
+traced: `foreign` just gives it a card.
+"""

@@ -1,4 +1,4 @@
-"""From a source's files to a model with its card, or to a short message that says why not."""
+"""Turn a source into an ONNX model with a card, or into a short message that says why not."""
 
 import importlib
 import io
@@ -22,71 +22,82 @@ from ndspark.spark_ext.errors import UserError, require
 
 
 def from_origin(
-    origin: origins.Origin, task: Task | None, giver: origins.Origin | None
+    origin: origins.Origin, task: Task | None, preprocessor: origins.Origin | None
 ) -> onnx.ModelProto:
-    """Export what `origin` holds, with the preprocessing of `giver` if there is one."""
-    on_hub = isinstance(origin, origins.Hub)
-    if on_hub:
-        require("torch", "hub")  # before the download
-    with _fetched(origin) as checkpoint, _preprocessor(giver) as given, _explained(origin.name):
+    """Export the model at `origin`, with the preprocessing of `preprocessor` if one is given."""
+    is_on_hub = isinstance(origin, origins.Hub)
+    if is_on_hub:
+        require("torch", "hub")  # Name a missing extra before the download, and not after it.
+    with (
+        _fetch(origin) as checkpoint,
+        _fetch_preprocessor(preprocessor) as preprocessor_files,
+        _quiet_with_short_errors(origin.name),
+    ):
         if checkpoint.graph:
-            own = checkpoint if foreign.preprocesses(checkpoint) else None
-            model = loading.load_model(checkpoint.graph)
-            return foreign.attach(model, task, given or own)
+            if foreign.has_preprocessing(checkpoint) and preprocessor_files is None:
+                preprocessor_files = checkpoint
+            return foreign.add_card(loading.load_model(checkpoint.graph), task, preprocessor_files)
         checkpoint.check()
         for module in ("torch", "onnxscript", checkpoint.library):
             require(module, "hub")
-        from ndspark.ml.hub.exporting import trace
+        from ndspark.ml.hub.exporting import trace  # It imports torch.
 
+        # Each library has a module from_LIBRARY in this package, with a function `load`.
         loader = importlib.import_module(f"{__package__}.from_{checkpoint.library}")
-        model, card = trace.export(loader.load(checkpoint, task, given))
-    replace(card, source=origin.revision if on_hub else None).write(model)
+        model, card = trace.export(loader.load(checkpoint, task, preprocessor_files))
+    replace(card, source=origin.revision if is_on_hub else None).write(model)
     return model
 
 
 def from_onnx(
-    source: loading.ModelSource, task: Task | None, giver: origins.Origin | None
+    source: loading.ModelSource, task: Task | None, preprocessor: origins.Origin | None
 ) -> onnx.ModelProto:
-    """Return a copy of an ONNX model with a task, a preprocessor or both."""
+    """Return a copy of an ONNX model whose card has this task, this preprocessing or both."""
     model = loading.load_model(source)
     if model is source:
         model = onnx.ModelProto()
         model.CopyFrom(source)
     name = "the model" if isinstance(source, bytes | onnx.ModelProto) else str(source)
-    with _preprocessor(giver) as given, _explained(name):
-        return foreign.attach(model, task, given)
+    with _fetch_preprocessor(preprocessor) as preprocessor_files, _quiet_with_short_errors(name):
+        return foreign.add_card(model, task, preprocessor_files)
 
 
 @contextmanager
-def _fetched(origin: origins.Origin, *, weights: bool = True) -> Iterator[Checkpoint]:
+def _fetch(origin: origins.Origin, *, weights: bool = True) -> Iterator[Checkpoint]:
+    """Put a source's files in a temporary folder."""
     with tempfile.TemporaryDirectory() as folder:
         origin.fetch(Path(folder), weights=weights)
         yield Checkpoint(Path(folder), origin.name)
 
 
 @contextmanager
-def _preprocessor(giver: origins.Origin | None) -> Iterator[Checkpoint | None]:
-    if giver is None:
+def _fetch_preprocessor(origin: origins.Origin | None) -> Iterator[Checkpoint | None]:
+    """Fetch the files of a source that only lends its preprocessing, if possible no weights."""
+    if origin is None:
         yield None
         return
-    with _fetched(giver, weights=False) as settings:
+    with _fetch(origin, weights=False) as settings:
         if not settings.has("modules.json"):
             yield settings
             return
-    with _fetched(giver) as whole:  # sentence-transformers loads no part of a model alone
-        yield whole
+    # That file marks a sentence-transformers model, which can only be loaded whole.
+    with _fetch(origin) as checkpoint:
+        yield checkpoint
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """Silence the libraries, which log pages on success too, and word whatever they raise."""
+def _quiet_with_short_errors(name: str) -> Iterator[None]:
+    """Silence the libraries, which log pages even on success, and cut any error to one line.
+
+    Only our own warnings, of the class `Caution`, are passed on. `name` is that of the model.
+    """
     if sys.stderr.isatty():
         print(f"Exporting {name}", file=sys.stderr)
-    before = logging.root.manager.disable
+    disabled_level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with (
-            warnings.catch_warnings(record=True) as said,
+            warnings.catch_warnings(record=True) as caught,
             redirect_stdout(io.StringIO()),
             redirect_stderr(io.StringIO()),
         ):
@@ -95,15 +106,19 @@ def _explained(name: str) -> Iterator[None]:
             yield
     except UserError as error:
         raise UserError(f"cannot export {name}: {error}") from None
-    except Exception as error:  # a model's own code may raise anything
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
+    except Exception as error:  # A model's own code may raise anything.
+        cause = _root_cause(error)
         raise UserError(
             f"cannot export {name}: {type(cause).__name__}: {origins.first_line(cause)}."
         ) from error
     finally:
-        logging.disable(before)
-    for warning in said:
+        logging.disable(disabled_level)
+    for warning in caught:
         if warning.category is Caution:
             warnings.warn(f"{name}: {warning.message}", stacklevel=1)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while error.__cause__:
+        error = error.__cause__
+    return error

@@ -1,83 +1,102 @@
-"""Give ONNX from elsewhere a preprocessor and a task. Its graph changes only to suit the task."""
+"""Give a card to ONNX that was exported elsewhere, so that it takes raw columns and has a task.
 
-import warnings
+The preprocessing is borrowed from a *preprocessor*: a checkpoint, or a model that has a card.
+"""
+
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
-from ndspark.ml import graph
 from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.binding import Port, model_inputs, model_outputs, shape_text
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import pictures, tokens
-from ndspark.ml.hub.exporting.checkpoint import Caution, Checkpoint
+from ndspark.ml.hub.exporting.checkpoint import Checkpoint
+from ndspark.ml.hub.exporting.foreign_outputs import fit_outputs, list_ports
 from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.hub.text import TextPrep
-from ndspark.ml.tasks import Embedding, Task
+from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError, require
 
-
-def preprocesses(checkpoint: Checkpoint) -> bool:
-    timm = "architecture" in checkpoint.read()
-    return timm or tokens.present(checkpoint) or pictures.present(checkpoint)
+if TYPE_CHECKING:  # That module imports torch, which a task alone does not need.
+    from ndspark.ml.hub.exporting.loaded import Loaded
 
 
-def attach(model: onnx.ModelProto, task: Task | None, giver: Checkpoint | None) -> onnx.ModelProto:
-    """Return the model, which this may change, with a card of what it had and is given."""
-    if task is None and giver is None:
+def has_preprocessing(checkpoint: Checkpoint) -> bool:
+    """Say whether a checkpoint has the files of a tokeniser or of image preprocessing."""
+    is_timm = "architecture" in checkpoint.read()  # timm keeps its preprocessing in config.json.
+    return is_timm or tokens.present(checkpoint) or pictures.present(checkpoint)
+
+
+def add_card(
+    model: onnx.ModelProto, task: Task | None, preprocessor: Checkpoint | None
+) -> onnx.ModelProto:
+    """Return the model with this task and preprocessing added to any card that it has.
+
+    `model` itself may be changed. Its graph changes only where the task needs other outputs.
+    """
+    if task is None and preprocessor is None:
         return model
-    card, pooling = Card.of(model) or Card(None), None
-    if giver is not None:
-        offered, pooling = _offer(giver, model)
-        card = replace(
-            card,
-            text=offered.text and _fit_text(offered.text, model),
-            image=offered.image and _fit_image(offered.image, model),
-        )
-        if card.task is None and _is_like(model, offered, task):
-            card = replace(offered, text=card.text, image=card.image, source=None)
-    if task is not None and task.name != card.task_name:
-        if card.task_name is not None:
+    card = Card.of(model) or Card(None)
+    sentence_model = None
+    if preprocessor is not None:
+        borrowed, sentence_model = _read_preprocessor(preprocessor, model)
+        text = _fit_text(borrowed.text, model) if borrowed.text else None
+        image = _fit_image(borrowed.image, model) if borrowed.image else None
+        if card.task is None and _has_same_outputs(model, borrowed, task):
+            card = replace(borrowed, source=None)  # It takes the task and the classes too.
+        card = replace(card, text=text, image=image)
+    if task is not None:
+        if card.task_name not in (None, task.name):
             raise UserError(
                 f"the task is {task.name!r}, but it was exported for {card.task_name!r}."
             )
         card = replace(card, task_name=task.name)
-    if task is not None:
-        model = _with_outputs(model, task, pooling)
+        model = fit_outputs(model, task, sentence_model)
     card.write(model)
     return model
 
 
-def _offer(giver: Checkpoint, model: onnx.ModelProto) -> tuple[Card, Any]:
-    """Return the card of the giver's own model, and that model if it says how to pool."""
-    if not preprocesses(giver):
-        card = giver.graph and Card.of(loading.parse_model(giver.graph)[0])
+def _read_preprocessor(
+    preprocessor: Checkpoint, model: onnx.ModelProto
+) -> tuple[Card, Loaded | None]:
+    """Return the card that the preprocessor's own model has, or would have if it were exported.
+
+    A sentence-transformers model is returned too, since `model` may need its pooling.
+    """
+    if not has_preprocessing(preprocessor):
+        card = Card.of(loading.parse_model(preprocessor.graph)[0]) if preprocessor.graph else None
         if not card or not card.inputs:
-            raise UserError(f"{giver.name} has no tokeniser and no image preprocessing.")
+            raise UserError(f"{preprocessor.name} has no tokeniser and no image preprocessing.")
         return card, None
-    for module in ("torch", giver.library):
+    for module in ("torch", preprocessor.library):
         require(module, "hub")
-    if giver.library == "sentence_transformers":
+    # Each of these modules imports its library, so only the one that is needed is loaded.
+    if preprocessor.library == "sentence_transformers":
         from ndspark.ml.hub.exporting import from_sentence_transformers
 
-        giver.check()
-        loaded = from_sentence_transformers.load(giver, None, None)
-        return loaded.card, loaded
-    if giver.library == "timm":
+        preprocessor.check()
+        sentence_model = from_sentence_transformers.load(preprocessor, None, None)
+        return sentence_model.card, sentence_model
+    if preprocessor.library == "timm":
         from ndspark.ml.hub.exporting import from_timm
 
-        return from_timm.describe(giver), None
+        return from_timm.read_card(preprocessor), None
     from ndspark.ml.hub.exporting import from_transformers
 
-    return from_transformers.describe(giver, [port.name for port in model_inputs(model)]), None
+    input_names = [port.name for port in model_inputs(model)]
+    return from_transformers.read_card(preprocessor, input_names), None
 
 
-def _is_like(model: onnx.ModelProto, offered: Card, asked: Task | None) -> bool:
-    """Say whether the model has the outputs of the giver's own, so that its classes apply."""
-    task = offered.task
+def _has_same_outputs(model: onnx.ModelProto, borrowed: Card, asked: Task | None) -> bool:
+    """Say whether the model's outputs fit the task and the classes of the preprocessor's card.
+
+    `asked` is the task that the user named. With it, the output need not have the usual name.
+    """
+    task = borrowed.task
     if task is None or (asked is not None and asked.name != task.name):
         return False
     outputs = {port.name: port for port in model_outputs(model)}
@@ -85,111 +104,69 @@ def _is_like(model: onnx.ModelProto, offered: Card, asked: Task | None) -> bool:
         return outputs.keys() >= set(task.outputs)
     if task.class_axis is None:
         return False
-    port = outputs.get(task.outputs[0]) or (next(iter(outputs.values())) if asked else None)
-    if port is None or len(port.shape or ()) != task.output_rank:
+    port = outputs.get(task.outputs[0])
+    if port is None and asked is not None:
+        port = next(iter(outputs.values()))
+    if port is None or port.shape is None or len(port.shape) != task.output_rank:
         return False
-    width = (port.shape or ())[task.class_axis]
-    return offered.classes is None or width == len(offered.classes)
-
-
-def _listed(ports: list[Port]) -> str:
-    return ", ".join(f"{port.name} ({port})" for port in ports)
+    return borrowed.classes is None or port.shape[task.class_axis] == len(borrowed.classes)
 
 
 def _fit_text(prep: TextPrep, model: onnx.ModelProto) -> TextPrep:
+    """Return the tokeniser's settings for the inputs and the length that this model takes."""
     ports = {port.name: port for port in model_inputs(model)}
     if "input_ids" not in ports:
         raise UserError(
-            f"a tokeniser feeds input_ids, and its inputs are: {_listed(list(ports.values()))}. "
+            f"a tokeniser feeds input_ids, and its inputs are: {list_ports(ports.values())}. "
             "Rename them with ndspark.ml.graph.rename."
         )
-    tables = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        embeds = node.op_type == "Gather" and node.input[1] == "input_ids"
-        if embeds and (rows := tables.get(node.input[0], [np.inf])[0]) < prep.vocabulary:
-            raise UserError(
-                f"it embeds {rows:,} tokens, and the tokeniser has {prep.vocabulary:,}. "
-                "Name the tokeniser that it was trained with."
-            )
-    length = (ports["input_ids"].shape or (None,))[-1]
+    _check_vocabulary(prep, model)
+    shape = ports["input_ids"].shape
+    fixed_length = shape[-1] if shape and isinstance(shape[-1], int) else None
     pads = {"attention_mask": 0, "token_type_ids": 0} | prep.pads
     return replace(
         prep,
         pads={name: pads[name] for name in ports if name in pads},
-        limit=tokens.limit(prep.limit, length if isinstance(length, int) else None),
+        limit=tokens.limit(prep.limit, fixed_length),
     )
 
 
+def _check_vocabulary(prep: TextPrep, model: onnx.ModelProto) -> None:
+    """Refuse a tokeniser that has more tokens than the model's embedding table has rows."""
+    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "Gather" and node.input[1] == "input_ids" and node.input[0] in shapes:
+            rows = shapes[node.input[0]][0]
+            if rows < prep.vocabulary:
+                raise UserError(
+                    f"it embeds {rows:,} tokens, and the tokeniser has {prep.vocabulary:,}. "
+                    "Name the tokeniser that it was trained with."
+                )
+
+
 def _fit_image(prep: ImagePrep, model: onnx.ModelProto) -> ImagePrep:
+    """Return the image preprocessing, pointed at the one input of this model that it fits."""
     ports = model_inputs(model)
     sides: tuple[int | str, ...] = prep.shape or ("height", "width")
     shape: tuple[int | str, ...] = ("batch", len(prep.mean), *sides)
-    fitting = [p for p in ports if p.takes(shape) and p.dtype is not None and p.dtype.kind == "f"]
-    fitting = [port for port in fitting if port.name == prep.input] or fitting
-    fixed = fitting and any(isinstance(dim, int) for dim in (fitting[0].shape or ())[2:])
-    if len(fitting) != 1 or (fixed and prep.shape is None):
+    fitting = [port for port in ports if _is_float(port) and port.takes(shape)]
+    with_usual_name = [port for port in fitting if port.name == prep.input]
+    if with_usual_name:
+        fitting = with_usual_name
+    # Where the prepared size depends on the picture, the input must take any size.
+    if len(fitting) != 1 or (prep.shape is None and _has_fixed_side(fitting[0])):
         raise UserError(
             f"the preprocessor gives float32 {shape_text(shape)}, which must fit one input. "
-            f"Its inputs are: {_listed(ports)}."
+            f"Its inputs are: {list_ports(ports)}."
         )
-    mask = next((port.name for port in ports if port.name == "pixel_mask"), None)
-    return replace(prep, input=fitting[0].name, mask=mask)
+    has_mask = any(port.name == "pixel_mask" for port in ports)
+    return replace(prep, input=fitting[0].name, mask="pixel_mask" if has_mask else None)
 
 
-def _with_outputs(model: onnx.ModelProto, task: Task, pooling: Any) -> onnx.ModelProto:
-    """Return the model with the outputs that the task is read from."""
-    ports = model_outputs(model)
-    if len(task.outputs) > 1:
-        if not {port.name for port in ports} >= set(task.outputs):
-            *others, last = task.outputs
-            raise UserError(
-                f"the task {task.name!r} needs the outputs {', '.join(others)} and {last}. "
-                f"It gives: {_listed(ports)}."
-            )
-        return model
-    (wanted,) = task.outputs
-    known = [p for name in (wanted, "sentence_embedding") for p in ports if p.name == name]
-    port = (known or ports)[0]
-    rank = task.output_rank if port.shape is None else len(port.shape)
-    if isinstance(task, Embedding) and rank == 3:
-        return _pooled(model, port, pooling)
-    if rank != task.output_rank or (len(ports) > 1 and not known):
-        raise UserError(
-            f"the task {task.name!r} needs one output with {task.output_rank} axes, or one named "
-            f"{wanted}. It gives: {_listed(ports)}."
-        )
-    return model if port.name == wanted else graph.rename(model, {port.name: wanted})
+def _is_float(port: Port) -> bool:
+    return port.dtype is not None and port.dtype.kind == "f"
 
 
-def _pooled(model: onnx.ModelProto, states: Port, pooling: Any) -> onnx.ModelProto:
-    """Return the model with one embedding for each row, in place of one for each token."""
-    width = (states.shape or ())[-1]
-    kept = next(value for value in model.graph.output if value.name == states.name)
-    outputs = model.graph.output
-    if pooling is None:
-        warnings.warn(
-            "nothing says how it is pooled, so its embedding is its first token. For a "
-            "sentence-transformers model, name the original with --preprocessor.",
-            Caution,
-            stacklevel=1,
-        )
-        first = numpy_helper.from_array(np.array(0, np.int64), "embedding_position")
-        model.graph.initializer.append(first)
-        node = helper.make_node("Gather", [states.name, first.name], ["embedding"], axis=1)
-        shape = [(states.shape or ())[0], width]
-        ends = [helper.make_tensor_value_info("embedding", kept.type.tensor_type.elem_type, shape)]
-    else:
-        node = helper.make_node("Cast", ["attention_mask"], ["pooled_mask"], to=_INT64)
-        ends = [kept, helper.make_tensor_value_info("pooled_mask", _INT64, [None, None])]
-    model.graph.node.append(node)
-    del outputs[:]
-    outputs.extend(ends)
-    if pooling is None:
-        return model
-    from ndspark.ml.hub.exporting import from_sentence_transformers
-
-    match = [(states.name, "token_embeddings"), ("pooled_mask", "attention_mask")]
-    return graph.merge(model, from_sentence_transformers.pooling_graph(pooling), match)
-
-
-_INT64 = onnx.TensorProto.INT64
+def _has_fixed_side(port: Port) -> bool:
+    """Say whether an input of (batch, channels, height, width) fixes its height or its width."""
+    return port.shape is not None and any(isinstance(dim, int) for dim in port.shape[2:])

@@ -1,7 +1,11 @@
-"""Load a transformers model for a task, by the library's own tables of which class does what."""
+"""Load a transformers model for export.
+
+transformers has tables of which class gives each type of model each kind of head. A task names its
+tables in `transformers_heads`, and they show what a checkpoint was saved for, and how to load it.
+"""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +18,7 @@ from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import detection, pictures, tokens
 from ndspark.ml.hub.exporting.checkpoint import NO_CODE, Checkpoint
 from ndspark.ml.hub.exporting.loaded import Loaded, Tensors
+from ndspark.ml.hub.text import TextPrep
 from ndspark.ml.tasks import (
     Embedding,
     MultiLabelClassification,
@@ -24,12 +29,118 @@ from ndspark.ml.tasks import (
 from ndspark.spark_ext.errors import UserError
 
 # Eager attention is plain MatMul and Softmax. The fused form is exported with guards for NaN.
-LOADING = {"use_safetensors": True, "dtype": torch.float32, "attn_implementation": "eager"}
+LOADING_OPTIONS = {"use_safetensors": True, "dtype": torch.float32, "attn_implementation": "eager"}
 
-_PRETRAINED = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
+_PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
+_DEFAULT_CHANNELS = 3
+
+ConfigJson = dict[str, Any]  # This is the content of a config.json.
 
 
-def _model_classes(task: Task, config: dict[str, Any]) -> list[str]:
+def load(checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | None) -> Loaded:
+    """Load the model for a task, by default its own. `preprocessor` replaces its preprocessing."""
+    check_built_in(checkpoint)
+    model_class, task = _choose_class_and_task(checkpoint.read(), task)
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    config.use_cache = False
+    config.return_dict = True
+    model, missing_weights = load_pretrained(model_class, checkpoint, config)
+    fill_with_nan(model, missing_weights)
+
+    if preprocessor is None:
+        preprocessor = checkpoint
+    text = image = decode_boxes = None
+    if model.main_input_name == "input_ids":
+        text, preprocess = _text_preprocessing(model, preprocessor)
+        _agree_on_pad_token(model, config, text, task)
+    elif model.main_input_name == "pixel_values":
+        takes_mask = "pixel_mask" in accepted_inputs(model, ["pixel_mask"])
+        channels = getattr(config, "num_channels", _DEFAULT_CHANNELS)
+        image, preprocess = pictures.of_checkpoint(preprocessor, channels, takes_mask)
+        if task.finds_boxes:
+            decode_boxes = detection.decoder(pictures.load(preprocessor), image)
+    else:
+        raise UserError(f"it takes {model.main_input_name}, and ndspark prepares text and images.")
+    card = replace(_make_card(task, config.to_dict()), text=text, image=image)
+
+    def run(inputs: Tensors) -> Tensors:
+        outputs = model(**inputs)
+        if isinstance(task, Embedding):
+            return {"embedding": _embedding(model, outputs)}
+        if decode_boxes:
+            return decode_boxes(outputs)
+        return {"logits": outputs.logits}
+
+    def reference(row: Any) -> Tensors:
+        return run({name: value for name, value in preprocess(row).items() if name in card.inputs})
+
+    return Loaded(card, model, run, reference, missing_weights)
+
+
+def read_card(checkpoint: Checkpoint, input_names: list[str]) -> Card:
+    """Return the card for a graph that has these inputs, from a checkpoint's settings alone."""
+    config = checkpoint.read()
+    card = _make_card(_saved_task(config), config)
+    takes_text = "input_ids" in input_names and tokens.present(checkpoint)
+    if pictures.present(checkpoint) and not takes_text:
+        channels = config.get("num_channels", _DEFAULT_CHANNELS)
+        image, _ = pictures.of_checkpoint(checkpoint, channels, masked=False)
+        return replace(card, image=image)
+    tokenizer = tokens.load(checkpoint)
+    limit = tokens.limit(tokenizer.model_max_length, config.get("max_position_embeddings"))
+    tokenize = tokens.caller(tokenizer, limit)
+    text = tokens.describe(tokenizer, tokenize, inputs=["input_ids", *input_names], limit=limit)
+    return replace(card, text=text)
+
+
+def check_built_in(checkpoint: Checkpoint) -> None:
+    """Refuse a model whose code is not part of transformers."""
+    config = checkpoint.read()
+    is_known_type = config.get("model_type") in transformers.CONFIG_MAPPING
+    has_own_code = bool(config.get("auto_map"))
+    if has_own_code and not (is_known_type and hasattr(transformers, _architecture(config))):
+        raise UserError(f"it needs the repository's own code (trust_remote_code), {NO_CODE}.")
+    if not is_known_type:
+        raise UserError(
+            f"transformers {transformers.__version__} does not know its model_type, "
+            f"{config.get('model_type')!r}."
+        )
+
+
+def load_pretrained(
+    model_class: Any, checkpoint: Checkpoint, config: Any
+) -> tuple[Any, tuple[str, ...]]:
+    """Return the model, and the names of the weights that the checkpoint lacks."""
+    model, report = model_class.from_pretrained(
+        checkpoint.folder, config=config, output_loading_info=True, **LOADING_OPTIONS
+    )
+    return model.eval(), tuple(sorted(report["missing_keys"]))
+
+
+def fill_with_nan(model: Any, names: Iterable[str]) -> None:
+    """Set these weights to NaN, so that the outputs show whether the model uses them.
+
+    transformers fills a missing weight with random values, which give plausible outputs.
+    """
+    weights = model.state_dict()
+    for name in weights.keys() & set(names):
+        if weights[name].is_floating_point():
+            weights[name].fill_(torch.nan)
+
+
+def accepted_inputs(model: Any, offered: Iterable[str]) -> list[str]:
+    """Return those of the offered inputs, and of `attention_mask`, that the model takes."""
+    offered = {*offered, "attention_mask"}
+    return [name for name in inspect.signature(model.forward).parameters if name in offered]
+
+
+def _architecture(config: ConfigJson) -> str:
+    """Return the name of the class that the model was saved as, or "" if it is not recorded."""
+    architectures = config.get("architectures")
+    return str(architectures[0]) if architectures else ""
+
+
+def _model_classes(task: Task, config: ConfigJson) -> list[str]:
     """Name the classes of transformers that do a task for this type of model."""
     classes: list[str] = []
     for head in task.transformers_heads:
@@ -39,28 +150,44 @@ def _model_classes(task: Task, config: dict[str, Any]) -> list[str]:
     return classes
 
 
-def _architecture(config: dict[str, Any]) -> str:
-    return str((config.get("architectures") or [""])[0])
-
-
-def saved_task(config: dict[str, Any]) -> Task | None:
+def _saved_task(config: ConfigJson) -> Task | None:
     """Return the task that the model was saved for. One that was only pretrained can embed."""
-    saved = _architecture(config)
-    if not saved or saved.endswith(_PRETRAINED):
+    architecture = _architecture(config)
+    if not architecture or architecture.endswith(_PRETRAINING_HEADS):
         return Embedding()
     # A class may stand both in a task's table and in that of bare models, so Embedding comes last.
-    ordered = sorted(tasks.TASKS, key=lambda task: isinstance(task, Embedding))
-    return next((task for task in ordered if saved in _model_classes(task, config)), None)
+    for task in sorted(tasks.TASKS, key=lambda task: isinstance(task, Embedding)):
+        if architecture in _model_classes(task, config):
+            return task
+    return None
 
 
-def _class_names(config: dict[str, Any]) -> tuple[str, ...] | None:
-    named = {int(index): str(name) for index, name in (config.get("id2label") or {}).items()}
-    if all(name == f"LABEL_{index}" for index, name in named.items()):  # never given names
-        return None
-    return tuple(named.get(index, str(index)) for index in range(max(named) + 1))
+def _choose_class_and_task(config: ConfigJson, asked: Task | None) -> tuple[Any, Task]:
+    """Return the class to load the model with, and the task: the one asked for, or else its own."""
+    architecture = _architecture(config)
+    saved = _saved_task(config)
+    task = saved if asked is None else asked
+    if task is None:
+        raise UserError(
+            f"it is a {architecture}, which does none of the tasks {', '.join(tasks.names())}. "
+            "For its encoder alone, pass --task embed."
+        )
+    # Any model can embed. One with no head may be loaded with one, whose missing weights then show.
+    # But the heads of two tasks may have the same names and shapes, so the wrong one would load.
+    is_same_task = saved is not None and saved.name == task.name
+    if not (is_same_task or isinstance(task, Embedding) or isinstance(saved, Embedding)):
+        raise UserError(f"the task is {task.name!r}, but it was trained as a {architecture}.")
+    class_names = _model_classes(task, config)
+    if not class_names:
+        raise UserError(
+            f"transformers has no {config['model_type']} model for the task {task.name!r}."
+        )
+    class_name = architecture if architecture in class_names else class_names[0]
+    return getattr(transformers, class_name), task
 
 
-def _card(task: Task | None, config: dict[str, Any]) -> Card:
+def _make_card(task: Task | None, config: ConfigJson) -> Card:
+    """Return a card with the task and the class names, and as yet no preprocessing."""
     if task is None:
         return Card(None)
     has_classes = task.needs_labels and not isinstance(task, Embedding)
@@ -68,125 +195,46 @@ def _card(task: Task | None, config: dict[str, Any]) -> Card:
     if task.name != SingleLabelClassification.name:
         return card
     # transformers has one head for three tasks, and its settings say which it was trained for.
-    if config.get("problem_type") == "multi_label_classification":
+    problem_type = config.get("problem_type")
+    if problem_type == "multi_label_classification":
         return replace(card, problem=MultiLabelClassification.problem)
     has_one_score = len(config.get("id2label") or ()) == 1
-    if config.get("problem_type") == "regression" or (
-        has_one_score and not config.get("problem_type")
-    ):
+    if problem_type == "regression" or (has_one_score and not problem_type):
         return replace(card, problem=Regression.problem)
     return card
 
 
-def describe(checkpoint: Checkpoint, inputs: list[str]) -> Card:
-    """Return the card, from the settings alone, for a graph with these inputs."""
-    config = checkpoint.read()
-    card = _card(saved_task(config), config)
-    if pictures.present(checkpoint) and not ("input_ids" in inputs and tokens.present(checkpoint)):
-        channels = config.get("num_channels", 3)
-        return replace(card, image=pictures.of_checkpoint(checkpoint, channels, False)[0])
-    tokenizer = tokens.load(checkpoint)
-    limit = tokens.limit(tokenizer.model_max_length, config.get("max_position_embeddings"))
-    process = tokens.caller(tokenizer, limit)
-    inputs = ["input_ids", *inputs]
-    return replace(card, text=tokens.describe(tokenizer, process, inputs=inputs, limit=limit))
+def _class_names(config: ConfigJson) -> tuple[str, ...] | None:
+    """Return the name of each class, or None if all have transformers' placeholder names."""
+    names = {int(index): str(name) for index, name in (config.get("id2label") or {}).items()}
+    if all(name == f"LABEL_{index}" for index, name in names.items()):
+        return None
+    return tuple(names.get(index, str(index)) for index in range(max(names) + 1))
 
 
-def refuse_own_code(checkpoint: Checkpoint) -> None:
-    config = checkpoint.read()
-    known = config.get("model_type") in transformers.CONFIG_MAPPING
-    if config.get("auto_map") and not (known and hasattr(transformers, _architecture(config))):
-        raise UserError(f"it needs the repository's own code (trust_remote_code), {NO_CODE}.")
-    if not known:
-        raise UserError(
-            f"transformers {transformers.__version__} does not know its model_type, "
-            f"{config.get('model_type')!r}."
-        )
+def _text_preprocessing(model: Any, source: Checkpoint) -> tuple[TextPrep, Callable[[Any], Any]]:
+    """Return the card's form of the source's tokeniser, and transformers' own call of it."""
+    tokenizer = tokens.load(source)
+    limit = tokens.limit(tokenizer.model_max_length, tokens.positions(model))
+    tokenize = tokens.caller(tokenizer, limit)
+    inputs = accepted_inputs(model, tokenize("a"))
+    return tokens.describe(tokenizer, tokenize, inputs=inputs, limit=limit), tokenize
 
 
-def pretrained(kind: Any, checkpoint: Checkpoint, config: Any) -> tuple[Any, tuple[str, ...]]:
-    """Return the model, and the names of the weights that transformers had to make up."""
-    model, report = kind.from_pretrained(
-        checkpoint.folder, config=config, output_loading_info=True, **LOADING
-    )
-    return model.eval(), tuple(sorted(report["missing_keys"]))
+def _agree_on_pad_token(model: Any, config: Any, text: TextPrep, task: Task) -> None:
+    """Change the model's pad token or the card's, so that they are the same where that matters.
 
-
-def poison(model: Any, missing: Iterable[str]) -> None:
-    weights = model.state_dict()
-    for name in weights.keys() & set(missing):
-        if weights[name].is_floating_point():
-            weights[name].fill_(torch.nan)
-
-
-def taken(model: Any, offered: Iterable[str]) -> list[str]:
-    """Return the offered inputs that the model takes. A text's mask is always offered."""
-    offered = {*offered, "attention_mask"}
-    return [name for name in inspect.signature(model.forward).parameters if name in offered]
-
-
-def _class_for(config: dict[str, Any], task: Task | None) -> tuple[Any, Task]:
-    """Return the class to load the model with, and the task, by default its own."""
-    architecture, trained_for = _architecture(config), saved_task(config)
-    task = task or trained_for
-    if task is None:
-        raise UserError(
-            f"it is a {architecture}, which does none of the tasks {', '.join(tasks.names())}. "
-            "For its encoder alone, pass --task embed."
-        )
-    same_head = trained_for is not None and trained_for.name == task.name
-    if not (same_head or isinstance(task, Embedding) or isinstance(trained_for, Embedding)):
-        # Heads for two tasks may have one name and shape, so the wrong one would load.
-        raise UserError(f"the task is {task.name!r}, but it was trained as a {architecture}.")
-    if not (names := _model_classes(task, config)):
-        raise UserError(
-            f"transformers has no {config['model_type']} model for the task {task.name!r}."
-        )
-    return getattr(transformers, architecture if architecture in names else names[0]), task
+    A decoder that classifies reads its last token, which it finds by looking for the pad token.
+    """
+    if getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = model.config.pad_token_id = text.pads["input_ids"]
+    elif isinstance(task, SingleLabelClassification):
+        text.pads["input_ids"] = config.pad_token_id
 
 
 def _embedding(model: Any, outputs: Any) -> Any:
-    """Return the first token, or what an image model without a class token pools."""
-    has_token = any("cls_token" in name for name, _ in model.named_parameters())
-    if model.main_input_name == "input_ids" or has_token:
+    """Return the first token's vector, or the pooled one for an image model with no class token."""
+    has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
+    if model.main_input_name == "input_ids" or has_class_token:
         return outputs.last_hidden_state[:, 0]
     return outputs.pooler_output.flatten(1)
-
-
-def load(checkpoint: Checkpoint, task: Task | None, giver: Checkpoint | None) -> Loaded:
-    refuse_own_code(checkpoint)
-    kind, task = _class_for(checkpoint.read(), task)
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    config.use_cache, config.return_dict = False, True
-    model, missing = pretrained(kind, checkpoint, config)
-    poison(model, missing)
-    text = image = decode = None
-    if model.main_input_name == "input_ids":
-        tokenizer = tokens.load(giver or checkpoint)
-        limit = tokens.limit(tokenizer.model_max_length, tokens.positions(model))
-        process = tokens.caller(tokenizer, limit)
-        text = tokens.describe(tokenizer, process, inputs=taken(model, process("a")), limit=limit)
-        if getattr(config, "pad_token_id", None) is None:  # a decoder finds its last token by it
-            config.pad_token_id = model.config.pad_token_id = text.pads["input_ids"]
-        elif isinstance(task, SingleLabelClassification):
-            text.pads["input_ids"] = config.pad_token_id
-    elif model.main_input_name == "pixel_values":
-        masked = "pixel_mask" in taken(model, ["pixel_mask"])
-        channels = getattr(config, "num_channels", 3)
-        image, process = pictures.of_checkpoint(giver or checkpoint, channels, masked)
-        if task.finds_boxes:
-            decode = detection.decoder(pictures.load(giver or checkpoint), image)
-    else:
-        raise UserError(f"it takes {model.main_input_name}, and ndspark prepares text and images.")
-
-    def run(inputs: Tensors) -> Tensors:
-        outputs = model(**inputs)
-        if isinstance(task, Embedding):
-            return {"embedding": _embedding(model, outputs)}
-        return decode(outputs) if decode else {"logits": outputs.logits}
-
-    def reference(row: Any) -> Tensors:
-        return run({name: value for name, value in process(row).items() if name in card.inputs})
-
-    card = replace(_card(task, config.to_dict()), text=text, image=image)
-    return Loaded(card, model, run, reference, missing)

@@ -1,4 +1,4 @@
-"""What each library's loader gives to the tracer and the check."""
+"""The form in which every library's loader hands a model over to be traced and checked."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,18 +9,23 @@ import torch
 from ndspark.ml.hub.card import Card
 
 Tensors = dict[str, Any]
+"""Torch tensors by name."""
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """`run` takes the export's inputs to its outputs, by name, through the weights of `model`.
-
-    `reference` takes one text or picture to the same outputs by the library's own preprocessing.
-    `missing` names the weights that the checkpoint lacked. They are NaN, so that their use shows.
-    """
+    """A torch model that is ready to be exported."""
 
     card: Card
+
     model: torch.nn.Module
+    """The module that holds the weights."""
+
     run: Callable[[Tensors], Tensors]
+    """The function to trace. It takes the export's inputs, and returns its outputs."""
+
     reference: Callable[[Any], Tensors]
-    missing: tuple[str, ...] = ()
+    """Returns the same outputs for one raw text or picture, by the library's own preprocessing."""
+
+    missing_weights: tuple[str, ...] = ()
+    """The weights that the checkpoint lacks. They are set to NaN, so that any use of them shows."""
