@@ -1,4 +1,4 @@
-"""The model half of `ndspark inspect`. `ndspark export` prints the same facts."""
+"""What `ndspark inspect` shows of a model. `ndspark export` prints the same description."""
 
 import sys
 from typing import Any
@@ -16,14 +16,17 @@ from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, unknown
 
 VIEWS = {"text": to_text, "svg": to_svg, "python": to_python}
+_VIEW_FOR_EXTENSION = {"txt": "text", "svg": "svg", "py": "python"}
 
 
-def described(model: onnx.ModelProto) -> tuple[dict[str, Any], str]:
-    """Return the facts about a model and its card, ready for JSON and as text."""
-    facts, text = describe.describe(model), describe.summary(model)
-    if card := Card.of(model):
-        return facts | summary.facts(card), "\n".join([*summary.lines(card), text])
-    return facts, text
+def describe_with_card(model: onnx.ModelProto) -> tuple[dict[str, Any], str]:
+    """Describe a model and its card, if it has one, both for JSON and as text."""
+    facts = describe.describe(model)
+    text = describe.summary(model)
+    card = Card.of(model)
+    if card is None:
+        return facts, text
+    return facts | summary.as_json(card), "\n".join([*summary.as_lines(card), text])
 
 
 def inspect_model(
@@ -36,11 +39,12 @@ def inspect_model(
 ) -> None:
     """Print the facts about a model, or one of its `VIEWS`, which `out` sends to a file instead.
 
-    Without `view`, the ending of `out` picks one: .txt, .svg or .py. JSON holds the facts, and
-    a view under its name, or under "out" the file that it went to.
+    Without `view`, the ending of `out` picks one: .txt, .svg or .py. With `as_json`, the facts are
+    always printed. The view is then added under its name, or the file that it went to under "out".
     """
     if out is not None:
-        view = view or {"txt": "text", "svg": "svg", "py": "python"}.get(out.rpartition(".")[2])
+        if not view:
+            view = _VIEW_FOR_EXTENSION.get(out.rpartition(".")[2])
         if view is None:
             raise UserError(f"--out needs a view to write. Add --view with {', '.join(VIEWS)}.")
         files.check_free(out, overwrite)
@@ -49,11 +53,11 @@ def inspect_model(
     if view is not None and view not in VIEWS:
         raise unknown("view", view, VIEWS)
     _show(path, view, out, as_json)
-    check_usable(path, path)  # last, since a broken graph is worth seeing too
+    check_usable(path, path)  # This comes last, since a broken graph is worth seeing too.
 
 
 def _show(path: str, view: str | None, out: str | None, as_json: bool) -> None:
-    facts, text = described(loading.load_outline(path, Weights()))
+    facts, text = describe_with_card(loading.load_outline(path, Weights()))
     if view is None:
         output.show(facts, as_json, text)
         return

@@ -1,4 +1,4 @@
-"""`ndspark export`: a hub model, a checkpoint or an MLflow model as one ONNX file."""
+"""`ndspark export` writes a hub model, a checkpoint or an MLflow model as one ONNX file."""
 
 from typing import Annotated
 
@@ -36,8 +36,8 @@ def command(
 ) -> None:
     """Export a model to ONNX that carries its preprocessing, task and class names."""
     files.check_free(out, overwrite)
-    held = Weights()
-    outline = held.outline(export(source, task=task, preprocessor=preprocessor))
-    facts, summary = inspect_model.described(outline)
-    written = held.save(outline, out)
+    weights = Weights()  # It holds the large tensors, while the graph is described and saved.
+    outline = weights.outline(export(source, task=task, preprocessor=preprocessor))
+    facts, summary = inspect_model.describe_with_card(outline)
+    written = weights.save(outline, out)
     output.show({"files": written, **facts}, as_json, f"Wrote {' and '.join(written)}", summary)

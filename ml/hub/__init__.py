@@ -1,4 +1,4 @@
-"""Models from a hub, a checkpoint folder or MLflow, as ONNX that carries its own preprocessing."""
+"""Export a model from a hub, a checkpoint or MLflow as ONNX that carries its preprocessing."""
 
 from ndspark.ml.hub.sources import export
 

@@ -1,9 +1,10 @@
-"""What an exported model says of itself: its task, its preprocessing and its class names.
+"""A model's card: its task, its preprocessing and its class names, which an export stores in it.
 
-It is one JSON object in the model's metadata, under `KEY`. It holds data and never code.
+It is one JSON object in the ONNX metadata, under `KEY`. It holds data and never code.
 """
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,29 +17,29 @@ from ndspark.ml.hub.text import FIELDS, TextPrep
 from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError
 
+# `ml.graph.composing.cards` edits the stored JSON, and has these two constants as well.
 KEY = "ndspark.card"
 VERSION = 1
 
 
-def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-
-
 @dataclass(frozen=True)
 class Card:
-    """What a model says of itself.
-
-    `task_name` and `problem` together name its task. The name is None for ONNX from elsewhere that
-    was given a preprocessor and no task. `classes[i]` names class `i` of its output. `source` is
-    the hub name and commit, where there is one.
-    """
+    """What lets a model take raw texts or photos, and says what its outputs mean."""
 
     task_name: str | None
+    """It is None for ONNX from elsewhere that was given a preprocessor and no task."""
+
     classes: tuple[str, ...] | None = None
+    """The name of each class, in the order of the output."""
+
     text: TextPrep | None = None
     image: ImagePrep | None = None
+
     problem: str = Task.problem
+    """Chooses among the tasks that share `task_name`, such as single-label and multi-label."""
+
     source: str | None = None
+    """The hub name and commit that it was exported from, if any."""
 
     @property
     def task(self) -> Task | None:
@@ -47,19 +48,21 @@ class Card:
     @property
     def inputs(self) -> tuple[str, ...]:
         """The model inputs that the preprocessing feeds."""
-        return tuple(name for prep in (self.text, self.image) if prep for name in prep.inputs)
+        text_inputs = self.text.inputs if self.text else ()
+        image_inputs = self.image.inputs if self.image else ()
+        return text_inputs + image_inputs
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> "Card | None":
         """Return the model's card, or None if it has none."""
-        stored = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
-        if stored is None:
+        entry = _find_entry(model)
+        if entry is None:
             return None
         try:
-            fields = _tuples(json.loads(stored))
+            fields = _lists_to_tuples(json.loads(entry.value))
             version = fields.pop("version")
             if version <= VERSION:
-                return cls._parse(**fields)
+                return cls._from_fields(**fields)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(
                 f"the model's {KEY} metadata is damaged ({error}). Export the model again."
@@ -70,31 +73,45 @@ class Card:
         )
 
     @classmethod
-    def _parse(cls, task: Any, text: Any = None, image: Any = None, **fields: Any) -> "Card":
+    def _from_fields(cls, task: Any, text: Any = None, image: Any = None, **others: Any) -> "Card":
+        """Build a card from its stored fields. One that is missing or unknown raises an error."""
         card = cls(
             task,
-            text=text and TextPrep(**text),
-            image=image and ImagePrep(**_tuples(image)),
-            **fields,
+            text=TextPrep(**text) if text else None,
+            image=ImagePrep(**_lists_to_tuples(image)) if image else None,
+            **others,
         )
-        choices: list[tuple[Any, Any]] = [
-            (card.task_name, (*tasks.names(), None)),
-            (card.problem, tasks.problems()),
-        ]
+        _check_known(card.task_name, [*tasks.names(), None])
+        _check_known(card.problem, tasks.problems())
         if card.text:
-            choices += [(name, FIELDS) for name in card.text.pads]
+            for name in card.text.pads:
+                _check_known(name, FIELDS)
         if card.image:
-            filters = [kind.name.lower() for kind in PIL.Image.Resampling]
-            choices += [(card.image.rule, RULES), (card.image.resample, filters)]
-        for value, known in choices:
-            if value not in known:
-                raise ValueError(f"{value!r} is unknown")
+            _check_known(card.image.rule, RULES)
+            _check_known(card.image.resample, [kind.name.lower() for kind in PIL.Image.Resampling])
         return card
 
     def write(self, model: onnx.ModelProto) -> None:
         """Store the card in the model, in place of any that it has."""
-        entry = next((entry for entry in model.metadata_props if entry.key == KEY), None)
-        entry = entry or model.metadata_props.add(key=KEY)
+        entry = _find_entry(model)
+        if entry is None:
+            entry = model.metadata_props.add(key=KEY)
         fields = asdict(self)
         stored = {"version": VERSION, "task": fields.pop("task_name"), **fields}
         entry.value = json.dumps(stored, separators=(",", ":"))
+
+
+def _find_entry(model: onnx.ModelProto) -> onnx.StringStringEntryProto | None:
+    return next((entry for entry in model.metadata_props if entry.key == KEY), None)
+
+
+def _lists_to_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    """Restore the tuples that JSON turned into lists."""
+    return {
+        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+    }
+
+
+def _check_known(value: Any, known: Collection[Any]) -> None:
+    if value not in known:
+        raise ValueError(f"{value!r} is unknown")

@@ -1,4 +1,7 @@
-"""Turn whatever names a model into ONNX, exporting it once into a cache."""
+"""Turn any source of a model into ONNX. One that needs exporting is exported once, into a cache.
+
+`exporting` is imported only when there is something to export, so that a cached model loads fast.
+"""
 
 import hashlib
 import json
@@ -15,7 +18,8 @@ from ndspark.spark_ext import files
 from ndspark.spark_ext.caches import cache_folder
 from ndspark.spark_ext.errors import UserError
 
-RECIPE = 1  # part of every cache key: raise it when the same source would export differently
+# This is part of every cache key. Raise it when the same source would now export differently.
+_EXPORTER_VERSION = 1
 
 
 def export(
@@ -33,31 +37,38 @@ def export(
     An export is checked against its source, and cached by the source's revision or content.
     It never runs a repository's code or unpickles its weights.
     """
-    asked = None if task is None else tasks.find(task)
+    chosen_task = None if task is None else tasks.find(task)
     if origin := origins.find(source):
-        return loading.load_model(_cached(origin, asked, preprocessor))
+        return loading.load_model(_export_to_cache(origin, chosen_task, preprocessor))
     if task is None and preprocessor is None:
         return loading.load_model(source)
     from ndspark.ml.hub.exporting import build
 
-    return build.from_onnx(source, asked, _giver(preprocessor))
+    return build.from_onnx(source, chosen_task, _find_preprocessor(preprocessor))
 
 
 def resolve(source: ModelSource) -> ModelSource:
-    """Return an ONNX model, its bytes or its path as they are, and else the path of an export."""
+    """Return a source that is ONNX already as it is, and for any other the path of its export."""
     origin = origins.find(source)
-    return source if origin is None else _cached(origin, None, None)
+    return source if origin is None else _export_to_cache(origin, None, None)
 
 
-def _giver(preprocessor: files.Location | None) -> origins.Origin | None:
+def _find_preprocessor(preprocessor: files.Location | None) -> origins.Origin | None:
+    """Return where a preprocessor is. Unlike a model's source, a plain ONNX file counts too."""
     if preprocessor is None:
         return None
     return origins.find(preprocessor) or origins.OnnxFile(os.fspath(preprocessor))
 
 
-def _cached(origin: origins.Origin, task: Task | None, preprocessor: files.Location | None) -> str:
-    giver = _giver(preprocessor)
-    key = json.dumps([RECIPE, origin.revision, task and task.name, giver and giver.revision])
+def _export_to_cache(
+    origin: origins.Origin, task: Task | None, preprocessor: files.Location | None
+) -> str:
+    """Return the path of this export in the cache, after making it if it is not there yet."""
+    preprocessor_origin = _find_preprocessor(preprocessor)
+    task_name = task.name if task else None
+    revision = origin.revision
+    preprocessor_revision = preprocessor_origin.revision if preprocessor_origin else None
+    key = json.dumps([_EXPORTER_VERSION, revision, task_name, preprocessor_revision])
     folder = cache_folder() / "models" / hashlib.sha256(key.encode()).hexdigest()[:32]
     target = folder / "model.onnx"
     if not target.exists():
@@ -69,7 +80,7 @@ def _cached(origin: origins.Origin, task: Task | None, preprocessor: files.Locat
             raise UserError(
                 f"cannot make the cache of exports ({error}). Set NDSPARK_CACHE to another folder."
             ) from None
-        with files.locked(folder):  # jobs that start together export once
+        with files.locked(folder):  # Of several jobs that start together, only one exports.
             if not target.exists():
-                loading.save_model(build.from_origin(origin, task, giver), target)
+                loading.save_model(build.from_origin(origin, task, preprocessor_origin), target)
     return str(target)

@@ -1,4 +1,4 @@
-"""A card for people to read, without the tokeniser's whole vocabulary."""
+"""Describe a model's card for `inspect` and `export`, leaving out the tokeniser's vocabulary."""
 
 from dataclasses import asdict
 from typing import Any
@@ -9,7 +9,11 @@ from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.hub.text import TextPrep
 
-_RESIZES = {
+_MAX_CLASSES_SHOWN = 10
+_LABEL_WIDTH = 11  # This lines up with the description of the graph that follows.
+
+# The wording of each `ImagePrep.rule`, to be filled in with its `size`.
+_RESIZE_WORDING = {
     "none": "not resized",
     "exact": "resized to {0}×{1}",
     "shortest": "shorter side to {0}",
@@ -20,8 +24,8 @@ _RESIZES = {
 }
 
 
-def facts(card: Card) -> dict[str, Any]:
-    """Return the card ready for JSON."""
+def as_json(card: Card) -> dict[str, Any]:
+    """Return the card as the jobs print it with `--json`."""
     preprocessing = None
     if card.text:
         settings = {name: value for name, value in vars(card.text).items() if name != "tokenizer"}
@@ -31,7 +35,7 @@ def facts(card: Card) -> dict[str, Any]:
     return {
         "task": card.task_name,
         "problem": card.problem if _shares_its_name(card) else None,
-        "classes": card.classes and list(card.classes),
+        "classes": None if card.classes is None else list(card.classes),
         "preprocessing": preprocessing,
         "source": card.source,
     }
@@ -42,34 +46,46 @@ def _shares_its_name(card: Card) -> bool:
     return sum(task.name == card.task_name for task in tasks.TASKS) > 1
 
 
-def lines(card: Card) -> list[str]:
-    problem = "" if card.problem == Card.problem else f" ({card.problem.replace('_', '-')})"
-    rows = {
-        "task": card.task_name and card.task_name + problem,
-        "source": card.source and shown(card.source),
-        "text": card.text and _text(card.text),
-        "image": card.image and _image(card.image),
-        "classes": card.classes and _classes(card.classes),
-    }
-    return [f"{label:<11}{text}" for label, text in rows.items() if text]
+def as_lines(card: Card) -> list[str]:
+    """Return a labelled line of text for each thing that the card holds."""
+    rows = {}
+    if card.task_name:
+        rows["task"] = card.task_name
+        if card.problem != Card.problem:
+            rows["task"] += f" ({card.problem.replace('_', '-')})"
+    if card.source:
+        rows["source"] = shown(card.source)
+    if card.text:
+        rows["text"] = _describe_text(card.text)
+    if card.image:
+        rows["image"] = _describe_image(card.image)
+    if card.classes:
+        rows["classes"] = _describe_classes(card.classes)
+    return [label.ljust(_LABEL_WIDTH) + text for label, text in rows.items()]
 
 
-def _classes(names: tuple[str, ...]) -> str:
-    more = f"; and {len(names) - 10:,} more" if len(names) > 10 else ""
-    return f"{len(names):,} ({'; '.join(map(shown, names[:10]))}{more})"
+def _describe_classes(names: tuple[str, ...]) -> str:
+    listed = [shown(name) for name in names[:_MAX_CLASSES_SHOWN]]
+    if len(names) > len(listed):
+        listed.append(f"and {len(names) - len(listed):,} more")
+    return f"{len(names):,} ({'; '.join(listed)})"
 
 
-def _text(prep: TextPrep) -> str:
+def _describe_text(prep: TextPrep) -> str:
     steps = [f"a tokeniser of {prep.vocabulary:,} tokens"]
-    steps += [f"cut at {prep.limit:,}"] if prep.limit else []
-    steps += [f"after the prompt {prep.prompt!r}"] if prep.prompt else []
+    if prep.limit:
+        steps.append(f"cut at {prep.limit:,}")
+    if prep.prompt:
+        steps.append(f"after the prompt {prep.prompt!r}")
     return ", ".join(steps)
 
 
-def _image(prep: ImagePrep) -> str:
-    steps = [_RESIZES[prep.rule].format(*prep.size)]
-    steps += [prep.resample] if prep.rule != "none" else []
-    steps += ["centre crop {}×{}".format(*prep.crop)] if prep.crop else []
+def _describe_image(prep: ImagePrep) -> str:
+    steps = [_RESIZE_WORDING[prep.rule].format(*prep.size)]
+    if prep.rule != "none":
+        steps.append(prep.resample)
+    if prep.crop:
+        steps.append("centre crop {}×{}".format(*prep.crop))
     for name, values in (("mean", prep.mean), ("std", prep.std)):
         steps.append(f"{name} {' '.join(f'{value:.3g}' for value in values)}")
     return ", ".join(steps)
