@@ -1,8 +1,11 @@
-"""`predict --key`: score the rows that the output lacks, and commit them in rounds.
+"""`ndspark predict --key`: score the rows that the output lacks, and commit them in rounds.
 
-A round is a range of keys, so Spark skips the files and row groups outside it.
+The output table is the job's only state. Its keys say which rows are done, and its columns'
+metadata says which model scored them. Each round takes a range of keys, so that Spark can skip the
+files and row groups outside that range.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,16 +15,20 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.jobs import output
-from ndspark.ml.scoring.predictions import ERROR, PROVENANCE, Prediction
+from ndspark.ml.scoring.predictions import PROVENANCE_KEY, PredictionColumns
 from ndspark.spark_ext import convert, kinds
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.storage.table import Table
 
-_BOUNDS = 20_000  # the sampled keys at which a round may end
-_FIRST_ROWS = 32  # for each task. The first round is short, and shows how fast rows go.
-_GROWTH = 4
-_SHORTEST, _LONGEST = 15.0, 600.0  # seconds that a round should take, early and late in a job
-_OVERHEADS = 5  # a round also takes at least so many times the quickest, which is mostly overhead
+_SAMPLED_KEYS = 20_000  # Rounds start and end at keys from a sample of about this size.
+_FIRST_ROWS_PER_TASK = 32  # The first round is short, and shows how fast the rows go.
+_MAX_GROWTH = 4  # A round has at most this many times the rows of the one before.
+_MIN_ROUND_SECONDS = 15.0
+_MAX_ROUND_SECONDS = 600.0
+_SHARE_OF_ELAPSED = 0.1  # A job that is killed repeats about this share of what it had done.
+_MIN_TIMES_OVERHEAD = 5  # A round should take at least this many times what starting one does.
+
+_HOW_TO_REPLACE = "Pass --overwrite to replace it, or write elsewhere."
 
 
 def check_key(table: Table, key: str) -> None:
@@ -34,35 +41,51 @@ def check_key(table: Table, key: str) -> None:
 
 
 def check_same_job(
-    out: Table, prediction: Prediction, source: Mapping[str, Any], copied: list[str]
+    out: Table, new_columns: PredictionColumns, source: Mapping[str, Any], copied: list[str]
 ) -> None:
-    """Refuse to add to a table whose rows mean something else."""
-    way_out = "Pass --overwrite to replace it, or write elsewhere."
-    records = {f.name: f.metadata[PROVENANCE] for f in out.schema if PROVENANCE in f.metadata}
-    found = {column: record for column, record in records.items() if column not in copied}
-    if not found:
-        raise UserError(f"{out.uri} already exists, and holds no model's output. {way_out}")
-    ours = {**prediction.origin, **source}
-    for record in found.values():
-        for fact, what in (
-            ("model_sha256", "another model's output"),
-            ("pre_sha256", "the output of other preprocessing"),
-            ("inputs", f"outputs for other inputs ({record.get('inputs')})"),
-        ):
-            # The first release did not record the inputs.
-            if record.get(fact, ours[fact] if fact == "inputs" else None) != ours.get(fact):
-                raise UserError(f"{out.uri} holds {what}. {way_out}")
-    new = [*prediction.names.values(), *[ERROR] * (prediction.errors == "null")]
-    moved = any(prediction.names.get(r["output"]) != column for column, r in found.items())
-    if moved or set(out.schema.names) != {*copied, *new}:
+    """Refuse to add to a table that another model, other inputs or other columns went into.
+
+    `source` is what this job records about its data, and `copied` names the columns that it copies.
+    """
+    # A copied column may hold an earlier model's output, which is no concern of this job.
+    records = {
+        field.name: field.metadata[PROVENANCE_KEY]
+        for field in out.schema
+        if PROVENANCE_KEY in field.metadata and field.name not in copied
+    }
+    if not records:
+        raise UserError(f"{out.uri} already exists, and holds no model's output. {_HOW_TO_REPLACE}")
+    for record in records.values():
+        if difference := _describe_difference(record, {**new_columns.provenance, **source}):
+            raise UserError(f"{out.uri} holds {difference}. {_HOW_TO_REPLACE}")
+
+    expected = [*copied, *new_columns.all_column_names]
+    outputs_moved = any(
+        new_columns.column_names.get(record["output"]) != column
+        for column, record in records.items()
+    )
+    if outputs_moved or set(out.schema.names) != set(expected):
         raise UserError(
             f"{out.uri} has the columns {', '.join(out.schema.names)}, and this job would write "
-            f"{', '.join([*copied, *new])}. Give the --columns, --output and --errors of the "
+            f"{', '.join(expected)}. Give the --columns, --output and --errors of the "
             "job that began it, or pass --overwrite to start again."
         )
 
 
+def _describe_difference(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
+    """Say what a column holds if its provenance differs from this job's, and else return None."""
+    if stored.get("model_sha256") != current["model_sha256"]:
+        return "another model's output"
+    if stored.get("pre_sha256") != current.get("pre_sha256"):
+        return "the output of other preprocessing"
+    # A table from the first release has no record of its inputs.
+    if "inputs" in stored and stored["inputs"] != current["inputs"]:
+        return f"outputs for other inputs ({stored['inputs']})"
+    return None
+
+
 def check_count(out: Table, expected: int) -> None:
+    """Refuse a finished output that has more or fewer rows than this job accounts for."""
     if out.rows != expected:
         raise UserError(
             f"{out.uri} has {out.rows:,} rows, expected {expected:,}, so it may hold a key twice. "
@@ -71,57 +94,90 @@ def check_count(out: Table, expected: int) -> None:
         )
 
 
-class Remaining:
-    """The rows of `df` whose keys `done` lacks. Making one refuses null and duplicate keys."""
+class RemainingRows:
+    """The rows of `df` whose keys are not yet in `done`. It refuses null and repeated keys."""
 
     def __init__(self, df: DataFrame, key: str, done: DataFrame | None) -> None:
-        self._df, self._key, self._done = df, key, done
-        ordered = isinstance(df.schema[key].dataType, T.IntegralType | T.StringType)
-        self._order = convert.column(key) if ordered else F.xxhash64(convert.column(key))
-        counts = df.groupBy(convert.column(key).alias("key")).count()
-        bad = F.when(F.col("key").isNull() | (F.col("count") > 1), F.struct("key", "count"))
-        self.count, worst = counts.agg(F.sum("count"), F.min(bad)).collect()[0]
-        if worst is not None:
-            what = "is null" if worst[0] is None else f"is {worst[0]!r}"
-            raise UserError(
-                f"the key {key!r} {what} in {worst[1]:,} rows, expected a key that is never null "
-                "and has no duplicates. Choose another, or leave those rows out with --where."
-            )
-        self.count = (self.count or 0) if done is None else self.rows().count()
+        self._df = df
+        self._key = key
+        self._done = done
+        # The bounds of a round pass through Python, which only integers and strings are sure to
+        # survive unchanged. Any other key is ordered by its hash.
+        self._sort_key = convert.column(key)
+        if not isinstance(df.schema[key].dataType, T.IntegralType | T.StringType):
+            self._sort_key = F.xxhash64(self._sort_key)
+        total = _count_unique_keys(df, key)
+        self.count = total if done is None else self.rows().count()
 
-    def rows(self, within: Column | None = None) -> DataFrame:
-        within = F.lit(True) if within is None else within
-        rows = self._df.where(within)
+    def rows(self, in_range: Column | None = None) -> DataFrame:
+        """Return the remaining rows, or only those whose keys meet the condition `in_range`."""
+        if in_range is None:
+            in_range = F.lit(True)
+        rows = self._df.where(in_range)
         if self._done is None:
             return rows
-        keys = self._done.where(within).select(convert.column(self._key))
-        return rows.join(keys, self._key, "left_anti").select(*map(convert.column, rows.columns))
+        done_keys = self._done.where(in_range).select(convert.column(self._key))
+        remaining = rows.join(done_keys, self._key, "left_anti")
+        return remaining.select(*map(convert.column, rows.columns))  # A join moves the key first.
 
-    def write(self, write: Callable[[DataFrame, str], None], mode: str, tasks: int) -> None:
-        """Have `write` commit each round: the first in `mode`, and the others as appends."""
+    def write_in_rounds(
+        self, write: Callable[[DataFrame, str], None], mode: str, tasks: int
+    ) -> None:
+        """Call `write` with each round's rows and a save mode: `mode` first, and then "append"."""
         with output.progress() as report:
             report("Scoring", 0, self.count)
-            for rows, share in self._rounds(tasks):
+            for rows, share_done in self._rounds(tasks):
                 write(rows.repartition(tasks), mode)
                 mode = "append"
-                report("Scoring", round(share * self.count), self.count)
+                report("Scoring", round(share_done * self.count), self.count)
 
     def _rounds(self, tasks: int) -> Iterator[tuple[DataFrame, float]]:
-        """Yield each round's rows, and the share done after it. Its time sizes the next."""
-        share = min(1.0, _BOUNDS / max(self.count, 1))
-        keys = self.rows().select(self._order.alias("key")).sample(fraction=share, seed=0)
+        """Yield each round's rows, with the share of all rows that is done after it.
+
+        The time that the caller takes over a round decides the size of the next. There is always
+        at least one round, so that a job with no rows still creates its table.
+        """
+        fraction = min(1.0, _SAMPLED_KEYS / max(self.count, 1))
+        keys = self.rows().select(self._sort_key.alias("key")).sample(fraction=fraction, seed=0)
         bounds = [row[0] for row in keys.orderBy("key").collect()]
-        began, quickest = time.monotonic(), float("inf")
-        start, step = 0, max(1, int(_FIRST_ROWS * tasks * share))
+
+        job_started = time.monotonic()
+        quickest = math.inf
+        start = 0  # `start`, `end` and `step` count sampled keys, and not rows.
+        step = max(1, int(_FIRST_ROWS_PER_TASK * tasks * fraction))
         while start == 0 or start < len(bounds):
-            end, started = start + step, time.monotonic()
-            within = F.lit(True) if start == 0 else self._order >= bounds[start]
+            round_started = time.monotonic()
+            end = start + step
+            # The first and the last range are open, to take the keys beyond the sample's.
+            in_range = F.lit(True) if start == 0 else self._sort_key >= bounds[start]
             if end < len(bounds):
-                within &= self._order < bounds[end]
-            yield self.rows(within), min(end / max(len(bounds), 1), 1.0)
-            took = time.monotonic() - started
-            quickest = min(quickest, took)
-            # A killed job then repeats about a tenth of what it had done.
-            aim = min(max((time.monotonic() - began) / 10, _SHORTEST), _LONGEST)
-            aim = max(aim, _OVERHEADS * quickest)
-            start, step = end, max(1, int(step * min(_GROWTH, aim / took)))
+                in_range &= self._sort_key < bounds[end]
+            yield self.rows(in_range), min(end / max(len(bounds), 1), 1.0)
+
+            seconds = time.monotonic() - round_started
+            quickest = min(quickest, seconds)
+            target = _target_seconds(time.monotonic() - job_started, overhead=quickest)
+            start = end
+            step = max(1, int(step * min(_MAX_GROWTH, target / seconds)))
+
+
+def _target_seconds(elapsed: float, overhead: float) -> float:
+    """Return how long the next round should take. The quickest so far measures the `overhead`."""
+    seconds = min(max(_SHARE_OF_ELAPSED * elapsed, _MIN_ROUND_SECONDS), _MAX_ROUND_SECONDS)
+    return max(seconds, _MIN_TIMES_OVERHEAD * overhead)
+
+
+def _count_unique_keys(df: DataFrame, key: str) -> int:
+    """Return the number of rows, and in the same pass refuse a key that is null or repeated."""
+    counts = df.groupBy(convert.column(key).alias("key")).count()
+    is_bad = F.col("key").isNull() | (F.col("count") > 1)
+    first_bad = F.min(F.when(is_bad, F.struct("key", "count")))
+    total, bad = counts.agg(F.sum("count"), first_bad).collect()[0]
+    if bad is not None:
+        value, rows = bad
+        shown = "null" if value is None else repr(value)
+        raise UserError(
+            f"the key {key!r} is {shown} in {rows:,} rows, expected a key that is never null "
+            "and has no duplicates. Choose another, or leave those rows out with --where."
+        )
+    return total or 0  # The sum over no rows is null.

@@ -1,4 +1,4 @@
-"""What `predict` and `evaluate` share: their flags, and the choice of rows."""
+"""What the jobs that run a model over a table share: their flags, and how they read the rows."""
 
 import sys
 import uuid
@@ -36,8 +36,10 @@ Provider = Annotated[
     str | None, typer.Option(metavar="NAME", help="An onnxruntime execution provider.")
 ]
 
-_SMALL_BYTES = 2**25  # for each core. So few bytes are quick to shuffle.
-_FEW_ROWS = 16  # for each core. So few rows are not worth it.
+_ENOUGH_FILES_PER_CORE = 4  # With so many files, Spark's own tasks keep every core busy.
+_MIN_ROWS_PER_CORE = 16  # Fewer rows are not worth a shuffle.
+_CHEAP_SHUFFLE_BYTES_PER_CORE = 2**25
+_EVEN_SIZE_RATIO = 1.2  # Files count as equally large if they are within this ratio.
 
 
 def options_from_flags(flags: Mapping[str, Any]) -> ScoringOptions:
@@ -50,68 +52,81 @@ def chosen_columns(table: Table, columns: Sequence[str] | None) -> list[str]:
     """Return the columns that `--columns` names, by default all."""
     names = list(dict.fromkeys(options.names(columns))) or table.schema.names
     for name in names:
-        table.column_type(name)  # refuses an unknown one
+        table.column_type(name)  # This refuses an unknown column.
     return names
 
 
-def _refusal(where: str, error: Exception) -> UserError:
+def _where_error(where: str, error: Exception) -> UserError:
     reason = str(error).strip().partition("\n")[0].partition(" SQLSTATE")[0]
     return UserError(f"--where is {where!r}, which Spark refuses: {reason}")
 
 
 @contextmanager
 def chosen_rows(spark: SparkSession, table: Table, where: str | None) -> Iterator[DataFrame]:
-    """Yield the rows. A filter can fail when it is parsed, or later, on a row's value."""
+    """Yield the rows that `--where` chooses, and turn a failure of that filter into a `UserError`.
+
+    It is a context manager because a filter can fail long after it is parsed, on some row's value.
+    """
     df = tables.scan(spark, table)
     if where is not None:
         try:
             df = df.where(where)
             df.schema  # noqa: B018  (Spark Connect checks an expression only when asked)
         except AnalysisException as error:
-            raise _refusal(where, error) from None
+            raise _where_error(where, error) from None
     try:
         yield df
     except PySparkException as error:
-        if where is None or "== SQL" not in str(error):  # Spark quotes the text that failed
+        # Spark quotes the SQL text that failed, and the filter is the job's only SQL text.
+        if where is None or "== SQL" not in str(error):
             raise
-        raise _refusal(where, error) from None
+        raise _where_error(where, error) from None
 
 
 def cores(spark: SparkSession) -> int:
-    """Return the number of tasks that run at once. Spark Connect has no setting that says."""
+    """Return the number of tasks that run at once."""
+    # Spark Connect has no setting that says, but by default a range gets a partition for each.
     tasks = spark.range(100_000).select(F.spark_partition_id().alias("task"))
     return tasks.agg(F.max("task")).collect()[0][0] + 1
 
 
 def spread(df: DataFrame, table: Table, partitions: int | None) -> DataFrame:
-    """Return the table's rows in so many tasks, or by default in enough for every core.
+    """Return the rows in this many partitions, or by default in enough to use every core.
 
     Spark sizes tasks by bytes and cannot split a row group, so a small table would get one core.
+    The default keeps the rows in their order.
     """
     if partitions:
         return df.repartition(partitions)
-    tasks = cores(df.sparkSession)
-    if tasks == 1 or len(table.files) >= 4 * tasks or table.rows < _FEW_ROWS * tasks:
+    core_count = cores(df.sparkSession)
+    if not _is_worth_shuffling(table, core_count):
         return df
-    if _keeps_busy(table, tasks):
-        return df
-    place = f"place_{uuid.uuid4().hex}"  # the rows keep their order
-    placed = df.withColumn(place, F.monotonically_increasing_id())
-    return placed.repartitionByRange(tasks, place).sortWithinPartitions(place).drop(place)
+    position = f"position_{uuid.uuid4().hex}"  # No column of the table has this name.
+    numbered = df.withColumn(position, F.monotonically_increasing_id())
+    shuffled = numbered.repartitionByRange(core_count, position)
+    return shuffled.sortWithinPartitions(position).drop(position)
 
 
-def _keeps_busy(table: Table, tasks: int) -> bool:
+def _is_worth_shuffling(table: Table, core_count: int) -> bool:
+    """Say whether the table, as Spark reads it, would leave enough cores idle to pay a shuffle."""
+    if core_count == 1 or len(table.files) >= _ENOUGH_FILES_PER_CORE * core_count:
+        return False
+    if table.rows < _MIN_ROWS_PER_CORE * core_count:
+        return False
     if isinstance(table, named.CatalogTable):
-        return table.frame.select(F.spark_partition_id()).distinct().count() >= tasks
+        return table.frame.select(F.spark_partition_id()).distinct().count() < core_count
     sizes = sorted(file.size for file in table.files)
-    even = len(sizes) % tasks == 0 and sizes[-1] < 1.2 * sizes[0]
-    large = sum(sizes) > _SMALL_BYTES * tasks
-    return even or (large and sum(file.footer().num_row_groups for file in table.files) >= tasks)
+    if len(sizes) % core_count == 0 and sizes[-1] < _EVEN_SIZE_RATIO * sizes[0]:
+        return False  # Every core gets an equal share of whole files.
+    if sum(sizes) <= _CHEAP_SHUFFLE_BYTES_PER_CORE * core_count:
+        return True
+    row_groups = sum(file.footer().num_row_groups for file in table.files)
+    return row_groups < core_count
 
 
 @contextmanager
 def warnings_shown() -> Iterator[list[str]]:
-    """Print each warning as one line on stderr, and gather them for the job's JSON."""
+    """Print each `UserWarning` as one line on stderr, and yield a list that collects them."""
     shown: list[str] = []
 
     def show(message: Warning | str, category: type[Warning], *_: Any) -> None:
@@ -126,7 +141,10 @@ def warnings_shown() -> Iterator[list[str]]:
 
 
 def source_facts(table: Table, where: str | None) -> dict[str, Any]:
-    """Say which rows were scored. A Parquet table has no version, so its fingerprint stands in."""
+    """Describe the rows that were scored, for the job's JSON and the new columns' metadata.
+
+    A Parquet table has no version, so only its fingerprint shows whether it has changed since.
+    """
     return {
         "source": table.uri,
         "source_version": table.version,

@@ -24,8 +24,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Import `OnnxModel` only when it is asked for, since `pyspark.ml` is slow to import."""
     if name != "OnnxModel":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ndspark.ml.scoring.transformer import OnnxModel  # pyspark.ml is slow to import
+    from ndspark.ml.scoring.transformer import OnnxModel
 
     return OnnxModel

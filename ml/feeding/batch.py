@@ -1,4 +1,4 @@
-"""Rows as a model takes them, and what is known of each."""
+"""A batch of model inputs, with what is needed to turn its outputs back into rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,47 +8,84 @@ import numpy as np
 
 @dataclass(frozen=True, slots=True)
 class Facts:
-    """What preparing one raw row found out. A row of plain tensors has none of it."""
+    """What preprocessing learned about one row's text or photo. Plain tensors keep the defaults."""
 
-    size: tuple[int, int] | None = None  # the photo's height and width, before any resizing
-    tokens: np.ndarray | None = None  # the text's token ids, with no padding
-    words: np.ndarray | None = None  # each token's word in a list of words, or -1
-    cut: bool = False  # the text was past the model's limit
+    size: tuple[int, int] | None = None  # The photo's height and width, before any resizing.
+    tokens: np.ndarray | None = None  # The text's token ids, with no padding.
+    words: np.ndarray | None = None  # For a list of words, the index of each token's word, or -1.
+    cut: bool = False  # Whether the text was truncated at the model's limit.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The inputs of one run. The real rows come first, and copies fill up a fixed batch size."""
+    """The inputs for one run of a model.
+
+    The real rows come first. If the export fixed a larger batch size, copies of the last row fill
+    the rest. Those are called filler rows.
+    """
 
     feeds: dict[str, np.ndarray]
-    mask: np.ndarray  # (rows,) or (rows, tokens), false on padding and on filler rows
-    rows: np.ndarray  # where each real row is in the cells that it came from
-    facts: Sequence[Facts] = ()  # for each real row
-    side: int = 0  # 1 for the second text of an embedder's pair
-    lengths: np.ndarray | None = None  # of each real row, if some were padded
-    padded: tuple[str, ...] = ()  # the inputs that were padded only to share this batch
-    width: int = 0  # the length that they were padded to
-    stacked: bool = True  # false if one row's cells are the whole inputs, with no batch axis
-    fixed: int = 1  # the batch size that the export fixed, if it did
+    """The tensor for each input, as onnxruntime takes them."""
+
+    mask: np.ndarray
+    """Has the shape (rows,) or (rows, tokens), and is false on padding and on filler rows."""
+
+    rows: np.ndarray
+    """The index of each real row among the cells that the batch was made from."""
+
+    facts: Sequence[Facts] = ()
+    """Has an entry for each real row."""
+
+    side: int = 0
+    """Is 1 if the batch holds the second texts of an embedder's pairs, and 0 otherwise."""
+
+    lengths: np.ndarray | None = None
+    """The length of each real row before padding, or None if no row was padded."""
+
+    width: int = 0
+    """The length that the rows were padded to."""
+
+    trimmable_inputs: tuple[str, ...] = ()
+    """The inputs that were padded only to share this batch, and not to a length that is fixed."""
+
+    stacked: bool = True
+    """Is false if the model has no batch axis, so that the feeds are one row's cells."""
+
+    fixed_size: int = 1
+    """The batch size that the export fixed, or 1 if it fixed none."""
 
     @property
     def real(self) -> np.ndarray:
-        """Which rows are real."""
+        """A flag for each row of the feeds, which is false for filler rows."""
         return np.arange(len(self.mask)) < len(self.rows)
 
     def only(self, index: int, size: int | None = None, *, trim: bool = True) -> "Batch":
-        """Return the smallest batch of one row, or `size` copies. `trim` takes its padding off."""
-        size = size or self.fixed
+        """Return a batch whose only real row is row `index` of this one.
+
+        It holds `size` copies of that row, by default as few as the model takes. `trim` removes
+        the padding that the row needed only to share this batch.
+        """
+        size = size or self.fixed_size
         if not self.stacked or len(self.mask) == size == 1:
             return self
-        copies, one = np.full(size, index), slice(index, index + 1)
-        feeds = {name: rows[copies] for name, rows in self.feeds.items()}
-        mask, width = self.mask[copies], self.width
+        copies = np.full(size, index)
+        feeds = {name: tensor[copies] for name, tensor in self.feeds.items()}
+        mask = self.mask[copies]
         mask[1:] = False
-        lengths = None if self.lengths is None else self.lengths[one]
-        if trim and lengths is not None and self.padded:
-            width = max(int(lengths[0]), 1)
-            feeds |= {name: np.ascontiguousarray(feeds[name][:, :width]) for name in self.padded}
+        row = slice(index, index + 1)
+        lengths = None if self.lengths is None else self.lengths[row]
+        width = self.width
+        if trim and lengths is not None and self.trimmable_inputs:
+            width = max(int(lengths[0]), 1)  # Models fail on a text of no tokens.
             mask = mask[:, :width]
-        own = {"rows": self.rows[one], "facts": self.facts[one], "lengths": lengths}
-        return replace(self, feeds=feeds, mask=mask, width=width, **own)  # type: ignore[arg-type]
+            for name in self.trimmable_inputs:
+                feeds[name] = np.ascontiguousarray(feeds[name][:, :width])
+        return replace(
+            self,
+            feeds=feeds,
+            mask=mask,
+            rows=self.rows[row],
+            facts=self.facts[row],
+            lengths=lengths,
+            width=width,
+        )

@@ -1,4 +1,4 @@
-"""The one way from columns to a model's batches and back, for predict, evaluate and compress."""
+"""`Feeder` turns columns into a model's batches, and the model's outputs back into rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,14 +6,16 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from ndspark.ml.feeding import cells as cell_kinds
 from ndspark.ml.feeding import decoders, gathering, raw
 from ndspark.ml.feeding.batch import Batch, Facts
+from ndspark.ml.feeding.batch_sizes import TINY_MODEL_BYTES
 from ndspark.ml.feeding.batching import Batcher, is_mask
-from ndspark.ml.feeding.gathering import Result
+from ndspark.ml.feeding.cells import check_finite, is_picture, to_tensors
+from ndspark.ml.feeding.gathering import RunResult
 from ndspark.ml.feeding.pairs import SCORE, describe_pair_scoring
-from ndspark.ml.feeding.preprocessing import Preprocessing
-from ndspark.ml.feeding.wiring import Wiring, pre_matches
+from ndspark.ml.feeding.preprocessing import PreprocessingGraph
+from ndspark.ml.feeding.raw import PreparedRows, RawColumn
+from ndspark.ml.feeding.routing import InputRouting, pre_matches
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.binding import Inputs, Port
 from ndspark.ml.graph.model.describe import count_bytes
@@ -25,19 +27,36 @@ from ndspark.spark_ext.errors import UserError
 
 __all__ = ["Batch", "Facts", "Feeder", "is_mask", "pre_matches"]
 
-_TINY_BYTES = 2**16  # of weights
-
 
 class Feeder:
-    """Knows which column feeds which input, and how. It can be pickled, and holds no weights.
+    """Knows which column feeds which input of a model, and how.
 
-    `model` may be an outline. `label` is a column that feeds no input unless `inputs` says so.
-    `strict` is for a sample that a model is fitted to: integers for a float input, NaN and
-    infinity are refused, every input has a batch axis, and ragged columns beside a mask are padded.
+    It holds none of the model's weights and can be pickled, so `model` may be an outline: a graph
+    whose weights are kept elsewhere. `columns` are the table's, and `inputs` and `pre` are as in
+    `predict`. `label` is a column that feeds no input unless `inputs` names it.
 
-    `columns` has the column for each slot. `ports` and `outputs` are the model's own, and
-    `results` describes what `gather` returns.
+    `strict` is for a sample that a model is fitted to, where bad data would spoil the result
+    unseen. It refuses NaN, infinity and integers for a float input, and takes every input to have
+    a batch axis. It also pads sequences of different lengths, if the model has an attention mask.
     """
+
+    columns: dict[str, str]
+    """The column for each exposed input. `routing` explains that term."""
+
+    ports: list[Port]
+    """The graph's own inputs."""
+
+    outputs: dict[str, axes.Output]
+    """The graph's own outputs."""
+
+    paired: bool
+    """Whether a row is two texts that run apart and get one score. See `pairs`."""
+
+    results: dict[str, axes.Output]
+    """What `gather` returns. That is `outputs`, or just the score if the rows are `paired`."""
+
+    map_key_types: dict[str, int]
+    """For each output, the ONNX type of its keys if it is a map for each row, and otherwise 0."""
 
     def __init__(
         self,
@@ -49,141 +68,206 @@ class Feeder:
         pre: onnx.ModelProto | None = None,
         strict: bool = False,
     ) -> None:
-        self.ports, self.label, self._strict = binding.model_inputs(model), label, strict
-        if not self.ports:
-            raise UserError("the model has no input, so there is nothing to feed it.")
+        self.label = label
+        self._strict = strict
+        self.ports = required_inputs(model)
         if strict:
-            _refuse_late_batch_axes(self.ports)
-        self.card = card = Card.of(model)
-        self.has_task = bool(card and card.task)
-        self.task = card.task if card and card.task else UnknownTask()
-        outputs = binding.model_outputs(model)
-        self.wiring = wiring = Wiring.of(self.ports, card, pre, columns, inputs, outputs)
-        self.columns = wiring.bind(columns, inputs, label)
-        self.pre = Preprocessing(pre, wiring.matches, self.columns) if pre else None
-        self.paired = self.task.compares_text_pairs and len(wiring.text_slots) == 2
-        analysed = axes.analyse(model)
-        self.outputs = {name: self._with_tokens(output) for name, output in analysed.items()}
-        self._paired_output, pair_results = describe_pair_scoring(self.task, analysed)
-        self.maps = {value.name: _map_key(value.type) for value in model.graph.output}
-        self.results = pair_results if self.paired else self.outputs
+            _check_batch_axis_is_first(self.ports)
 
-        sources = {port.name: self.columns[port.name] for port in wiring.direct}
-        sources |= {fed: f"{name}, from the preprocessing graph" for name, fed in wiring.matches}
-        for prep, slot in (
-            (wiring.text, wiring.text_slots[:1]),
-            (wiring.image, [wiring.image_slot]),
-        ):
-            sources |= {name: self.columns[str(slot[0])] for name in (prep.inputs if prep else ())}
-        pads = wiring.text.pads if wiring.text else {}
-        if start := wiring.start:
-            sources |= dict.fromkeys(start.inputs, sources[start.tokens])
-            pads = pads | {name: 0 for name in start.inputs if pads and name == decoders.POSITIONS}
-        self.batcher = Batcher(self.ports, sources, count_bytes(model) < _TINY_BYTES, pads, strict)
+        self.card = Card.of(model)
+        task = self.card.task if self.card else None
+        self.has_task = task is not None
+        self.task = task or UnknownTask()
 
-    def _with_tokens(self, output: axes.Output) -> axes.Output:
-        """Settle which axes may count tokens, for a model that takes a fixed number of them."""
-        texts = self.wiring.text.pads if self.wiring.text else ()
-        ports = [port for port in self.ports if is_mask(port) or port.name in texts]
-        fixed = any(isinstance((port.shape or [None])[-1], int) for port in ports)
-        return replace(output, free=(1,)) if fixed and (output.rank or 0) > 2 else output
+        output_ports = binding.model_outputs(model)
+        routing = InputRouting.of(self.ports, self.card, pre, columns, inputs, output_ports)
+        self.wiring = routing
+        self.columns = routing.bind(columns, inputs, label)
+        self.pre = PreprocessingGraph(pre, routing.pre_matches, self.columns) if pre else None
+        self.batcher = Batcher(
+            self.ports,
+            self._column_names_for_errors(),
+            tiny_model=count_bytes(model) < TINY_MODEL_BYTES,
+            pad_values=self._pad_values(),
+            strict=strict,
+        )
+
+        self.outputs = self._analyse_outputs(model)
+        self.paired = self.task.compares_text_pairs and len(routing.text_inputs) == 2
+        self._pair_scoring = describe_pair_scoring(self.task, self.outputs)
+        self.results = self._pair_scoring.results if self.paired else self.outputs
+        # scikit-learn's classifiers give a sequence of {class: probability}, one for each row.
+        self.map_key_types = {
+            output.name: output.type.sequence_type.elem_type.map_type.key_type
+            for output in model.graph.output
+        }
+
+    def _column_names_for_errors(self) -> dict[str, str]:
+        """Return, for each input of the graph, the column that it comes from."""
+        routing = self.wiring
+        names = {port.name: self.columns[port.name] for port in routing.direct}
+        for output_name, input_name in routing.pre_matches:
+            names[input_name] = f"{output_name}, from the preprocessing graph"
+        if routing.text:
+            names |= dict.fromkeys(routing.text.inputs, self.columns[routing.text_inputs[0]])
+        if routing.image and routing.image_input:
+            names |= dict.fromkeys(routing.image.inputs, self.columns[routing.image_input])
+        if decoder := routing.decoder_inputs:
+            names |= dict.fromkeys(decoder.names, names[decoder.token_input])
+        return names
+
+    def _pad_values(self) -> dict[str, int]:
+        """Return the value that pads each input that has an entry for every token of a text."""
+        routing = self.wiring
+        if not routing.text:
+            return {}
+        pad_values = dict(routing.text.pads)
+        if routing.decoder_inputs and decoders.POSITION_IDS in routing.decoder_inputs.names:
+            pad_values[decoders.POSITION_IDS] = 0
+        return pad_values
+
+    def _analyse_outputs(self, model: onnx.ModelProto) -> dict[str, axes.Output]:
+        """Describe each output, with the axes on which padding may have to be trimmed."""
+        outputs = axes.analyse(model)
+        text_inputs = self.wiring.text.inputs if self.wiring.text else ()
+        token_ports = [port for port in self.ports if is_mask(port) or port.name in text_inputs]
+        if any(port.shape and isinstance(port.shape[-1], int) for port in token_ports):
+            # With a fixed number of tokens, shapes cannot show which axis counts them. So take an
+            # output of three or more axes to be (rows, tokens, ...).
+            for name, output in outputs.items():
+                if output.rank is not None and output.rank > 2:
+                    outputs[name] = replace(output, free=(1,))
+        return outputs
 
     @property
     def pictures(self) -> list[str]:
-        """The columns whose images are best passed undecoded."""
-        return [self.columns[self.wiring.image_slot]] if self.wiring.image_slot else []
+        """The columns that go to the image preprocessing. Pass those undecoded, to save memory."""
+        return [self.columns[self.wiring.image_input]] if self.wiring.image_input else []
 
-    def needs(self, results: Sequence[str]) -> dict[str, axes.Output]:
-        """Return the model's outputs that these results are made of."""
-        return {
-            name: self.outputs[name] for name in ([self._paired_output] if self.paired else results)
-        }
+    def outputs_needed_for(self, results: Sequence[str]) -> dict[str, axes.Output]:
+        """Return the graph's outputs from which `gather` makes these results."""
+        names = [self._pair_scoring.source] if self.paired else results
+        return {name: self.outputs[name] for name in names}
 
     def batches(self, cells: Mapping[str, Rows], size: int | None = None) -> list[Batch]:
-        """Return batches of `size` rows, by default as many as suit a CPU. No cell may be null.
+        """Turn the cells of each column into batches. No cell may be null.
 
-        A batch size that the export fixed takes precedence. An embedder's pairs give the batches
-        of the first texts, then those of the second.
+        A batch has `size` rows, by default as many as suit a CPU, unless the export fixed a size.
+        `paired` rows give the batches of the first texts, and then those of the second.
         """
-        columns = {slot: (name, cells[name]) for slot, name in self.columns.items()}
-        if not len(next(iter(columns.values()))[1]):
-            return []
-        shared, sizes = self._tensors(columns)
-        texts = [columns[slot] for slot in self.wiring.text_slots]
-        prep, causal, batches = self.wiring.text, self.task.causal, []
-        for side, read in enumerate([[text] for text in texts] if self.paired else [texts]):
-            made, facts = raw.tokens(prep, *read, causal=causal) if prep else ({}, sizes)
-            if made and sizes:
-                facts = [replace(f, size=own.size) for f, own in zip(facts, sizes, strict=True)]
-            made = shared | made
-            made |= self.wiring.start.cells(made) if self.wiring.start else {}
-            found = self.batcher.batches(made, size, facts)
-            batches += [replace(batch, side=side) for batch in found] if side else found
-        return batches
-
-    def _tensors(self, columns: Mapping[str, tuple[str, Rows]]) -> raw.Prepared:
-        """Return the cells of every input that no text feeds."""
-        wiring, before = self.wiring, self.pre.ports if self.pre else []
-        given = {
-            port.name: cell_kinds.tensors(*columns[port.name][::-1], finite=self._strict)
-            for port in (*before, *wiring.direct)
+        columns = {
+            exposed_input: RawColumn(name, cells[name])
+            for exposed_input, name in self.columns.items()
         }
-        made = {port.name: given[port.name] for port in wiring.direct}
+        if not len(next(iter(columns.values())).rows):
+            return []
+        others = self._prepare_all_but_text(columns)
+        texts = [columns[name] for name in self.wiring.text_inputs]
+        if not self.paired:
+            return self._batches_with_text(others, texts, size)
+        first = self._batches_with_text(others, texts[:1], size)
+        second = self._batches_with_text(others, texts[1:], size)
+        return first + [replace(batch, side=1) for batch in second]
+
+    def _prepare_all_but_text(self, columns: Mapping[str, RawColumn]) -> PreparedRows:
+        """Return the tensors of the inputs that come from no text, and the sizes of any photos."""
+        routing = self.wiring
+        pre_ports = self.pre.ports if self.pre else []
+        tensors = {}
+        for port in (*pre_ports, *routing.direct):
+            column = columns[port.name]
+            tensors[port.name] = to_tensors(column.rows, column.name, finite=self._strict)
+        cells = {port.name: tensors[port.name] for port in routing.direct}
         if self.pre:
-            made |= self.pre({port.name: given[port.name] for port in before}, finite=self._strict)
-        if wiring.image:
-            name, rows = columns[str(wiring.image_slot)]
-            prepared, facts = raw.pixels(wiring.image, name, rows)
+            pre_cells = {port.name: tensors[port.name] for port in pre_ports}
+            cells |= self.pre.run(pre_cells, finite=self._strict)
+
+        if routing.image and routing.image_input:
+            column = columns[routing.image_input]
+            images = raw.prepare_pictures(routing.image, column)
             if self._strict:
-                cell_kinds.check_finite(prepared[wiring.image.input], f"column {name!r}")
-            return made | prepared, facts
-        photos = [
-            rows for rows in given.values() if self.has_task and cell_kinds.is_picture(rows[0])
-        ]
-        return made, [Facts(np.shape(cell)[:2]) for rows in photos[:1] for cell in rows]
+                check_finite(images.cells[routing.image.input], f"column {column.name!r}")
+            return PreparedRows(cells | images.cells, images.facts)
+        if self.has_task:
+            # A graph may take a photo's pixels as they are, and its task still needs their size.
+            for rows in tensors.values():
+                if is_picture(rows[0]):
+                    return PreparedRows(cells, [Facts(size=np.shape(cell)[:2]) for cell in rows])
+        return PreparedRows(cells, [])
 
-    def gather(self, batches: Sequence[Batch], results: Sequence[Result]) -> dict[str, Rows]:
-        """Return each output that the results hold for every row, in the order of the rows.
+    def _batches_with_text(
+        self, others: PreparedRows, texts: Sequence[RawColumn], size: int | None
+    ) -> list[Batch]:
+        """Add the tokens of `texts`, if any, and a decoder's inputs to `others`, and batch them."""
+        routing = self.wiring
+        cells, facts = others
+        if routing.text:
+            tokens = raw.tokenize(routing.text, texts, causal=self.task.causal)
+            cells = cells | tokens.cells
+            facts = tokens.facts
+            if others.facts:
+                both = zip(tokens.facts, others.facts, strict=True)
+                facts = [replace(of_text, size=of_photo.size) for of_text, of_photo in both]
+        if routing.decoder_inputs:
+            cells = cells | routing.decoder_inputs.generate(cells)
+        return self.batcher.batches(cells, size, facts)
 
-        Padding is trimmed, a detector's boxes are in the photo's pixels, and an embedder's pairs
-        give only "score".
+    def gather(self, batches: Sequence[Batch], results: Sequence[RunResult]) -> dict[str, Rows]:
+        """Turn the outputs of each batch into a value for each row, in the order of the rows.
+
+        Padding is trimmed, and the task post-processes the values: a detector's boxes, for one,
+        are scaled to the photo's pixels. `paired` rows give only their score.
         """
         if self.paired and batches:
-            sides = [[i for i, b in enumerate(batches) if b.side == side] for side in (0, 1)]
-            output = self.outputs[self._paired_output]
-            first, second = (
-                gathering.gather([batches[i] for i in side], output, [results[i] for i in side])
-                for side in sides
-            )
-            vectors = (np.asarray(side).reshape(len(side), -1) for side in (first, second))
-            return {SCORE: self.task.pair_score(*vectors).astype(np.float32)}
+            first = self._gather_side(batches, results, side=0)
+            second = self._gather_side(batches, results, side=1)
+            return {SCORE: self.task.pair_score(first, second).astype(np.float32)}
         names = results[0] if results else ()
-        found = {name: gathering.gather(batches, self.outputs[name], results) for name in names}
-        if not (self.has_task and found):
-            return found
+        outputs = {name: gathering.gather(batches, self.outputs[name], results) for name in names}
+        if not (self.has_task and outputs):
+            return outputs
         photo_sizes = [facts.size for facts in self.facts(batches)]
-        return dict(self.task.postprocess(found, photo_sizes))
+        return dict(self.task.postprocess(outputs, photo_sizes))
+
+    def _gather_side(
+        self, batches: Sequence[Batch], results: Sequence[RunResult], side: int
+    ) -> np.ndarray:
+        """Return a vector for the first or for the second text of each pair."""
+        indices = [index for index, batch in enumerate(batches) if batch.side == side]
+        output = self.outputs[self._pair_scoring.source]
+        rows = gathering.gather(
+            [batches[i] for i in indices], output, [results[i] for i in indices]
+        )
+        return np.asarray(rows).reshape(len(rows), -1)
 
     @staticmethod
     def facts(batches: Sequence[Batch]) -> list[Facts]:
         """Return each row's facts, in the order of the rows. A pair is cut if either text is."""
-        first = [batch for batch in batches if not batch.side]
-        facts = list(gathering.in_order(first, [list(b.facts) for b in first])) if first else []
-        for batch in batches:
-            for row, own in zip(batch.rows, batch.facts, strict=True) if batch.side else ():
-                facts[row] = replace(facts[row], cut=facts[row].cut or own.cut)
+        first_side = [batch for batch in batches if batch.side == 0]
+        second_side = [batch for batch in batches if batch.side == 1]
+        if not first_side:
+            return []
+        facts = list(gathering.in_order(first_side, [list(batch.facts) for batch in first_side]))
+        for batch in second_side:
+            for row, of_second_text in zip(batch.rows, batch.facts, strict=True):
+                if of_second_text.cut:
+                    facts[row] = replace(facts[row], cut=True)
         return facts
 
 
-def _map_key(kind: onnx.TypeProto) -> int:
-    """Return the key type of scikit-learn's {class: probability} for each row, and else 0."""
-    return kind.sequence_type.elem_type.map_type.key_type
+def required_inputs(model: onnx.ModelProto) -> list[Port]:
+    """Return the inputs that a model must be fed, and refuse a model that has none."""
+    ports = binding.model_inputs(model)
+    if not ports:
+        raise UserError("the model has no input, so there is nothing to feed it.")
+    return ports
 
 
-def _refuse_late_batch_axes(ports: Sequence[Port]) -> None:
+def _check_batch_axis_is_first(ports: Sequence[Port]) -> None:
+    """Refuse an input on which a later axis, and not the first, is named as the batch."""
     for port in ports:
-        first, *others = ("batch" in str(dim).lower() for dim in port.shape or [None])
-        if any(others) and not first:
+        is_named_batch = ["batch" in str(dim).lower() for dim in port.shape or ()]
+        if any(is_named_batch) and not is_named_batch[0]:
             raise UserError(
                 f"the model's input {port.name!r} takes {port}, and rows can only be fed "
                 "along the first axis. Export it with the batch first, or give no data."

@@ -1,4 +1,4 @@
-"""Take each batch's outputs apart, into one value for each row."""
+"""Split the outputs of batches into one value for each row, in the rows' original order."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,15 +11,41 @@ from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.spark_ext.errors import UserError
 
-Result = Mapping[str, Any]  # a run's outputs by name
+RunResult = Mapping[str, Any]
+"""The outputs of one run, by name. Each is an array, or a list for an ONNX sequence."""
 
 
-def split(batch: Batch, output: Output, result: Any) -> Rows:
-    """Return one output for each real row of the batch, with no padding."""
-    size, name = len(batch.mask), output.port.name
-    if not (batch.stacked and output.has_rows) and size == 1:
-        return [result]
-    shape = (len(result),) if isinstance(result, list) else result.shape
+def gather(batches: Sequence[Batch], output: Output, results: Sequence[RunResult]) -> Rows:
+    """Return one output for every row of the batches. `results` has an entry for each batch."""
+    parts = [
+        split_rows(batch, output, result[output.port.name])
+        for batch, result in zip(batches, results, strict=True)
+    ]
+    return in_order(batches, parts)
+
+
+def split_rows(batch: Batch, output: Output, value: Any) -> Rows:
+    """Split one output's value for a batch into its real rows, with the padding trimmed off."""
+    size = len(batch.mask)
+    if size == 1 and not (batch.stacked and output.has_rows):
+        return [value]  # With no batch axis, the whole value belongs to the one row.
+    shape = (len(value),) if isinstance(value, list) else value.shape
+    _check_batch_axis(output, shape, size)
+    rows = value[: len(batch.rows)]
+    padded_axes = [axis for axis in output.free if axis < len(shape) and shape[axis] == batch.width]
+    if batch.lengths is None or not padded_axes:
+        return rows
+    later_axes = range(1, len(shape))
+    trimmed = []
+    for row, length in zip(rows, batch.lengths, strict=True):
+        kept = tuple(slice(length if axis in padded_axes else None) for axis in later_axes)
+        trimmed.append(row[kept])
+    return trimmed
+
+
+def _check_batch_axis(output: Output, shape: tuple[int, ...], size: int) -> None:
+    """Refuse an output whose first axis does not count the `size` rows of its batch."""
+    name = output.port.name
     if size == 1 and shape[:1] != (1,):
         raise UserError(
             f"the output {name!r} has shape {shape_text(shape)} for one row, "
@@ -30,29 +56,19 @@ def split(batch: Batch, output: Output, result: Any) -> Rows:
             f"the output {name!r} has shape {shape_text(shape)} for a batch of "
             f"{size} rows, expected its first axis to count them."
         )
-    rows = result[: len(batch.rows)]
-    along = [axis for axis in output.free if shape[axis : axis + 1] == (batch.width,)]
-    if batch.lengths is None or not along:
-        return rows
-    return [
-        row[tuple(slice(length if axis in along else None) for axis in range(1, len(shape)))]
-        for row, length in zip(rows, batch.lengths, strict=True)
-    ]
 
 
 def in_order(batches: Sequence[Batch], parts: Sequence[Rows]) -> Rows:
-    """Join the values of each batch's rows, in the order of the rows. Alike ones are stacked."""
-    places = np.concatenate([batch.rows for batch in batches])
-    order = None if (np.diff(places) > 0).all() else np.argsort(places)
-    layouts = {part.shape[1:] if isinstance(part, np.ndarray) else None for part in parts}
-    if len(layouts) == 1 and None not in layouts:
+    """Join the values of several batches, and put them in the order that the rows came in.
+
+    `parts` has, for each batch, a value for each real row. The result is one array if all the
+    parts are arrays with rows of one shape, and otherwise a list.
+    """
+    row_indices = np.concatenate([batch.rows for batch in batches])
+    is_sorted = (np.diff(row_indices) > 0).all()
+    row_shapes = {part.shape[1:] if isinstance(part, np.ndarray) else None for part in parts}
+    if len(row_shapes) == 1 and None not in row_shapes:
         joined = np.asarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)
-        return joined if order is None else joined[order]
+        return joined if is_sorted else joined[np.argsort(row_indices)]
     values = [value for part in parts for value in part]
-    return values if order is None else [values[index] for index in order]
-
-
-def gather(batches: Sequence[Batch], output: Output, results: Sequence[Result]) -> Rows:
-    """Return one output of all the batches, for each row."""
-    pairs = zip(batches, results, strict=True)
-    return in_order(batches, [split(b, output, result[output.port.name]) for b, result in pairs])
+    return values if is_sorted else [values[index] for index in np.argsort(row_indices)]

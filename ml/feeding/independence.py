@@ -1,4 +1,9 @@
-"""Find out whether a row's outputs are its own: the same in a batch as when it runs alone."""
+"""Check that rows are independent: that a row gets the same outputs in a batch as it does alone.
+
+Rows *leak* into each other if a model's first axis is really time, if it normalises over the batch,
+or if it ignores its attention mask. A graph does not show all of that, so a few rows are run both
+ways. Some difference is only rounding, and `Arithmetic` says how much of it to expect.
+"""
 
 import json
 import math
@@ -10,24 +15,31 @@ import numpy as np
 import onnx
 
 from ndspark.ml.feeding.batch import Batch
-from ndspark.ml.feeding.gathering import Result, split
-from ndspark.ml.graph.model.describe import bodies, tensors
+from ndspark.ml.feeding.gathering import RunResult, split_rows
+from ndspark.ml.graph.editing.traversal import model_nodes, tensors
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
 
-# A model's metadata may hold {"version": 1, "relative": r} here: its `batch_noise` when written.
 NOISE_KEY = "ndspark.batch_noise"
-EXACT = 1e-4  # float32 sums in another order stay far below this
-_FLIPS = 0.1  # a value that rounds the other way can spread this far through a quantised model
-_MEASURED_ROWS = 16  # in each batch of `batch_noise`
+"""The metadata key under which a model stores its `batch_noise`: {"version": 1, "relative": r}."""
 
-_ROUNDING = ("Quant", "QLinear", "Integer", "NBits", "Round", "QAttention", "QGemm")
-_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+# These tolerances are relative L2 differences.
+_FLOAT32_TOLERANCE = 1e-4  # Float32 sums in another order stay far below this.
+_QUANTISED_TOLERANCE = 0.1  # One value that rounds the other way can move the outputs this far.
+_NOISE_MARGIN = 3  # A model may differ by this many times the noise that it declares.
 
-Run = Callable[[Mapping[str, np.ndarray]], Result]
+_NOISE_BATCH_SIZE = 16
+_TYPICAL_NORM_ROWS = 64  # The rows of a batch from which an output's typical size is taken.
+_ROUNDING_NAME_PARTS = ("Quant", "QLinear", "Integer", "NBits", "Round", "QAttention", "QGemm")
+_HALF_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+
+RunFunction = Callable[[Mapping[str, np.ndarray]], RunResult]
+"""Runs a model once: it takes the feeds, and returns the outputs by name."""
 
 
-class _Feeder(Protocol):
+class _BatchSource(Protocol):
+    """The part of `Feeder` that is needed here. Importing that class would make a cycle."""
+
     outputs: dict[str, Output]
 
     def batches(self, cells: Mapping[str, Rows], size: int | None = None) -> list[Batch]: ...
@@ -35,109 +47,134 @@ class _Feeder(Protocol):
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """What the graph says of how far a row in a batch may be from the row alone."""
+    """How a model rounds, which decides how far a row in a batch may be from the row alone."""
 
-    rounds: bool = False  # it is quantised, or in half floats
-    shares_scales: bool = False  # it quantises with one scale for a whole batch
-    noise: float | None = None  # as its author measured
+    rounds: bool = False
+    """Whether it rounds coarsely, as a quantised model or one in half floats does."""
+
+    shares_scales: bool = False
+    """Whether it quantises with one scale for a whole batch, and declares no `noise`."""
+
+    noise: float | None = None
+    """The `batch_noise` that its metadata declares."""
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> "Arithmetic":
-        operators = {node.op_type for body in bodies(model) for node in body.node}
-        rounds = any(part in name for name in operators for part in _ROUNDING)
-        rounds = rounds or any(tensor.data_type in _HALVES for tensor in tensors(model))
-        noise = _declared_noise(model)
+        operators = {node.op_type for node in model_nodes(model)}
+        quantised = any(part in name for name in operators for part in _ROUNDING_NAME_PARTS)
+        rounds = quantised or any(tensor.data_type in _HALF_FLOATS for tensor in tensors(model))
         dynamic = any(name.startswith("DynamicQuantize") for name in operators)
-        return cls(rounds, dynamic and noise is None, noise)
+        noise = _declared_noise(model)
+        return cls(rounds=rounds, shares_scales=dynamic and noise is None, noise=noise)
 
 
 def _declared_noise(model: onnx.ModelProto) -> float | None:
+    """Return the noise in a model's metadata, or None if it is absent or cannot be read."""
     text = next((entry.value for entry in model.metadata_props if entry.key == NOISE_KEY), "")
     try:
-        facts = json.loads(text)
-        noise = float(facts["relative"])
-        return noise if facts["version"] == 1 and 0 <= noise < math.inf else None
+        record = json.loads(text)
+        noise = float(record["relative"])
+        return noise if record["version"] == 1 and 0 <= noise < math.inf else None
     except (ValueError, KeyError, TypeError):
-        return None  # then it is checked like any other model
+        return None
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """One batch that has run, to compare with runs of its rows."""
+class IndependenceCheck:
+    """Compares the `result` of a batch that has run with what its rows give when run again."""
 
-    run: Run
+    run: RunFunction
     outputs: Mapping[str, Output]
     batch: Batch
-    result: Result
+    result: RunResult
 
-    def alone(self, rows: Iterable[int]) -> float:
-        """Return the largest relative difference of these rows from themselves alone."""
-        return max(self._against(row, self.batch.only(row)) for row in rows)
+    def difference_from_alone(self, rows: Iterable[int]) -> float:
+        """Run each of these rows alone, and return the largest relative difference."""
+        return max(self._difference(row, self.batch.only(row)) for row in rows)
 
-    def is_own(self, rows: Sequence[int], arithmetic: Arithmetic) -> bool:
-        """Say whether these rows differ from themselves alone by no more than rounding.
-
-        Kernels differ with a batch's shape, and in a quantised model the last bit can flip a
-        rounding. A row among copies of itself meets the same kernels, so only a leak moves it.
-        """
-        gap = self.alone(rows)
-        if gap <= max(EXACT, 3 * (arithmetic.noise or 0)):
+    def are_independent(self, rows: Sequence[int], rounding: Arithmetic) -> bool:
+        """Say whether these rows differ from their runs alone by no more than rounding explains."""
+        difference = self.difference_from_alone(rows)
+        if difference <= max(_FLOAT32_TOLERANCE, _NOISE_MARGIN * (rounding.noise or 0)):
             return True
-        copies = ((row, self.batch.only(row, len(self.batch.mask), trim=False)) for row in rows)
-        return (
-            arithmetic.rounds
-            and gap <= _FLIPS
-            and all(self._against(row, other, row) <= EXACT for row, other in copies)
-        )
+        if not (rounding.rounds and difference <= _QUANTISED_TOLERANCE):
+            return False
+        # onnxruntime chooses kernels by a batch's shape, and their last bit can flip a rounding.
+        # A batch of the same shape gets the same kernels, so there only a leak changes a row.
+        return all(self._difference_among_copies(row) <= _FLOAT32_TOLERANCE for row in rows)
 
-    def _against(self, row: int, other: Batch, place: int = 0) -> float:
-        result, gaps = self.run(other.feeds), [0.0]
-        for name, values in self.result.items():
+    def _difference_among_copies(self, row: int) -> float:
+        """Compare a row with itself in the same place of a batch that holds only copies of it."""
+        copies = self.batch.only(row, len(self.batch.mask), trim=False)
+        return self._difference(row, copies, position=row)
+
+    def _difference(self, row: int, other: Batch, position: int = 0) -> float:
+        """Run `other`, and return how far its row at `position` is from `row` of this batch."""
+        other_result = self.run(other.feeds)
+        differences = [0.0]
+        for name, value in self.result.items():
             output = self.outputs[name]
-            ours = split(self.batch, output, values)
-            found = result[name]
-            theirs = split(other, output, _rolled(found, place) if place else found)
-            gaps.append(_distance(ours[row], theirs[0], ours[:64]))
-        return max(gaps)
+            batch_rows = split_rows(self.batch, output, value)
+            other_value = other_result[name]
+            if position:  # Only the first row of `other` counts as real, so bring that one there.
+                other_value = _rotate_to_front(other_value, position)
+            other_row = split_rows(other, output, other_value)[0]
+            neighbours = batch_rows[:_TYPICAL_NORM_ROWS]
+            differences.append(_relative_difference(batch_rows[row], other_row, neighbours))
+        return max(differences)
 
 
-def _rolled(rows: Any, first: int) -> Any:
-    return rows[first:] + rows[:first] if isinstance(rows, list) else np.roll(rows, -first, axis=0)
+def batch_noise(run: RunFunction, feeder: _BatchSource, cells: Mapping[str, Rows]) -> float:
+    """Run every row both alone and in a batch, and return the largest relative L2 difference."""
+    differences = [0.0]
+    for batch in feeder.batches(cells, _NOISE_BATCH_SIZE):
+        if len(batch.rows) == 1:
+            continue
+        # An output that always needs its rows run one by one is never taken from a batch.
+        result = {
+            name: value
+            for name, value in run(batch.feeds).items()
+            if not feeder.outputs[name].alone
+        }
+        check = IndependenceCheck(run, feeder.outputs, batch, result)
+        differences.append(check.difference_from_alone(range(len(batch.rows))))
+    return max(differences)
 
 
-def _numbers(value: Any) -> np.ndarray:
+def _rotate_to_front(rows: Any, position: int) -> Any:
+    if isinstance(rows, list):
+        return rows[position:] + rows[:position]
+    return np.roll(rows, -position, axis=0)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    """Return a row's output, which may be a map, as an array. Numbers become float64."""
     array = np.asarray(list(value.values()) if isinstance(value, dict) else value)
     return array.astype(np.float64) if array.dtype.kind in "fiub" else array
 
 
-def _norm(array: np.ndarray) -> float:
+def _finite_norm(array: np.ndarray) -> float:
     return float(np.linalg.norm(array[np.isfinite(array)]))
 
 
-def _distance(found: Any, alone: Any, neighbours: Rows) -> float:
-    """The L2 distance over the row's norm, or over its neighbours' median one if that is more."""
-    a, b = _numbers(found), _numbers(alone)
-    if a.shape != b.shape or a.dtype.kind != "f":
-        return 0.0 if np.array_equal(a, b) else math.inf
-    differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
-    gap = float(np.linalg.norm(a[differs] - b[differs]))
-    if gap == 0 or not math.isfinite(gap):
-        return 0.0 if gap == 0 else math.inf
-    scale = _norm(b)
-    if gap > EXACT * scale:  # a lone logit near 0 has lost its leading digits
-        scale = max(scale, float(np.median([_norm(_numbers(row)) for row in neighbours])))
-    return gap / scale if scale else math.inf
+def _relative_difference(value: Any, reference: Any, neighbours: Rows) -> float:
+    """Return the L2 distance between two outputs for one row, over the norm of the reference.
 
-
-def batch_noise(run: Run, feeder: _Feeder, cells: Mapping[str, Rows]) -> float:
-    """Return the largest relative L2 difference between a row's output alone and in a batch.
-
-    `run` takes feeds and returns outputs by name. Every row of `cells` is tried.
+    It is infinite if their shapes or their strings differ. NaN counts as equal to NaN.
     """
-    gaps = [0.0]
-    for batch in feeder.batches(cells, _MEASURED_ROWS):
-        if len(batch.rows) > 1:
-            result = {n: v for n, v in run(batch.feeds).items() if not feeder.outputs[n].alone}
-            comparison = Comparison(run, feeder.outputs, batch, result)
-            gaps.append(comparison.alone(range(len(batch.rows))))
-    return max(gaps)
+    value, reference = _as_array(value), _as_array(reference)
+    if value.shape != reference.shape or value.dtype.kind != "f":
+        return 0.0 if np.array_equal(value, reference) else math.inf
+    differs = (value != reference) & ~(np.isnan(value) & np.isnan(reference))
+    distance = float(np.linalg.norm(value[differs] - reference[differs]))
+    if distance == 0:
+        return 0.0
+    if not math.isfinite(distance):
+        return math.inf
+    scale = _finite_norm(reference)
+    if distance > _FLOAT32_TOLERANCE * scale:
+        # An output near 0, such as a single logit, has a large relative error from rounding alone.
+        # So measure against the typical size of the other rows' outputs, if that is larger.
+        typical = float(np.median([_finite_norm(_as_array(row)) for row in neighbours]))
+        scale = max(scale, typical)
+    return distance / scale if scale else math.inf

@@ -1,4 +1,4 @@
-"""How columns go through a model, from cells to the chosen outputs of each row."""
+"""Everything between a table's cells and a model's outputs, as one object to send to executors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ndspark.ml.feeding.batch import Batch, Facts
 from ndspark.ml.feeding.batching import Batcher
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.independence import Arithmetic
-from ndspark.ml.feeding.running import Runner
+from ndspark.ml.feeding.running import BatchRunner
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.spark_ext.errors import unknown
@@ -18,46 +18,64 @@ from ndspark.spark_ext.errors import unknown
 
 @dataclass
 class RowPlan:
-    """It is plain data, so it can be sent to another process."""
+    """A feeder, the outputs that were chosen, and a runner for them. It can be pickled.
+
+    It learns from the rows that it runs, for example that they must run one by one. `state` and
+    `restore` carry that from the copy that did a dry run on an executor back to the driver's.
+    """
 
     feeder: Feeder
     outputs: Sequence[Output]
-    runner: Runner
-    stacked: bool = True  # as `Batch.stacked`, for the rows that were tried
+    runner: BatchRunner
+    stacked: bool = True  # It is false if a dry run showed that the model has no batch axis.
 
     @classmethod
     def of(
-        cls, feeder: Feeder, outputs: Sequence[str], arithmetic: Arithmetic, batch_size: int | None
+        cls, feeder: Feeder, outputs: Sequence[str], rounding: Arithmetic, batch_size: int | None
     ) -> "RowPlan":
+        """Plan to compute these `outputs`, which must be among the feeder's `results`."""
         for name in outputs:
             if name not in feeder.results:
                 raise unknown("model output", name, feeder.results)
-        runner = Runner(feeder.ports, feeder.needs(outputs), arithmetic, batch_size)
+        runner = BatchRunner(feeder.ports, feeder.outputs_needed_for(outputs), rounding, batch_size)
         return cls(feeder, [feeder.results[name] for name in outputs], runner)
-
-    def state(self) -> dict[str, Any]:
-        """Return what the rows so far have shown, as JSON for `adopt`."""
-        stages = [[runner.alone, sorted(batcher.whole)] for runner, batcher in self._stages()]
-        return {"stacked": self.stacked, "stages": stages}
-
-    def adopt(self, state: Mapping[str, Any]) -> None:
-        self.stacked = state["stacked"]
-        for (runner, batcher), (alone, whole) in zip(self._stages(), state["stages"], strict=True):
-            runner.alone, batcher.whole = alone, set(whole)
-
-    def _stages(self) -> list[tuple[Runner, Batcher]]:
-        pre = self.feeder.pre
-        return [(self.runner, self.feeder.batcher), *([(pre.runner, pre.batcher)] if pre else [])]
-
-    def facts(self, batches: Sequence[Batch]) -> list[Facts]:
-        """Return each row's facts. Only a model with a card has any."""
-        if self.feeder.card:
-            return self.feeder.facts(batches)
-        return [Facts()] * sum(len(batch.rows) for batch in batches)
 
     def run(
         self, session: ort.InferenceSession, cells: Mapping[str, Rows]
     ) -> tuple[dict[str, Rows], list[Batch]]:
-        """Return each output for every row, and the batches. There must be a row, and no null."""
-        batches, results = self.runner.run(session, self.feeder.batches(cells, self.runner.size))
+        """Return each output for every row, and the batches that were run.
+
+        There must be at least one row, and no cell may be null.
+        """
+        batches = self.feeder.batches(cells, self.runner.effective_batch_size)
+        batches, results = self.runner.run(session, batches)
         return self.feeder.gather(batches, results), batches
+
+    def facts(self, batches: Sequence[Batch]) -> list[Facts]:
+        """Return each row's facts, in the order of the rows."""
+        if self.feeder.card:
+            return self.feeder.facts(batches)
+        # With no card nothing is preprocessed, and sorting empty facts would slow a tiny model.
+        return [Facts()] * sum(len(batch.rows) for batch in batches)
+
+    def state(self) -> dict[str, Any]:
+        """Return what the rows so far have shown about the model, ready for JSON."""
+        graphs = [
+            {"row_by_row": runner.row_by_row, "unbatched_inputs": sorted(batcher.unbatched_inputs)}
+            for runner, batcher in self._graphs()
+        ]
+        return {"stacked": self.stacked, "graphs": graphs}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take on the `state` of another copy of this plan."""
+        self.stacked = state["stacked"]
+        for (runner, batcher), graph in zip(self._graphs(), state["graphs"], strict=True):
+            runner.row_by_row = graph["row_by_row"]
+            batcher.unbatched_inputs = set(graph["unbatched_inputs"])
+
+    def _graphs(self) -> list[tuple[BatchRunner, Batcher]]:
+        """Return the runner and the batcher of the model, and those of its `pre` graph if any."""
+        graphs = [(self.runner, self.feeder.batcher)]
+        if self.feeder.pre:
+            graphs.append((self.feeder.pre.runner, self.feeder.pre.batcher))
+        return graphs

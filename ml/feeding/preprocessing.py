@@ -1,4 +1,4 @@
-"""A graph that runs before the model, on columns of its own."""
+"""Run the graph that a user gives as `pre`, whose outputs feed the model."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -6,43 +6,52 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnxruntime as ort
 
-from ndspark.ml.feeding import cells, gathering
+from ndspark.ml.feeding import gathering
 from ndspark.ml.feeding.batching import Batcher
+from ndspark.ml.feeding.cells import check_finite
 from ndspark.ml.feeding.independence import Arithmetic
-from ndspark.ml.feeding.running import Runner
+from ndspark.ml.feeding.running import BatchRunner
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.running import axes, runtime
 from ndspark.ml.graph.running.rows import Rows
 
 
 @functools.lru_cache(maxsize=4)
-def _session(graph: bytes) -> ort.InferenceSession:
+def _open_session(graph: bytes) -> ort.InferenceSession:
+    """Open a graph once in each process. A session cannot be pickled, so no object keeps one."""
     return runtime.make_session(graph, threads=1)
 
 
-class Preprocessing:
-    """`matches` pairs the graph's outputs with the inputs that they feed."""
+class PreprocessingGraph:
+    """A graph that runs before the model.
+
+    It has batches of its own, since rows that differ in shape may be alike after it has run.
+    `matches` pairs its outputs with the model inputs that they feed, and `columns` has the column
+    for each of its inputs.
+    """
 
     def __init__(
         self, pre: onnx.ModelProto, matches: Sequence[tuple[str, str]], columns: Mapping[str, str]
     ) -> None:
         self.ports = binding.model_inputs(pre)
-        self.graph, self._matches = pre.SerializeToString(), matches
-        _session(self.graph)  # refuses a graph that cannot run
-        analysed = axes.analyse(pre)
-        self.batcher = Batcher(self.ports, columns, tiny=True)
-        wanted = {name: analysed[name] for name, _ in matches}
-        self.runner = Runner(
-            self.ports, wanted, Arithmetic.of(pre), None, "the preprocessing graph"
+        self.serialized = pre.SerializeToString()
+        self._matches = matches
+        _open_session(self.serialized)  # This refuses a graph that cannot run, before a job starts.
+        outputs = axes.analyse(pre)
+        used_outputs = {name: outputs[name] for name, _ in matches}
+        self.batcher = Batcher(self.ports, columns, tiny_model=True)
+        self.runner = BatchRunner(
+            self.ports, used_outputs, Arithmetic.of(pre), description="the preprocessing graph"
         )
 
-    def __call__(self, given: Mapping[str, Rows], *, finite: bool) -> dict[str, Rows]:
-        """Return the cells of each input that the graph feeds."""
-        batches = self.batcher.batches(given, self.runner.size)
-        batches, results = self.runner.run(_session(self.graph), batches)
-        made = {}
-        for name, fed in self._matches:
-            made[fed] = gathering.gather(batches, self.runner.outputs[name], results)
+    def run(self, cells: Mapping[str, Rows], *, finite: bool) -> dict[str, Rows]:
+        """Return the cells of each model input that it feeds. `finite` refuses NaN and infinity."""
+        batches = self.batcher.batches(cells, self.runner.effective_batch_size)
+        batches, results = self.runner.run(_open_session(self.serialized), batches)
+        model_cells = {}
+        for output_name, input_name in self._matches:
+            rows = gathering.gather(batches, self.runner.outputs[output_name], results)
             if finite:
-                cells.check_finite(made[fed], f"the preprocessing graph's output {name!r}")
-        return made
+                check_finite(rows, f"the preprocessing graph's output {output_name!r}")
+            model_cells[input_name] = rows
+        return model_cells

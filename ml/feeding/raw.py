@@ -1,8 +1,8 @@
-"""Texts and pictures as the tensors that a model's card asks for."""
+"""Turn raw texts and pictures into tensors, with the preprocessing that a model's card holds."""
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,87 +13,130 @@ from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.hub.text import TextPrep
 from ndspark.spark_ext.errors import UserError
 
-Prepared = tuple[dict[str, Rows], list[Facts]]  # the cells of each input, and each row's facts
+
+class RawColumn(NamedTuple):
+    """A column's cells, with its name for error messages."""
+
+    name: str
+    rows: Rows
 
 
-def _is_ids(cell: Any) -> bool:
+class PreparedRows(NamedTuple):
+    """The result of preprocessing some rows."""
+
+    cells: dict[str, Rows]  # The tensors for each input of the model that was prepared.
+    facts: list[Facts]  # It has an entry for each row, or none if nothing was learned.
+
+
+def tokenize(prep: TextPrep, columns: Sequence[RawColumn], *, causal: bool = False) -> PreparedRows:
+    """Tokenise one column, or two as pairs. A column of token ids is taken as it is."""
+    if len(columns) == 1 and all(map(_is_token_ids, columns[0].rows)):
+        return _from_token_ids(prep, columns[0].rows, causal)
+    texts = [_as_texts(column) for column in columns]
+    encoded = prep.encode(*texts)
+    has_word_lists = any(not isinstance(text, str) for text in texts[0])
+    word_indices = encoded.words if has_word_lists else [None] * len(texts[0])
+    rows = zip(encoded.cells["input_ids"], word_indices, encoded.cut.tolist(), strict=True)
+    facts = [Facts(tokens=tokens, words=words, cut=cut) for tokens, words, cut in rows]
+    return PreparedRows(dict(encoded.cells), facts)
+
+
+def prepare_pictures(prep: ImagePrep, column: RawColumn) -> PreparedRows:
+    """Resize and normalise a column of pictures. Cells of floats count as prepared already."""
+    tensors: dict[str, list[np.ndarray]] = {name: [] for name in prep.inputs}
+    facts = []
+    for cell in column.rows:  # Only one picture at a time is in memory at its full size.
+        if cells.is_picture(cell):
+            picture = cells.to_picture(cell)
+            row = prep.prepare(picture)
+            facts.append(Facts(size=(picture.height, picture.width)))
+        else:
+            row = _from_prepared_pixels(prep, cell, column.name)
+            facts.append(Facts())
+        for name in tensors:
+            tensors[name].append(row[name])
+    return PreparedRows(dict(tensors), facts)
+
+
+def _is_token_ids(cell: Any) -> bool:
     if isinstance(cell, np.ndarray):
         return cell.ndim == 1 and cell.dtype.kind in "iu"
     return isinstance(cell, list) and bool(cell) and all(isinstance(n, Integral) for n in cell)
 
 
-def _shown(cell: Any) -> str:
+def _from_token_ids(prep: TextPrep, rows: Rows, causal: bool) -> PreparedRows:
+    """Add the mask and the token types to rows that are tokenised already, and may be padded."""
+    token_ids = [np.asarray(cell) for cell in rows]
+    tensors: dict[str, Rows] = {}
+    for name in prep.inputs:
+        if name != "attention_mask":
+            tensors[name] = [np.full(len(row), 0) for row in token_ids]
+        elif causal:
+            # A decoder does not look ahead at the padding, and its pad token is often a real one.
+            tensors[name] = [np.full(len(row), 1) for row in token_ids]
+        else:
+            tensors[name] = _mask_padding(prep, token_ids)
+    tensors["input_ids"] = token_ids
+    return PreparedRows(tensors, [Facts(tokens=row) for row in token_ids])
+
+
+def _mask_padding(prep: TextPrep, token_ids: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Return an attention mask for each row, which hides the pad tokens at the row's end."""
+
+    def unpadded_length(row: np.ndarray) -> int:
+        return len(np.trim_zeros(row != prep.pads["input_ids"], "b"))
+
+    # Some tokenisers end every text with the token that also pads. That one is not padding.
+    examples = prep.encode(["", "a"]).cells["input_ids"]
+    end_tokens = min(len(row) - unpadded_length(row) for row in examples)
+    masks = [np.arange(len(row)) < unpadded_length(row) + end_tokens for row in token_ids]
+    return [mask.astype(np.int64) for mask in masks]
+
+
+def _as_texts(column: RawColumn) -> list[Any]:
+    """Return each cell as a string or a list of words, and refuse any other."""
+    texts: list[Any] = []
+    for cell in column.rows:
+        if isinstance(cell, str):
+            texts.append(cell)
+        elif _is_word_list(cell):
+            texts.append(list(cell))
+        else:
+            raise UserError(
+                f"column {column.name!r} holds {_describe(cell)}, but the model takes a text or a "
+                "list of words. Choose a column of those, with --input or inputs=."
+            )
+    return texts
+
+
+def _is_word_list(cell: Any) -> bool:
+    is_list = isinstance(cell, list | tuple) or np.ndim(cell) == 1
+    return is_list and all(isinstance(word, str) for word in cell)
+
+
+def _from_prepared_pixels(prep: ImagePrep, cell: Any, column: str) -> dict[str, np.ndarray]:
+    """Return one row's inputs from a cell of floats, and refuse a cell of anything else."""
+    (tensor,) = cells.to_tensors([cell], column)
+    if tensor.dtype.kind != "f":
+        message = (
+            f"column {column!r} holds {_describe(cell)}, but the model takes images, their "
+            "files' bytes, uint8 pixels with the channels last, or floats that are "
+            "prepared already."
+        )
+        if isinstance(cell, str):
+            message += " If these are paths, to_image makes images of them."
+        raise UserError(message)
+    row = {prep.input: tensor}
+    if prep.mask is not None:
+        row[prep.mask] = np.ones(tensor.shape[-2:], np.int64)
+    return row
+
+
+def _describe(cell: Any) -> str:
+    """Describe a cell briefly, for an error message."""
     if cells.is_picture(cell) and not isinstance(cell, np.ndarray):
         return "an image or a file's bytes"
     if isinstance(cell, np.ndarray) and cell.ndim:
         return f"{cell.dtype} {list(cell.shape)}"
-    return f"{cell.item() if isinstance(cell, np.generic) else cell!r:.60}"
-
-
-def _texts(rows: Rows, column: str) -> Sequence[Any]:
-    for cell in rows:
-        listed = isinstance(cell, list | tuple) or np.ndim(cell) == 1
-        if not isinstance(cell, str) and not (listed and all(isinstance(w, str) for w in cell)):
-            raise UserError(
-                f"column {column!r} holds {_shown(cell)}, but the model takes a text or a list of "
-                "words. Choose a column of those, with --input or inputs=."
-            )
-    return [cell if isinstance(cell, str) else list(cell) for cell in rows]
-
-
-def _masks(prep: TextPrep, ids: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Mask the pad tokens that end each row, but for any that the tokeniser ends a text with."""
-
-    def unpadded(row: np.ndarray) -> int:
-        return len(np.trim_zeros(row != prep.pads["input_ids"], "b"))
-
-    own = min(len(row) - unpadded(row) for row in prep.encode(["", "a"]).cells["input_ids"])
-    return [(np.arange(len(row)) < unpadded(row) + own).astype(np.int64) for row in ids]
-
-
-def tokens(prep: TextPrep, *columns: tuple[str, Rows], causal: bool = False) -> Prepared:
-    """Tokenise a column, or a pair of them. A column of token ids is taken as it is.
-
-    Padding among those is masked, unless the model is `causal`: it does not look ahead, and its
-    pad token is often a real one.
-    """
-    _, rows = columns[0]
-    if len(columns) == 1 and all(map(_is_ids, rows)):
-        ids = [np.asarray(cell) for cell in rows]
-        made = {
-            n: [np.full(len(row), int(n == "attention_mask")) for row in ids] for n in prep.pads
-        }
-        if "attention_mask" in made and not causal:
-            made["attention_mask"] = _masks(prep, ids)
-        return {**made, "input_ids": ids}, [Facts(tokens=row) for row in ids]
-    texts = [_texts(rows, name) for name, rows in columns]
-    encoded = prep.encode(*texts)
-    split = any(not isinstance(text, str) for text in texts[0])
-    words = encoded.words if split else [None] * len(rows)
-    found = zip(encoded.cells["input_ids"], words, encoded.cut.tolist(), strict=True)
-    return dict(encoded.cells), [Facts(None, *row) for row in found]
-
-
-def pixels(prep: ImagePrep, column: str, rows: Rows) -> Prepared:
-    """Prepare a column of pictures, one at a time. One of floats has been prepared already."""
-    made: dict[str, list[np.ndarray]] = {name: [] for name in prep.inputs}
-    facts = []
-    for cell in rows:
-        size = None
-        if cells.is_picture(cell):
-            picture = cells.picture(cell)
-            row, size = prep.prepare(picture), (picture.height, picture.width)
-        else:
-            (tensor,) = cells.tensors([cell], column)
-            if tensor.dtype.kind != "f":
-                paths = " If these are paths, to_image makes images of them."
-                raise UserError(
-                    f"column {column!r} holds {_shown(cell)}, but the model takes images, their "
-                    "files' bytes, uint8 pixels with the channels last, or floats that are "
-                    f"prepared already.{paths * isinstance(cell, str)}"
-                )
-            row = {str(prep.mask): np.ones(tensor.shape[-2:], np.int64), prep.input: tensor}
-        for name in made:
-            made[name].append(row[name])
-        facts.append(Facts(size))
-    return dict(made), facts
+    value = cell.item() if isinstance(cell, np.generic) else cell
+    return repr(value)[:60]

@@ -1,4 +1,4 @@
-"""Run batches through a session, and their rows one by one where a batch cannot be trusted."""
+"""Run batches through a session, and fall back to one row at a time if rows affect each other."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,113 +8,137 @@ import numpy as np
 import onnxruntime as ort
 
 from ndspark.ml.feeding.batch import Batch
-from ndspark.ml.feeding.batching import no_batch_axis
-from ndspark.ml.feeding.gathering import Result, split
-from ndspark.ml.feeding.independence import Arithmetic, Comparison
+from ndspark.ml.feeding.batching import no_batch_axis_error
+from ndspark.ml.feeding.gathering import RunResult, split_rows
+from ndspark.ml.feeding.independence import Arithmetic, IndependenceCheck, RunFunction
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.running.axes import Output
 from ndspark.spark_ext.errors import UserError
 
-_CHECKED_ROWS = 4  # of the first batch. Later checks take one.
-_ACCEPTED_NOISE = 0.1  # with a batch size that the user chose. The check allows three times this.
+_ROWS_IN_FIRST_CHECK = 4  # Each later check takes one row.
+# A user who gives a dynamically quantised model a batch size accepts this much batch noise.
+_ACCEPTED_NOISE = 0.1
 
 
 @dataclass
-class Runner:
-    """Runs one model for one task, and checks on the way that each row's outputs are its own."""
+class BatchRunner:
+    """Runs one graph's batches in one Spark task, and checks that the rows are independent."""
 
     ports: Sequence[binding.Port]
-    outputs: Mapping[str, Output]  # those wanted
-    arithmetic: Arithmetic
-    batch_size: int | None = None
-    subject: str = "the model"
-    alone: bool = False  # rows leak into each other, so each has a run of its own
-    _seen: int = 0  # batches of unlike rows
-    _seen_alike: bool = False
-    _seen_padding: bool = False
+    outputs: Mapping[str, Output]  # Only these outputs are computed.
+    rounding: Arithmetic
+    batch_size: int | None = None  # This is the user's choice. See `effective_batch_size`.
+    description: str = "the model"  # Warnings call the graph this.
+    row_by_row: bool = False  # It is set once rows are known to affect each other.
+
+    _varied_batches: int = 0  # How many batches so far had rows that differ.
+    _checked_equal_rows: bool = False
+    _checked_padding: bool = False
 
     def __post_init__(self) -> None:
-        if not self.arithmetic.shares_scales or self.size == 1:
+        if not self.rounding.shares_scales or self.effective_batch_size == 1:
             return
-        cause = f"{self.subject} is dynamically quantised, with one scale for a whole batch"
+        cause = f"{self.description} is dynamically quantised, with one scale for a whole batch"
         if self.batch_size is None:
-            self.alone = True
-            _warn(f"{cause}, so each row runs alone. Give a batch size to accept the noise.")
+            self.row_by_row = True
+            effect = "each row runs alone. Give a batch size to accept the noise."
         else:
-            self.arithmetic = replace(self.arithmetic, noise=_ACCEPTED_NOISE)
-            _warn(
-                f"{cause}, so with this batch size a row's outputs depend a little on the others."
-            )
+            self.rounding = replace(self.rounding, noise=_ACCEPTED_NOISE)
+            effect = "with this batch size a row's outputs depend a little on the others."
+        warnings.warn(f"{cause}, so {effect}", stacklevel=1)
 
     def allow_rounding(self) -> None:
-        self.arithmetic = replace(self.arithmetic, rounds=True)
+        """Tolerate as much difference between batch sizes as in a quantised model."""
+        self.rounding = replace(self.rounding, rounds=True)
 
     @property
-    def size(self) -> int | None:
-        """The batch size to ask for."""
-        lone = self.alone or any(output.alone for output in self.outputs.values())
-        return 1 if lone or binding.fixed_batch(self.ports) == 1 else self.batch_size
+    def effective_batch_size(self) -> int | None:
+        """The size to make batches in: 1 where rows must run alone, and else the user's choice."""
+        if self.row_by_row or self._has_unbatched_output or binding.fixed_batch(self.ports) == 1:
+            return 1
+        return self.batch_size
+
+    @property
+    def _has_unbatched_output(self) -> bool:
+        return any(output.alone for output in self.outputs.values())
 
     def run(
         self, session: ort.InferenceSession, batches: list[Batch]
-    ) -> tuple[list[Batch], list[Result]]:
-        """Return the batches as they were run, and the outputs of each."""
+    ) -> tuple[list[Batch], list[RunResult]]:
+        """Return the batches that were really run, which may be single rows, and their outputs."""
         names = list(self.outputs)
 
-        def run(feeds: Mapping[str, np.ndarray]) -> Result:
+        def run_once(feeds: Mapping[str, np.ndarray]) -> RunResult:
             return dict(zip(names, binding.run(session, feeds, names), strict=True))
 
-        fixed = max(batch.fixed for batch in batches)
-        if fixed > 1 and any(output.alone for output in self.outputs.values()):
-            raise no_batch_axis(fixed)
-        results: list[Result] = []
-        for batch in () if self.alone else batches:
-            try:
-                result = run(batch.feeds)
-                if len(batch.rows) > 1:
-                    self._check(Comparison(run, self.outputs, batch, result))
-            except UserError:  # many exports name a batch axis and yet take only one row
-                if fixed > 1 or len(batch.rows) == 1:
-                    raise
-                break
-            if self.alone:
-                break
-            results.append(result)
-        if len(results) == len(batches):
-            return batches, results
+        fixed_size = max(batch.fixed_size for batch in batches)
+        if fixed_size > 1 and self._has_unbatched_output:
+            raise no_batch_axis_error(fixed_size)
+        if not self.row_by_row:
+            results = self._try_batches(run_once, batches, fixed_size)
+            if results is not None:
+                return batches, results
         singles = [batch.only(row) for batch in batches for row in range(len(batch.rows))]
-        return singles, [run(single.feeds) for single in singles]
+        return singles, [run_once(single.feeds) for single in singles]
 
-    def _check(self, comparison: Comparison) -> None:
+    def _try_batches(
+        self, run_once: RunFunction, batches: list[Batch], fixed_size: int
+    ) -> list[RunResult] | None:
+        """Return the outputs of each batch, or None if the rows must be run one by one instead."""
+        results = []
+        for batch in batches:
+            try:
+                result = run_once(batch.feeds)
+                if len(batch.rows) > 1:
+                    self._check_independence(run_once, batch, result)
+            except UserError:
+                if fixed_size > 1 or len(batch.rows) == 1:
+                    raise
+                return None  # Many exports declare a free batch axis, and yet take only one row.
+            if self.row_by_row:
+                return None
+            results.append(result)
+        return results
+
+    def _check_independence(self, run_once: RunFunction, batch: Batch, result: RunResult) -> None:
+        """Set `row_by_row`, with a warning, if some rows of a batch give other outputs alone."""
         for name, output in self.outputs.items():
-            split(comparison.batch, output, comparison.result[name])  # refuses another first axis
-        rows = self._rows_to_check(comparison.batch)
-        if rows and not comparison.is_own(rows, self.arithmetic):
-            self.alone = True
-            _warn(
-                f"{self.subject} gives a row other outputs in a batch than alone, so each row "
-                "runs alone. Its first axis may not count rows, or it may not mask padding."
+            split_rows(batch, output, result[name])  # It raises unless the first axis counts rows.
+        rows = self._choose_rows_to_check(batch)
+        check = IndependenceCheck(run_once, self.outputs, batch, result)
+        if rows and not check.are_independent(rows, self.rounding):
+            self.row_by_row = True
+            warnings.warn(
+                f"{self.description} gives a row other outputs in a batch than alone, so each row "
+                "runs alone. Its first axis may not count rows, or it may not mask padding.",
+                stacklevel=1,
             )
 
-    def _rows_to_check(self, batch: Batch) -> list[int]:
+    def _choose_rows_to_check(self, batch: Batch) -> list[int]:
         """Choose rows of the 1st, 2nd, 4th, 8th ... batch, and the first row that was padded."""
         last = len(batch.rows) - 1
         rows: set[int] = set()
-        if batch.padded and not self._seen_padding:
-            self._seen_padding = True
-            rows.add(0)  # the shortest
-        if all(np.all(v[0] == v[last]) and np.all(v == v[:1]) for v in batch.feeds.values()):
-            # Equal rows hide most leaks, so they do not count.
-            rows.update(() if self._seen_alike else [last])
-            self._seen_alike = True
+        if batch.trimmable_inputs and not self._checked_padding:
+            self._checked_padding = True
+            rows.add(0)  # Rows are sorted by length, so this one has the most padding.
+        if _all_rows_equal(batch):
+            # Equal rows hide most leaks. So check one such batch, and do not count any of them.
+            if not self._checked_equal_rows:
+                self._checked_equal_rows = True
+                rows.add(last)
             return sorted(rows)
-        self._seen += 1
-        if self._seen == 1:
-            rows.update(np.linspace(0, last, _CHECKED_ROWS).round().astype(int).tolist())
-        elif self._seen.bit_count() == 1:
+        self._varied_batches += 1
+        if self._varied_batches == 1:
+            rows.update(np.linspace(0, last, _ROWS_IN_FIRST_CHECK).round().astype(int).tolist())
+        elif self._varied_batches.bit_count() == 1:  # It is a power of two.
             rows.add(last)
         return sorted(rows)
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+def _all_rows_equal(batch: Batch) -> bool:
+    last = len(batch.rows) - 1
+    # Comparing two rows first is much cheaper, and nearly always settles it.
+    return all(
+        np.all(tensor[0] == tensor[last]) and np.all(tensor == tensor[:1])
+        for tensor in batch.feeds.values()
+    )

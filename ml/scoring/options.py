@@ -28,7 +28,10 @@ class ScoringOptions:
     """
 
     inputs: Inputs = None
-    """`{model input: column}`, or one column. By default an input takes the column of its name."""
+    """`{model input: column}`, or one column. By default an input takes the column of its name.
+
+    `register_model` has no columns, and keeps the names of its function's arguments here.
+    """
 
     pre: ModelSource | None = None
     """A graph that runs before the model."""

@@ -1,11 +1,11 @@
-"""`predict`: a model's outputs beside a DataFrame's rows."""
+"""`predict` adds a model's outputs to a DataFrame, as new columns."""
 
 from pyspark.sql import DataFrame
 
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.scoring.options import ScoringOptions
-from ndspark.ml.scoring.predictions import Outputs, Prediction
+from ndspark.ml.scoring.predictions import Outputs, PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.convert import check_frame
 
@@ -36,8 +36,8 @@ def predict(
     """
     options = ScoringOptions.from_arguments(locals())
     check_frame(df)
-    prepared = Model(model)
-    feeder = prepared.make_feeder(df.columns, options)
-    prediction = Prediction.of(prepared, feeder, outputs, df.columns, options)
-    scorer = prepared.make_scorer(df, prediction.plan, options)
-    return df.select("*", *prediction.columns(df, scorer, {}))
+    scoring_model = Model(model)
+    feeder = scoring_model.make_feeder(df.columns, options)
+    new_columns = PredictionColumns.of(scoring_model, feeder, outputs, df.columns, options)
+    scorer = scoring_model.make_scorer(df, new_columns.plan, options)
+    return df.select("*", *new_columns.expressions(df, scorer, source={}))

@@ -1,4 +1,4 @@
-"""A model's outputs as new columns of a DataFrame."""
+"""The columns that `predict` adds to a DataFrame, and the Arrow UDF that computes them."""
 
 import hashlib
 import itertools
@@ -9,48 +9,48 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from onnx import TensorProto
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.plan import RowPlan
-from ndspark.ml.graph.running.axes import Output
-from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.scoring.chunks import Types, feed
+from ndspark.ml.scoring import output_columns
+from ndspark.ml.scoring.columns import Types, feed
+from ndspark.ml.scoring.executor import Scorer
 from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.scored import Scored
-from ndspark.ml.scoring.scorer import Model, Scorer
-from ndspark.spark_ext import NDArrayType, cells
+from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError, unknown
-from ndspark.spark_ext.versions import arrow_udf, to_arrow_type
+from ndspark.spark_ext.versions import arrow_udf
 
-PROVENANCE = "ndspark.prediction"  # the key in an output column's metadata
-ERROR = "error"  # the column of reasons
-CUT = "cut"  # an output that a text model has if it is asked for
+PROVENANCE_KEY = "ndspark.prediction"
+"""The key in a new column's metadata under which its model and its source are recorded."""
+
+ERROR_COLUMN = "error"
+"""The column that says why a row could not be scored, if bad rows are skipped."""
+
+_CUT_OUTPUT = "cut"  # A text model gives this flag, on request, as if it were one of its outputs.
+
 Outputs = Mapping[str, str] | Sequence[str] | str | None
-
-_SCALARS = {
-    "bool": T.BooleanType(),
-    "object": T.StringType(),
-    "int8": T.ByteType(),
-    **dict.fromkeys(("uint8", "int16"), T.ShortType()),
-    **dict.fromkeys(("uint16", "int32"), T.IntegerType()),
-    **dict.fromkeys(("uint32", "int64"), T.LongType()),
-    **dict.fromkeys(("float16", "float32"), T.FloatType()),
-    "float64": T.DoubleType(),
-}
 
 
 @dataclass(frozen=True)
-class Prediction:
-    """A plan, and the new column for each of its outputs. It needs no Spark yet."""
+class PredictionColumns:
+    """The new columns for a model's outputs, and the plan that computes them."""
 
     plan: RowPlan
-    names: Mapping[str, str]
-    errors: str
-    origin: Mapping[str, Any]  # what decides the outputs, for the columns' metadata
-    counted: bool = False  # the caller reports the cut texts, so tasks need not
+
+    column_names: Mapping[str, str]
+    """The name of the new column for each output that was chosen."""
+
+    has_error_column: bool
+    """Whether `ERROR_COLUMN` follows the outputs."""
+
+    provenance: Mapping[str, Any]
+    """The hashes of the graphs that decide the outputs, for the columns' metadata."""
+
+    warns_of_cut_texts: bool = True
+    """Whether each Spark task logs how many texts it cut. A job counts them itself instead."""
 
     @classmethod
     def of(
@@ -58,142 +58,144 @@ class Prediction:
         model: Model,
         feeder: Feeder,
         outputs: Outputs,
-        existing: Sequence[str],
+        existing_columns: Sequence[str],
         options: ScoringOptions,
-    ) -> "Prediction":
-        """No new column may replace one of `existing`."""
-        errors = options.errors
-        if errors == "null" and ERROR in map(str.lower, existing):
-            raise UserError(
-                f"there is already a column {ERROR!r}, where the reasons would go. "
-                "Rename it, or leave it out with --columns."
-            )
-        names = _output_columns(feeder, outputs, [*existing, *[ERROR] * (errors == "null")])
-        plan = model.make_plan(feeder, [name for name in names if name in feeder.results], options)
-        origin = {"format": 1, "model_sha256": model.sha256}
+    ) -> "PredictionColumns":
+        """Name the new columns, and refuse a name that is taken. This needs no Spark."""
+        taken = {name.lower() for name in existing_columns}  # Spark ignores the case of names.
+        if options.skips_bad_rows:
+            if ERROR_COLUMN in taken:
+                raise UserError(
+                    f"there is already a column {ERROR_COLUMN!r}, where the reasons would go. "
+                    "Rename it, or leave it out with --columns."
+                )
+            taken.add(ERROR_COLUMN)
+        column_names = _as_column_names(outputs, feeder)
+        _check_column_names(column_names, feeder, taken)
+        computed = [name for name in column_names if name in feeder.results]
+        plan = model.make_plan(feeder, computed, options)
+        provenance = {"format": 1, "model_sha256": model.sha256}
         if feeder.pre:
-            origin["pre_sha256"] = hashlib.sha256(feeder.pre.graph).hexdigest()
-        return cls(plan, names, errors, origin)
+            provenance["pre_sha256"] = hashlib.sha256(feeder.pre.serialized).hexdigest()
+        return cls(plan, column_names, options.skips_bad_rows, provenance)
+
+    @property
+    def all_column_names(self) -> list[str]:
+        """The names of the new columns in their order, with that of the errors."""
+        names = list(self.column_names.values())
+        return [*names, ERROR_COLUMN] if self.has_error_column else names
 
     def schema(self) -> T.StructType:
-        """Return the new columns."""
-        schema, results = T.StructType(), self.plan.feeder.results
-        for name, column in self.names.items():
-            own = _column_type(self.plan, results[name]) if name in results else T.BooleanType()
-            schema.add(column, own)
-        return schema.add(ERROR, T.StringType()) if self.errors == "null" else schema
+        """Return the new columns' names and types. A dry run may change the types."""
+        results = self.plan.feeder.results
+        schema = T.StructType()
+        for output, column in self.column_names.items():
+            if output in results:
+                schema.add(column, output_columns.column_type(self.plan, results[output]))
+            else:
+                schema.add(column, T.BooleanType())  # This is `_CUT_OUTPUT`.
+        if self.has_error_column:
+            schema.add(ERROR_COLUMN, T.StringType())
+        return schema
 
-    def udf(
-        self, scorer: Scorer, types: Callable[[Sequence[pa.Array]], Types], out: T.StructType
+    def expressions(self, df: DataFrame, scorer: Scorer, source: Mapping[str, Any]) -> list[Column]:
+        """Return the new columns, to select from `df`. `source` is added to their metadata.
+
+        Only the model's inputs travel to Python. The other columns stay in the JVM.
+        """
+        arguments, types = feed(df, scorer.columns)
+        # The fields get simple names, since a user's name may hold a dot.
+        fields = [T.StructField(f"c{i}", field.dataType) for i, field in enumerate(self.schema())]
+        result = self.make_udf(scorer, lambda _: types, T.StructType(fields))(*arguments)
+        values = [result] if len(fields) == 1 else [result[field.name] for field in fields]
+        columns = []
+        for value, (output, name) in zip(values, self.column_names.items(), strict=False):
+            record = {**self.provenance, **source, "output": output}
+            columns.append(value.alias(name, metadata={PROVENANCE_KEY: record}))
+        if self.has_error_column:
+            columns.append(values[-1].alias(ERROR_COLUMN))
+        return columns
+
+    def make_udf(
+        self,
+        scorer: Scorer,
+        find_types: Callable[[Sequence[pa.Array]], Types],
+        struct: T.StructType,
     ) -> Callable[..., Column]:
-        """Return a function of the inputs that gives `out`, or its field if it has only one.
+        """Return a UDF from the input columns to `struct`, which has a field for each new column.
 
-        A struct would cost the JVM a copy of each row. `types` says what a batch's columns are.
+        If there is only one, the UDF returns it bare, since a struct costs the JVM a copy of each
+        row. `find_types` is called with a task's first batch, and says how to decode it.
         """
-        outputs = list(self.names)
+        is_single = len(struct) == 1
+        warns = (
+            self.warns_of_cut_texts
+            and self.plan.feeder.wiring.text is not None
+            and _CUT_OUTPUT not in self.column_names
+        )
 
-        def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-            arguments = (batch if isinstance(batch, tuple) else (batch,) for batch in batches)
-            if (first := next(arguments, None)) is None:
+        def predict(arguments: Iterator[pa.Array]) -> Iterator[pa.Array]:
+            # Spark passes a tuple of arrays only if the UDF has several arguments.
+            batches = (batch if isinstance(batch, tuple) else (batch,) for batch in arguments)
+            first = next(batches, None)
+            if first is None:
                 return
-            cut = 0
-            for scored in scorer.stream(itertools.chain([first], arguments), types(first)):
-                cut += scored.cut if scorer.plan.feeder.wiring.text else 0
-                arrays = _arrays(scored, outputs, out)
-                yield arrays[0] if len(out) == 1 else pa.StructArray.from_arrays(arrays, out.names)
-            if cut and CUT not in outputs and not self.counted:
-                warnings.warn(
-                    f"{cut:,} texts of this task were cut at the model's limit.", stacklevel=1
-                )
+            types = find_types(first)
+            cut_texts = 0
+            for scored in scorer.score_batches(itertools.chain([first], batches), types):
+                if warns:
+                    cut_texts += sum(facts.cut for facts in scored.facts)
+                arrays = self._to_arrays(scored, struct)
+                yield arrays[0] if is_single else pa.StructArray.from_arrays(arrays, struct.names)
+            if cut_texts:
+                message = f"{cut_texts:,} texts of this task were cut at the model's limit."
+                warnings.warn(message, stacklevel=1)
 
-        return arrow_udf(predict, out[0].dataType if len(out) == 1 else out)
+        return arrow_udf(predict, struct[0].dataType if is_single else struct)
 
-    def columns(self, df: DataFrame, scorer: Scorer, source: Mapping[str, Any]) -> list[Column]:
-        """Return the new columns. `source` goes into their metadata.
+    def _to_arrays(self, scored: Scored, struct: T.StructType) -> list[pa.Array]:
+        """Return a chunk's new columns, with nulls for the rows that were not scored."""
+        arrays = []
+        for output, field in zip(self.column_names, struct, strict=False):
+            if output in scored.outputs:
+                rows = scored.outputs[output]
+            else:
+                rows = [facts.cut for facts in scored.facts]
+            arrays.append(output_columns.to_arrow(rows, field.dataType))
+        if not scored.valid.all():
+            # The arrays hold only the valid rows, and `take` gives a null for a masked index.
+            indices = pa.array(np.cumsum(scored.valid) - 1, mask=~scored.valid)
+            arrays = [array.take(indices) for array in arrays]
+        if self.has_error_column:
+            reasons = map(scored.errors.get, range(len(scored.valid)))
+            arrays.append(pa.array(reasons, pa.string()))
+        return arrays
 
-        Only the inputs travel to Python. The other columns wait in the JVM.
-        """
-        selected, types = feed(df, scorer.columns)
-        schema = self.schema()
-        out = T.StructType([T.StructField(f"c{i}", f.dataType) for i, f in enumerate(schema)])
-        scored = self.udf(scorer, lambda _: types, out)(*selected)
-        values = [scored] if len(out) == 1 else [scored[field] for field in out.names]
-        new = [
-            value.alias(column, metadata={PROVENANCE: {**self.origin, **source, "output": name}})
-            for value, (name, column) in zip(values, self.names.items(), strict=False)
-        ]
-        return [*new, values[-1].alias(ERROR)] if self.errors == "null" else new
+
+def _as_column_names(outputs: Outputs, feeder: Feeder) -> dict[str, str]:
+    """Bring any form of `predict`'s `outputs` to {output: new column}."""
+    if outputs is None:
+        return {name: name for name in feeder.results}
+    if isinstance(outputs, str):
+        return {outputs: outputs}
+    if isinstance(outputs, Mapping):
+        return dict(outputs)
+    return {name: name for name in outputs}
 
 
-def _output_columns(feeder: Feeder, outputs: Outputs, existing: Sequence[str]) -> dict[str, str]:
-    known = [*feeder.results, *[CUT] * bool(feeder.wiring.text)]
-    chosen = (
-        feeder.results if outputs is None else [outputs] if isinstance(outputs, str) else outputs
-    )
-    names = dict(outputs) if isinstance(outputs, Mapping) else {name: name for name in chosen}
-    taken = {column.lower() for column in existing}
-    for name, column in names.items():
-        if name not in known:
-            raise unknown("model output", name, known)
+def _check_column_names(column_names: Mapping[str, str], feeder: Feeder, taken: set[str]) -> None:
+    """Refuse an unknown output, and a column whose name in lower case is `taken` or repeated."""
+    known_outputs = list(feeder.results)
+    if feeder.wiring.text:
+        known_outputs.append(_CUT_OUTPUT)
+    for output, column in column_names.items():
+        if output not in known_outputs:
+            raise unknown("model output", output, known_outputs)
         if column.lower() in taken:
             raise UserError(
                 f"there is already a column {column!r}. Name another for the output, "
-                f"with --output {name}=COLUMN or outputs={{{name!r}: COLUMN}}."
+                f"with --output {output}=COLUMN or outputs={{{output!r}: COLUMN}}."
             )
-        taken.add(column.lower())
-    if not names.keys() & feeder.results:
+        taken = taken | {column.lower()}
+    if not any(output in feeder.results for output in column_names):
         raise UserError(f"no output was chosen. The model has: {', '.join(feeder.results)}.")
-    return names
-
-
-def _column_type(plan: RowPlan, output: Output) -> T.DataType:
-    """A number or a text for each row is a plain column, and any other tensor an array cell."""
-    port = output.port
-    rank = None if output.rank is None else output.rank - (plan.stacked and output.has_rows)
-    if key := plan.feeder.maps.get(port.name):
-        return T.MapType(
-            T.StringType() if key == TensorProto.STRING else T.LongType(), T.FloatType()
-        )
-    name = "" if port.dtype is None else port.dtype.name
-    if name in _SCALARS and rank is not None and (rank == 0 or name == "object"):
-        data_type: T.DataType = _SCALARS[name]
-        for _ in range(rank):
-            data_type = T.ArrayType(data_type)
-        return data_type
-    if name not in cells.DTYPES:
-        raise UserError(
-            f"the output {port.name!r} is {port}, which a column cannot hold. "
-            "Choose the others, with --output or outputs=."
-        )
-    return NDArrayType()
-
-
-def _encode(rows: Rows, data_type: T.DataType) -> pa.Array:
-    if isinstance(data_type, NDArrayType):
-        return cells.from_numpy(rows)
-    arrow = to_arrow_type(data_type)
-    if isinstance(data_type, T.ArrayType | T.StringType):
-        return pa.array([np.asarray(row).tolist() for row in rows], arrow)
-    if isinstance(data_type, T.MapType):
-        return pa.array(list(rows), arrow)
-    values = np.asarray(rows)
-    if values.ndim != 1:
-        raise UserError(
-            f"an output should be one number for each row, but one row's is {values.shape[1:]}. "
-            "Give the input cells of one rank."
-        )
-    return pa.array(values).cast(arrow)
-
-
-def _arrays(scored: Scored, outputs: Sequence[str], out: T.StructType) -> list[pa.Array]:
-    """Return the chunk's new columns, with nulls for the rows that were not scored."""
-    arrays = []
-    for name, field in zip(outputs, out, strict=False):
-        rows = scored.outputs[name] if name in scored.outputs else [f.cut for f in scored.facts]
-        arrays.append(_encode(rows, field.dataType))
-    if not scored.valid.all():
-        places = pa.array(np.cumsum(scored.valid) - 1, mask=~scored.valid)
-        arrays = [array.take(places) for array in arrays]
-    if len(out) > len(outputs):
-        arrays.append(pa.array(map(scored.errors.get, range(len(scored.valid))), pa.string()))
-    return arrays

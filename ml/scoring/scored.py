@@ -1,4 +1,4 @@
-"""What came of scoring one chunk of rows."""
+"""The result of scoring one chunk of rows."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,47 +11,53 @@ from ndspark.ml.graph.running.rows import Rows
 
 @dataclass(frozen=True)
 class Scored:
-    """`outputs`, `cells` and `facts` have an entry for each valid row alone."""
+    """A chunk's inputs and outputs. `outputs`, `cells` and `facts` hold only its valid rows."""
 
-    valid: np.ndarray  # for each row of the chunk: false if it has a null, or failed
+    valid: np.ndarray  # It has a flag for each row, which is false if the row has a null or failed.
     outputs: Mapping[str, Rows]
-    cells: Mapping[str, Rows]  # each column, decoded
+    cells: Mapping[str, Rows]  # These are the decoded input columns.
     facts: list[Facts]
-    errors: Mapping[int, str]  # why each row that failed did, by its place in the chunk
-    prepared: int = 0  # the bytes that the model was fed
+    errors: Mapping[int, str]  # It gives the reason for each failed row, by its index in the chunk.
+    prepared: int = 0  # This is how many bytes the model was fed.
 
     @classmethod
     def empty(
         cls, count: int, outputs: Iterable[str], columns: Iterable[str], error: str | None = None
     ) -> "Scored":
-        errors = {} if error is None else dict.fromkeys(range(count), error)
-        nothing: list[dict[str, Rows]] = [{n: [] for n in names} for names in (outputs, columns)]
-        return cls(np.zeros(count, bool), nothing[0], nothing[1], [], errors)
-
-    @property
-    def cut(self) -> int:
-        """The number of rows with a text past the model's limit."""
-        return sum(facts.cut for facts in self.facts)
+        """Return the result for `count` rows that all have a null, or all failed with `error`."""
+        return cls(
+            valid=np.zeros(count, bool),
+            outputs={name: [] for name in outputs},
+            cells={name: [] for name in columns},
+            facts=[],
+            errors={} if error is None else dict.fromkeys(range(count), error),
+        )
 
     def followed_by(self, other: "Scored") -> "Scored":
+        """Return one result for this chunk's rows and then the other's."""
+        offset = len(self.valid)
+        other_errors = {offset + row: reason for row, reason in other.errors.items()}
         return Scored(
-            np.concatenate([self.valid, other.valid]),
-            _joined(self.outputs, other.outputs),
-            _joined(self.cells, other.cells),
-            self.facts + other.facts,
-            {**self.errors, **{len(self.valid) + i: why for i, why in other.errors.items()}},
-            self.prepared + other.prepared,
+            valid=np.concatenate([self.valid, other.valid]),
+            outputs={n: _concatenate(rows, other.outputs[n]) for n, rows in self.outputs.items()},
+            cells={n: _concatenate(rows, other.cells[n]) for n, rows in self.cells.items()},
+            facts=self.facts + other.facts,
+            errors={**self.errors, **other_errors},
+            prepared=self.prepared + other.prepared,
         )
 
 
-def _joined(first: Mapping[str, Rows], second: Mapping[str, Rows]) -> dict[str, Rows]:
-    return {name: _join(first[name], second[name]) for name in first}
-
-
-def _join(a: Rows, b: Rows) -> Rows:
-    if not len(a) or not len(b):
-        return a if len(a) else b
-    stacked = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
-    if stacked and len({(np.shape(x)[1:], np.asarray(x).dtype) for x in (a, b)}) == 1:
-        return np.concatenate([a, b])
-    return [*a, *b]
+def _concatenate(first: Rows, second: Rows) -> Rows:
+    """Join two runs of rows, into one array if their shapes and dtypes allow, or else a list."""
+    if not len(first):
+        return second
+    if not len(second):
+        return first
+    if (
+        isinstance(first, np.ndarray)
+        and isinstance(second, np.ndarray)
+        and first.shape[1:] == second.shape[1:]
+        and first.dtype == second.dtype
+    ):
+        return np.concatenate([first, second])
+    return [*first, *second]

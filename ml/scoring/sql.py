@@ -1,4 +1,4 @@
-"""`register_model`: a model as a function in SQL."""
+"""`register_model` makes a model a function in SQL."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,13 +6,14 @@ from dataclasses import replace
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from ndspark.ml.feeding.wiring import Wiring
+from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.feeding.routing import InputRouting
 from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.hub.sources import resolve
-from ndspark.ml.scoring.chunks import Types, fed_type
+from ndspark.ml.scoring.columns import Types, decoding_type
 from ndspark.ml.scoring.options import ScoringOptions
-from ndspark.ml.scoring.predictions import Outputs, Prediction
+from ndspark.ml.scoring.predictions import Outputs, PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.functions._layouts import guessed
@@ -38,26 +39,37 @@ def register_model(
     returns the output, or a struct if there are several or `errors` is "null".
     """
     options = ScoringOptions.from_arguments(locals())
-    prepared = Model(model)
-    graph = None if pre is None else loading.load_model(resolve(pre))
-    if isinstance(inputs, str):  # as for `predict`: the one input, whatever it is called
-        feeder = prepared.make_feeder([inputs], replace(options, pre=graph))
-        arguments = [inputs]
-    else:
-        order = {slot: slot for slot in inputs or ()}
-        slots = Wiring.of(prepared.inputs, prepared.card, graph, [], order).slots
-        arguments = list(dict.fromkeys([*order, *(slot.name for slot in slots)]))
-        feeder = prepared.make_feeder(arguments, replace(options, inputs=order, pre=graph))
-    prediction = Prediction.of(prepared, feeder, outputs, [], options)
-    scorer = prepared.send_to_executors(spark, prediction.plan, options)
+    scoring_model = Model(model)
+    feeder, arguments = _bind_arguments(scoring_model, options)
+    new_columns = PredictionColumns.of(scoring_model, feeder, outputs, [], options)
+    scorer = scoring_model.send_to_executors(spark, new_columns.plan, options)
 
-    def types(arrays: Sequence[pa.Array]) -> Types:
+    def find_types(arrays: Sequence[pa.Array]) -> Types:
+        """Work out the arguments' types from a batch, since no query is known in advance."""
         if len(arrays) != len(arguments):
             raise UserError(
                 f"{name} takes ({', '.join(arguments)}), but was given {len(arrays)} arguments. "
                 "For others, such as a pair of texts, register it with inputs=[...]."
             )
-        found = (guessed(from_arrow_type(array.type)) for array in arrays)
-        return {column: fed_type(column, t) for column, t in zip(arguments, found, strict=True)}
+        types = {}
+        for argument, array in zip(arguments, arrays, strict=True):
+            types[argument] = decoding_type(argument, guessed(from_arrow_type(array.type)))
+        return types
 
-    register_udf(spark, name, prediction.udf(scorer, types, prediction.schema()))
+    register_udf(spark, name, new_columns.make_udf(scorer, find_types, new_columns.schema()))
+
+
+def _bind_arguments(model: Model, options: ScoringOptions) -> tuple[Feeder, list[str]]:
+    """Return a feeder whose columns are the function's arguments, and their names in order.
+
+    Each argument is named after the input that it feeds. Those in `options.inputs` come first.
+    """
+    if isinstance(options.inputs, str):  # As in `predict`, this is the one input, by any name.
+        arguments = [options.inputs]
+        return model.make_feeder(arguments, options), arguments
+    pre = None if options.pre is None else loading.load_model(resolve(options.pre))
+    named = {name: name for name in options.inputs or ()}
+    routing = InputRouting.of(model.inputs, model.card, pre, columns=[], inputs=named)
+    exposed = [port.name for port in routing.exposed_inputs]
+    arguments = list(dict.fromkeys([*named, *exposed]))
+    return model.make_feeder(arguments, replace(options, inputs=named, pre=pre)), arguments

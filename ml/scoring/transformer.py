@@ -1,9 +1,15 @@
-"""`OnnxModel`: `predict` as a stage of a `pyspark.ml` Pipeline."""
+"""`OnnxModel` is `predict` as a stage of a `pyspark.ml` Pipeline.
+
+A saved stage is a folder. MLlib's usual JSON holds its parameters, and a Parquet table, `data`,
+holds the bytes of its graphs. Spark writes both, so any path that MLlib takes will do.
+"""
 
 import functools
 import itertools
 import posixpath
 import tempfile
+from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +23,26 @@ from pyspark.ml.util import (
     MLWritable,
     MLWriter,
 )
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
+from ndspark.ml.scoring.executor import MODEL_FILE_NAMES
+from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.predict import predict
 from ndspark.ml.scoring.predictions import Outputs
-from ndspark.ml.scoring.scorer import FILE_NAMES, Model
+from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError
 
-_VERSION_KEY, _VERSION = "ndsparkFormat", 1
-_GRAPHS = ("model", "pre")
+_PARAMS = ("model", "outputs", *(option.name for option in fields(ScoringOptions)))
+_GRAPH_PARAMS = ("model", "pre")  # These are saved as bytes, and the others as JSON.
+
+_VERSION_KEY = "ndsparkFormat"
+_VERSION = 1
+# Each row is a piece of a file: the parameter that the graph belongs to, and then a `FilePiece`.
+_PIECE_SCHEMA = "param string, file int, start long, data binary"
 _PIECE_BYTES = 2**22
-_PIECES = "param string, file int, start long, data binary"
+_PIECES_PER_WRITE = 8  # This many fit in the message that starts a Spark task.
 
 
 def _param(name: str) -> Param[Any]:
@@ -42,10 +55,15 @@ class OnnxModel(Transformer, MLReadable["OnnxModel"], MLWritable):
     Saving it stores the model itself, so it loads where the model's file or hub is out of reach.
     """
 
-    __module__ = "ndspark.ml.inference"  # a saved Pipeline records this path, so it never moves
+    __module__ = "ndspark.ml.inference"  # A saved Pipeline records this path, so it never moves.
 
-    model, inputs, outputs, pre = map(_param, ("model", "inputs", "outputs", "pre"))
-    batch_size, provider, errors = map(_param, ("batch_size", "provider", "errors"))
+    model = _param("model")
+    inputs = _param("inputs")
+    outputs = _param("outputs")
+    pre = _param("pre")
+    batch_size = _param("batch_size")
+    provider = _param("provider")
+    errors = _param("errors")
 
     def __init__(
         self,
@@ -58,55 +76,65 @@ class OnnxModel(Transformer, MLReadable["OnnxModel"], MLWritable):
         pre: ModelSource | None = None,
         errors: str = "raise",
     ) -> None:
+        arguments = locals()
         super().__init__()
-        given: dict[str, Any] = {"model": model, "inputs": inputs, "outputs": outputs, "pre": pre}
-        given |= {"batch_size": batch_size, "provider": provider, "errors": errors}
-        self._set(**{name: value for name, value in given.items() if value is not None})
+        self._set(**{name: arguments[name] for name in _PARAMS if arguments[name] is not None})
 
-    def _settings(self) -> dict[str, Any]:
+    def _predict_arguments(self) -> dict[str, Any]:
         if not self.isSet("model"):
             raise UserError("this OnnxModel has no model. Give it one, as OnnxModel(model=...).")
         return {param.name: value for param, value in self.extractParamMap().items()}
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        return predict(dataset, **self._settings())
+        return predict(dataset, **self._predict_arguments())
 
     def write(self) -> MLWriter:
         """Return a writer, whose `save(path)` stores the parameters and the model."""
-        return _Writer(self)
+        return _OnnxModelWriter(self)
 
     @classmethod
     def read(cls) -> MLReader["OnnxModel"]:
         """Return a reader, whose `load(path)` opens what `save` stored."""
-        return _Reader()
+        return _OnnxModelReader()
 
 
-class _Writer(MLWriter):
-    """Graphs go through Spark as rows of bytes, so that any path that MLlib takes will do."""
+class _OnnxModelWriter(MLWriter):
+    """Saves a stage with its graphs."""
 
     def __init__(self, stage: OnnxModel) -> None:
         super().__init__()
-        self._stage, self._settings = stage, stage._settings()
-        # Read now, before an overwrite clears the path.
-        self._graphs = {n: Model(self._settings.pop(n)) for n in _GRAPHS if n in self._settings}
+        self._stage = stage
+        self._json_params = stage._predict_arguments()
+        # Read the graphs now, since an overwrite may clear the folder that they are in.
+        self._graphs = {}
+        for name in _GRAPH_PARAMS:
+            if name in self._json_params:
+                self._graphs[name] = Model(self._json_params.pop(name))
 
     def saveImpl(self, path: str) -> None:
         spark = self.sparkSession
-        graphs = self._graphs.items()
-        pieces = ((name, *piece) for name, graph in graphs for piece in graph.pieces(_PIECE_BYTES))
-        lots = iter(lambda: list(itertools.islice(pieces, 8)), [])  # each fits a task's message
-        for start, rows in enumerate(lots):
-            lot = spark.createDataFrame(rows, _PIECES).coalesce(1)
-            writer = lot.write.option("parquet.page.size.row.check.min", 1)
-            writer.parquet(posixpath.join(path, "data"), "append" if start else "error")
+        pieces = self._piece_rows()
+        mode = "error"
+        while rows := list(itertools.islice(pieces, _PIECES_PER_WRITE)):
+            writer = spark.createDataFrame(rows, _PIECE_SCHEMA).coalesce(1).write
+            # By default Parquet gathers 100 rows before it looks at a page's size.
+            writer = writer.option("parquet.page.size.row.check.min", 1)
+            writer.parquet(posixpath.join(path, "data"), mode)
+            mode = "append"
         version = {_VERSION_KEY: _VERSION}
-        DefaultParamsWriter.saveMetadata(self._stage, path, spark, version, self._settings)
+        DefaultParamsWriter.saveMetadata(self._stage, path, spark, version, self._json_params)
+
+    def _piece_rows(self) -> Iterator[tuple[str, int, int, bytes]]:
+        for name, graph in self._graphs.items():
+            for piece in graph.read_pieces(_PIECE_BYTES):
+                yield name, piece.file, piece.start, piece.data
 
 
-class _Reader(MLReader[OnnxModel]):
+class _OnnxModelReader(MLReader[OnnxModel]):
+    """Loads a stage, whose graphs become temporary files on the driver."""
+
     def load(self, path: str) -> OnnxModel:
-        spark = self.sparkSession
-        metadata = DefaultParamsReader.loadMetadata(path, spark)
+        metadata = DefaultParamsReader.loadMetadata(path, self.sparkSession)
         version = metadata.get(_VERSION_KEY)
         if version is None:
             raise UserError(f"{path} holds a {metadata['class']}, expected an OnnxModel.")
@@ -117,20 +145,29 @@ class _Reader(MLReader[OnnxModel]):
             )
         stage = OnnxModel(**metadata["paramMap"])
         stage._resetUid(metadata["uid"])
-        folder = Path(tempfile.mkdtemp(dir=_loaded().name))
-        pieces = spark.read.schema(_PIECES).parquet(posixpath.join(path, "data"))
-        for name, file, start, data in pieces.toLocalIterator():
-            target = folder / str(_GRAPHS.index(name)) / FILE_NAMES[file]
-            target.parent.mkdir(exist_ok=True)
-            target.touch()
-            with target.open("r+b") as stream:
-                stream.seek(start)
-                stream.write(data)
-            stage._set(**{name: str(target.with_name(FILE_NAMES[0]))})
+        stage._set(**_restore_graphs(self.sparkSession, path))
         return stage
 
 
+def _restore_graphs(spark: SparkSession, path: str) -> dict[str, str]:
+    """Write a saved stage's graphs to local files, and return the path for each parameter."""
+    stage_folder = Path(tempfile.mkdtemp(dir=_loaded_models_folder().name))
+    graph_paths = {}
+    pieces = spark.read.schema(_PIECE_SCHEMA).parquet(posixpath.join(path, "data"))
+    for param, file, start, data in pieces.toLocalIterator():  # They may come in any order.
+        # No text from the saved table goes into a path, so it cannot lead outside the folder.
+        graph_folder = stage_folder / str(_GRAPH_PARAMS.index(param))
+        graph_folder.mkdir(exist_ok=True)
+        target = graph_folder / MODEL_FILE_NAMES[file]
+        target.touch()
+        with target.open("r+b") as stream:
+            stream.seek(start)
+            stream.write(data)
+        graph_paths[param] = str(graph_folder / MODEL_FILE_NAMES[0])
+    return graph_paths
+
+
 @functools.cache
-def _loaded() -> tempfile.TemporaryDirectory[str]:
-    """The files of loaded models, which last as long as the process."""
+def _loaded_models_folder() -> tempfile.TemporaryDirectory[str]:
+    """Return the folder for the files of loaded stages, which lasts as long as the process."""
     return tempfile.TemporaryDirectory(prefix="ndspark-")

@@ -13,6 +13,7 @@ TABLE = np.random.default_rng(0).normal(size=(22, 5)).astype(np.float32)
 
 
 def parsed(text, **weights):
+    """Return a model from ONNX's text syntax, with these initializers."""
     model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]> g ' + text)
     for name, value in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
@@ -25,11 +26,16 @@ def sentences(count, seed=0):
 
 
 def ids(sentence):
+    """Return the token ids that the tokeniser of `text` should give."""
     return [1, *(int(word[1:]) + 2 for word in sentence.split())][:LIMIT]
 
 
 def text(task, shape="N,T", weight="real = Cast<to = 1>(attention_mask)"):
-    """Each token's row of TABLE, and their mean by `weight`. With no task it has no card."""
+    """Return a text model. With no task it has no card.
+
+    Its `logits` are each token's row of `TABLE`, and its `embedding` is their mean, weighted by
+    the value `real` that the nodes in `weight` compute.
+    """
     rows = shape.split(",")[0]
     model = parsed(
         f"""(int64[{shape}] input_ids, int64[{shape}] attention_mask)
@@ -58,7 +64,7 @@ def text(task, shape="N,T", weight="real = Cast<to = 1>(attention_mask)"):
 
 
 def detector():
-    """One box, each of whose corners is the picture's mean brightness from 0 to 1."""
+    """Return a detector of one box, whose coordinates are all the picture's mean brightness."""
     model = parsed(
         """(float[N,3,4,4] pixel_values) => (float[N,1,4] boxes)
         { mean = ReduceMean<axes = [1,2]>(pixel_values) boxes = Squeeze(mean, one) }""",

@@ -1,4 +1,4 @@
-"""A row's outputs are its own, and a model stays batched where they are."""
+"""Rows that affect each other are run one by one, and all others stay in batches."""
 
 import json
 import pickle
@@ -21,21 +21,22 @@ X = (RNG.normal(size=(40, 3, 4)) * RNG.lognormal(0, 0.7, (40, 1, 1))).astype(np.
 HEAD = "(float[N,3,4] x) => (float[N,3,4] y) "
 
 
-def scored(model, rows, size=None, output="y", **options):
+def score(model, rows, size=None, output="y", **options):
     """Return the outputs, and the most rows that one of them shared a run with."""
     feeder = Feeder(model, ["c"], **options)
     plan = pickle.loads(pickle.dumps(RowPlan.of(feeder, [output], Arithmetic.of(model), size)))
-    found, batches = plan.run(runtime.make_session(model), {"c": rows})
-    return found[output], max(len(batch.rows) for batch in batches)
+    outputs, batches = plan.run(runtime.make_session(model), {"c": rows})
+    return outputs[output], max(len(batch.rows) for batch in batches)
 
 
-def alone(model, rows, copies=1):
+def run_each_alone(model, rows, copies=1):
+    """Return each row's output from bare onnxruntime, in a batch of `copies` of that row."""
     session = runtime.make_session(model)
     return [session.run(None, {"x": np.stack([row] * copies)})[0][0] for row in rows]
 
 
-def shifted(by, rounded=False):
-    """Each row is moved by `by` times the batch's size, as a kernel's last bit might be."""
+def batch_dependent_model(by, rounded=False):
+    """Return a model whose outputs shift with the batch's size, as a kernel's last bit might."""
     last = "Round(z)" if rounded else "Identity(z)"
     return parsed(
         f"""{HEAD} {{ n = Shape<end = 1>(x) f = Cast<to = 1>(n) d = Mul(f, by) k = Mul(x, big)
@@ -58,9 +59,9 @@ def shifted(by, rounded=False):
 def test_rows_that_leak_run_alone(body, size):
     model = parsed(f"{HEAD} {{ {body} }}", zero=0, small=np.float32(0.002))
     with pytest.warns(UserWarning, match="each row runs alone"):
-        found, most = scored(model, X, size)
-    np.testing.assert_array_equal(found, alone(model, X))
-    assert most == 1
+        outputs, largest_batch = score(model, X, size)
+    np.testing.assert_array_equal(outputs, run_each_alone(model, X))
+    assert largest_batch == 1
 
 
 def test_a_leak_is_found_after_equal_rows_and_in_a_fixed_batch():
@@ -68,32 +69,32 @@ def test_a_leak_is_found_after_equal_rows_and_in_a_fixed_batch():
     for batch, copies in (("N", 1), ("4", 4)):
         model = parsed(HEAD.replace("N", batch) + "{ m = ReduceMax<axes = [0]>(x) y = Sub(x, m) }")
         with pytest.warns(UserWarning, match="each row runs alone"):
-            found, _ = scored(model, rows, 4)
-        np.testing.assert_array_equal(found, alone(model, rows, copies))
+            outputs, _ = score(model, rows, 4)
+        np.testing.assert_array_equal(outputs, run_each_alone(model, rows, copies))
 
 
 def test_a_model_that_ignores_its_mask_gets_no_padding():
     weight = "all = GreaterOrEqual(attention_mask, attention_mask) real = Cast<to = 1>(all)"
     texts = models.sentences(30)
     with pytest.warns(UserWarning, match="may not mask padding"):
-        found, _ = scored(models.text("embed", weight=weight), texts, output="embedding")
+        outputs, _ = score(models.text("embed", weight=weight), texts, output="embedding")
     expected = [models.TABLE[models.ids(text)].mean(0) for text in texts]
-    np.testing.assert_allclose(found, expected, atol=1e-6)
+    np.testing.assert_allclose(outputs, expected, atol=1e-6)
 
 
 def test_a_preprocessing_graph_may_not_leak_either():
     pre = parsed(HEAD + "{ m = ReduceMax(x) y = Div(x, m) }")
     with pytest.warns(UserWarning, match="the preprocessing graph gives"):
-        found, most = scored(parsed(HEAD + "{ y = Neg(x) }"), X, pre=pre)
-    np.testing.assert_allclose(found, -X / X.max((1, 2), keepdims=True), rtol=1e-6)
-    assert most == len(X)
+        outputs, largest_batch = score(parsed(HEAD + "{ y = Neg(x) }"), X, pre=pre)
+    np.testing.assert_allclose(outputs, -X / X.max((1, 2), keepdims=True), rtol=1e-6)
+    assert largest_batch == len(X)
 
 
 def test_a_sequence_of_one_step_keeps_its_axis_when_time_comes_first():
     model = parsed("(float[T,4] x) => (float[T,4] y) { y = CumSum(x, zero) }", zero=0)
     rows = [X[i, :steps] for i, steps in enumerate([1, 1, 3, 1])]
-    for found, row in zip(scored(model, rows)[0], rows, strict=True):
-        np.testing.assert_array_equal(found, row.cumsum(0), strict=True)
+    for outputs, row in zip(score(model, rows)[0], rows, strict=True):
+        np.testing.assert_array_equal(outputs, row.cumsum(0), strict=True)
 
 
 @pytest.fixture
@@ -109,15 +110,15 @@ def dynamic(tmp_path):
 
 def test_dynamic_quantisation_runs_alone_unless_a_batch_size_accepts_it(dynamic):
     with pytest.warns(UserWarning, match="dynamically quantised.*each row runs alone"):
-        found, _ = scored(dynamic, X)
-    np.testing.assert_array_equal(found, alone(dynamic, X))
+        outputs, _ = score(dynamic, X)
+    np.testing.assert_array_equal(outputs, run_each_alone(dynamic, X))
     with pytest.warns(UserWarning, match="depend a little"):
-        assert scored(dynamic, X, 8)[1] == 8
-    assert scored(dynamic, X, 1)[1] == 1
+        assert score(dynamic, X, 8)[1] == 8
+    assert score(dynamic, X, 1)[1] == 1
 
 
 def test_measured_noise_keeps_a_model_batched_until_it_is_exceeded():
-    model = shifted(0.001)
+    model = batch_dependent_model(0.001)
     session = runtime.make_session(model)
     noise = batch_noise(
         lambda f: {"y": session.run(None, f)[0]}, Feeder(model, ["x"]), {"x": X[:8]}
@@ -126,16 +127,16 @@ def test_measured_noise_keeps_a_model_batched_until_it_is_exceeded():
     assert noise == pytest.approx(7 * 0.001 / 20 * 12**0.5 / np.median(norms), rel=0.01)
     entry = model.metadata_props.add(key=NOISE_KEY)
     entry.value = json.dumps({"version": 1, "relative": noise})
-    assert scored(model, X, 8)[1] == 8
+    assert score(model, X, 8)[1] == 8
     with pytest.warns(UserWarning, match="each row runs alone"):
-        assert scored(model, X, 40)[1] == 1
+        assert score(model, X, 40)[1] == 1
 
 
 def test_roundings_that_flip_with_the_batchs_shape_are_no_leak():
-    model = shifted(0.02, rounded=True)
-    found, most = scored(model, X, 8)
-    assert most == 8
-    assert 0.04 < np.abs(found - np.array(alone(model, X))).max() < 0.06
+    model = batch_dependent_model(0.02, rounded=True)
+    outputs, largest_batch = score(model, X, 8)
+    assert largest_batch == 8
+    assert 0.04 < np.abs(outputs - np.array(run_each_alone(model, X))).max() < 0.06
 
 
 def test_nan_and_outputs_near_zero_raise_no_alarm():
@@ -144,4 +145,4 @@ def test_nan_and_outputs_near_zero_raise_no_alarm():
     rows[0] -= (rows[0] @ w) * w[:, 0] / (w**2).sum()
     rows[-1] = np.nan
     model = parsed("(float[N,512] x) => (float[N,1] y) { y = MatMul(x, w) }", w=w)
-    assert scored(model, rows)[1] == 9
+    assert score(model, rows)[1] == 9

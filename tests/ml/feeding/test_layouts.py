@@ -24,7 +24,8 @@ PICKED = "y = Compress<axis = 1>(x, keep) f = ReduceMax<axes = [0], keepdims = 0
 COUNT = "ones = Cast<to = 7>(keep) n = ReduceSum(ones) " + ints("b", 0)
 
 
-def scored(signature, body, rows):
+def score(signature, body, rows):
+    """Return the output `y` for each row, from a model in ONNX's text syntax."""
     text = f'<ir_version: 8, opset_import: ["": 17]> g {signature} {{ {body} }}'
     model = onnx.parser.parse_model(text)
     return run(model, {"x": rows})["y"]
@@ -65,8 +66,8 @@ def run(model, cells):
     ],
 )
 def test_each_row_gets_its_own_result(signature, body, rows, expected):
-    for found, row in zip(scored(signature, body, rows), rows, strict=True):
-        np.testing.assert_array_equal(found, expected(row), strict=True)
+    for output, row in zip(score(signature, body, rows), rows, strict=True):
+        np.testing.assert_array_equal(output, expected(row), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,7 @@ def test_each_row_gets_its_own_result(signature, body, rows, expected):
 )
 def test_what_cannot_be_told_apart_is_refused(signature, message):
     with pytest.raises(UserError, match=message):
-        scored(signature, FLAT + POSITIVE + "y = Compress(f, keep)", X)
+        score(signature, FLAT + POSITIVE + "y = Compress(f, keep)", X)
 
 
 def test_text_beside_rows_of_several_shapes():

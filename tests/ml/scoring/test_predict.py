@@ -8,6 +8,7 @@ from pyspark.sql import functions as F
 from ndspark.ml.graph.model import weights
 from ndspark.ml.inference import predict
 from ndspark.ml.scoring.options import ScoringOptions
+from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext import UserError
 from tests.ml.scoring.rows import NULL, PIXELS, RNG, SAME, X, model
 
@@ -54,23 +55,21 @@ def test_a_worker_opens_one_session_on_its_tasks_cores(df):
     def sessions(batches):
         import pyarrow as pa
 
-        from ndspark.ml.scoring import scorer as module
+        from ndspark.ml.scoring import executor
 
         list(batches)
-        scorer({"x": X})
-        opened = module._session.cache_info().misses
-        scorer({"x": X})
-        session = module._session(scorer.shipments, 1, ())
+        scorer.plan.run(scorer.session(), {"x": X})
+        opened = executor._open_session.cache_info().misses
+        scorer.plan.run(scorer.session(), {"x": X})
+        session = executor._open_session(scorer.shipments, 1, None)
         threads = session.get_session_options().intra_op_num_threads
-        again = module._session.cache_info().misses - opened
+        again = executor._open_session.cache_info().misses - opened
         yield pa.record_batch({"threads": [threads], "again": [again]})
 
-    from ndspark.ml.scoring.scorer import Model
-
-    prepared = Model(SAME)
+    scoring_model = Model(SAME)
     options = ScoringOptions()
-    plan = prepared.make_plan(prepared.make_feeder(["x"], options), ["y"], options)
-    scorer = prepared.send_to_executors(df.sparkSession, plan, options)
+    plan = scoring_model.make_plan(scoring_model.make_feeder(["x"], options), ["y"], options)
+    scorer = scoring_model.send_to_executors(df.sparkSession, plan, options)
     found = df.select("id").mapInArrow(sessions, "threads long, again long").collect()
     assert {tuple(row) for row in found} == {(1, 0)}
 

@@ -14,7 +14,7 @@ from pyspark.ml.feature import SQLTransformer
 from pyspark.sql import functions as F
 
 from ndspark.ml.inference import OnnxModel, predict, register_model
-from ndspark.ml.scoring import chunks
+from ndspark.ml.scoring import peeking
 from ndspark.spark_ext import Image, UserError, read_table, view, write_table
 from ndspark.spark_ext.errors import unwrapped
 from tests.ml.feeding import models
@@ -105,9 +105,9 @@ def test_a_row_that_the_model_fails_on_gets_the_reason(df):
 
 
 def test_only_one_large_row_comes_to_the_driver(df, monkeypatch):
-    assert len(chunks.first_rows(df, ["x", "photo"], 8)[0][0]) == 8
-    monkeypatch.setattr(chunks, "_SAMPLED_BYTES", 50)
-    assert len(chunks.first_rows(df, ["x", "photo"], 8)[0][0]) == 1
+    assert len(peeking.first_rows(df, ["x", "photo"], 8)[0][0]) == 8
+    monkeypatch.setattr(peeking, "_LARGE_ROW_BYTES", 50)
+    assert len(peeking.first_rows(df, ["x", "photo"], 8)[0][0]) == 1
 
 
 def test_the_driver_says_that_rows_leak(df):

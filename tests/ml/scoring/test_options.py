@@ -1,0 +1,24 @@
+"""Every public way to score offers the shared options, with the same defaults."""
+
+import inspect
+from dataclasses import asdict
+
+import pytest
+
+from ndspark.jobs.commands import predict as predict_job
+from ndspark.ml.inference import OnnxModel, compare, evaluate, predict, register_model
+from ndspark.ml.scoring.options import ScoringOptions
+
+
+@pytest.mark.parametrize(
+    "function", [predict, register_model, OnnxModel, evaluate, compare, predict_job.command]
+)
+def test_each_signature_has_every_option_with_its_default(function):
+    parameters = inspect.signature(function).parameters
+    defaults = asdict(ScoringOptions())
+    assert {name: parameters[name].default for name in defaults} == defaults
+
+
+def test_options_are_picked_out_of_other_arguments():
+    options = ScoringOptions.from_arguments({"model": "m.onnx", "batch_size": 4, "errors": "null"})
+    assert options == ScoringOptions(batch_size=4, errors="null")
