@@ -1,4 +1,5 @@
 """The stages of a compression job. Each takes values and returns a value.
 
-`pipeline.py` calls them in order: load, sample, analyse, plan, fit, distil, verify and report.
+They run in this order: load, sample, analyse, plan, fit, distil, verify and report. `pipeline.py`
+calls them, except that `search` repeats fit, distil and verify.
 """

@@ -1,11 +1,10 @@
-"""Find where each technique can act, and measure what each of its candidates would lose there."""
+"""Measure what each technique's candidates would lose, at each site where it can act."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ndspark.compress.analysis import influence, scorers, sensitivity
-from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.analysis.offers import SensitivityCurve
 from ndspark.compress.analysis.scorers import UserScore
@@ -14,12 +13,12 @@ from ndspark.compress.evaluate.int8_baseline import Int8Baseline, make_int8_base
 from ndspark.compress.evaluate.reference import Reference
 from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.execution.runner import Progress, TaskRunner
-from ndspark.compress.graph.footprint import Site, Skipped
+from ndspark.compress.graph.footprint import Site
 from ndspark.compress.graph.network import Network
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.budgets import CostBaseline
+from ndspark.compress.stages.sample import SampledModel
 from ndspark.compress.techniques.applying import PRECISION_STAGE
-from ndspark.compress.techniques.base import WorkingModel
 from ndspark.compress.techniques.choosing import Techniques
 from ndspark.compress.techniques.options import TechniqueOptions
 
@@ -37,16 +36,6 @@ class Analysis:
     int8_baseline: Int8Baseline | None
 
 
-def find_sites(working: WorkingModel, techniques: Techniques) -> tuple[list[Site], list[Skipped]]:
-    """Return the sites of all techniques, and what they must skip."""
-    sites, skipped = [], []
-    for technique in techniques.values():
-        its_sites, its_skipped = technique.sites(working)
-        sites += its_sites
-        skipped += its_skipped
-    return sites, skipped
-
-
 def int8_baseline_task(
     original: Broadcast[Network],
     workspace: Workspace,
@@ -62,17 +51,16 @@ def int8_baseline_task(
 
 def analyse(
     reference: Reference,
-    working: WorkingModel,
-    sites: Sequence[Site],
+    sampled: SampledModel,
     techniques: Techniques,
-    workspace: Workspace,
     baseline_task: Callable[[], Int8Baseline] | None,
     options: CompressionOptions,
-    cache: MeasurementCache,
     runner: TaskRunner,
     progress: Progress,
 ) -> Analysis:
     """Measure every site. The int8 baseline is one long task, so it runs beside the short ones."""
+    working, workspace, sites = sampled.working, sampled.workspace, sampled.sites
+    cache = sampled.cache
     cutting_sites = [site for site in sites if techniques[site.technique].refits]
     influences: Mapping[str, Influence] = {}
     without_gradient: Sequence[str] = []

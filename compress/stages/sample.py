@@ -18,9 +18,10 @@ from ndspark.compress.execution.broadcast import Broadcast, BroadcastItem
 from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.graph import example
 from ndspark.compress.graph.costs import Costs
+from ndspark.compress.graph.footprint import Site, Skipped
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.options import CompressionOptions
-from ndspark.compress.plan.budgets import BUDGETS, CostBaseline
+from ndspark.compress.plan.budgets import BUDGETS, Budget, CostBaseline
 from ndspark.compress.stages import outputs, working_model
 from ndspark.compress.stages.connect import InputData
 from ndspark.compress.stages.load import LoadedModel
@@ -41,10 +42,6 @@ class EvaluationSet:
     held_out: Sample = field(default_factory=Sample)  # These choose among the models.
     confirming: Sample = field(default_factory=Sample)  # These confirm a choice, for `max_drop`.
 
-    @property
-    def row_count(self) -> int:
-        return self.held_out.count + self.confirming.count
-
 
 class SampledModel(NamedTuple):
     """What the later stages take from this one."""
@@ -54,6 +51,13 @@ class SampledModel(NamedTuple):
     original: Broadcast[Network]  # the network as it was loaded, for the int8 baseline
     evaluation: EvaluationSet
     baseline: CostBaseline
+    budget: Budget
+    sites: list[Site]  # where the techniques can act
+    skipped: list[Skipped]  # what they must leave as it is
+
+    @property
+    def cache(self) -> MeasurementCache:
+        return self.baseline.cache
 
 
 def sample(
@@ -66,20 +70,25 @@ def sample(
 ) -> SampledModel:
     progress("Sampling", 0, 1)
     if data is None:
-        sampled = _without_rows(loaded, options, runner)
+        working, workspace, original, evaluation, baseline = _without_rows(loaded, options, runner)
     else:
-        sampled = _with_rows(loaded, data, options, techniques, runner)
+        working, workspace, original, evaluation, baseline = _with_rows(
+            loaded, data, options, techniques, runner
+        )
     progress("Sampling", 1, 1)
-    return sampled
+    budget = BUDGETS[options.budget](baseline)
+    sites, skipped = _find_sites(working, techniques)
+    return SampledModel(working, workspace, original, evaluation, baseline, budget, sites, skipped)
 
 
-def _without_rows(
-    loaded: LoadedModel, options: CompressionOptions, runner: TaskRunner
-) -> SampledModel:
+_Parts = tuple[WorkingModel, Workspace, Broadcast[Network], EvaluationSet, CostBaseline]
+
+
+def _without_rows(loaded: LoadedModel, options: CompressionOptions, runner: TaskRunner) -> _Parts:
     working = WorkingModel(loaded.network, loaded.layers, loaded.fixed_layers, None, ())
     baseline = _cost_baseline(loaded, working, None, options, _cache(loaded, working, "", options))
     network = runner.broadcast(loaded.network)
-    return SampledModel(
+    return (
         replace(working, costs=baseline.costs),
         Workspace(network, seed=options.seed),
         network,
@@ -94,7 +103,7 @@ def _with_rows(
     options: CompressionOptions,
     techniques: Techniques,
     runner: TaskRunner,
-) -> SampledModel:
+) -> _Parts:
     source, feeder = data
     asked = sampling.SampleOptions(
         options.rows,
@@ -143,7 +152,7 @@ def _with_rows(
         str(replace(rows.row_counts, held_out=0)),
     ]
     cache = _cache(loaded, working, rows_key, options)
-    return SampledModel(
+    return (
         working,
         workspace,
         BroadcastItem(both, 0),
@@ -214,3 +223,13 @@ def _cost_baseline(
         stopwatch,
         cache,
     )
+
+
+def _find_sites(working: WorkingModel, techniques: Techniques) -> tuple[list[Site], list[Skipped]]:
+    """Return the sites of all techniques, and what they must skip."""
+    sites, skipped = [], []
+    for technique in techniques.values():
+        its_sites, its_skipped = technique.sites(working)
+        sites += its_sites
+        skipped += its_skipped
+    return sites, skipped

@@ -8,6 +8,7 @@ import onnx
 from ndspark.compress.analysis.scorers import UserScore
 from ndspark.compress.data.rows import Sample
 from ndspark.compress.evaluate.int8_baseline import Int8Baseline
+from ndspark.compress.evaluate.latency import Stopwatch
 from ndspark.compress.evaluate.quality import Figures, Quality, measure_quality
 from ndspark.compress.evaluate.reference import Reference
 from ndspark.compress.execution.runner import Progress, TaskRunner
@@ -34,6 +35,19 @@ class Verifier:
     user_score: UserScore | None
     runner: TaskRunner
     progress: Progress
+
+    @property
+    def stopwatch(self) -> Stopwatch | None:
+        return self.baseline.stopwatch
+
+    @property
+    def original_macs(self) -> int:
+        return self.baseline.macs or 0
+
+    @property
+    def held_out_rows(self) -> int:
+        """How many rows choose and confirm, together."""
+        return self.evaluation.held_out.count + self.evaluation.confirming.count
 
     def verify(self, plan: Plan, fitted: FittedModel) -> Trial:
         with self.runner.timings.stage("evaluate"):
@@ -104,7 +118,7 @@ class Verifier:
         return self.user_score.original_score, score if math.isfinite(score) else None
 
     def _latencies(self, model: LinkedModel, *, decides_budget: bool) -> tuple[Figures, Figures]:
-        stopwatch = self.baseline.stopwatch
+        stopwatch = self.stopwatch
         if stopwatch is None:
             runtime.check_loads(model.model)  # Nothing else may have run it.
             return {"latency_ms": None, "speedup": None}, {"latency_ms": None, "speedup": None}

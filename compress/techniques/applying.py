@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,10 @@ class Fitter:
     progress: Progress
     prevented_fusions: Sequence[str] = ()  # onnxruntime's fusions that slow this model down
 
+    def stage(self, name: str) -> AbstractContextManager[None]:
+        """Count the time of a block of work toward this stage of the job."""
+        return self.runner.timings.stage(name)
+
     def shape_only(self, picks: Sequence[Pick]) -> Network:
         """Cut and factorise with arbitrary weights, which is much quicker than fitting them."""
         network, _ = self._reshape(picks)
@@ -50,7 +55,7 @@ class Fitter:
 
         A layer that keeps its shape is refitted too if it comes after a cut, to make up for that.
         """
-        with self.runner.timings.stage("fit"):
+        with self.stage("fit"):
             network, kept_channels = self._reshape(picks)
             solvers, first_cut = self._solvers(picks, shape_only=False), self._first_cut(picks)
             originals = {layer.weight: layer for layer in self.working.free}
@@ -80,7 +85,7 @@ class Fitter:
 
     def finish(self, network: Network, picks: Sequence[Pick]) -> Network:
         """Round a fitted network to the chosen precisions, with scales that suit the rows."""
-        with self.runner.timings.stage(PRECISION_STAGE):
+        with self.stage(PRECISION_STAGE):
             return self._finish(network, picks, Fitting(self.workspace, self.runner, self.progress))
 
     def finish_shape_only(self, network: Network, picks: Sequence[Pick]) -> Network:
