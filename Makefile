@@ -9,7 +9,7 @@ INSTALL := DIST_EXTRA_CONFIG=$(CURDIR)/.ci/setuptools.cfg $(BIN)/uv pip install 
 	--constraints constraints.txt --build-constraints constraints.txt
 
 # SPARK=4.0 tests on that version of Spark, in an environment of its own. FLOORS=1 beside it also
-# takes the oldest version of each other core dependency.
+# takes the oldest version of each other core dependency, which needs Python 3.11 for their wheels.
 TEST_ENV := .venv
 ifdef SPARK
 TEST_ENV := .venv/spark-$(SPARK)$(if $(FLOORS),-floors)
