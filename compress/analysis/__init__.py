@@ -1,1 +1,16 @@
-"""Measure a network on rows, to predict what each change to it would lose."""
+"""Predict what each change to a network would lose, without building a model for each.
+
+The loss is the `score`: how far the outputs move from the original's. A change to one layer puts an
+error into that layer's output, and two measurements say what that costs:
+
+- How large the error is depends on the layer's inputs. `statistics` runs the rows through the
+  network, and collects each layer's `moments` (mean and covariance) and `ranges`.
+- How much the error matters depends on the layers after it. `influence` measures that by
+  back-propagation, which `gradients` implements.
+
+`sensitivity` shows both to each technique, which `offers` an estimated loss for each candidate. If
+the model is light, `scorers` also runs a few candidates, to correct the estimates. The result is a
+sensitivity curve for each site, from which `plan` chooses.
+
+The work is split by `shards` of the rows, and finished measurements are kept in the `cache`.
+"""

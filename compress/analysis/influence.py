@@ -1,53 +1,62 @@
-"""Find how much each direction of a layer's output matters, from back-propagated probes."""
+"""Measure how much an error in each direction of a layer's output matters to the score.
+
+The score is zero for the original network, and grows as a quadratic around it: an error `e` in a
+layer's output costs about `e' H e / 2`, where `H` is the Gauss-Newton Hessian. It is estimated as
+in K-FAC. A random gradient is drawn for the scored tensors, whose covariance is the loss's Hessian
+there. Back-propagated to a layer, it has the covariance `H`. So one backward pass for each batch
+measures all layers at once, with no labels.
+"""
 
 import functools
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
 
-from ndspark.compress.analysis import shards
 from ndspark.compress.analysis.cache import MeasurementCache
-from ndspark.compress.analysis.gradients import Backward
-from ndspark.compress.analysis.shards import Shard
+from ndspark.compress.analysis.gradient_sums import GradientSums
+from ndspark.compress.analysis.gradients.backward import BackwardPass
+from ndspark.compress.analysis.shards import Shard, make_shards, read_shards
 from ndspark.compress.analysis.workspace import Workspace
-from ndspark.compress.data.rows import Sample
 from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
 from ndspark.compress.execution.runner import TaskRunner
-from ndspark.compress.graph import branching, patches
+from ndspark.compress.graph import branching
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.graph.partial import PartialSession
 
-_MAX_OUTPUTS = 2048  # a wider layer gets a weight for each output, and none for pairs
-_TASK_VALUES = 2**25  # the covariances that one task holds
-_FINISH_VALUES = 2**22  # and those that one adds up
-_SHARDS = 16  # at least
-_DAMPING = 0.05
-_EVENNESS = 0.7  # at 1 all rows count alike. At 0 a classifier's few doubtful rows decide alone
-_MOST_TOGETHER = 0.5  # rows are far fewer than positions, so their means are less certain
+_MAX_FULL_MATRIX_OUTPUTS = 2048  # A wider layer gets only the diagonal of its matrix.
+_MAX_VALUES_PER_PASS = 2**25  # in the matrices of the layers that share a backward pass
+_MAX_VALUES_PER_RESULT_TASK = 2**22
+_MIN_SHARDS = 16
+_RANDOM_STREAM = 1  # It keeps these random numbers apart from the other stages' with the same seed.
+
+_DAMPING = 0.05  # It is added to the diagonal, whose mean is 1, so that no direction is free.
+_MAX_POOLED_SHARE = 0.5  # Rows are far fewer than positions, so their means are less certain.
+
+Arrays = dict[str, np.ndarray]  # an influence as it is cached. It is empty if the layer has none.
 
 
 @dataclass(frozen=True)
 class PositionWeighting:
-    """How errors at a row's positions add up.
+    """How the errors at a row's positions, its tokens or pixels, add up to the row's cost.
 
-    They cost what each costs alone, the `first` token's that many times as much, and for the
-    share `together`, what their sum costs: a model that pools forgives errors that cancel.
+    A model that pools its positions forgives errors that cancel, and is hurt most by those that
+    agree. So the cost is a blend of each error's own cost and the cost of their sum.
     """
 
-    together: float = 0.0
-    first: float = 1.0
+    pooled_share: float = 0.0  # the weight of the sum's cost in that blend
+    first_token: float = 1.0  # how many times as much as another the first token matters
 
 
 @dataclass(frozen=True)
 class Influence:
-    """An error `e` at each position is expected to cost `scale * e' matrix e`.
+    """What an error in one layer's output costs.
 
-    If the errors are those of a changed weight, on patches weighed by `emphasis`, it costs `gain`
-    times as much.
+    Independent errors `e` at all positions are expected to add `scale * e' matrix e` to the score.
+    The errors of a changed weight are not independent. Measured on patches that are weighted by
+    `position_weighting`, they cost `pooling_gain` times as much.
     """
 
     matrix: np.ndarray  # (groups, outputs, outputs), or only its diagonal: (groups, outputs)
@@ -57,63 +66,55 @@ class Influence:
 
     @property
     def diagonal(self) -> np.ndarray:
-        return self.matrix if self.matrix.ndim == 2 else np.einsum("gii->gi", self.matrix)
+        return self.matrix if self._is_diagonal else np.einsum("gii->gi", self.matrix)
+
+    @property
+    def _is_diagonal(self) -> bool:
+        return self.matrix.ndim == 2
 
     @functools.cached_property
-    def _root(self) -> np.ndarray:
+    def _cholesky(self) -> np.ndarray:
         return np.linalg.cholesky(self.matrix)
 
-    def to_loss_basis(self, rows: np.ndarray) -> np.ndarray:
-        """Change the outputs of `(groups, outputs, n)` to ones whose squares add up to the cost."""
-        if self.matrix.ndim == 2:
-            return np.sqrt(self.matrix)[..., None] * rows
-        return self._root.mT @ rows
+    def to_loss_basis(self, weight: np.ndarray) -> np.ndarray:
+        """Transform `(groups, outputs, n)` so that a column's squared norm is `e' matrix e`."""
+        if self._is_diagonal:
+            return np.sqrt(self.matrix)[..., None] * weight
+        return self._cholesky.mT @ weight
 
-    def from_loss_basis(self, rows: np.ndarray) -> np.ndarray:
-        if self.matrix.ndim == 2:
-            return rows / np.sqrt(self.matrix)[..., None]
-        solve = functools.partial(scipy.linalg.solve_triangular, lower=True, trans=1)
-        return np.stack([solve(*pair) for pair in zip(self._root, rows, strict=True)])
+    def from_loss_basis(self, weight: np.ndarray) -> np.ndarray:
+        """Undo `to_loss_basis`."""
+        if self._is_diagonal:
+            return weight / np.sqrt(self.matrix)[..., None]
+        groups = [
+            scipy.linalg.solve_triangular(cholesky, group, lower=True, trans="T")
+            for cholesky, group in zip(self._cholesky, weight, strict=True)
+        ]
+        return np.stack(groups)
 
     def select_outputs(self, outputs: np.ndarray) -> "Influence":
-        """Return the influence of some outputs of a layer with one group."""
+        """Return the influence of only these outputs, for a layer with one group."""
         matrix = self.matrix[:, outputs]
-        return replace(self, matrix=matrix if matrix.ndim == 2 else matrix[:, :, outputs])
+        return replace(self, matrix=matrix if self._is_diagonal else matrix[:, :, outputs])
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        numbers = [
-            self.scale,
-            self.pooling_gain,
-            self.position_weighting.together,
-            self.position_weighting.first,
-        ]
+    def to_arrays(self) -> Arrays:
+        weighting = self.position_weighting
+        numbers = [self.scale, self.pooling_gain, weighting.pooled_share, weighting.first_token]
         return {"matrix": self.matrix, "numbers": np.array(numbers)}
 
     @classmethod
-    def of_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Influence":
-        scale, gain, *position_weighting = arrays["numbers"].tolist()
-        return cls(arrays["matrix"], scale, gain, PositionWeighting(*position_weighting))
-
-
-Sums = tuple[np.ndarray, np.ndarray]  # of products of slopes, and of the figures in `_sums`
-
-
-def _as_run(network: Network, rows: Sample) -> Network:
-    """No gradient passes an `If`, so take the branches that the rows' inputs choose."""
-    return (
-        branching.inline_taken_branches(network, next(rows.batches(1)).feeds)
-        if network.captured_activations
-        else network
-    )
+    def from_arrays(cls, arrays: Arrays) -> "Influence":
+        scale, gain, pooled_share, first_token = arrays["numbers"].tolist()
+        return cls(arrays["matrix"], scale, gain, PositionWeighting(pooled_share, first_token))
 
 
 def operators_without_gradient(
     network: Network, layers: Sequence[Layer], workspace: Workspace
 ) -> list[str]:
-    """Name the operators that have no gradient rule, and so hide some of these layers."""
+    """Name the operators that have no gradient rule, and so leave some of these layers without."""
     results = [use.result for layer in layers for use in layer.uses]
-    network = _as_run(network, workspace.rows)
-    return Backward(network, results, [term.tensor for term in workspace.scored_tensors]).blocked
+    network = _without_branches(network, workspace)
+    return BackwardPass(network, results, workspace.scored_names).blocking_operators
 
 
 def measure_influences(
@@ -124,112 +125,152 @@ def measure_influences(
     *,
     full_matrices: bool,
 ) -> dict[str, Influence]:
-    """Return the influence of each layer that a gradient reaches. `pairs` is for refitting."""
-    found, widest = {}, _MAX_OUTPUTS * full_matrices
-    for group in _groups(layers, widest, _TASK_VALUES):
-        names = {
+    """Return the influence of each layer that a gradient reaches, by the layer's name.
+
+    Refitting needs `full_matrices`. Quantising needs only diagonals, for which fewer rows will do.
+    """
+    influences = {}
+    for group in _group_by_size(layers, full_matrices, _MAX_VALUES_PER_PASS):
+        entries = {
             layer.name: cache.entry_name("influence", ".npz", full_matrices, layer.name)
             for layer in group
         }
-        saved = {layer: cache.get(name) for layer, name in names.items()}
-        if any(arrays is None for arrays in saved.values()):
-            cut = shards.make_shards(
-                workspace, workspace.row_counts.influence // (1 if full_matrices else 4), _SHARDS
-            )
-            tree = TreeAggregation(
-                len(cut), functools.partial(_probe, workspace, group, cut, widest), _added
-            )
-            some = ([x.name for x in part] for part in _groups(group, widest, _FINISH_VALUES))
-            made = ChainMap(
-                *runner.tree_aggregate(tree, [ResultTask(own, _influences) for own in some])
-            )
-            for layer, name in names.items():
-                saved[layer] = made.get(layer, {})
-                cache.put(name, saved[layer])
-        found.update({name: Influence.of_arrays(a) for name, a in saved.items() if a})
-    return found
+        stored = {name: cache.get(entry) for name, entry in entries.items()}
+        if any(arrays is None for arrays in stored.values()):
+            stored = _measure_group(workspace, group, runner, full_matrices)
+            for name, entry in entries.items():
+                cache.put(entry, stored[name])
+        for name, arrays in stored.items():
+            if arrays:
+                influences[name] = Influence.from_arrays(arrays)
+    return influences
 
 
-def _groups(layers: Iterable[Layer], widest: int, most: int) -> list[list[Layer]]:
-    """One backward pass serves all the layers whose covariances fit in memory."""
+def _measure_group(
+    workspace: Workspace, layers: Sequence[Layer], runner: TaskRunner, full_matrices: bool
+) -> dict[str, Arrays]:
+    """Measure these layers in one tree aggregation."""
+    rows = workspace.row_counts.influence
+    shards = make_shards(workspace, rows if full_matrices else rows // 4, _MIN_SHARDS)
+    compute = functools.partial(_sum_gradients, workspace, layers, shards, full_matrices)
+    result_tasks = [
+        ResultTask([layer.name for layer in group], _finish_influences)
+        for group in _group_by_size(layers, full_matrices, _MAX_VALUES_PER_RESULT_TASK)
+    ]
+    aggregation = TreeAggregation(len(shards), compute, GradientSums.merge)
+    measured: dict[str, Arrays] = {layer.name: {} for layer in layers}
+    for result in runner.tree_aggregate(aggregation, result_tasks):
+        measured.update(result)
+    return measured
+
+
+def _has_full_matrix(layer: Layer, full_matrices: bool) -> bool:
+    return full_matrices and layer.outputs <= _MAX_FULL_MATRIX_OUTPUTS
+
+
+def _group_by_size(
+    layers: Iterable[Layer], full_matrices: bool, max_values: int
+) -> list[list[Layer]]:
+    """Split the layers into consecutive groups, whose matrices hold at most so many values."""
     groups: list[list[Layer]] = []
     room = 0
     for layer in layers:
-        size = layer.groups * layer.outputs ** (2 if layer.outputs <= widest else 1)
-        if size > room:
+        values = layer.groups * layer.outputs
+        if _has_full_matrix(layer, full_matrices):
+            values *= layer.outputs
+        if values > room:
             groups.append([])
-            room = most
+            room = max_values
         groups[-1].append(layer)
-        room -= size
+        room -= values
     return groups
 
 
-def _added(total: Sums | None, more: Sums) -> Sums:
-    for sums, part in zip(total or (), more, strict=False):
-        sums += part
-    return total or more
+def _without_branches(network: Network, workspace: Workspace) -> Network:
+    """Replace each `If` by the branch that the rows take, since no gradient passes through one."""
+    if not network.captured_activations:
+        return network
+    return branching.inline_taken_branches(network, next(workspace.rows.batches(1)).feeds)
 
 
-def _probe(
-    workspace: Workspace, layers: Sequence[Layer], cut: Sequence[Shard], widest: int, numbers: range
-) -> Iterator[tuple[int, str, Sums | None]]:
-    network = _as_run(workspace.network.open(), workspace.rows)
-    owners = {use.result: layer for layer in layers for use in layer.uses if not use.flipped}
-    backward = Backward(network, owners, [term.tensor for term in workspace.scored_tensors])
-    forward = PartialSession(network, backward.needs)
-    for number, batches in shards.read_shards(cut, numbers) if backward.wanted else ():
-        random, totals = np.random.default_rng([workspace.seed, 1, number]), dict[str, Sums]()
+def _sum_gradients(
+    workspace: Workspace,
+    layers: Sequence[Layer],
+    shards: Sequence[Shard],
+    full_matrices: bool,
+    shard_numbers: range,
+) -> Iterator[tuple[int, str, GradientSums | None]]:
+    """Run some shards forward and backward, and yield each layer's sums for each. It is a task."""
+    network = _without_branches(workspace.network.open(), workspace)
+    layer_of = {use.result: layer for layer in layers for use in layer.uses if not use.flipped}
+    backward = BackwardPass(network, layer_of, workspace.scored_names)
+    if not backward.reachable:
+        return
+    forward = PartialSession(network, backward.needed_tensors)
+    for shard, batches in read_shards(shards, shard_numbers):
+        random = np.random.default_rng([workspace.seed, _RANDOM_STREAM, shard])
+        totals: dict[str, GradientSums] = {}
         for batch in batches:
             values = forward(batch.feeds)
-            probes = {
-                term.tensor: term.probe(values, batch.mask, random)
-                for term in workspace.scored_tensors
+            end_gradients = {
+                scored.tensor: scored.random_gradient(values, batch.mask, random)
+                for scored in workspace.scored_tensors
             }
-            with np.errstate(all="ignore"):
-                for name, slope in backward(values, probes):
-                    layer = owners[name]
-                    more = _sums(layer, slope, batch.mask, layer.outputs <= widest)
-                    totals[layer.name] = _added(totals.get(layer.name), more)
-            del values  # or the next batch's activations would lie beside them
-        yield from ((number, layer.name, totals.pop(layer.name, None)) for layer in layers)
+            with np.errstate(all="ignore"):  # Sums that are not finite are discarded in the end.
+                for result, gradient in backward(values, end_gradients):
+                    layer = layer_of[result]
+                    full_matrix = _has_full_matrix(layer, full_matrices)
+                    sums = GradientSums.of_batch(
+                        layer, gradient, batch.mask, full_matrix=full_matrix
+                    )
+                    if layer.name in totals:
+                        totals[layer.name].merge(sums)
+                    else:
+                        totals[layer.name] = sums
+            del values  # Otherwise two batches' activations would be in memory at once.
+        for layer in layers:
+            yield shard, layer.name, totals.pop(layer.name, None)
 
 
-def _influences(totals: Mapping[str, Sums | None]) -> dict[str, dict[str, np.ndarray]]:
-    found = {name: _influence(*sums) for name, sums in totals.items() if sums}
-    return {name: influence.arrays() for name, influence in found.items() if influence}
+def _finish_influences(totals: Mapping[str, GradientSums | None]) -> dict[str, Arrays]:
+    finished = {}
+    for name, sums in totals.items():
+        influence = None if sums is None else _influence_from(sums)
+        if influence is not None:
+            finished[name] = influence.to_arrays()
+    return finished
 
 
-def _sums(layer: Layer, slope: np.ndarray, mask: np.ndarray, full_matrices: bool) -> Sums:
-    moved = patches.channels_last(layer, slope)
-    real = patches.unpadded_positions(moved.shape[:-1], mask)
-    moved = np.where(real[..., None], moved, 0) if not real.all() else moved
-    count, energies = mask.reshape(len(mask), -1).any(axis=1).sum(), np.vecdot(moved, moved)
-    each = energies.sum(axis=tuple(range(1, energies.ndim)), keepdims=True, dtype=float)
-    evened = moved * (np.maximum(each, 1e-30) ** (-_EVENNESS / 2)).astype(np.float32)[..., None]
-    rows = evened.reshape(-1, layer.groups, layer.outputs).swapaxes(0, 1)
-    products = rows.mT @ rows if full_matrices else np.einsum("gni,gni->gi", rows, rows)
-    summed = first = energies.sum()
-    if len(moved) == len(mask) and moved.ndim > 2:
-        summed = (moved.sum(axis=tuple(range(1, moved.ndim - 1))) ** 2).sum()
-    tokens = len(moved) == len(mask) and moved.ndim == 3 and layer.kind == "matrix"
-    first = energies[:, :1].sum() if tokens else first * count / max(real.sum(), 1)
-    return products, np.array([count, real.sum(), energies.sum(), summed, first], np.float64)
-
-
-def _influence(products: np.ndarray, figures: np.ndarray) -> Influence | None:
-    rows, count, energy, summed, first = figures.tolist()
-    width, positions = products.shape[1], count / rows
-    diagonal = products if products.ndim == 2 else np.einsum("gii->gi", products)  # a view
-    typical = diagonal.mean(axis=1, keepdims=True)
-    if not (np.isfinite(products).all() and typical.all()):
+def _influence_from(sums: GradientSums) -> Influence | None:
+    """Normalise and damp the sums in place. Return None if they are zero or not finite."""
+    matrix = sums.outer_products
+    is_full = matrix.ndim == 3
+    diagonal = np.einsum("gii->gi", matrix) if is_full else matrix  # This is a view.
+    mean_diagonal = diagonal.mean(axis=1, keepdims=True)
+    if not (np.isfinite(matrix).all() and mean_diagonal.all()):
         return None
-    products /= typical if products.ndim == 2 else typical[..., None]
-    diagonal += np.float32(_DAMPING + 0.5 * width / count * (products.ndim > 2))
-    together, ratio = 0.0, 1.0
-    if positions > 1.5:
-        together = float(np.clip((summed / energy - 1) / (positions - 1), 0, _MOST_TOGETHER))
-        ratio = float(np.clip(first * (positions - 1) / max(energy - first, 1e-30), 1, positions))
-    gain = 1 + together * (positions - 1)
-    return Influence(
-        products, energy / diagonal.size / rows / 2, gain, PositionWeighting(together, ratio)
+    matrix /= mean_diagonal[..., None] if is_full else mean_diagonal
+    damping = _DAMPING
+    if is_full:  # The fewer samples there are for each output, the less the matrix is trusted.
+        damping += 0.5 * matrix.shape[1] / sums.positions
+    diagonal += np.float32(damping)
+
+    positions_per_row = sums.positions / sums.rows
+    weighting = _position_weighting(sums, positions_per_row)
+    pooling_gain = 1 + weighting.pooled_share * (positions_per_row - 1)
+    scale = sums.energy / diagonal.size / sums.rows / 2
+    return Influence(matrix, scale, pooling_gain, weighting)
+
+
+def _position_weighting(sums: GradientSums, positions_per_row: float) -> PositionWeighting:
+    if positions_per_row <= 1.5:
+        return PositionWeighting()
+    other_positions = positions_per_row - 1
+    # This is the mean correlation between the gradients at two positions of one row.
+    correlation = (sums.pooled_energy / sums.energy - 1) / other_positions
+    other_energy = max(sums.energy - sums.first_token_energy, 1e-30)
+    first_token = sums.first_token_energy * other_positions / other_energy
+    return PositionWeighting(
+        pooled_share=float(np.clip(correlation, 0, _MAX_POOLED_SHARE)),
+        first_token=float(np.clip(first_token, 1, positions_per_row)),
     )

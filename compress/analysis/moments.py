@@ -1,4 +1,13 @@
-"""Means and covariances of a layer's inputs, as sums that merge in a fixed order."""
+"""The mean and covariance of a layer's inputs, kept as sums that can be merged.
+
+A layer multiplies its weight by a *patch*: all the inputs from which one position of its output is
+computed. If the weight changes by `D`, the output's mean squared error is `trace(D C D')`, where
+`C` is the patches' second moment. So `C` is all that least squares needs to know about the rows.
+
+Once earlier layers have been compressed, a layer's inputs are no longer the original's, and nor is
+its output. The *drift* is the original's output less the present one. Its covariance with the
+patches gives the change of weight that cancels most of it.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,135 +16,153 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-_SHRINK = 0.2
-_BAND = 256  # rows of a covariance that are sent together
-_MERGED_ROWS = 32  # of a covariance at a time, so that they stay in the cache
+_SHRINKAGE = 0.2  # With as many patches as dimensions, a covariance's diagonal grows by this share.
+_PICKLED_BAND_ROWS = 256
+_MERGED_BAND_ROWS = 32  # So many rows of a scatter matrix stay in the CPU's cache.
 
 
 @dataclass
 class Moments:
-    """Centred, weighted sums over `count` patches, with a leading axis for groups.
+    """Weighted sums over `count` patches. Every array has a first axis for the layer's groups.
 
-    The drift is what the original network has at the layer's target, less what the network being
-    built has there. For an embedding table `mean` holds each row's frequency, and nothing else.
+    The sums are taken about the mean, since in float32 raw sums of squares would lose a small
+    variance beside a large mean. For an embedding table, `mean` holds the frequency of each of its
+    rows, and there is nothing else.
     """
 
     count: int
     total_weight: float
     mean: np.ndarray  # (groups, width)
-    scatter: np.ndarray | None = None  # (groups, width, width)
-    mean_drift: np.ndarray | None = None  # (groups, outputs): its mean
-    drift_scatter: np.ndarray | None = None  # (groups, outputs, width): drift times patch
+    scatter: np.ndarray | None = None  # (groups, width, width): the covariance times `total_weight`
+    mean_drift: np.ndarray | None = None  # (groups, outputs)
+    drift_scatter: np.ndarray | None = None  # (groups, outputs, width): of drifts with patches
 
     @classmethod
     def from_patches(
-        cls, rows: np.ndarray, drifts: np.ndarray | None, weights: np.ndarray
+        cls, patches: np.ndarray, drifts: np.ndarray | None, weights: np.ndarray
     ) -> "Moments":
-        """`rows`, `(groups, count, width)`, is overwritten."""
-        total, roots = float(weights.sum()), np.sqrt(weights)[:, None]
-        shares = (weights / total).astype(np.float32)
-        start = rows[:, :64].mean(axis=1)  # first, as float32 sums of large values lose the rest
-        rows -= start[:, None]
-        mean = shares @ rows
-        rows -= mean[:, None]
-        rows *= roots
-        scatter = np.empty((len(rows), rows.shape[2], rows.shape[2]), rows.dtype)
-        for group, out in zip(rows, scatter, strict=True):
-            np.matmul(group.T, group, out=out)
-        moments = cls(len(weights), total, start + mean, scatter)
+        """Sum `(groups, count, width)` patches, which are overwritten, and perhaps their drifts."""
+        total_weight = float(weights.sum())
+        shares = (weights / total_weight).astype(np.float32)
+        root_weights = np.sqrt(weights)[:, None]
+        # Subtract a rough mean first, since a float32 sum of large values is too inexact.
+        rough_mean = patches[:, :64].mean(axis=1)
+        patches -= rough_mean[:, None]
+        remaining_mean = shares @ patches
+        patches -= remaining_mean[:, None]
+        patches *= root_weights
+        groups, _, width = patches.shape
+        scatter = np.empty((groups, width, width), patches.dtype)
+        for group, group_scatter in zip(patches, scatter, strict=True):
+            np.matmul(group.T, group, out=group_scatter)
+        mean_drift = drift_scatter = None
         if drifts is not None:
-            moments.mean_drift = shares @ drifts
-            moments.drift_scatter = ((drifts - moments.mean_drift[:, None]) * roots).mT @ rows
-        return moments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The scatter is symmetric, so only the bands up to its diagonal travel."""
-        bands = None
-        if (scatter := self.scatter) is not None:
-            ends = range(_BAND, scatter.shape[1] + _BAND, _BAND)
-            bands = [scatter[:, end - _BAND : end, :end].copy() for end in ends]
-        return _mirrored, (
-            bands,
-            self.count,
-            self.total_weight,
-            self.mean,
-            self.mean_drift,
-            self.drift_scatter,
-        )
+            mean_drift = shares @ drifts
+            drift_scatter = ((drifts - mean_drift[:, None]) * root_weights).mT @ patches
+        mean = rough_mean + remaining_mean
+        return cls(len(weights), total_weight, mean, scatter, mean_drift, drift_scatter)
 
     def covariance(self, centred: bool) -> np.ndarray:
-        """Few samples for the width pull it toward its diagonal."""
+        """Return the patches' covariance, or if not `centred`, their second moment about zero.
+
+        It is regularised, so that it can be inverted. The fewer patches there are for each
+        dimension, the more its diagonal is enlarged.
+        """
         assert self.scatter is not None
         covariance = self.scatter / np.float32(self.total_weight)
         if not centred:
             covariance += self.mean[:, :, None] * self.mean[:, None]
-        diagonal = np.einsum("gii->gi", covariance)  # a view
-        typical = diagonal.mean(axis=1, keepdims=True)
-        shrink = _SHRINK * diagonal.shape[1] / self.count
-        diagonal += (shrink + 1e-4) * diagonal + (0.05 * shrink + 1e-6) * typical + 1e-20
+        diagonal = np.einsum("gii->gi", covariance)  # This is a view.
+        mean_variance = diagonal.mean(axis=1, keepdims=True)
+        shrinkage = _SHRINKAGE * diagonal.shape[1] / self.count
+        in_proportion = (shrinkage + 1e-4) * diagonal
+        for_dead_inputs = (0.05 * shrinkage + 1e-6) * mean_variance
+        diagonal += in_proportion + for_dead_inputs + 1e-20
         return covariance
 
     def refit_weight(self, weight: np.ndarray, centred: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the dense weight that best cancels the drift, and the patches' covariance.
 
-        A layer with a bias is fitted about the mean. Few samples keep the weight near what it was.
+        This is a ridge regression of the drift on the patches, so with few patches the weight stays
+        near what it was. A layer with a bias is fitted `centred`, as the bias takes up the mean.
         """
         covariance = self.covariance(centred)
         if self.drift_scatter is None or self.mean_drift is None:
             return weight, covariance
-        cross = self.drift_scatter / np.float32(self.total_weight)
+        cross_covariance = self.drift_scatter / np.float32(self.total_weight)
         if not centred:
-            cross += self.mean_drift[:, :, None] * self.mean[:, None]
-        change = [
-            scipy.linalg.cho_solve(scipy.linalg.cho_factor(matrix.T), rows.T, check_finite=False).T
-            for matrix, rows in zip(covariance, cross, strict=True)
-        ]
-        return weight + np.stack(change), covariance
+            cross_covariance += self.mean_drift[:, :, None] * self.mean[:, None]
+        corrections = []
+        for group_covariance, group_cross in zip(covariance, cross_covariance, strict=True):
+            cholesky = scipy.linalg.cho_factor(group_covariance.T)
+            corrections.append(
+                scipy.linalg.cho_solve(cholesky, group_cross.T, check_finite=False).T
+            )
+        return weight + np.stack(corrections), covariance
 
-    def bias_shift(self, missed: np.ndarray) -> np.ndarray:
-        """Return what to add to the bias when the weight lacks `missed`."""
-        shift = (missed @ self.mean[..., None])[..., 0]
+    def bias_shift(self, weight_error: np.ndarray) -> np.ndarray:
+        """Return what to add to the bias, so that the output has the original's mean.
+
+        `weight_error` is the old weight less the new one.
+        """
+        shift = (weight_error @ self.mean[..., None])[..., 0]
         return shift if self.mean_drift is None else shift + self.mean_drift
 
-
-def _mirrored(
-    bands: list[np.ndarray] | None, count: int, weight: float, mean: np.ndarray, *drifts: Any
-) -> Moments:
-    scatter = np.empty((*mean.shape, mean.shape[1]), bands[0].dtype) if bands else None
-    for index, band in enumerate(bands or ()):
-        assert scatter is not None
-        start, end = index * _BAND, band.shape[2]
-        scatter[:, start:end, :end] = band
-        scatter[:, :start, start:end] = band[:, :, :start].mT
-    return Moments(count, weight, mean, scatter, *drifts)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the lower half of the symmetric scatter matrix, to halve the shuffle."""
+        bands = None if self.scatter is None else _lower_bands(self.scatter)
+        others = {name: value for name, value in vars(self).items() if name != "scatter"}
+        return _unpickle_moments, (bands, others)
 
 
 def merge_moments(total: Moments | None, more: Moments | None) -> Moments | None:
-    """Add `more` to `total`, in place."""
-    if total is None or more is None:
-        return total or more
+    """Add `more` to `total` in place, and return the sum. None stands for no patches.
+
+    The scatter of two sets together is the sum of their own, plus a term for the distance between
+    their means. This is the pairwise update of Chan, Golub and LeVeque.
+    """
+    if total is None:
+        return more
+    if more is None:
+        return total
     share = more.total_weight / (total.total_weight + more.total_weight)
-    gap = more.mean - total.mean
-    pull = total.total_weight * share * gap[:, None, :]
+    pair_weight = total.total_weight * share
+    mean_gap = more.mean - total.mean
     if total.scatter is not None and more.scatter is not None:
-        root = gap * math.sqrt(
-            total.total_weight * share
-        )  # so that the sum stays exactly symmetric
-        for start in range(0, gap.shape[1], _MERGED_ROWS):
-            some = slice(start, start + _MERGED_ROWS)
-            total.scatter[:, some] += more.scatter[:, some] + root[:, some, None] * root[:, None]
-    if (
-        total.mean_drift is not None
-        and more.mean_drift is not None
-        and total.drift_scatter is not None
-    ):
-        total.drift_scatter += (
-            more.drift_scatter + (more.mean_drift - total.mean_drift)[:, :, None] * pull
-        )
-        total.mean_drift += share * (more.mean_drift - total.mean_drift)
-    total.mean += share * gap
-    total.count, total.total_weight = (
-        total.count + more.count,
-        total.total_weight + more.total_weight,
-    )
+        # Both factors get the root of the weight, so that the sum stays exactly symmetric.
+        scaled_gap = mean_gap * math.sqrt(pair_weight)
+        for start in range(0, mean_gap.shape[1], _MERGED_BAND_ROWS):
+            band = slice(start, start + _MERGED_BAND_ROWS)
+            between = scaled_gap[:, band, None] * scaled_gap[:, None]
+            total.scatter[:, band] += more.scatter[:, band] + between
+    if total.mean_drift is not None and more.mean_drift is not None:
+        assert total.drift_scatter is not None
+        drift_gap = more.mean_drift - total.mean_drift
+        between = drift_gap[:, :, None] * (pair_weight * mean_gap[:, None, :])
+        total.drift_scatter += more.drift_scatter + between
+        total.mean_drift += share * drift_gap
+    total.mean += share * mean_gap
+    total.count += more.count
+    total.total_weight += more.total_weight
     return total
+
+
+def _lower_bands(scatter: np.ndarray) -> list[np.ndarray]:
+    """Cut each matrix into bands of rows, which end just past the diagonal."""
+    bands = []
+    for start in range(0, scatter.shape[1], _PICKLED_BAND_ROWS):
+        end = start + _PICKLED_BAND_ROWS
+        bands.append(scatter[:, start:end, :end].copy())
+    return bands
+
+
+def _unpickle_moments(bands: list[np.ndarray] | None, others: dict[str, Any]) -> Moments:
+    if not bands:
+        return Moments(**others)
+    groups, width = others["mean"].shape
+    scatter = np.empty((groups, width, width), bands[0].dtype)
+    for index, band in enumerate(bands):
+        start, end = index * _PICKLED_BAND_ROWS, band.shape[2]
+        scatter[:, start:end, :end] = band
+        scatter[:, :start, start:end] = band[:, :, :start].mT
+    return Moments(scatter=scatter, **others)

@@ -1,4 +1,6 @@
-"""Gather the moments of a layer from batches."""
+"""Collect one layer's moments from batches, by sampling and weighting its patches."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,10 +11,22 @@ from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.spark_ext.errors import UserError
 
-_BLOCK = 2**23  # values gathered before they are multiplied: large enough for BLAS to run well
+_BUFFERED_VALUES = (
+    2**23
+)  # Patches wait until they hold this many, as BLAS is faster on large blocks.
+_MIN_POOLED_WEIGHT = (
+    0.2  # A row's mean patch is left out if it adds less than this share of weight.
+)
+
+
+class _WeightedPatches(NamedTuple):
+    values: np.ndarray  # (groups, count, width)
+    drifts: np.ndarray | None  # (groups, count, outputs)
+    weights: np.ndarray  # (count,)
 
 
 def overflow_error(layer: Layer) -> UserError:
+    """Return the error for a layer whose statistics are not finite."""
     return UserError(
         f"some rows give the layer {layer.name!r} NaN or values too large to "
         "square. Check the data for fill values, and that it is scaled for the model."
@@ -20,101 +34,136 @@ def overflow_error(layer: Layer) -> UserError:
 
 
 class MomentsCollector:
-    """Gathers a layer's moments from batches, at about `per_row` positions of each row."""
+    """Collects a layer's moments from about `patches_per_row` random positions of each row.
+
+    If the patches are too long for a covariance to fit in memory, it multiplies them by the weight
+    first, and so collects the moments of the layer's outputs.
+    """
 
     def __init__(
         self,
         network: Network,
         layer: Layer,
-        per_row: int,
+        patches_per_row: int,
         seed: list[int],
         position_weighting: PositionWeighting | None = None,
     ) -> None:
-        self._network, self._layer, self._per_row = network, layer, per_row
-        self._random, self._emphasis = (
-            np.random.default_rng(seed),
-            position_weighting or PositionWeighting(),
-        )
+        self._network = network
+        self._layer = layer
+        self._patches_per_row = patches_per_row
+        self._random = np.random.default_rng(seed)
+        self._position_weighting = position_weighting or PositionWeighting()
         self._projection = None
         if layer.is_wide:
-            self._projection = (
-                layer.read_weight(network).reshape(layer.groups, layer.outputs, -1).mT
-            )
-        self._parts: list[tuple[np.ndarray, np.ndarray | None, np.ndarray]] = []
+            weight = layer.read_weight(network)
+            self._projection = weight.reshape(layer.groups, layer.outputs, -1).mT
+        self._buffer: list[_WeightedPatches] = []
         self._total: Moments | None = None
 
     def add(self, tensors: Tensors, mask: np.ndarray, original: np.ndarray | None = None) -> None:
-        """`original` is the layer's target in the original network, if that now differs."""
+        """Add one batch, whose `tensors` hold the layer's inputs.
+
+        To measure the drift too, give the layer's `refit_target` both among the tensors and as the
+        `original` network computed it.
+        """
         layer = self._layer
         for use in layer.uses:
+            # A table's moments are of its lookups alone, even if the output head shares its weight.
             if use.flipped or use.is_lookup != (layer.kind == "table"):
                 continue
             source = tensors[use.source]
             if use.is_lookup:
-                self._count(source[patches.unpadded_positions(source.shape, mask)])
+                self._count_lookups(source[patches.unpadded_positions(source.shape, mask)])
                 continue
-            found, drift = patches.Patches(layer, self._network.producers[use.result], source), None
+            inputs = patches.Patches(layer, self._network.producers[use.result], source)
+            drift = None
             if original is not None and layer.refit_target:
-                now, shape = (
-                    tensors[layer.refit_target],
-                    (*found.shape, layer.groups * layer.outputs),
-                )
-                # Unless the sum broadcasts, or its shape depends on values.
-                if now.shape == original.shape and patches.channels_last(layer, now).shape == shape:
-                    drift = patches.channels_last(layer, original.astype(np.float32) - now)
-                else:
-                    drift = np.zeros(shape, np.float32)
-            self._sample(found, patches.unpadded_positions(found.shape, mask), len(mask), drift)
-        if sum(part[0].size for part in self._parts) >= _BLOCK:
-            self.result()
-
-    def _sample(
-        self, found: patches.Patches, real: np.ndarray, count: int, drift: np.ndarray | None
-    ) -> None:
-        """Take patches, and each row's mean patch, weighted as the model's score weighs them."""
-        chosen = patches.sample_positions(real, self._per_row * count, self._random)
-        if not chosen.size:
-            return
-        by_row = len(real) == count and real.ndim > 1
-        together, first = (self._emphasis.together, self._emphasis.first) if by_row else (0, 1)
-        where = np.unravel_index(chosen, real.shape)
-        weights = np.where(where[-1] == 0, first, 1).astype(np.float32)
-        weights *= (1 - together) * real.sum() / weights.sum()
-        self._keep(found.at(chosen), None if drift is None else drift[where], weights)
-        lengths = real.reshape(len(real), -1).sum(axis=1, dtype=np.float32)
-        if together * lengths.max() > 0.2:
-            if drift is not None:
-                sums = (drift * real[..., None]).sum(axis=tuple(range(1, real.ndim)))
-                drift = sums / np.maximum(lengths, 1)[:, None]
-            self._keep(found.means(real), drift, np.float32(together) * lengths**2)
-
-    def _keep(self, rows: np.ndarray, drifts: np.ndarray | None, weights: np.ndarray) -> None:
-        if drifts is not None:
-            drifts = drifts.reshape(len(drifts), self._layer.groups, -1).swapaxes(0, 1)
-        rows = rows if self._projection is None else rows @ self._projection
-        self._parts.append((rows, drifts, weights))
+                drift = self._drift(original, tensors[layer.refit_target], inputs.shape)
+            self._sample(inputs, drift, mask)
+        if sum(part.values.size for part in self._buffer) >= _BUFFERED_VALUES:
+            self._flush()
 
     def result(self) -> Moments | None:
         """Return the moments so far, or None if no position was seen."""
-        if self._parts:
-            rows, drifts, weights = zip(*self._parts, strict=True)
-            drift = None if drifts[0] is None else np.concatenate(drifts, axis=1)
-            with np.errstate(over="ignore", invalid="ignore"):
-                more = Moments.from_patches(
-                    np.concatenate(rows, axis=1), drift, np.concatenate(weights)
-                )
-            assert more.scatter is not None
-            if not all(
-                np.isfinite(a).all()
-                for a in (np.einsum("gii", more.scatter), more.mean_drift)
-                if a is not None
-            ):
-                raise overflow_error(self._layer)
-            self._total = merge_moments(self._total, more)
-        self._parts = []
+        self._flush()
         return self._total
 
-    def _count(self, indices: np.ndarray) -> None:
-        if size := indices.size:
-            counts = np.bincount(indices % self._layer.inputs, minlength=self._layer.inputs)
-            self._total = merge_moments(self._total, Moments(size, size, counts[None] / size))
+    def _drift(
+        self, original: np.ndarray, current: np.ndarray, positions: tuple[int, ...]
+    ) -> np.ndarray:
+        """Return the drift at each position, with its channels last.
+
+        It is taken as zero if the target's positions are not the layer's. That happens when the
+        target is a sum that broadcasts, or its shape depends on values.
+        """
+        layer = self._layer
+        shape = (*positions, layer.groups * layer.outputs)
+        if current.shape != original.shape or patches.channels_last(layer, current).shape != shape:
+            return np.zeros(shape, np.float32)
+        return patches.channels_last(layer, original.astype(np.float32) - current)
+
+    def _sample(self, inputs: patches.Patches, drift: np.ndarray | None, mask: np.ndarray) -> None:
+        """Buffer some of a batch's patches, with the weights that their errors have in the cost."""
+        unpadded = patches.unpadded_positions(inputs.shape, mask)
+        count = self._patches_per_row * len(mask)
+        chosen = patches.sample_positions(unpadded, count, self._random)
+        if not chosen.size:
+            return
+        rows_have_positions = len(unpadded) == len(mask) and unpadded.ndim > 1
+        weighting = self._position_weighting if rows_have_positions else PositionWeighting()
+        indices = np.unravel_index(chosen, unpadded.shape)
+        weights = np.where(indices[-1] == 0, weighting.first_token, 1).astype(np.float32)
+        # Together, the chosen patches stand for all the positions.
+        weights *= (1 - weighting.pooled_share) * unpadded.sum() / weights.sum()
+        self._buffer_patches(inputs.at(chosen), None if drift is None else drift[indices], weights)
+
+        # The layer is linear, so the sum of a row's errors is its length times the error on its
+        # mean patch. The cost of that sum goes by the square of the length.
+        lengths = unpadded.reshape(len(unpadded), -1).sum(axis=1, dtype=np.float32)
+        if weighting.pooled_share * lengths.max() > _MIN_POOLED_WEIGHT:
+            mean_drifts = None
+            if drift is not None:
+                drift_sums = (drift * unpadded[..., None]).sum(axis=tuple(range(1, unpadded.ndim)))
+                mean_drifts = drift_sums / np.maximum(lengths, 1)[:, None]
+            row_weights = np.float32(weighting.pooled_share) * lengths**2
+            self._buffer_patches(inputs.means(unpadded), mean_drifts, row_weights)
+
+    def _buffer_patches(
+        self, values: np.ndarray, drifts: np.ndarray | None, weights: np.ndarray
+    ) -> None:
+        if drifts is not None:  # (count, groups * outputs) -> (groups, count, outputs)
+            drifts = drifts.reshape(len(drifts), self._layer.groups, -1).swapaxes(0, 1)
+        if self._projection is not None:
+            values = values @ self._projection
+        self._buffer.append(_WeightedPatches(values, drifts, weights))
+
+    def _flush(self) -> None:
+        """Add the buffered patches to the total."""
+        if not self._buffer:
+            return
+        values, drifts, weights = zip(*self._buffer, strict=True)
+        all_drifts = None if drifts[0] is None else np.concatenate(drifts, axis=1)
+        with np.errstate(over="ignore", invalid="ignore"):
+            moments = Moments.from_patches(
+                np.concatenate(values, axis=1), all_drifts, np.concatenate(weights)
+            )
+        if not _is_finite(moments):
+            raise overflow_error(self._layer)
+        self._total = merge_moments(self._total, moments)
+        self._buffer = []
+
+    def _count_lookups(self, indices: np.ndarray) -> None:
+        """Add how often each row of an embedding table is read. An index may be negative."""
+        if not indices.size:
+            return
+        table_rows = self._layer.inputs
+        frequencies = np.bincount(indices % table_rows, minlength=table_rows)[None] / indices.size
+        self._total = merge_moments(self._total, Moments(indices.size, indices.size, frequencies))
+
+
+def _is_finite(moments: Moments) -> bool:
+    assert moments.scatter is not None
+    traces = np.einsum("gii", moments.scatter)  # If they are finite, so is every entry.
+    if not np.isfinite(traces).all():
+        return False
+    return moments.mean_drift is None or bool(np.isfinite(moments.mean_drift).all())

@@ -28,7 +28,10 @@ _SELECTING_OPERATORS = {"NonMaxSuppression", "NonZero", "TopK", "Compress", "Uni
 
 @dataclass(frozen=True)
 class ScoredTensor:
-    """A tensor of the network, and the loss that is taken of it."""
+    """A tensor of the network, and the loss that is taken of it.
+
+    Its `repr` is part of the cache's key, so a renamed field makes every cache be measured again.
+    """
 
     tensor: str
     axis: int | None  # Where the classes lie, or None if the loss takes each value on its own.
@@ -40,7 +43,9 @@ class ScoredTensor:
         values = self._classes_last(tensors[self.tensor])
         return values[self._unpadded(values, mask)].astype(np.float64)
 
-    def probe(self, tensors: Tensors, mask: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    def random_gradient(
+        self, tensors: Tensors, mask: np.ndarray, random: np.random.Generator
+    ) -> np.ndarray:
         """Draw a gradient for the tensor, whose covariance is the Hessian of a row's loss."""
         values = self._classes_last(tensors[self.tensor]).astype(np.float32)
         signs = random.choice(np.array([-1, 1], np.float32), values.shape)
@@ -65,8 +70,8 @@ def divergence(
     """Return the score of a changed network on one batch."""
     with np.errstate(invalid="ignore", over="ignore"):
         total = sum(
-            term.loss.mean(term.positions(original, mask), term.positions(changed, mask))
-            for term in scored_tensors
+            scored.loss.mean(scored.positions(original, mask), scored.positions(changed, mask))
+            for scored in scored_tensors
         )
     return min(max(total, 0.0), WORST_SCORE) if np.isfinite(total) else WORST_SCORE
 
@@ -84,7 +89,7 @@ def selected_by_value(network: Network, changing: Collection[str]) -> set[str]:
     )
 
 
-class _Candidate(NamedTuple):
+class _ReachedTensor(NamedTuple):
     """A tensor that may be scored, with what the nodes after it have shown."""
 
     name: str
@@ -107,21 +112,21 @@ def choose_scored_tensors(
     """
     changing = network.downstream(use.result for layer in layers for use in layer.uses)
     selected = selected_by_value(network, changing)
-    walk = _Walk(network, changing, selected, task, score, all_logits or score == "kl")
-    pending = [_Candidate(name) for name in network.main_outputs if name in changing]
+    rules = _ScoringRules(network, changing, selected, task, score, all_logits or score == "kl")
+    pending = [_ReachedTensor(name) for name in network.main_outputs if name in changing]
     scored_tensors: dict[str, ScoredTensor] = {}
     seen: set[str] = set()
     while pending:
-        values = PartialSession(network, [one.name for one in pending])(batch.feeds)
-        earlier: dict[str, _Candidate] = {}
-        for candidate in pending:
-            value = values[candidate.name]
-            sources = walk.sources_to_score(candidate, value)
+        values = PartialSession(network, [reached.name for reached in pending])(batch.feeds)
+        earlier: dict[str, _ReachedTensor] = {}
+        for reached in pending:
+            value = values[reached.name]
+            sources = rules.sources_to_score(reached, value)
             if sources is None:
-                scored_tensors[candidate.name] = walk.term(candidate, value, batch.mask)
+                scored_tensors[reached.name] = rules.with_loss(reached, value, batch.mask)
             else:
                 earlier.update((source.name, source) for source in sources)
-        pending = [candidate for name, candidate in earlier.items() if name not in seen]
+        pending = [reached for name, reached in earlier.items() if name not in seen]
         seen.update(earlier)
     if layers and not scored_tensors:
         raise UserError("no floating-point output depends on the model's layers. Give eval_func.")
@@ -129,8 +134,8 @@ def choose_scored_tensors(
 
 
 @dataclass(frozen=True)
-class _Walk:
-    """The two decisions that `choose_terms` makes about each tensor that it reaches."""
+class _ScoringRules:
+    """The two decisions that `choose_scored_tensors` makes about each tensor that it reaches."""
 
     network: Network
     changing: set[str]  # the tensors that depend on a layer
@@ -139,34 +144,38 @@ class _Walk:
     score: str
     all_logits: bool
 
-    def sources_to_score(self, candidate: _Candidate, value: np.ndarray) -> list[_Candidate] | None:
+    def sources_to_score(
+        self, reached: _ReachedTensor, value: np.ndarray
+    ) -> list[_ReachedTensor] | None:
         """Return the tensors to score in this one's place, or None if it can be scored itself."""
-        node = self.network.producers[candidate.name]
+        node = self.network.producers[reached.name]
         if self.score != "squared":
             if node.op_type in ("Softmax", "LogSoftmax", "ArgMax"):
                 axis = node.attributes.get("axis", self._default_axis(node.op_type))
-                return [_Candidate(node.input[0], True, axis)]
-            if node.op_type == "Sigmoid" and self.task.multi_label and not candidate.holds_logits:
-                return [_Candidate(node.input[0], True)]
-        if not candidate.holds_logits and (parts := self._joined_parts(candidate.name)):
-            return [_Candidate(part) for part in parts]
+                return [_ReachedTensor(node.input[0], True, axis)]
+            if node.op_type == "Sigmoid" and self.task.multi_label and not reached.holds_logits:
+                return [_ReachedTensor(node.input[0], True)]
+        if not reached.holds_logits and (parts := self._joined_parts(reached.name)):
+            return [_ReachedTensor(part) for part in parts]
         is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
         is_copy = node.op_type in ("Identity", "Cast")
-        comparable = is_float and candidate.name not in self.selected
-        if comparable and (candidate.holds_logits or not is_copy):
+        comparable = is_float and reached.name not in self.selected
+        if comparable and (reached.holds_logits or not is_copy):
             return None
-        copies_logits = is_copy and is_float and self._looks_like_logits(candidate.name)
-        return [_Candidate(name, copies_logits) for name in node.reads if name in self.changing]
+        copies_logits = is_copy and is_float and self._looks_like_logits(reached.name)
+        return [_ReachedTensor(name, copies_logits) for name in node.reads if name in self.changing]
 
-    def term(self, candidate: _Candidate, value: np.ndarray, mask: np.ndarray) -> ScoredTensor:
+    def with_loss(
+        self, reached: _ReachedTensor, value: np.ndarray, mask: np.ndarray
+    ) -> ScoredTensor:
         """Return the tensor with the loss that suits it."""
-        name = candidate.name
+        name = reached.name
         if np.isnan(value).any():
             raise UserError(f"the original model gives NaN in {name!r} on these rows.")
         by_row = value.ndim <= 2 and not self._is_ragged_output(name)
-        loss = self._loss(candidate)
+        loss = self._loss(reached)
         if loss.over_classes:
-            axis = candidate.softmax_axis
+            axis = reached.softmax_axis
             if axis is None:
                 axis = 1 if value.ndim > 3 else -1  # A map of pixels has its classes first.
             one_value_a_token = value.shape == mask.shape and not by_row
@@ -176,12 +185,12 @@ class _Walk:
         values = ScoredTensor(name, None, loss, by_row).positions({name: value}, mask)
         return ScoredTensor(name, None, loss.scaled_to(values), by_row)
 
-    def _loss(self, candidate: _Candidate) -> SmoothLoss:
+    def _loss(self, reached: _ReachedTensor) -> SmoothLoss:
         if self.score == "squared":
             return SquaredError()
-        if candidate.softmax_axis is not None:
+        if reached.softmax_axis is not None:
             return SoftmaxDivergence()
-        holds_logits = candidate.holds_logits or self._looks_like_logits(candidate.name)
+        holds_logits = reached.holds_logits or self._looks_like_logits(reached.name)
         loss = self.task.smooth_loss(holds_logits)
         return SoftmaxDivergence() if self.score == "kl" and not loss.over_classes else loss
 

@@ -1,16 +1,17 @@
-"""Score a changed network: by its divergence from the original, or by the user's function."""
+"""Score a changed network by running it: with the default score, or with the user's function."""
 
 import copy
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
 from ndspark.compress.analysis.cache import MeasurementCache
-from ndspark.compress.analysis.score import divergence
+from ndspark.compress.analysis.score import WORST_SCORE, divergence
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.execution.runner import TaskRunner
@@ -20,81 +21,120 @@ from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
 from ndspark.ml.graph.model.linked import LinkedModel, load_weights
 from ndspark.spark_ext.errors import UserError
 
-EvalFunc = Callable[[onnx.ModelProto], float]
+EvalFunc = Callable[[onnx.ModelProto], float]  # A higher value means a better model.
 
 
 @dataclass(frozen=True)
 class UserScore:
-    """A user's score, and what it gives the original model."""
+    """The user's `eval_func`, and what it gives the original model."""
 
     function: Broadcast[EvalFunc]
     original_score: float = 0.0
 
-    def score(self, model: onnx.ModelProto) -> float:
-        found = self.function.open()(model)
-        try:
-            return float(found)
-        except (TypeError, ValueError):
-            raise UserError(f"eval_func returned {found!r}, expected a number.") from None
+    def loss(self, network: Network) -> float:
+        """Return how far a network scores below the original. Call this inside a task."""
+        loss = self.original_score - self._call(network.to_model())
+        return loss if math.isfinite(loss) else WORST_SCORE
 
     def score_in_task(self, runner: TaskRunner, model: LinkedModel) -> float:
-        """Score a model in a task, which is where the user's function is promised to run."""
+        """Score a model in a new task, which is where the user's function is promised to run."""
         with runner.broadcast_scope():
             return runner.run(functools.partial(self._score_broadcast, runner.broadcast(model)))
 
-    def _score_broadcast(self, model: Broadcast[LinkedModel]) -> float:
-        # The function gets a copy, since it might change the model that it is given.
-        whole = load_weights(model.open().model)
-        return self.score(copy.copy(whole) if whole is model.open().model else whole)
+    def _score_broadcast(self, broadcast: Broadcast[LinkedModel]) -> float:
+        shared = broadcast.open().model
+        model = load_weights(shared)
+        if model is shared:  # The function might change the model that it is given.
+            model = copy.copy(shared)
+        return self._call(model)
 
-    def loss(self, network: Network) -> float:
-        loss = self.original_score - self.score(network.to_model())
-        return loss if math.isfinite(loss) else 1e12
+    def _call(self, model: onnx.ModelProto) -> float:
+        score = self.function.open()(model)
+        try:
+            return float(score)
+        except (TypeError, ValueError):
+            raise UserError(f"eval_func returned {score!r}, expected a number.") from None
 
 
 def score_original(
     reference: LinkedModel,
     function: EvalFunc,
-    key: str | None,
+    score_key: str | None,
     runner: TaskRunner,
     cache: MeasurementCache,
 ) -> tuple[UserScore, MeasurementCache]:
-    """Score the user's model, and return the cache for this score: none, unless it has a key."""
-    cache = MeasurementCache(cache.folder if key else None, [cache.key, key])
-    user_score, name = UserScore(runner.broadcast(function)), cache.entry_name("baseline", ".json")
-    if (baseline := cache.get(name)) is None:
-        baseline = user_score.score_in_task(runner, reference)
-        if not math.isfinite(baseline):
-            raise UserError(f"eval_func gives the original {baseline}, expected a number.")
-        cache.put(name, baseline)
-    return UserScore(user_score.function, baseline), cache
+    """Score the user's model with their function. Also return the cache for its scores.
+
+    A function cannot be hashed, so that cache keeps nothing unless the user gave a `score_key`.
+    """
+    cache = MeasurementCache(cache.folder if score_key else None, [cache.key, score_key])
+    broadcast_function = runner.broadcast(function)
+    entry = cache.entry_name("baseline", ".json")
+    score = cache.get(entry)
+    if score is None:
+        score = UserScore(broadcast_function).score_in_task(runner, reference)
+        if not math.isfinite(score):
+            raise UserError(f"eval_func gives the original {score}, expected a number.")
+        cache.put(entry, score)
+    return UserScore(broadcast_function, score), cache
+
+
+class _ScoringBatch(NamedTuple):
+    """What the original network computed for one batch."""
+
+    unaffected: Tensors  # the activations from before the site that the rest of the network reads
+    scored: Tensors
+    mask: np.ndarray
 
 
 class SiteScorer:
-    """Scores networks that differ at one site, from activations that are computed once."""
+    """Gives the default score of networks that differ from the working model at one site.
+
+    All that comes before the site is the same in each, and so is computed only once.
+    """
 
     def __init__(self, workspace: Workspace, site: Site) -> None:
-        self._work, self._site, self._network = workspace, site, workspace.network.open()
-        self._scored = [term.tensor for term in workspace.scored_tensors]
-        self._after = PartialSession(self._network, self._scored)
-        self._saved: list[tuple[Tensors, Tensors, np.ndarray]] = []
+        self._workspace = workspace
+        self._site = site
+        self._network = workspace.network.open()
+        self._original_tail = PartialSession(self._network, workspace.scored_names)
 
     def __call__(self, changed: Network) -> float:
-        network, (layer, *others) = self._network, self._site.layers
-        if not self._saved:
-            moved = network.downstream(u.result for one in self._site.layers for u in one.uses)
-            fixed = [name for name in network.activations if name not in moved]
-            kept = tensors_to_keep(network, [fixed, self._scored], [(), ()])[0]
-            before = PartialSession(network, [*kept, *self._scored])
-            for batch in self._work.rows.batches(self._work.row_counts.score, last=True):
-                found = before(batch.feeds)
-                state, original = ({n: found[n] for n in names} for names in (kept, self._scored))
-                self._saved.append((state, original, batch.mask))
-        # The part after a single use never changes, so one session serves the whole curve.
-        joint = None if others or layer.uses[1:] else layer.refit_target or layer.uses[0].result
-        part = PartialSession(changed, [joint] if joint else self._scored)
-        losses = [
-            divergence(self._work.scored_tensors, original, self._after(state | part(state)), mask)
-            for state, original, mask in self._saved
-        ]
-        return float(np.average(losses, weights=[mask.sum() + 1e-9 for *_, mask in self._saved]))
+        changed_part = PartialSession(changed, self._ends_of_change())
+        losses, weights = [], []
+        for unaffected, original, mask in self._batches:
+            # This runs nothing if the changed part has already given the scored tensors.
+            scored = self._original_tail(unaffected | changed_part(unaffected))
+            losses.append(divergence(self._workspace.scored_tensors, original, scored, mask))
+            weights.append(mask.sum() + 1e-9)  # The weights must not all be zero.
+        return float(np.average(losses, weights=weights))
+
+    def _ends_of_change(self) -> list[str]:
+        """Name the tensors up to which a changed network must be run.
+
+        After a layer with a single use, every candidate has the original's nodes, so one session
+        serves them all from there on.
+        """
+        layer = self._site.layers[0]
+        if len(self._site.layers) > 1 or len(layer.uses) > 1:
+            return self._workspace.scored_names
+        return [layer.refit_target or layer.uses[0].result]
+
+    @functools.cached_property
+    def _batches(self) -> list[_ScoringBatch]:
+        """The last rows to fit on, which the candidates' statistics have not seen."""
+        network, workspace = self._network, self._workspace
+        scored = workspace.scored_names
+        affected = network.downstream(
+            use.result for layer in self._site.layers for use in layer.uses
+        )
+        unaffected = [name for name in network.activations if name not in affected]
+        kept = tensors_to_keep(network, [unaffected, scored], [(), ()])[0]
+        session = PartialSession(network, [*kept, *scored])
+        batches = []
+        for batch in workspace.rows.batches(workspace.row_counts.score, last=True):
+            tensors = session(batch.feeds)
+            before_site = {name: tensors[name] for name in kept}
+            original = {name: tensors[name] for name in scored}
+            batches.append(_ScoringBatch(before_site, original, batch.mask))
+        return batches

@@ -1,6 +1,11 @@
-"""Cut a stage's rows into the shards of a tree. The rows and the model alone decide how."""
+"""Split a stage's rows into the shards of a tree aggregation.
+
+The shards depend on the rows and the model alone. If they depended on the cluster, so would the
+order of the sums, and with it the result.
+"""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +18,7 @@ MAX_SHARDS = 128
 
 @dataclass(frozen=True)
 class Shard:
-    """One `part` of the batches that hold a sample's first `rows`."""
+    """The batches that hold a sample's first `rows`, or one `part` in so many `parts` of those."""
 
     sample: Sample
     rows: int
@@ -21,30 +26,42 @@ class Shard:
     parts: int = 1
 
 
-def make_shards(workspace: Workspace, rows: int, least: int) -> list[Shard]:
-    """A shard is a chunk, or some of its batches if there would be fewer than `least`."""
-    size = workspace.row_counts.chunk
-    chunks = workspace.rows.chunks[: -(-rows // size)]
+def make_shards(workspace: Workspace, rows: int, min_shards: int) -> list[Shard]:
+    """Split the first of the rows to fit on.
+
+    A shard is usually one chunk. With too many chunks it is several, and with too few it is some of
+    one chunk's batches.
+    """
+    chunk_rows = workspace.row_counts.chunk
+    chunks = workspace.rows.chunks[: math.ceil(rows / chunk_rows)]
     if len(chunks) > MAX_SHARDS:
-        return [
-            Shard(some, len(some.chunks) * size) for some in Sample(chunks, rows).split(MAX_SHARDS)
-        ]
-    parts = min(-(-least // len(chunks)), -(-min(size, rows) // workspace.row_counts.batch))
-    samples = (Sample((chunk,), min(size, rows - at * size)) for at, chunk in enumerate(chunks))
-    return [Shard(one, one.count, part, parts) for one in samples for part in range(parts)]
+        samples = Sample(chunks, rows).split(MAX_SHARDS)
+        return [Shard(sample, len(sample.chunks) * chunk_rows) for sample in samples]
+    batches_per_chunk = math.ceil(min(chunk_rows, rows) / workspace.row_counts.batch)
+    parts = min(math.ceil(min_shards / len(chunks)), batches_per_chunk)
+    shards = []
+    for index, chunk in enumerate(chunks):
+        sample = Sample((chunk,), min(chunk_rows, rows - index * chunk_rows))
+        shards += [Shard(sample, sample.count, part, parts) for part in range(parts)]
+    return shards
 
 
 def read_shards(
     shards: Sequence[Shard], numbers: Iterable[int]
 ) -> Iterator[tuple[int, Iterator[Batch]]]:
-    """Yield each of these shards' number and batches. The parts of a chunk decode it once."""
-    for _, group in itertools.groupby(numbers, lambda number: id(shards[number].sample)):
-        first, *others = group
-        shard = shards[first]
-        if shard.parts == 1:
-            yield first, shard.sample.batches(shard.rows)
+    """Yield the number and the batches of each of these shards.
+
+    Consecutive parts of one chunk share the work of tokenising or decoding it.
+    """
+    for _, same_sample in itertools.groupby(numbers, lambda number: id(shards[number].sample)):
+        group = list(same_sample)
+        first = shards[group[0]]
+        if first.parts == 1:
+            yield group[0], first.sample.batches(first.rows)
             continue
-        found = list(shard.sample.batches(shard.rows))
-        for number in (first, *others):
-            start, end = ((shards[number].part + n) * len(found) // shard.parts for n in (0, 1))
-            yield number, iter(found[start:end])
+        batches = list(first.sample.batches(first.rows))
+        for number in group:
+            part = shards[number].part
+            start = part * len(batches) // first.parts
+            end = (part + 1) * len(batches) // first.parts
+            yield number, iter(batches[start:end])

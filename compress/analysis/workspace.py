@@ -14,10 +14,14 @@ class Workspace:
 
     network: Broadcast[Network]  # the working model, before any change
     rows: Sample = field(default_factory=Sample)  # the rows to fit on
-    scored_tensors: tuple[ScoredTensor, ...] = ()  # the tensors whose losses add up to the score
+    scored_tensors: tuple[ScoredTensor, ...] = ()  # Their losses add up to the score.
     row_counts: RowCounts = field(default_factory=RowCounts)
     seed: int = 0
 
     @property
     def has_rows(self) -> bool:
         return self.rows.count > 0
+
+    @property
+    def scored_names(self) -> list[str]:
+        return [scored.tensor for scored in self.scored_tensors]

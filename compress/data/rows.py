@@ -1,5 +1,6 @@
-"""The sampled rows as tasks get them: raw, in chunks that a task makes into batches."""
+"""The sampled rows as tasks get them, and how many of them each stage uses."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,14 +10,18 @@ from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.ml.feeding.feeder import Batch, Feeder
 from ndspark.ml.graph.running.rows import Rows
 
-Cells = Mapping[str, Rows]
+Cells = Mapping[str, Rows]  # the raw values of some rows, by column
+
+_HEAVY_MACS = 5e7  # A model with more MACs in a row gets a larger allowance for its gradients.
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """Rows that are broadcast together, with what turns them into the model's inputs."""
+
     cells: Broadcast[Cells]
     feeder: Broadcast[Feeder]
-    batch_size: int | None
+    batch_size: int | None  # With None, the feeder sizes batches of text by their tokens.
 
     def batches(self) -> list[Batch]:
         return self.feeder.open().batches(self.cells.open(), self.batch_size)
@@ -24,49 +29,69 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Sample:
-    """Rows in random order."""
+    """`count` rows in random order, so that any run of them is a random sample too."""
 
     chunks: tuple[Chunk, ...] = ()
     count: int = 0
 
     def batches(self, rows: int | None = None, *, last: bool = False) -> Iterator[Batch]:
-        """Yield the first or last batches, until they hold that many rows."""
-        step, left = -1 if last else 1, self.count if rows is None else rows
-        for chunk in self.chunks[::step]:
-            for batch in chunk.batches()[::step] if left > 0 else ():
-                if left > 0 or rows is None:
-                    left -= len(batch.rows) * (rows is not None)
-                    yield batch
+        """Yield whole batches until they hold so many rows, or else all of them.
 
-    def split(self, count: int) -> list["Sample"]:
-        """Deal the chunks to at most `count` samples."""
-        dealt = (self.chunks[start::count] for start in range(min(count, len(self.chunks))))
-        return [Sample(some, -(-self.count * len(some) // len(self.chunks))) for some in dealt]
+        With `last`, they come from the end of the sample, going backwards.
+        """
+        remaining = math.inf if rows is None else rows
+        if remaining <= 0:
+            return
+        direction = -1 if last else 1
+        for chunk in self.chunks[::direction]:
+            for batch in chunk.batches()[::direction]:
+                yield batch
+                remaining -= len(batch.rows)
+                if remaining <= 0:
+                    return
+
+    def split(self, parts: int) -> list["Sample"]:
+        """Share the chunks out among at most so many samples, whose counts are approximate."""
+        samples = []
+        for index in range(min(parts, len(self.chunks))):
+            chunks = self.chunks[index::parts]
+            samples.append(Sample(chunks, math.ceil(self.count * len(chunks) / len(self.chunks))))
+        return samples
 
 
 @dataclass(frozen=True)
 class RowCounts:
-    """How many rows each stage uses. They follow from the model, never from the cluster."""
+    """How many rows each stage uses. They follow from the model, and never from the cluster.
 
-    batch: int = 32
-    chunk: int = 256  # rows that are shipped together
-    fit: int = 0
-    held_out: int = 0
-    influence: int = 0
-    statistics: tuple[int, int] = (0, 0)  # the least and the most for a site's candidates
-    score: int = 0
+    Its `repr` is part of the cache's key, so a renamed field makes every cache be measured again.
+    """
+
+    batch: int = 32  # in one run of the model
+    chunk: int = 256  # in one broadcast
+    fit: int = 0  # to fit weights on. The last three counts are of these rows too.
+    held_out: int = 0  # to measure finished models on
+    influence: int = 0  # to back-propagate through
+    statistics: tuple[int, int] = (0, 0)  # the fewest and the most, for a layer's covariance
+    score: int = 0  # to run each candidate on
 
     @classmethod
     def affordable(cls, macs: int) -> "RowCounts":
-        def rows(total: float, least: int, most: int) -> int:
-            return int(np.clip(2 ** np.floor(np.log2(total / max(macs, 1))), least, most))
+        """Return the counts for a model with so many MACs in a row. Each has its own allowance."""
 
+        def rows(allowed_macs: float, fewest: int, most: int) -> int:
+            """Return the rows that the allowance pays for, rounded down to a power of two."""
+            return int(np.clip(2 ** np.floor(np.log2(allowed_macs / max(macs, 1))), fewest, most))
+
+        influence = rows(4e10, 32, 1024)
+        if macs > _HEAVY_MACS:
+            influence = max(influence, rows(3e11, 16, 512))
         return cls(
-            batch=max(rows(2e10, 1, 32), rows(8e10, 1, 4)),  # gradients hold all its activations
+            # Back-propagation holds all the activations of a batch, so a heavy model's is small.
+            batch=max(rows(2e10, 1, 32), rows(8e10, 1, 4)),
             chunk=rows(1e11, 16, 256),
             fit=rows(1.2e12, 256, 4096),
             held_out=rows(6e11, 128, 2048),
-            influence=max(rows(4e10, 32, 1024), rows(3e11, 16, 512) * (macs > 5e7)),
+            influence=influence,
             statistics=(rows(1.2e10, 32, 2048), rows(1.2e12, 32, 4096)),
             score=rows(1e10, 8, 256),
         )

@@ -1,6 +1,8 @@
-"""Where rows come from: arrays in this process, or anything else that can be sampled."""
+"""The interface of a source of rows, and the source for arrays in this process.
 
-import itertools
+The source for tables needs Spark, and so is in `execution/table.py`.
+"""
+
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -8,10 +10,12 @@ import numpy as np
 
 from ndspark.spark_ext.errors import UserError
 
-Row = Mapping[str, Any]
+Row = Mapping[str, Any]  # one row's cells, by column
 
 
 class RowSource(Protocol):
+    """The user's data."""
+
     columns: list[str]
 
     def sample(
@@ -20,18 +24,20 @@ class RowSource(Protocol):
         label: str | None,
         limit: int,
         seed: int,
-        pictures: Collection[str],
-    ) -> tuple[int, Iterator[Row]]: ...
+        image_columns: Collection[str],
+    ) -> tuple[int, Iterator[Row]]:
+        """Choose up to `limit` rows at random. Return their count, and then the rows.
 
-    def class_names(self, label: str) -> Mapping[int, str] | None: ...
+        A row with a null, or whose inputs are all empty, is passed over. A larger limit gives the
+        same rows first. The cells of `image_columns` stay images, and are not made into arrays.
+        """
 
-
-def wanted_columns(inputs: Sequence[str], label: str | None) -> list[str]:
-    return list(dict.fromkeys(inputs if label is None else [*inputs, label]))
+    def class_names(self, label: str) -> Mapping[int, str] | None:
+        """Return the name of each class number, if the data has them."""
 
 
 class ArraySource:
-    """Columns in memory: one array, or a mapping of arrays or of lists of rows."""
+    """The `RowSource` for columns in memory: one array, or a mapping of arrays or of lists."""
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, np.ndarray | list):
@@ -41,7 +47,8 @@ class ArraySource:
                 f"data is a {type(data).__name__}, expected a table's URI, a DataFrame, an array, "
                 "or a dict of arrays."
             )
-        self._data, self.columns = data, list(data.keys())
+        self._data = data
+        self.columns = list(data.keys())
         if not all(isinstance(name, str) for name in self.columns):
             raise UserError("the columns of data need names. Give a plain matrix as an array.")
 
@@ -51,25 +58,34 @@ class ArraySource:
         label: str | None,
         limit: int,
         seed: int,
-        pictures: Collection[str],
+        image_columns: Collection[str],
     ) -> tuple[int, Iterator[Row]]:
-        found = {name: self._data[name] for name in wanted_columns(inputs, label)}
-        values = {n: c if isinstance(c, list) else np.atleast_1d(c) for n, c in found.items()}
-        lengths = {name: len(column) for name, column in values.items()}
+        names = inputs if label is None else [*inputs, label]
+        columns = {name: self._column(name) for name in names}
+        lengths = {name: len(column) for name, column in columns.items()}
         if len(set(lengths.values())) > 1:
             raise UserError(f"the columns have {lengths} rows, expected the same number in each.")
-        order = np.random.default_rng(seed).permutation(max(lengths.values()))
-        rows = ({name: column[index] for name, column in values.items()} for index in order)
-        complete = (row for row in rows if all(cell is not None for cell in row.values()))
-        filled = (row for row in complete if not all(_is_empty(row[name]) for name in inputs))
-        chosen = list(itertools.islice(filled, limit))
-        return len(chosen), iter(chosen)
+        rows: list[Row] = []
+        for index in np.random.default_rng(seed).permutation(max(lengths.values())):
+            if len(rows) == limit:
+                break
+            row = {name: column[index] for name, column in columns.items()}
+            has_null = any(cell is None for cell in row.values())
+            if not has_null and not all(_is_empty(row[name]) for name in inputs):
+                rows.append(row)
+        return len(rows), iter(rows)
 
     def class_names(self, label: str) -> None:
         return None
+
+    def _column(self, name: str) -> list[Any] | np.ndarray:
+        column = self._data[name]
+        return column if isinstance(column, list) else np.atleast_1d(column)
 
 
 def _is_empty(cell: Any) -> bool:
     if isinstance(cell, str):
         return not cell.strip()
-    return not cell.size if isinstance(cell, np.ndarray) else isinstance(cell, list) and not cell
+    if isinstance(cell, np.ndarray):
+        return cell.size == 0
+    return isinstance(cell, list) and not cell

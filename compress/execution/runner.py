@@ -1,175 +1,208 @@
-"""Run tasks in this process, and the handles through which tasks get large values."""
+"""The interface for running tasks, and its implementation on the threads of this process."""
 
 import functools
 import os
 import pickle
 import tempfile
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from ndspark.compress.execution.aggregation import ROOT, PartialSums, ResultTask, TreeAggregation
+from ndspark.compress.execution.aggregation import (
+    ROOT,
+    PartialSums,
+    ResultTask,
+    TreeAggregation,
+    nodes_at,
+)
 from ndspark.compress.execution.broadcast import Broadcast, LocalBroadcast
 from ndspark.compress.execution.stage_timings import StageTimings
 
 T = TypeVar("T")
-Progress = Callable[[str, int, int], None]
 
-SCRATCH_FOLDER: ContextVar[Path] = ContextVar(
-    "SCRATCH"
-)  # a folder that later tasks on this host may see
+Progress = Callable[
+    [str, int, int], None
+]  # It is told a step's name, the work done, and the total.
+
+# Inside a task, this is a folder that the job's later tasks on the same host can see too.
+SCRATCH_FOLDER: ContextVar[Path] = ContextVar("SCRATCH_FOLDER")
 
 
-def timed(task: Callable[..., T], *given: Any) -> tuple[T, float]:
+class AggregationOutcome(NamedTuple):
+    """What a tree aggregation gave, and how long its tasks took."""
+
+    results: list[tuple[Any, float]]  # each result task's value, and its seconds
+    summing_rounds: list[list[float]]  # the seconds of the tasks in each round before those
+
+
+def timed(function: Callable[..., T], *arguments: Any) -> tuple[T, float]:
+    """Call a function, and return its result and the seconds that it took."""
     start = time.perf_counter()
-    return task(*given), time.perf_counter() - start
-
-
-def alone(task: Callable[[], T]) -> ResultTask[T]:
-    """Return a finish that needs no sums."""
-    return ResultTask((), functools.partial(_without_sums, task))
-
-
-def _without_sums(task: Callable[[], T], _: Any) -> T:
-    return task()
-
-
-Folded = tuple[list[tuple[Any, float]], list[list[float]]]  # timed results, and earlier rounds
+    result = function(*arguments)
+    return result, time.perf_counter() - start
 
 
 class TaskRunner:
-    """Runs tasks on this machine's cores, one core each, as executors do."""
+    """Runs tasks on threads. Each task gets one core, as it would on an executor.
 
-    def __init__(self, width: int | None = None, timings: StageTimings | None = None) -> None:
-        self.width = width or os.cpu_count() or 1
+    `SparkRunner` overrides `_execute` and `_tree_aggregate`, which decide where the work happens.
+    """
+
+    def __init__(self, threads: int | None = None, timings: StageTimings | None = None) -> None:
         self.timings = timings or StageTimings()
+        self._threads = threads or os.cpu_count() or 1
         self._scratch = tempfile.TemporaryDirectory(prefix="ndspark-")
-        self._later: dict[Future[Any], Callable[[], Any]] = {}
+        self._deferred: dict[Future[Any], Callable[[], Any]] = {}
 
     @property
     def parallelism(self) -> int:
         """How many tasks run at once. No result may depend on it."""
-        return self.width
+        return self._threads
 
     def close(self) -> None:
+        """Delete all that the tasks left behind."""
         self._scratch.cleanup()
 
     def broadcast(self, value: T) -> Broadcast[T]:
+        """Make a value available to tasks, until the innermost `broadcast_scope` ends."""
         return LocalBroadcast(value)
 
     @contextmanager
     def broadcast_scope(self) -> Iterator[None]:
-        """Release, at its end, what was sent within. All else lasts until `close`."""
+        """Release, at its end, what was broadcast within it. All else lasts until `close`."""
         yield
 
     def run(self, task: Callable[[], T]) -> T:
         return self.run_all([task])[0]
 
-    def run_all(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
-        return list(self.map(tasks))
+    def run_all(
+        self, tasks: Iterable[Callable[[], T]], on_result: Callable[[int, T], Any] | None = None
+    ) -> list[T]:
+        """Run independent tasks, and return their results in order.
 
-    def map(
-        self,
-        tasks: Iterable[Callable[[], T]],
-        arrived: Callable[[int, T], Any] | None = None,
-        window: int = 2**20,
-    ) -> Iterator[T]:
-        """Yield the results in order, holding at most `window`. `arrived` sees each at once."""
-        seconds = []
+        `on_result` is given each task's index and result as soon as it ends, on that task's thread.
+        """
+        task_seconds = []
 
-        def run(index: int, task: Callable[[], T]) -> T:
-            result, spent = self._execute(functools.partial(timed, task))
-            seconds.append(spent)
-            if arrived:
-                arrived(index, result)
+        def run_one(index: int, task: Callable[[], T]) -> T:
+            result, seconds = self._execute(functools.partial(timed, task))
+            task_seconds.append(seconds)
+            if on_result:
+                on_result(index, result)
             return result
 
-        yield from self._threads((functools.partial(run, *t) for t in enumerate(tasks)), window)
-        self.timings.record_round(seconds, self.parallelism)
+        calls = [functools.partial(run_one, index, task) for index, task in enumerate(tasks)]
+        results = self._on_threads(calls)
+        self.timings.record_round(task_seconds, self.parallelism)
+        return results
 
-    def tree_aggregate(self, tree: TreeAggregation, finishes: Sequence[ResultTask[T]]) -> list[T]:
-        """Sum over the shards, and return what each finish makes of its totals.
+    def tree_aggregate(
+        self, aggregation: TreeAggregation, result_tasks: Sequence[ResultTask[T]]
+    ) -> list[T]:
+        """Sum over the shards, and return what each result task makes of its totals.
 
-        The sums pass between executors, and never reach the driver. Give the longest finish first.
+        The sums can be far larger than the results, so on Spark they pass between executors, and
+        never reach the driver. Result tasks start in the given order, so put the longest first.
         """
-        later, self._later = self._later, {}
-        found, rounds = self._tree_aggregate(tree, [*map(alone, later.values()), *finishes])
-        for seconds in (*rounds, [seconds for _, seconds in found]):
-            self.timings.record_round(seconds, self.parallelism)
-        for future, (result, _) in zip(later, found, strict=False):
+        deferred, self._deferred = self._deferred, {}
+        extra_tasks = [
+            ResultTask((), functools.partial(_ignoring_totals, task)) for task in deferred.values()
+        ]
+        outcome = self._tree_aggregate(aggregation, [*extra_tasks, *result_tasks])
+        for task_seconds in outcome.summing_rounds:
+            self.timings.record_round(task_seconds, self.parallelism)
+        self.timings.record_round([seconds for _, seconds in outcome.results], self.parallelism)
+        results = [result for result, _ in outcome.results]
+        for future, result in zip(deferred, results, strict=False):
             future.set_result(result)
-        return [result for result, _ in found[len(later) :]]
+        return results[len(deferred) :]
 
     def defer(self, task: Callable[[], T]) -> Callable[[], T]:
-        """Let a task run among the finishes of the next fold, or else when its result is wanted."""
-        self._later[future := Future[T]()] = task
+        """Put off a long task, and return a function that gives its result.
+
+        Run alone, the task would leave all other cores idle. So it joins the result tasks of the
+        next tree aggregation. If its result is asked for before there is one, it runs then.
+        """
+        future = Future[T]()
+        self._deferred[future] = task
 
         def result() -> T:
-            if self._later.pop(future, None):
+            if future in self._deferred:
+                del self._deferred[future]
                 future.set_result(self.run(task))
             return future.result()
 
         return result
 
     def cancel_running(self) -> None:
-        """Stop the tasks that have started, if that is possible."""
+        """Stop the tasks that have started, if that is possible. A thread cannot be stopped."""
 
     def _execute(self, task: Callable[[], T]) -> T:
+        """Run one task, and wait for it. This is called on one of the runner's threads."""
         SCRATCH_FOLDER.set(Path(self._scratch.name))
         return task()
 
-    def _threads(self, jobs: Iterable[Callable[[], T]], window: int = 2**20) -> Iterator[T]:
-        pool, waiting = ThreadPoolExecutor(self.width), deque[Future[T]]()
-
-        def first() -> T:
-            with self.timings.waiting():
-                waiting[0].result()
-            return waiting.popleft().result()
-
-        with threadpool_limits(1):
+    def _on_threads(self, calls: Iterable[Callable[[], T]]) -> list[T]:
+        """Return the results of these calls in order. An error or an interrupt cancels the rest."""
+        pool = ThreadPoolExecutor(self._threads)
+        unfinished: deque[Future[T]] = deque()
+        results = []
+        with threadpool_limits(1):  # Otherwise BLAS would use every core in each task.
             try:
-                for job in jobs:
-                    if len(waiting) == window:
-                        yield first()
-                    waiting.append(pool.submit(job))
-                while waiting:
-                    yield first()
+                for call in calls:
+                    unfinished.append(pool.submit(call))
+                while unfinished:
+                    with self.timings.waiting():
+                        results.append(unfinished[0].result())
+                    unfinished.popleft()
             finally:
                 pool.shutdown(wait=False, cancel_futures=True)
-                if waiting:
+                if unfinished:
                     self.cancel_running()
                 pool.shutdown()
+        return results
 
-    def _tree_aggregate(self, tree: TreeAggregation, finishes: Sequence[ResultTask[Any]]) -> Folded:
-        """The branches' sums wait on disk, as together they may be larger than the model."""
-        width, seconds = 1 << tree.depth(self.parallelism), Counter[int]()
-        saved: dict[Hashable, list[tuple[int, Path]]] = {}
+    def _tree_aggregate(
+        self, aggregation: TreeAggregation, result_tasks: Sequence[ResultTask[Any]]
+    ) -> AggregationOutcome:
+        """Sum a subtree on each thread, and then let each result task add up those that it needs.
 
-        def branch(node: int) -> None:
-            for index, (key, value) in enumerate(tree.climb(node, seconds)):
-                with (path := Path(folder, f"{node}-{index}")).open("wb") as file:
+        Between the two, the sums wait on disk, as together they may be larger than the model.
+        """
+        shard_seconds: defaultdict[int, float] = defaultdict(float)
+        saved: dict[Hashable, list[tuple[int, Path]]] = {}  # each key's nodes, with their files
+
+        def save_subtree(folder: str, node: int) -> None:
+            for index, (key, value) in enumerate(aggregation.sum_subtree(node, shard_seconds)):
+                path = Path(folder, f"{node}-{index}")
+                with path.open("wb") as file:
                     pickle.dump(value, file, protocol=5)
                 saved.setdefault(key, []).append((node, path))
 
-        def finish(one: ResultTask[Any]) -> Any:
-            sums = PartialSums(tree, ROOT)
-            for key in dict.fromkeys(one.needs):
+        def finish(task: ResultTask[Any]) -> Any:
+            sums = PartialSums(aggregation, ROOT)
+            for key in dict.fromkeys(task.keys):
                 for node, path in sorted(saved.get(key, ())):
                     with path.open("rb") as file:
                         sums.add(key, node, pickle.load(file))
-            return one.run(sums.totals())
+            return task.run(sums.totals())
 
-        def each(task: Callable[[Any], Any], given: Iterable[Any]) -> list[Any]:
-            tasks = (functools.partial(timed, task, one) for one in given)
-            return list(self._threads(functools.partial(self._execute, one) for one in tasks))
+        def execute_all(tasks: Iterable[Callable[[], Any]]) -> list[Any]:
+            return self._on_threads(functools.partial(self._execute, task) for task in tasks)
 
+        subtrees = nodes_at(aggregation.task_depth(self.parallelism))
         with tempfile.TemporaryDirectory(dir=self._scratch.name) as folder:
-            each(branch, range(width, 2 * width))
-            return each(finish, finishes), [list(seconds.values())]
+            execute_all(functools.partial(save_subtree, folder, node) for node in subtrees)
+            results = execute_all(functools.partial(timed, finish, task) for task in result_tasks)
+        return AggregationOutcome(results, [list(shard_seconds.values())])
+
+
+def _ignoring_totals(task: Callable[[], T], _totals: Any) -> T:
+    return task()

@@ -1,130 +1,144 @@
-"""The steps of a fold as they run on executors, with Spark's shuffle between them.
+"""The steps of a tree aggregation as they run on executors, with a Spark shuffle between them.
 
-A value travels as rows, each a piece of its pickle. Only ndspark's own tasks write those.
+Each step is a function for `mapInArrow`. It reads messages and writes messages, and the shuffle
+after it takes each message to the task that is its `target`.
+
+1. `sum_shards` has one task for each subtree. It runs that subtree's shards, and sums them.
+2. `merge_sums` adds up the sums of up to eight nodes, which climbs three levels of the tree. It is
+   repeated until the root is that near, so a cluster of up to eight cores skips it.
+3. `finish` has one task for each result task. It adds the last sums, and runs the result task.
+
+Messages about timing pass through all later steps, and reach the driver with the results.
 """
 
-import pickle
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from ndspark.compress.execution.aggregation import ROOT, PartialSums, ResultTask, TreeAggregation
-
-Batches = Iterable[pa.RecordBatch]
-
-SCHEMA = "target int, key int, node int, start long, size long, piece binary"
-START, SECONDS, RESULT, SPAN = -1, -2, -3, -4  # keys that are not those of sums
-
-_ARROW = pa.schema(
-    {"target": pa.int32(), "key": pa.int32(), "node": pa.int32()}
-    | {"start": pa.int64(), "size": pa.int64(), "piece": pa.binary()}
+from ndspark.compress.execution import messages
+from ndspark.compress.execution.aggregation import (
+    ROOT,
+    PartialSums,
+    ResultTask,
+    TreeAggregation,
+    depth_of,
+    nodes_at,
 )
-_CELL_BYTES = 2**22  # which the JVM's default heap copes with
-_LEVELS = 3  # of the tree in one shuffle, so a task adds up at most eight sums of a key
-_KEY_GROUPS = 16  # tasks that share the keys of one node, between the first step and the last
+from ndspark.compress.execution.messages import RecordBatches
 
-
-def rows(value: Any, key: int, node: int, targets: Iterable[int]) -> Iterator[pa.RecordBatch]:
-    data = memoryview(pickle.dumps(value, protocol=5))
-    for target in targets:
-        for start in range(0, len(data), _CELL_BYTES):
-            cells = (target, key, node, start, len(data), data[start : start + _CELL_BYTES])
-            yield pa.record_batch([[cell] for cell in cells], schema=_ARROW)
-
-
-def values(batches: Batches) -> Iterator[tuple[int, int, int, Any]]:
-    """Yield each value once all its pieces have come, after its target, key and node."""
-    partial: dict[tuple[int, int, int], bytearray] = {}
-    received = Counter[tuple[int, int, int]]()
-    for batch in batches:
-        columns = (column.to_pylist() for column in batch.columns[:-1])
-        for target, key, node, start, size, cell in zip(*columns, batch.columns[-1], strict=True):
-            name, piece = (target, key, node), memoryview(cell.as_buffer())
-            if name not in partial:
-                partial[name] = bytearray(size)
-            partial[name][start : start + len(piece)] = piece
-            received[name] += len(piece)
-            if received[name] == size:
-                del received[name]
-                yield *name, pickle.loads(partial.pop(name))
+_LEVELS_PER_SHUFFLE = 3
+_MAX_KEY_GROUPS = 16  # In a merging step, up to this many tasks share the keys of one node.
 
 
 @dataclass(frozen=True)
-class Route:
-    """Where sums go: from the branches at `depth`, up the tree, to the finishes that need them."""
+class ShufflePlan:
+    """The route of each sum: from its subtree, up the tree, to the result tasks that need it."""
 
-    tree: TreeAggregation
-    depth: int
-    readers: dict[Hashable, list[int]]
-    finishes: int
-    levels: int
+    aggregation: TreeAggregation
+    subtree_depth: int  # the level of the tree that has a task of the first step for each node
+    # For each key, the result tasks that need it. A key's position here is its number in messages.
+    consumers: dict[Hashable, list[int]]
+    result_task_count: int
+    levels_per_shuffle: int
 
     @classmethod
     def of(
-        cls, tree: TreeAggregation, finishes: Sequence[ResultTask[Any]], parallelism: int
-    ) -> "Route":
-        readers: dict[Hashable, list[int]] = {}
-        for index, finish in enumerate(finishes):
-            for key in dict.fromkeys(finish.needs):
-                readers.setdefault(key, []).append(index)
-        return cls(tree, tree.depth(parallelism), readers, len(finishes), _LEVELS)
+        cls, aggregation: TreeAggregation, result_tasks: Sequence[ResultTask[Any]], parallelism: int
+    ) -> "ShufflePlan":
+        consumers: dict[Hashable, list[int]] = {}
+        for index, task in enumerate(result_tasks):
+            for key in dict.fromkeys(task.keys):
+                consumers.setdefault(key, []).append(index)
+        depth = aggregation.task_depth(parallelism)
+        return cls(aggregation, depth, consumers, len(result_tasks), _LEVELS_PER_SHUFFLE)
 
     @property
-    def middle(self) -> range:
-        """The depths at which sums are added on the way."""
-        return range(self.depth - self.levels, 0, -self.levels)
+    def merge_depths(self) -> range:
+        """The level of the tree that each merging step reaches, in running order."""
+        return range(self.subtree_depth - self.levels_per_shuffle, 0, -self.levels_per_shuffle)
 
-    def tasks(self, depth: int) -> int:
-        return self._groups << depth
+    def merge_task_count(self, depth: int) -> int:
+        """Count the tasks of a merging step: one for each group of keys at each node."""
+        return len(nodes_at(depth)) * self._key_groups
 
     @property
-    def _groups(self) -> int:
-        return max(min(len(self.readers), _KEY_GROUPS), 1)
+    def _key_groups(self) -> int:
+        return max(min(len(self.consumers), _MAX_KEY_GROUPS), 1)
 
-    def gather(self, batches: Batches) -> Iterator[pa.RecordBatch]:
-        for index in [index for batch in batches for index in batch["id"].to_pylist()]:
-            node, seconds = (1 << self.depth) + index, Counter[int]()
-            yield from self._onward(self.tree.climb(node, seconds), node)
-            yield from rows((-1, list(seconds.values())), SECONDS, node, [0])
-            if index == 0:  # Spark may pass over a task that gets no row
-                yield from rows(None, START, 0, range(self.finishes))
+    def sum_shards(self, batches: RecordBatches) -> Iterator[pa.RecordBatch]:
+        """Run the first step. Its input rows have an `id`, which is the index of a subtree."""
+        indices = [index for batch in batches for index in batch["id"].to_pylist()]
+        for index in indices:
+            node = nodes_at(self.subtree_depth)[index]
+            shard_seconds: defaultdict[int, float] = defaultdict(float)
+            yield from self._send_up(self.aggregation.sum_subtree(node, shard_seconds), node)
+            yield from _report_seconds(0, list(shard_seconds.values()), sender=node)
+            if index == 0:
+                every_task = range(self.result_task_count)
+                yield from messages.encode(None, messages.START, targets=every_task)
 
-    def add(self, depth: int, batches: Batches) -> Iterator[pa.RecordBatch]:
-        keys, start, sums, task = list(self.readers), time.perf_counter(), None, 0
-        for target, key, node, value in values(batches):
-            if key < 0:
-                yield from rows(value, key, node, [target])
-            else:
-                task, top = target, (1 << depth) + target // self._groups
-                sums = sums or PartialSums(self.tree, top)
-                sums.add(keys[key], node, value)
-        if sums:
-            yield from self._onward(sums.totals().items(), top)
-            spent = self.middle.index(depth), [time.perf_counter() - start]
-            yield from rows(spent, SECONDS, -self.tasks(depth) - task, [0])
+    def merge_sums(self, depth: int, batches: RecordBatches) -> Iterator[pa.RecordBatch]:
+        """Run one task of the merging step that reaches this depth."""
+        start = time.perf_counter()
+        keys = list(self.consumers)
+        sums = None
+        for message in messages.decode(batches):
+            if message.key < 0:
+                yield from messages.forward(message)
+                continue
+            if sums is None:  # A task learns which one it is from the target of its messages.
+                task = message.target
+                node = nodes_at(depth)[task // self._key_groups]
+                sums = PartialSums(self.aggregation, node)
+            sums.add(keys[message.key], message.node, message.value)
+        if sums is None:
+            return
+        yield from self._send_up(sums.totals().items(), node)
+        round_number = 1 + self.merge_depths.index(depth)
+        sender = -(
+            self.merge_task_count(depth) + task
+        )  # No other task of any step has this number.
+        yield from _report_seconds(round_number, [time.perf_counter() - start], sender)
 
     def finish(
-        self, finishes: Sequence[ResultTask[Any]], batches: Batches
+        self, result_tasks: Sequence[ResultTask[Any]], batches: RecordBatches
     ) -> Iterator[pa.RecordBatch]:
-        keys, start, sums = list(self.readers), time.perf_counter(), PartialSums(self.tree, ROOT)
-        for target, key, node, value in values(batches):
-            if key in (SECONDS, SPAN):
-                yield from rows(value, key, node, [target])
-            elif key != START:
-                sums.add(keys[key], node, value)
-        result = finishes[target].run(sums.totals())
-        yield from rows((result, time.perf_counter() - start), RESULT, 0, [target])
+        """Run one task of the last step. Its result is a value, with the seconds that it took."""
+        start = time.perf_counter()
+        keys = list(self.consumers)
+        sums = PartialSums(self.aggregation, ROOT)
+        for message in messages.decode(batches):
+            task = message.target  # Every message has the same, and at least `START` arrives.
+            if message.key >= 0:
+                sums.add(keys[message.key], message.node, message.value)
+            elif message.key != messages.START:
+                yield from messages.forward(message)
+        result = result_tasks[task].run(sums.totals())
+        timed_result = (result, time.perf_counter() - start)
+        yield from messages.encode(timed_result, messages.RESULT, targets=[task])
 
-    def _onward(self, sums: Iterable[tuple[Hashable, Any]], node: int) -> Iterator[pa.RecordBatch]:
-        numbers = {key: number for number, key in enumerate(self.readers)}
-        above = node.bit_length() - 1 - self.levels
+    def _send_up(self, sums: Iterable[tuple[Hashable, Any]], node: int) -> Iterator[pa.RecordBatch]:
+        """Address a node's sums to the tasks of the next step. Drop those that no task needs."""
+        key_numbers = {key: number for number, key in enumerate(self.consumers)}
+        next_depth = depth_of(node) - self.levels_per_shuffle
         for key, value in sums:
-            if targets := self.readers.get(key):
-                if above > 0:
-                    place = (node >> self.levels) - (1 << above)
-                    targets = [place * self._groups + numbers[key] % self._groups]
-                yield from rows(value, numbers[key], node, targets)
+            if key not in key_numbers:
+                continue
+            if next_depth > 0:
+                ancestor = node // 2**self.levels_per_shuffle
+                first_task = nodes_at(next_depth).index(ancestor) * self._key_groups
+                targets = [first_task + key_numbers[key] % self._key_groups]
+            else:
+                targets = self.consumers[key]
+            yield from messages.encode(value, key_numbers[key], node, targets)
+
+
+def _report_seconds(
+    round_number: int, seconds: list[float], sender: int
+) -> Iterator[pa.RecordBatch]:
+    """Send timings to the driver. `sender` keeps the message apart from those of other tasks."""
+    return messages.encode((round_number, seconds), messages.TASK_SECONDS, sender)

@@ -1,7 +1,13 @@
-"""Run a task as a Spark job of its own, and a fold as one job with shuffles."""
+"""Run the compressor's tasks on Spark, through the DataFrame API alone.
+
+An independent task is a Spark job of its own, since Spark Connect returns a job's results in order,
+and each result should be cached as soon as it exists. A tree aggregation is one job with shuffles.
+Either way, the work is a function given to `mapInArrow`, and `messages` carries the values.
+"""
 
 import functools
 import itertools
+import math
 import pickle
 import socket
 import threading
@@ -10,7 +16,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from pyspark import SparkFiles, cloudpickle
@@ -18,174 +24,227 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from threadpoolctl import threadpool_limits
 
-from ndspark.compress.execution import shuffle, spark_broadcast
+from ndspark.compress.execution import messages, spark_broadcast
 from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
 from ndspark.compress.execution.broadcast import Broadcast
-from ndspark.compress.execution.runner import SCRATCH_FOLDER, Folded, T, TaskRunner
-from ndspark.compress.execution.shuffle import Batches, Route
+from ndspark.compress.execution.messages import RecordBatches, TaskMessage
+from ndspark.compress.execution.runner import SCRATCH_FOLDER, AggregationOutcome, TaskRunner
+from ndspark.compress.execution.shuffle import ShufflePlan
 from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.spark_ext.errors import unwrapped
 from ndspark.spark_ext.spark import sessions, ship, traceless
 
-Step = Callable[[Batches], Iterator[pa.RecordBatch]]
+T = TypeVar("T")
 
-_JOBS = 128  # tasks in flight. Each is a job, as Spark Connect returns a job's results in order
-_MOST_SLOTS = 4096
-_PATIENCE = 20  # seconds that closing waits for executors, which may all be busy or gone
-_RECOUNT = 60  # seconds, after which executors may have come or gone
+Step = Callable[[RecordBatches], Iterator[pa.RecordBatch]]  # what each task of a Spark stage runs
+
+_CONCURRENT_JOBS = 128  # Each has a thread on the driver, which waits for it.
+_MAX_CORES = 4096  # A range of this many rows has at least one for each core of any cluster.
+_CLOSE_TIMEOUT_SECONDS = 20  # Executors may all be busy or gone, so `close` waits no longer.
+_RECOUNT_SECONDS = 60  # Executors may come and go, so the cores are counted again after this.
 
 
 class SparkRunner(TaskRunner):
+    """Runs tasks on Spark's executors, and deletes its files there once they are not needed.
+
+    A broadcast value is a file. Spark cannot take a file back from executors, so the files of each
+    broadcast scope share a prefix, and every task is told the prefixes of the scopes that have
+    ended. It deletes those files on its executor before it starts.
+    """
+
     def __init__(self, spark: SparkSession, timings: StageTimings | None = None) -> None:
-        super().__init__(_JOBS, timings)
+        super().__init__(_CONCURRENT_JOBS, timings)
         sessions.register(spark)
-        self._spark, self._tag = spark, f"ndspark-{uuid.uuid4().hex}"
-        self._numbers, self._counted = itertools.count(), (0, -float("inf"))
-        self._lent = [f"{self._tag}-"]  # how the names of each open scope's files start
-        self._released: list[str] = []
-        self._shipped: list[ship.Shipment] = []
-        self._anchors: dict[int, DataFrame] = {}
+        self._spark = spark
+        self._tag = f"ndspark-{uuid.uuid4().hex}"  # It marks this runner's jobs and files.
+        self._serial_numbers = itertools.count()
+        self._open_prefixes = [f"{self._tag}-"]  # from the whole job's scope to the innermost
+        self._released_prefixes: list[str] = []
+        self._shipments: list[ship.Shipment] = []  # the broadcast files that the driver still has
+        self._placement_frames: dict[int, DataFrame] = {}
+        self._parallelism = 0
+        self._counted_at = -math.inf
         # Workers take seconds to import the compressor, which they can do while the driver samples.
-        self._warming = self._visit()
+        self._warm_up = self._start_empty_job()
 
     @property
     def parallelism(self) -> int:
-        """Spark cuts a range into one part for each core. One that adds executors needs tasks."""
-        if time.monotonic() > self._counted[1] + _RECOUNT:
-            conf, count = self._spark.conf, _JOBS
-            if str(conf.get("spark.dynamicAllocation.enabled", "false")).lower() != "true":
-                last = self._spark.range(_MOST_SLOTS).select(F.spark_partition_id()).tail(1)
-                cpus = float(conf.get("spark.task.cpus", None) or 1)  # a fraction, from Spark 4.3
-                count = max(int((last[0][0] + 1) / cpus), 1)
-            self._counted = count, time.monotonic()
-        return self._counted[0]
+        if time.monotonic() > self._counted_at + _RECOUNT_SECONDS:
+            self._parallelism = self._count_task_slots()
+            self._counted_at = time.monotonic()
+        return self._parallelism
 
     def broadcast(self, value: T) -> Broadcast[T]:
-        sent = spark_broadcast.send(
-            self._spark, value, f"{self._lent[-1]}{next(self._numbers)}.bin"
-        )
-        self._shipped.append(sent.shipment)
-        return sent
+        name = f"{self._open_prefixes[-1]}{next(self._serial_numbers)}.bin"
+        handle = spark_broadcast.send(self._spark, value, name)
+        self._shipments.append(handle.shipment)
+        return handle
 
     @contextmanager
     def broadcast_scope(self) -> Iterator[None]:
-        """Each executor deletes its copies as it starts its next task."""
-        self._lent.append(f"{self._tag}-{next(self._numbers)}-")
+        self._open_prefixes.append(f"{self._tag}-{next(self._serial_numbers)}-")
         try:
             yield
         finally:
-            self._released.append(self._lent.pop())
+            self._released_prefixes.append(self._open_prefixes.pop())
 
     def close(self) -> None:
-        self._released.append(self._lent[0])
-        self._warming.join(_PATIENCE)
-        (sweeping := self._visit()).join(_PATIENCE)
-        with suppress(Exception):  # Spark may have died, and that error is the one to show
-            if sweeping.is_alive():
+        """Release everything, and run one last job so that every executor deletes its files."""
+        self._released_prefixes.append(self._open_prefixes[0])
+        self._warm_up.join(_CLOSE_TIMEOUT_SECONDS)
+        clean_up = self._start_empty_job()
+        clean_up.join(_CLOSE_TIMEOUT_SECONDS)
+        with suppress(Exception):  # If Spark has died, the error that it caused is the one to show.
+            if clean_up.is_alive():
                 self.cancel_running()
-            for anchor in self._anchors.values():
-                anchor.unpersist()
+            for frame in self._placement_frames.values():
+                frame.unpersist()
         super().close()
 
     def cancel_running(self) -> None:
         traceless.interrupt(self._spark, self._tag)
 
-    def _visit(self) -> threading.Thread:
-        """Start an empty task on every core. If Spark fails, a job that matters will say why."""
+    def _count_task_slots(self) -> int:
+        """Count the tasks that the cluster can run at once, which Spark Connect does not tell."""
+        conf = self._spark.conf
+        if str(conf.get("spark.dynamicAllocation.enabled", "false")).lower() == "true":
+            return _CONCURRENT_JOBS  # Such a cluster grows only if tasks are waiting.
+        # By default, Spark gives a range one partition for each core.
+        (last_row,) = self._spark.range(_MAX_CORES).select(F.spark_partition_id()).tail(1)
+        cores = last_row[0] + 1
+        cores_per_task = float(
+            conf.get("spark.task.cpus", None) or 1
+        )  # Spark 4.3 allows fractions.
+        return max(int(cores / cores_per_task), 1)
+
+    def _start_empty_job(self) -> threading.Thread:
+        """Start a task that does nothing on every core, and return the thread that waits for it."""
 
         def job() -> None:
-            with suppress(Exception):
+            with suppress(Exception):  # If Spark fails, a job that matters will say why.
                 traceless.tag(self._spark, self._tag)
-                self._collect(self._step(self._spark.range(_MOST_SLOTS), _nothing))
+                self._collect(self._with_step(self._spark.range(_MAX_CORES), _do_nothing))
 
-        (thread := threading.Thread(target=job, daemon=True)).start()
+        thread = threading.Thread(target=job, daemon=True)
+        thread.start()
         return thread
 
     def _execute(self, task: Callable[[], T]) -> T:
         traceless.tag(self._spark, self._tag)
         one_row = self._spark.range(1, numPartitions=1)
-        return self._collect(self._step(one_row, functools.partial(_single, task)))[0][-1]
+        return self._collect(self._with_step(one_row, functools.partial(_run_task, task)))[0].value
 
-    def _tree_aggregate(self, tree: TreeAggregation, finishes: Sequence[ResultTask[Any]]) -> Folded:
-        route = Route.of(tree, finishes, self.parallelism)
-        steps = [(route.tasks(at), functools.partial(route.add, at)) for at in route.middle]
-        steps.append((len(finishes), functools.partial(route.finish, finishes)))
-
-        def job() -> list[tuple[int, int, int, Any]]:
-            traceless.tag(self._spark, self._tag)
-            frame = self._step(self._anchor(1 << route.depth), route.gather)
-            for tasks, step in steps:
-                frame = self._step(_dealt(frame, tasks), step)
-            return self._collect(frame)
-
-        results, rounds = {}, [list[float]() for _ in steps]
-        (found,) = self._threads([job])
-        for target, key, _, value in found:
-            if key == shuffle.RESULT:
-                results[target] = value
+    def _tree_aggregate(
+        self, aggregation: TreeAggregation, result_tasks: Sequence[ResultTask[Any]]
+    ) -> AggregationOutcome:
+        plan = ShufflePlan.of(aggregation, result_tasks, self.parallelism)
+        # The job is started from another thread, so that an interrupt of this one can cancel it.
+        (received,) = self._on_threads([functools.partial(self._run_plan, plan, result_tasks)])
+        results = {}
+        summing_rounds: list[list[float]] = [[] for _ in range(1 + len(plan.merge_depths))]
+        for message in received:
+            if message.key == messages.RESULT:
+                results[message.target] = message.value
             else:
-                rounds[value[0] + 1] += value[1]
-        return [results[index] for index in range(len(finishes))], rounds
+                round_number, seconds = message.value
+                summing_rounds[round_number] += seconds
+        in_order = [results[index] for index in range(len(result_tasks))]
+        return AggregationOutcome(in_order, summing_rounds)
 
-    def _anchor(self, tasks: int) -> DataFrame:
-        """Spark runs a task near its cached row, so a shard returns to where its tapes are."""
-        if tasks not in self._anchors:
-            self._warming.join()  # on an idle cluster, the rows spread evenly
-            rows = self._spark.range(tasks, numPartitions=tasks).withColumn("of", F.lit(self._tag))
-            self._anchors[tasks] = traceless.persist(rows)
+    def _run_plan(
+        self, plan: ShufflePlan, result_tasks: Sequence[ResultTask[Any]]
+    ) -> list[TaskMessage]:
+        """Run the steps of a tree aggregation as one Spark job."""
+        traceless.tag(self._spark, self._tag)
+        frame = self._with_step(self._placement_frame(2**plan.subtree_depth), plan.sum_shards)
+        for depth in plan.merge_depths:
+            frame = _partition_by_target(frame, plan.merge_task_count(depth))
+            frame = self._with_step(frame, functools.partial(plan.merge_sums, depth))
+        frame = _partition_by_target(frame, len(result_tasks))
+        return self._collect(self._with_step(frame, functools.partial(plan.finish, result_tasks)))
+
+    def _placement_frame(self, tasks: int) -> DataFrame:
+        """Return a cached frame with one row in each of so many partitions.
+
+        Spark prefers to run a task where its partition is cached. So in every aggregation that
+        starts from this frame, a shard returns to the executor that has its spill files.
+        """
+        if tasks not in self._placement_frames:
+            self._warm_up.join()  # On an idle cluster, the partitions spread evenly.
+            # The tag makes the plan unique, so that no other runner shares or drops this cache.
+            frame = self._spark.range(tasks, numPartitions=tasks).withColumn("of", F.lit(self._tag))
+            self._placement_frames[tasks] = traceless.persist(frame)
             with unwrapped():
-                rows.collect()
-        return self._anchors[tasks]
+                frame.collect()
+        return self._placement_frames[tasks]
 
-    def _step(self, frame: DataFrame, step: Step) -> DataFrame:
-        given = (cloudpickle.dumps(step), f"{self._lent[0]}scratch", tuple(self._released))
+    def _with_step(self, frame: DataFrame, step: Step) -> DataFrame:
+        """Return the messages that a step writes, when it is run on each partition of a frame."""
+        # These are read here, since the function that Spark pickles must not refer to the runner.
+        pickled_step = cloudpickle.dumps(step)
+        scratch_name = f"{self._open_prefixes[0]}scratch"
+        released_prefixes = tuple(self._released_prefixes)
 
-        def run(batches: Batches) -> Iterator[pa.RecordBatch]:
-            yield from _on_executor(*given, batches)
+        def run(batches: RecordBatches) -> Iterator[pa.RecordBatch]:
+            yield from _run_on_executor(pickled_step, scratch_name, released_prefixes, batches)
 
-        return frame.mapInArrow(run, shuffle.SCHEMA)
+        return frame.mapInArrow(run, messages.SCHEMA)
 
-    def _collect(self, frame: DataFrame) -> list[tuple[int, int, int, Any]]:
-        """A released file is emptied only after a job: a local executor must have seen it whole."""
-        gone = [one for one in self._shipped if one.name.startswith(tuple(self._released))]
+    def _collect(self, frame: DataFrame) -> list[TaskMessage]:
+        """Run a job and return its messages. Then free the driver's copies of released files.
+
+        Those are emptied only after a job, because a local executor must have seen each file whole.
+        """
+        prefixes = tuple(self._released_prefixes)
+        released = [shipment for shipment in self._shipments if shipment.name.startswith(prefixes)]
         with unwrapped():
-            found = frame.toArrow()
-        for shipment in gone:
-            with suppress(ValueError):  # a job on another thread did it
-                self._shipped.remove(shipment)
+            table = frame.toArrow()
+        for shipment in released:
+            with suppress(ValueError):  # A job on another thread has removed it already.
+                self._shipments.remove(shipment)
                 ship.withdraw(shipment)
-        values = list(shuffle.values(found.to_batches()))
-        self.timings.task_spans.extend(
-            [value for _, key, _, value in values if key == shuffle.SPAN]
-        )
-        return [row for row in values if row[1] != shuffle.SPAN]
+        received = []
+        for message in messages.decode(table.to_batches()):
+            if message.key == messages.TASK_SPAN:
+                self.timings.task_spans.append(message.value)
+            else:
+                received.append(message)
+        return received
 
 
-def _dealt(frame: DataFrame, tasks: int) -> DataFrame:
-    """Give each target a task to itself, through a number that Spark's hash sends there."""
+def _partition_by_target(frame: DataFrame, tasks: int) -> DataFrame:
+    """Shuffle messages so that each `target` has a partition to itself.
+
+    A DataFrame can be partitioned only by a hash, under which two targets may collide. So each
+    target is replaced by the first number whose hash falls in the partition with that index.
+    """
+    # With 50 numbers for each partition, the chance that one gets none is about e^-50.
     numbers = f"filter(sequence(0, {50 * tasks}), n -> pmod(hash(n), {tasks}) = target)"
     return frame.repartition(tasks, F.expr(f"{numbers}[0]"))
 
 
-def _on_executor(
-    step: bytes, scratch: str, released: Sequence[str], batches: Batches
+def _run_on_executor(
+    pickled_step: bytes, scratch_name: str, released_prefixes: Sequence[str], batches: RecordBatches
 ) -> Iterator[pa.RecordBatch]:
-    folder, start = Path(SparkFiles.getRootDirectory()), time.time()
-    function = pickle.loads(step)  # first, since limits reach only the libraries already loaded
+    """Set up a Spark task as `TaskRunner` sets up a thread, run the step, and report its span."""
+    start = time.time()
+    folder = Path(SparkFiles.getRootDirectory())
+    # Unpickling imports BLAS. It comes first, as a thread limit reaches only loaded libraries.
+    step = pickle.loads(pickled_step)
     TASK_CORES.set(ship.task_cores())
-    SCRATCH_FOLDER.set(folder / scratch)
-    spark_broadcast.release(folder, released)
+    SCRATCH_FOLDER.set(folder / scratch_name)
+    spark_broadcast.release(folder, released_prefixes)
     with threadpool_limits(TASK_CORES.get()):
-        yield from function(batches)
-    yield from shuffle.rows((socket.gethostname(), start, time.time()), shuffle.SPAN, 0, [0])
+        yield from step(batches)
+    yield from messages.encode((socket.gethostname(), start, time.time()), messages.TASK_SPAN)
 
 
-def _single(task: Callable[[], Any], batches: Batches) -> Iterator[pa.RecordBatch]:
-    list(batches)  # a worker that leaves its input unread is not used again
-    yield from shuffle.rows(task(), shuffle.RESULT, 0, [0])
+def _run_task(task: Callable[[], Any], batches: RecordBatches) -> Iterator[pa.RecordBatch]:
+    list(batches)  # Spark does not reuse a Python worker that leaves its input unread.
+    yield from messages.encode(task(), messages.RESULT)
 
 
-def _nothing(batches: Batches) -> Iterator[pa.RecordBatch]:
+def _do_nothing(batches: RecordBatches) -> Iterator[pa.RecordBatch]:
     list(batches)
     yield from ()

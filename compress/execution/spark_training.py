@@ -1,4 +1,8 @@
-"""Give a table's rows to executors, and start a training on them with TorchDistributor."""
+"""Distillation on Spark. The training rows stay on the executors, and never reach the driver.
+
+Executors run the teacher on their rows, and write its outputs to a shared folder. TorchDistributor
+then starts a process on each executor, and those train together from that folder.
+"""
 
 import functools
 import importlib.util
@@ -9,53 +13,55 @@ import socket
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.ml.torch.distributor import TorchDistributor
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.types import DataType
 from threadpoolctl import threadpool_limits
 
+from ndspark.compress.execution.messages import RecordBatches
 from ndspark.compress.execution.runner import timed
-from ndspark.compress.execution.table import TableSource
+from ndspark.compress.execution.table import TableSource, decode_keyed_rows, distinct_columns
 from ndspark.compress.execution.training import PartTask, TrainingRows, TrainingRowsRequest
 from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.ml.feeding.feeder import Feeder
-from ndspark.ml.scoring.chunks import Types, decode
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, unwrapped
 from ndspark.spark_ext.spark import sessions, ship
 
-Batches = Iterable[pa.RecordBatch]
-
-_PROBE_SECONDS = 1.5
+_PROBE_SECONDS = 1.5  # To count the tasks that can run at once, each one sleeps this long.
+_MAX_LIMIT = 2**31 - 1  # `DataFrame.limit` takes a 32-bit integer.
 _IGNORE_SSL = "pytorch.spark.distributor.ignoreSsl"
 
 
 class SparkBackend:
-    """A classroom whose rows never reach the driver."""
+    """The `TrainingBackend` for the rows of a table."""
 
-    def __init__(self, source: TableSource, has_gpu: bool) -> None:
-        """`has_gpu` is of this machine."""
-        self._source, self._spark = source, source.spark
-        self._is_local, self._has_gpu = sessions.is_local(self._spark), has_gpu
-        self._gpus = int(float(self._spark.conf.get("spark.task.resource.gpu.amount", None) or 0))
-
-    def _is_on(self, setting: str) -> bool:
-        return str(self._spark.conf.get(setting, None)).lower() == "true"
+    def __init__(self, source: TableSource, driver_has_gpu: bool) -> None:
+        self._source = source
+        self._spark = source.spark
+        self._is_local = sessions.is_local(self._spark)
+        self._driver_has_gpu = driver_has_gpu
+        gpu_amount = self._spark.conf.get("spark.task.resource.gpu.amount", None)
+        self._gpus_per_task = int(float(gpu_amount or 0))
 
     def check(self, folder: str) -> None:
+        """Refuse a cluster whose executors lack torch, or cannot see the folder."""
         if self._is_local:
             return
 
-        def look(batches: Batches) -> Iterator[pa.RecordBatch]:
+        def look_for_torch(batches: RecordBatches) -> Iterator[pa.RecordBatch]:
             for _ in batches:
                 yield pa.record_batch({"found": [importlib.util.find_spec("torch") is not None]})
 
         with unwrapped():
-            answers = self._spark.range(10_000).mapInArrow(look, "found boolean").collect()
+            on_every_core = self._spark.range(10_000)
+            answers = on_every_core.mapInArrow(look_for_torch, "found boolean").collect()
         if not all(answer.found for answer in answers):
             raise UserError("distill needs torch on the executors too, and one of them lacks it.")
         try:
@@ -69,90 +75,139 @@ class SparkBackend:
             ) from None
 
     def select_rows(self, feeder: Feeder, request: TrainingRowsRequest) -> TrainingRows:
-        """Rows with no label are no part of the sample, but they can be learnt from."""
-        names = list(dict.fromkeys(inputs := list(feeder.columns.values())))
-        labelled = list(dict.fromkeys(filter(None, [*names, feeder.label])))
-        sample = self._source.keyed(inputs, labelled, request.seed).select("key").distinct()
-        held = sample.orderBy("key").limit(request.held_out.stop).offset(request.held_out.start)
-        rows = self._source.keyed(inputs, names, request.seed)
-        rows = rows.join(F.broadcast(held), "key", "left_anti")
-        keys = rows.select("key").distinct().orderBy("key").limit(min(request.limit, 2**31 - 1))
+        """Select the rows with the smallest keys, other than the held-out ones.
+
+        Rows with no label are no part of the sample, but training needs no label, and so uses them.
+        """
+        inputs = list(feeder.columns.values())
+        names = distinct_columns(inputs, None)
+        held_out = self._held_out_keys(inputs, feeder.label, request)
+        rows = self._source.keyed_rows(inputs, names, request.seed)
+        rows = rows.join(F.broadcast(held_out), "key", "left_anti")
+        keys = rows.select("key").distinct().orderBy("key").limit(min(request.limit, _MAX_LIMIT))
         with unwrapped():
-            ((count, last, mixed),) = keys.agg(
-                F.count("*"), F.max("key"), F.bit_xor("key")
-            ).collect()
-        selected, types = rows.where(F.col("key") <= last), self._source.types(names)
-
-        def run_on_parts(task: PartTask, parts: int) -> list[float]:
-            run = functools.partial(_on_part, pickle.dumps(task), types, feeder.pictures)
-            split = selected.repartition(parts, "key").dropDuplicates(["key"])
-            with unwrapped():
-                return [row.seconds for row in split.mapInArrow(run, "seconds double").collect()]
-
-        return TrainingRows(count, str(mixed), run_on_parts)
+            summary = keys.agg(F.count("*"), F.max("key"), F.bit_xor("key"))
+            ((count, last_key, fingerprint),) = summary.collect()
+        selected = rows.where(F.col("key") <= last_key)
+        run_on_parts = functools.partial(
+            _run_on_parts, selected, self._source.types(names), feeder.pictures
+        )
+        return TrainingRows(count, str(fingerprint), run_on_parts)
 
     def available_processes(self, limit: int) -> int:
-        """Ranks start only all together, so count the tasks that are seen to run at once."""
-        bare = self._is_on("spark.ssl.enabled") and not self._is_on(_IGNORE_SSL)
-        if bare or self._is_on("spark.dynamicAllocation.enabled"):  # Spark would refuse ranks
+        """Return how many training processes Spark can start, or 0 if the driver should train."""
+        # TorchDistributor refuses an encrypted cluster, as torch's own traffic is not encrypted.
+        if self._is_on("spark.ssl.enabled") and not self._is_on(_IGNORE_SSL):
             return 0
-        if self._is_local and (limit == 1 or (self._has_gpu and not self._gpus)):
+        # It also needs a barrier stage, which Spark refuses under dynamic allocation.
+        if self._is_on("spark.dynamicAllocation.enabled"):
             return 0
+        only_driver_has_gpu = self._driver_has_gpu and not self._gpus_per_task
+        if self._is_local and (limit == 1 or only_driver_has_gpu):
+            return 0
+        count = self._count_concurrent_tasks(limit)
+        return 0 if self._is_local and count == 1 else count
 
-        def wait(batches: Batches) -> Iterator[pa.RecordBatch]:
-            list(batches)
+    def launch(self, job: Callable[[], None], processes: int) -> None:
+        """Run the job in so many processes on the executors, and wait for them."""
+        pickled_job = pickle.dumps(job)
+
+        # A training process is new, and cannot import the code that Spark shipped to its task until
+        # it has the task's `sys.path`. This function is nested so that it is pickled by value, and
+        # it unpickles the job only once the path is set.
+        def run(task_path: list[str], threads: int) -> None:
+            sys.path += task_path
+            os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+            pickle.loads(pickled_job)()
+
+        processes_per_task = max(self._gpus_per_task, 1)
+        cores_per_task = int(self._spark.conf.get("spark.task.cpus", None) or 1)
+        distributor = TorchDistributor(
+            processes * processes_per_task, local_mode=False, use_gpu=bool(self._gpus_per_task)
+        )
+        distributor.logger.setLevel(logging.WARNING)
+        with unwrapped():
+            distributor.run(run, _TaskSysPath(), max(cores_per_task // processes_per_task, 1))
+
+    def _held_out_keys(
+        self, inputs: Sequence[str], label: str | None, request: TrainingRowsRequest
+    ) -> DataFrame:
+        """Return the keys of the sample's held-out rows, by drawing the same sample again."""
+        sample = self._source.keyed_rows(inputs, distinct_columns(inputs, label), request.seed)
+        in_order = sample.select("key").distinct().orderBy("key")
+        return in_order.limit(request.held_out.stop).offset(request.held_out.start)
+
+    def _count_concurrent_tasks(self, limit: int) -> int:
+        """Start so many tasks that sleep, and count those that are seen to run together.
+
+        The processes of a training start all at once or not at all, so the count must be right.
+        """
+
+        # It is nested, and so pickled by value. Importing this module would delay some tasks.
+        def sleep(batches: RecordBatches) -> Iterator[pa.RecordBatch]:
+            list(batches)  # Spark does not reuse a Python worker that leaves its input unread.
             start = time.time()
             time.sleep(_PROBE_SECONDS)
             yield pa.record_batch({"host": [socket.gethostname()], "start": [start]})
 
         with unwrapped():
             tasks = self._spark.range(limit, numPartitions=limit)
-            starts = defaultdict(list)  # by host, as their clocks differ
-            for host, start in tasks.mapInArrow(wait, "host string, start double").collect():
-                starts[host].append(start)
-        count = sum(
-            max(sum(0 <= other - start < _PROBE_SECONDS for other in own) for start in own)
-            for own in starts.values()
-        )
-        return 0 if self._is_local and count == 1 else count
+            started = tasks.mapInArrow(sleep, "host string, start double").collect()
+        starts_by_host = defaultdict(list)  # The hosts' clocks differ.
+        for host, start in started:
+            starts_by_host[host].append(start)
+        return sum(_most_overlapping(starts) for starts in starts_by_host.values())
 
-    def launch(self, job: Callable[[], None], processes: int) -> None:
-        sent = pickle.dumps(job)
-
-        def run(path: list[str], cores: int) -> None:
-            """A rank is a new process, which has not the files that Spark gave its task."""
-            sys.path += path
-            os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(cores)
-            pickle.loads(sent)()
-
-        cores = int(self._spark.conf.get("spark.task.cpus", None) or 1)
-        distributor = TorchDistributor(
-            processes * max(self._gpus, 1), local_mode=False, use_gpu=bool(self._gpus)
-        )
-        distributor.logger.setLevel(logging.WARNING)
-        with unwrapped():
-            distributor.run(run, _PathOfTask(), max(cores // max(self._gpus, 1), 1))
+    def _is_on(self, setting: str) -> bool:
+        return str(self._spark.conf.get(setting, None)).lower() == "true"
 
 
-def _on_part(
-    task: bytes, types: Types, pictures: Collection[str], batches: Batches
+def _most_overlapping(starts: Sequence[float]) -> int:
+    """Return the most sleeping tasks that ran at once, given the times at which they started."""
+    most = 0
+    for first in starts:
+        most = max(most, sum(0 <= start - first < _PROBE_SECONDS for start in starts))
+    return most
+
+
+def _run_on_parts(
+    rows: DataFrame,
+    types: Mapping[str, DataType],
+    image_columns: Collection[str],
+    task: PartTask,
+    parts: int,
+) -> list[float]:
+    run = functools.partial(_run_on_partition, pickle.dumps(task), types, image_columns)
+    partitioned = rows.repartition(parts, "key").dropDuplicates(["key"])
+    with unwrapped():
+        return [row.seconds for row in partitioned.mapInArrow(run, "seconds double").collect()]
+
+
+def _run_on_partition(
+    pickled_task: bytes,
+    types: Mapping[str, DataType],
+    image_columns: Collection[str],
+    batches: RecordBatches,
 ) -> Iterator[pa.RecordBatch]:
-    function, context = pickle.loads(task), TaskContext.get()
-    if context and (parts := list(batches)):
-        table = pa.Table.from_batches(parts).sort_by("key")
-        arrays = [table[f"c{index}"].combine_chunks() for index in range(len(types))]
-        TASK_CORES.set(ship.task_cores())
-        with threadpool_limits(TASK_CORES.get()):
-            _, seconds = timed(function, context.partitionId(), decode(arrays, types, pictures)[0])
-        yield pa.record_batch({"seconds": [seconds]})
+    """On an executor, run a task on the cells of one partition, and yield its seconds."""
+    task = pickle.loads(pickled_task)
+    context = TaskContext.get()
+    batches = list(batches)
+    if context is None or not batches:
+        return
+    TASK_CORES.set(ship.task_cores())
+    with threadpool_limits(TASK_CORES.get()):
+        cells = decode_keyed_rows(pa.Table.from_batches(batches), types, image_columns)
+        _, seconds = timed(task, context.partitionId(), cells)
+    yield pa.record_batch({"seconds": [seconds]})
 
 
-def _path() -> list[str]:
-    return sys.path.copy()
-
-
-class _PathOfTask:
-    """It becomes the `sys.path` of the task that unpickles it."""
+class _TaskSysPath:
+    """An argument that turns into the `sys.path` of the Spark task that unpickles it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _path, ()
+        return _copy_sys_path, ()
+
+
+def _copy_sys_path() -> list[str]:
+    return sys.path.copy()

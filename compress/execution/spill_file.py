@@ -11,7 +11,11 @@ from ndspark.spark_ext import files
 
 
 class ActivationSpillFile:
-    """It exists whole or not at all, and only on the host that wrote it."""
+    """A sequence of pickled values on the local disk of the host that runs the current task.
+
+    The file appears only once it is complete. A later task may run on another host, so it must
+    check `exists`, and be able to compute the values again.
+    """
 
     def __init__(self, name: str) -> None:
         self._path: Path = SCRATCH_FOLDER.get() / f"ndspark-{name}"
@@ -24,10 +28,11 @@ class ActivationSpillFile:
 
     @contextmanager
     def writing(self) -> Iterator[Callable[[Any], None]]:
-        with files.beside(self._path) as scratch:
-            with scratch.open("wb") as file:
+        """Yield a function that appends a value. The old content can be read until the end."""
+        with files.beside(self._path) as unfinished:
+            with unfinished.open("wb") as file:
                 yield lambda value: pickle.dump(value, file, protocol=5)
-            scratch.replace(self._path)
+            unfinished.replace(self._path)
 
     def __iter__(self) -> Iterator[Any]:
         with self._path.open("rb") as file:

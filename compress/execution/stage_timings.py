@@ -1,4 +1,8 @@
-"""Where each stage's time went, and what it would take on more cores."""
+"""Record where each stage's time went, and estimate what the stage would take on more cores.
+
+A stage's time has three parts: the driver's own work, the running of tasks, and overhead, which is
+any further time that the driver spent waiting for them. Only the second shrinks with more cores.
+"""
 
 import itertools
 import time
@@ -6,67 +10,89 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-_CORES = (1, 10, 100)  # that the report has estimates for
+_ESTIMATED_CORES = (1, 10, 100)  # The report estimates each stage's time on so many cores.
+
+
+class _TaskRound(NamedTuple):
+    """Tasks of which none waits for another."""
+
+    task_seconds: Sequence[float]
+    cores: int  # how many the runner counted
+
+    def seconds_on(self, cores: int) -> float:
+        """Estimate the round's time: that of its longest task, or of all tasks shared evenly."""
+        return max(*self.task_seconds, sum(self.task_seconds) / cores)
 
 
 @dataclass
-class _Stage:
+class _StageRecord:
+    """The time of one stage, added up over all the times that it was entered."""
+
     seconds: float = 0.0
-    waited: float = 0.0
-    rounds: list[tuple[Sequence[float], int]] = field(default_factory=list)
+    waiting_seconds: float = 0.0  # the part of `seconds` in which the driver waited for tasks
+    rounds: list[_TaskRound] = field(default_factory=list)
 
     def facts(self, peak_concurrency: int) -> dict[str, Any]:
-        """A round takes as long as its longest task, or as its tasks shared evenly."""
-        rounds = [(tasks, min(had, peak_concurrency or had)) for tasks, had in self.rounds]
-
-        def running(cores: int | None) -> float:
-            return sum(max(*tasks, sum(tasks) / (cores or had)) for tasks, had in rounds)
-
-        tasks = [seconds for some, _ in self.rounds for seconds in some]
-        driver, overhead = self.seconds - self.waited, max(self.waited - running(None), 0)
+        """Return the stage's entry in the report. `peak_concurrency` is 0 if it is unknown."""
+        running = 0.0
+        for tasks in self.rounds:
+            cores = min(tasks.cores, peak_concurrency) if peak_concurrency else tasks.cores
+            running += tasks.seconds_on(cores)
+        driver = self.seconds - self.waiting_seconds
+        overhead = max(self.waiting_seconds - running, 0)
+        estimates = {}
+        for cores in _ESTIMATED_CORES:
+            estimated_running = sum(tasks.seconds_on(cores) for tasks in self.rounds)
+            estimates[str(cores)] = round(driver + overhead + estimated_running, 3)
+        task_seconds = [seconds for tasks in self.rounds for seconds in tasks.task_seconds]
         return {
             "driver_seconds": round(driver, 3),
             "overhead_seconds": round(overhead, 3),
-            "task_seconds": round(sum(tasks), 3),
-            "tasks": len(tasks),
-            "longest_task": round(max(tasks, default=0), 3),
-            "estimate": {str(n): round(driver + overhead + running(n), 3) for n in _CORES},
+            "task_seconds": round(sum(task_seconds), 3),
+            "tasks": len(task_seconds),
+            "longest_task": round(max(task_seconds, default=0), 3),
+            "estimate": estimates,
         }
 
 
 class StageTimings:
-    """The driver's own thread keeps it. A stage's time leaves out that of the stages within it."""
+    """The timings of a job's stages. Only the driver's main thread may open a stage or wait.
+
+    Stages may nest, and a stage's time leaves out that of the stages within it.
+    """
 
     def __init__(self) -> None:
-        self._stages: dict[str, _Stage] = {}
-        self._open = [_Stage()]
+        self._stages: dict[str, _StageRecord] = {}
+        self._open_stages = [_StageRecord()]  # The first takes what happens outside any stage.
         self.task_spans: list[
             tuple[str, float, float]
-        ] = []  # each remote task's host, start and end
+        ] = []  # each Spark task's host, start and end
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        self._open.append(self._stages.setdefault(name, _Stage()))
+        """Count the time within this context toward a stage."""
+        self._open_stages.append(self._stages.setdefault(name, _StageRecord()))
         start = time.perf_counter()
         try:
             yield
         finally:
             seconds = time.perf_counter() - start
-            self._open.pop().seconds += seconds
-            self._open[-1].seconds -= seconds
+            self._open_stages.pop().seconds += seconds
+            self._open_stages[-1].seconds -= seconds
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
+        """Count the time within this context as waiting for tasks, and not as the driver's work."""
         start = time.perf_counter()
         yield
-        self._open[-1].waited += time.perf_counter() - start
+        self._open_stages[-1].waiting_seconds += time.perf_counter() - start
 
-    def record_round(self, tasks: Sequence[float], cores: int) -> None:
-        """Note the seconds of a round of tasks, none of which waits for another."""
-        if tasks:
-            self._open[-1].rounds.append((tasks, cores))
+    def record_round(self, task_seconds: Sequence[float], cores: int) -> None:
+        """Record the seconds of some tasks, none of which waited for another."""
+        if task_seconds:
+            self._open_stages[-1].rounds.append(_TaskRound(task_seconds, cores))
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -74,12 +100,20 @@ class StageTimings:
 
     @property
     def peak_concurrency(self) -> int:
-        """The most remote tasks seen to run together. Spark may name more cores than it has."""
-        changes = defaultdict[str, list[tuple[float, int]]](list)  # by host, as their clocks differ
+        """The most Spark tasks that were seen to run at once. Spark may claim more cores.
+
+        Each host's peak is found on its own, since the hosts' clocks differ.
+        """
+        events_by_host = defaultdict[str, list[tuple[float, int]]](list)
         for host, start, end in self.task_spans:
-            changes[host] += [(start, 1), (end, -1)]
-        return sum(max(itertools.accumulate(n for _, n in sorted(own))) for own in changes.values())
+            events_by_host[host] += [(start, +1), (end, -1)]
+        total = 0
+        for events in events_by_host.values():
+            running_tasks = itertools.accumulate(change for _, change in sorted(events))
+            total += max(running_tasks)
+        return total
 
     def facts(self) -> dict[str, dict[str, Any]]:
+        """Return the report's `stages`."""
         peak_concurrency = self.peak_concurrency
         return {name: stage.facts(peak_concurrency) for name, stage in self._stages.items()}

@@ -1,10 +1,16 @@
-"""Sample the rows of a table or a DataFrame."""
+"""Sample the rows of a user's table or DataFrame.
+
+Each row gets a `key`, which is a hash of its inputs and the seed. A sample is the rows with the
+smallest keys, in that order. So it is random, has no duplicates, and does not depend on how the
+table is sorted or partitioned.
+"""
 
 import functools
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, DataType, StringType, StructType
@@ -18,46 +24,41 @@ from ndspark.spark_ext.spark import connectors, named, sessions, tables
 from ndspark.spark_ext.storage import catalog
 from ndspark.spark_ext.versions import bytes_of
 
-Row = Mapping[str, Any]
-
-_PAGE_BYTES = 2**26  # rows that the driver holds at once
-
-
-def _empty(name: str, data_type: DataType) -> Column:
-    """Say whether a stored cell holds no value, as the tokens of a blank line do."""
-    if kinds.kind_of(data_type) == NDArrayType.kind:
-        return F.array_contains(f"{name}.shape", 0)
-    if isinstance(data_type, StringType):
-        return F.trim(name) == ""
-    return F.size(name) == 0 if isinstance(data_type, ArrayType) else F.lit(False)
+# The sample passes through the driver a page at a time.
+_PAGE_BYTES = 2**26
+_MIN_PAGE_ROWS = 16
 
 
 class UserTable:
     """The user's table or DataFrame. Its columns are known before Spark has started."""
 
     def __init__(self, data: DataFrame | files.Location, spark: Any = None) -> None:
-        """`spark`, a session or what starts one, is needed now only for a catalog's table."""
+        """`spark` is a session, or a function that starts one. Only a table's name needs it now."""
         if named.is_name(data):
-            spark = spark() if callable(spark) else spark
-            spark = spark or sessions.session(None, None, **named.session_options(data))
-            data = tables.scan(spark, tables.opened(spark, data))
+            session = spark() if callable(spark) else spark
+            if session is None:
+                session = sessions.session(None, None, **named.session_options(data))
+            data = tables.scan(session, tables.opened(session, data))
         self._data = data if isinstance(data, DataFrame) else catalog.open_table(data)
         self.columns = list(self._data.schema.names)
 
     def scan(self, spark: SparkSession | None) -> "TableSource":
-        """Read it on the DataFrame's session, or the given one, or else one that suits it."""
-        if isinstance(self._data, DataFrame):
-            return TableSource(self._data, self._data.schema)
-        needs = connectors.needed(self._data.uri) | {"delta": self._data.format == "delta"}
-        frame = tables.scan(spark or sessions.session(None, None, **needs), self._data)
-        return TableSource(frame, self._data.schema)
+        """Read the rows on the DataFrame's own session, or the given one, or else a new one."""
+        data = self._data
+        if isinstance(data, DataFrame):
+            return TableSource(data, data.schema)
+        if spark is None:
+            needs = connectors.needed(data.uri) | {"delta": data.format == "delta"}
+            spark = sessions.session(None, None, **needs)
+        return TableSource(tables.scan(spark, data), data.schema)
 
 
 class TableSource:
-    """Samples a table by the hash of each row's inputs, so its layout makes no difference."""
+    """The `RowSource` for rows that Spark reads."""
 
     def __init__(self, frame: DataFrame, schema: StructType) -> None:
-        self._data, self._schema = frame, schema
+        self._frame = frame
+        self._schema = schema
         self.spark = frame.sparkSession
         self.columns = list(schema.names)
 
@@ -67,51 +68,92 @@ class TableSource:
         label: str | None,
         limit: int,
         seed: int,
-        pictures: Collection[str] = (),
-    ) -> tuple[int, Iterator[Row]]:
-        """Return a count of up to `limit` distinct rows, none null or empty, and then the rows."""
-        names = list(dict.fromkeys(inputs if label is None else [*inputs, label]))
-        frame = self.keyed(inputs, names, seed)
+        image_columns: Collection[str] = (),
+    ) -> tuple[int, Iterator[Mapping[str, Any]]]:
+        """Choose up to `limit` distinct, usable rows. Return their count, and then the rows."""
+        names = distinct_columns(inputs, label)
+        frame = self.keyed_rows(inputs, names, seed)
         with unwrapped():
             keys = frame.select("key").distinct().orderBy("key").limit(limit).toArrow()
-        return len(keys), self._rows(frame, names, keys.column(0).to_pylist(), pictures)
+        return len(keys), self._fetch(frame, names, keys.column(0).to_pylist(), image_columns)
 
-    def keyed(self, inputs: Sequence[str], names: Sequence[str], seed: int) -> DataFrame:
-        """Return the usable rows as `c0`, `c1` and so on, with the `key` that orders a sample."""
-        frame = self._data
-        plain = [convert.unwrap(convert.column(n), self._schema[n].dataType) for n in names]
-        frame = frame.select(*(value.alias(f"c{i}") for i, value in enumerate(plain)))
-        for name in frame.columns:  # not `dropna`, which would hide NaN too
-            frame = frame.where(F.col(name).isNotNull())
-        hashed = [f"c{names.index(name)}" for name in inputs]
-        empty = map(_empty, hashed, (self._schema[name].dataType for name in inputs))
-        frame = frame.where(~functools.reduce(operator.and_, empty))
-        return frame.withColumn("key", F.xxhash64(F.lit(seed).cast("long"), *hashed))
+    def keyed_rows(self, inputs: Sequence[str], names: Sequence[str], seed: int) -> DataFrame:
+        """Return the columns in `names` of the usable rows, and the `key` made from their `inputs`.
+
+        A row is usable unless it has a null, or all its inputs are empty. The columns hold their
+        stored form, and are renamed `c0`, `c1` and so on, so that no name of the user's can clash.
+        """
+        aliases = {name: _alias(index) for index, name in enumerate(names)}
+        stored = [
+            convert.unwrap(convert.column(name), self._schema[name].dataType).alias(alias)
+            for name, alias in aliases.items()
+        ]
+        frame = self._frame.select(*stored)
+        for alias in aliases.values():  # `dropna` would also hide NaN, which is an error to report.
+            frame = frame.where(F.col(alias).isNotNull())
+        is_empty = [_is_empty(aliases[name], self._schema[name].dataType) for name in inputs]
+        frame = frame.where(~functools.reduce(operator.and_, is_empty))
+        key = F.xxhash64(F.lit(seed).cast("long"), *(aliases[name] for name in inputs))
+        return frame.withColumn("key", key)
 
     def types(self, names: Sequence[str]) -> dict[str, DataType]:
+        """Return the types as which these columns are decoded."""
         return {name: kinds.restored(self._schema[name].dataType) for name in names}
 
-    def _rows(
-        self, frame: DataFrame, names: list[str], keys: list[int], pictures: Collection[str]
-    ) -> Iterator[Row]:
-        with unwrapped():
-            step = max(_PAGE_BYTES // max(bytes_of(frame.limit(1).toArrow()), 1), 16)
-        for start in range(0, len(keys), step):
-            wanted = keys[start : start + step]
-            rows = frame.where(F.col("key").between(wanted[0], wanted[-1]))
-            # Of equal inputs, the one with the least label: any rule but Spark's own order.
-            least = F.min(F.struct(*frame.columns[:-1])).alias("row")
-            with unwrapped():
-                page = rows.groupBy("key").agg(least).select("key", "row.*").toArrow()
-            page = page.sort_by("key")
-            arrays = [page.column(f"c{index}").combine_chunks() for index in range(len(names))]
-            cells, _ = decode(arrays, self.types(names), pictures)
-            yield from (
-                dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)
-            )
-
     def class_names(self, label: str) -> Mapping[int, str] | None:
-        has_names = "category" in self.columns or isinstance(
-            self._schema[label].dataType, ArrayType
-        )
-        return classes(self._data, label).stored if has_names else None
+        """Return the name of each class number, if the table has them.
+
+        A table may have them in a column `category`, or inside labels that are lists of objects.
+        """
+        is_list = isinstance(self._schema[label].dataType, ArrayType)
+        if "category" in self.columns or is_list:
+            return classes(self._frame, label).stored
+        return None
+
+    def _fetch(
+        self, frame: DataFrame, names: list[str], keys: list[int], image_columns: Collection[str]
+    ) -> Iterator[Mapping[str, Any]]:
+        """Yield the row for each of these sorted keys. Each page of rows is one Spark job."""
+        with unwrapped():
+            row_bytes = max(bytes_of(frame.limit(1).toArrow()), 1)
+        page_rows = max(_PAGE_BYTES // row_bytes, _MIN_PAGE_ROWS)
+        # Rows with equal inputs may differ in their label. Taking the least makes that repeatable.
+        least_row = F.min(F.struct(*map(_alias, range(len(names))))).alias("row")
+        for start in range(0, len(keys), page_rows):
+            page_keys = keys[start : start + page_rows]
+            rows = frame.where(F.col("key").between(page_keys[0], page_keys[-1]))
+            with unwrapped():
+                page = rows.groupBy("key").agg(least_row).select("key", "row.*").toArrow()
+            cells = decode_keyed_rows(page, self.types(names), image_columns)
+            for row in zip(*cells.values(), strict=True):
+                yield dict(zip(cells, row, strict=True))
+
+
+def distinct_columns(inputs: Sequence[str], label: str | None) -> list[str]:
+    """Return the columns to read, each once. One column may feed several inputs."""
+    return list(dict.fromkeys(inputs if label is None else [*inputs, label]))
+
+
+def decode_keyed_rows(
+    rows: pa.Table, types: Mapping[str, DataType], image_columns: Collection[str]
+) -> Mapping[str, Any]:
+    """Turn rows from `keyed_rows` into cells, by the user's column names and in the keys' order."""
+    rows = rows.sort_by("key")
+    arrays = [rows[_alias(index)].combine_chunks() for index in range(len(types))]
+    cells, _ = decode(arrays, types, image_columns)
+    return cells
+
+
+def _alias(index: int) -> str:
+    return f"c{index}"
+
+
+def _is_empty(column: str, data_type: DataType) -> Column:
+    """Say whether a stored cell holds no value, such as the tokens of a blank line."""
+    if kinds.kind_of(data_type) == NDArrayType.kind:
+        return F.array_contains(f"{column}.shape", 0)
+    if isinstance(data_type, StringType):
+        return F.trim(column) == ""
+    if isinstance(data_type, ArrayType):
+        return F.size(column) == 0
+    return F.lit(False)

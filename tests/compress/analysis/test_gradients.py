@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ndspark.compress.analysis.gradients import Backward
+from ndspark.compress.analysis.gradients.backward import BackwardPass
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.prepare import flatten
 from tests.compress import zoo
@@ -61,8 +61,8 @@ def network_of(nodes):
 @pytest.mark.parametrize("nodes", GRAPHS)
 def test_the_gradient_predicts_a_small_change(nodes):
     network, x = network_of(nodes), zoo.normal(2, 4, 5, 6)
-    backward = Backward(network, ["x"], ["y"])
-    values = PartialSession(network, backward.needs)({"input": x})
+    backward = BackwardPass(network, ["x"], ["y"])
+    values = PartialSession(network, backward.needed_tensors)({"input": x})
     probe, step = zoo.normal(*values["y"].shape, seed=1), 1e-3 * zoo.normal(*x.shape, seed=2)
     gradient = dict(backward(values, {"y": probe}))["x"]
     above, below = (
@@ -75,8 +75,8 @@ def test_the_gradient_predicts_a_small_change(nodes):
 
 def test_an_operator_with_no_rule_hides_what_is_before_it():
     network = network_of("odd = LRN<size=3>(x) after = Tanh(odd) y = Add(after, x)")
-    backward = Backward(network, ["x", "after"], ["y"])
-    assert (backward.wanted, backward.blocked) == ({"after"}, ["LRN"])
+    backward = BackwardPass(network, ["x", "after"], ["y"])
+    assert (backward.reachable, backward.blocking_operators) == ({"after"}, ["LRN"])
 
 
 def test_a_part_may_start_between_a_shape_and_the_resize_that_it_sizes():

@@ -98,48 +98,50 @@ def test_ragged_list_columns(spark):
 def test_a_tree_of_several_shuffles_adds_as_this_process_does(spark, monkeypatch):
     """Each level has a shuffle of its own, and each value several pieces."""
     monkeypatch.setattr(SparkRunner, "parallelism", 4)
-    monkeypatch.setattr(shuffle, "_LEVELS", 1)
+    monkeypatch.setattr(shuffle, "_LEVELS_PER_SHUFFLE", 1)
     rows = np.random.default_rng(0).normal(size=(3, 2, 530_000))
 
     def tree_aggregate(runner):
         sent = runner.broadcast(rows)
 
-        def gather(numbers):
+        def compute(numbers):
             return ((n, key, sent.open()[n, key]) for n in numbers for key in (0, 1))
 
-        finishes = [ResultTask(needs, dict) for needs in ([1], [], [0, 1])]
-        return runner.tree_aggregate(TreeAggregation(len(rows), gather, operator.add), finishes)
+        result_tasks = [ResultTask(keys, dict) for keys in ([1], [], [0, 1])]
+        return runner.tree_aggregate(
+            TreeAggregation(len(rows), compute, operator.add), result_tasks
+        )
 
     with closing(SparkRunner(spark)) as there:
         found = tree_aggregate(there)
-    assert len(there.timings.task_spans) >= 4 + 4 + 3  # the tasks that gather, add and finish
+    assert len(there.timings.task_spans) >= 4 + 4 + 3  # the tasks that sum, merge and finish
     assert there.timings.peak_concurrency <= 2  # the session's cores, not the four that it names
     np.testing.assert_equal(found, tree_aggregate(TaskRunner(1)))
     np.testing.assert_allclose(found[0][1], rows[:, 1].sum(axis=0), atol=1e-14)
 
 
-def test_what_was_lent_is_released_on_both_sides(spark):
-    def held(parcel, asking=None):
-        """Whether the executor has a copy, and the driver."""
-        name = parcel.shipment.name
+def test_what_was_broadcast_is_released_on_both_sides(spark):
+    def held(broadcast, asking=None):
+        """Say whether the executor has a copy of the file, and whether the driver has."""
+        name = broadcast.shipment.name
         there = (asking or runner).run(lambda: os.path.exists(SparkFiles.get(name)))
         return there, os.path.getsize(os.path.join(ship._outbox().name, name)) > 0
 
-    def record():
-        with (tape := ActivationSpillFile("kept")).writing() as add:
+    def write_spill():
+        with (spill := ActivationSpillFile("kept")).writing() as add:
             add(1)
-        return tape._path
+        return spill._path
 
     runner = SparkRunner(spark)
     kept = runner.broadcast(np.arange(5))
     with runner.broadcast_scope():
-        lent = runner.broadcast(np.arange(4))
-        assert runner.run(lambda: lent.open().sum()) == 6
-        assert held(lent) == (True, True)
-    assert (held(lent), held(kept)) == ((False, False), (True, True))
-    tape = runner.run(record)
-    assert tape.exists()
+        scoped = runner.broadcast(np.arange(4))
+        assert runner.run(lambda: scoped.open().sum()) == 6
+        assert held(scoped) == (True, True)
+    assert (held(scoped), held(kept)) == ((False, False), (True, True))
+    spill = runner.run(write_spill)
+    assert spill.exists()
     runner.close()
     with closing(SparkRunner(spark)) as other:
         assert held(kept, other) == (False, False)
-    assert not tape.parent.exists()
+    assert not spill.parent.exists()
