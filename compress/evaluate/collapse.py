@@ -1,60 +1,97 @@
-"""Notice when a part of an output no longer follows the original's, however small that part is."""
+"""Notice when a slice of an output no longer follows the original's, however small that slice is.
 
-from collections.abc import Iterator, Mapping
+An overall error can hide this. In a detector's output, for example, the confidences may all have
+been rounded to zero, while the boxes beside them, which are far larger numbers, are right.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 
 from ndspark.compress.graph.patches import unpadded_positions
 from ndspark.ml.graph.model.binding import Port
 
-SliceSums = dict[tuple[str, int], np.ndarray]  # by output and axis: (6, size), as in `add`
+# For an output and an axis, an array of `(6, slices)`. For each slice along the axis it holds the
+# count of values, and the sums of the original, its square, the new value, its square, and the
+# squared error.
+SliceSums = dict[tuple[str, int], np.ndarray]
 
-_MOST_PARTS = 4096
-_FEWEST = 16  # values of a part, to judge it by
+_WHOLE_OUTPUT = 0  # In place of an axis, this makes the whole output one slice.
+_MAX_SLICES = 4096
+_MIN_VALUES = 16  # A slice with fewer is not judged.
+_FLAT_VARIANCE = 0.02  # A slice has gone flat if it keeps less than this share of its variance.
+_SMALL_ERROR = 0.01  # A squared error within this share of the mean square is never a collapse.
+_TOLERATED_SLICES = 0.02  # An output is reported if more than this share of its slices collapse.
+_LISTED_SLICES = 8
 
 
 def add_batch(
-    sums: SliceSums, port: Port, old: np.ndarray, new: np.ndarray, mask: np.ndarray
+    sums: SliceSums, port: Port, original: np.ndarray, new: np.ndarray, mask: np.ndarray
 ) -> None:
-    """Add a batch. The parts lie along the second axis and the last, if those have fixed sizes."""
-    if old.shape != new.shape or old.ndim == 0 or len(old) != len(mask):
+    """Add both models' values of one output on one batch, without the padding."""
+    if original.shape != new.shape or original.ndim == 0 or len(original) != len(mask):
         return
-    rows = np.asarray(mask.reshape(len(mask), -1).any(axis=1))
-    real = np.isfinite(old) & unpadded_positions(old.shape, mask if old.ndim > 2 else rows)
-    old, new = (np.where(real, side, 0).astype(np.float32) for side in (old, new))
-    dims = port.shape or (None, *old.shape[1:])
-    axes = {a for a in (1, old.ndim - 1) if 0 < a < len(dims) and isinstance(dims[a], int)}
-    axes = {axis for axis in axes if old.shape[axis] <= _MOST_PARTS} or {0}
+    if original.ndim <= 2:  # It has no axis of tokens, so only whole rows are padding.
+        mask = np.asarray(mask.reshape(len(mask), -1).any(axis=1))
+    counted = np.isfinite(original) & unpadded_positions(original.shape, mask)
+    original = np.where(counted, original, 0).astype(np.float32)
+    new = np.where(counted, new, 0).astype(np.float32)
     with np.errstate(all="ignore"):
-        values = [real, old, old**2, new, new**2, (new - old) ** 2]
-        for axis in axes:
-            others = tuple(other for other in range(old.ndim) if other != axis or not axis)
-            more = np.array([value.sum(axis=others, dtype=float) for value in values]).reshape(
-                6, -1
-            )
-            merge_sums(sums, {(port.name, axis): more})
+        addends = [counted, original, original**2, new, new**2, (new - original) ** 2]
+        for axis in _slice_axes(port, original.shape):
+            summed_axes = None
+            if axis != _WHOLE_OUTPUT:
+                summed_axes = tuple(other for other in range(original.ndim) if other != axis)
+            batch_sums = np.array([addend.sum(axis=summed_axes, dtype=float) for addend in addends])
+            merge_sums(sums, {(port.name, axis): batch_sums.reshape(len(addends), -1)})
 
 
 def merge_sums(sums: SliceSums, more: SliceSums) -> None:
-    """Add the sums of other rows, in place."""
+    """Add the sums of other rows, in place. Those with another number of slices are left out."""
     for key, addend in more.items():
         total = sums.setdefault(key, np.zeros_like(addend))
         if total.shape == addend.shape:
             total += addend
 
 
-def describe_collapses(sums: Mapping[tuple[str, int], np.ndarray]) -> Iterator[str]:
-    """Describe each output with parts that have gone flat, or are further off than they vary."""
-    told = set()
-    for (name, axis), (count, *totals) in sums.items():
-        with np.errstate(all="ignore"):
-            old, old_square, new, new_square, error = totals / count
-            spread = old_square - old**2
-            alive = (count >= _FEWEST) & (spread > 1e-12 * np.nanmax(old_square, initial=0))
-            off = ~(error <= spread) | (new_square - new**2 < 0.02 * spread)
-            parts = np.flatnonzero(alive & off & ~(error <= 0.01 * old_square))
-        if len(parts) > 0.02 * len(count) and name not in told:
-            told.add(name)
-            listed = ", ".join(map(str, parts[:8])) + (" and more" if len(parts) > 8 else "")
-            where = f" at {listed} on axis {axis}" if len(parts) < len(count) else ""
-            yield f"The output {name!r} has collapsed{where}: it no longer follows the original's."
+def describe_collapses(sums: SliceSums) -> Iterator[str]:
+    """Yield a warning for each output that has collapsed."""
+    reported = set()
+    for (name, axis), output_sums in sums.items():
+        slice_count = output_sums.shape[1]
+        collapsed = _collapsed_slices(output_sums)
+        if name in reported or len(collapsed) <= _TOLERATED_SLICES * slice_count:
+            continue
+        reported.add(name)
+        where = ""
+        if len(collapsed) < slice_count:
+            listed = ", ".join(map(str, collapsed[:_LISTED_SLICES]))
+            if len(collapsed) > _LISTED_SLICES:
+                listed += " and more"
+            where = f" at {listed} on axis {axis}"
+        yield f"The output {name!r} has collapsed{where}: it no longer follows the original's."
+
+
+def _slice_axes(port: Port, shape: tuple[int, ...]) -> list[int]:
+    """Return the second axis and the last, where channels usually lie, if their sizes are fixed."""
+    declared = port.shape or (None, *shape[1:])
+    axes = []
+    for axis in sorted({1, len(shape) - 1}):
+        is_fixed = 0 < axis < len(declared) and isinstance(declared[axis], int)
+        if is_fixed and shape[axis] <= _MAX_SLICES:
+            axes.append(axis)
+    return axes or [_WHOLE_OUTPUT]
+
+
+def _collapsed_slices(sums: np.ndarray) -> np.ndarray:
+    """Return the slices that have gone flat, or are further off than the original varies."""
+    counts = sums[0]
+    with np.errstate(all="ignore"):
+        mean, mean_square, new_mean, new_mean_square, squared_error = sums[1:] / counts
+        variance = mean_square - mean**2
+        varies = variance > 1e-12 * np.nanmax(mean_square, initial=0)
+        is_flat = new_mean_square - new_mean**2 < _FLAT_VARIANCE * variance
+        # These are negated below, so that an error of NaN counts as large.
+        follows = squared_error <= variance
+        is_close = squared_error <= _SMALL_ERROR * mean_square
+    return np.flatnonzero((counts >= _MIN_VALUES) & varies & (is_flat | ~follows) & ~is_close)

@@ -1,16 +1,21 @@
-"""Plain int8: the better of onnxruntime's own static and dynamic quantisers, on the original."""
+"""The int8 baseline: what onnxruntime's own quantiser makes of the original.
+
+It is what a user would get without ndspark, so the report shows it beside the result, and it
+becomes the result if it is better. Both the static and the dynamic quantiser are tried.
+"""
 
 import json
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnxruntime import InferenceSession
 
 from ndspark.compress.data.rows import Sample
 from ndspark.compress.execution.broadcast import Broadcast
@@ -24,64 +29,14 @@ from ndspark.ml.graph.running import runtime, timing
 from ndspark.spark_ext.errors import UserError
 
 _PRODUCTS = ["Conv", "Gemm", "MatMul"]
-_ROWS = 48  # to calibrate on
-_CLOSE = 1.25  # if one takes at most this much longer, the more faithful of the two is the better
-_RUINED = 0.5  # a relative error that no speed makes up for
+_CALIBRATION_ROWS = 48
+_COMPARED_BATCHES = 4
+_NOISE_ROWS = 32
+_TIMING_SECONDS = 0.3
 
-
-def quantize(
-    model: onnx.ModelProto, calibration: Iterable[Tensors] | None, vnni: bool
-) -> onnx.ModelProto:
-    """Quantise weights by channel: statically in QDQ form, or with no calibration dynamically."""
-    from onnxruntime import quantization  # takes a second
-
-    kinds = {tensor.data_type for tensor in model.graph.initializer if len(tensor.dims) > 1}
-    if not kinds & {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}:
-        raise UserError("int8 needs weights in float32 or float16, and the model has none.")
-    # Before opset 13 a weight has one scale for all its channels, and before 19 none in float16.
-    model = upgrade_opset(model, 19 if onnx.TensorProto.FLOAT16 in kinds else 13)
-    stored = {tensor.name for tensor in model.graph.initializer}
-    attends = any(
-        n.op_type == "Attention" or (n.op_type == "MatMul" and stored.isdisjoint(n.input))
-        for n in model.graph.node
-    )
-    # Without VNNI, x86 adds products in 16 bits, which full-range weights overflow.
-    common: dict[str, Any] = {"per_channel": True, "reduce_range": not vnni}
-    common["extra_options"] = {"MatMulConstBOnly": True}
-    quiet = logging.NullHandler()  # or else it advises, on stderr, steps that were already taken
-    logging.root.addHandler(quiet)
-    try:
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-            onnx.save(model, source := f"{folder}/float.onnx")
-            if calibration is None:  # it would corrupt opset 23's Attention
-                types = [*_PRODUCTS, "Gather"]
-                quantization.quantize_dynamic(source, f"{folder}/int8.onnx", types, **common)
-            else:
-                feeds = iter(calibration)
-                reader: Any = SimpleNamespace(get_next=lambda: next(feeds, None))
-                quantization.quantize_static(
-                    source,
-                    f"{folder}/int8.onnx",
-                    reader,
-                    # Attention adds huge negative masks, which leave no precision for the rest.
-                    op_types_to_quantize=_PRODUCTS if attends else None,
-                    activation_type=quantization.QuantType.QUInt8,
-                    **common,
-                )
-            result = onnx.load(f"{folder}/int8.onnx")
-    except Exception as error:  # the quantiser raises whatever its parts do
-        raise UserError(f"onnxruntime cannot quantise the model: {error}") from None
-    finally:
-        logging.root.removeHandler(quiet)
-    if nested_graphs(result.graph):
-        ordered = ir.from_proto(result)  # the quantiser's order ignores what a branch reads
-        ordered.graph.sort()
-        result = ir.to_proto(ordered)
-    result.producer_name, result.producer_version = model.producer_name, model.producer_version
-    del result.metadata_props[:], result.graph.value_info[:], result.graph.output[:]
-    result.metadata_props.extend(model.metadata_props)
-    result.graph.output.extend(model.graph.output)
-    return result
+# The more accurate quantiser is chosen, unless it takes over this many times as long as the other.
+_SIMILAR_TIME_RATIO = 1.25
+_UNUSABLE_ERROR = 0.5  # No speed makes up for a larger relative error.
 
 
 class Int8Baseline(NamedTuple):
@@ -93,79 +48,175 @@ class Int8Baseline(NamedTuple):
 
 
 def make_int8_baseline(
-    original: Broadcast[Network], rows: Sample, timed: Tensors, vnni: bool
+    original: Broadcast[Network], rows: Sample, timed_batch: Tensors, vnni: bool
 ) -> Int8Baseline:
     """Quantise the original in both of onnxruntime's ways, and return the better result."""
     try:
-        return Int8Baseline(*_better_quantised(original, rows, timed, vnni))
+        return _better_quantised(original.open(), rows, timed_batch, vnni)
     except UserError as error:
         return Int8Baseline(None, None, str(error))
 
 
-def _better_quantised(
-    original: Broadcast[Network], rows: Sample, timed: Tensors, vnni: bool
-) -> tuple[str, bytes]:
-    """Return the better quantiser's name and its model."""
-    if count_bytes(original.open().outline()[0]) >= weights.ONE_FILE_BYTES:
-        raise UserError("onnxruntime's quantisers would hold the model in memory many times over.")
-    model, batches = original.open().to_model(), list(rows.batches(_ROWS))
-    models, errors = {}, []
-    calibrations = {"static": [batch.feeds for batch in batches], "dynamic": None}
-    if (
-        original.open().captured_activations
-    ):  # onnxruntime aborts if it moves a grid onto one of those
-        del calibrations["static"]
-    for kind, calibration in calibrations.items():
-        try:
-            found = quantize(model, calibration, vnni)
-            models[kind] = found, runtime.make_session(found, threads=1)
-        except UserError as error:
-            errors.append(error)
-    if not models:
-        raise errors[0]
-    sessions = {kind: session for kind, (_, session) in models.items()}
-    times = dict(
-        zip(sessions, timing.time_sessions(list(sessions.values()), timed, 0.3), strict=True)
+def quantize(
+    model: onnx.ModelProto, calibration: Iterable[Tensors] | None, vnni: bool
+) -> onnx.ModelProto:
+    """Quantise weights by channel: statically in QDQ form, or with no calibration dynamically."""
+    weight_types = {tensor.data_type for tensor in model.graph.initializer if len(tensor.dims) > 1}
+    if not weight_types & {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}:
+        raise UserError("int8 needs weights in float32 or float16, and the model has none.")
+    # Before opset 13 a weight has one scale for all its channels, and before 19 none in float16.
+    model = upgrade_opset(model, 19 if onnx.TensorProto.FLOAT16 in weight_types else 13)
+    # With no handler, the quantiser would advise on stderr some steps that were already taken.
+    silent_handler = logging.NullHandler()
+    logging.root.addHandler(silent_handler)
+    try:
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+            result = _run_quantiser(model, calibration, vnni, folder)
+    except Exception as error:  # The quantiser has no error class of its own.
+        raise UserError(f"onnxruntime cannot quantise the model: {error}") from None
+    finally:
+        logging.root.removeHandler(silent_handler)
+    if nested_graphs(result.graph):  # The quantiser's order of nodes ignores what a branch reads.
+        ordered = ir.from_proto(result)
+        ordered.graph.sort()
+        result = ir.to_proto(ordered)
+    _restore_interface(result, model)
+    return result
+
+
+def _run_quantiser(
+    model: onnx.ModelProto, calibration: Iterable[Tensors] | None, vnni: bool, folder: str
+) -> onnx.ModelProto:
+    from onnxruntime import quantization  # Importing it takes a second.
+
+    source, target = f"{folder}/float.onnx", f"{folder}/int8.onnx"
+    onnx.save(model, source)
+    options: dict[str, Any] = {
+        "per_channel": True,
+        # Without VNNI, x86 adds products in 16 bits, which full-range weights overflow.
+        "reduce_range": not vnni,
+        "extra_options": {"MatMulConstBOnly": True},
+    }
+    if calibration is None:
+        # Left to choose the operators itself, it corrupts opset 23's Attention.
+        quantization.quantize_dynamic(source, target, [*_PRODUCTS, "Gather"], **options)
+    else:
+        batches = iter(calibration)
+        reader: Any = SimpleNamespace(get_next=lambda: next(batches, None))
+        quantization.quantize_static(
+            source,
+            target,
+            reader,
+            # Attention adds huge negative masks, which leave no precision for the rest.
+            op_types_to_quantize=_PRODUCTS if _has_attention(model) else None,
+            activation_type=quantization.QuantType.QUInt8,
+            **options,
+        )
+    return onnx.load(target)
+
+
+def _has_attention(model: onnx.ModelProto) -> bool:
+    """Look for the operator, or for a product of two activations."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    return any(
+        node.op_type == "Attention"
+        or (node.op_type == "MatMul" and constants.isdisjoint(node.input))
+        for node in model.graph.node
     )
-    feeds = [batch.feeds for batch in batches[:4]]
-    expected = _outputs(runtime.make_session(model, threads=1), feeds)
-    missed: dict[str, float] = {}
-    for kind in sorted(times, key=times.__getitem__):
-        close = times[kind] <= _CLOSE * min(times.values())
-        if close or min(missed.values()) > _RUINED:
-            missed[kind] = _error(_outputs(sessions[kind], feeds), expected)
-    kind = min(missed, key=missed.__getitem__)
-    if kind == "dynamic":
-        _record_noise(*models[kind], rows)
-    return kind, models[kind][0].SerializeToString()
 
 
-def _outputs(session: Any, batches: Sequence[Tensors]) -> list[np.ndarray]:
-    found = (value for feeds in batches for value in binding.run(session, feeds, None))
-    return [value for value in found if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
+def _restore_interface(result: onnx.ModelProto, original: onnx.ModelProto) -> None:
+    """Restore the producer, the metadata and the declared outputs, which the quantiser changes."""
+    result.producer_name = original.producer_name
+    result.producer_version = original.producer_version
+    del result.metadata_props[:]
+    result.metadata_props.extend(original.metadata_props)
+    del result.graph.output[:]
+    result.graph.output.extend(original.graph.output)
+    del result.graph.value_info[:]
 
 
-def _error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    pairs = [(a, b) for a, b in zip(found, expected, strict=True) if a.shape == b.shape]
-    with np.errstate(all="ignore"):
-        errors = [
-            np.linalg.norm(np.float32(a) - b) / np.linalg.norm(np.float32(b)) for a, b in pairs
-        ]
-    return float(np.mean([float(error) for error in errors if np.isfinite(error)] or [1.0]))
+def _better_quantised(
+    original: Network, rows: Sample, timed_batch: Tensors, vnni: bool
+) -> Int8Baseline:
+    outline, _ = original.outline()
+    if count_bytes(outline) >= weights.ONE_FILE_BYTES:
+        raise UserError("onnxruntime's quantisers would hold the model in memory many times over.")
+    model = original.to_model()
+    batches = [batch.feeds for batch in rows.batches(_CALIBRATION_ROWS)]
+    calibrations = {"static": batches, "dynamic": None}
+    if original.captured_activations:
+        # onnxruntime aborts the process if it quantises a tensor that the branch of an `If` reads.
+        del calibrations["static"]
+    models, sessions, failures = {}, {}, []
+    for quantiser, calibration in calibrations.items():
+        try:
+            models[quantiser] = quantize(model, calibration, vnni)
+            sessions[quantiser] = runtime.make_session(models[quantiser], threads=1)
+        except UserError as error:
+            failures.append(error)
+    if not sessions:
+        raise failures[0]
+    best = _choose(sessions, model, batches[:_COMPARED_BATCHES], timed_batch)
+    if best == "dynamic":
+        _record_batch_noise(models[best], sessions[best], rows)
+    return Int8Baseline(best, models[best].SerializeToString())
 
 
-def _record_noise(model: onnx.ModelProto, session: Any, rows: Sample) -> None:
-    """One scale spans a batch, so say how far that moves a row. `predict` then keeps it batched."""
-    names, chunk = [port.name for port in session.get_outputs()], rows.chunks[0]
-    cells = {name: column[:32] for name, column in chunk.cells.open().items()}
+def _choose(
+    sessions: Mapping[str, InferenceSession],
+    original: onnx.ModelProto,
+    batches: Sequence[Tensors],
+    timed_batch: Tensors,
+) -> str:
+    """Name the more accurate of the fast models. A slow one counts only if those are unusable."""
+    seconds = timing.time_sessions(list(sessions.values()), timed_batch, _TIMING_SECONDS)
+    times = dict(zip(sessions, seconds, strict=True))
+    expected = _float_outputs(runtime.make_session(original, threads=1), batches)
+    errors: dict[str, float] = {}
+    for quantiser in sorted(times, key=lambda name: times[name]):
+        is_fast = times[quantiser] <= _SIMILAR_TIME_RATIO * min(seconds)
+        if is_fast or min(errors.values()) > _UNUSABLE_ERROR:
+            outputs = _float_outputs(sessions[quantiser], batches)
+            errors[quantiser] = _mean_relative_error(outputs, expected)
+    return min(errors, key=lambda name: errors[name])
+
+
+def _float_outputs(session: InferenceSession, batches: Sequence[Tensors]) -> list[np.ndarray]:
+    values = [value for feeds in batches for value in binding.run(session, feeds, None)]
+    return [value for value in values if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
+
+
+def _mean_relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """Average over the outputs that can be compared. If none can, the error is 1."""
+    errors = []
+    for output, original in zip(outputs, expected, strict=True):
+        if output.shape != original.shape:
+            continue
+        with np.errstate(all="ignore"):
+            distance = np.linalg.norm(output.astype(np.float32) - original)
+            error = distance / np.linalg.norm(original.astype(np.float32))
+        if np.isfinite(error):
+            errors.append(float(error))
+    return float(np.mean(errors)) if errors else 1.0
+
+
+def _record_batch_noise(model: onnx.ModelProto, session: InferenceSession, rows: Sample) -> None:
+    """Note in a dynamically quantised model how far a row's outputs depend on its batch.
+
+    One scale spans the whole batch. Without this note, `predict` would take that dependence for a
+    fault, and run each row alone.
+    """
+    names = [port.name for port in session.get_outputs()]
+    chunk = rows.chunks[0]
 
     def run(feeds: Any) -> dict[str, np.ndarray]:
         return dict(zip(names, binding.run(session, feeds, names), strict=True))
 
-    noise = (
-        independence.batch_noise(run, chunk.feeder.open(), cells) if chunk.batch_size != 1 else 0.0
-    )
+    noise = 0.0
+    if chunk.batch_size != 1:
+        cells = {name: column[:_NOISE_ROWS] for name, column in chunk.cells.open().items()}
+        noise = independence.batch_noise(run, chunk.feeder.open(), cells)
     if np.isfinite(noise):
-        model.metadata_props.add(
-            key=independence.NOISE_KEY, value=json.dumps({"version": 1, "relative": noise})
-        )
+        note = json.dumps({"version": 1, "relative": noise})
+        model.metadata_props.add(key=independence.NOISE_KEY, value=note)

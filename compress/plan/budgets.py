@@ -1,4 +1,9 @@
-"""What can be counted. A budget gives the cost of a model, and the price of each of its pieces."""
+"""Budgets: the things that `keep` can be a share of, which are parameters, bytes, MACs and latency.
+
+A budget measures in two ways. The *cost* of a whole model is exact, but the model must be built.
+The *price* of one layer or passage is quick, and lets the allocation compare thousands of plans.
+Prices need only be roughly right, since the search corrects them by the costs.
+"""
 
 import functools
 from abc import ABC, abstractmethod
@@ -19,7 +24,10 @@ from ndspark.compress.graph.network import Network, Tensors
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.graph.model.linked import LinkedModel, saved_size
 
-BUDGETS: dict[str, type["Budget"]] = {}
+BUDGETS: dict[str, type["Budget"]] = {}  # by name. Defining a subclass adds it.
+
+_FLOAT32_BYTES = 4
+_NANOSECONDS = 1e9  # in a second
 
 
 @dataclass(frozen=True)
@@ -36,14 +44,13 @@ class PlannedModel:
 
     @functools.cached_property
     def linked(self) -> LinkedModel:
-        if self.finished:
+        """The final model. If it is large, its weights stay in mapped files."""
+        if self.finished is not None:
             return LinkedModel(self.finished)
         final = self.finish()
-        return (
-            final.to_linked_model()
-            if storage.is_large(final.model)
-            else LinkedModel(final.to_model())
-        )
+        if storage.is_large(final.model):
+            return final.to_linked_model()
+        return LinkedModel(final.to_model())
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -66,12 +73,19 @@ class CostBaseline:
 
 
 class Budget(ABC):
-    """A subclass is found by its `name`. Prices need only be near: the cost has the last word."""
+    """One way to measure a model's cost. A subclass is registered under its `name`."""
 
     name: ClassVar[str]
+    """The value of the `budget` option that chooses it."""
+
     noun: ClassVar[str]
+    """What it counts, as messages and reports say it."""
+
     needs_shapes: ClassVar[bool] = False
-    is_timed: ClassVar[bool] = False  # so it is noisy, and favours the sizes that kernels like
+    """Whether the cost depends on the sizes of the model's inputs."""
+
+    is_timed: ClassVar[bool] = False
+    """Whether the cost is a timing, which is noisy, and favours widths that fill SIMD registers."""
 
     def __init_subclass__(cls) -> None:
         BUDGETS[cls.name] = cls
@@ -85,24 +99,30 @@ class Budget(ABC):
         """The cost of the original."""
 
     @abstractmethod
-    def cost(self, draft: PlannedModel) -> float: ...
+    def cost(self, planned: PlannedModel) -> float:
+        """Measure a whole model."""
 
     @abstractmethod
-    def layer(self, layer: Layer, change: Change) -> float: ...
+    def layer(self, layer: Layer, change: Change) -> float:
+        """Price one layer after a change."""
 
     @abstractmethod
-    def passage(self, passage: Passage) -> float: ...
+    def passage(self, passage: Passage) -> float:
+        """Price the nodes between a site's layers, at their original size."""
 
 
-class Parameters(Budget):
-    name, noun = "params", "parameters"
+class ParameterBudget(Budget):
+    """The number of weights, whatever their precision."""
+
+    name = "params"
+    noun = "parameters"
 
     @property
     def whole(self) -> float:
         return self.baseline.parameters
 
-    def cost(self, draft: PlannedModel) -> float:
-        return count_parameters(draft.shaped.outline()[0])
+    def cost(self, planned: PlannedModel) -> float:
+        return count_parameters(planned.shaped.outline()[0])
 
     def layer(self, layer: Layer, change: Change) -> float:
         return footprint.parameters(layer, change)
@@ -111,33 +131,41 @@ class Parameters(Budget):
         return passage.parameters
 
 
-class Bytes(Budget):
-    name, noun = "bytes", "bytes"
+class ByteBudget(Budget):
+    """The size of the saved model."""
+
+    name = "bytes"
+    noun = "bytes"
 
     @property
     def whole(self) -> float:
         return self.baseline.bytes
 
-    def cost(self, draft: PlannedModel) -> float:
-        return saved_size(draft.model)
+    def cost(self, planned: PlannedModel) -> float:
+        return saved_size(planned.model)
 
     def layer(self, layer: Layer, change: Change) -> float:
+        weights = footprint.parameters(layer, change)
         if change.weight_format is None:
-            return footprint.parameters(layer, change) * layer.itemsize
-        each_input, each_output = change.weight_format.channel_bytes
-        found = footprint.sized_factors(layer, change)
-        beside = sum(p.inputs * each_input + p.outputs * each_output for p in found) * layer.groups
-        return (
-            footprint.parameters(layer, change) * change.weight_format.weight_bytes
-            + beside * change.share
+            return weights * layer.itemsize
+        # A quantised weight also stores scales, for each of its input or output channels.
+        per_input, per_output = change.weight_format.channel_bytes
+        scale_bytes = layer.groups * sum(
+            factor.inputs * per_input + factor.outputs * per_output
+            for factor in footprint.sized_factors(layer, change)
         )
+        return weights * change.weight_format.weight_bytes + scale_bytes * change.share
 
     def passage(self, passage: Passage) -> float:
-        return 4 * passage.parameters
+        return _FLOAT32_BYTES * passage.parameters
 
 
-class Macs(Budget):
-    name, noun, needs_shapes = "macs", "MACs", True
+class MacBudget(Budget):
+    """The multiply-accumulate operations for one typical row."""
+
+    name = "macs"
+    noun = "MACs"
+    needs_shapes = True
 
     def __init__(self, baseline: CostBaseline) -> None:
         super().__init__(baseline)
@@ -148,8 +176,8 @@ class Macs(Budget):
     def whole(self) -> float:
         return self.baseline.macs or 0
 
-    def cost(self, draft: PlannedModel) -> float:
-        return Costs.measure(draft.shaped, self.baseline.row).total_macs
+    def cost(self, planned: PlannedModel) -> float:
+        return Costs.measure(planned.shaped, self.baseline.row).total_macs
 
     def layer(self, layer: Layer, change: Change) -> float:
         return self._costs.layer_macs(layer, change)
@@ -158,33 +186,40 @@ class Macs(Budget):
         return sum(self._costs.node_macs.get(name, 0) for name in passage.results)
 
 
-class Latency(Budget):
-    """In nanoseconds for the timed batch."""
+class LatencyBudget(Budget):
+    """The time for one batch on one thread of the driver, in nanoseconds."""
 
-    name, noun, needs_shapes, is_timed = "latency", "latency", True, True
+    name = "latency"
+    noun = "latency"
+    needs_shapes = True
+    is_timed = True
 
     def __init__(self, baseline: CostBaseline) -> None:
         super().__init__(baseline)
         assert baseline.stopwatch
-        self._stopwatch, feeds = baseline.stopwatch, baseline.stopwatch.feeds
+        self._stopwatch = baseline.stopwatch
+        feeds = baseline.stopwatch.feeds
         costs = Costs.measure(baseline.network, feeds)
         self._kernels = KernelTimer(baseline.network, feeds, costs, baseline.cache)
 
     @property
     def whole(self) -> float:
-        return 1e9 * self._stopwatch.reference_seconds
+        return _NANOSECONDS * self._stopwatch.reference_seconds
 
-    def cost(self, draft: PlannedModel) -> float:
-        return self._stopwatch.relative_time(draft.model) * self.whole
+    def cost(self, planned: PlannedModel) -> float:
+        return self._stopwatch.relative_time(planned.model) * self.whole
 
     def layer(self, layer: Layer, change: Change) -> float:
-        found = footprint.sized_factors(layer, change) if change.share else []
-        seconds = sum(
-            self._kernels.product(layer, use, product, change.weight_format)
-            for use in layer.uses
-            for product in found[use.is_lookup :]
-        )
-        return 1e9 * seconds * change.share
+        if not change.share:  # The layer is removed.
+            return 0.0
+        factors = footprint.sized_factors(layer, change)
+        seconds = 0.0
+        for use in layer.uses:
+            # The first factor of an embedding table is a lookup, which takes almost no time.
+            products = factors[1:] if use.is_lookup else factors
+            for product in products:
+                seconds += self._kernels.product_seconds(layer, use, product, change.weight_format)
+        return _NANOSECONDS * seconds * change.share
 
     def passage(self, passage: Passage) -> float:
-        return 1e9 * self._kernels.passage(passage)
+        return _NANOSECONDS * self._kernels.passage_seconds(passage)

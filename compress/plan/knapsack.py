@@ -1,36 +1,64 @@
-"""Choose one item from each list, to lose least within a limit, when costs and losses add up."""
+"""The multiple-choice knapsack: choose one item from each list, to lose least within a cost limit.
+
+It is solved by dynamic programming. After each list, the only partial choices that are kept are
+those on the Pareto front of cost and loss.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-_RESOLUTION = 4000  # choices whose costs differ by less than one part in this many compete
+# The range of costs is cut into this many bands, and one partial choice is kept in each. That
+# bounds the work, and wastes at most one band's worth of the limit for each list.
+_COST_BANDS = 4000
 
 
-def efficient(costs: np.ndarray, losses: np.ndarray) -> np.ndarray:
-    """Return the indices, by rising cost, of the entries that nothing cheaper equals."""
+class KnapsackItems(NamedTuple):
+    """The items from which exactly one must be chosen."""
+
+    costs: np.ndarray
+    losses: np.ndarray
+
+
+def pareto_front(costs: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """Return the indices, by rising cost, of the items that lose less than every cheaper one."""
     order = np.lexsort((losses, costs))
-    best = np.minimum.accumulate(losses[order])
-    return order[np.append(True, best[1:] < best[:-1])]
+    least_so_far = np.minimum.accumulate(losses[order])
+    is_improvement = np.append(True, least_so_far[1:] < least_so_far[:-1])
+    return order[is_improvement]
 
 
-def choose(lists: Sequence[tuple[np.ndarray, np.ndarray]], limit: float) -> list[int]:
-    """Return an index into each list's costs and losses, or the cheapest if none fit the limit."""
-    steps, costs, losses = [], np.zeros(1), np.zeros(1)
-    room = max(limit - sum(own.min() for own, _ in lists), 0) * (1 + 1e-12)
-    for own_costs, own_losses in lists:
-        useful = efficient(own_costs, own_losses)
-        costs = np.add.outer(costs, own_costs[useful] - own_costs.min()).ravel()
-        losses = np.add.outer(losses, own_losses[useful]).ravel()
-        within = np.flatnonzero(costs <= room)
-        kept = within[efficient(costs[within], losses[within])]
-        bands = np.floor(costs[kept] / (room or 1) * _RESOLUTION)
-        last = np.append(bands[1:] > bands[:-1], True)
-        last[0] = True  # the cheapest always fits
-        costs, losses = costs[kept[last]], losses[kept[last]]
-        steps.append((useful, kept[last]))
-    index, chosen = len(costs) - 1, []
-    for useful, kept in reversed(steps):
-        index, pick = divmod(int(kept[index]), len(useful))
-        chosen.append(int(useful[pick]))
+def solve(lists: Sequence[KnapsackItems], limit: float) -> list[int]:
+    """Return an index into each list. If no choice is within the limit, return the cheapest."""
+    # Costs are counted above each list's cheapest item, so the cheapest choice always costs zero.
+    spare = max(limit - sum(items.costs.min() for items in lists), 0)
+    spare *= 1 + 1e-12  # Rounding must not exclude a choice that costs exactly the limit.
+    costs, losses = np.zeros(1), np.zeros(1)  # of the partial choices so far
+    history = []
+    for items in lists:
+        useful = pareto_front(items.costs, items.losses)
+        # Extend every partial choice by every useful item.
+        costs = np.add.outer(costs, items.costs[useful] - items.costs.min()).ravel()
+        losses = np.add.outer(losses, items.losses[useful]).ravel()
+        kept = _worth_keeping(costs, losses, spare)
+        costs, losses = costs[kept], losses[kept]
+        history.append((useful, kept))
+
+    # The last choice on the front loses least. Follow it back through the lists.
+    choice = len(costs) - 1
+    chosen = []
+    for useful, kept in reversed(history):
+        choice, item = divmod(int(kept[choice]), len(useful))
+        chosen.append(int(useful[item]))
     return chosen[::-1]
+
+
+def _worth_keeping(costs: np.ndarray, losses: np.ndarray, spare: float) -> np.ndarray:
+    """Return the affordable choices on the Pareto front: the cheapest, and each band's best."""
+    affordable = np.flatnonzero(costs <= spare)
+    front = affordable[pareto_front(costs[affordable], losses[affordable])]
+    bands = np.floor(costs[front] / (spare or 1) * _COST_BANDS)
+    is_kept = np.append(bands[1:] > bands[:-1], True)
+    is_kept[0] = True
+    return front[is_kept]

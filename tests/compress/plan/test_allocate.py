@@ -9,7 +9,7 @@ from ndspark.compress.graph.footprint import Change
 from ndspark.compress.plan.allocate import Allocation, SiteOptions
 
 
-def best_of_all(allocation, counts):
+def costs_and_losses_of_every_plan(allocation, counts):
     plans = list(itertools.product(*map(range, counts)))
     return np.array([[allocation.cost(plan), allocation.loss(plan)] for plan in plans]).T
 
@@ -23,7 +23,7 @@ def test_sites_that_add_up_get_nearly_the_best_plan_within_each_limit(seed):
             SiteOptions(random.random() / costs, [{name: Change(inputs=n)} for n in costs])
         )
     allocation = Allocation(sites, lambda name, change: change.inputs)
-    costs, losses = best_of_all(allocation, [7] * 4)
+    costs, losses = costs_and_losses_of_every_plan(allocation, [7] * 4)
     assert allocation.cost(allocation.frontier[-1]) == costs.min()
     for limit in np.linspace(costs.min(), costs.max(), 25):
         plan = allocation.best_within(limit)
@@ -34,16 +34,16 @@ def test_sites_that_add_up_get_nearly_the_best_plan_within_each_limit(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_sites_whose_savings_multiply(seed):
     """A chain of layers, where each site narrows the outputs of one and the inputs of the next."""
-    random, gone = np.random.default_rng(seed), np.arange(0, 32, 2)
+    random, removed = np.random.default_rng(seed), np.arange(0, 32, 2)
     sites = [
         SiteOptions(
-            random.uniform(0.2, 1) * gone**2 / (33 - gone),
-            [{f"{at}": Change(outputs=n), f"{at + 1}": Change(inputs=n)} for n in gone],
+            random.uniform(0.2, 1) * removed**2 / (33 - removed),
+            [{f"{site}": Change(outputs=n), f"{site + 1}": Change(inputs=n)} for n in removed],
         )
-        for at in range(3)
+        for site in range(3)
     ]
     allocation = Allocation(sites, lambda _, change: (32 - change.inputs) * (32 - change.outputs))
-    costs, losses = best_of_all(allocation, [16] * 3)
+    costs, losses = costs_and_losses_of_every_plan(allocation, [16] * 3)
     for limit in np.geomspace(costs.min(), costs.max(), 15):
         plan = allocation.best_within(limit)
         assert allocation.cost(plan) <= limit or limit < costs.min() * 1.001
