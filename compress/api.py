@@ -25,7 +25,8 @@ class Result:
     report: dict[str, Any] = field(repr=False)
 
     def __repr__(self) -> str:
-        before, after = (self.report[side]["parameters"] for side in ("before", "after"))
+        before = self.report["before"]["parameters"]
+        after = self.report["after"]["parameters"]
         return f"<Result: {before:,} parameters to {after:,}>"
 
     def _repr_html_(self) -> str:
@@ -75,13 +76,19 @@ def compress(
     an `eval_func`, ranks are chosen from the weights alone. `model` is not changed. Any other
     keyword is refused, with its near matches.
     """
-    options = {k: v for k, v in locals().items() if k not in ("model", "keep", "unknown")}
-    settings = CompressionOptions.of(options | unknown)
-    return Result(*pipeline.run(model, [] if keep is None else [keep], settings)[0])
+    keywords = dict(locals())  # So far these are the arguments, and most are options by that name.
+    del keywords["model"], keywords["keep"], keywords["unknown"]
+    options = CompressionOptions.of(keywords | unknown)
+    keeps = [] if keep is None else [keep]
+    ((compressed, report),) = pipeline.run(model, keeps, options)
+    return Result(compressed, report)
 
 
 def sweep(model: loading.ModelSource, keeps: Iterable[float | str], **options: Any) -> list[Result]:
     """Return a result for each of `keeps`, from one analysis. It takes `compress`'s options."""
-    if isinstance(keeps, str) or not isinstance(keeps, Iterable) or not (keeps := list(keeps)):
+    if isinstance(keeps, Iterable) and not isinstance(keeps, str):
+        keeps = list(keeps)
+    if not isinstance(keeps, list) or not keeps:
         raise UserError(f"keeps is {keeps!r}, expected a list of one share or more.")
-    return [Result(*found) for found in pipeline.run(model, keeps, CompressionOptions.of(options))]
+    results = pipeline.run(model, keeps, CompressionOptions.of(options))
+    return [Result(compressed, report) for compressed, report in results]

@@ -1,77 +1,136 @@
-"""A compression report in a few lines, for the terminal."""
+"""A compression report for the terminal: a table of figures, and a few sentences."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
-_ROWS = (
-    ("parameters", "Parameters", "{:,}", 1),
-    ("bytes", "Size", "{:,.2f} MB", 1e6),
-    ("macs", "MACs", "{:,.2f} M", 1e6),
-    ("latency_ms", "Latency", "{:,.2f} ms", 1),
-    ("speedup", "Speed-up", "{:.2f}x", 1),
-    ("accuracy", "Accuracy", "{:.2f}%", 1),
-    ("agreement", "Agreement", "{:.2f}%", 1),
-    ("rmse", "RMS error", "{:.4g}", 1),
-    ("cosine", "Cosine", "{:.4f}", 1),
-    ("eval_func", "eval_func", "{:.5g}", 1),
+Report = dict[str, Any]  # a whole report, or one of the dicts within it
+
+_Z_95 = 1.96  # A 95% interval reaches this many standard errors to each side.
+
+
+class _FigureRow(NamedTuple):
+    """A row of the table."""
+
+    key: str  # in the report
+    title: str
+    template: str
+    in_millions: bool = False
+
+    def format(self, value: float) -> str:
+        return self.template.format(value / 1e6 if self.in_millions else value)
+
+
+_FIGURE_ROWS = (
+    _FigureRow("parameters", "Parameters", "{:,}"),
+    _FigureRow("bytes", "Size", "{:,.2f} MB", in_millions=True),
+    _FigureRow("macs", "MACs", "{:,.2f} M", in_millions=True),
+    _FigureRow("latency_ms", "Latency", "{:,.2f} ms"),
+    _FigureRow("speedup", "Speed-up", "{:.2f}x"),
+    _FigureRow("accuracy", "Accuracy", "{:.2f}%"),
+    _FigureRow("agreement", "Agreement", "{:.2f}%"),
+    _FigureRow("rmse", "RMS error", "{:.4g}"),
+    _FigureRow("cosine", "Cosine", "{:.4f}"),
+    _FigureRow("eval_func", "eval_func", "{:.5g}"),
 )
 
 
-def summary(report: dict[str, Any]) -> list[RenderableType]:
-    sides = {"Before": report["before"], "After": report["after"]}
-    if (trained := report["distillation"]) and trained["kept"]:
-        sides["Undistilled"] = trained["undistilled"]
+def summary(report: Report) -> list[RenderableType]:
+    """Return what to print for a result. The caller prints its warnings, on stderr."""
+    return [
+        _figures_table(report),
+        *_describe_changes(report),
+        *_describe_fitting(report),
+        *_describe_measurements(report),
+        *(note for note in report["notes"] if note not in report["warnings"]),
+    ]
+
+
+def _figures_table(report: Report) -> Table:
+    """Return a column for each model, and a row for each figure that all of them have."""
+    models = {"Before": report["before"], "After": report["after"]}
+    distillation = report["distillation"]
+    if distillation and distillation["kept"]:
+        models["Undistilled"] = distillation["undistilled"]
     if report["plain_int8"]:
-        sides["Plain int8"] = report["plain_int8"]
+        models["Int8 baseline"] = report["plain_int8"]
+    rows = list(_FIGURE_ROWS)
+    metric_has_row = report["metric"] == "accuracy" or report["after"]["rmse"] is not None
+    if report["metric"] is not None and not metric_has_row:
+        rows.append(_FigureRow("value", report["metric"], "{:.2f}"))
+
     table = Table("", box=box.SIMPLE_HEAD)
-    for title in sides:
+    for title in models:
         table.add_column(title, justify="right")
-    own = report["metric"] not in (None, "accuracy") and report["after"]["rmse"] is None
-    for key, title, form, unit in [*_ROWS, *[("value", report["metric"], "{:.2f}", 1)] * own]:
-        values = [side[key] for side in sides.values()]
+    for row in rows:
+        values = [figures[row.key] for figures in models.values()]
         if None not in values:
-            table.add_row(title, *(form.format(v if unit == 1 else v / unit) for v in values))
-    layers, after, rows = report["layers"], report["after"], report["rows"]
-    cut = sum(not layer["reason"] for layer in layers)
-    lines = [f"Cut {cut} of {len(layers)} layers."] if report["methods"] else []
-    for reason, count in Counter(x["reason"] for x in layers if x["reason"] and lines).items():
-        lines.append(f"  Left {count}: {reason}.")
-    for name, count in Counter(x["precision"] for x in layers if x["precision"]).items():
+            table.add_row(row.title, *map(row.format, values))
+    return table
+
+
+def _describe_changes(report: Report) -> list[str]:
+    """Say what became of the layers, and what the result needs in order to run."""
+    layers = report["layers"]
+    lines = []
+    if report["methods"]:
+        reasons = Counter(layer["reason"] for layer in layers if layer["reason"])
+        lines.append(f"Cut {len(layers) - reasons.total()} of {len(layers)} layers.")
+        lines += [f"  Left {count}: {reason}." for reason, count in reasons.items()]
+    precisions = Counter(layer["precision"] for layer in layers if layer["precision"])
+    for name, count in precisions.items():
         lines.append(f"{count} of {len(layers)} layers are in {name}. It suits {report['cpus']}.")
     if report["is_plain_int8"]:
         lines.append(f"It suits {report['cpus']}.")
-    if operators := report["onnxruntime_only"]:
-        lines.append(f"Only onnxruntime has {', '.join(operators)}.")
+    if report["onnxruntime_only"]:
+        lines.append(f"Only onnxruntime has {', '.join(report['onnxruntime_only'])}.")
+    return lines
+
+
+def _describe_fitting(report: Report) -> list[str]:
+    rows, facts = report["rows"], report["distillation"]
+    lines = []
     if rows["fit"]:
         lines.append(
             f"Fitted on {rows['fit']:,} rows, and measured on {rows['held_out']:,} others."
         )
-    if trained:
+    if facts:
         lines.append(
-            f"Distilled on {trained['rows']:,} rows, {trained['distinct_rows']:,} distinct: "
-            f"the held-out score went from {trained['score_before']:.3g} to {trained['score']:.3g}."
+            f"Distilled on {facts['rows']:,} rows, {facts['distinct_rows']:,} distinct: "
+            f"the held-out score went from {facts['score_before']:.3g} to {facts['score']:.3g}."
         )
-        if processes := max(phase["processes"] for phase in trained["phases"]):
-            lines.append(f"It trained in {processes} process{'es' * (processes > 1)}.")
+        processes = max(phase["processes"] for phase in facts["phases"])
+        if processes:  # There are none if an earlier run had finished the training.
+            noun = "process" if processes == 1 else "processes"
+            lines.append(f"It trained in {processes} {noun}.")
+    return lines
+
+
+def _describe_measurements(report: Report) -> list[str]:
+    lines = []
     if report["output"]:
         lines.append(f"The output compared is {report['output']}.")
-    if after["drop"] is not None:
-        lines.append(f"{report['metric'] or 'agreement'} {_change(after)}.".capitalize())
-    if fresh := report["confirmation"]:
+    if report["after"]["drop"] is not None:
+        metric = report["metric"] or "agreement"
+        lines.append(f"{metric} {_describe_drop(report['after'])}.".capitalize())
+    confirmation = report["confirmation"]
+    if confirmation:
         lines.append(
-            f"On the {fresh['rows']:,} that took no part in choosing, it {_change(fresh)}."
+            f"On the {confirmation['rows']:,} that took no part in choosing, "
+            f"it {_describe_drop(confirmation)}."
         )
-    if shapes := report["timed_shapes"]:
-        timed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
-        lines.append(f"Latency is for {timed} on one thread.")
-    return [table, *lines, *(note for note in report["notes"] if note not in report["warnings"])]
+    if report["timed_shapes"]:
+        shapes = ", ".join(f"{name} {shape}" for name, shape in report["timed_shapes"].items())
+        lines.append(f"Latency is for {shapes} on one thread.")
+    return lines
 
 
-def _change(facts: dict[str, Any]) -> str:
-    if facts["drop"] is None or facts["drop_error"] is None:
+def _describe_drop(figures: Report) -> str:
+    """Return the rest of a sentence whose subject is the metric."""
+    drop, standard_error = figures["drop"], figures["drop_error"]
+    if drop is None or standard_error is None:
         return "cannot be told on so few rows"
-    return f"changed by {-facts['drop']:+.2f} ± {1.96 * facts['drop_error']:.2f} points (95%)"
+    return f"changed by {-drop:+.2f} ± {_Z_95 * standard_error:.2f} points (95%)"

@@ -18,11 +18,13 @@ from ndspark.ml.metrics.metric import Metric
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
+# The types of an optional flag, and of one that may be repeated.
 Text = str | None
 Texts = list[str] | None
 
 
 def _flag(text: str, metavar: str | None = None) -> Any:
+    """Declare an option with this help text."""
     return typer.Option(help=text, metavar=metavar)
 
 
@@ -67,12 +69,9 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Make a model smaller and faster by pruning, low rank, precision and distillation."""
-    keeps = list(
-        dict.fromkeys(
-            text if size_in_bytes(text) else _number("--keep", text) for text in options.names(keep)
-        )
-    )
-    models, reports = (_targets(target, keeps) for target in (out, report))
+    keeps = _parse_keeps(keep)
+    models = _output_paths(out, keeps)
+    reports = _output_paths(report, keeps)
     if set(map(files.normalize, models)) & set(map(files.normalize, reports)):
         raise UserError("--out and --report name the same file.")
     for target in models + reports:
@@ -80,6 +79,7 @@ def command(
     if master and not (data or eval_func):
         raise UserError("--master needs --data or --eval-func. Weights alone need no Spark.")
     forced = options.pairs("--force", force, "LAYER=SHARE")
+    tables = [data] if data else []
     settings: dict[str, Any] = {
         "max_drop": max_drop,
         "budget": budget,
@@ -87,8 +87,8 @@ def command(
         "vnni": vnni,
         "methods": options.names(methods) or None,
         "precision": options.names(precision) or None,
-        "metric": _metric(metric, setting),
-        "shape": _shapes(shape),
+        "metric": _parse_metric(metric, setting),
+        "shape": _parse_shapes(shape),
         "data": data,
         "inputs": options.input_columns(inputs),
         "label": label,
@@ -104,15 +104,23 @@ def command(
         "eval_func": options.load_function(eval_func) if eval_func else None,
         "only": options.names(only) or None,
         "skip": options.names(skip),
-        "force": {name: _number("--force", share) for name, share in forced},
-        "spark": lambda: options.start_spark(master, *([data] if data else []), light=True),
+        "force": {name: _parse_share("--force", share) for name, share in forced},
+        # Spark starts only once the model and the columns have been checked.
+        "spark": lambda: options.start_spark(master, *tables, light=True),
     }
     with output.progress() as progress, warnings.catch_warnings():
-        warnings.simplefilter("ignore", ResultWarning)  # they are said below
+        warnings.simplefilter("ignore", ResultWarning)  # They are printed below.
         if keeps:
             results = compress.sweep(model, keeps, progress=progress, **settings)
         else:
             results = [compress.compress(model, progress=progress, **settings)]
+    _save_and_show(results, models, reports, as_json)
+
+
+def _save_and_show(
+    results: list[compress.Result], models: list[str], reports: list[str], as_json: bool
+) -> None:
+    """Write each result to its paths, and print its warnings and its summary."""
     facts, text = [], []
     for index, result in enumerate(results):
         written = save(result, models[index], reports[index] if reports else None)
@@ -128,40 +136,60 @@ def save(result: compress.Result, out: str | None, report: str | None) -> list[s
     if out:
         loading.save_model(result.model, out)
     if report:
-        plain = report.lower().endswith(".json")
-        page = json.dumps(result.report, indent=1) if plain else render(result.report)
-        files.write_bytes(report, page.encode())
+        is_json = report.lower().endswith(".json")
+        content = json.dumps(result.report, indent=1) if is_json else render(result.report)
+        files.write_bytes(report, content.encode())
     return [f"Wrote {target}" for target in (out, report) if target]
 
 
-def _targets(target: str | None, keeps: list[float | str]) -> list[str]:
-    if target is None:
+def _output_paths(path: str | None, keeps: list[float | str]) -> list[str]:
+    """Return a path for each result. In a sweep, each has its share before the extension."""
+    if path is None:
         return []
-    stem, suffix = posixpath.splitext(target)
-    return [f"{stem}-{keep}{suffix}" for keep in keeps] if len(keeps) > 1 else [target]
+    if len(keeps) <= 1:
+        return [path]
+    stem, extension = posixpath.splitext(path)
+    return [f"{stem}-{keep}{extension}" for keep in keeps]
 
 
-def _metric(name: Text, settings: Texts) -> Metric | None:
-    if settings and not name:
-        raise UserError("--set needs --metric.")
-    if len(found := judging.metrics([name] if name else None) or {}) > 1:
-        raise UserError(f"--metric is {name!r}, expected one metric.")
-    return Metric(*found.values(), **judging.settings(settings)) if found else None
+def _parse_keeps(values: Texts) -> list[float | str]:
+    """Return each distinct share as a number, and each size, such as "25MB", as it was given."""
+    keeps = [
+        text if size_in_bytes(text) else _parse_share("--keep", text)
+        for text in options.names(values)
+    ]
+    return list(dict.fromkeys(keeps))
 
 
-def _number(flag: str, text: str) -> float:
+def _parse_share(flag: str, text: str) -> float:
     try:
         return float(text)
     except ValueError:
         raise UserError(f"{flag} has {text!r}, expected a share in (0, 1], such as 0.25.") from None
 
 
-def _shapes(values: Texts) -> dict[str, list[int]] | list[int] | None:
+def _parse_metric(name: Text, settings: Texts) -> Metric | None:
+    if not name:
+        if settings:
+            raise UserError("--set needs --metric.")
+        return None
+    metrics = judging.metrics([name])
+    if not metrics:
+        return None
+    if len(metrics) > 1:
+        raise UserError(f"--metric is {name!r}, expected one metric.")
+    return Metric(*metrics.values(), **judging.settings(settings))
+
+
+def _parse_shapes(values: Texts) -> dict[str, list[int]] | list[int] | None:
+    """Return the sizes for each name, or only the sizes if they were given once with no name."""
+    if not values:
+        return None
     shapes = {}
-    for value in values or ():
+    for value in values:
         name, _, text = value.rpartition("=")
         sizes = options.names([text.replace("x", ",")])
         if not sizes or not all(map(str.isdecimal, sizes)):
             raise UserError(f"--shape is {value!r}, expected [NAME=]SIZE,SIZE,...")
         shapes[name] = list(map(int, sizes))
-    return shapes[""] if list(shapes) == [""] else shapes or None
+    return shapes[""] if list(shapes) == [""] else shapes

@@ -45,7 +45,9 @@ def test_the_page_in_a_browser(model, tmp_path):
     assert "Left: it has fewer than 8 channels" in page
     size, latency, heat = re.findall(r"<svg.*?</svg>", page, re.DOTALL)
     for chart in (size, latency):
-        assert len(re.findall("<circle[^>]*><title>", chart)) == 5  # three, original, plain int8
+        assert (
+            len(re.findall("<circle[^>]*><title>", chart)) == 5
+        )  # three results, the original, int8
         assert len(re.findall("<circle[^>]*></circle><text", chart)) == 3  # the legend
     assert heat.count("<title>") == len(report["layers"][0]["sensitivity"]) > 3
 
