@@ -1,4 +1,7 @@
-"""Test accuracy of the reference model at several shares of its parameters, and blind."""
+"""The test accuracy of the reference model at several shares of its parameters.
+
+It is fitted on rows, with low rank alone and then with pruning too. The last result uses no rows.
+"""
 
 import tempfile
 
@@ -7,19 +10,25 @@ from benchmarks.compress_common import test_accuracy, training_rows
 from ndspark.compress import compress, sweep
 
 
-def show(result):
+def print_result(result):
     report = result.report
-    after, before = report["after"], report["before"]
-    shares = ", ".join(f"{after[n] / before[n]:.3f} of the {n}" for n in ("parameters", "macs"))
-    asked = f"{report['mode']}, {'+'.join(report['methods'])}, keep {report['keep']}"
-    print(f"{asked}: {test_accuracy(result.model):.2f}, {shares}", flush=True)
+    before, after = report["before"], report["after"]
+    shares = ", ".join(
+        f"{after[key] / before[key]:.3f} of the {key}" for key in ("parameters", "macs")
+    )
+    request = f"{report['mode']}, {'+'.join(report['methods'])}, keep {report['keep']}"
+    print(f"{request}: {test_accuracy(result.model):.2f}, {shares}", flush=True)
 
 
-if __name__ == "__main__":
+def main():
     print(f"original: {test_accuracy(MODEL):.2f}")
     with tempfile.TemporaryDirectory() as cache:
         options = {"data": training_rows(), "label": "label", "cache": cache}
         for methods in (["factorise"], None):
             for result in sweep(MODEL, [0.4, 0.2, 0.1, 0.05], methods=methods, **options):
-                show(result)
-    show(compress(MODEL, keep=0.25))
+                print_result(result)
+    print_result(compress(MODEL, keep=0.25))
+
+
+if __name__ == "__main__":
+    main()

@@ -17,10 +17,10 @@ def ndspark(*arguments):
     command = [Path(sys.executable).with_name("ndspark"), *map(str, arguments), "--json"]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as job, PeakMemory(job.pid) as memory:
-        out = job.stdout.read()
+        output = job.stdout.read()
     if job.returncode:
         raise SystemExit(job.returncode)
-    return json.loads(out), time.perf_counter() - start, memory.peaks
+    return json.loads(output), time.perf_counter() - start, memory.peaks
 
 
 def ingest(table, **columns):
@@ -33,6 +33,7 @@ def ingest(table, **columns):
 
 
 def training_rows(count=60_000):
+    """Return Fashion-MNIST's first training images, scaled for the reference model, and labels."""
     images, labels = fashion("train")
     return {"image": scaled(images[:count]), "label": labels[:count]}
 
@@ -40,10 +41,11 @@ def training_rows(count=60_000):
 def test_accuracy(model):
     """Return the percentage of the 10,000 test images that the model gets right."""
     images, labels = fashion("test")
-    session = make_session(model if not isinstance(model, Path) else str(model))
-    found = [session.run(None, {"image": part})[0] for part in np.split(scaled(images), 200)]
-    return 100 * np.mean(np.concatenate(found).argmax(axis=1) == labels)
+    session = make_session(str(model) if isinstance(model, Path) else model)
+    logits = [session.run(None, {"image": batch})[0] for batch in np.split(scaled(images), 200)]
+    return 100 * np.mean(np.concatenate(logits).argmax(axis=1) == labels)
 
 
-def stages(report):
+def stage_seconds(report):
+    """List the seconds of each of a report's stages on one line."""
     return ", ".join(f"{name} {seconds:.1f}" for name, seconds in report["seconds"].items())

@@ -11,14 +11,16 @@ import time
 from functools import partial
 
 import ndspark as nd
-from benchmarks import compress_pretrained, rivals
+from benchmarks import other_tools
 from benchmarks.common import MODEL
 from benchmarks.compress_common import ingest, ndspark, test_accuracy, training_rows
-from benchmarks.compress_pretrained import LATENCY, repeat
-from benchmarks.pretrained import Subject, arguments
+from benchmarks.compress_pretrained import INT8_LATENCY, CompressionCase, measure_case, repeat
+from benchmarks.pretrained import PretrainedModel, argument_parser, start_spark
 from ndspark.compress import compress
 
-ROWS = {  # under 30 minutes on two cores
+# The rows that each case distils on, which take under 30 minutes on two cores. "resnet14" is the
+# reference model, and the number after it is the share to keep.
+ROWS = {
     "resnet14-0.05": 120_000,
     "resnet14-0.02": 240_000,
     "minilm": 240_000,
@@ -26,10 +28,10 @@ ROWS = {  # under 30 minutes on two cores
     "executors": 120_000,
     "steps": 90_000,
 }
-SPEEDS = {"minilm": 3.7, "distilbert": 4.1}  # asked for, over plain int8
+SPEEDS = {"minilm": 3.7, "distilbert": 4.1}  # the speed-ups asked for, over the int8 baseline
 
 
-def training(report):
+def training_figures(report):
     facts, seconds = report["distillation"], report["seconds"]
     return {
         "rows": facts["rows"],
@@ -40,71 +42,89 @@ def training(report):
     }
 
 
-def reference(options, keep, rows, seed, *flags):
-    table, out = ingest(options.work / "fashion", **training_rows()), options.work / "small.onnx"
-    asked = ["--keep", keep, "--distill", rows, "--seed", seed, "--out", out, "--overwrite"]
-    report, seconds, peaks = ndspark("compress", MODEL, "--data", table, *asked, *flags)
-    found = {"test": test_accuracy(out), "seconds": seconds, "peak MB": max(peaks.values())}
-    return found | training(report)
+def distil_reference(folder, keep, rows, seed, *extra_flags):
+    """Distil the reference model from a table."""
+    table = ingest(folder / "fashion", **training_rows())
+    out = folder / "small.onnx"
+    flags = ["--keep", keep, "--distill", rows, "--seed", seed, "--out", out, "--overwrite"]
+    report, seconds, peaks = ndspark("compress", MODEL, "--data", table, *flags, *extra_flags)
+    figures = {"test": test_accuracy(out), "seconds": seconds, "peak MB": max(peaks.values())}
+    return figures | training_figures(report)
 
 
-def in_process(keep, rows, seed):
-    """The reference model from arrays, with no Spark, and on a GPU if torch sees one."""
+def distil_in_process(keep, rows, seed):
+    """Distil the reference model from arrays, with no Spark, and on a GPU if torch sees one."""
     import torch
 
-    asked = {"keep": float(keep), "data": training_rows(), "label": "label", "seed": seed}
-    before, start = compress(MODEL, **asked), time.perf_counter()
-    result = compress(MODEL, distill=rows, **asked)
-    found = {"seconds": time.perf_counter() - start, "test": test_accuracy(result.model)}
-    found["test undistilled"] = test_accuracy(before.model)
-    found["device"] = torch.cuda.get_device_name() if torch.cuda.is_initialized() else "CPU"
-    return found | training(result.report)
+    options = {"keep": float(keep), "data": training_rows(), "label": "label", "seed": seed}
+    undistilled = compress(MODEL, **options)
+    start = time.perf_counter()
+    result = compress(MODEL, distill=rows, **options)
+    figures = {
+        "seconds": time.perf_counter() - start,
+        "test": test_accuracy(result.model),
+        "test undistilled": test_accuracy(undistilled.model),
+        "device": torch.cuda.get_device_name() if torch.cuda.is_initialized() else "CPU",
+    }
+    return figures | training_figures(result.report)
 
 
-def steps(rows, seed):
-    """A deep cut at once, against two shallower ones that share the same rows of training."""
-    asked = {"data": training_rows(), "label": "label", "seed": seed}
-    at_once = compress(MODEL, keep=0.02, distill=rows, **asked)
-    halfway = compress(MODEL, keep=0.06, distill=rows // 3, **asked)
-    in_steps = compress(halfway.model, keep=1 / 3, distill=rows - rows // 3, **asked)
+def compare_steps(rows, seed):
+    """Compare a deep cut at once with two shallower ones that share the same rows of training."""
+    options = {"data": training_rows(), "label": "label", "seed": seed}
+    at_once = compress(MODEL, keep=0.02, distill=rows, **options)
+    halfway = compress(MODEL, keep=0.06, distill=rows // 3, **options)
+    in_steps = compress(halfway.model, keep=1 / 3, distill=rows - rows // 3, **options)
     results = {"at once": at_once, "halfway": halfway, "in steps": in_steps}
     return {name: test_accuracy(result.model) for name, result in results.items()}
 
 
-def executors(options, rows, seed):
-    """Making the answers and training, on one executor of one core and then on two."""
-    masters = (f"local-cluster[{count},1,1024]" for count in (1, 2))
-    one, two = (reference(options, 0.05, rows, seed, "--master", master) for master in masters)
-    times = [run["answering seconds"] + run["training seconds"] for run in (one, two)]
-    found = {"seconds on one": times[0], "on two": times[1], "speed-up": times[0] / times[1]}
-    return found | {"test on one": one["test"], "test on two": two["test"]}
+def compare_executors(folder, rows, seed):
+    """Time the teacher and the training, on one executor of one core and then on two."""
+    on_one = distil_reference(folder, 0.05, rows, seed, "--master", "local-cluster[1,1,1024]")
+    on_two = distil_reference(folder, 0.05, rows, seed, "--master", "local-cluster[2,1,1024]")
+    slow, fast = (run["answering seconds"] + run["training seconds"] for run in (on_one, on_two))
+    return {
+        "seconds on one": slow,
+        "on two": fast,
+        "speed-up": slow / fast,
+        "test on one": on_one["test"],
+        "test on two": on_two["test"],
+    }
 
 
-def pretrained(options, name, rows, seed):
-    spark = nd.session("local[2]", {"spark.ui.showConsoleProgress": "false"})
-    subject, case = Subject(name, options, spark), f"{name}-distilled"
-    if name == "minilm":  # both sentences of each pair
-        pairs, subject.fit = nd.read_table(spark, subject.fit), options.work / "stsb-sentences"
-        if not subject.fit.exists():
-            nd.write_table(pairs.select("a").union(pairs.select("b")), subject.fit)
-    flags = [*LATENCY, "--keep", SPEEDS[name], "--distill", rows]
-    found = compress_pretrained.job(subject, rivals.plain_int8(subject), flags, case, seed)
-    return found | training(json.loads((options.work / f"{case}-{seed}.json").read_text()))
+def distil_pretrained(options, model, rows, seed):
+    spark = start_spark()
+    pretrained = PretrainedModel(model, options, spark)
+    if model == "minilm":  # Train on both sentences of each pair.
+        sentences = options.work / "stsb-sentences"
+        if not sentences.exists():
+            pairs = nd.read_table(spark, pretrained.fit_table)
+            nd.write_table(pairs.select("a").union(pairs.select("b")), sentences)
+        pretrained.fit_table = sentences
+    case = CompressionCase(model, (*INT8_LATENCY, "--distill", str(rows)), SPEEDS[model])
+    name = f"{model}-distilled"
+    figures = measure_case(pretrained, other_tools.int8_baseline(pretrained), case, name, seed)
+    report = json.loads((options.work / f"{name}-{seed}.json").read_text())
+    return figures | training_figures(report)
 
 
 def measure(options, case, seed):
-    rows, (name, _, keep) = options.rows or ROWS[case], case.partition("-")
-    if options.in_process:
-        return in_process(keep, rows, seed)
+    rows = options.rows or ROWS[case]
     if case == "steps":
-        return steps(rows, seed)
+        return compare_steps(rows, seed)
     if case == "executors":
-        return executors(options, rows, seed)
-    return reference(options, keep, rows, seed) if keep else pretrained(options, name, rows, seed)
+        return compare_executors(options.work, rows, seed)
+    if case in SPEEDS:
+        return distil_pretrained(options, case, rows, seed)
+    keep = case.removeprefix("resnet14-")
+    if options.in_process:
+        return distil_in_process(keep, rows, seed)
+    return distil_reference(options.work, keep, rows, seed)
 
 
-if __name__ == "__main__":
-    parser = arguments(__doc__, needs_data=False)
+def main():
+    parser = argument_parser(__doc__, needs_data=False)
     parser.add_argument("cases", nargs="+", choices=ROWS)
     parser.add_argument("--rows", type=int, help="to distil on, in place of each case's own")
     parser.add_argument("--seeds", type=int, default=3)
@@ -113,8 +133,13 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.in_process and not all(case.startswith("resnet14") for case in options.cases):
         parser.error("--in-process is for the resnet14 cases")
-    if not options.data and {"minilm", "distilbert"} & set(options.cases):
+    if not options.data and any(case in SPEEDS for case in options.cases):
         parser.error("minilm and distilbert need --data")
     options.work.mkdir(parents=True, exist_ok=True)
+    seeds = range(options.first_seed, options.seeds)
     for case in options.cases:
-        repeat(options, f"distil {case}", partial(measure, options, case))
+        repeat(options.work, f"distil {case}", partial(measure, options, case), seeds)
+
+
+if __name__ == "__main__":
+    main()

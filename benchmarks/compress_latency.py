@@ -1,7 +1,9 @@
-"""Speed-up and test accuracy under a latency budget: `compress_latency float32|int8 KEEP...`.
+"""The reference model's speed-up and test accuracy under latency budgets.
 
-The results are timed again here, in turn with the original and plain int8, at batch 32 on one
-thread. Plain int8 is onnxruntime's own quantiser on the original, calibrated on 128 rows.
+    python -m benchmarks.compress_latency float32|int8 KEEP...
+
+The results are timed again here, in turn with the original and the int8 baseline, at batch 32 on
+one thread. That baseline is onnxruntime's own quantiser on the original, calibrated on 128 rows.
 """
 
 import sys
@@ -11,30 +13,41 @@ import numpy as np
 import onnx
 
 from benchmarks.common import MODEL
-from benchmarks.compress_common import stages, test_accuracy, training_rows
+from benchmarks.compress_common import stage_seconds, test_accuracy, training_rows
 from ndspark.compress import sweep
 from ndspark.compress.evaluate.int8_baseline import quantize
 from ndspark.ml.graph.running.runtime import make_session
 
+ROUNDS = 60
 
-def milliseconds(models, batch, rounds=60):
-    sessions, times = [make_session(model, threads=1) for model in models], []
-    for _ in range(rounds):
-        for session in sessions:
+
+def median_milliseconds(models, images):
+    """Run some named models in turn, and return each one's median time."""
+    sessions = {name: make_session(model, threads=1) for name, model in models.items()}
+    times = {name: [] for name in models}
+    for _ in range(ROUNDS):
+        for name, session in sessions.items():
             start = time.perf_counter()
-            session.run(None, {"image": batch})
-            times.append(time.perf_counter() - start)
-    return 1e3 * np.median(np.reshape(times, (rounds, -1)), axis=0)
+            session.run(None, {"image": images})
+            times[name].append(time.perf_counter() - start)
+    return {name: 1e3 * np.median(seconds) for name, seconds in times.items()}
+
+
+def main(int8, keeps):
+    rows = training_rows()
+    original = onnx.load(MODEL)
+    results = sweep(original, keeps, budget="latency", int8=int8, data=rows, label="label")
+    models = {"int8 baseline": quantize(original, [{"image": rows["image"][:128]}], vnni=False)}
+    models |= {keep: result.model for keep, result in zip(keeps, results, strict=True)}
+    times = median_milliseconds({"original": original, **models}, rows["image"][:32])
+    print(f"original {times['original']:.2f} ms; stages: {stage_seconds(results[-1].report)}")
+    for name, model in models.items():
+        print(
+            f"{name}: {times[name]:.2f} ms, {times['original'] / times[name]:.2f}x the original, "
+            f"{times['int8 baseline'] / times[name]:.2f}x the int8 baseline, "
+            f"accuracy {test_accuracy(model):.2f}"
+        )
 
 
 if __name__ == "__main__":
-    int8, keeps = sys.argv[1] == "int8", [float(keep) for keep in sys.argv[2:]]
-    rows, original = training_rows(), onnx.load(MODEL)
-    results = sweep(original, keeps, budget="latency", int8=int8, data=rows, label="label")
-    plain = quantize(original, [{"image": rows["image"][:128]}], vnni=False)
-    models = [original, plain, *(result.model for result in results)]
-    times = milliseconds(models, rows["image"][:32])
-    print(f"original {times[0]:.2f} ms; stages: {stages(results[-1].report)}")
-    for name, model, found in zip(["plain int8", *keeps], models[1:], times[1:], strict=True):
-        ratios = f"{times[0] / found:.2f}x the original, {times[1] / found:.2f}x plain int8"
-        print(f"{name}: {found:.2f} ms, {ratios}, accuracy {test_accuracy(model):.2f}")
+    main(int8=sys.argv[1] == "int8", keeps=[float(keep) for keep in sys.argv[2:]])

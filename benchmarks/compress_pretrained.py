@@ -1,107 +1,136 @@
-"""Compress pretrained models through the command line, and race the results against plain int8.
+"""Compress pretrained models through the command line, and time the results against int8 baselines.
 
     python -m benchmarks.compress_pretrained --data FOLDER --photos FOLDER [--seeds 3] CASE...
 
-Each job's figures are added to `results.jsonl` in the working folder, and their means are printed.
+A case is one of `CASES`, or MODEL:TOOL for another tool's result. Each job's figures are added to
+`results.jsonl` in the working folder, and their means are printed.
 """
 
 import json
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-import ndspark as nd
-from benchmarks import rivals
+from benchmarks import other_tools
 from benchmarks.compress_common import ndspark
-from benchmarks.pretrained import Subject, arguments, milliseconds, session
+from benchmarks.pretrained import (
+    PretrainedModel,
+    argument_parser,
+    one_thread_session,
+    start_spark,
+    time_in_turn,
+)
 
-LATENCY = ("--int8", "--budget", "latency")
-# A number among the flags is the least speed over plain int8, which sets --keep.
+
+class CompressionCase(NamedTuple):
+    """A model, and what `ndspark compress` is asked to do with it."""
+
+    model: str
+    flags: tuple[str, ...]
+    speed: float | None = None  # The least speed-up over the int8 baseline, which sets --keep.
+
+
+INT8_LATENCY = ("--int8", "--budget", "latency")
 CASES = {
-    "distilbert": ("distilbert", *LATENCY, "--keep", 2.7),
-    "distilbert-drop": ("distilbert", *LATENCY, "--max-drop", "1", "--label", "label"),
-    "distilbert-bytes": ("distilbert", "--int8", "--budget", "bytes", "--keep", "25MB"),
-    "minilm": ("minilm", *LATENCY, "--keep", 2.4),
-    "minilm-int8": ("minilm", "--int8"),
-    "resnet18": ("resnet18", *LATENCY, "--keep", 1.5),
-    "resnet18-int8": ("resnet18", "--int8"),
-    "resnet50": ("resnet50", "--keep", "0.5"),
-    "vit-int8": ("vit", "--int8", "--rows", "64", "--held-out", "16"),
-    "detr-int8": ("detr", "--int8", "--rows", "8", "--held-out", "4"),
+    "distilbert": CompressionCase("distilbert", INT8_LATENCY, speed=2.7),
+    "distilbert-drop": CompressionCase(
+        "distilbert", (*INT8_LATENCY, "--max-drop", "1", "--label", "label")
+    ),
+    "distilbert-bytes": CompressionCase(
+        "distilbert", ("--int8", "--budget", "bytes", "--keep", "25MB")
+    ),
+    "minilm": CompressionCase("minilm", INT8_LATENCY, speed=2.4),
+    "minilm-int8": CompressionCase("minilm", ("--int8",)),
+    "resnet18": CompressionCase("resnet18", INT8_LATENCY, speed=1.5),
+    "resnet18-int8": CompressionCase("resnet18", ("--int8",)),
+    "resnet50": CompressionCase("resnet50", ("--keep", "0.5")),
+    "vit-int8": CompressionCase("vit", ("--int8", "--rows", "64", "--held-out", "16")),
+    "detr-int8": CompressionCase("detr", ("--int8", "--rows", "8", "--held-out", "4")),
 }
 
 
-def speeds(subject, plain, model):
-    """Return the model's speed over plain int8's, and over plain int8's without one fusion."""
+def speeds(pretrained, baseline, model):
+    """Return a model's speed over the int8 baseline, with and without a fusion that slows that."""
     sessions = {
-        "plain": session(plain),
-        "unfused": session(plain, ["SkipLayerNormFusion"]),
-        "model": session(model),
+        "baseline": one_thread_session(baseline),
+        "unfused": one_thread_session(baseline, ["SkipLayerNormFusion"]),
+        "model": one_thread_session(model),
     }
-    many = milliseconds(sessions, subject.batch)
-    one = milliseconds(sessions, {name: rows[:1] for name, rows in subject.batch.items()}, 1)
+    one_row = {name: rows[:1] for name, rows in pretrained.timed_batch.items()}
+    on_batch = time_in_turn(sessions, pretrained.timed_batch)
+    on_one_row = time_in_turn(sessions, one_row, seconds=1)
     return {
-        "speed": many["plain"] / many["model"],
-        "at batch 1": one["plain"] / one["model"],
-        "over unfused": many["unfused"] / many["model"],
+        "speed": on_batch["baseline"] / on_batch["model"],
+        "at batch 1": on_one_row["baseline"] / on_one_row["model"],
+        "over unfused": on_batch["unfused"] / on_batch["model"],
         "MB": model.stat().st_size / 1e6,
     }
 
 
-def arguments_of(subject, plain, flags, seed):
-    """Return those of `ndspark compress`. Plain int8 turns a speed into a share."""
-    if any(type(flag) is float for flag in flags):
-        both = {"plain": session(plain), "float": session(subject.model)}
-        times = milliseconds(both, subject.batch, 5, quantile=0.2)  # as a latency budget times them
-        flags = [
-            f"{times['plain'] / times['float'] / f:.3g}" if type(f) is float else f for f in flags
-        ]
-    shapes = [f"--shape={n}={','.join(map(str, a.shape))}" for n, a in subject.batch.items()]
-    rows = ["--data", subject.fit, "--input", subject.task.fit_input, "--seed", seed]
-    return [subject.model, *rows, *flags, *shapes]
+def compress_arguments(pretrained, baseline, case, seed):
+    """Return the arguments of `ndspark compress`. Only a case with a speed needs the baseline."""
+    batch = pretrained.timed_batch
+    arguments = [pretrained.path, "--data", pretrained.fit_table]
+    arguments += ["--input", pretrained.dataset.fit_input, "--seed", seed, *case.flags]
+    if case.speed:
+        sessions = {
+            "baseline": one_thread_session(baseline),
+            "original": one_thread_session(pretrained.path),
+        }
+        times = time_in_turn(sessions, batch, seconds=5, quantile=0.2)  # as a latency budget does
+        arguments += ["--keep", f"{times['baseline'] / times['original'] / case.speed:.3g}"]
+    for name, array in batch.items():
+        arguments.append(f"--shape={name}={','.join(map(str, array.shape))}")
+    return arguments
 
 
-def job(subject, plain, flags, name, seed):
-    out = subject.model.with_name(f"{name}-{seed}.onnx")
-    given = arguments_of(subject, plain, flags, seed)
-    report, seconds, peaks = ndspark("compress", *given, "--out", out, "--overwrite")
+def measure_case(pretrained, baseline, case, name, seed):
+    """Run one job, keep its model and its report as `NAME-SEED`, and return its figures."""
+    out = pretrained.path.with_name(f"{name}-{seed}.onnx")
+    arguments = compress_arguments(pretrained, baseline, case, seed)
+    report, seconds, peaks = ndspark("compress", *arguments, "--out", out, "--overwrite")
     out.with_suffix(".json").write_text(json.dumps(report))
-    found = {"keep": report["keep"], "seconds": seconds, "peak MB": max(peaks.values())}
-    return found | speeds(subject, plain, out) | subject.judge(out)
+    figures = {"keep": report["keep"], "seconds": seconds, "peak MB": max(peaks.values())}
+    return figures | speeds(pretrained, baseline, out) | pretrained.compare_with(out)
 
 
-def rival(subject, plain, name, _):
-    model, seconds = rivals.made(subject, name)
-    return {"seconds": seconds} | speeds(subject, plain, model) | subject.judge(model)
+def measure_tool(pretrained, baseline, tool, _seed):
+    model, seconds = other_tools.run_tool(pretrained, tool)
+    figures = {"seconds": seconds}
+    return figures | speeds(pretrained, baseline, model) | pretrained.compare_with(model)
 
 
-def repeat(options, name, measure, seeds=None):
+def repeat(folder, name, measure, seeds):
     """Measure with each seed, keep every run's figures, and print their means."""
     runs = []
-    for seed in seeds or range(options.first_seed, options.seeds):
+    for seed in seeds:
         runs.append(measure(seed))
-        with (options.work / "results.jsonl").open("a") as results:
+        with (folder / "results.jsonl").open("a") as results:
             print(json.dumps({"case": name, "seed": seed, **runs[-1]}), file=results)
-    numbers = [key for key, value in runs[0].items() if isinstance(value, int | float)]
-    means = ", ".join(f"{key} {np.mean([run[key] for run in runs]):.4g}" for key in numbers)
+    numeric = [key for key, value in runs[0].items() if isinstance(value, int | float)]
+    means = ", ".join(f"{key} {np.mean([run[key] for run in runs]):.4g}" for key in numeric)
     print(f"{name}, mean of {len(runs)}: {means}", flush=True)
 
 
-def main(options):
-    spark = nd.session("local[2]", {"spark.ui.showConsoleProgress": "false"})
-    for case in options.cases:
-        name, *flags = CASES.get(case) or case.split(":")
-        subject = Subject(name, options, spark)
-        plain = rivals.plain_int8(subject)
-        if case in CASES:
-            repeat(options, case, partial(job, subject, plain, flags, case))
+def main():
+    parser = argument_parser(__doc__)
+    tools = list(other_tools.TOOLS)
+    parser.add_argument("cases", nargs="+", help=f"{list(CASES)}, or MODEL:{tools}")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=0, help="to go on from an earlier run")
+    options = parser.parse_args()
+    spark = start_spark()
+    for name in options.cases:
+        model, _, tool = name.partition(":")
+        pretrained = PretrainedModel(model if tool else CASES[name].model, options, spark)
+        baseline = other_tools.int8_baseline(pretrained)
+        if tool:
+            repeat(options.work, name, partial(measure_tool, pretrained, baseline, tool), [None])
         else:
-            repeat(options, case, partial(rival, subject, plain, *flags), [None])
+            measure = partial(measure_case, pretrained, baseline, CASES[name], name)
+            repeat(options.work, name, measure, range(options.first_seed, options.seeds))
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__)
-    parser.add_argument("cases", nargs="+", help=f"{list(CASES)}, or MODEL:{list(rivals.RIVALS)}")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--first-seed", type=int, default=0, help="to go on from an earlier run")
-    main(parser.parse_args())
+    main()

@@ -10,111 +10,123 @@ compress_pretrained's, or by default the reference model. `memory` runs the refe
 table of 6,000 rows and on one of 60,000.
 """
 
-import argparse
 import json
+from collections import Counter
 from pathlib import Path
 
-import ndspark as nd
-from benchmarks import compress_pretrained, rivals
+from benchmarks import other_tools
 from benchmarks.common import MODEL
-from benchmarks.compress_common import ingest, ndspark, stages, training_rows
-from benchmarks.pretrained import Subject
+from benchmarks.compress_common import ingest, ndspark, stage_seconds, training_rows
+from benchmarks.compress_pretrained import CASES, compress_arguments
+from benchmarks.pretrained import PretrainedModel, argument_parser, start_spark
 
-COLUMNS = ("driver_seconds", "overhead_seconds", "task_seconds", "tasks", "longest_task")
+ALL_ROWS = 60_000
 
 
-def show(report, seconds=None):
-    """With the command's `seconds`, what lies outside the stages counts as the driver's."""
-    rows = {
-        name: [
-            report["seconds"][name],
-            *(stage[key] for key in COLUMNS),
-            *stage["estimate"].values(),
-        ]
-        for name, stage in report["stages"].items()
+def stage_row(seconds, stage):
+    """Return one stage's figures by their titles in the table."""
+    return {
+        "seconds": seconds,
+        "driver": stage["driver_seconds"],
+        "overhead": stage["overhead_seconds"],
+        "in tasks": stage["task_seconds"],
+        "tasks": stage["tasks"],
+        "longest": stage["longest_task"],
+        **{f"on {cores}": estimate for cores, estimate in stage["estimate"].items()},
     }
-    if seconds:
-        rest = seconds - sum(report["seconds"].values())
-        rows["imports, saving"] = [rest, rest, 0, 0, 0, 0, rest, rest, rest]
-    whole = [sum(column) for column in zip(*rows.values(), strict=True)]
-    whole[5] = max(row[5] for row in rows.values())
-    heads = (
-        "seconds",
-        "driver",
-        "overhead",
-        "in tasks",
-        "tasks",
-        "longest",
-        "on 1",
-        "on 10",
-        "on 100",
-    )
-    print(" " * 16 + "".join(f"{head:>9}" for head in heads))
-    for name, row in (rows | {"whole job": whole}).items():
-        print(f"{name:16}" + "".join(f"{x:9.{0 if at == 4 else 1}f}" for at, x in enumerate(row)))
-    _, driver, overhead, *_, one, ten, hundred = whole
+
+
+def print_stages(report, command_seconds=None):
+    """Print a table of the stages. The command's time outside any stage counts as the driver's."""
+    rows = {
+        name: stage_row(report["seconds"][name], stage) for name, stage in report["stages"].items()
+    }
+    if command_seconds:
+        rest = command_seconds - sum(report["seconds"].values())
+        serial_columns = ("seconds", "driver", "on 1", "on 10", "on 100")
+        rows["imports, saving"] = dict.fromkeys(serial_columns, rest)
+    total = Counter()
+    for row in rows.values():
+        total.update(row)
+    total["longest"] = max(row.get("longest", 0) for row in rows.values())
+    rows["whole job"] = total
+
+    print(" " * 16 + "".join(f"{title:>9}" for title in total))
+    for name, row in rows.items():
+        cells = [format(row.get(title, 0), "9" if title == "tasks" else "9.1f") for title in total]
+        print(f"{name:16}{''.join(cells)}")
+    on_one = total["on 1"]
     print(
-        f"serial share {(driver + overhead) / one:.0%} (the driver alone {driver / one:.0%}). "
-        f"Estimates: {one / ten:.1f}x as fast on 10 executors, {one / hundred:.1f}x on 100",
+        f"serial share {(total['driver'] + total['overhead']) / on_one:.0%} "
+        f"(the driver alone {total['driver'] / on_one:.0%}). "
+        f"Estimates: {on_one / total['on 10']:.1f}x as fast on 10 executors, "
+        f"{on_one / total['on 100']:.1f}x on 100",
         flush=True,
     )
 
 
-def reference(folder, rows=60_000):
-    table = ingest(folder / ("fashion" if rows == 60_000 else f"{rows}"), **training_rows(rows))
-    return [MODEL, "--data", table, "--keep", 0.2]
+def reference_arguments(folder, rows=ALL_ROWS):
+    """Return the arguments that compress the reference model on a table of so many rows."""
+    table = folder / ("fashion" if rows == ALL_ROWS else str(rows))
+    return [MODEL, "--data", ingest(table, **training_rows(rows)), "--keep", 0.2]
 
 
-def pretrained(options):
-    name, *flags = compress_pretrained.CASES[options.case]
-    spark = nd.session("local[2]", {"spark.ui.showConsoleProgress": "false"})
-    subject = Subject(name, options, spark)
-    timed = any(type(flag) is float for flag in flags)
-    job = compress_pretrained.arguments_of(subject, timed and rivals.plain_int8(subject), flags, 0)
+def pretrained_arguments(options):
+    """Return the arguments for one of the pretrained cases."""
+    case = CASES[options.case]
+    spark = start_spark()
+    pretrained = PretrainedModel(case.model, options, spark)
+    baseline = other_tools.int8_baseline(pretrained) if case.speed else None
+    arguments = compress_arguments(pretrained, baseline, case, seed=0)
     spark.stop()
-    return job
+    return arguments
 
 
-def executors(options):
-    job, runs = pretrained(options) if options.case else reference(options.work), []
+def compare_executors(options):
+    arguments = pretrained_arguments(options) if options.case else reference_arguments(options.work)
+    times, losses, models = [], [], []
     for count in options.executors:
-        out, master = options.work / f"on-{count}.onnx", f"local-cluster[{count},1,1024]"
+        master = f"local-cluster[{count},1,1024]"
+        out = options.work / f"on-{count}.onnx"
         report, seconds, peaks = ndspark(
-            "compress", *job, "--master", master, "--out", out, "--overwrite"
+            "compress", *arguments, "--master", master, "--out", out, "--overwrite"
         )
         out.with_suffix(".json").write_text(json.dumps(report))
         print(f"{master}: peak MB {peaks}")
-        show(report, seconds)
-        runs.append((seconds, report, out.read_bytes()))
-    (slow, first, model), (fast, last, other) = runs[0], runs[-1]
-    losses = [[site["sensitivity"] for site in report["sites"]] for report in (first, last)]
+        print_stages(report, seconds)
+        times.append(seconds)
+        losses.append([site["sensitivity"] for site in report["sites"]])
+        models.append(out.read_bytes())
     print(
-        f"{slow / fast:.2f}x as fast. The same losses: {losses[0] == losses[1]}. "
-        f"The same model, which a timed budget or fusion may change: {model == other}"
+        f"{times[0] / times[-1]:.2f}x as fast. The same losses: {losses[0] == losses[-1]}. "
+        f"The same model, which a timed budget or fusion may change: {models[0] == models[-1]}"
     )
 
 
-def memory(options):
-    for rows in (6_000, 60_000):
-        out = ["--out", options.work / "small.onnx", "--overwrite"]
-        report, seconds, peaks = ndspark("compress", *reference(options.work, rows), *out)
-        print(f"{rows} rows: {seconds:.1f} s ({stages(report)}), peak MB {peaks}", flush=True)
+def compare_table_sizes(folder):
+    for rows in (6_000, ALL_ROWS):
+        out = ["--out", folder / "small.onnx", "--overwrite"]
+        report, seconds, peaks = ndspark("compress", *reference_arguments(folder, rows), *out)
+        print(
+            f"{rows} rows: {seconds:.1f} s ({stage_seconds(report)}), peak MB {peaks}", flush=True
+        )
+
+
+def main():
+    parser = argument_parser(__doc__, needs_data=False)
+    parser.add_argument("what", choices=["stages", "executors", "memory"])
+    parser.add_argument("case", nargs="?", help=f"a report, or one of {list(CASES)}")
+    parser.add_argument("--executors", type=int, nargs="+", default=[1, 2])
+    options = parser.parse_args()
+    if options.what == "stages":
+        print_stages(json.loads(Path(options.case).read_text()))
+        return
+    options.work.mkdir(parents=True, exist_ok=True)
+    if options.what == "executors":
+        compare_executors(options)
+    else:
+        compare_table_sizes(options.work)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["stages", "executors", "memory"])
-    parser.add_argument(
-        "case", nargs="?", help=f"a report, or one of {list(compress_pretrained.CASES)}"
-    )
-    parser.add_argument("--data", type=Path, help="holds sst2, stsb and photos")
-    parser.add_argument("--photos", type=Path, help="other photos, to fit on")
-    parser.add_argument("--coco", type=Path, help="COCO's annotations/instances_val2017.json")
-    parser.add_argument("--work", type=Path, default=Path("build/pretrained"))
-    parser.add_argument("--executors", type=int, nargs="+", default=[1, 2])
-    given = parser.parse_args()
-    if given.what == "stages":
-        show(json.loads(Path(given.case).read_text()))
-    else:
-        given.work.mkdir(parents=True, exist_ok=True)
-        {"executors": executors, "memory": memory}[given.what](given)
+    main()

@@ -17,39 +17,59 @@ from ndspark.ml.scoring.chunks import decode
 
 
 @dataclass(frozen=True)
-class Task:
-    """`fit` and `test` are ingest's arguments, with paths in the folders of `arguments`."""
+class BenchmarkDataset:
+    """The rows that a model is fitted on, and the labelled rows that it is tested on."""
 
-    fit: tuple[str, ...]
-    test: tuple[str, ...]
+    # These two are the arguments of `ndspark ingest`. `{data}` and the like stand for the options.
+    fit_source: tuple[str, ...]
+    test_source: tuple[str, ...]
     fit_input: str
     test_input: str | dict[str, str]
     label: str | None
     metric: str
-    batch: int
+    batch_size: int  # at which models are timed
 
 
-PAIRS = ("--names", "a,b,score")
-TASKS = {
-    "sst2": Task(
-        ("{data}/sst2/train.tsv",),
-        ("{data}/sst2/dev.tsv",),
-        *("sentence", "sentence", "label", "accuracy", 16),
+DATASETS = {
+    "sst2": BenchmarkDataset(
+        fit_source=("{data}/sst2/train.tsv",),
+        test_source=("{data}/sst2/dev.tsv",),
+        fit_input="sentence",
+        test_input="sentence",
+        label="label",
+        metric="accuracy",
+        batch_size=16,
     ),
-    "stsb": Task(
-        ("{data}/stsb/train.csv", *PAIRS),
-        ("{data}/stsb/test.csv", *PAIRS),
-        *("a", {"text": "a", "text_pair": "b"}, "score", "spearman", 16),
+    "stsb": BenchmarkDataset(
+        fit_source=("{data}/stsb/train.csv", "--names", "a,b,score"),
+        test_source=("{data}/stsb/test.csv", "--names", "a,b,score"),
+        fit_input="a",
+        test_input={"text": "a", "text_pair": "b"},
+        label="score",
+        metric="spearman",
+        batch_size=16,
     ),
-    "photos": Task(
-        ("{photos}",), ("{data}/photos/labels.csv",), *("image", "image", "label", "accuracy", 4)
+    "photos": BenchmarkDataset(
+        fit_source=("{photos}",),
+        test_source=("{data}/photos/labels.csv",),
+        fit_input="image",
+        test_input="image",
+        label="label",
+        metric="accuracy",
+        batch_size=4,
     ),
-    "coco": Task(
-        ("{photos}",),
-        ("{coco}", "--images", "{coco.parent.parent}/val2017"),
-        *("image", "image", "annotations", "map", 1),
+    "coco": BenchmarkDataset(
+        fit_source=("{photos}",),
+        test_source=("{coco}", "--images", "{coco.parent.parent}/val2017"),
+        fit_input="image",
+        test_input="image",
+        label="annotations",
+        metric="map",
+        batch_size=1,
     ),
 }
+
+# Each model's name on the Hugging Face hub, and its dataset.
 MODELS = {
     "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sst2"),
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "stsb"),
@@ -60,7 +80,8 @@ MODELS = {
 }
 
 
-def arguments(description, needs_data=True):
+def argument_parser(description, needs_data=True):
+    """Return a parser with the options that `PretrainedModel` reads."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--data", type=Path, required=needs_data, help="holds sst2, stsb and photos"
@@ -72,77 +93,96 @@ def arguments(description, needs_data=True):
     return parser
 
 
-class Subject:
-    """A model with its tables. Each is made once, and kept in the working folder."""
+def start_spark():
+    return nd.session("local[2]", {"spark.ui.showConsoleProgress": "false"})
+
+
+class PretrainedModel:
+    """An exported model with its tables. Each is made once, and kept in the working folder."""
 
     def __init__(self, name, options, spark):
-        source, task = MODELS[name]
-        self.name, self.task, self._options, self._spark = name, TASKS[task], options, spark
+        hub_name, dataset = MODELS[name]
+        self.name = name
+        self.dataset = DATASETS[dataset]
+        self._options = options
+        self._spark = spark
         options.work.mkdir(parents=True, exist_ok=True)
-        self.model = options.work / f"{name}.onnx"
-        if not self.model.exists():
-            ndspark("export", f"hf:{source}", "--out", self.model)
-        self.fit, self.test = (self._table(*given) for given in (self.task.fit, self.task.test))
+        self.path = options.work / f"{name}.onnx"
+        if not self.path.exists():
+            ndspark("export", f"hf:{hub_name}", "--out", self.path)
+        self.fit_table = self._ingest(self.dataset.fit_source)
+        self.test_table = self._ingest(self.dataset.test_source)
 
-    def _table(self, source, *flags):
-        source, *flags = (text.format(**vars(self._options)) for text in (source, *flags))
+    def _ingest(self, arguments):
+        source, *flags = (text.format(**vars(self._options)) for text in arguments)
         source = Path(source)
         table = self._options.work / f"{source.parent.name}-{source.stem}"
         if not table.exists():
             ndspark("ingest", source, table, *flags)
         return table
 
-    def rows(self, table, count):
-        """Return the model's inputs for the first rows of a table, one at a time."""
-        column, frame = self.task.fit_input, nd.read_table(self._spark, self.__dict__[table])
-        feeder = Feeder(onnx.load(self.model), [column], column)
-        plain = nd.to_structs(frame.select(column)).limit(count).toArrow()
+    def first_rows(self, table, count):
+        """Return the model's inputs for the first rows of a table, each as a batch of one."""
+        column = self.dataset.fit_input
+        frame = nd.read_table(self._spark, table)
+        feeder = Feeder(onnx.load(self.path), [column], column)
+        stored = nd.to_structs(frame.select(column)).limit(count).toArrow()
         types = {column: frame.schema[column].dataType}
-        cells, _ = decode([plain.column(0).combine_chunks()], types, feeder.pictures)
+        cells, _ = decode([stored.column(0).combine_chunks()], types, feeder.pictures)
         return [batch.feeds for batch in feeder.batches(cells, 1)]
 
     @functools.cached_property
-    def batch(self):
-        """Test rows of the median size."""
-        rows = self.rows("test", 1000 if self.task.batch > 4 else self.task.batch)
-        sizes = [sum(array.size for array in row.values()) for row in rows]
-        middle = rows[np.argsort(sizes)[len(rows) // 2]]
-        alike = [row for row in rows if all(row[n].shape == middle[n].shape for n in row)]
-        return {n: np.concatenate([r[n] for r in alike[: self.task.batch]]) for n in middle}
+    def timed_batch(self):
+        """A batch of test rows that all have the median size, and so need no padding."""
+        size = self.dataset.batch_size
+        is_text = self.dataset.fit_input != "image"  # Texts vary in length, so many must be read.
+        rows = self.first_rows(self.test_table, 1000 if is_text else size)
+        value_counts = [sum(array.size for array in row.values()) for row in rows]
+        median = rows[np.argsort(value_counts)[len(rows) // 2]]
+        same_size = [row for row in rows if all(row[n].shape == median[n].shape for n in row)]
+        return {name: np.concatenate([row[name] for row in same_size[:size]]) for name in median}
 
-    def judge(self, model):
-        """Return the test metric in points, and the agreement with the original or the cosine."""
-        task, frame = self.task, nd.read_table(self._spark, self.test)
+    def compare_with(self, model):
+        """Return both models' test metric, and their agreement or cosine, all in points."""
+        dataset = self.dataset
+        frame = nd.read_table(self._spark, self.test_table)
         if self._options.test_rows:
             frame = frame.limit(self._options.test_rows).repartition(2)
-        paired = task.metric == "spearman"
-        alike, models = "cosine" if paired else "agreement", (self.model, model)
-        metrics = [task.metric] if paired else [task.metric, alike]
-        asked = {"inputs": task.test_input, "label": task.label, "metrics": metrics}
-        found = nd.compare(frame, *models, **asked).report["metrics"]
-        if paired:  # of the first texts' embeddings
-            found |= nd.compare(frame, *models, inputs=task.fit_input).report["metrics"]
+        compare = functools.partial(nd.compare, frame, self.path, model)
+        labelled = {"inputs": dataset.test_input, "label": dataset.label}
+        if dataset.metric == "spearman":
+            similarity = "cosine"  # of the first texts' embeddings
+            metrics = compare(**labelled, metrics=[dataset.metric]).report["metrics"]
+            metrics |= compare(inputs=dataset.fit_input).report["metrics"]
+        else:
+            similarity = "agreement"
+            metrics = compare(**labelled, metrics=[dataset.metric, similarity]).report["metrics"]
         return {
-            "original": 100 * found[task.metric]["baseline"],
-            "test": 100 * found[task.metric]["candidate"],
-            alike: 100 * found[alike]["candidate"],
+            "original": 100 * metrics[dataset.metric]["baseline"],
+            "test": 100 * metrics[dataset.metric]["candidate"],
+            similarity: 100 * metrics[similarity]["candidate"],
         }
 
 
-def session(model, without=()):
+def one_thread_session(model, disabled_fusions=()):
+    """Open a path or a model's bytes with onnxruntime's own settings, and not with ndspark's."""
     options = SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3  # errors only
     source = model if isinstance(model, bytes) else str(model)
-    return InferenceSession(source, options, disabled_optimizers=list(without))
+    return InferenceSession(source, options, disabled_optimizers=list(disabled_fusions))
 
 
-def milliseconds(sessions, feeds, seconds=4, quantile=0.5):
-    """Run the sessions in turn, and return each one's time on this thread."""
-    times, end = [], time.perf_counter() + seconds
-    while len(times) < 6 or time.perf_counter() < end:
-        times.append([])
-        for one in sessions.values():
+def time_in_turn(sessions, feeds, seconds=4, quantile=0.5):
+    """Run some named sessions in turn, and return each one's milliseconds of this thread's CPU."""
+    rounds = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < 6 or time.perf_counter() < end:
+        times = []
+        for session in sessions.values():
             start = time.thread_time()
-            one.run(None, feeds)
-            times[-1].append(time.thread_time() - start)
-    return dict(zip(sessions, 1e3 * np.quantile(times[1:], quantile, axis=0), strict=True))
+            session.run(None, feeds)
+            times.append(time.thread_time() - start)
+        rounds.append(times)
+    milliseconds = 1e3 * np.quantile(rounds[1:], quantile, axis=0)  # The first round warms up.
+    return dict(zip(sessions, milliseconds, strict=True))
