@@ -1,96 +1,124 @@
-"""Fit layers in order, each on the inputs that the layers before it now give.
+"""Solve the weights of a compressed network's layers by least squares, from the first to the last.
 
-A step is one tree aggregation: tasks gather its statistics shard by shard, and another solves each
-layer. An executor saves its shards' activations on the way. If the next task lands elsewhere, it
-computes them again by the same steps, so the result does not depend on where tasks run.
+Once a layer is cut or rounded, every later layer gets inputs that differ from the original's. So
+each layer is fitted on the inputs that the compressed network really gives it, toward the outputs
+that the original network has at the same place. It thereby makes up for the errors before it.
+
+That is a linear regression. All it needs of the rows is the layer's `Moments`: the covariance of
+its input patches, and their covariance with the *drift*, which is the original's output less the
+compressed network's. A technique supplies the `Solver` that turns these into new weights, such as
+low-rank factors or rounded values. `dense` is the solver for a layer that keeps its form.
+
+A layer's inputs are known only once the layers before it are solved, so the work goes in *steps*.
+A step is one tree aggregation: tasks gather the moments over shards of the rows, and then a task
+solves each of the step's layers. `activations.py` spares a step from running the networks from
+their inputs again.
 """
 
 import functools
 import math
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ndspark.compress.analysis import shards
 from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.analysis.moments import Moments, merge_moments
 from ndspark.compress.analysis.moments_collector import MomentsCollector
+from ndspark.compress.analysis.shards import Shard, make_shards
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
 from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.execution.runner import Progress, TaskRunner
-from ndspark.compress.execution.spill_file import ActivationSpillFile
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import Edit, apply_edits, set_constants
 from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
+from ndspark.compress.recover.activations import ShardActivations, SpillPoint
 
+# A solver returns the edit that gives a layer its new weights. With no rows, it gets no moments.
 Solver = Callable[[Network, Layer, Moments | None, Influence | None], Edit]
-_State = tuple[Tensors, Tensors, np.ndarray]  # of the original and the new network, and the mask
 
-_PATCHES = 48  # sampled for each dimension of a patch
-_SHARDS = 2  # at least
-_MACS_PER_VALUE = 150  # saving and reading a value takes as long as this many
+# A patch is the input values that one position of a layer's output is computed from. A layer is
+# fitted on a sample of 48 patches for each value in a patch, and of at least 16,384. Each row gives
+# an equal share of those, but never less than 1/2,048, so a job with more rows samples more.
+_PATCHES_PER_VALUE, _MIN_PATCHES, _MAX_SHARING_ROWS = 48, 16384, 2048
+_RANDOM_STREAM = 3  # It is part of the seed, so that other stages sample other patches.
+
+_MIN_SHARDS = 2
+_MIN_GROUP_INPUTS = 8  # A grouped convolution with fewer inputs in a group counts as depthwise.
+_MACS_PER_VALUE = 150  # Spilling a value and reading it back takes as long as this many MACs.
 
 
 @dataclass(frozen=True)
 class Fit:
-    """A layer to fit. Its outputs are these `channels` of the original's, or else all."""
+    """A layer to refit, and how to solve it."""
 
     layer: Layer
     solver: Solver
-    influence: Influence | None
-    channels: np.ndarray | None = None
+    influence: Influence | None  # how much each direction of the layer's output matters
+    channels: np.ndarray | None = None  # which of the original's outputs it has, if it was pruned
+
+
+class _SolvedStep(NamedTuple):
+    """The edits of an earlier step, and the tensors that the layers which they change compute."""
+
+    tensors: set[str]
+    edits: Broadcast[list[Edit]]
 
 
 @dataclass(frozen=True)
-class _Save:
-    """The tensors to keep of the original network, and of the new one."""
+class _RefitStep:
+    """All that the tasks of one step need. It is pickled with each of them."""
 
-    step: int
-    old: Sequence[str]
-    new: Sequence[str]
+    workspace: Workspace  # Its network is the original.
+    run: str  # a unique id of this call of `refit`, which names its spill files
+    compressed: Broadcast[Network]  # as it was before any layer was refitted
+    fits: Broadcast[Sequence[Fit]]  # those of all the steps
+    indices: range  # which of the fits belong to this step
+    spill_points: Sequence[SpillPoint]  # those up to and including this step
+    solved: Sequence[_SolvedStep]
+    has_drift: bool  # whether the compressed network differs from the original yet
+    is_last: bool
 
+    def compressed_between(self, available: Sequence[str], wanted: Sequence[str]) -> Network:
+        """Return the compressed network, with the earlier steps' edits between these tensors.
 
-@dataclass(frozen=True)
-class _Step:
-    workspace: Workspace
-    run: str
-    network: Broadcast[Network]
-    fits: Broadcast[Sequence[Fit]]
-    own: range  # among the fits
-    saves: Sequence[_Save]  # up to this step
-    edits: Sequence[tuple[set[str], Broadcast[list[Edit]]]]  # each with the tensors that it changes
-    drifts: bool
-    final: bool
-
-
-def dense(network: Network, layer: Layer, moments: Moments | None, _: Influence | None) -> Edit:
-    """Refit a layer that keeps its shape."""
-    if moments is None:
-        return functools.partial(set_constants, {})
-    flat = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
-    start = (
-        np.tile(np.eye(layer.outputs, dtype="f4"), (layer.groups, 1, 1)) if layer.is_wide else flat
-    )
-    fitted = moments.refit_weight(start, bool(layer.bias))[0]
-    weight = {layer.weight: layer.to_stored_layout(fitted @ flat if layer.is_wide else fitted)}
-    shifted = layer.shifted_bias(network, moments.bias_shift(start - fitted))
-    return functools.partial(set_constants, weight | shifted)
+        Other edits are left out, so that a task fetches only the weights that it runs.
+        """
+        network = self.compressed.open()
+        computed = {
+            name for node in network.nodes_between(available, wanted) for name in node.output
+        }
+        needed = [step for step in self.solved if step.tensors & computed]
+        return apply_edits(network, *(edit for step in needed for edit in step.edits.open()))
 
 
 def can_refit(layer: Layer) -> bool:
-    """Say whether a layer can correct for those before it, at a small cost."""
-    depthwise = layer.groups > 1 and layer.inputs < 8
-    return (
-        bool(layer.refit_target)
-        and not depthwise
-        and min(layer.patch_size, layer.outputs) <= MAX_COVARIANCE_WIDTH
-    )
+    """Say whether a layer can make up for the errors before it, at a small cost."""
+    is_depthwise = layer.groups > 1 and layer.inputs < _MIN_GROUP_INPUTS
+    is_affordable = min(layer.patch_size, layer.outputs) <= MAX_COVARIANCE_WIDTH
+    return bool(layer.refit_target) and not is_depthwise and is_affordable
+
+
+def dense(network: Network, layer: Layer, moments: Moments | None, _: Influence | None) -> Edit:
+    """Solve a layer that keeps its shape, for the weight and bias that best cancel the drift."""
+    if moments is None:
+        return functools.partial(set_constants, {})
+    weight = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
+    # A wide layer's moments are of its outputs and not of its inputs. So what is fitted there is a
+    # square matrix that mixes the outputs, and that starts as the identity.
+    start = weight
+    if layer.is_wide:
+        start = np.tile(np.eye(layer.outputs, dtype=np.float32), (layer.groups, 1, 1))
+    fitted, _covariance = moments.refit_weight(start, centred=bool(layer.bias))
+    new_weight = fitted @ weight if layer.is_wide else fitted
+    constants = {layer.weight: layer.to_stored_layout(new_weight)}
+    constants |= layer.shifted_bias(network, moments.bias_shift(start - fitted))
+    return functools.partial(set_constants, constants)
 
 
 def refit(
@@ -102,174 +130,162 @@ def refit(
     runner: TaskRunner,
     progress: Progress,
 ) -> Network:
-    """Fit these layers of `network`, which may already be cut, toward the `original`."""
-    if not fits or not workspace.rows.count or costs is None:
-        return apply_edits(network, *(f.solver(network, f.layer, None, f.influence) for f in fits))
-    steps, run = _steps(network, fits), uuid.uuid4().hex
-    saves, cut = _saves(original, network, steps, costs), network is not original
-    edits, sent = list[Edit](), list[tuple[set[str], Broadcast[list[Edit]]]]()
+    """Return `network`, which may already be cut, with these layers fitted toward the `original`.
+
+    The fits must be in running order. `costs` are the original's.
+    """
+    if not fits or not workspace.has_rows or costs is None:
+        blind_edits = [fit.solver(network, fit.layer, None, fit.influence) for fit in fits]
+        return apply_edits(network, *blind_edits)
+    fits_by_step = _group_into_steps(network, fits)
+    spill_points = _choose_spill_points(original, network, fits_by_step, costs)
+    is_cut = network is not original
+    run_id = uuid.uuid4().hex
+    edits: list[Edit] = []
+    solved: list[_SolvedStep] = []
     with runner.broadcast_scope():
-        given = (
-            workspace,
-            run,
-            runner.broadcast(network) if cut else workspace.network,
-            runner.broadcast(fits),
-        )
-        for index, group in enumerate(steps):
+        network_broadcast = runner.broadcast(network) if is_cut else workspace.network
+        fits_broadcast = runner.broadcast(fits)
+        for index, step_fits in enumerate(fits_by_step):
             progress("Fitting", len(edits), len(fits))
-            own, final = range(len(edits), len(edits) + len(group)), group is steps[-1]
-            reached = [save for save in saves if save.step <= index]
-            step = _Step(*given, own, reached, tuple(sent), cut or index > 0, final)
-            tree = TreeAggregation(
-                len(_shards(workspace)), functools.partial(gather, step), merge_moments
+            step = _RefitStep(
+                workspace=workspace,
+                run=run_id,
+                compressed=network_broadcast,
+                fits=fits_broadcast,
+                indices=range(len(edits), len(edits) + len(step_fits)),
+                spill_points=[point for point in spill_points if point.step <= index],
+                solved=tuple(solved),
+                has_drift=is_cut or index > 0,
+                is_last=index == len(fits_by_step) - 1,
             )
-            solves = [ResultTask([at], functools.partial(_solve, step, at)) for at in own]
-            edits += runner.tree_aggregate(tree, solves)
-            if not final:
-                results = {use.result for fit in group for use in fit.layer.uses}
-                changed = results | {
-                    fit.layer.refit_target for fit in group if fit.layer.refit_target
-                }
-                sent.append((changed, runner.broadcast(edits[-len(group) :])))
+            step_edits = _run_step(step, runner)
+            edits += step_edits
+            if not step.is_last:
+                results = {use.result for fit in step_fits for use in fit.layer.uses}
+                changed = results.union(_targets(step_fits))
+                solved.append(_SolvedStep(changed, runner.broadcast(step_edits)))
     progress("Fitting", len(fits), len(fits))
     return apply_edits(network, *edits)
 
 
-def _steps(network: Network, fits: Sequence[Fit]) -> list[list[Fit]]:
-    """Layers that read one tensor, as queries, keys and values do, share a step."""
+def _sources(fits: Sequence[Fit]) -> list[str]:
+    """Name the tensors that these layers read."""
+    return [name for fit in fits for name in fit.layer.sources]
+
+
+def _targets(fits: Sequence[Fit]) -> list[str]:
+    """Name the tensors in which these layers should match the original."""
+    return [fit.layer.refit_target for fit in fits if fit.layer.refit_target]
+
+
+def _group_into_steps(network: Network, fits: Sequence[Fit]) -> list[list[Fit]]:
+    """Put consecutive layers into one step wherever none of them depends on another's result."""
     steps: list[list[Fit]] = []
     for fit in fits:
-        layer, last = fit.layer, steps[-1] if steps else []
-        results = [one.layer.uses[0].result for one in last]
-        if (
-            last
-            and layer.sources == last[0].layer.sources
-            and (layer.refit_target not in network.downstream(results))
-        ):
-            last.append(fit)
+        if steps and _can_join(network, fit.layer, steps[-1]):
+            steps[-1].append(fit)
         else:
             steps.append([fit])
     return steps
 
 
-def _saves(
-    original: Network, network: Network, steps: Sequence[Sequence[Fit]], costs: Costs
-) -> list[_Save]:
-    """Save activations wherever that is quicker than computing them again."""
-    targets = [[fit.layer.refit_target for fit in step if fit.layer.refit_target] for step in steps]
-    firsts = [[step[0].layer.uses[0].source] for step in steps]
-    read = [
-        [*(name for fit in step for name in fit.layer.sources), *own]
-        for step, own in zip(steps, targets, strict=True)
-    ]
-    old, new = tensors_to_keep(original, targets, targets), tensors_to_keep(network, firsts, read)
-    saves, known = [], list[str]()
-    for index in range(len(steps) - 1):
-        nodes = original.nodes_between(known, old[index])
-        macs = sum(costs.node_macs.get(node.output[0], 0) for node in nodes)
-        if 2 * macs > _MACS_PER_VALUE * costs.count_values([*old[index], *new[index]]):
-            saves.append(_Save(index, old[index], new[index]))
-            known = old[index]
-    return saves
+def _can_join(network: Network, layer: Layer, step: Sequence[Fit]) -> bool:
+    """Say whether a layer reads what a step's layers read, as queries, keys and values do.
 
-
-def _shards(workspace: Workspace) -> list[shards.Shard]:
-    return shards.make_shards(workspace, workspace.rows.count, _SHARDS)
-
-
-def _solve(step: _Step, at: int, totals: Mapping[int, Moments | None]) -> Edit:
-    fit = step.fits.open()[at]
-    return fit.solver(step.network.open(), fit.layer, totals[at], fit.influence)
-
-
-def gather(step: _Step, numbers: range) -> Iterator[tuple[int, int, Moments | None]]:
-    """Yield the moments of each of the step's layers over each of these shards."""
-    workspace, start, fits = (
-        step.workspace,
-        step.network.open(),
-        {n: step.fits.open()[n] for n in step.own},
-    )
-    targets = [
-        fit.layer.refit_target for fit in fits.values() if fit.layer.refit_target and step.drifts
-    ]
-    read = [*(name for fit in fits.values() for name in fit.layer.sources), *targets]
-    wanted, now = PartialSession(workspace.network.open(), targets), None
-    for number, states in _states(step, numbers):
-        now = now or PartialSession(
-            _changed(step, step.saves[-1].new if step.saves else (), read), read
-        )
-        collectors = {
-            at: MomentsCollector(
-                start,
-                fit.layer,
-                math.ceil(
-                    max(16384, _PATCHES * fit.layer.patch_size)
-                    / min(workspace.row_counts.fit, 2048)
-                ),
-                [workspace.seed, 3, fit.layer.position, number],
-                fit.influence.position_weighting if fit.influence else None,
-            )
-            for at, fit in fits.items()
-        }
-        for old, new, mask in states:
-            old, new = wanted(old), now(new)
-            for at, fit in fits.items():
-                target = old.get(fit.layer.refit_target or "")
-                if target is not None and fit.channels is not None:
-                    target = target.take(fit.channels, axis=1 if fit.layer.kind == "conv" else -1)
-                collectors[at].add(new, mask, target)
-        yield from ((number, at, collector.result()) for at, collector in collectors.items())
-
-
-def _changed(step: _Step, have: Sequence[str], want: Sequence[str]) -> Network:
-    """Return the network with those edits that lie between these tensors."""
-    start = step.network.open()
-    made = {name for node in start.nodes_between(have, want) for name in node.output}
-    return apply_edits(
-        start, *(e for names, sent in step.edits if names & made for e in sent.open())
-    )
-
-
-def _states(step: _Step, numbers: range) -> Iterator[tuple[int, Iterable[_State]]]:
-    """Yield each shard's activations at the last save, going on from the latest that it has here.
-
-    All the shards pass one save before the next, so only one part of each network is open.
+    Its target must not depend on their results, which it would if they met in a residual sum.
     """
-    saves, every = step.saves, _shards(step.workspace)
-    tapes = {
-        n: [ActivationSpillFile(f"{step.run}-{n}-{save.step}") for save in saves] for n in numbers
-    }
-    done = {
-        n: max((at + 1 for at, t in enumerate(tapes[n]) if t.exists()), default=0) for n in tapes
-    }
-    fed = shards.read_shards(every, [number for number in numbers if not done[number]])
+    if layer.sources != step[0].layer.sources:
+        return False
+    return layer.refit_target not in network.downstream(fit.layer.uses[0].result for fit in step)
 
-    def latest(number: int) -> Iterable[_State]:
-        if done[number]:
-            return tapes[number][done[number] - 1]
-        return ((batch.feeds, batch.feeds, batch.mask) for batch in next(fed)[1])
 
-    @functools.lru_cache(maxsize=1)
-    def parts(at: int) -> tuple[PartialSession, PartialSession]:
-        changed = _changed(step, saves[at - 1].new if at else (), saves[at].new)
-        return PartialSession(step.workspace.network.open(), saves[at].old), PartialSession(
-            changed, saves[at].new
-        )
+def _choose_spill_points(
+    original: Network, compressed: Network, steps: Sequence[Sequence[Fit]], costs: Costs
+) -> list[SpillPoint]:
+    """Spill the activations at each step where that is quicker than computing them again."""
+    targets = [_targets(step) for step in steps]
+    first_sources = [[step[0].layer.uses[0].source] for step in steps]
+    read = [_sources(step) + _targets(step) for step in steps]
+    # The original never changes. In the compressed network, only a step's inputs are final.
+    kept_original = tensors_to_keep(original, settled=targets, wanted=targets)
+    kept_compressed = tensors_to_keep(compressed, settled=first_sources, wanted=read)
+    points: list[SpillPoint] = []
+    for index in range(len(steps) - 1):
+        point = SpillPoint(index, kept_original[index], kept_compressed[index])
+        available = points[-1].original_tensors if points else []
+        nodes = original.nodes_between(available, point.original_tensors)
+        saved_macs = 2 * sum(costs.node_macs.get(node.output[0], 0) for node in nodes)  # both run
+        values = costs.count_values([*point.original_tensors, *point.compressed_tensors])
+        if saved_macs > _MACS_PER_VALUE * values:
+            points.append(point)
+    return points
 
-    def advance(number: int) -> Iterator[_State]:
-        (before, after), own = parts(at := done[number]), tapes[number]
-        with own[at].writing() as record:
-            for old, new, mask in latest(number):
-                record(state := (before(old), after(new), mask))
-                yield state
-        for tape in own[:at]:
-            tape.delete()
-        done[number] += 1
 
-    for at in range(len(saves) - 1):
-        for number in (number for number in numbers if done[number] == at):
-            deque(advance(number), maxlen=0)
+def _run_step(step: _RefitStep, runner: TaskRunner) -> list[Edit]:
+    """Gather the moments of a step's layers, and return the edit that solves each layer."""
+    shard_count = len(_shards(step.workspace))
+    tree = TreeAggregation(shard_count, functools.partial(gather, step), merge_moments)
+    solves = [ResultTask([index], functools.partial(_solve, step, index)) for index in step.indices]
+    return runner.tree_aggregate(tree, solves)
+
+
+def _shards(workspace: Workspace) -> list[Shard]:
+    return make_shards(workspace, workspace.rows.count, _MIN_SHARDS)
+
+
+def _solve(step: _RefitStep, index: int, moments: Mapping[int, Moments | None]) -> Edit:
+    fit = step.fits.open()[index]
+    return fit.solver(step.compressed.open(), fit.layer, moments[index], fit.influence)
+
+
+def gather(step: _RefitStep, numbers: range) -> Iterator[tuple[int, int, Moments | None]]:
+    """For each of these shards and each of the step's fits, yield both indices and the moments."""
+    fits = [step.fits.open()[index] for index in step.indices]
+    original = step.workspace.network.open()
+    shards = _shards(step.workspace)
+    activations = ShardActivations(
+        step.run, step.spill_points, shards, numbers, original, step.compressed_between
+    )
+    activations.catch_up()
+
+    # These sessions go on from the last spill point to the step's own layers.
+    targets = _targets(fits) if step.has_drift else []
+    wanted = _sources(fits) + targets
+    available = step.spill_points[-1].compressed_tensors if step.spill_points else ()
+    run_original = PartialSession(original, targets)
+    run_compressed = PartialSession(step.compressed_between(available, wanted), wanted)
+
     for number in numbers:
-        yield number, advance(number) if done[number] < len(saves) else latest(number)
-        if step.final and saves:
-            tapes[number][-1].delete()
+        collectors = [_make_collector(step, fit, number) for fit in fits]
+        for batch in activations.batches(number):
+            original_tensors = run_original(batch.original)
+            tensors = run_compressed(batch.compressed)
+            for fit, collector in zip(fits, collectors, strict=True):
+                collector.add(tensors, batch.mask, _original_target(fit, original_tensors))
+        for index, collector in zip(step.indices, collectors, strict=True):
+            yield number, index, collector.result()
+        if step.is_last:
+            activations.delete(number)
+
+
+def _make_collector(step: _RefitStep, fit: Fit, shard_number: int) -> MomentsCollector:
+    workspace = step.workspace
+    patches = max(_PATCHES_PER_VALUE * fit.layer.patch_size, _MIN_PATCHES)
+    return MomentsCollector(
+        step.compressed.open(),
+        fit.layer,
+        per_row=math.ceil(patches / min(workspace.row_counts.fit, _MAX_SHARING_ROWS)),
+        seed=[workspace.seed, _RANDOM_STREAM, fit.layer.position, shard_number],
+        position_weighting=fit.influence.position_weighting if fit.influence else None,
+    )
+
+
+def _original_target(fit: Fit, original_tensors: Tensors) -> np.ndarray | None:
+    """Return the original's values at a layer's target, in the channels that the layer keeps."""
+    if fit.layer.refit_target not in original_tensors:
+        return None
+    target = original_tensors[fit.layer.refit_target]
+    if fit.channels is None:
+        return target
+    return target.take(fit.channels, axis=1 if fit.layer.kind == "conv" else -1)

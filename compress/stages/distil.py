@@ -56,9 +56,9 @@ def training_setup(
         yield None
         return
     torch = require("torch", "torch")
-    from ndspark.compress.recover.distill import weights
     from ndspark.compress.recover.distill.backend import LocalBackend
     from ndspark.compress.recover.distill.setup import TrainingSetup
+    from ndspark.compress.recover.distill.trainable import layer_constants
 
     backend: TrainingBackend
     if isinstance(data.source, ArraySource):
@@ -73,7 +73,7 @@ def training_setup(
         name
         for layer in working.layers
         if layer.name in working.fixed
-        for name in weights.of_layer(working.network, layer)
+        for name in layer_constants(working.network, layer)
     }
     with tempfile.TemporaryDirectory(prefix="ndspark-") as scratch:
         folder = files.join(scratch if options.cache is None else options.cache, "distill")
@@ -118,6 +118,7 @@ def distil(
 ) -> Trial:
     """Train `ours`. Return that if it beats the model that would `otherwise` be the result.
 
+    `otherwise` is `ours` itself, or the int8 baseline. `limit` is the budget for the result.
     `rounded_precision` is the precision whose rounding can be trained through, if any.
     """
     fitted = ours.fitted
@@ -154,14 +155,19 @@ def distil(
 def _train(
     fitted: FittedModel, distiller: "Distiller", rounded_precision: str | None, fitter: Fitter
 ) -> tuple[FittedModel, Figures]:
-    """Train what is cut in float, round it, and train through the rounding. Say what that did."""
-    rows, is_cut = distiller.setup.rows, bool(fitter.cuts(fitted.picks))
+    """Train a cut model in float, round it, and train it through the rounding.
+
+    Also return the facts for the report.
+    """
+    rows = distiller.setup.rows
+    is_cut = bool(fitter.cuts(fitted.picks))
     rounded_rows = 0
     if rounded_precision:
         rounded_rows = int(rows * _ROUNDED_SHARE) if is_cut else rows
     float_rows = rows - rounded_rows
     shaped, final = fitted.shaped, fitted.final
-    score_before, phases = distiller.score(final), []
+    score_before = distiller.score(final)
+    phases = []
     if is_cut:
         distiller.setup.check(shaped)
         shaped, phase = _train_phase(distiller, shaped, float_rows, 0, fitter.progress)
@@ -174,7 +180,7 @@ def _train(
     facts = {
         "rows": int(rows),
         "distinct_rows": distiller.data.distinct_rows,
-        "views": distiller.data.views,
+        "views": distiller.data.training.augmentations,
         "phases": phases,
         "score_before": score_before,
         "score": min(distiller.score(final), WORST_SCORE),
@@ -195,7 +201,7 @@ def _train_phase(
     ]
     return trained.network, {
         "rows": rows,
-        "rate": trained.rate,
+        "rate": trained.learning_rate,
         "processes": trained.processes,
         "resumed_at": trained.resumed_at,
         "curve": curve,

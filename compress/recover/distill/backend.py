@@ -1,4 +1,8 @@
-"""Where lessons are made and learnt. This one is for arrays, and `execution` has Spark's."""
+"""The training backend for arrays, which does all its work in this process.
+
+`execution/training.py` describes what a backend does, and `execution/spark_training.py` has the one
+for tables.
+"""
 
 import functools
 import hashlib
@@ -14,22 +18,28 @@ from ndspark.ml.feeding.feeder import Feeder
 
 
 class LocalBackend:
+    """A `TrainingBackend` for rows that are in memory. The caller trains by itself."""
+
     def __init__(self, source: RowSource) -> None:
         self._source = source
 
     def check(self, folder: str) -> None:
-        """This process has what it needs."""
+        """There is nothing to check, since no other machine needs torch or the folder."""
 
     def select_rows(self, feeder: Feeder, request: TrainingRowsRequest) -> TrainingRows:
-        inputs, held = list(feeder.columns.values()), request.held_out
-        limit, digest = request.limit + len(held), hashlib.sha256()
-        _, rows = self._source.sample(inputs, feeder.label, limit, request.seed, feeder.pictures)
-        free = ({n: row[n] for n in inputs} for at, row in enumerate(rows) if at not in held)
-        selected = list(itertools.islice(free, request.limit))
-        for cell in (c for row in selected if request.needs_fingerprint for c in row.values()):
-            digest.update(hashlib.sha256(sampling.cell_bytes(cell)).digest())
-        run_on_parts = functools.partial(_run_on_parts, selected)
-        return TrainingRows(len(selected), digest.hexdigest(), run_on_parts)
+        """Sample again with the job's seed, which repeats its order, and skip the held-out rows."""
+        columns = list(feeder.columns.values())
+        limit = request.limit + len(request.held_out)
+        _, sampled = self._source.sample(
+            columns, feeder.label, limit, request.seed, feeder.pictures
+        )
+        not_held_out = (row for place, row in enumerate(sampled) if place not in request.held_out)
+        rows = [
+            {column: row[column] for column in columns}
+            for row in itertools.islice(not_held_out, request.limit)
+        ]
+        fingerprint = _fingerprint(rows if request.needs_fingerprint else [])
+        return TrainingRows(len(rows), fingerprint, functools.partial(_run_on_parts, rows))
 
     def available_processes(self, limit: int) -> int:
         return 0
@@ -38,10 +48,23 @@ class LocalBackend:
         job()
 
 
+def _fingerprint(rows: Sequence[Row]) -> str:
+    """Return a hash of all the cells of these rows."""
+    digest = hashlib.sha256()
+    for row in rows:
+        for cell in row.values():
+            digest.update(hashlib.sha256(sampling.cell_bytes(cell)).digest())
+    return digest.hexdigest()
+
+
 def _run_on_parts(rows: Sequence[Row], task: PartTask, parts: int) -> list[float]:
-    def run(index: int) -> None:
-        task(index, sampling.as_cells(rows[index::parts]))
+    """Split the rows into parts and run the task on each. Return the seconds that each took."""
+
+    def run_part(part: int) -> None:
+        task(part, sampling.as_cells(rows[part::parts]))
 
     with closing(TaskRunner()) as runner:
-        found = runner.run_all([functools.partial(timed, run, index) for index in range(parts)])
-    return [seconds for _, seconds in found]
+        results = runner.run_all(
+            [functools.partial(timed, run_part, part) for part in range(parts)]
+        )
+    return [seconds for _, seconds in results]

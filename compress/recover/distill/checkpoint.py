@@ -1,4 +1,4 @@
-"""Where a training has got to, as plain arrays in the cache."""
+"""The progress of a training run, saved in the cache as plain arrays."""
 
 from dataclasses import dataclass, field
 
@@ -9,32 +9,52 @@ from ndspark.compress.graph.network import Tensors
 
 
 @dataclass
-class Checkpoint:
-    """`curve` has the step and the held-out score of every check. The first is before training."""
+class TrainingCheckpoint:
+    """What is needed to resume a training run, and to take its best result.
 
-    rate: float = 0.0
+    The optimiser's state is left out, so a resumed run starts that afresh.
+    """
+
+    learning_rate: float = 0.0  # This is the peak of the schedule.
+    # The step and the held-out score of each evaluation. The first is from before any training.
     curve: list[tuple[int, float]] = field(default_factory=list)
+    # The parameters at the last evaluation, in float32. It is empty at the start and at the end.
     last: Tensors = field(default_factory=dict)
-    best: Tensors = field(default_factory=dict)  # empty while no step has done better than none
+    # The constants that scored best, in the network's types. It is empty until training has helped.
+    best: Tensors = field(default_factory=dict)
 
     @property
     def step(self) -> int:
+        """The number of steps that had been taken at the last evaluation."""
         return self.curve[-1][0] if self.curve else 0
 
     def save(self, cache: MeasurementCache, name: str) -> None:
         arrays = {
-            f"{part}/{n}": a for part in ("last", "best") for n, a in vars(self)[part].items()
+            **{f"last/{constant}": array for constant, array in self.last.items()},
+            **{f"best/{constant}": array for constant, array in self.best.items()},
+            "curve": np.array(self.curve),
+            "rate": self.learning_rate,
         }
-        cache.put(name, arrays | {"curve": np.array(self.curve), "rate": self.rate})
+        cache.put(name, arrays)
 
     @classmethod
-    def load(cls, cache: MeasurementCache, name: str) -> "Checkpoint":
-        """Return an empty one if there is none, or if it is damaged."""
-        arrays = cache.get(name) or {"curve": [], "rate": 0}
-        found = cls(
-            float(arrays.pop("rate")), [(int(at), float(y)) for at, y in arrays.pop("curve")]
+    def load(cls, cache: MeasurementCache, name: str) -> "TrainingCheckpoint":
+        """Read a checkpoint. If it is missing or damaged, return that of a run not yet begun."""
+        arrays = cache.get(name)
+        if not arrays:
+            return cls()
+        return cls(
+            learning_rate=float(arrays["rate"]),
+            curve=[(int(step), float(score)) for step, score in arrays["curve"]],
+            last=_with_prefix(arrays, "last/"),
+            best=_with_prefix(arrays, "best/"),
         )
-        for key, array in arrays.items():
-            part, constant = key.split("/", 1)
-            vars(found)[part][constant] = array
-        return found
+
+
+def _with_prefix(arrays: Tensors, prefix: str) -> Tensors:
+    """Return the arrays whose names have this prefix, named without it."""
+    return {
+        name.removeprefix(prefix): array
+        for name, array in arrays.items()
+        if name.startswith(prefix)
+    }

@@ -1,62 +1,109 @@
-"""Adam, in the axes along which a matrix's gradients are uncorrelated.
+"""The SOAP optimiser (Vyas et al., 2024), which is Adam in the eigenbasis of the gradients.
 
-This is SOAP (Vyas et al., 2024). Factors and refitted layers are badly conditioned, and it
-needs far fewer rows for them than Adam does. A step is a share of the tensor's own size, so one
-rate suits every layer.
+Adam divides each entry of the gradient by its own running root mean square. That evens out entries
+of different sizes, but does nothing about entries that are correlated. In low-rank factors and
+refitted layers they are strongly correlated, so Adam needs many rows to train those.
+
+SOAP treats a tensor as a matrix. For its gradients `G`, it keeps running sums of `G Gᵀ` and `Gᵀ G`,
+which are the covariances between rows and between columns. With their eigenvectors `L` and `R`, the
+entries of `Lᵀ G R` are nearly uncorrelated. Adam runs on that rotated gradient, and its update is
+rotated back. Eigenvectors are costly, so they are computed again only from time to time.
+
+Here the learning rate is relative: a step is about that share of the root mean square that the
+tensor had at the start. One rate therefore suits float weights, int8 weights and biases alike.
 """
 
 import torch
+from torch import Tensor
 
-from ndspark.compress.recover.distill.operators import Tensor
+# These are Adam's decay rates, for the mean of the gradients and for the mean of their squares.
+_BETA1, _BETA2 = 0.9, 0.99
+_EPSILON = 1e-12
 
-_MOMENTUM, _MEMORY = 0.9, 0.99
-_WIDEST = 1024  # a longer side keeps its axes
-_SAMPLING = 4  # steps between the gradients that the axes are found from
-_TURNING = 100  # steps between new axes, once the first few have passed
+_COVARIANCE_DECAY = 0.95
+_MAX_ROTATED_SIZE = 1024  # A longer axis is not rotated, as its eigenvectors would take too long.
+
+# The covariances take in every gradient of the first steps, and then only every few.
+_EARLY_COVARIANCE_STEPS, _COVARIANCE_INTERVAL = 16, 4
+
+# The eigenvectors are computed at these early steps, and then at regular intervals.
+_EARLY_BASIS_STEPS, _BASIS_INTERVAL = (4, 16, 48), 100
+
+_SCALE_OF_ZEROS = 0.01  # It is the scale of a tensor that starts as all zeros, as a bias may.
 
 
-class Stepper:
-    """Moves one tensor."""
+class SoapOptimiser:
+    """Updates one tensor in place, as a matrix whose rows are the tensor's first axis."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._count = tensor, 0
-        self._size = float(tensor.detach().square().mean().sqrt()) or 0.01
+        self._tensor = tensor
+        self._step = 0
+        root_mean_square = float(tensor.detach().square().mean().sqrt())
+        self._scale = _SCALE_OF_ZEROS if root_mean_square == 0 else root_mean_square
+
         matrix = tensor.detach().reshape(len(tensor), -1)
-        self._mean, self._square = torch.zeros_like(matrix), torch.zeros_like(matrix)
-        sides = [s for s, n in enumerate(matrix.shape) if min(matrix.shape) > 1 and n <= _WIDEST]
-        self._spreads = {side: matrix.new_zeros([matrix.shape[side]] * 2) for side in sides}
-        self._axes: dict[int, Tensor] = {}
+        # Adam's two running means are held in the rotated basis.
+        self._first_moment = torch.zeros_like(matrix)
+        self._second_moment = torch.zeros_like(matrix)
 
-    def _turned(self, matrix: Tensor, *, back: bool = False) -> Tensor:
-        for side, axes in self._axes.items():
-            axes = axes.T if back else axes
-            matrix = matrix @ axes if side else axes.T @ matrix
-        return matrix
-
-    def _turn(self) -> None:
-        """Find new axes, and carry the averages over to them."""
-        for side, spread in self._spreads.items():
-            spread = spread / (spread.trace() + 1e-30)
-            spread.diagonal().add_(1e-8)
-            axes = torch.linalg.eigh(spread)[1]
-            change = self._axes[side].T @ axes if side in self._axes else axes
-            self._axes[side] = axes
-            self._mean = self._mean @ change if side else change.T @ self._mean
-            self._square = self._square @ change**2 if side else change.T**2 @ self._square
+        # These two are keyed by the axis of the matrix. A vector has neither, and gets plain Adam.
+        self._covariances: dict[int, Tensor] = {}
+        self._bases: dict[int, Tensor] = {}  # The columns of each are the eigenvectors.
+        if min(matrix.shape) > 1:
+            for axis, size in enumerate(matrix.shape):
+                if size <= _MAX_ROTATED_SIZE:
+                    self._covariances[axis] = matrix.new_zeros(size, size)
 
     @torch.no_grad()
-    def step(self, gradient: Tensor, rate: float) -> None:
-        self._count = count = self._count + 1
-        gradient = gradient.reshape(self._mean.shape) * self._size
-        if count < 16 or not count % _SAMPLING:
-            for side, spread in self._spreads.items():
-                rows = gradient.T if side else gradient
-                spread.addmm_(rows, rows.T, beta=0.95)
-        if count in (4, 16, 48) or not count % _TURNING:
-            self._turn()
-        gradient = self._turned(gradient)
-        self._mean.lerp_(gradient, 1 - _MOMENTUM)
-        self._square.mul_(_MEMORY).addcmul_(gradient, gradient, value=1 - _MEMORY)
-        move = self._turned(self._mean / self._square.sqrt().add_(1e-12), back=True)
-        rate *= self._size * (1 - _MEMORY**count) ** 0.5 / (1 - _MOMENTUM**count)
-        self._tensor.sub_(move.reshape(self._tensor.shape), alpha=rate)
+    def step(self, gradient: Tensor, learning_rate: float) -> None:
+        """Update the tensor with one gradient."""
+        self._step += 1
+        step = self._step
+        # This is the gradient with respect to the tensor in units of its own scale.
+        gradient = gradient.reshape(self._first_moment.shape) * self._scale
+        if step < _EARLY_COVARIANCE_STEPS or step % _COVARIANCE_INTERVAL == 0:
+            self._update_covariances(gradient)
+        if step in _EARLY_BASIS_STEPS or step % _BASIS_INTERVAL == 0:
+            self._update_bases()
+
+        rotated = self._rotate(gradient)
+        self._first_moment.lerp_(rotated, 1 - _BETA1)
+        self._second_moment.mul_(_BETA2).addcmul_(rotated, rotated, value=1 - _BETA2)
+        update = self._rotate_back(self._first_moment / self._second_moment.sqrt().add_(_EPSILON))
+
+        # The two powers are Adam's correction for running means that started at zero.
+        step_scale = self._scale * (1 - _BETA2**step) ** 0.5 / (1 - _BETA1**step)
+        self._tensor.sub_(update.reshape(self._tensor.shape), alpha=learning_rate * step_scale)
+
+    def _update_covariances(self, gradient: Tensor) -> None:
+        for axis, covariance in self._covariances.items():
+            vectors = gradient if axis == 0 else gradient.T
+            covariance.addmm_(vectors, vectors.T, beta=_COVARIANCE_DECAY)
+
+    def _update_bases(self) -> None:
+        """Compute the eigenvectors again, and carry Adam's running means over to the new basis."""
+        for axis, covariance in self._covariances.items():
+            # Scaling and damping keep the decomposition stable if the gradients are tiny or zero.
+            normalised = covariance / (covariance.trace() + 1e-30)
+            normalised.diagonal().add_(1e-8)
+            basis = torch.linalg.eigh(normalised).eigenvectors
+            old_to_new = self._bases[axis].T @ basis if axis in self._bases else basis
+            self._bases[axis] = basis
+            self._first_moment = _change_basis(self._first_moment, axis, old_to_new)
+            # The variances of uncorrelated entries combine with squared coefficients.
+            self._second_moment = _change_basis(self._second_moment, axis, old_to_new**2)
+
+    def _rotate(self, matrix: Tensor) -> Tensor:
+        for axis, basis in self._bases.items():
+            matrix = _change_basis(matrix, axis, basis)
+        return matrix
+
+    def _rotate_back(self, matrix: Tensor) -> Tensor:
+        for axis, basis in self._bases.items():
+            matrix = _change_basis(matrix, axis, basis.T)
+        return matrix
+
+
+def _change_basis(matrix: Tensor, axis: int, basis: Tensor) -> Tensor:
+    """Express one axis of a matrix in terms of the columns of `basis`."""
+    return basis.T @ matrix if axis == 0 else matrix @ basis

@@ -1,4 +1,4 @@
-"""All that is settled about a distillation before the original has answered any row."""
+"""All that is settled about a distillation before the teacher has run on any row."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from ndspark.compress.data.rows import Sample
 from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.execution.training import TrainingBackend
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.recover.distill import form, weights
+from ndspark.compress.recover.distill.torch_check import check_trainable, find_obstacle
+from ndspark.compress.recover.distill.trainable import trainable_constants
 from ndspark.ml.feeding.feeder import Feeder
 
 
@@ -38,12 +39,12 @@ class TrainingSetup:
 
     def trainable(self, network: Network) -> list[str]:
         """Name the constants of a student that training may change."""
-        return weights.trainable(network, self.fixed_constants, self.scored)
+        return trainable_constants(network, self.fixed_constants, self.scored)
 
     def check(self, network: Network) -> None:
         """Refuse a network that cannot be trained."""
-        form.check(network, self.trainable(network), self.scored, self.row)
+        check_trainable(network, self.trainable(network), self.scored, self.row)
 
     def obstacle(self, network: Network) -> str | None:
         """Return the reason why a network cannot be trained, or None if it can."""
-        return form.obstacle(network, self.trainable(network), self.scored, self.row)
+        return find_obstacle(network, self.trainable(network), self.scored, self.row)

@@ -1,4 +1,14 @@
-"""What is kept of the original's tensors for a batch: its outputs, and a digest of inner states."""
+"""Which of the teacher's tensors a student is trained to match, and what is stored of them.
+
+A tensor is treated as a list of vectors, one for each position: a row, a token or a pixel. Only a
+sample of the positions is stored. For a batch, the target with index `i` gives these arrays:
+
+- `at{i}`: the sampled positions, as indices into the flattened axes other than the vectors'.
+- `values{i}`: the teacher's vector at each of those positions.
+- `classes{i}`: which classes the values belong to, if the loss keeps only the likeliest.
+
+The scored tensors are numbered first, and then the hidden states. Caches hold these names.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,61 +19,95 @@ from ndspark.compress.analysis.score import ScoredTensor
 from ndspark.compress.graph.network import Tensors
 from ndspark.compress.graph.patches import unpadded_positions
 
-_OUTPUT_VALUES = 2**14  # for each row. Of a larger output, some positions are drawn
-_STATE_POSITIONS = 32
+# These limit how much of a scored tensor, and of a hidden state, is stored for each row.
+_OUTPUT_VALUES_PER_ROW = 2**14
+_HIDDEN_POSITIONS_PER_ROW = 32
 
 
 @dataclass(frozen=True, eq=False)
-class State:
-    """An inner tensor, seen along the few `directions` of its channels that matter most."""
+class HiddenState:
+    """An inner tensor of the teacher, and a projection of its channels onto a few directions."""
 
     tensor: str
-    axis: int
+    channel_axis: int
     mean: np.ndarray  # (channels,)
-    directions: np.ndarray  # (channels, n)
+    directions: np.ndarray  # (channels, directions)
+
+    def project(self, vectors: np.ndarray) -> np.ndarray:
+        """Turn `(positions, channels)` into `(positions, directions)`."""
+        return (vectors - self.mean) @ self.directions
 
 
 @dataclass(frozen=True)
-class Targets:
+class DistillationTargets:
+    """The tensors that a student should match: those of the score, and some hidden states."""
+
     scored_tensors: Sequence[ScoredTensor]
-    states: Sequence[State] = ()
+    hidden_states: Sequence[HiddenState] = ()
 
     @property
-    def outputs(self) -> list[str]:
-        return [term.tensor for term in self.scored_tensors]
+    def tensor_names(self) -> list[str]:
+        return [
+            *(scored.tensor for scored in self.scored_tensors),
+            *(state.tensor for state in self.hidden_states),
+        ]
 
     @property
-    def tensors(self) -> list[str]:
-        return [*self.outputs, *(state.tensor for state in self.states)]
+    def indexed_hidden_states(self) -> list[tuple[int, HiddenState]]:
+        """Each hidden state, with the index that its stored arrays have in their names."""
+        return list(enumerate(self.hidden_states, start=len(self.scored_tensors)))
 
-    def answers(self, tensors: Tensors, mask: np.ndarray) -> Tensors:
-        """For each tensor, give the positions that count as `at`, and its `values` there."""
-        found = {}
-        for index, term in enumerate(self.scored_tensors):
-            tensor = tensors[term.tensor]
-            tensor = tensor[..., None] if is_plain(term, tensor.ndim) else tensor
-            tensor = np.moveaxis(tensor, -1 if term.axis is None else term.axis, -1)
-            rows = np.asarray(mask.reshape(len(mask), -1).any(axis=1)) if term.by_row else mask
-            most = _OUTPUT_VALUES // (term.loss.stored_width(tensor.shape[-1]) or 1)
-            found[f"at{index}"], values = positions(tensor, rows, max(most, 1))
-            for name, array in term.loss.teacher_outputs(values).items():
-                found[f"{name}{index}"] = array
-        for index, state in enumerate(self.states, len(self.scored_tensors)):
-            tensor = np.moveaxis(tensors[state.tensor], state.axis, -1)
-            found[f"at{index}"], values = positions(tensor, mask, _STATE_POSITIONS)
-            found[f"values{index}"] = ((values - state.mean) @ state.directions).astype(np.float16)
-        return found
+    def extract(self, tensors: Tensors, mask: np.ndarray) -> Tensors:
+        """Return the arrays to store for one batch, given the tensors that the teacher computed."""
+        stored = {}
+        for index, scored in enumerate(self.scored_tensors):
+            positions, vectors = _sample_scored_tensor(scored, tensors[scored.tensor], mask)
+            stored[f"at{index}"] = positions
+            for name, array in scored.loss.teacher_outputs(vectors).items():
+                stored[f"{name}{index}"] = array
+        for index, state in self.indexed_hidden_states:
+            tensor = np.moveaxis(tensors[state.tensor], state.channel_axis, -1)
+            positions, vectors = sample_vectors(tensor, mask, _HIDDEN_POSITIONS_PER_ROW)
+            stored[f"at{index}"] = positions
+            stored[f"values{index}"] = state.project(vectors).astype(np.float16)
+        return stored
 
 
-def is_plain(term: ScoredTensor, rank: int) -> bool:
-    """Say whether each of a term's values is a position, as a token's score may be."""
-    return term.axis is None and rank <= 2 - term.by_row
+def vector_axis(scored: ScoredTensor, rank: int) -> int | None:
+    """Return the axis that holds the vector of each position, in a scored tensor of this rank.
+
+    It is None if the tensor has only one value for each row or token, and so no such axis.
+    """
+    if scored.axis is not None:
+        return scored.axis
+    position_axes = 1 if scored.by_row else 2  # (rows,) or (rows, tokens)
+    return -1 if rank > position_axes else None
 
 
-def positions(tensor: np.ndarray, mask: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return some of the real positions, `most` for each row, and the last axis at each."""
-    at = np.flatnonzero(unpadded_positions(tensor.shape[:-1], mask))
-    if len(at) > most * len(mask):
+def _sample_scored_tensor(
+    scored: ScoredTensor, tensor: np.ndarray, mask: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sample as many positions of a scored tensor as there is room to store."""
+    axis = vector_axis(scored, tensor.ndim)
+    tensor = tensor[..., None] if axis is None else np.moveaxis(tensor, axis, -1)
+    if scored.by_row:
+        mask = np.asarray(mask.reshape(len(mask), -1).any(axis=1))
+    stored_width = max(scored.loss.stored_width(tensor.shape[-1]), 1)
+    return sample_vectors(tensor, mask, max(_OUTPUT_VALUES_PER_ROW // stored_width, 1))
+
+
+def sample_vectors(
+    tensor: np.ndarray, mask: np.ndarray, per_row: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sample positions that are not padding, at most `per_row` times the batch's rows in all.
+
+    Return their flat indices, and the tensor's last axis at each of them.
+    """
+    positions = np.flatnonzero(unpadded_positions(tensor.shape[:-1], mask))
+    limit = per_row * len(mask)
+    if len(positions) > limit:
+        # The tensor's own last values are the seed, so the sample differs from batch to batch, but
+        # is the same whenever a task is repeated.
         random = np.random.default_rng(np.frombuffer(tensor.flat[-8:].tobytes(), np.uint8))
-        at = np.sort(random.choice(at, most * len(mask), replace=False))
-    return at.astype(np.int32), tensor.reshape(-1, tensor.shape[-1])[at]
+        positions = np.sort(random.choice(positions, limit, replace=False))
+    return positions.astype(np.int32), tensor.reshape(-1, tensor.shape[-1])[positions]

@@ -13,24 +13,31 @@ from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.data.rows import Chunk
 from ndspark.compress.execution.broadcast import LocalBroadcast
 from ndspark.compress.execution.training import TrainingRows, TrainingRowsRequest
-from ndspark.compress.recover.distill import states, views
+from ndspark.compress.recover.distill.augmentation import can_augment
 from ndspark.compress.recover.distill.backend import LocalBackend
-from ndspark.compress.recover.distill.lessons import Teacher, TeacherOutputs
+from ndspark.compress.recover.distill.hidden_states import (
+    choose_residual_layers,
+    measure_hidden_states,
+)
 from ndspark.compress.recover.distill.polling import polling
 from ndspark.compress.recover.distill.setup import TrainingSetup
-from ndspark.compress.recover.distill.targets import Targets
+from ndspark.compress.recover.distill.targets import DistillationTargets
+from ndspark.compress.recover.distill.teacher_outputs import TeacherOutputs, TeacherOutputWriter
 from ndspark.spark_ext import files
 
 # Raise this when a change to the stored outputs or to training outdates those in a cache.
 _VERSION = 1
+_FOLDER_PREFIX = "lessons"  # The folders of teacher outputs in released caches have this name.
 
 # A step takes 64 rows. If that would mean more than about 2,000 steps, steps grow instead.
 _STEP_ROWS, _STEPS = 64, 2000
 
-# Up to 8 passes over the rows, each has its own augmented view. Beyond that, two passes share one.
-_OWN_VIEWS, _MOST_VIEWS = 8, 32
+# With up to 8 epochs, each has its own augmentation. With more, two epochs share one, up to 32.
+_UNSHARED_AUGMENTATIONS, _MOST_AUGMENTATIONS = 8, 32
 
 _MOST_HELD_OUT_ROWS = 2048
+
+# These bound the rows of one task that runs the teacher, and the bytes of their inputs.
 _MOST_TASK_ROWS, _MOST_TASK_BYTES = 2048, 2**26
 
 
@@ -38,56 +45,54 @@ _MOST_TASK_ROWS, _MOST_TASK_BYTES = 2048, 2**26
 class TrainingData:
     """The teacher's stored outputs, and how training goes through them."""
 
-    targets: Targets
+    targets: DistillationTargets
     training: TeacherOutputs
     held_out: TeacherOutputs
     distinct_rows: int
     held_out_rows: int
-    views: int  # how many augmented forms each row has
-    batches: int  # in one pass over the rows
-    batches_per_step: int
+    records: int  # in one epoch. A record is a row of the stored table, and holds about one batch.
+    records_per_step: int
 
 
 def run_teacher(setup: TrainingSetup, influences: Mapping[str, Influence]) -> TrainingData:
     """Store the teacher's outputs for the training rows, unless the cache has them already."""
-    workspace, sizes = setup.workspace, setup.workspace.row_counts
+    workspace = setup.workspace
+    counts = workspace.row_counts
     setup.progress("Answering", 0, 1)
-    held_out_places = range(sizes.fit, sizes.fit + sizes.held_out)
+    held_out_places = range(counts.fit, counts.fit + counts.held_out)
     request = TrainingRowsRequest(setup.rows, held_out_places, workspace.seed, setup.is_resumable)
     rows = setup.backend.select_rows(setup.feeder, request)
     distinct_rows = rows.distinct_rows
     targets = _choose_targets(setup, influences)
 
     step_rows = max(_STEP_ROWS, 2 ** int(math.log2(setup.rows / _STEPS)))
-    batch_rows = min(step_rows // 2, 2 * sizes.batch)
-    view_count = _count_views(setup, distinct_rows)
+    # A step has at least two records, so that two processes can share it.
+    record_rows = min(step_rows // 2, 2 * counts.batch)
+    augmentations = _count_augmentations(setup, distinct_rows)
     # The feeder batches texts by their tokens (None), and some exports take only one row (1).
     batch_size = workspace.rows.chunks[0].batch_size
     if batch_size is not None and batch_size > 1:
-        batch_size = batch_rows
+        batch_size = record_rows
     is_local = isinstance(setup.backend, LocalBackend)
     network = LocalBroadcast(setup.network) if is_local else workspace.network
-    teacher = Teacher(
-        network, setup.feeder, targets, batch_size, batch_rows, view_count, workspace.seed
+    writer = TeacherOutputWriter(
+        network, setup.feeder, targets, batch_size, record_rows, augmentations, workspace.seed
     )
-    held_out = _store_held_out(setup, teacher)
+    held_out = _store_held_out(setup, writer)
 
-    tasks = _count_tasks(setup, distinct_rows, view_count)
-    directions = digest_arrays({state.tensor: state.directions for state in targets.states})
-    key = [_VERSION, rows.fingerprint, distinct_rows, tasks, batch_size, batch_rows, view_count]
-    folder = _store(
-        setup, teacher, rows, setup.cache.entry_name("lessons", "", *key, directions), tasks
-    )
-    training = TeacherOutputs(folder, view_count)
+    tasks = _count_tasks(setup, distinct_rows, augmentations)
+    directions = digest_arrays({state.tensor: state.directions for state in targets.hidden_states})
+    key = [_VERSION, rows.fingerprint, distinct_rows, tasks, batch_size, record_rows, augmentations]
+    name = setup.cache.entry_name(_FOLDER_PREFIX, "", *key, directions)
+    training = TeacherOutputs(_store(setup, writer, rows, name, tasks), augmentations)
     return TrainingData(
         targets,
         training,
         held_out,
         distinct_rows,
         held_out_rows=min(setup.held_out.count, _MOST_HELD_OUT_ROWS),
-        views=view_count,
-        batches=len(training),
-        batches_per_step=step_rows // batch_rows,
+        records=len(training),
+        records_per_step=step_rows // record_rows,
     )
 
 
@@ -100,61 +105,69 @@ def digest_arrays(arrays: Mapping[str, np.ndarray]) -> str:
     return hash_values(*arrays, *hashes)
 
 
-def _choose_targets(setup: TrainingSetup, influences: Mapping[str, Influence]) -> Targets:
-    """Match the scored tensors, and the hidden states at the end of each block."""
-    layers = states.ending_blocks(setup.network, setup.scored)
+def _choose_targets(
+    setup: TrainingSetup, influences: Mapping[str, Influence]
+) -> DistillationTargets:
+    """Match the scored tensors, and the hidden states at the ends of a few residual blocks."""
+    layers = choose_residual_layers(setup.network, setup.scored)
     if not layers:
-        return Targets(setup.workspace.scored_tensors)
+        return DistillationTargets(setup.workspace.scored_tensors)
     known = {layer.name: influences[layer.name] for layer in layers if layer.name in influences}
-    hidden = setup.runner.run(functools.partial(states.measure, setup.workspace, layers, known))
-    return Targets(setup.workspace.scored_tensors, hidden)
+    measure = functools.partial(measure_hidden_states, setup.workspace, layers, known)
+    return DistillationTargets(setup.workspace.scored_tensors, setup.runner.run(measure))
 
 
-def _count_views(setup: TrainingSetup, distinct_rows: int) -> int:
-    if not views.varies(setup.row):
+def _count_augmentations(setup: TrainingSetup, distinct_rows: int) -> int:
+    """Return how many versions of each row the teacher runs on, counting the unchanged one."""
+    if not can_augment(setup.row):
         return 1
-    passes = round(setup.rows / distinct_rows)
-    return min(max(min(passes, _OWN_VIEWS), passes // 2, 1), _MOST_VIEWS)
+    epochs = max(round(setup.rows / distinct_rows), 1)
+    if epochs <= _UNSHARED_AUGMENTATIONS:
+        return epochs
+    return min(max(epochs // 2, _UNSHARED_AUGMENTATIONS), _MOST_AUGMENTATIONS)
 
 
-def _count_tasks(setup: TrainingSetup, distinct_rows: int, view_count: int) -> int:
+def _count_tasks(setup: TrainingSetup, distinct_rows: int, augmentations: int) -> int:
     """Return how many tasks share the rows, so that each has bounded work and memory."""
     row_bytes = sum(array.nbytes for array in setup.row.values())
     task_rows = min(
-        _MOST_TASK_ROWS // min(view_count, 4),
-        16 * setup.workspace.row_counts.chunk,
+        _MOST_TASK_ROWS // min(augmentations, 4),  # Each augmentation runs the teacher again.
+        16 * setup.workspace.row_counts.chunk,  # The heavier the model, the smaller a chunk is.
         _MOST_TASK_BYTES // max(row_bytes, 1),
     )
     return math.ceil(distinct_rows / max(task_rows, 1))
 
 
 def _store(
-    setup: TrainingSetup, teacher: Teacher, rows: TrainingRows, name: str, tasks: int
+    setup: TrainingSetup, writer: TeacherOutputWriter, rows: TrainingRows, name: str, tasks: int
 ) -> str:
     """Have each task write one file into a folder of this name, and return the folder."""
-    folder, timings = files.join(str(setup.cache.folder), name), setup.runner.timings
+    folder = files.join(str(setup.cache.folder), name)
+    timings = setup.runner.timings
     if not setup.cache.get(f"{name}.json"):  # This entry marks the folder as complete.
         count_files = functools.partial(_count_files, folder)
         with (
             polling(count_files, lambda done: setup.progress("Answering", done, tasks)),
             timings.waiting(),
         ):
-            seconds = rows.run_on_parts(functools.partial(teacher.write, folder), tasks)
+            seconds = rows.run_on_parts(functools.partial(writer.write_part, folder), tasks)
         timings.record_round(seconds, setup.runner.parallelism)
         setup.cache.put(f"{name}.json", True)
     setup.progress("Answering", tasks, tasks)
     return folder
 
 
-def _store_held_out(setup: TrainingSetup, teacher: Teacher) -> TeacherOutputs:
-    """Store the teacher's outputs for the held-out rows, without views or hidden states."""
+def _store_held_out(setup: TrainingSetup, writer: TeacherOutputWriter) -> TeacherOutputs:
+    """Store the teacher's outputs for the held-out rows, without augmentation or hidden states."""
     workspace = setup.workspace
-    teacher = replace(
-        teacher, network=workspace.network, targets=Targets(workspace.scored_tensors), views=1
-    )
+    targets = DistillationTargets(workspace.scored_tensors)
+    writer = replace(writer, teacher=workspace.network, targets=targets, augmentations=1)
     chunks = setup.held_out.chunks[: max(_MOST_HELD_OUT_ROWS // workspace.row_counts.chunk, 1)]
     contents = setup.runner.run_all(
-        [functools.partial(_file_of, teacher, index, chunk) for index, chunk in enumerate(chunks)]
+        [
+            functools.partial(_encode_chunk, writer, index, chunk)
+            for index, chunk in enumerate(chunks)
+        ]
     )
     name = f"held-{hashlib.sha256(b''.join(contents)).hexdigest()[:40]}"
     folder = files.join(str(setup.cache.folder), name)
@@ -165,8 +178,8 @@ def _store_held_out(setup: TrainingSetup, teacher: Teacher) -> TeacherOutputs:
     return TeacherOutputs(folder)
 
 
-def _file_of(teacher: Teacher, index: int, chunk: Chunk) -> bytes:
-    return teacher.file(index, chunk.cells.open())
+def _encode_chunk(writer: TeacherOutputWriter, index: int, chunk: Chunk) -> bytes:
+    return writer.encode_part(index, chunk.cells.open())
 
 
 def _count_files(folder: str) -> int:

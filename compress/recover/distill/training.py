@@ -1,5 +1,6 @@
-"""The training loop, as each rank runs it."""
+"""The training loop. Every process of a group runs it, on its own share of the records."""
 
+import functools
 import itertools
 import math
 import time
@@ -12,147 +13,214 @@ import torch
 from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.graph.network import Network
-from ndspark.compress.recover.distill import ranks
-from ndspark.compress.recover.distill.checkpoint import Checkpoint
-from ndspark.compress.recover.distill.form import Form
-from ndspark.compress.recover.distill.lessons import Exercise, TeacherOutputs
-from ndspark.compress.recover.distill.objective import Readouts, divergence
-from ndspark.compress.recover.distill.ranks import SharedOptimiser, Team
-from ndspark.compress.recover.distill.targets import Targets
+from ndspark.compress.recover.distill.checkpoint import TrainingCheckpoint
+from ndspark.compress.recover.distill.losses import HiddenStateLoss, StudentAndTeacher, output_loss
+from ndspark.compress.recover.distill.process_group import ProcessGroup, join_process_group
+from ndspark.compress.recover.distill.sharded_optimiser import ShardedOptimiser
+from ndspark.compress.recover.distill.targets import DistillationTargets
+from ndspark.compress.recover.distill.teacher_outputs import TeacherOutputs, TrainingBatch
+from ndspark.compress.recover.distill.torch_module import TorchModule
 
-_RATES = 0.02 / 2.5 ** np.arange(8)  # of a tensor's size, in one step
-_TRIAL_STEPS, _TRIAL_BATCHES = 24, 6
-# Times the score at the start, after a trial of a rate. Rounded weights start near their best.
-_TOLERATED, _TOLERATED_ROUNDED = 1.5, 1.1
-_WARMING = 30
-_INNER = 1.0  # the inner states' part of the loss at the start, beside the outputs'
-_READOUT_LESSONS = 32
+_WARMUP_STEPS = 30
+
+# These learning rates are tried from the highest down. Each is a share of a tensor's own scale.
+_LEARNING_RATES = 0.02 / 2.5 ** np.arange(8)
+_TRIAL_STEPS, _TRIAL_WARMUP_STEPS = 24, 16
+_TRIAL_BATCHES = 6  # This many held-out batches score a trial.
+
+# A rate passes if its trial makes the score at most so many times worse. Quantised weights start
+# near their best values, so less harm is tolerated there.
+_TOLERATED_HARM, _TOLERATED_HARM_QUANTISED = 1.5, 1.1
+
+_ADAPTER_RECORDS = 32  # The hidden states' adapters are first fitted on this many records.
+
+_SECONDS_BETWEEN_PROGRESS_WRITES = 2
 
 
 @dataclass(frozen=True)
-class Course:
-    """One training. A step takes `width` lessons, which the ranks share."""
+class TrainingRun:
+    """Describes the training of one student. It is pickled for the processes that train."""
 
-    network: Broadcast[Network]
-    trained: Sequence[str]
-    targets: Targets
-    lessons: TeacherOutputs
+    student: Broadcast[Network]
+    trainable: Sequence[str]  # the names of the constants to train
+    targets: DistillationTargets
+    training: TeacherOutputs
     held_out: TeacherOutputs
     steps: int
-    width: int
-    checks: int
+    records_per_step: int  # The processes share them equally.
+    evaluations: int  # how often the held-out rows are scored, each time with a checkpoint
     seed: int
     cache: MeasurementCache
-    name: str  # of its checkpoint
+    checkpoint_name: str
 
-    def on_rank(self) -> None:
-        """Train among the processes that `torchrun` has started, and leave word of the step."""
-        told = 0.0
+    def train_in_group(self) -> None:
+        """Train as one of the processes that `torchrun` has started.
 
-        def tell(step: int) -> None:
-            nonlocal told
-            if not team.rank and time.monotonic() > told + 2:
-                self.cache.put(f"{self.name}.json", step)
-                told = time.monotonic()
+        They have no connection to the driver, so rank 0 writes its progress into the cache.
+        """
+        last_write = 0.0
 
-        with ranks.joined() as team:
-            train(self, team, tell)
+        def write_progress(step: int) -> None:
+            nonlocal last_write
+            if group.rank == 0 and time.monotonic() > last_write + _SECONDS_BETWEEN_PROGRESS_WRITES:
+                self.cache.put(self._progress_name, step)
+                last_write = time.monotonic()
 
-    def step_reached(self) -> int | None:
-        return self.cache.get(f"{self.name}.json")
+        with join_process_group() as group:
+            train(self, group, write_progress)
+
+    def read_progress(self) -> int | None:
+        """Return the step that `train_in_group` last wrote, if it has written any."""
+        return self.cache.get(self._progress_name)
+
+    @property
+    def _progress_name(self) -> str:
+        return f"{self.checkpoint_name}.json"
 
 
-class _Learner:
-    def __init__(self, course: Course, team: Team, saved: Checkpoint) -> None:
-        network, self._course, self._team = course.network.open(), course, team
-        self._each = -(-course.width // team.size)
-        wanted = [name for name in course.targets.tensors if name in network.producers]
-        self.form = Form(network, course.trained, wanted, team.device)
-        self.form.load(saved.last)
+def train(run: TrainingRun, group: ProcessGroup, report_step: Callable[[int], None]) -> None:
+    """Train from the run's checkpoint, or from the start. The result is left in the checkpoint."""
+    checkpoint = TrainingCheckpoint.load(run.cache, run.checkpoint_name)
+    first_step = checkpoint.step
+    trainer = _StudentTrainer(run, group, checkpoint)
+
+    def evaluate_and_save(step: int) -> None:
+        score = trainer.score(run.held_out.read_once(group.rank, group.size))
+        if checkpoint.curve and score < min(earlier for _, earlier in checkpoint.curve):
+            checkpoint.best = trainer.student.trained_constants()
+        checkpoint.curve.append((step, score))
+        checkpoint.last = trainer.student.parameter_arrays() if 0 < step < run.steps else {}
+        if group.rank == 0:
+            checkpoint.save(run.cache, run.checkpoint_name)
+
+    def scheduled_rate(step: int) -> float:
+        """Warm up, and decay linearly to 0. A resumed run's new optimiser warms up again."""
+        warmup = min((step - first_step + 1) / _WARMUP_STEPS, 1)
+        return checkpoint.learning_rate * warmup * (1 - step / run.steps)
+
+    if not checkpoint.curve:
+        checkpoint.learning_rate = trainer.choose_learning_rate()
+        evaluate_and_save(0)
+    evaluated_steps = {
+        run.steps * (index + 1) // run.evaluations for index in range(run.evaluations)
+    }
+    for steps_done in trainer.take_steps(range(first_step, run.steps), scheduled_rate):
+        if steps_done in evaluated_steps:
+            evaluate_and_save(steps_done)
+        report_step(steps_done)
+
+
+class _StudentTrainer:
+    """One process's copy of the student and of its losses.
+
+    Its methods exchange values with the other processes, so all must call them in the same order.
+    """
+
+    def __init__(
+        self, run: TrainingRun, group: ProcessGroup, checkpoint: TrainingCheckpoint
+    ) -> None:
+        self._run = run
+        self._group = group
+        self._records_per_process = math.ceil(run.records_per_step / group.size)  # in one step
+
+        network = run.student.open()
+        # Compression may have removed some of the teacher's hidden states.
+        wanted = [name for name in run.targets.tensor_names if name in network.producers]
+        self.student = TorchModule(network, run.trainable, wanted, group.device)
+        self.student.load_parameters(checkpoint.last)
+
         with torch.no_grad():
-            count = min(max(_READOUT_LESSONS // team.size, 1), course.steps)
-            first = itertools.chain(*itertools.islice(self._lessons(0), count))
-            seen = [(self.form(x.feeds), x.answers) for x in first if course.targets.states]
-            self._readouts = Readouts(course.targets, seen, team)
-            inner = team.mean(
-                [(float(self._readouts.error(*pair)), 1) for pair in seen] or [(0, 1)]
-            )
-            outer = team.mean(
-                [(float(divergence(course.targets, *pair)), 1) for pair in seen] or [(0, 1)]
-            )
-        self._inner = _INNER * outer / inner if inner > 0 else 0.0
-        self._tensors = [*self.form.parameters.values(), *self._readouts.parameters]
+            samples = self._sample_hidden_states()
+            self._hidden_loss = HiddenStateLoss(run.targets, samples, group)
+            self._hidden_weight = self._balancing_weight(samples)
+        self._parameters = [*self.student.parameters.values(), *self._hidden_loss.parameters]
 
-    def _lessons(self, step: int) -> Iterator[list[Exercise]]:
-        course, team = self._course, self._team
-        return course.lessons.endless(step * self._each, team.rank, team.size, course.seed)
+    def _records(self, first_step: int) -> Iterator[list[TrainingBatch]]:
+        """Yield this process's records, beginning with those of `first_step`."""
+        skip = first_step * self._records_per_process
+        group = self._group
+        return self._run.training.read_endlessly(skip, group.rank, group.size, self._run.seed)
+
+    def _sample_hidden_states(self) -> list[StudentAndTeacher]:
+        """Run the student on the first few records, if there are hidden states to match."""
+        if not self._run.targets.hidden_states:
+            return []
+        count = min(max(_ADAPTER_RECORDS // self._group.size, 1), self._run.steps)
+        batches = _next_batches(self._records(0), count)
+        return [(self.student(batch.feeds), batch.teacher_outputs) for batch in batches]
+
+    def _balancing_weight(self, samples: Sequence[StudentAndTeacher]) -> float:
+        """Return the weight that makes the hidden states' loss as large as the outputs' loss."""
+        if not samples:
+            return 0.0
+        targets = self._run.targets
+        hidden = self._group.weighted_mean((float(self._hidden_loss(*pair)), 1) for pair in samples)
+        output = self._group.weighted_mean(
+            (float(output_loss(targets, *pair)), 1) for pair in samples
+        )
+        return output / hidden if hidden > 0 else 0.0
 
     @torch.no_grad()
-    def score(self, exercises: Iterable[Exercise]) -> float:
-        targets = self._course.targets
-        score = self._team.mean(
-            (float(divergence(targets, self.form(x.feeds), x.answers)), x.rows) for x in exercises
-        )
+    def score(self, batches: Iterable[TrainingBatch]) -> float:
+        """Return the mean loss on the outputs over all processes' batches, or infinity for NaN."""
+        losses = []
+        for batch in batches:
+            loss = output_loss(self._run.targets, self.student(batch.feeds), batch.teacher_outputs)
+            losses.append((float(loss), batch.row_count))
+        score = self._group.weighted_mean(losses)
         return score if math.isfinite(score) else math.inf
 
-    def steps(self, done: int, rate_at: Callable[[int], float]) -> Iterator[int]:
-        """Train on from that step without end, and yield the count after each."""
-        course, lessons = self._course, self._lessons(done)
-        optimiser = SharedOptimiser(self._tensors, self._team)
-        for step in itertools.count(done):
-            exercises = list(itertools.chain(*itertools.islice(lessons, self._each)))
-            rows, inner = sum(x.rows for x in exercises), self._inner * (1 - step / course.steps)
-            for x in exercises:
-                tensors = self.form(x.feeds)
-                loss = divergence(course.targets, tensors, x.answers)
-                loss = loss + max(inner, 0) * self._readouts.error(tensors, x.answers)
-                (loss * (x.rows / max(rows, 1))).backward()
+    def take_steps(self, steps: range, rate_at: Callable[[int], float]) -> Iterator[int]:
+        """Take these steps with a new optimiser. After each, yield how many are done in all."""
+        records = self._records(steps.start)
+        optimiser = ShardedOptimiser(self._parameters, self._group)
+        for step in steps:
+            # The hidden states only guide the student. By the end, the outputs alone count.
+            hidden_weight = self._hidden_weight * (1 - step / self._run.steps)
+            batches = _next_batches(records, self._records_per_process)
+            self._accumulate_gradients(batches, hidden_weight)
             optimiser.step(rate_at(step))
             yield step + 1
 
-    def choose_rate(self) -> float:
-        """Return the highest rate whose first steps do the held-out score no great harm."""
-        held_out = self._course.held_out.once(self._team.rank, self._team.size)
-        probe = list(itertools.islice(held_out, -(-_TRIAL_BATCHES // self._team.size)))
-        start, before = [tensor.detach().clone() for tensor in self._tensors], self.score(probe)
-        limit = before * (_TOLERATED_ROUNDED if self.form.is_rounded else _TOLERATED)
-        for rate in map(float, _RATES):
-            for step in self.steps(0, lambda step: rate * min((step + 1) / 16, 1)):  # noqa: B023
-                if step == min(_TRIAL_STEPS, self._course.steps):
-                    break
-            after = self.score(probe)
-            for tensor, value in zip(self._tensors, start, strict=True):
-                tensor.data.copy_(value)
-            if after <= limit:
-                break
-        return rate
+    def _accumulate_gradients(self, batches: Sequence[TrainingBatch], hidden_weight: float) -> None:
+        """Back-propagate the mean loss of the rows in these batches, one batch at a time."""
+        total_rows = max(sum(batch.row_count for batch in batches), 1)
+        for batch in batches:
+            tensors = self.student(batch.feeds)
+            loss = output_loss(self._run.targets, tensors, batch.teacher_outputs)
+            loss = loss + hidden_weight * self._hidden_loss(tensors, batch.teacher_outputs)
+            (loss * (batch.row_count / total_rows)).backward()
+
+    def choose_learning_rate(self) -> float:
+        """Return the highest rate at which a few steps do the held-out score no great harm.
+
+        If every rate does, return the lowest. The parameters are left as they were.
+        """
+        held_out = self._run.held_out.read_once(self._group.rank, self._group.size)
+        batches = list(itertools.islice(held_out, math.ceil(_TRIAL_BATCHES / self._group.size)))
+        harm = _TOLERATED_HARM_QUANTISED if self.student.is_quantised else _TOLERATED_HARM
+        worst_score = harm * self.score(batches)
+        for rate in map(float, _LEARNING_RATES):
+            if self._score_after_trial(rate, batches) <= worst_score:
+                return rate
+        return float(_LEARNING_RATES[-1])
+
+    def _score_after_trial(self, rate: float, batches: Sequence[TrainingBatch]) -> float:
+        """Take a few steps at this rate, score these batches, and then undo the steps."""
+        originals = [parameter.detach().clone() for parameter in self._parameters]
+        steps = range(min(_TRIAL_STEPS, self._run.steps))
+        for _ in self.take_steps(steps, functools.partial(_trial_rate, rate)):
+            pass
+        score = self.score(batches)
+        for parameter, original in zip(self._parameters, originals, strict=True):
+            parameter.data.copy_(original)
+        return score
 
 
-def train(course: Course, team: Team, tell: Callable[[int], None]) -> None:
-    """Go on from the checkpoint to the last step. Rank 0 saves a checkpoint at each check."""
-    saved = Checkpoint.load(course.cache, course.name)
-    learner, start = _Learner(course, team, saved), saved.step
+def _trial_rate(peak_rate: float, step: int) -> float:
+    return peak_rate * min((step + 1) / _TRIAL_WARMUP_STEPS, 1)
 
-    def check(step: int) -> None:
-        score = learner.score(course.held_out.once(team.rank, team.size))
-        if saved.curve and score < min(earlier for _, earlier in saved.curve):
-            saved.best = learner.form.arrays()
-        saved.curve.append((step, score))
-        saved.last = learner.form.state() if 0 < step < course.steps else {}
-        if not team.rank:
-            saved.save(course.cache, course.name)
 
-    def rate_at(step: int) -> float:
-        """Rise while the optimiser's averages fill, as after resuming too, and then fall to 0."""
-        return saved.rate * min((step - start + 1) / _WARMING, 1) * (1 - step / course.steps)
-
-    if not saved.curve:
-        saved.rate = learner.choose_rate()
-        check(0)
-    checks = {course.steps * (n + 1) // course.checks for n in range(course.checks)}
-    for step in learner.steps(start, rate_at):
-        if step in checks:
-            check(step)
-        tell(step)
-        if step == course.steps:
-            break
+def _next_batches(records: Iterator[list[TrainingBatch]], count: int) -> list[TrainingBatch]:
+    """Return all the batches of the next `count` records."""
+    return [batch for record in itertools.islice(records, count) for batch in record]

@@ -6,28 +6,31 @@ import torch
 
 from ndspark.compress import compress
 from ndspark.compress.graph.prepare import flatten
-from ndspark.compress.recover.distill import form
+from ndspark.compress.recover.distill.torch_module import TorchModule, as_tensor
 from tests.compress import zoo
-from tests.compress.recover.test_form import CASES
+from tests.compress.recover.test_torch_module import CASES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def test_every_rule_gives_what_onnxruntime_does_and_the_gradient_of_the_cpu(monkeypatch):
+def test_every_operator_gives_what_onnxruntime_does_and_the_gradient_of_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     feeds = {"x": zoo.normal(2, 4, 7, 6)}
     for text, opset, constants in CASES:
         graph = f"g (float[N, 4, 7, 6] x) => (y) {{ h = Mul(x, w) {text} }}"
         model = zoo.build(graph, opset, w=1 + zoo.normal(6, seed=3), **constants)
-        (wanted,), gradients = zoo.run(model, feeds), []
+        (expected,) = zoo.run(model, feeds)
+        gradients = []
         for device in ("cpu", "cuda"):
-            torched = form.Form(flatten(model), ["w"], ["y"], device)
-            found, weight = torched(feeds)["y"], torched.parameters["w"]
-            (
-                (found * form.as_tensor(zoo.normal(*wanted.shape), device)).sum() + weight[0]
-            ).backward()
+            module = TorchModule(flatten(model), ["w"], ["y"], device)
+            actual = module(feeds)["y"]
+            weight = module.parameters["w"]
+            loss = (actual * as_tensor(zoo.normal(*expected.shape), device)).sum()
+            (loss + weight[0]).backward()  # The weight gives a gradient even where y has none.
             gradients.append(weight.grad.cpu())
-        np.testing.assert_allclose(found.detach().cpu(), wanted, rtol=2e-5, atol=2e-6, err_msg=text)
+        np.testing.assert_allclose(
+            actual.detach().cpu(), expected, rtol=2e-5, atol=2e-6, err_msg=text
+        )
         np.testing.assert_allclose(*gradients, rtol=1e-3, atol=1e-4, err_msg=text)
 
 
@@ -42,9 +45,9 @@ def texts():
     return zoo.transformer(), zoo.sentences(300), {"ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-@pytest.mark.parametrize(("working", "keep"), [(images, 0.08), (texts, 0.12)])
-def test_arrays_are_trained_there_in_float_and_through_int8(working, keep):
-    model, data, new = working()
+@pytest.mark.parametrize(("make_case", "keep"), [(images, 0.08), (texts, 0.12)])
+def test_arrays_are_trained_there_in_float_and_through_int8(make_case, keep):
+    model, data, new = make_case()
     asked = {"keep": keep, "int8": True, "data": data, "rows": 64, "held_out": 64}
     torch.cuda.reset_peak_memory_stats()
     idle = torch.cuda.memory_allocated()
@@ -52,6 +55,6 @@ def test_arrays_are_trained_there_in_float_and_through_int8(working, keep):
     assert torch.cuda.max_memory_allocated() > idle
     phases = results[1].report["distillation"]["phases"]
     assert [phase["precision"] for phase in phases] == ["float", "int8"]
-    (wanted,) = zoo.run(model, new)
-    before, after = (zoo.relative_error(zoo.run(one.model, new)[0], wanted) for one in results)
+    (expected,) = zoo.run(model, new)
+    before, after = (zoo.relative_error(zoo.run(one.model, new)[0], expected) for one in results)
     assert after < 0.95 * before

@@ -1,4 +1,4 @@
-"""The torch form of a graph, against onnxruntime and against finite differences on it."""
+"""A graph run in torch, against onnxruntime and against finite differences on it."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,10 @@ import torch
 
 from ndspark.compress import compress
 from ndspark.compress.graph.prepare import flatten
-from ndspark.compress.recover.distill import form, operators, weights
+from ndspark.compress.recover.distill.operators import OPERATORS
+from ndspark.compress.recover.distill.torch_check import check_trainable
+from ndspark.compress.recover.distill.torch_module import TorchModule
+from ndspark.compress.recover.distill.trainable import trainable_constants
 from ndspark.spark_ext.errors import UserError
 from tests.compress import zoo
 
@@ -22,14 +25,15 @@ def floats(*values):
 UNARY = """Abs Neg Exp Erf Sin Cos Tanh Sigmoid Relu Floor Ceil Sign Round Reciprocal
     Softplus Softsign HardSwish Mish Identity Dropout LeakyRelu Elu Selu HardSigmoid Gelu
     Softmax LogSoftmax Transpose Flatten GlobalAveragePool GlobalMaxPool LpNormalization"""
-REDUCTIONS = [name for name in operators.RULES if name.startswith("Reduce")]
+REDUCTIONS = [name for name in OPERATORS if name.startswith("Reduce")]
 CHANNELS = {name: 1 + zoo.weight((4,), seed) for seed, name in enumerate("ghmv")}
 ROTARY = {
     "c": zoo.normal(9, 3),
     "s": zoo.normal(9, 3, seed=1),
     "p": ints([3, 1, 4, 1, 5, 8, 2]).repeat(2, 0),
 }
-CASES = [  # of h, which is (2, 4, 7, 6)
+# Each case has nodes that compute y from x and h, both (2, 4, 7, 6), an opset, and constants.
+CASES = [
     *((f"y = {op}(h)", 22, {}) for op in UNARY.split()),
     *((f"y = {op}(h, x)", 17, {}) for op in ("Add", "Sub", "Div", "Sum", "Mean", "Max", "Min")),
     *((f"y = {op}<keepdims=0>(h, a)", 18, {"a": ints(1, -1)}) for op in REDUCTIONS),
@@ -124,30 +128,34 @@ CASES = [  # of h, which is (2, 4, 7, 6)
 ]
 
 
-def test_every_rule_gives_what_onnxruntime_does():
-    feeds, seen = {"x": zoo.normal(2, 4, 7, 6)}, set()
+def test_every_operator_gives_what_onnxruntime_does():
+    feeds = {"x": zoo.normal(2, 4, 7, 6)}
+    seen = set()
     for text, opset, constants in CASES:
         graph = f"g (float[N, 4, 7, 6] x) => (y) {{ h = Mul(x, w) {text} }}"
         model = zoo.build(graph, opset, w=1 + zoo.normal(6, seed=3), **constants)
         network = flatten(model)
         seen.update(node.op_type for node in network.nodes)
-        found = form.Form(network, ["w"], ["y"])(feeds)["y"].detach().numpy()
-        (wanted,) = zoo.run(model, feeds)
-        np.testing.assert_allclose(found, wanted, rtol=2e-5, atol=2e-6, err_msg=text, strict=True)
-    assert seen >= operators.RULES.keys()
+        actual = TorchModule(network, ["w"], ["y"])(feeds)["y"].detach().numpy()
+        (expected,) = zoo.run(model, feeds)
+        np.testing.assert_allclose(
+            actual, expected, rtol=2e-5, atol=2e-6, err_msg=text, strict=True
+        )
+    assert seen >= OPERATORS.keys()
 
 
 def test_gradients_match_differences_on_onnxruntime():
     model = zoo.transformer()
     ids = np.random.default_rng(0).integers(1, 100, (3, 5))
-    feeds, along = {"ids": ids, "attention_mask": (ids > 20).astype(np.int64)}, zoo.normal(3, 5, 32)
+    feeds = {"ids": ids, "attention_mask": (ids > 20).astype(np.int64)}
+    along = zoo.normal(3, 5, 32)  # The loss is the output's product with this direction.
     network = flatten(model)
-    trained = weights.trainable(network, ["wk"], ["out"])
+    trained = trainable_constants(network, ["wk"], ["out"])
     assert sorted(trained) == ["bu", "gain", "wd", "wq", "wu"]  # no table, and no scalar
-    torched = form.Form(network, trained, ["out"])
-    (torched(feeds)["out"] * torch.from_numpy(along)).sum().backward()
+    module = TorchModule(network, trained, ["out"])
+    (module(feeds)["out"] * torch.from_numpy(along)).sum().backward()
     for tensor in (t for t in model.graph.initializer if t.name in trained):
-        start, gradient = network.array(tensor.name), torched.parameters[tensor.name].grad.numpy()
+        start, gradient = network.array(tensor.name), module.parameters[tensor.name].grad.numpy()
         ends = []
         for step in (1e-3, -1e-3, 0):
             tensor.raw_data = (start + step * gradient / np.linalg.norm(gradient)).tobytes()
@@ -155,14 +163,14 @@ def test_gradients_match_differences_on_onnxruntime():
         assert (ends[0] - ends[1]) / 2e-3 == pytest.approx(np.linalg.norm(gradient), rel=0.01)
 
 
-def around(text):
+def model_with(text):
     graph = f"g (float[N, 32] x) => (float[N, 32] y) {{ {text} }}"
     return zoo.build(graph, w=(32, 32), v=(32, 32))
 
 
 def test_a_missing_operator_is_named_before_any_measuring():
     steps = []
-    model = around("a = MatMul(x, w) b = Atan(a) c = Sinh(b) y = MatMul(c, v)")
+    model = model_with("a = MatMul(x, w) b = Atan(a) c = Sinh(b) y = MatMul(c, v)")
     with pytest.raises(UserError, match="no torch form of Atan, Sinh, which"):
         compress(
             model,
@@ -175,13 +183,13 @@ def test_a_missing_operator_is_named_before_any_measuring():
 
 
 def test_any_operator_will_do_where_no_gradient_passes():
-    network = flatten(around("a = Atan(x) b = MatMul(a, w) c = Sinh(b) y = MatMul(c, v)"))
-    form.check(network, ["v"], ["y"], {"x": zoo.normal(2, 32) / 9})
+    network = flatten(model_with("a = Atan(x) b = MatMul(a, w) c = Sinh(b) y = MatMul(c, v)"))
+    check_trainable(network, ["v"], ["y"], {"x": zoo.normal(2, 32) / 9})
 
 
-def test_a_form_that_differs_is_refused_by_its_node():
+def test_a_disagreement_with_onnxruntime_is_refused_and_names_its_node():
     text = """g (float[N, 4, 7, 6] x) => (z) {
         h = Mul(x, w) y = Resize<mode="cubic">(h, "", s) z = Relu(y) }"""
     network = flatten(zoo.build(text, w=(6,), s=floats(1, 1, 2, 2)))
     with pytest.raises(UserError, match="different results from the Resize 'y' on"):
-        form.check(network, ["w"], ["z"], {"x": zoo.normal(2, 4, 7, 6)})
+        check_trainable(network, ["w"], ["z"], {"x": zoo.normal(2, 4, 7, 6)})
