@@ -106,6 +106,8 @@ CASES = [
         {"s": floats(1, 1, 2, 3)},
     ),
     ("y = Resize(h, s)", 10, {"s": floats(1, 1, 2, 2)}),
+    # In opset 10, an axis that shrinks rounds up, and one that grows rounds down.
+    ("y = Resize(h, s)", 10, {"s": floats(1, 1, 0.6, 1.5)}),
     ("y = LayerNormalization<epsilon=0.1>(h, g, b)", 17, {"g": (6,), "b": (6,)}),
     ("y = RMSNormalization(h, g)", 23, {"g": (6,)}),
     ("y = SimplifiedLayerNormalization(h, g)", 17, {"g": (6,)}),

@@ -32,7 +32,7 @@ def _resize_axis(
     size = x.shape[axis]
     sources = _source_positions(attributes, outputs, size, scale).clamp(0, size - 1)
     if attributes.get("mode", "nearest") == "nearest":
-        return x.index_select(axis, _round_to_nearest(attributes, sources).long())
+        return x.index_select(axis, _round_to_nearest(attributes, sources, scale).long())
     below = x.index_select(axis, sources.floor().long())
     above = x.index_select(axis, sources.ceil().long())
     return below.lerp(above, along_axis(sources.frac(), x, axis))
@@ -49,10 +49,12 @@ def _source_positions(attributes: Attributes, outputs: Tensor, size: int, scale:
     return (outputs + 0.5) / scale - 0.5
 
 
-def _round_to_nearest(attributes: Attributes, sources: Tensor) -> Tensor:
-    """Round fractional positions by the node's `nearest_mode`."""
-    default = "floor" if attributes["opset"] < _CONFIGURABLE_OPSET else "round_prefer_floor"
-    mode = attributes.get("nearest_mode", default)
+def _round_to_nearest(attributes: Attributes, sources: Tensor, scale: float) -> Tensor:
+    """Round fractional positions by the node's `nearest_mode`, on an axis with this scale."""
+    if attributes["opset"] < _CONFIGURABLE_OPSET:
+        # There is no such attribute yet, and onnxruntime rounds up only on an axis that shrinks.
+        return sources.ceil() if scale < 1 else sources.floor()
+    mode = attributes.get("nearest_mode", "round_prefer_floor")
     if mode == "round_prefer_floor":
         return (sources - 0.5).ceil()
     if mode == "round_prefer_ceil":
