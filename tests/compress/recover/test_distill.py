@@ -31,8 +31,8 @@ def error(result, model=MODEL, feeds=NEW):
     return zoo.relative_error(*(zoo.run(one, feeds)[0] for one in (result.model, model)))
 
 
-def divergence(model):
-    return softmax_divergence(*(zoo.run(one, NEW)[0] for one in (MODEL, model)), 2).mean()
+def divergence(model, feeds=NEW):
+    return softmax_divergence(*(zoo.run(one, feeds)[0] for one in (MODEL, model)), 2).mean()
 
 
 def stored_rows(cache, folder_prefix):
@@ -46,8 +46,9 @@ def untrained():
     return compress(MODEL, **OPTIONS)
 
 
-def test_training_brings_a_cut_model_nearer_and_changes_nothing_else():
-    result, before = compress(MODEL, distill=12_000, **OPTIONS), untrained()
+def test_training_brings_a_cut_model_nearer_and_changes_nothing_else(tmp_path):
+    result = compress(MODEL, distill=12_000, cache=tmp_path, **OPTIONS)
+    before = untrained()
     assert divergence(result.model) < 0.7 * divergence(before.model)
     assert result.model.graph.node == before.model.graph.node
     assert result.report["after"]["bytes"] == before.report["after"]["bytes"]
@@ -58,7 +59,11 @@ def test_training_brings_a_cut_model_nearer_and_changes_nothing_else():
     assert (curve[0]["rows"], curve[-1]["rows"]) == (0, 12_000)
     assert facts["score_before"] == pytest.approx(curve[0]["score"], rel=1e-3)
     assert facts["score"] == pytest.approx(min(point["score"] for point in curve), rel=1e-3)
-    assert facts["score"] == pytest.approx(divergence(result.model), rel=0.3)
+    held_out = {"x": stored_rows(tmp_path, "held")}
+    assert len(held_out["x"]) == OPTIONS["held_out"]
+    # The score subtracts float32 log-probabilities of about 1, and is scaled by the temperature².
+    rounding = np.finfo(np.float32).eps * 2**2
+    assert facts["score"] == pytest.approx(divergence(result.model, held_out), abs=rounding)
     assert "Held-out score against Thousands of rows" in render(result.report)
     assert before.report["distillation"] is None
 
