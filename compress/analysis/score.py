@@ -50,7 +50,7 @@ class ScoredTensor:
         values = self._classes_last(tensors[self.tensor]).astype(np.float32)
         signs = random.choice(np.array([-1, 1], np.float32), values.shape)
         unpadded = self._unpadded(values, mask)[..., None]
-        # A row's loss is the mean over its positions, and a covariance goes by the square.
+        # A row's loss is the mean over its positions, and a covariance scales by the square.
         weight = np.float32(max(unpadded.sum() / len(mask), 1) ** -0.5)
         gradient = self.loss.random_gradient(values, signs) * unpadded * weight
         return gradient[..., 0] if self.axis is None else np.moveaxis(gradient, -1, self.axis)
@@ -149,14 +149,17 @@ class _ScoringRules:
     ) -> list[_ReachedTensor] | None:
         """Return the tensors to score in this one's place, or None if it can be scored itself."""
         node = self.network.producers[reached.name]
-        if self.score != "squared":
+        if self.score != "squared":  # A divergence is taken of the logits before a probability.
             if node.op_type in ("Softmax", "LogSoftmax", "ArgMax"):
                 axis = node.attributes.get("axis", self._default_axis(node.op_type))
-                return [_ReachedTensor(node.input[0], True, axis)]
+                return [_ReachedTensor(node.input[0], holds_logits=True, softmax_axis=axis)]
             if node.op_type == "Sigmoid" and self.task.multi_label and not reached.holds_logits:
-                return [_ReachedTensor(node.input[0], True)]
-        if not reached.holds_logits and (parts := self._joined_parts(reached.name)):
+                return [_ReachedTensor(node.input[0], holds_logits=True)]
+        parts = self._joined_parts(reached.name)
+        if parts and not reached.holds_logits:
             return [_ReachedTensor(part) for part in parts]
+        # Go further back from integers and from reordered values, which have no smooth loss. Go
+        # back through a copy too, since it may hide a softmax.
         is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
         is_copy = node.op_type in ("Identity", "Cast")
         comparable = is_float and reached.name not in self.selected
