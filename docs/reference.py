@@ -1,9 +1,10 @@
-"""Write `api.md` from the docstrings of the public names, and the commands' flags: `make api`."""
+"""Write `api.md` from the docstrings of the public names and the commands' flags: `make api`."""
 
 import importlib
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import typer
@@ -11,88 +12,130 @@ import typer
 from ndspark.jobs.cli import application
 
 PAGE = Path(__file__).with_name("api.md")
-_ML = ("data", "torch", "tf", "graph", "graph.image", "losses", "inference", "hub")
+# The public modules, in the page's order. The first only re-exports names from the others.
 MODULES = [
     "ndspark",
     "ndspark.spark_ext",
     "ndspark.spark_ext.functions",
-    *(f"ndspark.ml.{name}" for name in _ML),
+    "ndspark.ml.data",
+    "ndspark.ml.torch",
+    "ndspark.ml.tf",
+    "ndspark.ml.graph",
+    "ndspark.ml.graph.image",
+    "ndspark.ml.losses",
+    "ndspark.ml.inference",
+    "ndspark.ml.hub",
     "ndspark.compress",
 ]
-_HEAD = """# API reference
+_INTRODUCTION = """# API reference
 
 `make api` writes this page from the docstrings. What is not listed here is internal.
 """
 
 
-def _doc(value: Any) -> str:
-    """Return its own docstring: not an inherited one, nor the signature that a dataclass gets."""
-    doc = (vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__) or ""
-    return "" if doc.startswith(f"{getattr(value, '__name__', '')}(") else inspect.cleandoc(doc)
+def _docstring(value: Any) -> str:
+    """Return the docstring that was written for this value, or "" if there is none.
+
+    An inherited docstring does not count, and nor does the signature that a dataclass gets as one.
+    """
+    docstring = vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__
+    if not docstring or docstring.startswith(f"{getattr(value, '__name__', '')}("):
+        return ""
+    return inspect.cleandoc(docstring)
 
 
 def _signature(value: Any) -> str:
+    """Return a callable's parameters without `self` and annotations, or "" for any other value."""
     try:
         parameters = inspect.signature(value).parameters.values()
-    except (TypeError, ValueError):  # a constant, a module or a property
+    except (TypeError, ValueError):  # It is a constant, a module or a property.
         return ""
-    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return str(inspect.Signature(plain))
+    unannotated = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return str(inspect.Signature(unannotated))
 
 
-def _exports(module: Any) -> list[tuple[str, Any]]:
+def _exports(module: ModuleType) -> list[tuple[str, Any]]:
     return [(name, getattr(module, name)) for name in sorted(getattr(module, "__all__", ()))]
 
 
 def undocumented() -> list[str]:
-    modules = (importlib.import_module(name) for name in MODULES[1:])
-    return [f"{m.__name__}.{n}" for m in modules for n, value in _exports(m) if not _doc(value)]
+    """Return the full names of the public values that have no docstring."""
+    return [
+        f"{module.__name__}.{name}"
+        for module in map(importlib.import_module, MODULES[1:])
+        for name, value in _exports(module)
+        if not _docstring(value)
+    ]
 
 
-def _entry(name: str, value: Any) -> Iterator[str]:
-    stored = name.endswith("Type") and inspect.isclass(value)  # its methods are for Spark
+def _member_lines(cls: type) -> list[str]:
+    """Return a list item for each public member that the class defines, except dataclass fields."""
+    names = vars(cls).keys() - getattr(cls, "__dataclass_fields__", {}).keys()
+    lines = []
+    for name in sorted(names):
+        if name.startswith("_"):
+            continue
+        member = getattr(cls, name, None)
+        line = f"- `{name}{_signature(member)}`"
+        # A constant has the docstring of its type, which says nothing about the constant.
+        can_have_docstring = inspect.isroutine(member) or isinstance(member, property)
+        if can_have_docstring and _docstring(member):
+            line += ": " + " ".join(_docstring(member).split())
+        lines.append(line)
+    return lines
+
+
+def _export_lines(name: str, value: Any) -> Iterator[str]:
+    """Yield the section of one public name."""
+    # Only Spark calls the constructor and the methods of a type such as `ImageType`.
+    is_spark_type = inspect.isclass(value) and name.endswith("Type")
     yield f"### `{name}`\n"
-    if not stored and (signature := _signature(value)):
+    if not is_spark_type and (signature := _signature(value)):
         yield f"`{name}{signature}`\n"
-    yield f"{_doc(value)}\n"
-    if inspect.isclass(value) and not stored:
-        own = vars(value).keys() - getattr(value, "__dataclass_fields__", {}).keys()
-        members = [(n, getattr(value, n, None)) for n in sorted(own) if n[0] != "_"]
-        for member, found in members:
-            described = inspect.isroutine(found) or isinstance(found, property)
-            doc = " ".join(_doc(found).split()) if described else ""
-            yield f"- `{member}{_signature(found)}`{': ' if doc else ''}{doc}"
-        yield from [""] if members else []
+    yield f"{_docstring(value)}\n"
+    if inspect.isclass(value) and not is_spark_type and (members := _member_lines(value)):
+        yield "\n".join(members) + "\n"
 
 
-def _commands() -> Iterator[str]:
+def _module_lines(module: ModuleType) -> Iterator[str]:
+    yield f"## `{module.__name__}`\n\n{_docstring(module)}\n"
+    if module.__name__ == "ndspark":
+        names = ", ".join(f"`{name}`" for name in sorted(module.__all__))
+        yield f"It offers these, which are described below: {names}.\n"
+        return
+    for name, value in _exports(module):
+        yield from _export_lines(name, value)
+
+
+def _parameter_row(parameter: Any) -> str:
+    """Return the table row of a command's flag or positional argument."""
+    if parameter.param_type_name == "option":
+        usage = f"{parameter.opts[0]} {parameter.metavar or ''}".strip()
+    else:
+        usage = parameter.metavar or parameter.name
+    default = "required" if parameter.required else str(parameter.default or "")
+    cells = [f"`{usage}`", default, parameter.help or ""]
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def _command_lines() -> Iterator[str]:
     yield "## Commands\n"
     group: Any = typer.main.get_command(application([]))
-    for job, command in sorted(group.commands.items()):
-        yield f"### `ndspark {job}`\n\n{inspect.cleandoc(command.help)}\n"
+    for name, command in sorted(group.commands.items()):
+        yield f"### `ndspark {name}`\n\n{inspect.cleandoc(command.help)}\n"
         if command.params:
             yield "| Argument | Default | Meaning |\n|---|---|---|"
-        for given in command.params:
-            flag = given.param_type_name == "option"
-            usage = (
-                f"{given.opts[0]} {given.metavar or ''}" if flag else given.metavar or given.name
-            )
-            default = "" if given.default is None or given.default is False else given.default
-            cells = (f"`{usage.strip()}`", "required" if given.required else default, given.help)
-            yield "| " + " | ".join(str(c if c else "").replace("|", "\\|") for c in cells) + " |"
+        yield from map(_parameter_row, command.params)
         yield ""
 
 
 def page() -> str:
-    lines = [_HEAD]
-    for module in map(importlib.import_module, MODULES):
-        lines.append(f"## `{module.__name__}`\n\n{_doc(module)}\n")
-        if module.__name__ == "ndspark":
-            names = ", ".join(f"`{name}`" for name in sorted(module.__all__))
-            lines.append(f"It offers these, which are described below: {names}.\n")
-            continue
-        lines += (line for export in _exports(module) for line in _entry(*export))
-    return "\n".join([*lines, *_commands()]).rstrip() + "\n"
+    """Return the text of `api.md`."""
+    lines = [_INTRODUCTION]
+    for name in MODULES:
+        lines.extend(_module_lines(importlib.import_module(name)))
+    lines.extend(_command_lines())
+    return "\n".join(lines).rstrip() + "\n"
 
 
 if __name__ == "__main__":
