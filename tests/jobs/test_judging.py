@@ -110,8 +110,8 @@ def test_a_detector_on_a_coco_file_and_a_gate_that_fails(cli, tmp_path, monkeypa
 def test_yolo_behind_the_manuals_letterbox_with_the_names_that_it_notes(cli, tmp_path, monkeypatch):
     """The model finds a white square. It is so small that half a pixel's error would show."""
     monkeypatch.chdir(tmp_path)
-    manual = (ROOT / "docs" / "evaluation.md").read_text()
-    exec(re.search(r"```python\n(letterbox = .*?)```", manual, re.DOTALL)[1], {"onnx": onnx})
+    manual = (ROOT / "docs" / "reference" / "metric-settings.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
     coco = {"images": [], "annotations": [], "categories": [{"id": 7, "name": "square"}]}
     for index, (width, height) in enumerate([(640, 427), (333, 640), (320, 100)]):
         photo = PIL.new("RGB", (width, height))

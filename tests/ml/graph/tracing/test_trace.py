@@ -400,8 +400,8 @@ def test_a_traced_function_can_be_a_setting_of_another():
 
 
 def test_the_manual_lists_exactly_what_is_supported():
-    page = (Path(__file__).parents[4] / "docs" / "authoring.md").read_text()
-    table = page.partition("### Supported functions")[2].partition("\n#")[0]
+    page = (Path(__file__).parents[4] / "docs" / "reference" / "tracing.md").read_text()
+    table = page.partition("## Supported functions")[2].partition("\n#")[0]
     listed = set()
     for prefix, names in re.findall(r"^\| [^|]*`([\w.]*\.)` *\|(.*)\|$", table, re.MULTILINE):
         listed |= {prefix + name for name in re.findall(r"`([\w.]+)`", names)}
