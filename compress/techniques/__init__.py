@@ -1,14 +1,26 @@
-"""The ways to make a model cheaper. Nothing outside knows what a rank, a head or a scale is."""
+"""The ways to make a model cheaper. Nothing outside knows what a rank, a head or a scale is.
+
+Each technique has a folder, whose `__init__.py` explains the method and whose `technique.py` holds
+its subclass of `base.Technique`:
+
+- `prune` removes neurons, attention heads, channels and residual branches.
+- `lowrank` replaces a layer with a product of thinner ones.
+- `quantize` stores weights in int8 or float16, and computes in int8.
+- `blockwise` adds weights of 4 or 8 bits with a scale for each small block.
+
+`choosing` selects the techniques that the user's `options` call for, and `applying` builds the
+model that a plan describes.
+"""
 
 from ndspark.compress.techniques.base import Technique
+from ndspark.compress.techniques.blockwise.technique import QuantiseInBlocks
 from ndspark.compress.techniques.lowrank.technique import Factorise
 from ndspark.compress.techniques.prune.technique import Prune
-from ndspark.compress.techniques.quantize.blockwise import Blockwise
 from ndspark.compress.techniques.quantize.technique import Quantise
 
 TECHNIQUES: list[type[Technique]] = [  # in the order in which they are applied
     Prune,
     Factorise,
     Quantise,
-    Blockwise,
+    QuantiseInBlocks,
 ]

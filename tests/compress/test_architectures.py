@@ -9,7 +9,8 @@ from onnx import helper
 from PIL import Image as PIL
 
 from ndspark.compress import compress
-from ndspark.compress.graph import layers as layer_module
+from ndspark.compress.analysis.moments import Moments
+from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH
 from ndspark.ml.graph.model.binding import model_inputs
 from ndspark.spark_ext.errors import UserError
 from tests import outside
@@ -175,10 +176,12 @@ def test_the_result_is_valid_small_and_close(name, mode):
     measure = "macs" if mode == "macs" else "parameters"
     assert result.report["after"][measure] <= 0.7 * result.report["before"][measure]
     assert result.report["after"]["parameters"] == zoo.parameters(result.model)
+    bound_with_rows, blind_bound = BOUNDS[name]
+    bound = blind_bound if mode == "blind" else bound_with_rows
     feeds = {key: column[:4] for key, column in data.items()}
     for found, expected in zip(zoo.run(result.model, feeds), zoo.run(model, feeds), strict=True):
         assert found.dtype == expected.dtype
-        assert zoo.relative_error(found, expected) < BOUNDS[name][mode == "blind"]
+        assert zoo.relative_error(found, expected) < bound
 
 
 def test_a_shared_weight_is_one_layer_and_stays_shared():
@@ -235,15 +238,35 @@ def test_layers_that_are_left_say_why():
 
 
 def test_a_layer_too_wide_for_a_covariance_is_fitted_on_its_outputs(monkeypatch):
-    monkeypatch.setattr(layer_module, "MAX_COVARIANCE_WIDTH", 100)
-    x = normal(300, 3, 8, 8)
-    result = compress(zoo.resnet(), keep=0.6, data=x)
-    assert {zoo.layers(result)[name]["method"] for name in ("one", "two", "three")} == {"svd"}
-    assert result.report["after"]["relative_error"] < 0.02
+    """Its weight has full rank. Only statistics can show that the rows span four dimensions."""
+    channels = MAX_COVARIANCE_WIDTH // 9 + 1
+    model = build(
+        f"g (float[N, {channels}, 3, 3] x) => (float[N, 16, 1, 1] y) {{ y = Conv(x, w, b) }}",
+        w=normal(16, channels, 3, 3),
+        b=(16,),
+    )
+    x = np.tensordot(normal(320, 4, seed=1), normal(4, channels, 3, 3, seed=2), axes=1)
+    covariance_widths = set()
+    from_patches = Moments.from_patches
+
+    def record_width(patches, *rest):
+        covariance_widths.add(patches.shape[-1])
+        return from_patches(patches, *rest)
+
+    monkeypatch.setattr(Moments, "from_patches", record_width)
+    result = compress(model, keep=0.3, data=x[:300])
+    layer = zoo.layers(result)["y"]
+    assert covariance_widths == {16}
+    assert (layer["method"], layer["ranks"]) == ("svd", [4])
+    # With 300 rows, regularisation enlarges the covariance's diagonal by 1%, so the fit is inexact.
+    assert result.report["after"]["relative_error"] < 0.01
+    new_rows = {"x": x[300:]}
+    assert zoo.relative_error(zoo.run(result.model, new_rows), zoo.run(model, new_rows)) < 0.01
 
 
 def test_masked_positions_count_in_neither_statistics_nor_scores():
-    rows, results = zoo.sentences(), []
+    rows = zoo.sentences()
+    results = []
     mask = np.array([np.arange(12) < len(row) for row in rows["ids"]], np.int64)
     for filler in (0, 57):
         ids = np.array([np.pad(r, (0, 12 - len(r)), constant_values=filler) for r in rows["ids"]])
@@ -308,7 +331,8 @@ def rows_for(path):
 @pytest.mark.parametrize("name", EXPORTS)
 def test_real_exports(name):
     path = SHIPPED if name == SHIPPED.stem else outside.path(f"onnx/{name}.onnx")
-    if isinstance(expected := EXPORTS[name], str):
+    expected = EXPORTS[name]
+    if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
             compress(path, keep=0.6)
         return
@@ -319,5 +343,6 @@ def test_real_exports(name):
     assert "<h1>" in result._repr_html_()
     assert zoo.parameters(result.model) <= 0.6 * result.report["before"]["parameters"]
     fresh = [{model_inputs(original)[0].name: row[None]} for row in rows[:4]]
-    found = ([zoo.run(one, feeds)[0] for feeds in fresh] for one in (result.model, original))
-    assert zoo.relative_error(*found) < expected
+    outputs = [zoo.run(result.model, feeds)[0] for feeds in fresh]
+    original_outputs = [zoo.run(original, feeds)[0] for feeds in fresh]
+    assert zoo.relative_error(outputs, original_outputs) < expected

@@ -1,13 +1,14 @@
-"""Find the grids and round the weights of the chosen layers, on rows of the fitted network."""
+"""Run rows through the fitted network, to choose activations' parameters and to round weights."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ndspark.compress.analysis.moments import Moments
-from ndspark.compress.analysis.moments_collector import overflow_error
 from ndspark.compress.analysis.ranges import ChannelRanges
 from ndspark.compress.analysis.statistics import (
     ActivationStatistics,
@@ -20,133 +21,191 @@ from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.techniques.base import Fitting
 from ndspark.compress.techniques.quantize import rounding
-from ndspark.compress.techniques.quantize.rounding import Grid, Noise, Rounded
+from ndspark.compress.techniques.quantize.activations import (
+    QuantisationParams,
+    clipping_params,
+    min_max_params,
+)
+from ndspark.compress.techniques.quantize.noise import NoiseModel, smoothquant_params
+from ndspark.compress.techniques.quantize.rounding import Int8Weight
 
-_PATCHES = 6  # sampled for each dimension of a patch
-_WAVE_WEIGHTS = 2**27  # that return from one job, through a heap of 1 GB
-
-Group = tuple[Mapping[Layer, str], Sequence[str]]  # layers that read one tensor, and more tensors
-
-
-@dataclass
-class Calibration:
-    """A layer's rounded weight, its bias's shift and a matrix's grid; and each tensor's grid."""
-
-    layers: dict[str, tuple[Rounded, np.ndarray | None, Grid | None]] = field(default_factory=dict)
-    tensors: dict[str, Grid] = field(default_factory=dict)
+_PATCHES_PER_DIMENSION = 6  # A covariance is estimated from so many patches for each of its rows.
+_MIN_ROWS = 64
+_MAX_WEIGHTS_PER_JOB = 2**27  # A job's rounded weights return through a driver's heap of 1 GB.
+_MIN_GPTQ_INPUTS = 16  # Fewer inputs than this cannot make up for each other's errors.
 
 
-def noise_of(
-    layer: Layer, weight: np.ndarray, ranges: ChannelRanges | None, importance: np.ndarray
-) -> Noise:
-    shape = (layer.groups, layer.inputs)
-    if ranges is None or ranges.mean_square.size != layer.groups * layer.inputs:
-        return Noise(weight, importance, np.full(shape, 1 / layer.inputs, np.float32))
-    if not np.isfinite(ranges.mean_square).all():
-        raise overflow_error(layer)
-    return Noise(weight, importance, ranges.mean_square.reshape(shape))
+class CalibratedLayer(NamedTuple):
+    """What a layer needs to compute in integers."""
+
+    weight: Int8Weight
+    bias_shift: np.ndarray  # (groups, outputs): it cancels the mean error of the rounded weight
+    # A matrix's input has these, unless its format is dynamic. A convolution's has its tensor's.
+    input_params: QuantisationParams | None
+
+
+@dataclass(frozen=True)
+class CalibrationResult:
+    """The rounded layers, and the parameters of the integer regions' tensors, both by name."""
+
+    layers: dict[str, CalibratedLayer] = field(default_factory=dict)
+    tensors: dict[str, QuantisationParams] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _TensorWork:
+    """All that is calibrated from the statistics of one tensor, which is the work of one task."""
+
+    tensor: str
+    formats: Mapping[Layer, str]  # the layers that read it, with the names of their formats
+    is_in_region: bool  # whether the tensor needs parameters of its own, for an integer region
+
+    @property
+    def weight_size(self) -> int:
+        return sum(layer.weight_size for layer in self.formats)
 
 
 def calibrate(
     network: Network,
-    forms: Mapping[Layer, str],
-    tensors: Sequence[str],
-    most: int,
+    formats: Mapping[Layer, str],
+    region_tensors: Sequence[str],
+    max_integer: int,
     fitting: Fitting,
-) -> Calibration:
+) -> CalibrationResult:
+    """Round the layers that have these integer formats, and find these tensors' parameters."""
     workspace = replace(fitting.workspace, network=fitting.runner.broadcast(network))
-    groups: dict[str, tuple[dict[Layer, str], list[str]]] = {}
-    for layer, form in forms.items():
-        groups.setdefault(layer.sources[0], ({}, []))[0][layer] = form
-    for name in tensors:
-        groups.setdefault(name, ({}, []))[1].append(name)
-    ordered = [groups[name] for name in sorted(groups, key=network.activations.__getitem__)]
-    rows = min(
-        max(workspace.row_counts.influence // (2 if tensors else 1), 64), workspace.rows.count
-    )
-    total = Calibration()
-    sizes = [sum(layer.weight_size for layer in layers) for layers, _ in ordered]
-    for wave in _split_evenly(ordered, sizes, 1 + sum(sizes) // _WAVE_WEIGHTS):
-        for found in collect_and_run(
-            fitting.runner, workspace, [_job(workspace, g, most) for g in wave], rows, _PATCHES, {}
-        ):
-            total.layers |= found.layers
-            total.tensors |= found.tensors
-    return total
+    rows = workspace.row_counts.influence
+    if region_tensors:  # The model has convolutions, where each row has many positions.
+        rows //= 2
+    rows = min(max(rows, _MIN_ROWS), workspace.rows.count)
+
+    result = CalibrationResult()
+    for job in _split_into_jobs(_work_by_tensor(network, formats, region_tensors)):
+        tasks = [_statistics_task(workspace, work, max_integer) for work in job]
+        parts = collect_and_run(fitting.runner, workspace, tasks, rows, _PATCHES_PER_DIMENSION, {})
+        for part in parts:
+            result.layers.update(part.layers)
+            result.tensors.update(part.tensors)
+    return result
 
 
-def _split_evenly(groups: Sequence[Group], sizes: Sequence[int], count: int) -> list[list[Group]]:
-    """Split the groups into at most `count` consecutive runs of about the same total size."""
-    if count >= len(groups):
-        return [[group] for group in groups]
-    runs: list[list[Group]] = [[] for _ in range(count)]
-    total, start = sum(sizes) or 1, 0
-    for group, size in zip(groups, sizes, strict=True):
-        middle = (start + size / 2) / total
-        runs[min(int(middle * count), count - 1)].append(group)
-        start += size
-    return [run for run in runs if run]
-
-
-def _job(workspace: Workspace, group: Group, most: int) -> StatisticsTask[Calibration]:
-    forms, names = group
-    request = StatisticsRequest(
-        [layer for layer in forms if not layer.is_wide],
-        dict.fromkeys(names, None) | {x.sources[0]: -1 for x in forms if x.kind == "matrix"},
-    )
-    effort = sum(layer.patch_size * (layer.patch_size + 2 * layer.outputs) for layer in forms)
-    return StatisticsTask([request], functools.partial(_calibrated, workspace, group, most), effort)
-
-
-def _calibrated(
-    workspace: Workspace, group: Group, most: int, statistics: Sequence[ActivationStatistics]
-) -> Calibration:
-    network, found, (forms, names), (seen,) = (
-        workspace.network.open(),
-        Calibration(),
-        group,
-        statistics,
-    )
-    for name in names:
-        ranges = seen.ranges[name]
-        grid = Grid.clipping(ranges.low, ranges.high, ranges.sampled_values)
-        found.tensors[name] = (
-            Grid.spanning(ranges.low, ranges.high) if name in network.outputs else grid
-        )
-    grids: dict[str, Grid | None] = {}
-    for layer, form in forms.items():
-        if form not in grids and layer.kind == "matrix":
-            alike = [other for other in forms if forms[other] == form]
-            grids[form] = _matrix_grid(network, alike, form, seen.ranges[layer.sources[0]], most)
-        rounded = _round(network, layer, seen.moments.get(layer.name), grids.get(form), most)
-        found.layers[layer.name] = (*rounded, grids.get(form))
-    return found
-
-
-def _matrix_grid(
-    network: Network, layers: Sequence[Layer], form: str, ranges: ChannelRanges, most: int
-) -> Grid | None:
-    if form != "smoothed" or ranges.low.size != layers[0].inputs:
-        return None if form == "dynamic" else Grid.spanning(ranges.low, ranges.high)
-    noises = [
-        noise_of(x, x.read_weight(network), ranges, np.ones((1, x.outputs), "f4")) for x in layers
+def _work_by_tensor(
+    network: Network, formats: Mapping[Layer, str], region_tensors: Sequence[str]
+) -> list[_TensorWork]:
+    """Group the work by the tensor whose statistics it needs, in running order."""
+    readers: dict[str, dict[Layer, str]] = defaultdict(dict)
+    for layer, format_name in formats.items():
+        readers[layer.sources[0]][layer] = format_name
+    tensors = dict.fromkeys([*readers, *region_tensors])
+    return [
+        _TensorWork(tensor, readers[tensor], tensor in region_tensors)
+        for tensor in sorted(tensors, key=lambda name: network.activations[name])
     ]
-    return rounding.smoothed(noises, ranges, most)
 
 
-def _round(
-    network: Network, layer: Layer, moments: Moments | None, grid: Grid | None, most: int
-) -> tuple[Rounded, np.ndarray]:
-    """Round a weight against its inputs, and return the shift that cancels the mean error."""
-    flat = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
-    smoothing = np.ones(1, "f4") if grid is None or grid.smoothing is None else grid.smoothing
-    if moments is None:
-        return rounding.nearest(flat * smoothing, most), np.zeros(flat.shape[:2], np.float32)
-    if layer.patch_size < 16:  # so few inputs cannot make up for each other
-        rounded = rounding.nearest(flat * smoothing, most)
+def _split_into_jobs(all_work: Sequence[_TensorWork]) -> list[list[_TensorWork]]:
+    """Split the work into consecutive runs of about equal size, each small enough for a job."""
+    total_size = sum(work.weight_size for work in all_work)
+    job_count = 1 + total_size // _MAX_WEIGHTS_PER_JOB
+    if job_count >= len(all_work):
+        return [[work] for work in all_work]
+    jobs: list[list[_TensorWork]] = [[] for _ in range(job_count)]
+    size_so_far = 0
+    for work in all_work:
+        midpoint = (size_so_far + work.weight_size / 2) / max(total_size, 1)
+        jobs[min(int(midpoint * job_count), job_count - 1)].append(work)
+        size_so_far += work.weight_size
+    return [job for job in jobs if job]
+
+
+def _statistics_task(
+    workspace: Workspace, work: _TensorWork, max_integer: int
+) -> StatisticsTask[CalibrationResult]:
+    layers = list(work.formats)
+    channel_axes: dict[str, int | None] = {}
+    if any(layer.kind == "matrix" for layer in layers):
+        channel_axes[work.tensor] = -1
+    elif work.is_in_region:
+        channel_axes[work.tensor] = None  # One range for the whole tensor is enough.
+    request = StatisticsRequest([layer for layer in layers if not layer.is_wide], channel_axes)
+    effort = sum(layer.patch_size * (layer.patch_size + 2 * layer.outputs) for layer in layers)
+    run = functools.partial(_calibrate_tensor, workspace, work, max_integer)
+    return StatisticsTask([request], run, effort)
+
+
+def _calibrate_tensor(
+    workspace: Workspace,
+    work: _TensorWork,
+    max_integer: int,
+    answers: Sequence[ActivationStatistics],
+) -> CalibrationResult:
+    """Do one tensor's work, on an executor."""
+    network = workspace.network.open()
+    (statistics,) = answers
+    result = CalibrationResult()
+    if work.is_in_region:
+        ranges = statistics.ranges[work.tensor]
+        if work.tensor in network.outputs:  # The model's own outputs are never clipped.
+            result.tensors[work.tensor] = min_max_params(ranges.low, ranges.high)
+        else:
+            result.tensors[work.tensor] = clipping_params(ranges)
+
+    # Matrices that read the tensor in one format share a QuantizeLinear, and so its parameters.
+    params_by_format: dict[str, QuantisationParams | None] = {}
+    for layer, format_name in work.formats.items():
+        if layer.kind == "matrix" and format_name not in params_by_format:
+            sharing = [other for other, name in work.formats.items() if name == format_name]
+            params_by_format[format_name] = _matrix_input_params(
+                network, sharing, format_name, statistics.ranges[work.tensor], max_integer
+            )
+        moments = statistics.moments.get(layer.name)
+        params = params_by_format.get(format_name)
+        result.layers[layer.name] = _round_layer(network, layer, moments, params, max_integer)
+    return result
+
+
+def _matrix_input_params(
+    network: Network,
+    layers: Sequence[Layer],
+    format_name: str,
+    ranges: ChannelRanges,
+    max_integer: int,
+) -> QuantisationParams | None:
+    """Return the parameters of a tensor that these matrices read, or None if they are dynamic."""
+    if format_name == "dynamic":
+        return None
+    channels_were_measured = ranges.low.size == layers[0].inputs
+    if format_name != "smoothed" or not channels_were_measured:
+        return min_max_params(ranges.low, ranges.high)
+    readers = []
+    for layer in layers:
+        equal_importance = np.ones((1, layer.outputs), np.float32)
+        readers.append(NoiseModel.of(layer, layer.read_weight(network), ranges, equal_importance))
+    return smoothquant_params(readers, ranges, max_integer)
+
+
+def _round_layer(
+    network: Network,
+    layer: Layer,
+    moments: Moments | None,
+    params: QuantisationParams | None,
+    max_integer: int,
+) -> CalibratedLayer:
+    """Round a layer's weight, by GPTQ where its inputs' moments allow that."""
+    weight = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
+    smoothing = np.ones(1, np.float32)
+    if params is not None and params.smoothing is not None:
+        smoothing = params.smoothing
+    if moments is None or layer.patch_size < _MIN_GPTQ_INPUTS:
+        rounded = rounding.round_to_nearest(weight * smoothing, max_integer)
     else:
         covariance = moments.covariance(bool(layer.bias))
         if smoothing.size > 1:
             covariance /= smoothing * smoothing[:, None]
-        rounded = rounding.compensated(flat * smoothing, most, covariance, layer.taps)
-    return rounded, moments.bias_shift(flat - rounded.restored() / smoothing)
+        rounded = rounding.round_by_gptq(weight * smoothing, max_integer, covariance, layer.taps)
+
+    if moments is None:
+        bias_shift = np.zeros((layer.groups, layer.outputs), np.float32)
+    else:
+        bias_shift = moments.bias_shift(weight - rounded.dequantise() / smoothing)
+    return CalibratedLayer(rounded, bias_shift, params)

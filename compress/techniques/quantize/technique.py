@@ -1,15 +1,15 @@
-"""Offer each layer its precisions, and write the chosen ones into the fitted network."""
+"""The technique "quantise": the formats that each layer is offered, and what they lose and save."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
 from ndspark.compress.analysis.ranges import ChannelRanges
 from ndspark.compress.analysis.statistics import StatisticsRequest
-from ndspark.compress.graph.editor import NetworkEditor
+from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.footprint import (
     Candidate,
     Change,
@@ -23,38 +23,31 @@ from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.techniques.base import Fitting, Option, Pick, Technique, WorkingModel
-from ndspark.compress.techniques.quantize import rounding
-from ndspark.compress.techniques.quantize.balancing import balanced
-from ndspark.compress.techniques.quantize.calibration import calibrate, noise_of
-from ndspark.compress.techniques.quantize.nodes import Writer
-from ndspark.compress.techniques.quantize.regions import find_regions, float_pools, leading_to
-from ndspark.compress.techniques.quantize.rounding import Grid, Rounded
+from ndspark.compress.techniques.quantize import conversion
+from ndspark.compress.techniques.quantize.activations import clipping_params, min_max_params
+from ndspark.compress.techniques.quantize.equalisation import equalise
+from ndspark.compress.techniques.quantize.formats import FORMATS
+from ndspark.compress.techniques.quantize.noise import NoiseModel, smoothquant_params
+from ndspark.compress.techniques.quantize.rounding import INT8_MAX, channel_scales
 from ndspark.spark_ext.errors import UserError
 
+# Where no gradient gives a layer's influence, losing its whole output is taken to cost this much.
+ASSUMED_WHOLE_LOSS = 0.25
 
-class _Form(NamedTuple):
-    precision: str
-    words: str
-    weight_bytes: int
-    channel_bytes: tuple[int, int]
-    time: float  # as a share of float32's, roughly. A latency budget measures it
-
-
-_FORMS = {
-    "static": _Form("int8", "int8, static", 1, (0, 9), 0.3),
-    "smoothed": _Form("int8", "int8, static, outliers smoothed", 1, (4, 9), 0.33),
-    "dynamic": _Form("int8", "int8, a scale for each position", 1, (0, 5), 0.4),
-    "weights": _Form("int8", "int8 weights, float arithmetic", 1, (0, 4), 1.0),
-    "float16": _Form("float16", "float16 weights", 2, (0, 0), 1.0),
-}
-_WORTH = 0.1  # the loss that a user who asks for a precision accepts for all the time and size
-_BORDERS = 0.5  # of the time, to change the type and layout of all that layers read and write
-_CLAMPING = Grid(0.02, 0)  # a sketch's. Like a real one, it lets a kernel absorb ReLU or ReLU6
-_SAFE = 63  # without VNNI, x86 adds two products in 16 bits, which larger weights overflow
+# A user who asks for a precision wants it used. This is the loss that they are taken to accept for
+# saving all of the model's time and size, and each layer gets its share.
+_WORTH = 0.1
+# The largest integer weight that every CPU can multiply by. Without VNNI, x86 adds pairs of
+# products in 16 bits, which larger weights would overflow.
+_SAFE = 63
+# Converting the type and layout of all that the layers read and write would take this share of the
+# model's time. A float convolution among integer ones causes its part of that.
+_CONVERSION_TIME = 0.5
+_FLOAT16_ERROR = 1e-7  # the squared error of rounding to float16, relative to the value's square
 
 
 class Quantise(Technique):
-    """A site is a layer, and a candidate is one of the forms."""
+    """Rounds layers to int8 or float16. A site is a layer, and a candidate names a format."""
 
     name = "quantise"
     refits = False
@@ -65,165 +58,165 @@ class Quantise(Technique):
 
     @property
     def least_opset(self) -> int:
-        """Integers need a scale for each channel, and a Reshape that keeps an empty axis."""
+        """Opset 14 for integers, which need a scale for each channel and Reshape's `allowzero`."""
         return 14 if self.asked.int8 or self.asked.int4 else super().least_opset
 
+    def allows(self, format_name: str) -> bool:
+        """Say whether the user's options allow one of the `FORMATS`."""
+        return FORMATS[format_name].precision in self.asked.precision
+
     def prepare(self, working: WorkingModel, batches: Sequence[Tensors]) -> Network:
-        return balanced(working, batches) if self.asked.int8 else working.network
+        return equalise(working, batches) if self.asked.int8 else working.network
 
     def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]:
-        sites = [Site(self.name, x.name, (x,), covariances=False) for x in working.free]
-        sites = [site for site in sites if site.layers[0].itemsize <= 4]
+        """Return a site for each layer in float32 or float16. Refuse a model that has none."""
         if not any(layer.itemsize <= 4 and not layer.skip_reason for layer in working.layers):
             why = explain_skips(layer.skip_reason for layer in working.layers if layer.skip_reason)
             raise UserError(
                 f"{self.asked.precision[0]} needs weights in float32 or float16, "
                 f"and the model has none that can be rounded.{why}"
             )
-        return sites, []
+        layers = [layer for layer in working.free if layer.itemsize <= 4]
+        return [Site(self.name, layer.name, (layer,), covariances=False) for layer in layers], []
 
     def request(self, site: Site) -> StatisticsRequest:
+        """Ask for the range of each of the layer's input channels."""
         (layer,) = site.layers
-        return StatisticsRequest(
-            tensors={} if layer.kind == "table" else {layer.sources[0]: _axis(layer)}
-        )
+        if layer.kind == "table":
+            return StatisticsRequest()
+        channel_axis = 1 if layer.kind == "conv" else -1
+        return StatisticsRequest(tensors={layer.sources[0]: channel_axis})
 
     def offer(self, site: Site, evidence: Evidence) -> Offer:
         assert evidence.statistics
-        (layer,), network = site.layers, evidence.network
-        weight, influence = layer.read_weight(network), evidence.influences.get(layer.name)
-        importance = np.ones((layer.groups, layer.outputs), np.float32)
+        (layer,) = site.layers
+        weight = layer.read_weight(evidence.network)
+        influence = evidence.influences.get(layer.name)
         if influence:
             importance = influence.diagonal * np.float32(influence.scale)
+        else:
+            importance = np.ones((layer.groups, layer.outputs), np.float32)
         ranges = evidence.statistics.ranges.get(layer.sources[0])
-        noise = noise_of(layer, weight, ranges, importance)
-        losses = {"weights": noise.of_weights(127), "float16": noise.signal * 1e-7}
+        noise = NoiseModel.of(layer, weight, ranges, importance)
+
         if layer.kind == "table":
-            losses["weights"] = float(
-                np.mean(rounding.steps_of(weight[:, :, 0].mT, 127) ** 2) * importance.sum() / 12
-            )
-        elif ranges and _multiplies(network, layer):
-            losses["static"] = noise.on(_grid(layer, ranges), _SAFE)
-            if layer.kind == "matrix":
-                losses["smoothed"] = noise.on(rounding.smoothed([noise], ranges, _SAFE), _SAFE)
-                losses["dynamic"] = (
-                    noise.of_inputs(ranges.mean_square_peak / 127**2 / 12)
-                    + noise.of_weights(_SAFE) / 2
-                )
-        if layer.itemsize == 2 or np.abs(weight).max() > np.finfo(np.float16).max:
-            del losses["float16"]
-        unit = 1.0 if influence else 0.25 / (noise.signal or 1)  # else by the share that is missed
-        return Offer({(form,): loss * unit for form, loss in losses.items()})
+            losses = {"weights": _table_loss(noise)}
+        else:
+            losses = {"weights": noise.weight_loss(INT8_MAX)}
+        overflows_float16 = np.abs(weight).max() > np.finfo(np.float16).max
+        if layer.itemsize > 2 and not overflows_float16:
+            losses["float16"] = noise.whole_loss * _FLOAT16_ERROR
+        if ranges and conversion.can_run_in_integers(evidence.network, layer):
+            losses |= _integer_losses(layer, noise, ranges)
+
+        loss_scale = 1.0
+        if not influence:  # Then the loss goes by the share of the layer's output that is wrong.
+            whole_loss = noise.whole_loss if noise.whole_loss else 1
+            loss_scale = ASSUMED_WHOLE_LOSS / whole_loss
+        return Offer({(name,): loss * loss_scale for name, loss in losses.items()})
 
     def smallest(self, site: Site) -> list[Candidate]:
-        forms = [form for form in ("weights", "float16") if self._asked((form,))]
-        return [(form,) for form in forms if _FORMS[form].weight_bytes < site.layers[0].itemsize]
-
-    def _asked(self, candidate: Candidate) -> bool:
-        return _FORMS[candidate[0]].precision in self.asked.precision
+        (layer,) = site.layers
+        return [
+            (name,)
+            for name in ("weights", "float16")
+            if self.allows(name) and FORMATS[name].weight_bytes < layer.itemsize
+        ]
 
     def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
+        """Return the allowed formats, each with a worth that follows the time and size it saves."""
         assert working.costs
-        (layer,), options = site.layers, [Option(None, 0.0)]
-        time = working.costs.layer_macs(layer, Change()) / (working.costs.total_macs or 1)
-        if layer.kind == "conv":  # in float, it makes its neighbours change type and layout
-            ends = {x: working.costs.count_values(_ends(x)) for x in working.layers}
-            time += _BORDERS * ends[layer] / (sum(ends.values()) or 1)
-        size = layer.weight_size / sum(other.weight_size for other in working.layers)
-        for candidate in filter(self._asked, curve.losses):
-            form = _FORMS[candidate[0]]
-            saved = time * (1 - form.time) + size * (1 - form.weight_bytes / layer.itemsize)
-            options.append(Option(candidate, curve.losses[candidate], _WORTH * saved / 2))
+        (layer,) = site.layers
+        time_share = _time_share(layer, working.layers, working.costs)
+        size_share = share_of_weights(layer, working.layers)
+        options = [Option(None, 0.0)]
+        for candidate, loss in curve.losses.items():
+            (name,) = candidate
+            if self.allows(name):
+                time_saved = time_share * (1 - FORMATS[name].relative_time)
+                size_saved = size_share * (1 - FORMATS[name].weight_bytes / layer.itemsize)
+                options.append(Option(candidate, loss, _WORTH * (time_saved + size_saved) / 2))
         return options
 
     def footprint(self, site: Site, candidate: Candidate) -> Footprint:
-        (name,), form = candidate, _FORMS[candidate[0]]
-        first, second = form.channel_bytes
-        channel_bytes = (second, first) if site.layers[0].kind == "table" else (first, second)
-        sketch = functools.partial(_sketch, name) if form.time < 1 else None
-        return {
-            site.name: Change(
-                weight_format=WeightFormat(name, form.weight_bytes, channel_bytes, sketch)
-            )
-        }
+        (name,) = candidate
+        layer_format = FORMATS[name]
+        channel_bytes = (layer_format.bytes_per_input, layer_format.bytes_per_output)
+        if site.layers[0].kind == "table":  # Its scales belong to its rows, which are its inputs.
+            channel_bytes = (layer_format.bytes_per_output, layer_format.bytes_per_input)
+        convert = functools.partial(convert_for_timing, name) if layer_format.is_integer else None
+        weight_format = WeightFormat(name, layer_format.weight_bytes, channel_bytes, convert)
+        return {site.name: Change(weight_format=weight_format)}
 
     def describe(self, site: Site, candidate: Candidate) -> dict[str, Any]:
-        form = _FORMS[candidate[0]]
-        facts = {"choice": form.words, "precision": form.precision}
-        return facts | ({"needs": "VNNI"} if self.asked.vnni and form.time < 1 else {})
+        layer_format = FORMATS[candidate[0]]
+        facts = {"choice": layer_format.description, "precision": layer_format.precision}
+        if self.asked.vnni and layer_format.is_integer:
+            facts["needs"] = "VNNI"
+        return facts
 
     def finish(self, network: Network, picks: Sequence[Pick], fitting: Fitting | None) -> Network:
-        chosen = {pick.site.layers[0].weight: pick.candidate[0] for pick in picks}
-        forms = {}
-        for layer in (layer for layer in find_layers(network) if not layer.skip_reason):
-            if form := chosen.get(network.origins.get(layer.weight, layer.weight)):
-                usable = _FORMS[form].time == 1 or _multiplies(network, layer)
-                forms[layer] = form if usable else "weights"
-        return _quantised(network, forms, 127 if self.asked.vnni else _SAFE, fitting)
+        formats = chosen_formats(network, picks)
+        for layer, name in formats.items():
+            # A factor may be unable to run in integers, although the layer that it came from could.
+            if FORMATS[name].is_integer and not conversion.can_run_in_integers(network, layer):
+                formats[layer] = "weights"
+        if fitting is None:
+            return conversion.convert_shape_only(network, formats)
+        max_integer = INT8_MAX if self.asked.vnni else _SAFE
+        return conversion.convert(network, formats, max_integer, fitting)
 
 
-def _ends(layer: Layer) -> list[str]:
-    return [name for use in layer.uses for name in (use.source, use.result)]
+def chosen_formats(network: Network, picks: Sequence[Pick]) -> dict[Layer, str]:
+    """Return the name of each picked layer's format. Factors take that of their original layer."""
+    by_original_weight = {pick.site.layers[0].weight: pick.candidate[0] for pick in picks}
+    formats = {}
+    for layer in find_layers(network):
+        original_weight = network.origins.get(layer.weight, layer.weight)
+        if original_weight in by_original_weight and not layer.skip_reason:
+            formats[layer] = by_original_weight[original_weight]
+    return formats
 
 
-def _axis(layer: Layer) -> int:
-    return 1 if layer.kind == "conv" else -1
+def convert_for_timing(format_name: str, network: Network) -> Network:
+    """Give all of a network's layers one format, with arbitrary parameters."""
+    return conversion.convert_shape_only(network, dict.fromkeys(find_layers(network), format_name))
 
 
-def _multiplies(network: Network, layer: Layer) -> bool:
-    """Say whether the layer can run on an integer kernel."""
-    options = network.producers[layer.uses[0].result].attributes
-    plain = not options.get("transA") and options.get("beta", 1.0) == 1.0
-    if layer.kind == "conv":  # onnxruntime aborts if it moves a grid onto what a branch reads
-        plain = layer.itemsize == 4 and layer.refit_target not in leading_to(
-            network, network.captured_activations
-        )
-    return bool(layer.refit_target) and plain
+def share_of_weights(layer: Layer, layers: Sequence[Layer]) -> float:
+    return layer.weight_size / sum(other.weight_size for other in layers)
 
 
-def _grid(layer: Layer, ranges: ChannelRanges) -> Grid:
-    """A matrix's largest inputs are never clipped: in a transformer they carry the most."""
+def _time_share(layer: Layer, layers: Sequence[Layer], costs: Costs) -> float:
+    """Estimate the share of the model's time that a layer would take, if it stayed in float."""
+    share = costs.layer_macs(layer, Change()) / max(costs.total_macs, 1)
     if layer.kind == "conv":
-        return Grid.clipping(ranges.low, ranges.high, ranges.sampled_values)
-    return Grid.spanning(ranges.low, ranges.high)
+        all_values = sum(_count_values_moved(other, costs) for other in layers)
+        share += _CONVERSION_TIME * _count_values_moved(layer, costs) / max(all_values, 1)
+    return share
 
 
-def _sketch(form: str, network: Network) -> Network:
-    return _quantised(network, dict.fromkeys(find_layers(network), form), _SAFE, None)
+def _count_values_moved(layer: Layer, costs: Costs) -> int:
+    """Count the values that a layer reads and writes for one row."""
+    return costs.count_values([name for use in layer.uses for name in (use.source, use.result)])
 
 
-def _quantised(
-    network: Network, forms: Mapping[Layer, str], most: int, fitting: Fitting | None
-) -> Network:
-    integer = {layer: form for layer, form in forms.items() if _FORMS[form].time < 1}
-    regions = find_regions(network, [layer for layer in integer if layer.kind == "conv"])
-    tensors = list(dict.fromkeys(regions.grids.values()))
-    found = calibrate(network, integer, tensors, most, fitting) if fitting and integer else None
-    editor = NetworkEditor(network)
-    writer, grids = Writer(editor), found.tensors if found else dict.fromkeys(tensors, _CLAMPING)
-    for layer, form in forms.items():
-        if form == "float16":
-            writer.half(layer)
-        elif form == "weights":
-            flat = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
-            writer.weights(layer, rounding.nearest(flat.mT if layer.kind == "table" else flat, 127))
-        else:
-            rounded, shift, grid = (
-                found.layers[layer.name] if found else _guess(network, layer, form)
-            )
-            if layer.kind == "conv":
-                writer.convolution(layer, rounded, grids[regions.grids[layer.sources[0]]], shift)
-            else:
-                writer.matrix(layer, rounded, grid, shift)
-    for name, owner in regions.grids.items():
-        writer.tensor(name, grids[owner], regions.entries.get(name))
-    for name in float_pools(network, regions) if regions.grids else ():
-        writer.apart(name)
-    return editor.to_network()
+def _table_loss(noise: NoiseModel) -> float:
+    """Return the loss of rounding a table to int8, with a scale for each of its rows."""
+    row_scales = channel_scales(noise.weight[:, :, 0].mT, INT8_MAX)
+    return float(np.mean(row_scales**2) * noise.importance.sum() / 12)
 
 
-def _guess(network: Network, layer: Layer, form: str) -> tuple[Rounded, np.ndarray, Grid | None]:
-    flat = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
-    grid = Grid(smoothing=np.full(layer.inputs, 2, np.float32) if form == "smoothed" else None)
-    shift = np.zeros(flat.shape[:2], np.float32)
-    return rounding.nearest(flat, _SAFE), shift, None if form == "dynamic" else grid
+def _integer_losses(layer: Layer, noise: NoiseModel, ranges: ChannelRanges) -> dict[str, float]:
+    """Return the loss of each integer format that a layer can take.
+
+    An offer must not depend on the user's options, so this assumes that there is no VNNI.
+    """
+    if layer.kind == "conv":
+        return {"static": noise.static_loss(clipping_params(ranges), _SAFE)}
+    # A matrix's largest inputs are never clipped, since in a transformer they matter most.
+    return {
+        "static": noise.static_loss(min_max_params(ranges.low, ranges.high), _SAFE),
+        "smoothed": noise.static_loss(smoothquant_params([noise], ranges, _SAFE), _SAFE),
+        "dynamic": noise.dynamic_loss(ranges, _SAFE),
+    }

@@ -1,4 +1,4 @@
-"""The numerical core, against onnxruntime and against closed forms."""
+"""Factorisations and the statistics that they use, against onnxruntime and closed forms."""
 
 import functools
 
@@ -16,11 +16,13 @@ from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.patches import Patches, channels_last
 from ndspark.compress.graph.prepare import prepare
 from ndspark.compress.recover.refit import dense
-from ndspark.compress.techniques.lowrank import forms
-from ndspark.compress.techniques.lowrank.blind import vbmf_rank
-from ndspark.compress.techniques.lowrank.forms import Choice
-from ndspark.compress.techniques.lowrank.solve import Problem
-from ndspark.compress.techniques.lowrank.technique import placeholder, rewrite
+from ndspark.compress.techniques.lowrank import factorisations
+from ndspark.compress.techniques.lowrank.decomposition import Decomposer
+from ndspark.compress.techniques.lowrank.factorisations import Factorisation
+from ndspark.compress.techniques.lowrank.nodes import write_factors
+from ndspark.compress.techniques.lowrank.technique import solve_shape_only
+from ndspark.compress.techniques.lowrank.vbmf import vbmf_rank
+from ndspark.compress.techniques.lowrank.whitened_layer import WhitenedLayer
 from tests.compress import zoo
 
 GEOMETRIES = {
@@ -38,7 +40,8 @@ GEOMETRIES = {
 
 def convolution(geometry, weight=None):
     shape, options = GEOMETRIES[geometry]
-    axes, channels = ", ".join("DHW"[: len(shape) - 2]), 16 if "group" in options else 10
+    axes = ", ".join("DHW"[: len(shape) - 2])
+    channels = 16 if "group" in options else 10
     model = zoo.build(
         f"""g (float[N, {channels}, {axes}] x) => (float[N, C, {axes.lower()}] y)
         {{ y = Conv<{options}>(x, w, b) }}""",
@@ -74,8 +77,9 @@ def test_patches_times_the_weight_are_the_convolution(geometry):
 
 def composed(layer, choice):
     """Multiply random factors out into one ONNX weight, by another route than the solver's."""
-    random, whole = np.random.default_rng(1), None
-    for factor in forms.factors(layer, choice):
+    random = np.random.default_rng(1)
+    whole = None
+    for factor in factorisations.factor_shapes(layer, choice):
         kernel = [size if axis in factor.axes else 1 for axis, size in enumerate(layer.kernel)]
         part = random.normal(size=(layer.groups, factor.outputs, factor.inputs, *kernel))
         if whole is None:
@@ -87,19 +91,30 @@ def composed(layer, choice):
     return np.float32(whole.reshape(-1, layer.inputs, *layer.kernel))
 
 
-CASES = [(g, method) for g in GEOMETRIES for method in forms.methods(convolution(g)[1])]
+def factorise(network, whitened, choice, max_steps):
+    """Return the network with one layer factorised, and the error that the fit reports."""
+    fitted = Decomposer(whitened.layer, whitened.objective).fit(choice, max_steps)
+    edit = functools.partial(write_factors, whitened.layer, choice, whitened.to_weights(fitted))
+    return apply_edits(network, edit), fitted.error
+
+
+CASES = [
+    (geometry, method)
+    for geometry in GEOMETRIES
+    for method in factorisations.methods_for(convolution(geometry)[1])
+]
 
 
 @pytest.mark.parametrize("with_rows", [True, False])
 @pytest.mark.parametrize(("geometry", "method"), CASES)
 def test_a_planted_factorisation_is_recovered(geometry, method, with_rows):
-    choice = Choice(method, (3, 4) if method == "tucker2" else (3,))
+    choice = Factorisation(method, (3, 4) if method == "tucker2" else (3,))
     network, layer, feeds = convolution(geometry, composed(convolution(geometry)[1], choice))
     moments = moments_of(network, layer, feeds) if with_rows else None
-    problem = Problem(layer, layer.read_weight(network), moments, None)
-    solution = problem.solution(problem.fit(choice, 200))
-    changed = apply_edits(network, functools.partial(rewrite, layer, choice, solution))
-    (found,), (expected,) = (zoo.run(one.to_model(), feeds) for one in (changed, network))
+    whitened = WhitenedLayer(layer, layer.read_weight(network), moments, None)
+    changed, _ = factorise(network, whitened, choice, max_steps=200)
+    (found,) = zoo.run(changed.to_model(), feeds)
+    (expected,) = zoo.run(network.to_model(), feeds)
     assert found.shape == expected.shape
     # cp's ridge shrinks its terms by 3e-4, and by more where they are not orthogonal.
     assert zoo.relative_error(found, expected) < (3e-3 if method == "cp" else 2e-5)
@@ -108,17 +123,15 @@ def test_a_planted_factorisation_is_recovered(geometry, method, with_rows):
 @pytest.mark.parametrize(("geometry", "method"), CASES)
 def test_predicted_costs_are_those_of_the_rewritten_graph(geometry, method):
     network, layer, feeds = convolution(geometry)
-    choice, row = Choice(method, (3, 5) if method == "tucker2" else (3,)), {"x": feeds["x"][:1]}
-    changed = apply_edits(network, placeholder(choice, network, layer))
-    assert zoo.parameters(changed.to_model()) - len(network.array("b")) == forms.parameters(
-        layer, choice
-    )
+    choice = Factorisation(method, (3, 5) if method == "tucker2" else (3,))
+    row = {"x": feeds["x"][:1]}
+    changed = apply_edits(network, solve_shape_only(choice, network, layer))
+    weights = zoo.parameters(changed.to_model()) - len(network.array("b"))
+    assert weights == factorisations.count_parameters(layer, choice)
     costs = Costs.measure(network, row)
     assert costs.layer_macs(layer, Change()) == costs.total_macs
-    assert (
-        costs.layer_macs(layer, forms.change(layer, choice))
-        == Costs.measure(changed, row).total_macs
-    )
+    predicted_macs = costs.layer_macs(layer, factorisations.layer_change(layer, choice))
+    assert predicted_macs == Costs.measure(changed, row).total_macs
 
 
 def matrix_layer():
@@ -135,18 +148,17 @@ def test_svd_reaches_the_least_weighted_output_error(rank):
     network, layer, x = matrix_layer()
     basis = np.linalg.qr(zoo.normal(9, 9, seed=2))[0]
     values = np.float32(np.arange(1, 10))
-    metric = Influence((basis * values @ basis.T)[None], 1.0, 1.0, PositionWeighting())
-    problem = Problem(
-        layer, layer.read_weight(network), moments_of(network, layer, {"x": x}), metric
+    influence = Influence((basis * values @ basis.T)[None], 1.0, 1.0, PositionWeighting())
+    whitened = WhitenedLayer(
+        layer, layer.read_weight(network), moments_of(network, layer, {"x": x}), influence
     )
-    choice = Choice("svd", (rank,))
-    solution = problem.solution(problem.fit(choice, 0))
-    changed = apply_edits(network, functools.partial(rewrite, layer, choice, solution))
-    (found,), (y,) = (zoo.run(one.to_model(), {"x": x}) for one in (changed, network))
+    changed, error = factorise(network, whitened, Factorisation("svd", (rank,)), max_steps=0)
+    (found,) = zoo.run(changed.to_model(), {"x": x})
+    (y,) = zoo.run(network.to_model(), {"x": x})
     root = scipy.linalg.sqrtm(np.float64(basis * values @ basis.T))
     least = (scipy.linalg.svdvals((y - y.mean(axis=0)) @ root)[rank:] ** 2).sum()
     np.testing.assert_allclose((((found - y) @ root) ** 2).sum(), least, rtol=1e-4)
-    estimate = problem.fit(choice, 0).error * problem.loss
+    estimate = error * whitened.whole_loss
     np.testing.assert_allclose(estimate, least / len(x), rtol=2e-3)
 
 

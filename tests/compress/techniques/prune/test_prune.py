@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ndspark.compress import compress
+from ndspark.compress.analysis import sensitivity
 from ndspark.compress.techniques.prune import ranking
 from tests.compress import zoo
 from tests.compress.zoo import build, normal
@@ -12,10 +13,10 @@ from tests.compress.zoo import build, normal
 @pytest.mark.parametrize("width", [1, 3])
 def test_each_loss_is_the_residual_of_least_squares_on_the_units_that_stay(width):
     x = np.float64(normal(500, 12 * width) @ normal(12 * width, 12 * width, seed=1))
-    weight, columns = np.float64(normal(5, 12 * width, seed=2)), np.arange(12 * width)
-    columns = np.random.default_rng(0).permutation(columns).reshape(12, width)
+    weight = np.float64(normal(5, 12 * width, seed=2))
+    columns = np.random.default_rng(0).permutation(12 * width).reshape(12, width)
     sizes = [11, 9, 5, 2, 0]
-    order, losses = ranking.rank([ranking.Reader(weight, x.T @ x, columns)], 12, sizes)
+    order, losses = ranking.rank_units([ranking.BrainSurgeon(weight, x.T @ x, columns)], 12, sizes)
 
     def residual(units):
         kept, y = x[:, columns[units].ravel()], x @ weight.T
@@ -27,7 +28,7 @@ def test_each_loss_is_the_residual_of_least_squares_on_the_units_that_stay(width
 
 
 def error(result, model, feeds):
-    return zoo.relative_error(*(zoo.run(one, feeds)[0] for one in (result.model, model)))
+    return zoo.relative_error(zoo.run(result.model, feeds)[0], zoo.run(model, feeds)[0])
 
 
 def doubled():
@@ -61,12 +62,12 @@ def test_one_allocation_prunes_where_that_is_free_and_factorises_where_that_is()
     model.graph.initializer.extend(more.initializer)
     model.graph.output.extend(more.output)
     errors = {}
-    for methods in (None, "prune", "factorise"):
-        result = compress(model, keep=0.42, data=normal(3000, 16), methods=methods and [methods])
+    for name, methods in (("both", None), ("prune", ["prune"]), ("factorise", ["factorise"])):
+        result = compress(model, keep=0.42, data=normal(3000, 16), methods=methods)
         feeds = {"x": normal(200, 16, seed=9)}
         pairs = zip(zoo.run(result.model, feeds), zoo.run(model, feeds), strict=True)
-        errors[methods] = max(zoo.relative_error(*pair) for pair in pairs)
-    assert errors[None] < 0.01 < 0.1 < min(errors["prune"], errors["factorise"])
+        errors[name] = max(zoo.relative_error(*pair) for pair in pairs)
+    assert errors["both"] < 0.01 < 0.1 < min(errors["prune"], errors["factorise"])
 
 
 def test_a_branch_that_adds_nearly_a_constant_goes_and_its_mean_stays():
@@ -96,19 +97,18 @@ def test_a_skipped_layer_keeps_its_units_and_the_report_says_why():
     result = compress(model, keep=0.8, data=normal(600, 32), methods=["prune"], skip=["one"])
     for name in ("w1", "b1"):
         np.testing.assert_array_equal(zoo.stored(result.model)[name], zoo.stored(model)[name])
-    assert any("it was skipped" in one["reason"] for one in result.report["left"])
+    assert any("it was skipped" in entry["reason"] for entry in result.report["left"])
 
 
 def test_losses_from_gradients_are_near_those_from_runs(monkeypatch):
-    from ndspark.compress.analysis import sensitivity
-
     def losses():
         report = compress(zoo.mlp(), keep=0.5, data=normal(3000, 32), score="squared").report
-        rungs = (rung for site in report["sites"] for rung in site["sensitivity"])
-        return report["losses"], np.array([r["loss"] for r in rungs if 0.05 < r["share"] < 0.3])
+        points = [point for site in report["sites"] for point in site["sensitivity"]]
+        middling = [point["loss"] for point in points if 0.05 < point["share"] < 0.3]
+        return report["losses"], np.array(middling)
 
-    ran = losses()
+    first_source, from_runs = losses()
     monkeypatch.setattr(sensitivity, "_MAX_RUN_MACS", 0)
-    estimated = losses()
-    assert (ran[0], estimated[0]) == ("runs", "gradients")
-    assert np.abs(np.log(estimated[1] / ran[1])).mean() < np.log(2)
+    second_source, from_gradients = losses()
+    assert (first_source, second_source) == ("runs", "gradients")
+    assert np.abs(np.log(from_gradients / from_runs)).mean() < np.log(2)

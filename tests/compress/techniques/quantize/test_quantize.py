@@ -11,40 +11,48 @@ from ndspark.compress import compress
 from ndspark.compress.analysis.ranges import ChannelRanges
 from ndspark.compress.graph.prepare import prepare
 from ndspark.compress.techniques.quantize import rounding, technique
+from ndspark.compress.techniques.quantize.activations import min_max_params
+from ndspark.compress.techniques.quantize.noise import NoiseModel, smoothquant_params
 from ndspark.spark_ext.errors import UserError
 from tests.compress import zoo
 from tests.compress.zoo import build, normal
 
 
 def kernels(model, folder):
+    """Count the operators that onnxruntime runs, once it has fused the model's nodes."""
     options = ort.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(folder / "fused.onnx"), 4
+    options.optimized_model_filepath = str(folder / "fused.onnx")
+    options.log_severity_level = 4
     ort.InferenceSession(model.SerializeToString(), options)
     return Counter(node.op_type for node in onnx.load(folder / "fused.onnx").graph.node)
 
 
 def error(result, model, feeds):
-    return zoo.relative_error(*(zoo.run(one, feeds)[0] for one in (result.model, model)))
+    return zoo.relative_error(zoo.run(result.model, feeds)[0], zoo.run(model, feeds)[0])
 
 
 def test_each_input_is_rounded_to_the_best_value_given_those_before():
     """The oracle solves for the remaining weights again after every rounding."""
     x = np.float64(normal(400, 150) @ normal(150, 150, seed=1) * np.linspace(3, 1, 150))
-    covariance, rows = x.T @ x / 400, np.float64(20 * normal(150, 3, seed=2))
-    found = rounding._in_turn(rows.copy(), covariance, 63)  # this damps the covariance in place
+    covariance = x.T @ x / 400
+    rows = np.float64(20 * normal(150, 3, seed=2))
+    found = rounding._gptq_integers(rows.copy(), covariance, 63)  # This damps the covariance.
     aim = rows
     for index in range(150):
         np.testing.assert_array_equal(found[index], np.clip(np.rint(aim[0]), -63, 63))
-        pull = covariance[index + 1 :, : index + 1] @ (rows - found)[: index + 1]
-        aim = rows[index + 1 :] + np.linalg.solve(covariance[index + 1 :, index + 1 :], pull)
+        correction = covariance[index + 1 :, : index + 1] @ (rows - found)[: index + 1]
+        aim = rows[index + 1 :] + np.linalg.solve(covariance[index + 1 :, index + 1 :], correction)
 
 
-def test_compensation_beats_the_nearest_value_on_correlated_inputs():
+def test_gptq_beats_the_nearest_value_on_correlated_inputs():
     x = normal(2000, 8) @ normal(8, 64, seed=1) + 0.1 * normal(2000, 64, seed=2)
     weight = normal(1, 16, 64, seed=3)
-    both = rounding.nearest(weight, 63), rounding.compensated(weight, 63, (x.T @ x)[None])
-    plain, ours = (np.linalg.norm(x @ (weight - one.restored())[0].T) for one in both)
-    assert ours < plain / 2
+
+    def output_error(rounded):
+        return np.linalg.norm(x @ (weight - rounded.dequantise())[0].T)
+
+    gptq_error = output_error(rounding.round_by_gptq(weight, 63, (x.T @ x)[None]))
+    assert gptq_error < output_error(rounding.round_to_nearest(weight, 63)) / 2
 
 
 @pytest.mark.parametrize("keep", [None, 0.5])
@@ -54,9 +62,8 @@ def test_convolutions_stay_on_integer_kernels_through_a_residual_sum(keep, tmp_p
     found = kernels(result.model, tmp_path)
     assert found["QLinearConv"] >= 4 and not found["Conv"] and found["QuantizeLinear"] <= 2
     assert error(result, zoo.resnet(), {"x": normal(50, 3, 8, 8, seed=1)}) < 0.06
-    assert (
-        result.report["onnxruntime_only"] == [] == [n for n in result.model.graph.node if n.domain]
-    )
+    assert result.report["onnxruntime_only"] == []
+    assert not any(node.domain for node in result.model.graph.node)
     assert (result.report["methods"] == []) == (keep is None)
 
 
@@ -71,13 +78,15 @@ def test_smoothing_leaves_room_for_neurons_that_no_calibration_row_excited():
     ranges = halves[0].merge(halves[1])
     np.testing.assert_array_equal(ranges.second_peak, np.sort(x[:64].max(axis=1), axis=0)[-2])
 
-    noise = rounding.Noise(normal(1, 8, 1, 512), np.ones((1, 8), "f4"), ranges.mean_square[None])
-    grid, new = rounding.smoothed([noise], ranges, 63), x[64:]
-    step = grid.step * grid.smoothing
-    missed = np.clip(np.rint(new / step), 0, 255) * step - new
-    true = np.mean(np.sum((missed @ noise.weight[0, :, 0].T) ** 2, axis=-1))
-    assert true / 2 < noise.on(grid, 63) < 2 * true
-    assert noise.on(rounding.Grid.spanning(ranges.low, ranges.high), 63) < noise.on(grid, 63)
+    noise = NoiseModel(normal(1, 8, 1, 512), np.ones((1, 8), "f4"), ranges.mean_square[None])
+    params = smoothquant_params([noise], ranges, 63)
+    scales = params.scale * params.smoothing
+    new = x[64:]
+    errors = np.clip(np.rint(new / scales), 0, 255) * scales - new
+    true_loss = np.mean(np.sum((errors @ noise.weight[0, :, 0].T) ** 2, axis=-1))
+    predicted_loss = noise.static_loss(params, 63)
+    assert true_loss / 2 < predicted_loss < 2 * true_loss
+    assert noise.static_loss(min_max_params(ranges.low, ranges.high), 63) < predicted_loss
 
 
 def test_a_pooling_between_a_float_layer_and_int8_ones_stays_in_float(tmp_path):
@@ -90,16 +99,16 @@ def test_a_pooling_between_a_float_layer_and_int8_ones_stays_in_float(tmp_path):
     )
     result = compress(model, data=normal(200, 3, 12, 12), int8=True, skip=["stem"])
     assert kernels(result.model, tmp_path)["QLinearConv"] == 1
-    makers = {node.output[0]: node for node in onnx.load(tmp_path / "fused.onnx").graph.node}
-    (pool,) = (node for node in makers.values() if node.op_type == "MaxPool")
-    assert makers[pool.input[0]].op_type != "QuantizeLinear"
+    producers = {node.output[0]: node for node in onnx.load(tmp_path / "fused.onnx").graph.node}
+    (pool,) = (node for node in producers.values() if node.op_type == "MaxPool")
+    assert producers[pool.input[0]].op_type != "QuantizeLinear"
     assert error(result, model, {"x": normal(20, 3, 12, 12, seed=1)}) < 0.04
 
 
-@pytest.mark.parametrize("form", ["static", "smoothed", "dynamic", "weights", "float16"])
+@pytest.mark.parametrize("format_name", ["static", "smoothed", "dynamic", "weights", "float16"])
 @pytest.mark.parametrize("opset", [13, 20])
-def test_each_form_of_a_matrix(form, opset, monkeypatch, tmp_path):
-    monkeypatch.setattr(technique.Quantise, "_asked", lambda self, candidate: candidate == (form,))
+def test_each_format_of_a_matrix(format_name, opset, monkeypatch, tmp_path):
+    monkeypatch.setattr(technique.Quantise, "allows", lambda self, name: name == format_name)
     monkeypatch.setattr(technique, "_WORTH", 1e3)
     model = build(
         """g (float[N, T, 32] x) => (float[N, T, 16] y) {
@@ -111,12 +120,14 @@ def test_each_form_of_a_matrix(form, opset, monkeypatch, tmp_path):
         w3=(24, 16),
     )
     result = compress(model, data=normal(400, 5, 32), precision=["int8", "float16"])
-    found, x = kernels(result.model, tmp_path), normal(6, 9, 32, seed=1)
+    found = kernels(result.model, tmp_path)
+    x = normal(6, 9, 32, seed=1)
     integer = found["QGemm"] + found["MatMulIntegerToFloat"]
-    assert integer == (0 if form in ("weights", "float16") else 3)
+    assert integer == (0 if format_name in ("weights", "float16") else 3)
     stored = {a.dtype.name for a in zoo.stored(result.model).values() if a.size > 100}
-    assert stored == {"float16" if form == "float16" else "int8"}
-    assert error(result, model, {"x": x}) < {"float16": 1e-3, "weights": 0.02}.get(form, 0.12)
+    assert stored == {"float16" if format_name == "float16" else "int8"}
+    max_error = {"float16": 1e-3, "weights": 0.02}.get(format_name, 0.12)
+    assert error(result, model, {"x": x}) < max_error
     alone = np.concatenate([zoo.run(result.model, {"x": row[None]})[0] for row in x])
     np.testing.assert_allclose(alone, zoo.run(result.model, {"x": x})[0], rtol=1e-5, atol=1e-4)
     assert zoo.run(result.model, {"x": x[:, :0]})[0].shape == (6, 0, 16)
@@ -148,10 +159,10 @@ def test_a_layer_that_int8_would_hurt_computes_in_float():
 
 
 def test_only_vnni_takes_the_eighth_bit():
-    for vnni, most, cpus in ((False, 63, "any x86 or ARM"), (True, 127, "x86 with VNNI, or ARM")):
+    for vnni, peak, cpus in ((False, 63, "any x86 or ARM"), (True, 127, "x86 with VNNI, or ARM")):
         result = compress(zoo.mlp(), data=normal(600, 32), int8=True, vnni=vnni)
         weights = [a for a in zoo.stored(result.model).values() if a.ndim == 2]
-        assert (max(np.abs(a).max() for a in weights), result.report["cpus"]) == (most, cpus)
+        assert (max(np.abs(a).max() for a in weights), result.report["cpus"]) == (peak, cpus)
     with pytest.raises(UserError, match="vnni needs int8"):
         compress(zoo.mlp(), keep=0.5, vnni=True)
 
@@ -160,8 +171,8 @@ def test_only_vnni_takes_the_eighth_bit():
     "ending", ["out = Identity(normed)", "t = Transpose(table) out = MatMul(normed, t)"]
 )
 def test_a_table_is_stored_once_in_int8_and_a_mask_survives(ending):
-    model, rows = zoo.transformer(ending, 32 if "Identity" in ending else 100), zoo.sentences()
-    result = compress(model, data=rows, int8=True)
+    model = zoo.transformer(ending, 32 if "Identity" in ending else 100)
+    result = compress(model, data=zoo.sentences(), int8=True)
     tables = [a.dtype for a in zoo.stored(result.model).values() if a.size == 3200]
     ids = np.array([[5, 6, 7, 0, 0]])
     assert tables == [np.int8]
@@ -197,12 +208,14 @@ def test_confidences_beside_boxes_survive():
 
 
 def test_a_part_that_collapses_is_warned_of_however_small_it_is(monkeypatch):
-    nearest = rounding.compensated
+    round_by_gptq = rounding.round_by_gptq
 
-    def zeroing(weight, *rest):
-        return nearest(weight * (weight.shape[1] != 8), *rest)
+    def zero_the_classes(weight, *rest):
+        if weight.shape[1] == 8:  # Only the layer `classes` has 8 outputs.
+            weight = np.zeros_like(weight)
+        return round_by_gptq(weight, *rest)
 
-    monkeypatch.setattr(rounding, "compensated", zeroing)
+    monkeypatch.setattr(rounding, "round_by_gptq", zero_the_classes)
     with pytest.warns(UserWarning, match="'y' has collapsed at 4, 5, 6, 7, 8, 9, 10, 11 on axis 1"):
         report = compress(detector(), data=normal(300, 8, 6, 6), int8=True).report
     assert report["after"]["relative_error"] < 0.02
@@ -213,8 +226,8 @@ def test_a_layer_before_an_activation_and_a_float_layer_runs_in_integers(tmp_pat
     assert kernels(result.model, tmp_path)["QGemm"] == 1
 
 
-def test_channels_of_very_different_sizes_share_a_grid(monkeypatch):
-    """The stream through the residual sum is rescaled, with no effect on the float model."""
+def test_channels_of_very_different_sizes_share_a_scale(monkeypatch):
+    """The channels that pass through the residual sum are rescaled, to an equivalent model."""
     model, x = zoo.resnet(), normal(200, 3, 8, 8)
     sizes = np.float32([10] + [1] * 15)
     for tensor in model.graph.initializer:
@@ -226,19 +239,20 @@ def test_channels_of_very_different_sizes_share_a_grid(monkeypatch):
         tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
     monkeypatch.setattr(technique, "_WORTH", 1e6)
     options = {"data": x, "int8": True, "skip": ["head"]}
-    even = error(compress(model, **options), model, {"x": x})
-    monkeypatch.setattr(technique, "balanced", lambda working, _: working.network)
-    assert even < 0.6 * error(compress(model, **options), model, {"x": x})
+    equalised = error(compress(model, **options), model, {"x": x})
+    monkeypatch.setattr(technique, "equalise", lambda working, _: working.network)
+    assert equalised < 0.6 * error(compress(model, **options), model, {"x": x})
 
 
-def test_a_rehearsal_runs_on_the_kernels_of_the_fitted_model(monkeypatch, tmp_path):
+def test_a_shape_only_model_runs_on_the_kernels_of_the_fitted_model(monkeypatch, tmp_path):
     monkeypatch.setattr(technique, "_WORTH", 1e6)
     fitted = compress(zoo.resnet(), data=normal(100, 3, 8, 8), int8=True).model
-    sketch = technique._sketch("static", prepare(zoo.resnet(), 14)).to_model()
-    assert kernels(sketch, tmp_path)["QLinearConv"] == kernels(fitted, tmp_path)["QLinearConv"] == 4
+    shape_only = technique.convert_for_timing("static", prepare(zoo.resnet(), 14)).to_model()
+    assert kernels(shape_only, tmp_path)["QLinearConv"] == 4
+    assert kernels(fitted, tmp_path)["QLinearConv"] == 4
 
 
-def test_no_grid_reaches_what_a_branch_reads():
+def test_quantisation_never_reaches_what_a_branch_reads():
     """onnxruntime would abort the process, on plain int8 as on ours."""
     model = zoo.build(
         """g (float[N, 8, 6, 6] x, bool[1] flag) => (float[N, 16, 3, 3] y) {
@@ -257,7 +271,7 @@ def test_no_grid_reaches_what_a_branch_reads():
         ["int8 weights, float arithmetic"],
     ]
     feeds = {"x": x, "flag": np.array([True])}
-    assert zoo.relative_error(*(zoo.run(one, feeds)[0] for one in (result.model, model))) < 0.03
+    assert error(result, model, feeds) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -269,7 +283,7 @@ def test_no_grid_reaches_what_a_branch_reads():
         "AveragePool<kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1, count_include_pad=1>(r)",
     ],
 )
-def test_what_a_grid_would_change_between_convolutions_is_done_in_float(
+def test_what_quantisation_would_change_between_convolutions_is_done_in_float(
     between, monkeypatch, tmp_path
 ):
     model = build(
@@ -288,7 +302,7 @@ def test_what_a_grid_would_change_between_convolutions_is_done_in_float(
     assert error(result, model, {"x": x}) < 0.04
 
 
-def test_a_matrix_whose_rows_are_also_looked_up_keeps_a_step_for_each_column():
+def test_a_matrix_whose_rows_are_also_looked_up_keeps_a_scale_for_each_column():
     model = build(
         """g (float[N, 16] x) => (float[N, 16] y) { h = MatMul(x, w)
             best = ArgMax<axis=1, keepdims=0>(x) row = Gather(w, best) y = Add(h, row) }""",
