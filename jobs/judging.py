@@ -1,10 +1,9 @@
 """What the `evaluate` and `compare` jobs share: their flags, their run, and how they print."""
 
 import ast
-import math
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any
 
@@ -14,29 +13,38 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from ndspark.jobs import options, scoring
-from ndspark.ml.evaluation import page, running
-from ndspark.ml.evaluation.findings import Findings
-from ndspark.ml.evaluation.trial import Trial
+from ndspark.ml.evaluation.comparison import Comparison
+from ndspark.ml.evaluation.evaluation import Evaluation
+from ndspark.ml.evaluation.formatting import format_name
+from ndspark.ml.evaluation.options import EvaluationOptions
+from ndspark.ml.evaluation.plan import EvaluationPlan
+from ndspark.ml.evaluation.results import EvaluationResults
+from ndspark.ml.evaluation.running import run_evaluation
+from ndspark.ml.evaluation.tables import ResultTable
 from ndspark.ml.html_page import TableCell
+from ndspark.ml.metrics.settings import BOX_OUTPUT_SETTINGS
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import tables
 from ndspark.spark_ext.storage.table import Table
 
-_METRICS = (
+_METRICS_HELP = (
     "By default that of the model's task, or accuracy. Also top5, f1, precision, recall, auc, "
     "average_precision, ece, confusion, map, map50, map75, miou, dice, pixel_accuracy, entity_f1, "
     "perplexity, spearman, pearson, r2, a loss by name, as FILE.onnx or as FILE.py:FUNCTION, or "
     "an output to average."
 )
-_MOST_ROWS = 30  # of a table in the terminal
-_COLOURS = {"worse": "bold red", "within": "green", "uncertain": "yellow", "": ""}
+
+# The terminal shows no more than these. The JSON and the page have the rest.
+_MAX_TABLE_ROWS = 30
+_MAX_MATRIX_CLASSES = 12
+_STATUS_COLOURS = {"worse": "bold red", "within": "green", "uncertain": "yellow", "": ""}
 
 Label = Annotated[
     str | None, typer.Option(metavar="COLUMN", help="The true classes, values or annotations.")
 ]
 Metrics = Annotated[
-    list[str] | None, typer.Option("--metric", "--metrics", metavar="A,B", help=_METRICS)
+    list[str] | None, typer.Option("--metric", "--metrics", metavar="A,B", help=_METRICS_HELP)
 ]
 Settings = Annotated[
     list[str] | None,
@@ -52,32 +60,52 @@ By = Annotated[str | None, typer.Option(metavar="COLUMN", help="Judge each of it
 Report = Annotated[str | None, typer.Option(metavar="FILE.html", help="Write a page to look at.")]
 
 
-def metrics(names: Sequence[str] | None) -> dict[str, Any] | None:
-    return {
-        name: options.load_function(name) if re.search(r"\.py(:|$)", name) else name
-        for name in options.names(names)
-    } or None
+def options_from_flags(flags: Mapping[str, Any], table: Table) -> EvaluationOptions:
+    """Parse the flags that the two commands share, from a command's `locals()`."""
+    return EvaluationOptions(
+        scoring=scoring.options_from_flags(flags),
+        label=flags["label"],
+        metrics=metrics(flags["metrics"]),
+        output=flags["output_name"],
+        by=flags["by"],
+        settings=settings(flags["settings"]),
+        columns=scoring.chosen_columns(table, flags["columns"]),
+    )
 
 
-def settings(values: Sequence[str] | None) -> dict[str, Any]:
-    found = {}
-    for value in values or ():
-        key, _, text = value.partition("=")
-        if not key or not text or key in found:
-            raise UserError(f"--set is {value!r}, expected KEY=VALUE, and each key once.")
-        found[key] = text if key in ("output", "boxes", "scores", "labels") else _value(text)
-    return found
+def metrics(flags: Sequence[str] | None) -> dict[str, Any] | None:
+    """Return each `--metric` under its own text. `FILE.py:FUNCTION` becomes that function."""
+    by_name = {}
+    for name in options.names(flags):
+        is_function = re.search(r"\.py(:|$)", name)
+        by_name[name] = options.load_function(name) if is_function else name
+    return by_name or None
 
 
-def _value(text: str) -> Any:
+def settings(flags: Sequence[str] | None) -> dict[str, Any]:
+    """Return the value of each `--set KEY=VALUE` under its key."""
+    by_key = {}
+    for flag in flags or ():
+        key, _, text = flag.partition("=")
+        if not key or not text or key in by_key:
+            raise UserError(f"--set is {flag!r}, expected KEY=VALUE, and each key once.")
+        names_an_output = key in ("output", *BOX_OUTPUT_SETTINGS)  # Such a name may be digits.
+        by_key[key] = text if names_an_output else _parse_value(text)
+    return by_key
+
+
+def _parse_value(text: str) -> Any:
+    """Read true, false or a Python literal. Anything else stays text."""
+    if text in ("true", "false"):
+        return text == "true"
     try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        return ast.literal_eval(text)
     except (ValueError, SyntaxError):
         return text
 
 
-def check_report(path: str | None) -> None:
-    """A page replaces an earlier one, as CI needs, so it must not have another file's name."""
+def check_report_path(path: str | None) -> None:
+    """Refuse a path that is not an HTML file's, since a page replaces whatever is there."""
     if path is None:
         return
     if not path.lower().endswith((".html", ".htm")):
@@ -85,58 +113,69 @@ def check_report(path: str | None) -> None:
     files.check_free(path, overwrite=True)
 
 
-def write_report(path: str | None, result: Any) -> None:
+def write_report(path: str | None, result: Evaluation | Comparison) -> None:
     if path is not None:
         files.write_bytes(path, result._repr_html_().encode("utf-8", "replace"))
 
 
 @contextmanager
-def quiet() -> Iterator[list[str]]:
-    """Yield the warnings. What a user's loss prints is no part of the result."""
-    with redirect_stdout(sys.stderr), scoring.warnings_shown() as warned:
-        yield warned
+def messages_to_stderr() -> Iterator[list[str]]:
+    """Keep warnings, and what a user's loss prints, out of the result. Yield the warnings."""
+    with redirect_stdout(sys.stderr), scoring.warnings_shown() as warnings:
+        yield warnings
 
 
-def open_data(data: str, version: int | None, master: str | None) -> Table:
+def open_table(data: str, version: int | None, master: str | None) -> Table:
+    """Open `--data`. Spark is started only if the table is in its catalog."""
     return tables.opened(options.start_for_catalog(master, data, progress=True), data, version)
 
 
-def run(
-    trial: Trial, table: Table, master: str | None, where: str | None, partitions: int | None
-) -> Findings:
+def run_on_table(
+    plan: EvaluationPlan,
+    table: Table,
+    master: str | None,
+    where: str | None,
+    partitions: int | None,
+) -> EvaluationResults:
+    """Start Spark, and evaluate the rows of the table that `where` selects."""
     spark = options.start_spark(master, table.uri, progress=True)
     with scoring.chosen_rows(spark, table, where) as df:
-        whole = tables.scan(spark, table) if where else None
-        return running.run(trial, df, whole, scoring.spread(df, table, partitions))
+        unfiltered = tables.scan(spark, table) if where else None
+        repartitioned = scoring.spread(df, table, partitions)
+        return run_evaluation(plan, df, unfiltered=unfiltered, repartitioned=repartitioned)
 
 
-def as_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those are written as text."""
-    if isinstance(value, dict):
-        return {key: as_json(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(as_json, value))
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def shown(table: page.Table) -> RichTable:
-    more = len(table.rows) - _MOST_ROWS
-    caption = Text(f"and {more:,} more, in --json and --report") if more > 0 else None
+def terminal_table(table: ResultTable) -> RichTable:
+    """Draw a table for the terminal. Its cells are `Text`, so that data is never read as markup."""
+    hidden = len(table.rows) - _MAX_TABLE_ROWS
+    caption = Text(f"and {hidden:,} more, in --json and --report") if hidden > 0 else None
     drawn = RichTable(box=box.SIMPLE_HEAD, caption=caption, pad_edge=False)
     for index, name in enumerate(table.header):
         drawn.add_column(Text(name), justify="right" if index else "left", overflow="fold")
-    for row in table.rows[:_MOST_ROWS]:
-        texts = (f"{cell.text} ({cell.note})" if cell.note else cell.text for cell in row)
-        drawn.add_row(*(Text(t, _COLOURS[c.css_class]) for t, c in zip(texts, row, strict=True)))
+    for row in table.rows[:_MAX_TABLE_ROWS]:
+        drawn.add_row(*map(_terminal_cell, row))
     return drawn
 
 
-def matrix(cells: Sequence[Sequence[Any]], classes: Sequence[Any], title: str) -> RichTable | str:
-    if len(classes) > 12:
+def _terminal_cell(cell: TableCell) -> Text:
+    text = f"{cell.text} ({cell.note})" if cell.note else cell.text
+    return Text(text, _STATUS_COLOURS[cell.css_class])
+
+
+def terminal_matrix(
+    matrix: Sequence[Sequence[Any]], classes: Sequence[Any], title: str
+) -> RichTable | str:
+    """Draw a confusion matrix. A multi-label model's 2 × 2 matrix for each class becomes a row."""
+    if len(classes) > _MAX_MATRIX_CLASSES:
         return f"{title}: {len(classes):,} classes, in --json and --report"
-    names, several = list(map(page.slice_name, classes)), isinstance(cells[0][0], list)
-    if several:
-        cells = [[*first, *second] for first, second in cells]
-    header = ["true no", "false yes", "false no", "true yes"] if several else names
-    rows = [[name, *map(str, row)] for name, row in zip(names, cells, strict=True)]
-    return shown(page.Table("", [title, *header], [list(map(TableCell, row)) for row in rows]))
+    names = [format_name(name) for name in classes]
+    header = names
+    is_multi_label = isinstance(matrix[0][0], list)
+    if is_multi_label:
+        header = ["true no", "false yes", "false no", "true yes"]
+        matrix = [[*negatives, *positives] for negatives, positives in matrix]
+    rows = [
+        [TableCell(name), *(TableCell(str(count)) for count in counts)]
+        for name, counts in zip(names, matrix, strict=True)
+    ]
+    return terminal_table(ResultTable("", [title, *header], rows))

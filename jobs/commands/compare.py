@@ -7,11 +7,13 @@ import typer
 from rich.console import RenderableType
 
 from ndspark.jobs import judging, options, output, scoring
-from ndspark.ml.evaluation import page
-from ndspark.ml.evaluation.comparison import Comparison, deciding
-from ndspark.ml.evaluation.trial import Request, Trial
+from ndspark.ml.evaluation.comparison import Comparison
+from ndspark.ml.evaluation.formatting import describe_counts
+from ndspark.ml.evaluation.gate import gating_metrics
+from ndspark.ml.evaluation.plan import MODEL_ROLES, EvaluationPlan
+from ndspark.ml.evaluation.tables import comparison_tables
 
-FAILED = 3  # the exit code of a gate that did not pass
+_GATE_FAILED_EXIT_CODE = 3
 
 
 def command(
@@ -24,9 +26,9 @@ def command(
     ] = None,
     label: judging.Label = None,
     inputs: options.Inputs = None,
-    metric: judging.Metrics = None,
+    metrics: judging.Metrics = None,
     settings: judging.Settings = None,
-    scored: judging.Output = None,
+    output_name: judging.Output = None,
     by: judging.By = None,
     report: judging.Report = None,
     pre: scoring.Pre = None,
@@ -41,28 +43,33 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Run two models over a table, and say what the second loses."""
-    judging.check_report(report)
-    table = judging.open_data(data, version, master)
-    with judging.quiet() as warned:
-        what = label, options.input_columns(inputs), judging.metrics(metric), scored
-        more = judging.settings(settings), scoring.chosen_columns(table, columns)
-        asked = Request(*what, pre, errors, by, batch_size, provider, *more)
-        trial = Trial([baseline, candidate], table.schema, asked)
-        gating = deciding(trial, max_drop)
-        findings = judging.run(trial, table, master, where, partitions)
-    result = Comparison(findings, gating, max_drop)
-    facts = result.report | scoring.source_facts(table, where) | {"warnings": warned}
-    output.show(facts, as_json, page.counted(findings), *_summary(result))
-    judging.write_report(report, result)
-    if result.passed is False:
-        raise typer.Exit(FAILED)
+    judging.check_report_path(report)
+    table = judging.open_table(data, version, master)
+    with judging.messages_to_stderr() as warnings:
+        evaluation_options = judging.options_from_flags(locals(), table)
+        plan = EvaluationPlan([baseline, candidate], table.schema, evaluation_options)
+        gating = gating_metrics(plan, max_drop)
+        results = judging.run_on_table(plan, table, master, where, partitions)
+
+    comparison = Comparison(results, gating, max_drop)
+    facts = comparison.report | scoring.source_facts(table, where) | {"warnings": warnings}
+    output.show(facts, as_json, *_summary(comparison))
+    judging.write_report(report, comparison)
+    if comparison.passed is False:
+        raise typer.Exit(_GATE_FAILED_EXIT_CODE)
 
 
-def _summary(result: Comparison) -> Iterator[RenderableType]:
-    for table in result._tables():
-        yield from (table.title, judging.shown(table))
-    for entry in result.report["metrics"].values():
-        for side in ("baseline", "candidate") if "baseline_classes" in entry else ():
-            yield judging.matrix(entry[side], entry[f"{side}_classes"], side)
-    if result.passed is not None:
-        yield from (f"{result._title()}.", *result.report["reasons"])
+def _summary(comparison: Comparison) -> Iterator[RenderableType]:
+    """Yield what the terminal shows: the counts, the tables, any matrices, and last the verdict."""
+    analysis = comparison._analysis
+    yield describe_counts(analysis.results.counts())
+    for table in comparison_tables(analysis):
+        yield table.title
+        yield judging.terminal_table(table)
+    for entries in comparison.report["metrics"].values():
+        for role in MODEL_ROLES:
+            if f"{role}_classes" in entries:  # Only a confusion matrix has these.
+                yield judging.terminal_matrix(entries[role], entries[f"{role}_classes"], role)
+    if analysis.verdict is not None:
+        yield f"{analysis.headline()}."
+        yield from analysis.reasons

@@ -3,8 +3,10 @@
 from pyspark.sql import DataFrame
 
 from ndspark.ml.evaluation import running
-from ndspark.ml.evaluation.comparison import Comparison, deciding
-from ndspark.ml.evaluation.trial import Request, Trial
+from ndspark.ml.evaluation.comparison import Comparison
+from ndspark.ml.evaluation.gate import gating_metrics
+from ndspark.ml.evaluation.options import EvaluationOptions
+from ndspark.ml.evaluation.plan import EvaluationPlan
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.metrics.metric import Metrics
@@ -35,7 +37,8 @@ def compare(
     are those of `evaluate`, and apply to both models.
     """
     check_frame(df)
-    asked = Request(label, inputs, metrics, output, pre, errors, by, batch_size, provider)
-    trial = Trial([baseline, candidate], df.schema, asked)
-    gating = deciding(trial, max_drop)
-    return Comparison(running.run(trial, df), gating, max_drop)
+    options = EvaluationOptions.from_arguments(locals())
+    plan = EvaluationPlan([baseline, candidate], df.schema, options)
+    gating = gating_metrics(plan, max_drop)
+    results = running.run_evaluation(plan, df)
+    return Comparison(results, gating, max_drop)

@@ -6,7 +6,8 @@ from pyspark.sql import DataFrame
 
 from ndspark.ml.evaluation import running
 from ndspark.ml.evaluation.evaluation import Evaluation
-from ndspark.ml.evaluation.trial import Request, Trial
+from ndspark.ml.evaluation.options import EvaluationOptions
+from ndspark.ml.evaluation.plan import EvaluationPlan
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.metrics.metric import Metrics
@@ -38,5 +39,6 @@ def evaluate(
     for each value of that column, the worst first. In a notebook the result shows as a page.
     """
     check_frame(df)
-    asked = Request(label, inputs, metrics, output, pre, errors, by, batch_size, provider)
-    return Evaluation(running.run(Trial([model], df.schema, asked), df))
+    options = EvaluationOptions.from_arguments(locals())
+    plan = EvaluationPlan([model], df.schema, options)
+    return Evaluation(running.run_evaluation(plan, df))

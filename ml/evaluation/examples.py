@@ -1,100 +1,139 @@
 """The few rows that a page shows: those that changed most, or that one model got most wrong."""
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image as PIL
 
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.measure import Misses, Remark
+from ndspark.ml.metrics.arrays import is_text
+from ndspark.ml.metrics.row_errors import RowCaption, RowErrors
 from ndspark.spark_ext import Image
 from ndspark.spark_ext.errors import UserError
 
-KEPT = 12
-_LETTERS, _SIDE = 400, 320  # of a text, and of a thumbnail
+_EXAMPLE_COUNT = 12
+_MAX_CHARACTERS = 400  # An input that is text is shown up to this length.
+_MAX_NUMBERS = 8  # Of an input that is numbers, so many are shown.
+_THUMBNAIL_SIDE = 320
+_MIN_PHOTO_SIDE = 8  # A smaller array is hardly a photo.
 
 
 @dataclass(frozen=True)
-class Example:
-    weight: float
-    name: str | None  # the row's id or path
-    group: int | None
-    texts: tuple[str, ...]
-    picture: Any  # an `Image` or pixels, and in the end a small JPEG's bytes
-    remarks: tuple[Remark, ...]  # each model's
+class ExampleRow:
+    """One row as a page shows it."""
 
-    def finished(self) -> "Example":
-        """Make the thumbnail. It is done last, for the rows that remain."""
-        if self.picture is None:
+    priority: float  # It is the row's error, or how far two models' errors differ.
+    name: str | None  # It is the row's id or path.
+    slice_id: int | None
+    texts: tuple[str, ...]  # These are the inputs that are not photos.
+    photo: Any  # It is an `Image` or pixels, and after `with_thumbnail` a small JPEG's bytes.
+    captions: tuple[RowCaption, ...]  # There is one for each model.
+
+    def with_thumbnail(self) -> "ExampleRow":
+        """Shrink the photo. That is slow, so it is done only for the final examples."""
+        if self.photo is None:
             return self
         try:
-            whole = isinstance(self.picture, Image)
-            picture = self.picture.to_pil() if whole else PIL.fromarray(self.picture).convert("RGB")
-        except UserError:  # bytes that are no picture
-            return replace(self, picture=None)
-        picture.thumbnail((_SIDE, _SIDE))
-        picture.save(file := io.BytesIO(), "JPEG", quality=80)
-        return replace(self, picture=file.getvalue())
+            if isinstance(self.photo, Image):
+                thumbnail = self.photo.to_pil()
+            else:
+                thumbnail = PIL.fromarray(self.photo).convert("RGB")
+        except UserError:  # The input is bytes, but not those of an image.
+            return replace(self, photo=None)
+        thumbnail.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        file = io.BytesIO()
+        thumbnail.save(file, "JPEG", quality=80)
+        return replace(self, photo=file.getvalue())
 
 
-def best(examples: Sequence[Example]) -> list[Example]:
-    return sorted(examples, key=lambda e: (-e.weight, e.name or "", e.texts))[:KEPT]
+def top_examples(examples: Sequence[ExampleRow]) -> list[ExampleRow]:
+    """Keep the examples of the highest priority, in that order. Names and texts break ties."""
+    ordered = sorted(examples, key=lambda row: (-row.priority, row.name or "", row.texts))
+    return ordered[:_EXAMPLE_COUNT]
 
 
-def candidates(
-    misses: Sequence[Misses],
-    kept: Sequence[Example],
-    cells: Mapping[str, Rows],
-    names: Any,
-    groups: np.ndarray | None,
-) -> Iterator[Example]:
-    """Yield the rows of a chunk that outweigh one of those kept so far."""
-    with np.errstate(invalid="ignore"):
-        weights = abs(misses[1][0] - misses[0][0]) if len(misses) > 1 else misses[0][0]
-    least = kept[-1].weight if len(kept) == KEPT else -np.inf
-    rows = np.flatnonzero((weights > least) & (weights != 0))
-    for row in rows[np.argsort(-weights[rows], kind="stable")[:KEPT]].tolist():
-        own = [column[row] for column in cells.values()]
-        pictures = list(map(_picture, own))
-        yield Example(
-            float(weights[row]),
-            str(names[row]) if names is not None and names[row].is_valid else None,
-            None if groups is None else int(groups[row]),
-            tuple(_text(cell) for cell, found in zip(own, pictures, strict=True) if found is None),
-            next((found for found in pictures if found is not None), None),
-            tuple(remark(row) for _, remark in misses),
+def chunk_examples(
+    errors_by_model: Sequence[RowErrors],
+    best_so_far: Sequence[ExampleRow],
+    input_cells: Mapping[str, Rows],
+    row_names: pa.Array | None,
+    slice_ids: np.ndarray | None,
+) -> list[ExampleRow]:
+    """Return the rows of a chunk that would displace one of the best examples so far."""
+    priorities = errors_by_model[0].errors
+    if len(errors_by_model) > 1:
+        with np.errstate(invalid="ignore"):
+            priorities = abs(errors_by_model[1].errors - priorities)
+    to_beat = best_so_far[-1].priority if len(best_so_far) == _EXAMPLE_COUNT else -np.inf
+    rows = np.flatnonzero((priorities > to_beat) & (priorities != 0))
+    rows = rows[np.argsort(-priorities[rows], kind="stable")[:_EXAMPLE_COUNT]]
+
+    examples = []
+    for row in rows.tolist():
+        texts, photo = _displayable([column[row] for column in input_cells.values()])
+        example = ExampleRow(
+            priority=float(priorities[row]),
+            name=str(row_names[row]) if row_names is not None and row_names[row].is_valid else None,
+            slice_id=None if slice_ids is None else int(slice_ids[row]),
+            texts=texts,
+            photo=photo,
+            captions=tuple(errors.caption(row) for errors in errors_by_model),
         )
+        examples.append(example)
+    return examples
 
 
-def _picture(cell: Any) -> Any:
-    """Return a cell that looks like a picture as an `Image`, or as a few uint8 pixels."""
-    if isinstance(cell, Image | bytes):
-        return cell if isinstance(cell, Image) else Image(cell)
+def _displayable(cells: Sequence[Any]) -> tuple[tuple[str, ...], Any]:
+    """Return a row's inputs that are not photos as text, and its first photo if it has any."""
+    texts, photos = [], []
+    for cell in cells:
+        photo = _as_photo(cell)
+        if photo is None:
+            texts.append(_as_text(cell))
+        else:
+            photos.append(photo)
+    return tuple(texts), photos[0] if photos else None
+
+
+def _as_photo(cell: Any) -> Image | np.ndarray | None:
+    """Return a cell that looks like a photo as an `Image`, or as a small array of uint8 pixels."""
+    if isinstance(cell, Image):
+        return cell
+    if isinstance(cell, bytes):
+        return Image(cell)
     if not isinstance(cell, np.ndarray) or cell.dtype.kind not in "fu":
         return None
-    if cell.ndim < 3 and cell.dtype != np.uint8:
+    if cell.ndim < 3 and cell.dtype != np.uint8:  # A matrix of floats is more likely features.
         return None
     pixels = cell.squeeze()
     if pixels.ndim == 3 and pixels.shape[2] not in (3, 4):
         pixels = np.moveaxis(pixels, 0, -1)
-    if pixels.shape[2:] not in ((), (3,), (4,)) or pixels.ndim < 2 or min(pixels.shape[:2]) < 8:
+    is_grey_or_colour = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (3, 4))
+    if not is_grey_or_colour or min(pixels.shape[:2]) < _MIN_PHOTO_SIDE:
         return None
-    step = max(max(pixels.shape[:2]) // (2 * _SIDE), 1)
+
+    step = max(max(pixels.shape[:2]) // (2 * _THUMBNAIL_SIDE), 1)
     pixels = pixels[::step, ::step]
-    if pixels.dtype != np.uint8:  # however it was normalised, use the whole range
+    if pixels.dtype != np.uint8:  # However it was normalised, stretch it over the whole range.
         values = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
-        pixels = (values - values.min()) * (255 / (np.ptp(values) or 1))
+        span = np.ptp(values)
+        pixels = (values - values.min()) * (255 / span if span else 0)
     return np.array(pixels, np.uint8, order="C")
 
 
-def _text(cell: Any) -> str:
-    if not isinstance(cell, str):
-        values = np.ravel(cell)
-        if values.dtype.kind in "OU":
-            return _text(" ".join(map(str, values[:_LETTERS])))
-        shown = (f"{value:.4g}" if values.dtype.kind == "f" else str(value) for value in values[:8])
-        return ", ".join(shown) + (", …" if len(values) > 8 else "")
-    return str(cell) if len(cell) <= _LETTERS else cell[:_LETTERS] + "…"
+def _as_text(cell: Any) -> str:
+    """Return the start of a text, of a list of words, or of an array of numbers."""
+    if isinstance(cell, str):
+        return str(cell) if len(cell) <= _MAX_CHARACTERS else cell[:_MAX_CHARACTERS] + "…"
+    values = np.ravel(cell)
+    if is_text(values):
+        return _as_text(" ".join(map(str, values[:_MAX_CHARACTERS])))
+    is_float = values.dtype.kind == "f"
+    shown = [f"{value:.4g}" if is_float else str(value) for value in values[:_MAX_NUMBERS]]
+    if len(values) > _MAX_NUMBERS:
+        shown.append("…")
+    return ", ".join(shown)

@@ -1,20 +1,31 @@
-"""One model's findings, or two's, as one HTML page. It has no script and loads nothing."""
+"""The HTML page of `evaluate` and `compare`: tables, confusion matrices and example rows."""
 
 import base64
-import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from ndspark.ml import html_page
-from ndspark.ml.evaluation.examples import Example
-from ndspark.ml.evaluation.findings import Findings
-from ndspark.ml.html_page import TableCell, escape, heading, paragraph
-from ndspark.ml.metrics.measure import Remark
+from ndspark.ml.evaluation.examples import ExampleRow
+from ndspark.ml.evaluation.formatting import format_name, shorten
+from ndspark.ml.evaluation.results import EvaluationResults
+from ndspark.ml.evaluation.tables import ResultTable, model_titles
+from ndspark.ml.html_page import escape, heading, paragraph
+from ndspark.ml.metrics.row_errors import NamedBox, RowCaption
 
-_MOST_CLASSES = 20  # in a matrix on the page
+_Cells = Mapping[tuple[str, str], int]  # It counts each pair of a true and a predicted class.
+
+_MAX_MATRIX_CLASSES = 20
+_MAX_MATRIX_NAME_LENGTH = 14
+_BLUE, _RED = "31,111,208", "217,80,43"  # These are RGB, for right and for wrong predictions.
+
+_MAX_BOX_NAME_LENGTH = 20
+_MIN_NAMED_BOX_WIDTH = 15  # A box of fewer percent of the photo has no room for its name.
+
+# These CSS classes give the colours of the label, and of each model.
+_TRUTH_CLASS = "truth"
+_MODEL_CLASSES = ("first-model", "second-model")
+
 _STYLE = """
 .nd-metrics .worse { color: #b3261e; font-weight: 600 }
 .nd-metrics .within { color: #1a7340 }
@@ -38,159 +49,129 @@ _STYLE = """
 .nd-metrics text { fill: currentColor; stroke: #fff; stroke-width: 3; paint-order: stroke }
 .nd-metrics .truth { color: #1a7340 }
 .nd-metrics .truth rect { stroke-width: 1; stroke: #3fdc84 }
-.nd-metrics .side0 { color: #1f6fd0 }
-.nd-metrics .side1 { color: #c2500f }
-.nd-metrics .side1 rect { stroke-dasharray: 5 3 }
+.nd-metrics .first-model { color: #1f6fd0 }
+.nd-metrics .second-model { color: #c2500f }
+.nd-metrics .second-model rect { stroke-dasharray: 5 3 }
 """
 
 
-@dataclass(frozen=True)
-class Table:
-    """The page and the terminal show the same tables."""
-
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[TableCell]]
-    note: str = ""
-
-
-def figure(value: float) -> str:
-    return (
-        "none"
-        if math.isnan(value)
-        else f"{value:.4f}"
-        if 0.01 <= abs(value) < 100
-        else f"{value:.4g}"
-    )
-
-
-def points(value: float) -> str:
-    return "none" if math.isnan(value) else f"{round(value, 2) + 0:.2f}"
-
-
-def between(low: float, high: float, shown: Callable[[float], str] = figure) -> str:
-    return f"{shown(low)} to {shown(high)}" if math.isfinite(low - high) else "no interval"
-
-
-def slice_name(value: Any) -> str:
-    """Show a value so that an empty text or one with control characters can be seen."""
-    plain = isinstance(value, str) and value.isprintable() and value.strip() == value != ""
-    text = value if plain else json.dumps(value, ensure_ascii=False)
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:81])
-    return text if len(text) <= 80 else text[:79] + "…"
-
-
-def counted(found: Findings) -> str:
-    words = {"skipped": "skipped for a null", "errors": "could not be scored"}
-    words |= {"rows": "rows", "cut": "with a text cut at the model's limit"}
-    return ", ".join(f"{n:,} {words[name]}" for name, n in found.counts().items() if n) + "."
-
-
-def _sides(found: Findings) -> list[str]:
-    return ["Baseline", "Candidate"] if len(found.models) > 1 else ["Model"]
-
-
-def models(found: Findings) -> Table:
-    rows = []
-    for side, name in enumerate(_sides(found)):
-        facts = found.model(side)
-        size = facts["bytes"] / 1e3
-        shown = f"{size / 1e3:,.1f} MB" if size >= 1e3 else f"{size:.1f} kB"
-        first = TableCell(name, (facts["model"] or "").rpartition("/")[2])
-        figures = (shown, f"{facts['parameters']:,}", f"{facts['latency_ms']:.3g} ms")
-        rows.append([first, *map(TableCell, figures)])
-    note = "Latency is one task's time for a row, with its preprocessing."
-    return Table("Size and speed", ["", "Size", "Parameters", "Latency"], rows, note)
-
-
-def render(
-    found: Findings, title: str, style: str, lines: Sequence[str], tables: Sequence[Table]
+def render_page(
+    results: EvaluationResults,
+    title: str,
+    paragraphs: Sequence[str],
+    tables: Sequence[ResultTable],
+    title_status: str = "",
 ) -> str:
-    sections = [heading(title, 1, style), *map(paragraph, lines)]
+    """Return the whole page. `title_status` colours the title, as "worse" or "within"."""
+    sections = [heading(title, level=1, css_class=title_status), *map(paragraph, paragraphs)]
     for table in tables:
         sections += [heading(table.title), paragraph(table.note)]
         sections.append(html_page.table(table.header, table.rows, numbers=True))
-    sections += [*_confusions(found), *_examples(found)]
+    sections += [_confusion_section(results), _examples_section(results)]
     return html_page.document(title, sections, css_class="nd-metrics", style=_STYLE)
 
 
-def _confusions(found: Findings) -> Iterator[str]:
-    if not (each := found.confusions()):
-        return
-    classes = list(dict.fromkeys(pair[side] for side in (0, 1) for cells in each for pair in cells))
+def _confusion_section(results: EvaluationResults) -> str:
+    """Return the models' confusion matrices side by side, or nothing if they have none."""
+    matrices = results.confusion_cells()
+    if not matrices:
+        return ""
+    pairs = [pair for cells in matrices for pair in cells]
+    names = [true for true, _ in pairs] + [predicted for _, predicted in pairs]
+    classes = list(dict.fromkeys(names))
     note = "True classes down, and the model's across."
-    if len(classes) > _MOST_CLASSES:
-        mistakes = Counter({pair: n for pair, n in each[-1].items() if pair[0] != pair[1]})
-        ranked = [name for pair, _ in mistakes.most_common() for name in pair] + classes
-        note += f" These are the {_MOST_CLASSES} most confused of {len(classes):,}."
-        classes = list(dict.fromkeys(ranked))[:_MOST_CLASSES]
-    yield f'<h2>Confusion matrix</h2>{paragraph(note)}<div class="beside">'
-    for name, cells in zip(_sides(found), each, strict=False):
-        yield f'<div class="scrolls"><b>{name * (len(each) > 1)}</b>{_matrix(cells, classes)}</div>'
-    yield "</div>"
+    if len(classes) > _MAX_MATRIX_CLASSES:
+        note += f" These are the {_MAX_MATRIX_CLASSES} most confused of {len(classes):,}."
+        classes = _most_confused(matrices[-1], classes)
+
+    blocks = []
+    for title, cells in zip(model_titles(results), matrices, strict=False):
+        caption = title if len(matrices) > 1 else ""
+        blocks.append(f'<div class="scrolls"><b>{caption}</b>{_matrix(cells, classes)}</div>')
+    side_by_side = f'<div class="beside">{"".join(blocks)}</div>'
+    return heading("Confusion matrix") + paragraph(note) + side_by_side
 
 
-def _matrix(cells: Mapping[tuple[str, str], int], classes: Sequence[str]) -> str:
-    def short(name: str) -> str:
-        text = name if len(name) <= 14 else name[:13] + "…"
-        return f'<span title="{escape(name)}">{escape(text)}</span>'
+def _most_confused(cells: _Cells, classes: Sequence[str]) -> list[str]:
+    """Return the classes of the commonest mistakes, and then others, as many as the page shows."""
+    mistakes = Counter({pair: count for pair, count in cells.items() if pair[0] != pair[1]})
+    confused = [name for pair, _ in mistakes.most_common() for name in pair]
+    return list(dict.fromkeys([*confused, *classes]))[:_MAX_MATRIX_CLASSES]
 
-    totals, rows = Counter[str](), []
+
+def _matrix(cells: _Cells, classes: Sequence[str]) -> str:
+    true_totals = Counter[str]()
     for (true, _), count in cells.items():
-        totals[true] += count
+        true_totals[true] += count
+    rows = []
     for true in classes:
-        row = []
-        for guess in classes:
-            count = cells.get((true, guess), 0)
-            shade = 0.04 + 0.5 * math.sqrt(count / max(totals[true], 1))
-            colour = (
-                f"rgba({'31,111,208' if true == guess or not count else '217,80,43'},{shade:.2f})"
-            )
-            row.append(f'<td style="background:{colour}">{f"{count:,}" if count else ""}</td>')
-        rows.append(f"<tr><th>{short(true)}</th>{''.join(row)}</tr>")
-    header = "".join(f"<th>{short(name)}</th>" for name in classes)
-    return f'<table class="matrix"><thead><tr><th></th>{header}</tr></thead>{"".join(rows)}</table>'
+        row = [
+            _matrix_cell(cells.get((true, predicted), 0), true_totals[true], true == predicted)
+            for predicted in classes
+        ]
+        rows.append(f"<tr>{_class_header(true)}{''.join(row)}</tr>")
+    header = f"<thead><tr><th></th>{''.join(map(_class_header, classes))}</tr></thead>"
+    return f'<table class="matrix">{header}{"".join(rows)}</table>'
 
 
-def _examples(found: Findings) -> Iterator[str]:
-    two = len(found.models) > 1
-    yield f"<h2>{'The rows that changed most' if two else 'The rows that are most wrong'}</h2>"
-    cards = "".join(_card(found, example) for example in found.state.examples)
-    yield f'<div class="cards">{cards}</div>' if cards else paragraph("There are none.")
+def _class_header(name: str) -> str:
+    short_name = shorten(name, _MAX_MATRIX_NAME_LENGTH)
+    return f'<th><span title="{escape(name)}">{escape(short_name)}</span></th>'
 
 
-def _card(found: Findings, example: Example) -> str:
-    place = [example.name] if example.name else []
-    if example.group is not None:
-        place.append(f"{found.by}: {slice_name(found.values[example.group])}")
-    parts = [f"<small>{escape(' · '.join(place))}</small>", *map(paragraph, example.texts)]
-    if example.picture:
-        source = "data:image/jpeg;base64," + base64.b64encode(example.picture).decode()
+def _matrix_cell(count: int, row_total: int, on_diagonal: bool) -> str:
+    """Shade a cell by the root of its share of the row, so that rare mistakes still show."""
+    opacity = 0.04 + 0.5 * math.sqrt(count / max(row_total, 1))
+    colour = _RED if count and not on_diagonal else _BLUE
+    text = f"{count:,}" if count else ""
+    return f'<td style="background:rgba({colour},{opacity:.2f})">{text}</td>'
+
+
+def _examples_section(results: EvaluationResults) -> str:
+    is_comparison = len(results.models) > 1
+    title = "The rows that changed most" if is_comparison else "The rows that are most wrong"
+    cards = "".join(_example_card(results, example) for example in results.totals.examples)
+    body = f'<div class="cards">{cards}</div>' if cards else paragraph("There are none.")
+    return heading(title) + body
+
+
+def _example_card(results: EvaluationResults, example: ExampleRow) -> str:
+    identifiers = [example.name] if example.name else []
+    if example.slice_id is not None:
+        identifiers.append(f"{results.by}: {format_name(results.slice_values[example.slice_id])}")
+    parts = [f"<small>{escape(' · '.join(identifiers))}</small>", *map(paragraph, example.texts)]
+    if example.photo:
+        source = "data:image/jpeg;base64," + base64.b64encode(example.photo).decode()
+        overlay = _box_overlay(example.captions)
+        parts.append(f'<div class="photo"><img alt="" src="{source}">{overlay}</div>')
+    parts.append(_caption_line(_TRUTH_CLASS, "Label", example.captions[0].label))
+    for index, title in enumerate(model_titles(results)):
         parts.append(
-            f'<div class="photo"><img alt="" src="{source}">{_boxes(example.remarks)}</div>'
+            _caption_line(_MODEL_CLASSES[index], title, example.captions[index].prediction)
         )
-    lines = [("truth", "Label", example.remarks[0].truth)]
-    for side, (name, remark) in enumerate(zip(_sides(found), example.remarks, strict=True)):
-        lines.append((f"side{side}", name, remark.text))
-    parts += [
-        f'<div><b class="{s}">{name}</b> {escape(text)}</div>' for s, name, text in lines if text
-    ]
     return f'<div class="card">{"".join(parts)}</div>'
 
 
-def _boxes(remarks: Sequence[Remark]) -> str:
-    """The baseline's names stand at the top of its boxes, and the candidate's at the foot."""
-    layers = [("truth", remarks[0].true_boxes)]
-    layers += [(f"side{side}", remark.boxes) for side, remark in enumerate(remarks)]
-    shapes = []
-    for style, boxes in layers:
-        for box, name in boxes:
-            left, top, right, bottom = (100 * min(max(side, 0), 1) for side in box)
-            size = f'width="{max(right - left, 0):.1f}%" height="{max(bottom - top, 0):.1f}%"'
-            shape = f'<rect x="{left:.1f}%" y="{top:.1f}%" {size}/><title>{escape(name)}</title>'
-            if style != "truth" and right - left > 15:
-                y, dy = (top, 11) if style == "side0" else (bottom, -4)
-                place = f'x="{left:.1f}%" y="{y:.1f}%" dx="3" dy="{dy}"'
-                shape += f"<text {place}>{escape(name[:20])}</text>"
-            shapes.append(f'<g class="{style}">{shape}</g>')
+def _caption_line(css_class: str, title: str, text: str | None) -> str:
+    return f'<div><b class="{css_class}">{title}</b> {escape(text)}</div>' if text else ""
+
+
+def _box_overlay(captions: Sequence[RowCaption]) -> str:
+    """Return an SVG of the true boxes and of each model's, to lay over the photo."""
+    shapes = [_box_shape(box, _TRUTH_CLASS) for box in captions[0].true_boxes]
+    for css_class, caption in zip(_MODEL_CLASSES, captions, strict=False):
+        shapes += [_box_shape(box, css_class) for box in caption.predicted_boxes]
     return f"<svg>{''.join(shapes)}</svg>" if shapes else ""
+
+
+def _box_shape(box: NamedBox, css_class: str) -> str:
+    """Draw one box. The first model's name is at its top, and the second's at its foot."""
+    corners, name = box
+    left, top, right, bottom = (100 * min(max(share, 0), 1) for share in corners)
+    size = f'width="{max(right - left, 0):.1f}%" height="{max(bottom - top, 0):.1f}%"'
+    shape = f'<rect x="{left:.1f}%" y="{top:.1f}%" {size}/><title>{escape(name)}</title>'
+    if css_class != _TRUTH_CLASS and right - left > _MIN_NAMED_BOX_WIDTH:
+        edge, pixels_below_edge = (top, 11) if css_class == _MODEL_CLASSES[0] else (bottom, -4)
+        position = f'x="{left:.1f}%" y="{edge:.1f}%" dx="3" dy="{pixels_below_edge}"'
+        shape += f"<text {position}>{escape(name[:_MAX_BOX_NAME_LENGTH])}</text>"
+    return f'<g class="{css_class}">{shape}</g>'

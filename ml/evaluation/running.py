@@ -1,132 +1,234 @@
-"""Run a trial: look at the labels, observe the rows once, and reduce what was seen."""
+"""Run an evaluation's Spark jobs, from the driver. The package's docstring lists the steps."""
 
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
-from ndspark.ml.evaluation import reducing, survey
-from ndspark.ml.evaluation.findings import Findings
-from ndspark.ml.evaluation.labels import LabelDecoder
-from ndspark.ml.evaluation.observing import Observer, blaming
-from ndspark.ml.evaluation.state import RECORDS, Measures
-from ndspark.ml.evaluation.trial import Trial
+from ndspark.ml.evaluation import slices, survey
+from ndspark.ml.evaluation.chunk_scoring import ChunkScorer
+from ndspark.ml.evaluation.influence_sums import Estimates, sum_influences
+from ndspark.ml.evaluation.labels import LabelDecoder, select_label
+from ndspark.ml.evaluation.partial_result import PartialResult
+from ndspark.ml.evaluation.partition import PartitionEvaluator
+from ndspark.ml.evaluation.plan import BASELINE, BoundMetrics, EvaluationPlan, naming_the_model
+from ndspark.ml.evaluation.records import RECORD_SCHEMA
+from ndspark.ml.evaluation.reducing import reduce_records
+from ndspark.ml.evaluation.results import EvaluationResults
+from ndspark.ml.evaluation.survey import DistinctLabels
 from ndspark.ml.graph.model.describe import count_parameters
-from ndspark.ml.metrics.tally import ALL
+from ndspark.ml.metrics.accumulator import ALL_ROWS
+from ndspark.ml.metrics.catalog import MetricCategory
 from ndspark.ml.scoring.chunks import feed, first_row
+from ndspark.ml.scoring.scorer import Scorer
 from ndspark.spark_ext import convert
 from ndspark.spark_ext.errors import UserError, unwrapped
 from ndspark.spark_ext.spark import traceless
 
 
-def _fitted(trial: Trial, df: DataFrame, whole: DataFrame) -> Measures:
-    """Fit the measures to the labels that there are."""
-    families, label = trial.families(), trial.label
-    if label is None or not families & {"classes", "boxes", "loss", "values"}:
-        return trial.measures
-    labels, text = survey.Labels(), isinstance(df.schema[label].dataType, T.StringType)
-    named = "category" in df.columns or any("cross" in m.name for m in trial.metrics.values())
-    if families & {"classes", "boxes"} or ("loss" in families and named) or text:
-        labels = survey.classes(df, label)
-    named = any(subject.card.classes for subject in trial.subjects)
-    named |= any("classes" in metric.settings for metric in trial.metrics.values())
-    if labels.stored and whole is not df and not named:
-        # Then only the count of classes tells, and a filter may hide some.
-        labels = survey.Labels(labels.values, survey.classes(whole, label).stored)
-    example = survey.example(df, label) if "loss" in families else None
-    measures = trial.fit(labels, example)
+@unwrapped()
+def run_evaluation(
+    plan: EvaluationPlan,
+    df: DataFrame,
+    *,
+    unfiltered: DataFrame | None = None,
+    repartitioned: DataFrame | None = None,
+) -> EvaluationResults:
+    """Evaluate the plan's models on the rows of `df`.
+
+    A job may also give the `unfiltered` table, to learn all its classes from, and the same rows
+    `repartitioned` for scoring. The cheap queries then run on `df`, which needs no shuffle.
+    """
+    by = plan.options.by
+    slice_values = {} if by is None else slices.find_slices(df, by)
+    metrics = _bind_to_labels(plan, df, unfiltered)
+
+    interval_metrics = [name for name, by_model in metrics.items() if by_model[BASELINE].gates]
+    if len(plan.models) == 1:
+        # One model gets intervals only for its slices, and only of the metric that orders them.
+        interval_metrics = interval_metrics[:1] if slice_values else []
+
+    columns, chunk_scorer = _prepare_scoring(plan, df, metrics, list(slice_values))
+    example_metric = "divergence" if "divergence" in metrics else next(iter(metrics))
+    evaluator = PartitionEvaluator(chunk_scorer, metrics, interval_metrics, example_metric)
+    rows = df if repartitioned is None else repartitioned
+    records = rows.select(*columns).mapInArrow(evaluator.__call__, RECORD_SCHEMA)
     try:
-        for name in trial.metrics:
-            for side, measure in enumerate(measures[name]):
-                with blaming(side, len(trial.models)):
-                    measure.check(labels.values)
-    except UserError:  # if the inputs do not fit either, it is the wrong model or table
-        for feeder in trial.feeders:
-            if not feeder.pictures and (row := first_row(df, feeder.columns.values())):
-                feeder.batches({name: [cell] for name, cell in row.items()})
+        if interval_metrics:  # The records are read twice, and the models must run only once.
+            records = traceless.persist(records)
+        totals = reduce_records(records, metrics)
+        estimates = _estimate(totals, metrics, len(slice_values))
+        _check_estimates(estimates, metrics)
+        if interval_metrics:
+            with_intervals = {name: estimates[name] for name in interval_metrics}
+            totals.influence_sums = sum_influences(records, metrics, with_intervals)
+    finally:
+        if interval_metrics:
+            records.unpersist()
+
+    totals.accumulators.clear()  # The estimates have all that is still needed of these.
+    return EvaluationResults(
+        metrics=metrics,
+        estimates=estimates,
+        totals=totals,
+        by=by,
+        slice_values=list(slice_values.values()),
+        count_names=_count_names(plan),
+        models=_describe_models(plan),
+    )
+
+
+def _bind_to_labels(
+    plan: EvaluationPlan, df: DataFrame, unfiltered: DataFrame | None
+) -> BoundMetrics:
+    """Bind the metrics to the labels that the table has, and refuse any that a model lacks."""
+    categories = plan.categories()
+    if plan.label is None or not any(category.needs_label for category in categories):
+        return plan.bound_metrics
+    labels = _scan_labels(plan, plan.label, df, unfiltered)
+    example = survey.example_label(df, plan.label) if MetricCategory.LOSS in categories else None
+    metrics = plan.bind_metrics(labels.stored, example)
+    try:
+        for name in plan.metrics:
+            for index, metric in enumerate(metrics[name]):
+                with naming_the_model(index, len(plan.models)):
+                    metric.check_labels(labels.values)
+    except UserError:
+        # If the inputs do not fit either, it is the wrong model or table, so say that instead.
+        _check_first_row_fits(plan, df)
         raise
-    return measures
+    return metrics
 
 
-def _extras(trial: Trial, df: DataFrame) -> tuple[dict[str, Column], LabelDecoder]:
-    extras, label_type, types = {}, None, {f.name: f.dataType for f in df.schema}
-    if trial.label is not None and survey.is_annotations(types[trial.label]):
-        extras["label"] = survey.annotations(df, trial.label)
-    elif trial.label is not None:
-        (extras["label"],), found = feed(df, [trial.label])
-        label_type = found[trial.label]
-    if trial.asked.by is not None:
-        extras["slice"] = survey.slice_key(trial.asked.by)
-    for name in ("path", "image_id", "id"):
+def _scan_labels(
+    plan: EvaluationPlan, label: str, df: DataFrame, unfiltered: DataFrame | None
+) -> DistinctLabels:
+    """Return the distinct labels, or none if they are values and not classes."""
+    if not _labels_may_be_classes(plan, label, df):
+        return DistinctLabels()
+    labels = survey.classes(df, label)
+    model_has_names = any(model.card.classes for model in plan.model_infos)
+    user_gave_names = any("classes" in metric.settings for metric in plan.metrics.values())
+    if labels.stored and unfiltered is not None and not (model_has_names or user_gave_names):
+        # With no names to match, only the number of the table's classes can show a mismatch, and a
+        # filter may hide some of them.
+        return DistinctLabels(labels.values, survey.classes(unfiltered, label).stored)
+    return labels
+
+
+def _labels_may_be_classes(plan: EvaluationPlan, label: str, df: DataFrame) -> bool:
+    categories = plan.categories()
+    if categories & {MetricCategory.CLASSIFICATION, MetricCategory.DETECTION}:
+        return True
+    if isinstance(df.schema[label].dataType, T.StringType):
+        return True
+    has_cross_entropy = any("cross" in metric.name for metric in plan.metrics.values())
+    return MetricCategory.LOSS in categories and (has_cross_entropy or "category" in df.columns)
+
+
+def _check_first_row_fits(plan: EvaluationPlan, df: DataFrame) -> None:
+    """Raise the error, if there is one, that feeding the first row to each model gives."""
+    for feeder in plan.feeders:
+        if feeder.pictures:
+            continue
+        if row := first_row(df, feeder.columns.values()):
+            feeder.batches({name: [cell] for name, cell in row.items()})
+
+
+def _prepare_scoring(
+    plan: EvaluationPlan, df: DataFrame, metrics: BoundMetrics, slice_keys: Sequence[str | None]
+) -> tuple[list[Column], ChunkScorer]:
+    """Send the models to the executors. Return the columns to select, and what scores them."""
+    scorers = [_make_scorer(plan, index, df, metrics) for index in range(len(plan.models))]
+    columns, input_types = feed(df, [name for scorer in scorers for name in scorer.columns])
+    extras = _extra_columns(plan, df)
+    label_type = None
+    if plan.label is not None:
+        extras["label"], label_type = select_label(df, plan.label)
+    decoder = LabelDecoder(
+        label_type,
+        images_hold_classes=MetricCategory.CLASSIFICATION in plan.categories(),
+        skips_bad_rows=plan.options.scoring.skips_bad_rows,
+    )
+    columns += [column.alias(name) for name, column in extras.items()]
+    return columns, ChunkScorer(scorers, input_types, list(extras), decoder, slice_keys)
+
+
+def _make_scorer(plan: EvaluationPlan, index: int, df: DataFrame, metrics: BoundMetrics) -> Scorer:
+    """Return a scorer that computes just the outputs which one model's metrics read."""
+    outputs = [name for by_model in metrics.values() for name in by_model[index].outputs]
+    model, options = plan.models[index], plan.options.scoring
+    row_plan = model.make_plan(plan.feeders[index], dict.fromkeys(outputs), options)
+    return model.make_scorer(df, row_plan, options)
+
+
+def _extra_columns(plan: EvaluationPlan, df: DataFrame) -> dict[str, Column]:
+    """Return the columns, apart from the label, that `ChunkScorer` takes after the inputs."""
+    types = {field.name: field.dataType for field in df.schema}
+    extras = {}
+    if plan.options.by is not None:
+        extras["slice"] = slices.key_column(plan.options.by)
+    for name in ("id", "image_id", "path"):
         if isinstance(types.get(name), T.StringType | T.IntegralType):
             extras["name"] = convert.column(name)
-    if trial.families() & {"boxes", "alike"}:
-        whole = [name for name, kind in types.items() if isinstance(kind, T.IntegralType)]
-        if "image_id" in whole:
+            break
+    may_read_boxes = plan.categories() & {MetricCategory.DETECTION, MetricCategory.SIMILARITY}
+    if may_read_boxes:
+        integers = {name for name, type_ in types.items() if isinstance(type_, T.IntegralType)}
+        if "image_id" in integers:
             extras["order"] = convert.column("image_id")
-        if {"height", "width"} <= {*whole}:
-            extras |= {name: convert.column(name) for name in ("height", "width")}
-    return extras, LabelDecoder(label_type, "classes" in trial.families(), trial.asked.errors)
+        if {"height", "width"} <= integers:
+            extras["height"] = convert.column("height")
+            extras["width"] = convert.column("width")
+    return extras
 
 
-@unwrapped()
-def run(
-    trial: Trial, df: DataFrame, whole: DataFrame | None = None, tasks: DataFrame | None = None
-) -> Findings:
-    """`whole` is the table that `df` filters, and `tasks` holds the same rows, better spread."""
-    whole, rows = (df if other is None else other for other in (whole, tasks))
-    asked = trial.asked
-    slices = survey.slices(df, asked.by) if asked.by is not None else {}
-    measures, scorers = _fitted(trial, df, whole), []
-    for side, (model, feeder) in enumerate(zip(trial.models, trial.feeders, strict=True)):
-        outputs = dict.fromkeys(n for each in measures.values() for n in each[side].outputs)
-        plan = model.plan(feeder, outputs, asked.batch_size)
-        scorers.append(model.send(df.sparkSession, plan, asked.provider, asked.errors).checked(df))
-    selected, types = feed(df, [name for scorer in scorers for name in scorer.columns])
-    extras, decoder = _extras(trial, df)
-    numbers = [name for name, each in measures.items() if each[0].gates]
-    # One model gets an interval only for its slices, and only of the metric that orders them.
-    spread = numbers if len(scorers) > 1 else numbers[: bool(slices)]
-    shown = "divergence" if "divergence" in measures else next(iter(measures))
-    task = Observer(scorers, measures, types, [*extras], decoder, [*slices], spread, shown)
-    named = (column.alias(name) for name, column in extras.items())
-    observed = rows.select(*selected, *named).mapInArrow(task.__call__, RECORDS)
-    try:
-        observed = traceless.persist(observed) if spread else observed
-        state = reducing.totals(observed, measures)
-        if not state.counts[ALL]:
-            failed = f"no row could be scored. One failed so: {state.failure}"
-            raise UserError(failed if state.failure else survey.NO_ROWS)
-        groups = [ALL, *range(len(slices))]
-        estimates = {
-            name: [
-                {group: state.tally(name, side).estimate(measure, group) for group in groups}
-                for side, measure in enumerate(each)
-            ]
-            for name, each in measures.items()
-        }
-        for name in numbers:
-            found, why = estimates[name][0][ALL], measures[name][0].undefined
-            if why and not found.weight:
-                raise UserError(why)
-            for measure, own in zip(measures[name], estimates[name], strict=True):
-                if doubt := measure.doubt(own[ALL].totals):
-                    warnings.warn(doubt, stacklevel=1)
-        if spread:
-            state.merge(reducing.spreads(observed, measures, {n: estimates[n] for n in spread}))
-    finally:
-        if spread:
-            observed.unpersist()
-    state.tallies.clear()
-    texts = any(feeder.wiring.text for feeder in trial.feeders)
-    counted = ["skipped", *["errors"] * (asked.errors == "null"), *["cut"] * texts]
-    models = [
+def _estimate(totals: PartialResult, metrics: BoundMetrics, slice_count: int) -> Estimates:
+    """Compute each metric from its sums, for each model and group."""
+    if not totals.counts["rows", ALL_ROWS]:
+        if totals.error_message:
+            raise UserError(f"no row could be scored. One failed so: {totals.error_message}")
+        raise UserError(survey.NO_ROWS_MESSAGE)
+    groups = [ALL_ROWS, *range(slice_count)]
+    return {
+        name: [
+            {group: totals.accumulator(name, index).estimate(metric, group) for group in groups}
+            for index, metric in enumerate(by_model)
+        ]
+        for name, by_model in metrics.items()
+    }
+
+
+def _check_estimates(estimates: Estimates, metrics: BoundMetrics) -> None:
+    """Refuse a metric that has no value for the first model, and warn of misleading values."""
+    for name, by_model in metrics.items():
+        reason = by_model[BASELINE].undefined
+        if reason and not estimates[name][BASELINE][ALL_ROWS].weight:
+            raise UserError(reason)
+        for metric, by_group in zip(by_model, estimates[name], strict=True):
+            if warning := metric.warning(by_group[ALL_ROWS].totals):
+                warnings.warn(warning, stacklevel=1)
+
+
+def _count_names(plan: EvaluationPlan) -> list[str]:
+    """Return the counts of rows that the result has: those that could be other than 0."""
+    names = ["rows", "skipped"]
+    if plan.options.scoring.skips_bad_rows:
+        names.append("errors")
+    if any(feeder.wiring.text for feeder in plan.feeders):
+        names.append("cut")
+    return names
+
+
+def _describe_models(plan: EvaluationPlan) -> list[dict[str, Any]]:
+    return [
         {
             "model": name,
             "sha256": model.sha256,
             "bytes": sum(path.stat().st_size for path in model.files),
             "parameters": count_parameters(model.outline),
         }
-        for name, model in zip(trial.names, trial.models, strict=True)
+        for name, model in zip(plan.model_names, plan.models, strict=True)
     ]
-    return Findings(measures, estimates, state, asked.by, [*slices.values()], counted, models)

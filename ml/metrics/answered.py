@@ -1,4 +1,4 @@
-"""Some rows that a model has answered, with their labels: what every measure observes."""
+"""A model's predictions for a chunk of rows, with the labels. Every metric starts from these."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,59 +7,83 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from ndspark.ml.graph.running.rows import Rows
+from ndspark.ml.tasks.base import PhotoSize
 
-View = TypeVar("View", covariant=True)
+Parsed = TypeVar("Parsed", covariant=True)
 
 
-class Reader(Protocol[View]):
-    def read(self, answered: "Answered") -> View: ...
+class PredictionReader(Protocol[Parsed]):
+    """Turns raw predictions into what a metric works on, such as classes or boxes.
+
+    A reader must be hashable. Readers that are equal share one result.
+    """
+
+    def read(self, predictions: "Answered") -> Parsed: ...
 
 
 @dataclass
 class Answered:
+    """One model's outputs for a chunk of rows, and all else that metrics need of those rows."""
+
     count: int
+    """The number of rows."""
+
     outputs: Mapping[str, Rows]
     labels: Rows | None = None
-    facts: Sequence[Any] = ()  # what the feeder found out of each row
-    inputs: Mapping[str, Rows] = field(default_factory=dict)  # those that came as tensors
-    sizes: Any = ()  # each photo's height and width by its row, where the facts do not say
-    order: np.ndarray | None = None  # each photo's id, which breaks ties between scores
-    baseline: "Answered | None" = None  # another model's answers for the same rows
-    _views: dict[Any, Any] = field(default_factory=dict)
 
-    def view(self, reader: Reader[View]) -> View:
-        """Read the rows once, however many measures ask."""
-        if reader not in self._views:
-            self._views[reader] = reader.read(self)
-        return self._views[reader]
+    facts: Sequence[Any] = ()
+    """What preprocessing noted of each row, such as its tokens. It is empty if there was none."""
 
-    def fact(self, name: str, row: int) -> Any:
-        return getattr(self.facts[row], name) if self.facts else None
+    inputs: Mapping[str, Rows] = field(default_factory=dict)
+    """The model's inputs that the table gave as tensors, such as token ids and attention masks."""
 
-    def size(self, row: int) -> tuple[int, int] | None:
-        return self.fact("size", row) or (self.sizes[row] if self.sizes else None)
+    sizes: Any = ()
+    """Each photo's height and width, indexed by row. It is used where `facts` have no size."""
 
-    def truth(self) -> Rows:
+    order: np.ndarray | None = None
+    """Each photo's id, by which COCO orders the boxes that have equal scores."""
+
+    baseline: "Answered | None" = None
+    """The baseline's predictions for the same rows, if these are a candidate's."""
+
+    _cache: dict[Any, Any] = field(default_factory=dict)
+
+    def read_with(self, reader: PredictionReader[Parsed]) -> Parsed:
+        """Return what a reader makes of the rows. It reads once, however many metrics ask."""
+        if reader not in self._cache:
+            self._cache[reader] = reader.read(self)
+        return self._cache[reader]
+
+    def required_labels(self) -> Rows:
+        """Return the labels, for a metric that is never run without them."""
         assert self.labels is not None
         return self.labels
 
+    def photo_size(self, row: int) -> PhotoSize | None:
+        """Return the height and width of a row's photo before any resizing, if they are known."""
+        if self.facts and self.facts[row].size:
+            return self.facts[row].size
+        return self.sizes[row] if self.sizes else None
 
-def stacked(rows: Rows) -> np.ndarray | None:
-    """Return the rows as one array, or None if they differ in shape."""
-    if not isinstance(rows, np.ndarray) and len({np.shape(row) for row in rows}) > 1:
-        return None
-    return np.asarray(rows)
+    def token_ids(self, row: int) -> np.ndarray | None:
+        """Return a row's token ids, if the model's own tokenizer made them."""
+        return self.facts[row].tokens if self.facts else None
 
+    def word_ids(self, row: int) -> np.ndarray | None:
+        """Return each token's word, or -1 for a special token, if the input was a list of words."""
+        return self.facts[row].words if self.facts else None
 
-def squeezed(rows: np.ndarray) -> np.ndarray:
-    """Drop each axis of size 1 but the first."""
-    return rows.reshape(len(rows), *(size for size in rows.shape[1:] if size != 1))
+    def was_truncated(self, row: int) -> bool:
+        """Say whether a row's text was cut at the model's limit."""
+        return bool(self.facts and self.facts[row].cut)
 
+    def attention_mask(self, row: int, length: int) -> np.ndarray:
+        """Return which of a row's `length` tokens are real, and not padding that the table holds.
 
-def picture_size(cell: Any) -> tuple[int, int] | None:
-    """Return the height and width of pixels with their channels first or last, if it is such."""
-    shape: Any = getattr(cell, "shape", ())
-    shape = shape[1:] if len(shape) == 4 and shape[0] == 1 else shape
-    if len(shape) != 3:
-        return None
-    return shape[:2] if shape[2] in (1, 3, 4) else shape[1:] if shape[0] in (1, 3, 4) else None
+        An input with "pad" in its name is passed over, since a padding mask marks the opposite.
+        """
+        for name, rows in self.inputs.items():
+            is_attention_mask = "mask" in name.lower() and "pad" not in name.lower()
+            if is_attention_mask and np.size(rows[row]) == length:
+                return np.ravel(rows[row]) != 0
+        return np.ones(length, bool)

@@ -1,27 +1,36 @@
-"""Judge models by one metric in one process, on batches that the caller runs. No Spark."""
+"""Evaluate models by one metric in a single process, on batches that the caller runs.
+
+The compressor uses this to check its candidates. It gives the same values and intervals as
+`evaluate` and `compare`, with no Spark.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 
 from ndspark.ml.feeding import gathering
-from ndspark.ml.feeding.feeder import SCORE, Batch, Feeder
-from ndspark.ml.graph.model.binding import Port
+from ndspark.ml.feeding.feeder import Batch, Feeder
+from ndspark.ml.feeding.pairs import SCORE, describe_pair_scoring
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.ml.graph.running import axes
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.hub.card import Card
-from ndspark.ml.metrics import catalog, intervals
-from ndspark.ml.metrics.answered import Answered, picture_size
+from ndspark.ml.metrics import intervals
+from ndspark.ml.metrics.accumulator import ALL_ROWS, MetricAccumulator, MetricEstimate
+from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.arrays import photo_size
+from ndspark.ml.metrics.binding import bind_metric
+from ndspark.ml.metrics.contributions import Contributions, Observation
+from ndspark.ml.metrics.influence import influences
 from ndspark.ml.metrics.intervals import Drop
-from ndspark.ml.metrics.measure import Items, Measure, Observation, Ranked
-from ndspark.ml.metrics.metric import Metric, Named
+from ndspark.ml.metrics.measure import Measure, RankingMetric
+from ndspark.ml.metrics.metric import Metric, MetricSource
 from ndspark.ml.metrics.subject import Subject
-from ndspark.ml.metrics.tally import ALL, Estimate, Tally, influence
 from ndspark.ml.tasks import Task
+from ndspark.ml.tasks.base import PhotoSize
 from ndspark.spark_ext.errors import UserError
 
 __all__ = ["Drop", "Judge", "Observed", "drop_between", "estimate"]
@@ -29,61 +38,81 @@ __all__ = ["Drop", "Judge", "Observed", "drop_between", "estimate"]
 
 @dataclass(frozen=True)
 class Observed:
-    """What one model made of some rows. A list of them stands for all their rows, in order."""
+    """What one chunk of rows contributes to a metric. A list of them stands for all their rows."""
 
     rows: int
     seen: Observation
 
 
-def estimate(measure: Measure, observed: Sequence[Observed]) -> tuple[Estimate, Items]:
-    """Return a measure over all the rows, and their items with the rows numbered through."""
-    readings = Tally()
-    for part in observed:
-        readings.merge(Tally(list(part.seen)))
-    if not readings.readings:
+def estimate(
+    measure: Measure, observed: Sequence[Observed]
+) -> tuple[MetricEstimate, Contributions]:
+    """Compute a metric over all the chunks. Also return their contributions, as one list."""
+    accumulator = MetricAccumulator()
+    for chunk in observed:
+        accumulator.restrict_readings(list(chunk.seen))
+    if not accumulator.readings:
         raise UserError("there are no rows to judge by.")
-    reading, starts = readings.readings[0], np.cumsum([0, *(part.rows for part in observed)])
-    pieces = [part.seen[reading] for part in observed]
-    items = Items.joined(
-        [replace(p, rows=p.rows + at) for p, at in zip(pieces, starts, strict=False)]
-    )
-    tally = Tally()
-    tally.update(measure, {reading: items}, None)
-    if isinstance(measure, Ranked):
-        tally.rank(measure, reading, items, None)
-    return tally.estimate(measure), items
+    reading = accumulator.readings[0]
+
+    pieces = []
+    first_row = 0
+    for chunk in observed:
+        pieces.append(chunk.seen[reading].numbered_from(first_row))
+        first_row += chunk.rows
+    contributions = Contributions.concatenate(pieces)
+
+    if isinstance(measure, RankingMetric):
+        accumulator.add_ranked(measure, reading, contributions)
+    else:
+        accumulator.update(measure, {reading: contributions})
+    return accumulator.estimate(measure), contributions
 
 
 def drop_between(
     measure: Measure, baseline: Sequence[Observed], candidate: Sequence[Observed]
 ) -> Drop:
-    rows, others = (sum(part.rows for part in side) for side in (baseline, candidate))
-    if rows != others:
-        raise ValueError(f"the baseline saw {rows} rows and the candidate {others}.")
-    values, moves = [], []
-    for side in (baseline, candidate):
-        found, items = estimate(measure, side)
-        each = influence(measure, items, np.full(len(items.rows), ALL), {ALL: found})
-        values.append(found.value)
-        moves.append(np.bincount(items.rows, each, rows))
-    first, second = intervals.slopes(measure, *values)
+    """Return the points that a candidate loses on the same rows, with a paired 95% interval."""
+    rows = sum(chunk.rows for chunk in baseline)
+    candidate_rows = sum(chunk.rows for chunk in candidate)
+    if rows != candidate_rows:
+        raise ValueError(f"the baseline saw {rows} rows and the candidate {candidate_rows}.")
+    baseline_value, on_baseline = _value_and_row_influences(measure, baseline, rows)
+    candidate_value, on_candidate = _value_and_row_influences(measure, candidate, rows)
+    gradient = intervals.drop_gradient(measure, baseline_value, candidate_value)
     with np.errstate(invalid="ignore"):
-        own, paired = map(intervals.powers, (moves[0], first * moves[0] + second * moves[1]))
-    return intervals.drop(measure, values[0], values[1], own[0], paired[0], rows)
+        on_drop = gradient[0] * on_baseline + gradient[1] * on_candidate
+    (baseline_sums,) = intervals.power_sums(on_baseline)
+    (drop_sums,) = intervals.power_sums(on_drop)
+    return intervals.drop_interval(
+        measure, baseline_value, candidate_value, baseline_sums, drop_sums, rows
+    )
+
+
+def _value_and_row_influences(
+    metric: Measure, chunks: Sequence[Observed], rows: int
+) -> tuple[float, np.ndarray]:
+    overall, contributions = estimate(metric, chunks)
+    groups = np.full(contributions.count, ALL_ROWS)
+    by_contribution = influences(metric, contributions, groups, {ALL_ROWS: overall})
+    return overall.value, np.bincount(contributions.rows, by_contribution, rows)
 
 
 class Judge:
-    """One metric that can gate, fitted to a model and to others with its outputs. It pickles.
+    """Evaluates a model, and others with the same outputs, by one metric. It can be pickled.
 
     `metric` is by default that of the model's task. `label_names` names the table's class
     numbers, where it stores names. `label_example` is one row's label: with it, a loss that is a
     Python function is traced here, and need not be pickled. `task` is for a model with no card.
+
+    The caller runs a model for the outputs named in `outputs`, and passes the results to `observe`.
+    `value` and `drop` then take what that returned for every chunk.
     """
 
     def __init__(
         self,
         model: onnx.ModelProto,
-        metric: Named | Metric | None = None,
+        metric: MetricSource | Metric | None = None,
         *,
         output: str | None = None,
         label_names: Mapping[int, str] | None = None,
@@ -91,23 +120,24 @@ class Judge:
         task: Task | None = None,
     ) -> None:
         outline = Weights().outline(model)
-        outputs, card = axes.analyse(outline), Card.of(outline)
+        outputs = axes.analyse(outline)
+        card = Card.of(outline)
         paired_output = None
         if card and card.task and card.task.compares_text_pairs and output in (None, SCORE):
-            main_output = card.task.outputs[0]
-            paired_output = main_output if main_output in outputs else next(iter(outputs))
-            outputs = {SCORE: axes.Output(Port(SCORE, np.dtype("f4"), ("N",)), 1, True, False)}
-        subject = Subject(outline, outputs, task)
+            # The feeder turns the outputs for a pair of texts into one score, which is evaluated.
+            paired_output, outputs = describe_pair_scoring(card.task, outputs)
+        info = Subject(outline, outputs, task)
         if metric is None:
-            metric = subject.task_for(None, labelled=True).default_metric(subject.card.classes)
+            metric = info.task_for(None, labelled=True).default_metric(info.card.classes)
         if not isinstance(metric, Metric):
             metric = Metric(metric)
-        self.measure = catalog.measure_for(
-            metric, subject, output=output, stored=label_names, example=label_example
+        self.measure = bind_metric(
+            metric, info, output=output, label_names=label_names, label_example=label_example
         )
         if not self.measure.gates:
             raise UserError(f"{metric.name} is no single number, so it cannot gate. Use accuracy.")
-        self.name, self.needs_label = metric.name, self.measure.needs_label
+        self.name = metric.name
+        self.needs_label = self.measure.needs_label
         self.outputs = [paired_output] if paired_output else list(self.measure.outputs)
 
     def observe(
@@ -117,32 +147,36 @@ class Judge:
         results: Sequence[Mapping[str, Any]],
         labels: Rows | None,
     ) -> Observed:
-        """`results` holds each batch's outputs by name, and `labels` a cell for each row."""
+        """Return what one chunk of rows contributes to the metric.
+
+        `results` holds each batch's outputs by name, and `labels` has a cell for each row.
+        """
         if labels is None and self.needs_label:
             raise UserError(f"{self.name} needs labels. Name their column, with --label or label=.")
-        outputs = feeder.gather(batches, [{n: r[n] for n in self.outputs} for r in results])
+        needed = [{name: result[name] for name in self.outputs} for result in results]
+        outputs = feeder.gather(batches, needed)
         if any(name not in outputs for name in self.measure.outputs):
             raise UserError(
                 f"{self.name} judges an embedder on pairs of texts. Give both: --input text=A "
                 "--input text_pair=B."
             )
-        facts, first = feeder.facts(batches), [batch for batch in batches if not batch.side]
-        inputs = {
-            port.name: gathering.in_order(first, [_real(batch, port.name) for batch in first])
-            for port in feeder.wiring.direct
-            if port.dtype is not None and port.dtype.kind in "iub" and len(port.shape or "..") == 2
-        }
-        shown = feeder.wiring.direct[0].name if feeder.wiring.direct else None
-        sizes: list[Any] = []
-        if shown:
-            each = [[picture_size(cell) for cell in _real(batch, shown)] for batch in first]
-            sizes = list(gathering.in_order(first, each))
-        answered = Answered(len(facts), outputs, labels, facts, inputs, sizes)
-        return Observed(answered.count, self.measure.observe(answered))
+        facts = feeder.facts(batches)
+        # The second texts of pairs have batches of their own, which repeat the same rows.
+        row_batches = [batch for batch in batches if not batch.side]
+        predictions = Answered(
+            len(facts),
+            outputs,
+            labels,
+            facts,
+            inputs=_token_inputs(feeder, row_batches),
+            sizes=_photo_sizes(feeder, row_batches),
+        )
+        return Observed(predictions.count, self.measure.observe(predictions))
 
     def value(self, observed: Sequence[Observed]) -> float:
         """Return the metric as `evaluate` gives it, or NaN where it has no value."""
-        return estimate(self.measure, observed)[0].value
+        overall, _ = estimate(self.measure, observed)
+        return overall.value
 
     def points(self, value: float) -> float:
         """Return a value for display: in hundredths, but a loss or a perplexity as it is."""
@@ -158,8 +192,29 @@ class Judge:
         return intervals.rows_needed(found, limit, rows)
 
 
-def _real(batch: Batch, name: str) -> Rows:
-    """Return an input's cell for each real row, with no padding."""
+def _token_inputs(feeder: Feeder, batches: Sequence[Batch]) -> dict[str, Rows]:
+    """Return the rows of each input that the table feeds directly, and may be tokens or a mask."""
+    inputs = {}
+    for port in feeder.wiring.direct:
+        is_integer = port.dtype is not None and port.dtype.kind in "iub"
+        may_be_a_matrix = not port.shape or len(port.shape) == 2
+        if is_integer and may_be_a_matrix:
+            cells = [_unpadded_cells(batch, port.name) for batch in batches]
+            inputs[port.name] = gathering.in_order(batches, cells)
+    return inputs
+
+
+def _photo_sizes(feeder: Feeder, batches: Sequence[Batch]) -> list[PhotoSize | None]:
+    """Return the size of each row's cell of the first input that the table feeds directly."""
+    if not feeder.wiring.direct:
+        return []
+    name = feeder.wiring.direct[0].name
+    sizes = [[photo_size(cell) for cell in _unpadded_cells(batch, name)] for batch in batches]
+    return list(gathering.in_order(batches, sizes))
+
+
+def _unpadded_cells(batch: Batch, name: str) -> Rows:
+    """Return an input's cell for each real row of a batch, without its padding."""
     if not batch.stacked:
         return [batch.feeds[name]]
     rows = batch.feeds[name][: len(batch.rows)]

@@ -1,164 +1,145 @@
-"""What a measure is: a metric that has been fitted to one model's outputs.
+"""The base classes of bound metrics, which are metrics tied to one model's outputs.
 
-Each row yields items. An item has a key, such as a class, and a few numbers. The items of one
-key give that key's part, a numerator and a weight, and the metric is the sum of the numerators
-over the sum of the weights. So accuracy has one key, and a macro average a key for each class.
+Every metric has the form `f(sum of numerators / sum of weights)`. Each key of the rows'
+contributions, such as a class, gives one *term*: a numerator and a weight. `f` is the identity for
+all but perplexity. A subclass says what a row contributes, and how a key's term follows from that.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.contributions import Contributions, Observation
+from ndspark.ml.metrics.exact_sums import ExactSum
+from ndspark.ml.metrics.row_errors import RowErrors
 from ndspark.ml.tasks.probabilities import Reading
 
-Exact = int | Fraction | float  # a float only if it is not finite
-Totals = Mapping[Any, Sequence[Exact]]  # for each key, the sum of each of its numbers
-Parts = tuple[np.ndarray, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Items:
-    rows: np.ndarray
-    keys: np.ndarray  # whole numbers, or names
-    values: np.ndarray  # (items, numbers)
-
-    @classmethod
-    def each(cls, *columns: Any) -> "Items":
-        """Return one item for each row, all of one key."""
-        values = np.column_stack(np.broadcast_arrays(*columns))
-        return cls(np.arange(len(values), dtype=np.int32), np.zeros(len(values), np.int8), values)
-
-    @classmethod
-    def joined(cls, pieces: Sequence["Items"]) -> "Items":
-        columns = zip(*((p.rows, p.keys, p.values) for p in pieces), strict=True)
-        return cls(*map(np.concatenate, columns))
-
-    def __getitem__(self, chosen: np.ndarray) -> "Items":
-        return Items(self.rows[chosen], self.keys[chosen], self.values[chosen])
-
-    def added(self) -> "Items":
-        """Add up the items that share a row and a key."""
-        (rows, keys), which = distinct(self.rows, self.keys)
-        values = np.zeros((len(rows), self.values.shape[1]), self.values.dtype)
-        np.add.at(values, which, self.values)
-        return Items(rows, keys, values)
-
-
-Observation = dict[Reading, Items]
-
-
-def distinct(first: np.ndarray, second: np.ndarray) -> tuple[Parts, np.ndarray]:
-    """Return the distinct pairs in order, and the place of each pair among them."""
-    (a, in_a), (b, in_b) = (np.unique(side, return_inverse=True) for side in (first, second))
-    pairs, which = np.unique(in_a * len(b) + in_b, return_inverse=True)
-    left, right = np.divmod(pairs, max(len(b), 1))
-    return (a[left], b[right]), which
-
-
-def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
-    """Divide, with 0 where the denominator is 0."""
-    zeros = np.zeros(np.broadcast(numerator, denominator).shape)
-    return np.divide(numerator, denominator, zeros, where=denominator != 0)
-
-
-def floats(totals: Sequence[Sequence[Exact]]) -> np.ndarray:
-    return np.array(totals, np.float64)
-
-
-@dataclass(frozen=True)
-class Remark:
-    """What a page says of one row. A picture's `boxes` are xyxy from 0 to 1, each with a name."""
-
-    text: str
-    truth: str | None = None
-    boxes: Sequence[tuple[Sequence[float], str]] = ()
-    true_boxes: Sequence[tuple[Sequence[float], str]] = ()
-
-
-Misses = tuple[np.ndarray, Callable[[int], Remark]]  # how wrong each row is, and what to say of it
+KeySums = Sequence[ExactSum]  # It holds the sum of each number over one key's contributions.
+Totals = Mapping[Any, KeySums]  # It holds those sums for every key.
+Terms = tuple[np.ndarray, np.ndarray]  # These are numerators, and their weights.
 
 
 class Measure(ABC):
-    higher = True  # is better
-    relative = False  # its points are percent of the baseline's value, and not hundredths
-    least = 0.0  # its lowest value
+    """A bound metric. Subclass `AdditiveMetric`, `MeanMetric` or `RankingMetric`."""
+
+    higher = True
+    """Whether a higher value is better."""
+
+    relative = False
+    """Whether a point of drop is a percent of the baseline's value. Otherwise it is 0.01."""
+
+    least = 0.0
+    """The lowest value that it can have."""
+
     gates = True
+    """Whether its value is a single number, so that it has a drop and can decide a gate."""
+
     needs_label = True
-    undefined: str | None = None  # why no value can be given, if the weights come to 0
+
+    undefined: str | None = None
+    """The error to show if the weights sum to 0. With None, the value is then just missing."""
+
     outputs: Sequence[str] = ()
+    """The model's outputs that it reads."""
 
     @abstractmethod
-    def observe(self, answered: Answered) -> Observation:
-        """Return the rows' items, for each way that the rows can be read."""
+    def observe(self, predictions: Answered) -> Observation:
+        """Return a chunk's contributions, for each reading that the chunk allows."""
 
     @abstractmethod
-    def misses(self, answered: Answered) -> Misses: ...
+    def row_errors(self, predictions: Answered) -> RowErrors:
+        """Return how wrong each row of a chunk is, for a report to choose its examples."""
 
-    def check(self, labels: np.ndarray) -> None:  # noqa: B027
-        """Refuse, before any run, label values that the model cannot answer with."""
+    def check_labels(self, labels: np.ndarray) -> None:  # noqa: B027
+        """Refuse label values that the model could never predict, before the model is run."""
 
-    def parts(self, sums: np.ndarray, reading: Reading) -> Parts:
-        """Turn the sums of each key, (keys, numbers), into its numerator and its weight."""
+    def terms(self, sums: np.ndarray, reading: Reading) -> Terms:
+        """Turn each key's sums, `(keys, numbers)`, into its numerator and its weight."""
         return sums[:, 0], sums[:, 1]
 
-    def quotient(self, totals: Totals, reading: Reading) -> tuple[float, float]:
-        """Return the numerators over the weights, and the sum of the weights."""
+    def ratio_and_weight(self, totals: Totals, reading: Reading) -> tuple[float, float]:
+        """Return the sum of the numerators over the sum of the weights, and the latter."""
         if not totals:
             return math.nan, 0.0
-        above, below = map(math.fsum, self.parts(floats(list(totals.values())), reading))
-        return above / below if below else math.nan, below
+        return pool_terms(self.terms(np.array(list(totals.values()), np.float64), reading))
 
-    def finish(self, quotient: float) -> tuple[float, float]:
-        """Return the metric's value, and its slope in the quotient."""
-        return quotient, 1.0
+    def value_and_slope(self, ratio: float) -> tuple[float, float]:
+        """Return the metric's value for this ratio, and its derivative by the ratio."""
+        return ratio, 1.0
 
-    def doubt(self, totals: Totals) -> str | None:
-        """Return a warning, if the totals suggest that the value does not mean what it should."""
+    def warning(self, totals: Totals) -> str | None:
+        """Return a warning if the totals suggest that the value is misleading."""
         return None
 
-    def results(self, name: str, value: float, totals: Totals, reading: Reading) -> dict[str, Any]:
-        """Return what `evaluate` gives for this metric."""
+    def report_entries(
+        self, name: str, value: float, totals: Totals, reading: Reading
+    ) -> dict[str, Any]:
+        """Return what `evaluate` gives for this metric. Every key starts with `name`."""
         return {name: value}
 
 
-class Summed(Measure):
-    """A measure whose parts follow from sums. A row has at most one item of each key."""
-
-    def effects(
-        self, totals: Sequence[Sequence[Exact]], which: np.ndarray, items: Items, reading: Reading
-    ) -> Parts:
-        """Return what each item adds to its key's part. `totals[which[i]]` are item i's key's."""
-        sums = floats(totals)
-        whole, rest = self.parts(sums, reading), self.parts(sums[which] - items.values, reading)
-        return whole[0][which] - rest[0], whole[1][which] - rest[1]
+def pool_terms(terms: Terms) -> tuple[float, float]:
+    """Return the sum of the numerators over the sum of the weights, and the latter."""
+    numerators, weights = terms
+    total_weight = math.fsum(weights)
+    ratio = math.fsum(numerators) / total_weight if total_weight else math.nan
+    return ratio, total_weight
 
 
-class Mean(Summed):
-    """The mean of some values. A row's item holds their sum and their count."""
+class AdditiveMetric(Measure):
+    """A metric whose terms follow from sums. A row has at most one contribution to each key."""
 
-    def quotient(self, totals: Totals, reading: Reading) -> tuple[float, float]:
+    def leave_one_out(
+        self,
+        contributions: Contributions,
+        key_sums: Sequence[KeySums],
+        key_index: np.ndarray,
+        reading: Reading,
+    ) -> Terms:
+        """Return for each contribution its key's term, less that term without the contribution.
+
+        Contribution `i` is part of the sums `key_sums[key_index[i]]`.
+        """
+        sums = np.array(key_sums, np.float64)
+        numerators, weights = self.terms(sums, reading)
+        numerators_without, weights_without = self.terms(
+            sums[key_index] - contributions.values, reading
+        )
+        return numerators[key_index] - numerators_without, weights[key_index] - weights_without
+
+
+class MeanMetric(AdditiveMetric):
+    """The mean of some values. Each row contributes the sum of its own values, and their count."""
+
+    def ratio_and_weight(self, totals: Totals, reading: Reading) -> tuple[float, float]:
         total, count = totals.get(0, (0, 0))
-        return float(total / count) if count else math.nan, float(count)
+        mean = float(total / count) if count else math.nan
+        return mean, float(count)
 
-    def effects(
-        self, totals: Sequence[Sequence[Exact]], which: np.ndarray, items: Items, reading: Reading
-    ) -> Parts:
-        return items.values[:, 0], items.values[:, 1]
+    def leave_one_out(
+        self,
+        contributions: Contributions,
+        key_sums: Sequence[KeySums],
+        key_index: np.ndarray,
+        reading: Reading,
+    ) -> Terms:
+        return contributions.values[:, 0], contributions.values[:, 1]
 
 
-class Ranked(Measure):
-    """A measure that sorts the items of each key, so that it needs them all in one place."""
+class RankingMetric(Measure):
+    """A metric that sorts each key's contributions, and so needs them all in one place."""
 
     @abstractmethod
-    def rank(self, items: Items) -> tuple[float, float]:
-        """Return the part of one key."""
+    def term(self, contributions: Contributions) -> tuple[float, float]:
+        """Return one key's numerator and weight, from all of that key's contributions."""
 
     @abstractmethod
-    def effects(self, items: Items) -> Parts:
-        """Return what each item of one key adds to its part."""
+    def leave_one_out(self, contributions: Contributions) -> Terms:
+        """Return for each contribution of one key the term, less the term without it.
+
+        Sorting again for each would take quadratic time, so subclasses use closed forms.
+        """

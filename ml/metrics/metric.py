@@ -1,14 +1,15 @@
-"""A metric as the user names it."""
+"""A metric as the user names it, before it is bound to a model."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import onnx
 
 from ndspark.spark_ext.errors import UserError
 
-Named = str | os.PathLike[str] | onnx.ModelProto | Callable[..., Any]
+# What a user may give as one metric: a name, a loss graph or its file, or a loss function.
+MetricSource = str | os.PathLike[str] | onnx.ModelProto | Callable[..., Any]
 
 
 class Metric:
@@ -18,7 +19,7 @@ class Metric:
     a loss's are its own keywords. One that the metric does not have is refused.
     """
 
-    def __init__(self, name: Named, /, **settings: Any) -> None:
+    def __init__(self, name: MetricSource, /, **settings: Any) -> None:
         if not (isinstance(name, str | os.PathLike | onnx.ModelProto | bytes) or callable(name)):
             raise UserError(f"a metric is {name!r}, expected a name, a function or a loss graph.")
         self.source = os.fspath(name) if isinstance(name, os.PathLike) else name
@@ -36,20 +37,29 @@ class Metric:
         return f"Metric({self.name!r}{''.join(settings)})"
 
 
-Metrics = Iterable[Named | Metric] | Mapping[str, Named | Metric] | Named | Metric
+# What the argument `metrics` takes: one metric, several, or a mapping that names them.
+Metrics = (
+    Iterable[MetricSource | Metric] | Mapping[str, MetricSource | Metric] | MetricSource | Metric
+)
 
 
-def by_name(asked: Metrics, taken: Iterable[str] = ()) -> dict[str, Metric]:
-    """Return the metrics under their keys in the result, none of which may be `taken`."""
-    if isinstance(asked, str | bytes) or not isinstance(asked, Iterable):
-        asked = [asked]
-    found: dict[str, Metric] = {}
-    given = asked.items() if isinstance(asked, Mapping) else ((None, item) for item in asked)
-    for key, item in given:
-        metric = item if isinstance(item, Metric) else Metric(item)
-        if (name := key or metric.name) in (*found, *taken):
+def metrics_by_name(metrics: Metrics, reserved_names: Collection[str] = ()) -> dict[str, Metric]:
+    """Return the argument `metrics` as a `Metric` for each key of the result."""
+    entries: Iterable[tuple[str | None, Any]]
+    if isinstance(metrics, Mapping):
+        entries = metrics.items()
+    elif isinstance(metrics, str | bytes) or not isinstance(metrics, Iterable):
+        entries = [(None, metrics)]
+    else:
+        entries = [(None, entry) for entry in metrics]
+
+    by_name: dict[str, Metric] = {}
+    for chosen_name, entry in entries:
+        metric = entry if isinstance(entry, Metric) else Metric(entry)
+        name = chosen_name or metric.name
+        if name in by_name or name in reserved_names:
             raise UserError(f"two results would be named {name!r}. Pass {{name: metric}}.")
-        found[name] = metric
-    if not found:
+        by_name[name] = metric
+    if not by_name:
         raise UserError("no metric was given. Name one, such as accuracy, or leave `metrics` out.")
-    return found
+    return by_name

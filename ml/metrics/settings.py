@@ -1,4 +1,4 @@
-"""Check a metric's settings, and turn them into the readers of a model's outputs."""
+"""The settings that a user may give a metric: their names, their allowed values, and parsing."""
 
 import numbers
 import os
@@ -7,33 +7,34 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
-from ndspark.ml.metrics.reading.annotations import TruthReader
-from ndspark.ml.metrics.reading.boxes import FORMS, FRAMES, BoxReader
-from ndspark.ml.metrics.reading.classes import ClassReader
-from ndspark.ml.metrics.reading.numbering import Classes, Numbering
-from ndspark.ml.metrics.subject import Subject
+from ndspark.ml.metrics.reading.box_frames import BOX_FRAMES
+from ndspark.ml.metrics.reading.boxes import BOX_FORMS
+from ndspark.ml.metrics.reading.class_mapping import Classes
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
-Settings = Mapping[str, Any]
-Stored = Mapping[int, str]  # the names that a table stores beside its class numbers
+MetricSettings = Mapping[str, Any]
 
-NUMBERING = ("classes", "names", "match")
-CLASSES = (*NUMBERING, "ignore", "resize")
-BOXES = ("boxes", "scores", "labels", "form", "frame", "size", "objectness", "activation")
-BOXES += ("background", "nms", "threshold", *NUMBERING)  # type: ignore[assignment]
+CLASS_MAPPING_SETTINGS = ("classes", "names", "match")
+CLASSIFICATION_SETTINGS = (*CLASS_MAPPING_SETTINGS, "ignore", "resize")
+BOX_OUTPUT_SETTINGS = ("boxes", "scores", "labels")  # Each names one of the model's outputs.
+BOX_SETTINGS = (
+    *BOX_OUTPUT_SETTINGS,
+    *("form", "frame", "size", "objectness", "activation", "background", "nms", "threshold"),
+    *CLASS_MAPPING_SETTINGS,
+)
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "match": ("names", "numbers"),
     "average": ("macro", "micro", "weighted"),
-    "form": (*FORMS, "yolo"),
-    "frame": FRAMES,
+    "form": (*BOX_FORMS, "yolo"),
+    "frame": BOX_FRAMES,
     "activation": ("softmax", "sigmoid"),
     "resize": (True, False),
     "objectness": (True, False),
 }
-_RANGES = {
+# Each numeric setting has a type, a lowest value and a highest value.
+_RANGES: dict[str, tuple[Any, int, int]] = {
     "bins": (numbers.Integral, 1, 10_000),
     "background": (numbers.Integral, -1, 10**6),
     "nms": (numbers.Real, 0, 1),
@@ -41,127 +42,46 @@ _RANGES = {
 }
 
 
-def check(key: str, value: Any) -> None:
+def check_setting(key: str, value: Any) -> None:
+    """Refuse a value that is not among a setting's choices, or not within its range."""
     if key in _CHOICES and value not in _CHOICES[key]:
         raise UserError(f"{key} is {value!r}, expected {' or '.join(map(str, _CHOICES[key]))}.")
     if key in _RANGES:
-        kind, least, most = _RANGES[key]
-        if not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
-            whole = "a whole number" if kind is numbers.Integral else "a number"
-            raise UserError(f"{key} is {value!r}, expected {whole} from {least} to {most:,}.")
+        number_type, lowest, highest = _RANGES[key]
+        if not isinstance(value, number_type) or not lowest <= value <= highest:
+            expected = "a whole number" if number_type is numbers.Integral else "a number"
+            raise UserError(
+                f"{key} is {value!r}, expected {expected} from {lowest} to {highest:,}."
+            )
 
 
-def _values(value: Any) -> tuple[Any, ...]:
-    """Take a sequence, one value, or text with commas between. Digits are numbers if all are."""
-    if isinstance(value, str):
-        value = [item.strip() for item in value.split(",")]
-        return tuple(map(int, value) if all(v.lstrip("-").isdecimal() for v in value) else value)
-    return () if value is None else tuple(np.atleast_1d(value).tolist())
+def parse_list(value: Any) -> tuple[Any, ...]:
+    """Parse a sequence, a single value, or text with commas. Text of only integers gives those."""
+    if value is None:
+        return ()
+    if not isinstance(value, str):
+        return tuple(np.atleast_1d(value).tolist())
+    items = [item.strip() for item in value.split(",")]
+    if all(item.lstrip("-").isdecimal() for item in items):
+        return tuple(map(int, items))
+    return tuple(items)
 
 
-def _classes(value: Any) -> Classes | None:
+def parse_classes(value: Any) -> Classes | None:
+    """Parse a list of classes, or read them from the text file that `value` names."""
     if isinstance(value, os.PathLike) or (isinstance(value, str) and value.endswith(".txt")):
-        try:
-            lines = files.read_bytes(value).decode("utf-8-sig").strip().splitlines()
-        except UnicodeDecodeError:
-            raise UserError(f"{value} is not UTF-8 text. Save it so, a class on a line.") from None
-        names = [line.strip() for line in lines]
-        if not names or not all(names) or "\0" in names[0]:
-            raise UserError(f"{value} has an empty line, expected UTF-8 with a class on each.")
-        return tuple(map(int, names) if all(map(str.isdecimal, names)) else names)
-    return _values(value) or None
+        return _read_classes(value)
+    return parse_list(value) or None
 
 
-def _stored(settings: Settings, stored: Stored, classes: Classes | None) -> Stored:
-    if not (names := _classes(settings.get("names"))):
-        return stored
-    if not classes or settings.get("match") == "numbers":
-        raise UserError("names are matched to the model's own. Give those too, with classes.")
-    return dict(enumerate(map(str, names)))
-
-
-def numbering(subject: Subject, output: str, settings: Settings, stored: Stored) -> Numbering:
-    classes, width = (
-        _classes(settings.get("classes")) or subject.classes(output),
-        subject.width(output),
-    )
-    trusted, text = settings.get("match") == "numbers", subject.gives(output, "O")
-    if width == 1:  # class 1's score of two, under one name or both
-        classes, width = classes if len(classes or ()) == 2 else None, None
-    return Numbering.of(classes, width, _stored(settings, stored, classes), trusted, text)
-
-
-def class_reader(
-    subject: Subject, output: str, settings: Settings, stored: Stored, spread: bool = False
-) -> ClassReader:
-    image, shape = subject.card.image, subject.shape(output)
-    task = subject.task_for(output, labelled=True)
-    free = len(shape) > 1 and not all(isinstance(size, int) for size in shape)
-    spread = spread or free or task.labels_each_position
-    whole = task.labels_each_pixel and not (image and (image.crop or image.pad_to))
-    found = numbering(subject, output, settings, stored)
-    width = None if spread else subject.width(output)
-    return ClassReader(
-        output,
-        found,
-        width or (len(found.classes) if found.classes and subject.gives(output, "f") else None),
-        spread,
-        task.multi_label,
-        _values(settings.get("ignore")),
-        settings.get("resize", whole),
-        subject.gives(output, "O"),
-        subject.probabilities(output),
-        subject.lists_top_classes(output),
-    )
-
-
-def box_readers(
-    subject: Subject, settings: Settings, stored: Stored
-) -> tuple[BoxReader, TruthReader]:
-    names = {key: settings.get(key) for key in ("boxes", "scores", "labels")}
-    for name in filter(None, names.values()):
-        subject.output(name)
-    names = {key: name or (key if key in subject.outputs else None) for key, name in names.items()}
-    if len(subject.outputs) == 1:
-        names["boxes"] = next(iter(subject.outputs))
-    boxes, scores, labels = names.values()
-    shape = subject.shape(boxes) if boxes else ()
-    if boxes is None or (scores is None and (labels or shape[-1:] == (4,) or len(shape) == 1)):
-        raise UserError(
-            f"cannot tell the boxes, scores and labels among the outputs: {subject.listed()}. "
-            "Name them, with --set boxes=OUTPUT --set scores=OUTPUT --set labels=OUTPUT."
-        )
-    form = settings.get("form", "xyxy" if scores or shape[-1:] == (6,) else "cxcywh")
-    classes = _classes(settings.get("classes")) or subject.card.classes
-    frame, sides = settings.get("frame"), _values(settings.get("size"))
-    if len(sides) > 2 or not all(isinstance(side, int) and side > 0 for side in sides):
-        raise UserError(f"size is {settings['size']!r}, expected SIDE or HEIGHT,WIDTH.")
-    size = (sides[0], sides[-1]) if sides else subject.input_size()
-    if frame in ("stretched", "letterbox") and not size:
-        raise UserError(f"frame={frame} needs the size of the model's input: --set size=640.")
-    if subject.card.task and subject.card.task.finds_boxes and boxes == "boxes":
-        frame = frame or "photo"  # The task's `postprocess` has scaled them to the photo.
-    passed = ("objectness", "activation", "background", "nms", "threshold")
-    found = BoxReader(
-        boxes,
-        scores,
-        labels,
-        "cxcywh" if form == "yolo" else form,
-        **{key: settings.get(key) for key in passed},
-        frame=frame,
-        size=size,
-        prep=subject.card.image,
-        classes=len(classes) if classes else None,
-    )
-    trusted = settings.get("match") == "numbers"
-    matched = Numbering.of(classes, None, _stored(settings, stored, classes), trusted)
-    return found, TruthReader(matched, found.classes or _declared_classes(subject, found))
-
-
-def _declared_classes(subject: Subject, reader: BoxReader) -> int | None:
-    """Return the number of classes that a detector scores, if its graph declares the shapes."""
-    shapes = {name: subject.shape(name) for name in (reader.boxes, reader.scores) if name}
-    if reader.labels or not all(s and all(isinstance(n, int) for n in s) for s in shapes.values()):
-        return None
-    empty: Any = {name: np.zeros((1, *map(int, map(str, shape)))) for name, shape in shapes.items()}
-    return reader.decoded(Answered(1, empty), 0)[1]
+def _read_classes(path: str | os.PathLike[str]) -> Classes:
+    try:
+        lines = files.read_bytes(path).decode("utf-8-sig").strip().splitlines()
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it so, a class on a line.") from None
+    names = [line.strip() for line in lines]
+    if not names or not all(names) or "\0" in names[0]:  # UTF-16 text decodes with zero bytes.
+        raise UserError(f"{path} has an empty line, expected UTF-8 with a class on each.")
+    if all(name.isdecimal() for name in names):
+        return tuple(map(int, names))
+    return tuple(names)

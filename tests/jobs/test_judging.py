@@ -102,7 +102,9 @@ def test_a_detector_on_a_coco_file_and_a_gate_that_fails(cli, tmp_path, monkeypa
     gate = cli("compare", "good.onnx", "bad.onnx", *job, "--max-drop", 1, "--report", "page.html")
     assert (gate.code, "the candidate is worse" in gate.out) == (3, True)
     page = (tmp_path / "page.html").read_text()
-    assert all(f'<g class="{side}"><rect' in page for side in ("truth", "side0", "side1"))
+    assert all(
+        f'<g class="{side}"><rect' in page for side in ("truth", "first-model", "second-model")
+    )
     report = cli("compare", "bad.onnx", "good.onnx", *job, "--max-drop", 1, "--json").json
     assert (report["passed"], report["metrics"]["map"]["candidate"]) == (True, facts["map"])
 

@@ -1,1 +1,1 @@
-"""The measures, by the kind of answer that they judge."""
+"""The definition of each metric: what a row contributes, and how the value follows from that."""

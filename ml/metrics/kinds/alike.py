@@ -1,53 +1,67 @@
-"""Measures of a model against the baseline's answers, in place of labels."""
+"""Similarity metrics, which take the baseline's outputs in the place of labels."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered, squeezed, stacked
-from ndspark.ml.metrics.kinds import detection
-from ndspark.ml.metrics.measure import Items, Mean, Misses, Observation, Remark
-from ndspark.ml.metrics.reading.annotations import Truth
-from ndspark.ml.metrics.reading.answers import check_scores
-from ndspark.ml.metrics.reading.boxes import BoxReader, Found
-from ndspark.ml.metrics.reading.classes import as_scores
-from ndspark.ml.metrics.reading.numbering import Classes, Numbering
-from ndspark.ml.metrics.reading.positions import attended
+from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.arrays import squeeze_rows, stack_rows
+from ndspark.ml.metrics.contributions import Contributions, Observation
+from ndspark.ml.metrics.measure import MeanMetric
+from ndspark.ml.metrics.reading.class_mapping import Classes
+from ndspark.ml.metrics.reading.scores import check_no_nan, unpack_class_maps
+from ndspark.ml.metrics.row_errors import RowCaption, RowErrors
 from ndspark.ml.tasks import Task
 from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.numeric import vectors
-from ndspark.spark_ext.numeric.boxes import areas
+from ndspark.spark_ext.numeric.vectors import cosine
 
-NAMES = ("agreement", "cosine", "divergence")
+SIMILARITY_NAMES = ("agreement", "cosine", "divergence")
 
 
 @dataclass(frozen=True)
 class VectorReader:
-    output: str
-    best_first: bool = False  # The output lists the top classes, so its first is the answer.
+    """Reads an output as one vector for each position, which is a row, a token or a pixel.
 
-    def read(self, answered: Answered) -> tuple[np.ndarray, np.ndarray]:
-        """Return (positions, classes or features), and each position's row. Padding is left out."""
-        cells, _ = as_scores(answered.outputs[self.output])
-        whole = stacked(cells)
-        if self.best_first and whole is not None:
-            whole = whole[:, 0]
-        if whole is not None and squeezed(whole).ndim <= (2 if whole.dtype.kind == "f" else 1):
-            check_scores(whole)
-            return whole.reshape(len(whole), -1), np.arange(len(whole))
-        found = []
-        for row, cell in enumerate(map(np.atleast_1d, cells)):
-            check_scores(cell)
-            if cell.dtype.kind != "f":
-                cell = cell[..., None]
-            elif cell.ndim == 3:  # a map, with its classes first
-                cell = np.moveaxis(cell, 0, -1)
-            flat = cell.reshape(-1, cell.shape[-1])
-            found.append(flat[attended(answered, row, len(flat))] if cell.ndim == 2 else flat)
-        if len({vectors.shape[1] for vectors in found}) > 1:
-            found = [vectors.reshape(-1, 1) for vectors in found]
-        return np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
+    A vector holds scores or features. If the model gives the class itself, it has just that.
+    """
+
+    output: str
+    best_first: bool = False  # The output lists the top classes, so its first is the prediction.
+
+    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+        """Return `(positions, values)`, and the row of each position. Padding is left out."""
+        cells, _ = unpack_class_maps(predictions.outputs[self.output])
+        stacked = stack_rows(cells)
+        if stacked is not None:
+            if self.best_first:
+                stacked = stacked[:, 0]
+            # A row is one position if it has a single vector of floats, or a single class.
+            max_rank = 2 if stacked.dtype.kind == "f" else 1
+            if squeeze_rows(stacked).ndim <= max_rank:
+                check_no_nan(stacked)
+                return stacked.reshape(len(stacked), -1), np.arange(len(stacked))
+
+        by_row = [_row_vectors(cell, predictions, row) for row, cell in enumerate(cells)]
+        if len({vectors.shape[1] for vectors in by_row}) > 1:
+            # The last axis differs between rows, so it counts positions, with one value at each.
+            by_row = [vectors.reshape(-1, 1) for vectors in by_row]
+        rows = np.repeat(np.arange(len(by_row)), [len(vectors) for vectors in by_row])
+        return np.concatenate(by_row), rows
+
+
+def _row_vectors(cell: np.ndarray, predictions: Answered, row: int) -> np.ndarray:
+    """Return one row's output as `(positions, values)`."""
+    cell = np.atleast_1d(cell)
+    check_no_nan(cell)
+    if cell.dtype.kind != "f":
+        cell = cell[..., None]
+    elif cell.ndim == 3:  # It is a map of pixels, with its classes first.
+        cell = np.moveaxis(cell, 0, -1)
+    vectors = cell.reshape(-1, cell.shape[-1])
+    if cell.ndim == 2:  # The positions are tokens.
+        return vectors[predictions.attention_mask(row, len(vectors))]
+    return vectors
 
 
 def output_cosine(baseline: np.ndarray, candidate: np.ndarray) -> np.ndarray:
@@ -57,12 +71,21 @@ def output_cosine(baseline: np.ndarray, candidate: np.ndarray) -> np.ndarray:
     zeros are equal, so they give 1.
     """
     unmasked = np.isfinite(baseline)
-    first, second = np.where(unmasked, baseline, 0), np.where(unmasked, candidate, 0)
-    return vectors.cosine(first, second, both_zero=1)
+    return cosine(np.where(unmasked, baseline, 0), np.where(unmasked, candidate, 0), both_zero=1)
 
 
-class Alike(Mean):
-    """Agreement, cosine or divergence. The baseline is its own perfect match."""
+def _scalar_similarity(baseline: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+    """Return `2ab / (a² + b²)`. The cosine of two single numbers would compare only their signs."""
+    a, b = baseline.astype(float), candidate.astype(float)
+    return 1 - (a - b) ** 2 / np.maximum(a**2 + b**2, np.finfo(float).tiny)
+
+
+class Alike(MeanMetric):
+    """The mean agreement, cosine or divergence of a model with the baseline, over all positions.
+
+    The task defines agreement and divergence. The baseline is evaluated too, as a perfect match
+    of itself, so that the candidate's drop is found as for any other metric.
+    """
 
     needs_label = False
 
@@ -74,98 +97,74 @@ class Alike(Mean):
         baseline: VectorReader,
         classes: Classes | None,
     ) -> None:
-        self.name, self.task, self.classes = name, task, classes
-        self.reader, self.baseline = reader, baseline
-        self.outputs, self.higher = (reader.output,), name != "divergence"
+        self.name = name
+        self.task = task
+        self.reader = reader
+        self.baseline = baseline
+        self.classes = classes
+        self.outputs = (reader.output,)
+        self.higher = name != "divergence"
 
-    def read(self, answered: Answered) -> dict[Reading, tuple[np.ndarray, np.ndarray]]:
-        """Return the sum of each row's values, and their count."""
-        own, rows = answered.view(self.reader)
-        each: dict[Reading, np.ndarray] = {(): np.full(len(own), float(self.higher))}
-        if answered.baseline is not None:
-            other, other_rows = answered.baseline.view(self.baseline)
-            if own.shape != other.shape or not np.array_equal(rows, other_rows):
-                sides = ((answered.baseline, self.baseline), (answered, self.reader))
-                shapes = (list(np.shape(side.outputs[r.output][0])) for side, r in sides)
-                raise UserError(
-                    "a row's output has shape {} in the baseline and {} in the candidate, and with "
-                    "no labels they must be alike. Give a label.".format(*shapes)
-                )
-            each = self._values(other, own)
-        counts = np.bincount(rows, minlength=answered.count)
-        return {r: (np.bincount(rows, v, answered.count), counts) for r, v in each.items()}
+    def read(self, predictions: Answered) -> dict[Reading, tuple[np.ndarray, np.ndarray]]:
+        """Return the sum of the metric over each row's positions, and how many those are."""
+        vectors, rows = predictions.read_with(self.reader)
+        by_reading: dict[Reading, np.ndarray]
+        if predictions.baseline is None:
+            perfect = 1.0 if self.higher else 0.0
+            by_reading = {(): np.full(len(vectors), perfect)}
+        else:
+            baseline_vectors, baseline_rows = predictions.baseline.read_with(self.baseline)
+            if vectors.shape != baseline_vectors.shape or not np.array_equal(rows, baseline_rows):
+                raise self._shape_error(predictions.baseline, predictions)
+            by_reading = self._compare(baseline_vectors, vectors)
+        counts = np.bincount(rows, minlength=predictions.count)
+        return {
+            reading: (np.bincount(rows, values, predictions.count), counts)
+            for reading, values in by_reading.items()
+        }
 
-    def _values(self, other: np.ndarray, own: np.ndarray) -> dict[Reading, np.ndarray]:
-        if own.dtype.kind != "f" or other.dtype.kind != "f":
+    def _shape_error(self, baseline: Answered, candidate: Answered) -> UserError:
+        baseline_shape = list(np.shape(baseline.outputs[self.baseline.output][0]))
+        candidate_shape = list(np.shape(candidate.outputs[self.reader.output][0]))
+        return UserError(
+            f"a row's output has shape {baseline_shape} in the baseline and {candidate_shape} in "
+            "the candidate, and with no labels they must be alike. Give a label."
+        )
+
+    def _compare(self, baseline: np.ndarray, candidate: np.ndarray) -> dict[Reading, np.ndarray]:
+        """Return the metric at each position, for each reading of the scores."""
+        if baseline.dtype.kind != "f" or candidate.dtype.kind != "f":
             if self.name != "agreement":
                 raise UserError(f"{self.name} needs scores, but the output is a class.")
-            return {(): (own == other).all(1)}
-        if self.name == "cosine" and own.shape[1] == 1:  # two numbers' cosine is only their signs
-            a, b = other[:, 0].astype(float), own[:, 0].astype(float)
-            return {(): 1 - (a - b) ** 2 / np.maximum(a**2 + b**2, np.finfo(float).tiny)}
+            return {(): (baseline == candidate).all(1)}
+        if self.name == "cosine" and candidate.shape[1] == 1:
+            return {(): _scalar_similarity(baseline[:, 0], candidate[:, 0])}
         if self.name == "cosine":
-            return {(): output_cosine(other, own)}
+            return {(): output_cosine(baseline, candidate)}
         compare = self.task.agreement if self.name == "agreement" else self.task.divergence
-        readings = self.task.comparable(other, own)
-        return {reading: compare(*sides) for reading, sides in readings.items()}
+        readings = self.task.comparable(baseline, candidate)
+        return {reading: compare(*pair) for reading, pair in readings.items()}
 
-    def observe(self, answered: Answered) -> Observation:
-        return {reading: Items.each(*sums) for reading, sums in answered.view(self).items()}
+    def observe(self, predictions: Answered) -> Observation:
+        return {
+            reading: Contributions.one_per_row(sums, counts)
+            for reading, (sums, counts) in predictions.read_with(self).items()
+        }
 
-    def misses(self, answered: Answered) -> Misses:
-        outputs, _ = answered.view(self.reader)
-        sums, counts = next(iter(answered.view(self).values()))
+    def row_errors(self, predictions: Answered) -> RowErrors:
+        vectors, _ = predictions.read_with(self.reader)
+        sums, counts = next(iter(predictions.read_with(self).values()))
         means = sums / np.maximum(counts, 1)
+        one_position_per_row = counts.max() <= 1 and len(vectors) == len(counts)
 
-        def remark(row: int) -> Remark:
-            if self.name == "cosine" or counts.max() > 1 or len(outputs) != len(counts):
-                return Remark(f"{self.name} {means[row]:.4g}")
-            if outputs.shape[1] == 1:
-                value = outputs[row, 0]
-                return Remark(f"{value:.4g}" if outputs.dtype.kind == "f" else str(value))
-            comparable, _ = next(iter(self.task.comparable(outputs, outputs).values()))
-            return Remark(self.task.describe(comparable[row], self.classes))
+        def caption(row: int) -> RowCaption:
+            """Show the model's prediction if it has a short one, and else the row's metric."""
+            if self.name == "cosine" or not one_position_per_row:
+                return RowCaption(f"{self.name} {means[row]:.4g}")
+            if vectors.shape[1] == 1:
+                value = vectors[row, 0]
+                return RowCaption(f"{value:.4g}" if vectors.dtype.kind == "f" else str(value))
+            comparable, _ = next(iter(self.task.comparable(vectors, vectors).values()))
+            return RowCaption(self.task.describe(comparable[row], self.classes))
 
-        return 1 - means if self.higher else means, remark
-
-
-class AlikeBoxes(Mean):
-    """The share of both models' sure boxes that the other has too: of one class, at IoU 0.5."""
-
-    needs_label = False
-    undefined = f"neither model finds a box with a score of {detection.SURE} or more."
-
-    def __init__(self, reader: BoxReader, baseline: BoxReader, numbering: Numbering) -> None:
-        self.reader, self.baseline, self.numbering = reader, baseline, numbering
-        self.outputs = tuple(filter(None, (reader.boxes, reader.scores, reader.labels)))
-
-    @staticmethod
-    def _sure(answered: Answered, reader: BoxReader) -> list[Found]:
-        readings, _ = answered.view(reader)
-        return list(map(detection.sure, next(iter(readings.values()))))
-
-    def read(self, answered: Answered) -> tuple[np.ndarray, np.ndarray]:
-        own = self._sure(answered, self.reader)
-        others = self._sure(answered.baseline, self.baseline) if answered.baseline else own
-        counts = []
-        for found, other in zip(own, others, strict=True):
-            none = np.zeros(len(other.labels), bool)
-            truth = Truth(other.boxes, other.labels, none, abs(areas(other.boxes)))
-            hits = len(none) if found is other else detection.match(found, truth)[1][:, 0, 0].sum()
-            counts.append((2 * hits, len(found.labels) + len(none)))
-        shared, boxes = np.array(counts).T
-        return shared, boxes
-
-    def observe(self, answered: Answered) -> Observation:
-        return {(): Items.each(*answered.view(self))}
-
-    def misses(self, answered: Answered) -> Misses:
-        shared, boxes = answered.view(self)
-
-        def remark(row: int) -> Remark:
-            found = self._sure(answered, self.reader)[row]
-            names = list(map(self.numbering.name, found.labels))
-            drawn = detection.drawn(found.boxes, names, answered.size(row))
-            return Remark(f"{len(names)} boxes", boxes=drawn)
-
-        return (boxes - shared) * 1.0, remark
+        return RowErrors(1 - means if self.higher else means, caption)

@@ -1,166 +1,181 @@
-"""COCO's mean average precision of boxes, over all sizes or one."""
+"""COCO's mean average precision of a detector's boxes."""
 
 import math
 import zlib
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ndspark.ml.metrics.answered import Answered
-from ndspark.ml.metrics.measure import Items, Misses, Observation, Parts, Ranked, Remark, Totals
-from ndspark.ml.metrics.reading.annotations import Truth, TruthReader
-from ndspark.ml.metrics.reading.boxes import BoxReader, Found
-from ndspark.ml.metrics.reading.numbering import check_range
+from ndspark.ml.metrics.arrays import suffix_sums
+from ndspark.ml.metrics.contributions import Contributions, Observation
+from ndspark.ml.metrics.measure import RankingMetric, Terms, Totals
+from ndspark.ml.metrics.reading.annotations import TrueBoxes
+from ndspark.ml.metrics.reading.box_frames import as_xyxy
+from ndspark.ml.metrics.reading.box_matching import (
+    ALL_AREAS,
+    AREA_RANGES,
+    IOU_50,
+    IOU_THRESHOLDS,
+    BoxMatcher,
+    MatchedPhoto,
+)
+from ndspark.ml.metrics.reading.boxes import CONFIDENT_SCORE, Detections
+from ndspark.ml.metrics.reading.class_mapping import ClassMapping
+from ndspark.ml.metrics.row_errors import NamedBox, RowCaption, RowErrors
+from ndspark.ml.tasks.base import PhotoSize
 from ndspark.ml.tasks.probabilities import Reading
-from ndspark.spark_ext.numeric.boxes import areas, pairwise_iou
 
-IOUS = np.linspace(0.5, 0.95, 10)
-LEVELS = {"map": range(10), "map50": [0], "map75": [5]}  # which of those each averages
-SIZES = {"": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
-SURE = 0.5  # the least score of a box that a page shows, or that two models must agree on
-_RECALLS = np.linspace(0, 1, 101)
-_MOST = 100  # boxes of a class in a photo
-_LEAST, _GREATEST = np.array(list(SIZES.values())).T[:, :, None]
-_BITS = 2 ** np.arange(len(IOUS))
+# Each metric averages over these of the `IOU_THRESHOLDS`.
+IOU_INDICES = {"map": range(10), "map50": [0], "map75": [5]}
+
+_MAX_BOXES_DRAWN = 30
+_RECALL_POINTS = np.linspace(0, 1, 101)  # COCO averages the precision at these recalls.
+_THRESHOLD_BITS = 2 ** np.arange(len(IOU_THRESHOLDS))
 
 
-def match(found: Found, truth: Truth) -> tuple[Found, np.ndarray, np.ndarray, np.ndarray]:
-    """Give each box, the surest first, the free true box that it overlaps most.
+class _BoxColumns(NamedTuple):
+    """The numbers of `MeanAveragePrecision`'s contributions."""
 
-    Return the boxes in that order, their hits and those that count for nothing, both as
-    (boxes, sizes, IoUs), and which true boxes count for each size.
-    """
-    order = np.argsort(-found.scores, kind="stable")
-    if len(order) > _MOST:
-        labels = found.labels[order]
-        surplus = [np.flatnonzero(labels == label)[_MOST:] for label in np.unique(labels)]
-        order = np.delete(order, np.concatenate(surplus))
-    found = Found(found.boxes[order], found.scores[order], found.labels[order])
-    counts = ~truth.crowd & (truth.area >= _LEAST) & (truth.area <= _GREATEST)  # (sizes, true)
-    size = areas(found.boxes)
-    idle = np.repeat(((size < _LEAST) | (size > _GREATEST)).T[:, :, None], len(IOUS), 2)
-    hit, free = np.zeros_like(idle), np.ones((len(SIZES), len(IOUS), len(truth.labels)), bool)
-    ious = pairwise_iou(found.boxes, truth.boxes, truth.crowd) * (
-        found.labels[:, None] == truth.labels
-    )
-    for box in np.flatnonzero((ious >= IOUS[0]).any(1)):
-        near = np.flatnonzero(ious[box] >= IOUS[0])
-        near = near[np.argsort(ious[box, near], kind="stable")][::-1]  # the later wins a tie
-        open_ = free[:, :, near] & (ious[box, near] >= IOUS[:, None])
-        real = open_ & counts[:, None, near]
-        hit[box], taken = real.any(2), open_.any(2)
-        idle[box] = np.where(taken, ~hit[box], idle[box])
-        chosen = near[np.where(hit[box], real.argmax(2), open_.argmax(2))][taken]
-        free[*np.nonzero(taken), chosen] = truth.crowd[chosen]
-    return found, hit, idle, counts
+    score: np.ndarray
+    photo_id: np.ndarray  # This and the next order the boxes that have equal scores.
+    place_in_photo: np.ndarray
+    hit_bits: np.ndarray  # This and the next have a bit for each IoU threshold.
+    ignored_bits: np.ndarray
+    object_count: np.ndarray
 
 
-def sure(found: Found) -> Found:
-    kept = found.scores >= SURE
-    return Found(found.boxes[kept], found.scores[kept], found.labels[kept])
+class _PrecisionCurve(NamedTuple):
+    """One class's boxes that count at one IoU threshold, from the highest score down."""
+
+    indices: np.ndarray  # These say where the boxes are among the contributions.
+    is_hit: np.ndarray
+    precision: np.ndarray  # Each is the precision of all the boxes so far.
 
 
-def drawn(boxes: np.ndarray, names: list[str], size: tuple[int, int] | None) -> list[Any]:
-    """Return boxes as a `Remark` holds them."""
-    if size is None:
-        return []
-    return list(zip((boxes / np.tile(size[::-1], 2)).tolist(), names, strict=True))[:30]
+class MeanAveragePrecision(RankingMetric):
+    """COCO's mean average precision, for objects of all sizes or of one.
 
-
-@dataclass(frozen=True)
-class Matcher:
-    found: BoxReader
-    truth: TruthReader
-
-    def read(self, answered: Answered) -> dict[Reading, list[tuple[Any, ...]]]:
-        (readings, width), truths = answered.view(self.found), answered.view(self.truth)
-        for truth in truths if width else ():
-            check_range(truth.labels, width or 0)
-        tiny = any((abs(truth.boxes) <= 1).all(1).any() for truth in truths)
-        if tiny and len(readings) > 1:  # the annotations are from 0 to 1 as well
-            readings = {(): readings[()]}
-        return {reading: list(map(match, rows, truths)) for reading, rows in readings.items()}
-
-
-class MeanAveragePrecision(Ranked):
-    """An item is a box, or the count of a class's true boxes in a photo.
-
-    Its numbers: the score, the photo's place in a tie, the box's place in the photo, a bit for
-    each IoU at which it hits, a bit for each at which it counts for nothing, and that count.
+    The keys are classes. A photo contributes each of its predicted boxes. For each class of its
+    true objects, it also contributes their count, in an entry that is ignored as a box.
     """
 
-    def __init__(self, matcher: Matcher, name: str, size: str = "") -> None:
-        self.matcher, self.levels, self.size = matcher, LEVELS[name], list(SIZES).index(size)
-        reader = matcher.found
-        self.outputs = tuple(filter(None, (reader.boxes, reader.scores, reader.labels)))
-        self.undefined = None if size else "the annotations hold no box that is not a crowd."
+    def __init__(self, matcher: BoxMatcher, name: str, size: str) -> None:
+        self.matcher = matcher
+        self.mapping = matcher.annotation_reader.mapping
+        self.iou_indices = IOU_INDICES[name]
+        self.area_index = list(AREA_RANGES).index(size)
+        self.outputs = matcher.box_reader.outputs
+        if self.area_index == ALL_AREAS:  # It is no error if a table has no object of some size.
+            self.undefined = "the annotations hold no box that is not a crowd."
 
-    def check(self, labels: np.ndarray) -> None:
-        self.matcher.truth.numbers(labels)
+    def check_labels(self, labels: np.ndarray) -> None:
+        self.matcher.annotation_reader.class_numbers(labels)
 
-    def observe(self, answered: Answered) -> Observation:
-        return {
-            reading: Items.joined([self._items(answered, *row) for row in enumerate(rows)])
-            for reading, rows in answered.view(self.matcher).items()
-        }
+    def observe(self, predictions: Answered) -> Observation:
+        observation = {}
+        for reading, photos in predictions.read_with(self.matcher).items():
+            pieces = [
+                self._photo_contributions(photo, row, _photo_id(predictions, photo, row))
+                for row, photo in enumerate(photos)
+            ]
+            observation[reading] = Contributions.concatenate(pieces)
+        return observation
 
-    def _items(self, answered: Answered, row: int, matched: tuple[Any, ...]) -> Items:
-        (found, hit, idle, counts), truth = matched, answered.view(self.matcher.truth)[row]
-        place = zlib.crc32(truth.boxes.tobytes()) if answered.order is None else answered.order[row]
-        classes, true = np.unique(truth.labels[counts[self.size]], return_counts=True)
-        hits, idles = (flags[:, self.size] @ _BITS for flags in (hit, idle))
-        boxes = Items.each(found.scores, place, np.arange(len(hits)), hits, idles, 0).values
-        kept = ~idle[:, self.size, self.levels].all(1)
-        values = np.vstack([boxes[kept], Items.each(0.0, 0, 0, 0, _BITS.sum(), true).values])
-        keys = np.concatenate([found.labels[kept], classes])
-        return Items(np.full(len(keys), row, np.int32), keys, values)
+    def _photo_contributions(self, photo: MatchedPhoto, row: int, photo_id: int) -> Contributions:
+        is_hit = photo.is_hit[:, self.area_index]
+        is_ignored = photo.is_ignored[:, self.area_index]
+        box_count = len(is_hit)
+        boxes = _BoxColumns(
+            score=photo.detections.scores,
+            photo_id=np.full(box_count, photo_id),
+            place_in_photo=np.arange(box_count),
+            hit_bits=is_hit @ _THRESHOLD_BITS,
+            ignored_bits=is_ignored @ _THRESHOLD_BITS,
+            object_count=np.zeros(box_count),
+        )
+        kept = ~is_ignored[:, self.iou_indices].all(1)
 
-    def _curves(self, items: Items) -> Any:
-        """Yield for each IoU the items that count, the surest first, their hits, and precision."""
-        score, photo, place, hits, idle, _ = items.values.T
-        order = np.lexsort((idle, hits, place, photo, -score))
-        hits, idle = hits.astype(int), idle.astype(int)
-        for level in self.levels:
-            counted = order[(idle[order] >> level) & 1 == 0]
-            hit = (hits[counted] >> level) & 1
-            yield counted, hit, hit.cumsum() / np.arange(1, len(hit) + 1)
+        target_labels = photo.truth.labels[photo.is_target[self.area_index]]
+        classes, object_counts = np.unique(target_labels, return_counts=True)
+        zeros = np.zeros(len(classes))
+        always_ignored = np.full(len(classes), _THRESHOLD_BITS.sum())
+        objects = _BoxColumns(zeros, zeros, zeros, zeros, always_ignored, object_counts)
 
-    def rank(self, items: Items) -> tuple[float, float]:
-        if not (true := items.values[:, 5].sum()):
+        keys = np.concatenate([photo.detections.labels[kept], classes])
+        values = np.vstack([np.column_stack(boxes)[kept], np.column_stack(objects)])
+        return Contributions(np.full(len(keys), row, np.int32), keys, values)
+
+    def _curves(self, columns: _BoxColumns) -> Iterator[_PrecisionCurve]:
+        """Yield one class's precision curve for each of the metric's IoU thresholds."""
+        # The last key sorts first. The bits come into it so that even twins have a fixed order.
+        ties = (columns.ignored_bits, columns.hit_bits, columns.place_in_photo, columns.photo_id)
+        order = np.lexsort((*ties, -columns.score))
+        hit_bits = columns.hit_bits.astype(int)
+        ignored_bits = columns.ignored_bits.astype(int)
+        for bit in self.iou_indices:
+            indices = order[(ignored_bits[order] >> bit) & 1 == 0]
+            is_hit = (hit_bits[indices] >> bit) & 1
+            yield _PrecisionCurve(indices, is_hit, is_hit.cumsum() / np.arange(1, len(is_hit) + 1))
+
+    def term(self, contributions: Contributions) -> tuple[float, float]:
+        columns = _BoxColumns(*contributions.values.T)
+        object_count = columns.object_count.sum()
+        if not object_count:
             return 0.0, 0.0
         total = 0.0
-        for _, hit, precision in self._curves(items):
-            best = np.maximum.accumulate(np.append(precision, 0)[::-1])[::-1]
-            total += best[np.searchsorted(hit.cumsum() / true, _RECALLS)].mean()
-        return total / len(self.levels), 1.0
+        for curve in self._curves(columns):
+            recall = curve.is_hit.cumsum() / object_count
+            # The precision is 0 at a recall that is never reached.
+            precision = _interpolated(np.append(curve.precision, 0))
+            total += precision[np.searchsorted(recall, _RECALL_POINTS)].mean()
+        return total / len(self.iou_indices), 1.0
 
-    def effects(self, items: Items) -> Parts:
-        """A hit adds the best precision from there on, and any box moves the later precisions."""
-        own, adds = items.values[:, 5], np.zeros(len(items.rows))
-        if not (true := own.sum()):
-            return adds, adds
-        for counted, hit, precision in self._curves(items):
-            best, places = np.maximum.accumulate(precision[::-1])[::-1], np.arange(len(hit))
-            peaks = np.minimum.accumulate(np.where(precision == best, places, len(hit))[::-1])[::-1]
-            weight = np.bincount(peaks, hit, len(hit)) / np.maximum(places, 1)
-            later = [values[::-1].cumsum()[::-1] for values in (weight, weight * precision)]
-            adds[counted] += hit * (best + later[0]) - later[1]
-            adds -= own * (hit @ best) / true
-        _, photo = np.unique(items.rows, return_inverse=True)
-        rest, last = true - np.bincount(photo, own)[photo], own == true
-        adds = np.where(rest > 0, adds / len(self.levels) / np.maximum(rest, 1), 0)
-        return np.where(last, self.rank(items)[0], adds) if last.any() else adds, last * 1.0
+    def leave_one_out(self, contributions: Contributions) -> Terms:
+        """Take the average precision as S / T, which leaves COCO's grid of recalls aside.
 
-    def results(self, name: str, value: float, totals: Totals, reading: Reading) -> dict[str, Any]:
-        if self.size:
+        S is the sum of the interpolated precision at each hit, and T counts the true objects.
+        Without a photo that adds s to S and t to T, it falls by `(s - t * S / T) / (T - t)`.
+        """
+        columns = _BoxColumns(*contributions.values.T)
+        object_count = columns.object_count.sum()
+        changes = np.zeros(contributions.count)
+        if not object_count:
+            return changes, changes
+        for curve in self._curves(columns):
+            interpolated = _interpolated(curve.precision)
+            changes[curve.indices] += _effects_on_precision_sum(curve, interpolated)
+            changes -= columns.object_count * (curve.is_hit @ interpolated) / object_count
+
+        _, photo = np.unique(contributions.rows, return_inverse=True)
+        in_other_photos = object_count - np.bincount(photo, columns.object_count)[photo]
+        changes = changes / len(self.iou_indices) / np.maximum(in_other_photos, 1)
+        changes[in_other_photos == 0] = 0
+        # Without the only photo that has the class, the class loses its whole term.
+        holds_every_object = columns.object_count == object_count
+        if holds_every_object.any():
+            changes[holds_every_object], _ = self.term(contributions)
+        return changes, holds_every_object.astype(float)
+
+    def report_entries(
+        self, name: str, value: float, totals: Totals, reading: Reading
+    ) -> dict[str, Any]:
+        if self.area_index != ALL_AREAS:
             return {name: None if math.isnan(value) else value}
-        each = sorted((key, float(part)) for key, (part, weight) in totals.items() if weight)
-        return {name: value, f"{name}_by_class": {self._name(key): part for key, part in each}}
+        by_class = {
+            self.mapping.class_name(number): float(average_precision)
+            for number, (average_precision, weight) in sorted(totals.items())
+            if weight
+        }
+        return {name: value, f"{name}_by_class": by_class}
 
-    def doubt(self, totals: Totals) -> str | None:
-        numbering = self.matcher.truth.numbering
-        if self.size or numbering.classes or numbering.trusted or 0 not in totals or totals[0][1]:
+    def warning(self, totals: Totals) -> str | None:
+        """Warn where a model seems to number its classes from 0, and the table from 1."""
+        if self.area_index != ALL_AREAS or self.mapping.classes or self.mapping.match_numbers:
+            return None
+        class_0_is_only_predicted = 0 in totals and totals[0][1] == 0  # Its term has no weight.
+        if not class_0_is_only_predicted:
             return None
         return (
             "the model finds class 0, which no annotation has, so the two may number their classes "
@@ -168,25 +183,77 @@ class MeanAveragePrecision(Ranked):
             "classes=FILE.txt. If the numbers agree, say so with --set match=numbers."
         )
 
-    def _name(self, number: int) -> str:
-        return self.matcher.truth.numbering.name(number)
+    def row_errors(self, predictions: Answered) -> RowErrors:
+        """Count each photo's false boxes and missed objects. A loose box misses in part."""
+        photos = next(iter(predictions.read_with(self.matcher).values()))
+        outcomes = [_PhotoOutcome.of(photo) for photo in photos]
 
-    def misses(self, answered: Answered) -> Misses:
-        """A photo is as wrong as its false and missed boxes. A loose box is missed in part."""
-        rows = next(iter(answered.view(self.matcher).values()))
-        truths, tallies, wrong = answered.view(self.matcher.truth), [], []
-        for found, hit, idle, counts in rows:
-            shown = (found.scores >= SURE) & ~idle[:, 0, 0]
-            hits, true = int(hit[shown, 0, 0].sum()), int(counts[0].sum())
-            tallies.append((hits, int(shown.sum()) - hits, true))
-            wrong.append(true - hit[shown, 0].sum() / len(IOUS) + shown.sum() - hits)
-
-        def remark(row: int) -> Remark:
-            (hits, false, true), found, truth = tallies[row], sure(rows[row][0]), truths[row]
-            boxes, true_boxes = (
-                drawn(side.boxes, list(map(self._name, side.labels)), answered.size(row))
-                for side in (found, truth)
+        def caption(row: int) -> RowCaption:
+            photo, outcome, size = photos[row], outcomes[row], predictions.photo_size(row)
+            return RowCaption(
+                f"{outcome.hits} found, {outcome.false_boxes} false",
+                f"{outcome.objects} objects",
+                boxes_to_draw(photo.detections.confident(), self.mapping, size),
+                boxes_to_draw(photo.truth, self.mapping, size),
             )
-            return Remark(f"{hits} found, {false} false", f"{true} objects", boxes, true_boxes)
 
-        return np.array(wrong, float), remark
+        return RowErrors(np.array([outcome.error for outcome in outcomes], float), caption)
+
+
+def _photo_id(predictions: Answered, photo: MatchedPhoto, row: int) -> int:
+    """Return a photo's id, or else a hash that does not depend on where the row is in the table."""
+    if predictions.order is None:
+        return zlib.crc32(photo.truth.boxes.tobytes())
+    return predictions.order[row]
+
+
+def _interpolated(precision: np.ndarray) -> np.ndarray:
+    """Return for each box the highest precision from there on, as COCO smooths the curve."""
+    return np.maximum.accumulate(precision[::-1])[::-1]
+
+
+def _effects_on_precision_sum(curve: _PrecisionCurve, interpolated: np.ndarray) -> np.ndarray:
+    """Return how much each box adds to the sum of the interpolated precisions at the hits.
+
+    A hit adds its own. Each hit takes that precision from a *peak*: the next box at which the curve
+    is as high. And every box moves the precision p of each peak from its own place on, by
+    `(is_hit - p) / (n - 1)`, where the peak is the n-th box.
+    """
+    count = len(curve.is_hit)
+    places = np.arange(count)
+    peak_places = np.where(curve.precision == interpolated, places, count)
+    next_peak = np.minimum.accumulate(peak_places[::-1])[::-1]
+    hits_by_peak = np.bincount(next_peak, curve.is_hit, count)
+    peak_weights = hits_by_peak / np.maximum(places, 1)
+    gain_of_a_hit = interpolated + suffix_sums(peak_weights)
+    return curve.is_hit * gain_of_a_hit - suffix_sums(peak_weights * curve.precision)
+
+
+class _PhotoOutcome(NamedTuple):
+    """How a photo's confident boxes fare. The counts are at an IoU of 0.5."""
+
+    hits: int
+    false_boxes: int
+    objects: int
+    error: float
+
+    @classmethod
+    def of(cls, photo: MatchedPhoto) -> "_PhotoOutcome":
+        is_confident = photo.detections.scores >= CONFIDENT_SCORE
+        counted = is_confident & ~photo.is_ignored[:, ALL_AREAS, IOU_50]
+        is_hit = photo.is_hit[counted, ALL_AREAS]  # It is (boxes, thresholds).
+        hits = int(is_hit[:, IOU_50].sum())
+        objects = int(photo.is_target[ALL_AREAS].sum())
+        missed = objects - is_hit.sum() / len(IOU_THRESHOLDS)
+        return cls(hits, len(is_hit) - hits, objects, error=missed + len(is_hit) - hits)
+
+
+def boxes_to_draw(
+    objects: Detections | TrueBoxes, mapping: ClassMapping, size: PhotoSize | None
+) -> list[NamedBox]:
+    """Return boxes for a report to draw. There are none if the photo's size is unknown."""
+    if size is None:
+        return []
+    boxes = objects.boxes[:_MAX_BOXES_DRAWN] / as_xyxy(size)
+    names = map(mapping.class_name, objects.labels[:_MAX_BOXES_DRAWN])
+    return list(zip(boxes.tolist(), names, strict=True))

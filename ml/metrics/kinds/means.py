@@ -1,4 +1,4 @@
-"""Measures that are means of what each row costs: a model's own output, and perplexity."""
+"""Metrics that are the mean of a cost: one of the model's own outputs, and perplexity."""
 
 import math
 from abc import abstractmethod
@@ -7,85 +7,96 @@ import numpy as np
 
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.metrics.answered import Answered
-from ndspark.ml.metrics.measure import Items, Mean, Misses, Observation, Remark
-from ndspark.ml.metrics.reading.positions import attended
+from ndspark.ml.metrics.contributions import Contributions, Observation
+from ndspark.ml.metrics.measure import MeanMetric
+from ndspark.ml.metrics.row_errors import RowCaption, RowErrors
 from ndspark.spark_ext.errors import UserError
 
+_LARGEST_EXPONENT = 709  # The exponential of a larger number overflows a float64.
 
-def row_sums(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+
+def row_sums_and_counts(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sum of each row's values, and how many it has."""
     if isinstance(rows, np.ndarray):
         flat = rows.reshape(len(rows), -1).astype(np.float64)
         return flat.sum(1), np.full(len(flat), flat.shape[1])
     cells = [np.asarray(cell, np.float64).ravel() for cell in rows]
-    return np.array([cell.sum() for cell in cells]), np.array(list(map(len, cells)))
+    return np.array([cell.sum() for cell in cells]), np.array([len(cell) for cell in cells])
 
 
-class Cost(Mean):
-    higher, relative = False, True
+class MeanCost(MeanMetric):
+    """The mean of values of which lower is better. It is its own reader, so each is found once."""
+
+    higher = False
+    relative = True
 
     def __init__(self, output: str) -> None:
-        self.output, self.outputs = output, (output,)
+        self.output = output
+        self.outputs = (output,)
 
     @abstractmethod
-    def read(self, answered: Answered) -> tuple[np.ndarray, np.ndarray]:
-        """Return the sum of each row's values, and their count."""
+    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+        """Return the sum of each row's costs, and how many it has."""
 
-    def observe(self, answered: Answered) -> Observation:
-        return {(): Items.each(*answered.view(self))}
+    def observe(self, predictions: Answered) -> Observation:
+        return {(): Contributions.one_per_row(*predictions.read_with(self))}
 
-    def misses(self, answered: Answered) -> Misses:
-        sums, counts = answered.view(self)
+    def row_errors(self, predictions: Answered) -> RowErrors:
+        sums, counts = predictions.read_with(self)
         means = sums / np.maximum(counts, 1)
-        return means, lambda row: Remark(f"{self.finish(means[row])[0]:.4g}")
+
+        def caption(row: int) -> RowCaption:
+            value, _ = self.value_and_slope(means[row])
+            return RowCaption(f"{value:.4g}")
+
+        return RowErrors(means, caption)
 
 
-class Averaged(Cost):
-    """An output of the model itself, such as an attached loss."""
+class OutputMean(MeanCost):
+    """The mean of one of the model's own outputs, such as an attached loss."""
 
     needs_label = False
 
-    def read(self, answered: Answered) -> tuple[np.ndarray, np.ndarray]:
-        return row_sums(answered.outputs[self.output])
+    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+        return row_sums_and_counts(predictions.outputs[self.output])
 
 
-class Perplexity(Cost):
-    """The exponential of the mean loss of every token after a row's first."""
+class Perplexity(MeanCost):
+    """The exponential of the mean cross-entropy of every token after a row's first."""
 
     needs_label = False
     undefined = "perplexity needs a text of two tokens or more, but there is none."
 
-    def __init__(self, output: str, tokens: str) -> None:
+    def __init__(self, output: str, token_input: str) -> None:
         super().__init__(output)
-        self.tokens = tokens  # the model's input
+        self.token_input = token_input  # It has the token ids, if the table holds them as tensors.
 
-    def read(self, answered: Answered) -> tuple[np.ndarray, np.ndarray]:
-        return row_sums([self._losses(answered, row) for row in range(answered.count)])
+    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+        losses = [self._token_losses(predictions, row) for row in range(predictions.count)]
+        return row_sums_and_counts(losses)
 
-    def _losses(self, answered: Answered, row: int) -> np.ndarray:
-        logits, tokens = (
-            np.asarray(answered.outputs[self.output][row]),
-            answered.fact("tokens", row),
-        )
+    def value_and_slope(self, ratio: float) -> tuple[float, float]:
+        value = math.inf if ratio > _LARGEST_EXPONENT else math.exp(ratio)
+        return value, value
+
+    def _token_losses(self, predictions: Answered, row: int) -> np.ndarray:
+        logits = np.asarray(predictions.outputs[self.output][row])
+        tokens = predictions.token_ids(row)
         if tokens is None:
-            tokens = np.ravel(answered.inputs[self.tokens][row]).astype(np.int64)
-        if (
-            logits.ndim != 2
-            or len(logits) < len(tokens)
-            or tokens.max(initial=0) >= logits.shape[1]
-        ):
+            tokens = np.ravel(predictions.inputs[self.token_input][row]).astype(np.int64)
+        has_every_position = logits.ndim == 2 and len(logits) >= len(tokens)
+        if not has_every_position or tokens.max(initial=0) >= logits.shape[1]:
             raise UserError(
                 f"the output {self.output!r} has shape {list(logits.shape)} for {len(tokens)} "
                 "tokens, but perplexity needs a logit for each position and each token there is."
             )
-        real = attended(answered, row, len(tokens))
-        found = []
-        for position in np.flatnonzero(real[:-1] & real[1:]).tolist():  # one stays in the cache
-            scores = logits[position].astype(np.promote_types(logits.dtype, "f4"), copy=False)
-            top = scores.max()
-            own = float(scores[tokens[position + 1]])
-            found.append(math.log(np.exp(scores - top).sum()) + float(top) - own)
-        return np.array(found)
+        is_real = predictions.attention_mask(row, len(tokens))
+        positions = np.flatnonzero(is_real[:-1] & is_real[1:]).tolist()
+        # A loop is faster than whole arrays here, since one position's logits fit the CPU's cache.
+        return np.array([_cross_entropy(logits[at], tokens[at + 1]) for at in positions])
 
-    def finish(self, quotient: float) -> tuple[float, float]:
-        value = math.inf if quotient > 709 else math.exp(quotient)
-        return value, value
+
+def _cross_entropy(logits: np.ndarray, next_token: int) -> float:
+    logits = logits.astype(np.promote_types(logits.dtype, np.float32), copy=False)
+    highest = logits.max()
+    return math.log(np.exp(logits - highest).sum()) + float(highest) - float(logits[next_token])

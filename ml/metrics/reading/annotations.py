@@ -1,61 +1,76 @@
 """Read a photo's annotations as its true boxes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ndspark.ml.metrics.answered import Answered
-from ndspark.ml.metrics.reading.numbering import Numbering, check_range
+from ndspark.ml.metrics.reading.class_mapping import ClassMapping, check_class_range
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.numeric.boxes import areas
 
 
 @dataclass(frozen=True)
-class Truth:
-    boxes: np.ndarray
-    labels: np.ndarray
-    crowd: np.ndarray
-    area: np.ndarray
+class TrueBoxes:
+    """The annotated objects of one photo. Each array has an entry per object."""
+
+    boxes: np.ndarray  # They are xyxy, in the photo's pixels.
+    labels: np.ndarray  # They are the model's class numbers.
+    is_crowd: np.ndarray  # COCO marks a region that holds many objects as a crowd.
+    areas: np.ndarray  # Each is the annotation's own, as of its mask, or else that of its box.
 
 
 @dataclass(frozen=True)
-class TruthReader:
-    numbering: Numbering
-    width: int | None
+class AnnotationReader:
+    """Reads the label column of a detection table."""
 
-    def numbers(self, labels: np.ndarray) -> np.ndarray:
-        numbers = self.numbering.numbers(labels)
-        if self.width:
-            check_range(numbers, self.width)
+    mapping: ClassMapping
+    class_count: int | None  # This is the model's, if it is known before the model runs.
+
+    def class_numbers(self, labels: np.ndarray) -> np.ndarray:
+        """Return the model's number for each label, or refuse one that it has no class for."""
+        numbers = self.mapping.to_numbers(labels)
+        if self.class_count:
+            check_class_range(numbers, self.class_count)
         return numbers
 
-    def read(self, answered: Answered) -> list[Truth]:
-        return list(map(self._row, answered.truth()))
+    def read(self, predictions: Answered) -> list[TrueBoxes]:
+        return [self._true_boxes(cell) for cell in predictions.required_labels()]
 
-    def _row(self, cell: Any) -> Truth:
-        """Take a list of annotations, or one mapping with a list for each of their fields."""
-        if not isinstance(cell, Mapping):
-            cell = [item.asDict() if hasattr(item, "asDict") else item for item in _listed(cell)]
-            if all(isinstance(item, Mapping) for item in cell):
-                names = cell[0] if cell else ("box", "label")
-                cell = {name: [item[name] for item in cell] for name in names}
-        if not isinstance(cell, Mapping) or not {"box", "label"} <= cell.keys():
-            raise UserError(
-                "mean average precision needs a list of annotations in each row, each with a box "
-                "and a label, as ingesting a COCO file writes them."
-            )
-        boxed = [i for i, box in enumerate(cell["box"]) if box is not None]
-        boxes = np.array([list(cell["box"][i]) for i in boxed], float).reshape(-1, 4)
-        crowd, area = (
-            [cell[name][i] if name in cell else None for i in boxed] for name in ("crowd", "area")
+    def _true_boxes(self, cell: Any) -> TrueBoxes:
+        fields = _as_lists_by_field(cell)
+        with_box = [index for index, box in enumerate(fields["box"]) if box is not None]
+
+        def values_of(name: str) -> list[Any]:
+            return [fields[name][index] if name in fields else None for index in with_box]
+
+        boxes = np.array([list(box) for box in values_of("box")], float).reshape(-1, 4)
+        stated_areas = np.array(values_of("area"), float)  # A missing area becomes NaN.
+        return TrueBoxes(
+            boxes,
+            self.class_numbers(np.array(values_of("label"))),
+            np.array(values_of("crowd"), bool),
+            np.where(np.isnan(stated_areas), areas(boxes), stated_areas),
         )
-        given = np.array(area, float)
-        labels = self.numbers(np.array([cell["label"][i] for i in boxed]))
-        sizes = np.where(np.isnan(given), areas(boxes), given)
-        return Truth(boxes, labels, np.array(crowd, bool), sizes)
 
 
-def _listed(cell: Any) -> Any:
-    return cell if isinstance(cell, list | tuple | np.ndarray) and np.ndim(cell) else [cell]
+def _as_lists_by_field(cell: Any) -> Mapping[str, Sequence[Any]]:
+    """Return a row's annotations as a list for each field, which is how a loader gives them.
+
+    The cell may also be a list of annotations, each a mapping or a Spark `Row`.
+    """
+    if not isinstance(cell, Mapping):
+        is_list = isinstance(cell, list | tuple | np.ndarray) and np.ndim(cell) > 0
+        items = cell if is_list else [cell]
+        annotations = [item.asDict() if hasattr(item, "asDict") else item for item in items]
+        if all(isinstance(annotation, Mapping) for annotation in annotations):
+            names = list(annotations[0]) if annotations else ["box", "label"]
+            cell = {name: [annotation[name] for annotation in annotations] for name in names}
+    if not isinstance(cell, Mapping) or not {"box", "label"} <= cell.keys():
+        raise UserError(
+            "mean average precision needs a list of annotations in each row, each with a box "
+            "and a label, as ingesting a COCO file writes them."
+        )
+    return cell

@@ -1,216 +1,282 @@
-"""Read an output and the labels as classes, whichever shapes they have."""
+"""Read a model's output and the labels as classes, whichever shapes they have."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.answered import Answered, squeezed, stacked
-from ndspark.ml.metrics.measure import Misses, Remark
-from ndspark.ml.metrics.reading import positions
-from ndspark.ml.metrics.reading.answers import (
-    Answers,
-    Marks,
-    Read,
-    check_scores,
+from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.arrays import is_text, squeeze_rows, stack_rows
+from ndspark.ml.metrics.reading.class_mapping import ClassMapping, check_class_range
+from ndspark.ml.metrics.reading.class_predictions import (
+    MULTI_LABEL,
+    AlignedRow,
+    ClassReadings,
+    MultiLabelPredictions,
+    SingleLabelPredictions,
 )
-from ndspark.ml.metrics.reading.numbering import Numbering, check_range, is_text
-from ndspark.ml.tasks.probabilities import are_probabilities, thresholds
+from ndspark.ml.metrics.reading.pixels import align_pixels, count_pixels, label_array
+from ndspark.ml.metrics.reading.scores import check_no_nan, unpack_class_maps
+from ndspark.ml.metrics.reading.tokens import align_tokens
+from ndspark.ml.tasks.probabilities import Reading, are_probabilities, thresholds
 from ndspark.spark_ext.errors import UserError
 
+_UNLABELLED_TOKEN = -100  # transformers gives this label to a token that counts for nothing.
 
-def as_scores(rows: Rows) -> tuple[Rows, tuple[Any, ...] | None]:
-    """Turn scikit-learn's {class: probability} for each row into columns, and name them."""
-    if not isinstance(rows[0], Mapping):
-        return rows, None
-    classes = tuple(sorted(rows[0]))
-    return np.array([[row[key] for key in classes] for row in rows]), classes
+_SingleLabelReadings = dict[Reading, SingleLabelPredictions]
 
 
 @dataclass(frozen=True)
 class ClassReader:
+    """Pairs one output with the labels: for each row, each token or each pixel."""
+
     output: str
-    numbering: Numbering
-    width: int | None = None  # if the graph declares it
-    spread: bool = False  # there is a class for each token or pixel, even where there is one token
-    several: bool = False  # the model scores each class apart from the others
-    ignore: tuple[Any, ...] = ()  # labels that count for nothing
-    resize: bool = False  # a map of another size covers the whole of its label
+    mapping: ClassMapping
+
+    class_count: int | None = None
+    """The number of classes, if it is known before the model runs."""
+
+    per_position: bool = False
+    """Whether each token or pixel has a class. A text of one token could not show that."""
+
+    multi_label: bool = False
+    """Whether the model is known to score each class apart from the others."""
+
+    ignore: tuple[Any, ...] = ()
+    """The labels that count for nothing."""
+
+    resize: bool = False
+    """Whether a map of pixels that has another size than its label is resized to that."""
+
     gives_text: bool = False
-    probabilities: bool = False  # the graph shows that the scores are
-    best_first: bool = False  # The output lists the top classes, so its first is the answer.
+    """Whether the output is a class's name."""
 
-    def check(self, labels: np.ndarray) -> None:
-        labels = labels[~self._ignored(labels)]
+    gives_probabilities: bool = False
+    """Whether the graph shows the scores to be probabilities. Otherwise their values must."""
+
+    lists_top_classes: bool = False
+    """Whether the output lists the best classes in order, so that its first is the prediction."""
+
+    def check_labels(self, labels: np.ndarray) -> None:
+        """Refuse label values that the model could never predict."""
+        labels = labels[~self._is_ignored(labels)]
         if self.gives_text:
-            self.numbering.names(labels)
-        elif self.width and self.width > 1:
-            check_range(self.numbering.numbers(labels), self.width, ignorable=True)
+            self.mapping.to_names(labels)
+        elif self.class_count and self.class_count > 1:
+            check_class_range(self.mapping.to_numbers(labels), self.class_count, ignorable=True)
 
-    def _ignored(self, labels: np.ndarray) -> np.ndarray:
-        return positions.ignored(labels, self.ignore)
+    def read(self, predictions: Answered) -> ClassReadings:
+        """Return the true and the predicted classes, for each reading that the chunk allows."""
+        cells, map_classes = unpack_class_maps(predictions.outputs[self.output])
+        labels = predictions.required_labels()
+        if map_classes and not self.mapping.classes:
+            reader = replace(self, mapping=ClassMapping(map_classes))
+            return reader._read_rows(np.asarray(cells), labels)
 
-    def read(self, answered: Answered) -> Read:
-        rows, keys = as_scores(answered.outputs[self.output])
-        if keys and not self.numbering.classes:
-            return replace(self, numbering=Numbering(keys))._by_row(np.asarray(rows), answered)
-        outputs = stacked(rows)
-        if self.best_first and outputs is not None:
-            outputs = outputs[:, 0]
-        if not self.spread and outputs is not None and squeezed(outputs).ndim <= 2:
-            outputs = squeezed(outputs)
-            # Whole numbers in the shape of their labels are classes, and else they are scores.
-            if outputs.ndim == 1 or outputs.dtype.kind == "f" or np.size(answered.truth()[0]) == 1:
-                return self._by_row(outputs, answered)
-        pairs = [self._paired(answered, row, np.asarray(cell)) for row, cell in enumerate(rows)]
-        return self._by_position(pairs)
+        outputs = stack_rows(cells)
+        if outputs is not None and not self.per_position:
+            outputs = squeeze_rows(outputs[:, 0] if self.lists_top_classes else outputs)
+            # A vector of integers is a class for each token, unless the row has just one label.
+            holds_scores = outputs.dtype.kind == "f" or np.size(labels[0]) == 1
+            if outputs.ndim == 1 or (outputs.ndim == 2 and holds_scores):
+                return self._read_rows(outputs, labels)
+        return dict(self._read_positions(cells, predictions))
 
-    def _paired(self, answered: Answered, row: int, output: np.ndarray) -> positions.Pair:
-        check_scores(output)
-        label = positions.label_array(answered.truth()[row])
-        pixels = label.ndim > 1
-        pair = positions.pixels(output, label, self.resize) if pixels else None
-        if not pixels:
-            pair = positions.tokens(output, label, answered, row)
-        if pair is None:
-            hint = " If the output covers the whole label at another size, pass --set resize=true."
-            raise UserError(
-                f"a row's output {self.output!r} has shape {list(output.shape)} and its label "
-                f"{list(label.shape)}, expected one label for each row, token or pixel."
-                + (hint if pixels and not self.resize else "")
-            )
-        return pair
+    # A class, or several, for each row.
 
-    def _by_position(self, pairs: list[positions.Pair]) -> Read:
-        """Read tokens all at once. Pixels are many, so each row's are counted as they are read."""
-        if not any(pair.pixels for pair in pairs):
-            rows = np.repeat(np.arange(len(pairs), dtype=np.int32), [len(p.labels) for p in pairs])
-            labels = np.concatenate([p.labels for p in pairs if len(p.labels)] or [rows])
-            reader = replace(self, ignore=(*self.ignore, -100))  # transformers' mark of no label
-            return reader.one_each(rows, np.concatenate([p.outputs for p in pairs]), labels)
-        each = []
-        for row, pair in enumerate(pairs):
-            outputs, labels, counts = positions.counted(pair)
-            keep = ~self._ignored(labels)
-            if pair.width:
-                check_range(self.numbering.numbers(labels[keep]), pair.width, ignorable=True)
-            found = self.one_each(np.full(keep.sum(), row, np.int32), outputs[keep], labels[keep])
-            each.append((found, counts[keep]))
-        return {
-            reading: positions.joined([(found[reading], n) for found, n in each], pairs[0].width)
-            for reading in each[0][0]
-            if all(reading in found for found, _ in each)
-        }
-
-    def _by_row(self, outputs: np.ndarray, answered: Answered) -> Read:
-        check_scores(outputs)
-        labels = stacked(answered.truth())
-        labels = None if labels is None else squeezed(labels)
-        found: Read = {}
-        if labels is not None and labels.ndim == 1:
-            if not self.several:
-                found |= self.one_each(np.arange(len(labels), dtype=np.int32), outputs, labels)
-            if np.ndim(answered.truth()[0]) == 0 and not self.several:
-                return found
+    def _read_rows(self, outputs: np.ndarray, label_cells: Rows) -> ClassReadings:
+        check_no_nan(outputs)
+        labels = stack_rows(label_cells)
+        if labels is not None:
+            labels = squeeze_rows(labels)
+        readings: ClassReadings = {}
+        if labels is not None and labels.ndim == 1 and not self.multi_label:
+            rows = np.arange(len(labels), dtype=np.int32)
+            readings |= self._single_label(rows, outputs, labels)
+            # Lists of one class may be multi-label lists that happen to be short. Scalars cannot.
+            if np.ndim(label_cells[0]) == 0:
+                return readings
         if outputs.ndim == 2:
-            found |= self._vectors(outputs.astype(np.float64), labels, answered.truth())
-        if not found:
+            readings |= self._vector_labels(outputs.astype(np.float64), labels, label_cells)
+        if not readings:
             raise UserError(
-                f"a label has shape {list(np.shape(answered.truth()[0]))} and the output "
+                f"a label has shape {list(np.shape(label_cells[0]))} and the output "
                 f"{self.output!r} {list(outputs.shape[1:])}. Expected a class's number or name, a "
                 "one-hot vector or a 0 or 1 for each class, or a list of classes."
             )
-        return found
+        return readings
 
-    def one_each(self, rows: np.ndarray, outputs: np.ndarray, labels: np.ndarray) -> Read:
-        """Read one label at each position, against its scores, its one score or its class."""
-        if (ignored := self._ignored(labels)).any():
-            rows, outputs, labels = rows[~ignored], outputs[~ignored], labels[~ignored]
-        ones = np.ones(len(rows), np.int64)
-        if is_text(outputs):
-            names = self.numbering.names(labels).astype(object)
-            return {(): Answers(rows, names, outputs.astype(object), ones)}
-        truth = self.numbering.numbers(labels)
-        if outputs.ndim == 2:
-            check_range(truth, outputs.shape[1], ignorable=True)
-            found = Answers(rows, truth, outputs.argmax(1), ones, outputs, outputs.shape[1])
-            if self.probabilities:
-                return {(): replace(found, logits=False)}
-            plain: Read = {("normalised",): replace(found, logits=False)}
-            return (plain if are_probabilities(outputs) else {}) | {(): found}
-        if outputs.dtype.kind != "f":
-            return {(): Answers(rows, truth, outputs.astype(np.int64), ones)}
-        if (beyond := truth[abs(truth) > 1]).size:
-            raise UserError(
-                f"a label is {beyond[0]}, expected 0 or 1, as the output is a single score."
-            )
-        scores, truth = outputs.astype(np.float64), np.maximum(truth, 0)
-        return {
-            reading: Answers(rows, truth, (scores > cut) * 1, ones, scores, 2, not cut)
-            for reading, cut in thresholds(scores)
-        }
-
-    def _vectors(self, scores: np.ndarray, labels: np.ndarray | None, cells: Rows) -> Read:
-        found: Read = {}
-        forms = {}
-        alike = labels is not None and labels.shape == scores.shape and not is_text(labels)
-        if labels is not None and alike:
-            if not self.several and ((labels != 0).sum(1) == 1).all():
-                plain = replace(self, numbering=Numbering(), ignore=())
-                rows = np.arange(len(labels), dtype=np.int32)
-                each = plain.one_each(rows, scores, (labels != 0).argmax(1))
-                found |= {("one-hot", *reading): own for reading, own in each.items()}
+    def _vector_labels(
+        self, scores: np.ndarray, labels: np.ndarray | None, label_cells: Rows
+    ) -> ClassReadings:
+        """Read the labels as one-hot, as a 0 or 1 for each class, and as a list of classes."""
+        readings: ClassReadings = {}
+        truth_by_form = {}
+        if labels is not None and labels.shape == scores.shape and not is_text(labels):
+            if not self.multi_label and ((labels != 0).sum(1) == 1).all():
+                readings |= self._one_hot(scores, labels)
             if np.isin(labels, (0, 1)).all():
-                forms["marks"] = labels == 1
-        if (
-            not (forms and scores.shape[1] > 2)
-            and (lists := self._lists(cells, scores)) is not None
-        ):
-            forms["lists"] = lists
-        for form, truth in forms.items():
-            for scale, cut in thresholds(scores):
-                found["several", form, *scale] = Marks(truth, scores > cut, scores)
-        return found
+                truth_by_form["indicators"] = labels == 1
+        # More than two zeros and ones would repeat a class, so they cannot also be a list.
+        if "indicators" not in truth_by_form or scores.shape[1] <= 2:
+            listed = self._indicators_from_lists(label_cells, scores.shape[1])
+            if listed is not None:
+                truth_by_form["lists"] = listed
+        for form, truth in truth_by_form.items():
+            for scale, threshold in thresholds(scores):
+                readings[MULTI_LABEL, form, *scale] = MultiLabelPredictions(
+                    truth, scores > threshold, scores, are_logits=threshold == 0
+                )
+        return readings
 
-    def _lists(self, cells: Rows, scores: np.ndarray) -> np.ndarray | None:
-        """Mark the classes that each row lists. Return None if these are no lists of classes."""
-        lists = [np.atleast_1d(cell) for cell in cells]
+    def _one_hot(self, scores: np.ndarray, labels: np.ndarray) -> _SingleLabelReadings:
+        """Read one-hot labels. They are in the model's order, so none is mapped or ignored."""
+        reader = replace(self, mapping=ClassMapping(), ignore=())
+        rows = np.arange(len(labels), dtype=np.int32)
+        readings = reader._single_label(rows, scores, (labels != 0).argmax(1))
+        return {("one-hot", *reading): classes for reading, classes in readings.items()}
+
+    def _indicators_from_lists(self, label_cells: Rows, class_count: int) -> np.ndarray | None:
+        """Return which classes each row lists, or None if these are no lists of classes."""
+        lists = [np.atleast_1d(cell) for cell in label_cells]
         if any(cell.ndim > 1 for cell in lists):
             return None
-        labels = np.concatenate([cell for cell in lists if len(cell)] or [np.zeros(0, int)])
+        labels = _concatenate_labels(lists)
         if labels.dtype.kind == "f" and (labels % 1 != 0).any():
             return None
-        numbers, truth = self.numbering.numbers(labels), np.zeros(scores.shape, bool)
-        check_range(numbers, scores.shape[1])
-        truth[np.repeat(np.arange(len(lists)), list(map(len, lists))), numbers] = True
-        return truth if truth.sum() == len(numbers) else None
+        numbers = self.mapping.to_numbers(labels)
+        check_class_range(numbers, class_count)
+        truth = np.zeros((len(lists), class_count), bool)
+        truth[_row_of_each(lists), numbers] = True
+        repeats_a_class = truth.sum() != len(numbers)
+        return None if repeats_a_class else truth
 
-    def misses(self, answered: Answered) -> Misses:
-        answers, name = next(iter(answered.view(self).values())), self.numbering.name
-        if isinstance(answers, Marks):
+    # A class for each token or pixel.
 
-            def listed(row: int) -> Remark:
-                sides = (np.flatnonzero(side[row]) for side in (answers.guess, answers.truth))
-                guess, truth = (", ".join(map(name, side)) or "none" for side in sides)
-                return Remark(guess, truth)
+    def _read_positions(self, cells: Rows, predictions: Answered) -> _SingleLabelReadings:
+        aligned = [
+            self._align(np.asarray(cell), predictions, row) for row, cell in enumerate(cells)
+        ]
+        if any(row.is_map for row in aligned):
+            return self._read_pixels(aligned)
+        labels = [row.labels for row in aligned]
+        outputs = np.concatenate([row.outputs for row in aligned])
+        reader = replace(self, ignore=(*self.ignore, _UNLABELLED_TOKEN))
+        return reader._single_label(_row_of_each(labels), outputs, _concatenate_labels(labels))
 
-            return (answers.truth != answers.guess).mean(1), listed
-        right, total = answers.hits(answered.count)
-        wrong = (total - right) / np.maximum(total, 1)
-        if total.max() > 1:
-            return wrong, lambda row: Remark(answers.mistakes(row, name))
-        sure = None
-        if answers.scores is not None and answers.scores.ndim == 2:
-            sure = answers.chances()
-            wrong[answers.rows] += 1 - sure[np.arange(len(sure)), answers.truth]
+    def _align(self, output: np.ndarray, predictions: Answered, row: int) -> AlignedRow:
+        check_no_nan(output)
+        label = label_array(predictions.required_labels()[row])
+        is_map = label.ndim > 1
+        if is_map:
+            aligned = align_pixels(output, label, self.resize)
+        else:
+            aligned = align_tokens(output, label, predictions, row)
+        if aligned is not None:
+            return aligned
+        message = (
+            f"a row's output {self.output!r} has shape {list(output.shape)} and its label "
+            f"{list(label.shape)}, expected one label for each row, token or pixel."
+        )
+        if is_map and not self.resize:
+            message += (
+                " If the output covers the whole label at another size, pass --set resize=true."
+            )
+        raise UserError(message)
 
-        def one(row: int) -> Remark:
-            if not total[row]:
-                return Remark("ignored")
-            at = int(np.searchsorted(answers.rows, row))
-            share = "" if sure is None else f" ({sure[at].max():.0%})"
-            return Remark(name(answers.guess[at]) + share, name(answers.truth[at]))
+    def _read_pixels(self, aligned: Sequence[AlignedRow]) -> _SingleLabelReadings:
+        """Pixels are many, so each row's are first reduced to counts of equal ones."""
+        readings_by_row = []
+        counts_by_row = []
+        for row, pixels in enumerate(aligned):
+            outputs, labels, counts = count_pixels(pixels)
+            kept = ~self._is_ignored(labels)
+            if pixels.class_count:
+                numbers = self.mapping.to_numbers(labels[kept])
+                check_class_range(numbers, pixels.class_count, ignorable=True)
+            rows = np.full(kept.sum(), row, np.int32)
+            readings_by_row.append(self._single_label(rows, outputs[kept], labels[kept]))
+            counts_by_row.append(counts[kept])
 
-        return wrong, one
+        readings = {}
+        for reading in readings_by_row[0]:
+            if all(reading in row_readings for row_readings in readings_by_row):
+                pieces = [row_readings[reading] for row_readings in readings_by_row]
+                readings[reading] = SingleLabelPredictions(
+                    np.concatenate([piece.rows for piece in pieces]),
+                    np.concatenate([piece.truth for piece in pieces]),
+                    np.concatenate([piece.predicted for piece in pieces]),
+                    np.concatenate(counts_by_row),
+                    class_count=aligned[0].class_count,
+                )
+        return readings
+
+    # One label at each position, whatever a position is.
+
+    def _single_label(
+        self, rows: np.ndarray, outputs: np.ndarray, labels: np.ndarray
+    ) -> _SingleLabelReadings:
+        """Pair each label with its output: a name, a number, a score per class, or one score."""
+        ignored = self._is_ignored(labels)
+        if ignored.any():
+            rows, outputs, labels = rows[~ignored], outputs[~ignored], labels[~ignored]
+        counts = np.ones(len(rows), np.int64)
+        if is_text(outputs):
+            names = self.mapping.to_names(labels).astype(object)
+            return {(): SingleLabelPredictions(rows, names, outputs.astype(object), counts)}
+
+        truth = self.mapping.to_numbers(labels)
+        if outputs.ndim == 2:
+            class_count = outputs.shape[1]
+            check_class_range(truth, class_count, ignorable=True)
+            as_logits = SingleLabelPredictions(
+                rows, truth, outputs.argmax(1), counts, outputs, class_count
+            )
+            as_probabilities = replace(as_logits, are_logits=False)
+            if self.gives_probabilities:
+                return {(): as_probabilities}
+            if are_probabilities(outputs):
+                return {("normalised",): as_probabilities, (): as_logits}
+            return {(): as_logits}
+        if outputs.dtype.kind != "f":
+            return {(): SingleLabelPredictions(rows, truth, outputs.astype(np.int64), counts)}
+        return _single_score(rows, truth, outputs.astype(np.float64), counts)
+
+    def _is_ignored(self, labels: np.ndarray) -> np.ndarray:
+        ignored = np.zeros(labels.shape, bool)
+        for value in self.ignore:
+            if isinstance(value, str) == is_text(labels):  # Text never equals a number.
+                ignored |= labels == value
+        return ignored
+
+
+def _single_score(
+    rows: np.ndarray, truth: np.ndarray, scores: np.ndarray, counts: np.ndarray
+) -> _SingleLabelReadings:
+    """Read one score at each position as that of class 1. The other class is 0 or -1."""
+    invalid = truth[abs(truth) > 1]
+    if invalid.size:
+        raise UserError(
+            f"a label is {invalid[0]}, expected 0 or 1, as the output is a single score."
+        )
+    truth = np.maximum(truth, 0)
+    readings = {}
+    for reading, threshold in thresholds(scores):
+        predicted = (scores > threshold).astype(np.int64)
+        readings[reading] = SingleLabelPredictions(
+            rows, truth, predicted, counts, scores, class_count=2, are_logits=threshold == 0
+        )
+    return readings
+
+
+def _row_of_each(lists: Sequence[np.ndarray]) -> np.ndarray:
+    """Return for each element of the concatenated lists the number of its list."""
+    return np.repeat(np.arange(len(lists), dtype=np.int32), [len(labels) for labels in lists])
+
+
+def _concatenate_labels(lists: Sequence[np.ndarray]) -> np.ndarray:
+    """Concatenate the rows' labels. Empty rows are left out, as their dtype may be any."""
+    non_empty = [labels for labels in lists if len(labels)]
+    return np.concatenate(non_empty) if non_empty else np.zeros(0, int)

@@ -1,18 +1,18 @@
-"""Measure given outputs against labels, in pieces, with no model run and no Spark."""
+"""Compute metrics from given outputs and labels, in chunks, with no model run and no Spark."""
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from ndspark.ml.graph.running import axes
-from ndspark.ml.metrics import catalog
 from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.binding import bind_metric
 from ndspark.ml.metrics.judge import Observed, drop_between, estimate
 from ndspark.ml.metrics.metric import Metric
 from ndspark.ml.metrics.subject import Subject
 
 
-def passing(outputs, card=None):
+def identity_model(outputs, card=None):
     """Return a model that gives each of its inputs back, as `{name: (dtype, shape of a row)}`."""
 
     def value(name, dtype, shape):
@@ -21,7 +21,7 @@ def passing(outputs, card=None):
 
     graph = helper.make_graph(
         [helper.make_node("Identity", [f"{name}_in"], [name]) for name in outputs],
-        "passing",
+        "identity",
         [value(f"{name}_in", *kind) for name, kind in outputs.items()],
         [value(name, *kind) for name, kind in outputs.items()],
     )
@@ -36,41 +36,54 @@ def parsed(text):
     return onnx.parser.parse_model(head + text)
 
 
-def _kind(rows):
+def _dtype_and_row_shape(rows):
+    """Rows that come as a list may differ in length, so their first axis is declared free."""
     cell = np.asarray(rows[0])
-    return cell.dtype, cell.shape if isinstance(rows, np.ndarray) else ["K", *cell.shape[1:]]
+    shape = cell.shape if isinstance(rows, np.ndarray) else ["K", *cell.shape[1:]]
+    return cell.dtype, shape
 
 
-def fitted(name, outputs, card=None, stored=None, **settings):
-    model = passing({key: _kind(rows) for key, rows in outputs.items()}, card)
-    subject = Subject(model, axes.analyse(model))
-    return catalog.measure_for(Metric(name, **settings), subject, stored=stored)
+def _by_name(outputs):
+    return outputs if isinstance(outputs, dict) else {"y": outputs}
 
 
-def observed(measure, outputs, labels, pieces=1, **facts):
-    found = []
+def bound(name, outputs, card=None, stored=None, **settings):
+    """Bind a metric to a model that has such outputs. `stored` names the table's class numbers."""
+    model = identity_model({key: _dtype_and_row_shape(rows) for key, rows in outputs.items()}, card)
+    model_info = Subject(model, axes.analyse(model))
+    return bind_metric(Metric(name, **settings), model_info, label_names=stored)
+
+
+def observed(metric, outputs, labels, pieces=1, **fields):
+    """Observe the rows in so many chunks. `fields` are further fields of the predictions."""
+    chunks = []
     for rows in np.array_split(np.arange(len(labels)), pieces):
         part = slice(rows[0], rows[-1] + 1)
-        own = {name: cells[part] for name, cells in outputs.items()}
-        more = {name: cells[part] for name, cells in facts.items()}
-        seen = measure.observe(Answered(len(rows), own, labels[part], **more))
-        found.append(Observed(len(rows), seen))
-    return found
+        chunk_outputs = {name: cells[part] for name, cells in outputs.items()}
+        chunk_fields = {name: cells[part] for name, cells in fields.items()}
+        predictions = Answered(len(rows), chunk_outputs, labels[part], **chunk_fields)
+        chunks.append(Observed(len(rows), metric.observe(predictions)))
+    return chunks
 
 
 def results(name, outputs, labels, pieces=3, facts=None, **settings):
-    outputs = outputs if isinstance(outputs, dict) else {"y": outputs}
-    measure = fitted(name, outputs, **settings)
-    pieces = min(pieces, len(labels))
-    found, _ = estimate(measure, observed(measure, outputs, labels, pieces, **facts or {}))
-    return measure.results(name, found.value, found.totals, found.reading)
+    """Return the entries that `evaluate` would give for one metric."""
+    outputs = _by_name(outputs)
+    metric = bound(name, outputs, **settings)
+    chunks = observed(metric, outputs, labels, min(pieces, len(labels)), **facts or {})
+    overall, _ = estimate(metric, chunks)
+    return metric.report_entries(name, overall.value, overall.totals, overall.reading)
 
 
 def measured(name, *arguments, **settings):
+    """Return one metric's value."""
     return results(name, *arguments, **settings)[name]
 
 
 def drop(name, baseline, candidate, labels):
-    sides = [s if isinstance(s, dict) else {"y": s} for s in (baseline, candidate)]
-    measure = fitted(name, sides[0])
-    return drop_between(measure, *(observed(measure, side, labels) for side in sides))
+    """Return the drop between two models' outputs, with its interval."""
+    baseline, candidate = _by_name(baseline), _by_name(candidate)
+    metric = bound(name, baseline)
+    return drop_between(
+        metric, observed(metric, baseline, labels), observed(metric, candidate, labels)
+    )

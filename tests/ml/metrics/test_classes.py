@@ -18,11 +18,13 @@ def close(value):
     return pytest.approx(value, abs=1e-14)
 
 
-def averages(labels, guesses):
-    found = {"accuracy": sk.accuracy_score(labels, guesses)}
+def averages(labels, predictions):
+    found = {"accuracy": sk.accuracy_score(labels, predictions)}
     for name, score in SCORES.items():
         for average in ("macro", "micro", "weighted"):
-            found[f"{name}_{average}"] = score(labels, guesses, average=average, zero_division=0)
+            found[f"{name}_{average}"] = score(
+                labels, predictions, average=average, zero_division=0
+            )
         found[name] = found[f"{name}_macro"]
     return found
 
@@ -31,21 +33,21 @@ def averages(labels, guesses):
 def test_many_classes_with_ties_and_an_absent_class(seed):
     rng = np.random.default_rng(seed)
     scores, labels = rng.integers(0, 4, (60, 6)).astype(np.float32), rng.integers(0, 5, 60)
-    guesses, words = scores.argmax(1), np.array(list("abcdef"), object)
+    predictions, words = scores.argmax(1), np.array(list("abcdef"), object)
     for pair in [
         (scores, labels),
         (scores[:, :, None], np.eye(6)[labels]),
-        (guesses, labels[:, None] * 1.0),
-        (words[guesses], words[labels]),
+        (predictions, labels[:, None] * 1.0),
+        (words[predictions], words[labels]),
     ]:
-        for name, value in averages(labels, guesses).items():
+        for name, value in averages(labels, predictions).items():
             assert measured(name, *pair) == close(value), name
-        assert measured("confusion", *pair) == sk.confusion_matrix(labels, guesses).tolist()
+        assert measured("confusion", *pair) == sk.confusion_matrix(labels, predictions).tolist()
     top = sk.top_k_accuracy_score(labels, scores, k=3, labels=range(6))
     assert measured("top3", scores, labels) == top
-    chances, members = softmax(scores.astype(float), 1)[:, :5], np.eye(5)[labels]
-    assert measured("auc", scores, labels) == close(sk.roc_auc_score(members, chances))
-    expected = sk.average_precision_score(members, chances)
+    probabilities, members = softmax(scores.astype(float), 1)[:, :5], np.eye(5)[labels]
+    assert measured("auc", scores, labels) == close(sk.roc_auc_score(members, probabilities))
+    expected = sk.average_precision_score(members, probabilities)
     assert measured("average_precision", scores, labels) == close(expected)
 
 
@@ -77,20 +79,25 @@ def test_one_row_of_logits_that_looks_like_probabilities_is_still_logits():
     assert measured("auc", logits, labels, pieces=4) == 1
 
 
-def test_several_labels_as_marks_numbers_or_names():
+def test_several_labels_as_indicators_numbers_or_names():
     rng = np.random.default_rng(1)
-    marks = rng.random((90, 3)) < 0.4
-    marks[:30] = np.eye(3)[rng.integers(0, 3, 30)]  # the first piece looks one-hot
-    logits = rng.normal(size=(90, 3)) + 2 * marks - 1
-    lists = [np.flatnonzero(row) for row in marks]
+    indicators = rng.random((90, 3)) < 0.4
+    indicators[:30] = np.eye(3)[rng.integers(0, 3, 30)]  # the first piece looks one-hot
+    logits = rng.normal(size=(90, 3)) + 2 * indicators - 1
+    lists = [np.flatnonzero(row) for row in indicators]
     names = [np.array(["tabby", "Dog", "gold fish"], object)[row] for row in lists]
-    expected = averages(marks, logits > 0)
-    expected["auc"] = sk.roc_auc_score(marks, logits)
-    expected["average_precision"] = sk.average_precision_score(marks, logits)
-    for pair in [(logits, marks), (expit(logits), marks * 1.0), (logits, lists), (logits, names)]:
+    expected = averages(indicators, logits > 0)
+    expected["auc"] = sk.roc_auc_score(indicators, logits)
+    expected["average_precision"] = sk.average_precision_score(indicators, logits)
+    for pair in [
+        (logits, indicators),
+        (expit(logits), indicators * 1.0),
+        (logits, lists),
+        (logits, names),
+    ]:
         for name, value in expected.items():
             assert measured(name, *pair, card=PETS) == close(value), name
-        matrices = sk.multilabel_confusion_matrix(marks, logits > 0).tolist()
+        matrices = sk.multilabel_confusion_matrix(indicators, logits > 0).tolist()
         assert measured("confusion", *pair, card=PETS) == matrices
 
 
@@ -104,10 +111,10 @@ def test_calibration(bins):
         counts = np.histogram(claimed, bins, (0, 1))[0]
         return close(np.average(abs(seen - said), weights=counts[counts > 0]))
 
-    chances, settings = softmax(logits, 1), {} if bins == 15 else {"bins": bins}
-    top = expected(logits.argmax(1) == labels, chances.max(1))
+    probabilities, settings = softmax(logits, 1), {} if bins == 15 else {"bins": bins}
+    top = expected(logits.argmax(1) == labels, probabilities.max(1))
     assert measured("ece", logits, labels, **settings) == top
-    assert measured("ece", chances, labels, **settings) == top
+    assert measured("ece", probabilities, labels, **settings) == top
     one = logits[:, 0]
     assert measured("ece", one, labels, **settings) == expected(labels, expit(one))
 

@@ -9,7 +9,7 @@ from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.judge import estimate
 from ndspark.spark_ext.errors import UserError
 from tests.ml.metrics import photos
-from tests.ml.metrics.measuring import fitted, measured, observed, results
+from tests.ml.metrics.measuring import bound, measured, observed, results
 
 
 @pytest.mark.parametrize(("seed", "count", "copies"), [(0, 40, 3), (1, 40, 3), (2, 8, 150)])
@@ -29,9 +29,9 @@ def test_ties_crowds_sizes_and_surplus_boxes(seed, count, copies):
 TRUE = np.array([[40, 30, 140, 230], [200, 60, 360, 120]], "f4")
 TRUTHS = [[{"box": box, "label": label} for box, label in zip(TRUE, (1, 2), strict=True)]]
 BOXES = np.vstack([TRUE, TRUE + 2, [[0, 0, 9, 9]] * 8]).astype("f4")  # two twins for NMS to take
-CHANCES = np.zeros((12, 3), "f4")
-CHANCES[[0, 1, 2, 3], [1, 2, 1, 2]] = 0.9, 0.6, 0.8, 0.5
-SURE = {"scores": np.array([[0.9, 0.6]], "f4"), "labels": np.array([[1, 2]])}
+CLASS_SCORES = np.zeros((12, 3), "f4")
+CLASS_SCORES[[0, 1, 2, 3], [1, 2, 1, 2]] = 0.9, 0.6, 0.8, 0.5
+SCORES_AND_LABELS = {"scores": np.array([[0.9, 0.6]], "f4"), "labels": np.array([[1, 2]])}
 
 
 def centred(boxes):
@@ -55,12 +55,12 @@ def on_photo(outputs, **settings):
     ],
 )
 def test_forms_and_frames(boxes, settings):
-    assert on_photo({"out": boxes[None], **SURE}, boxes="out", **settings) == 1
+    assert on_photo({"out": boxes[None], **SCORES_AND_LABELS}, boxes="out", **settings) == 1
 
 
 def test_one_output_or_a_score_for_each_class():
-    v8 = np.hstack([centred(BOXES), CHANCES]).T[None]
-    v5 = np.hstack([centred(BOXES), CHANCES.max(1, keepdims=True), CHANCES > 0])[None]
+    v8 = np.hstack([centred(BOXES), CLASS_SCORES]).T[None]
+    v5 = np.hstack([centred(BOXES), CLASS_SCORES.max(1, keepdims=True), CLASS_SCORES > 0])[None]
     assert on_photo({"out": v8}) == on_photo({"out": v8}, boxes="out", form="cxcywh") == 1
     assert on_photo({"out": v5}, objectness=True) == on_photo({"out": v5}, classes="a,b,c") == 1
     assert on_photo({"out": v8}, threshold=0.7) == 0.5
@@ -79,25 +79,29 @@ def test_one_output_or_a_score_for_each_class():
 
 
 def test_categories_are_matched_by_name():
-    outputs = {"boxes": TRUE[None], **SURE, "labels": np.array([[1, 0]])}
+    outputs = {"boxes": TRUE[None], **SCORES_AND_LABELS, "labels": np.array([[1, 0]])}
     assert on_photo(outputs, classes="bus,car", stored={1: "car", 2: "bus"}) == 1
     with pytest.raises(UserError, match="'tram' is none of"):
         on_photo(outputs, classes="bus,car", stored={1: "car", 2: "tram"})
 
 
 def test_classes_that_are_numbered_another_way_are_noticed():
-    measure = fitted("map", {"out": np.zeros((1, 84, 500), "f4")})
+    metric = bound("map", {"out": np.zeros((1, 84, 500), "f4")})
     with pytest.raises(UserError, match="label is 90, expected 0 to 79"):
-        measure.check(np.array([1, 90]))
-    for first, doubtful in [(0, True), (1, False)]:
-        outputs = {"boxes": TRUE[None], **SURE, "labels": np.array([[first, first + 1]])}
-        measure = fitted("map", outputs)
-        found, _ = estimate(measure, observed(measure, outputs, TRUTHS))
-        assert bool(measure.doubt(found.totals)) == doubtful
+        metric.check_labels(np.array([1, 90]))
+    for first, warns in [(0, True), (1, False)]:
+        outputs = {
+            "boxes": TRUE[None],
+            **SCORES_AND_LABELS,
+            "labels": np.array([[first, first + 1]]),
+        }
+        metric = bound("map", outputs)
+        found, _ = estimate(metric, observed(metric, outputs, TRUTHS))
+        assert bool(metric.warning(found.totals)) == warns
 
 
 def test_a_box_that_only_moves_makes_its_photo_more_wrong():
-    outputs = {"boxes": TRUE[None], **SURE}
+    outputs = {"boxes": TRUE[None], **SCORES_AND_LABELS}
     moved = outputs | {"boxes": (TRUE + np.float32([[15, 0, 15, 0], [0] * 4]))[None]}  # IoU 0.74
-    wrong = [fitted("map", o).misses(Answered(1, o, TRUTHS))[0][0] for o in (outputs, moved)]
+    wrong = [bound("map", o).row_errors(Answered(1, o, TRUTHS)).errors[0] for o in (outputs, moved)]
     assert wrong == [0, 0.5]

@@ -14,7 +14,7 @@ from ndspark.ml.metrics import intervals
 from ndspark.ml.metrics.judge import Judge, drop_between
 from ndspark.spark_ext.errors import UserError
 from tests.ml.metrics import photos
-from tests.ml.metrics.measuring import drop, fitted, measured, observed, parsed
+from tests.ml.metrics.measuring import bound, drop, measured, observed, parsed
 
 
 def judged(judge, model, cells, labels=None):
@@ -70,10 +70,10 @@ def test_accuracy_has_the_paired_error_and_no_change_is_no_certainty():
 
 
 def test_only_a_share_has_an_interval_that_ends_at_0():
-    own, outputs = intervals.powers(np.tile([0.01, -0.01], 50))[0], {"y": np.zeros(1)}
+    own, outputs = intervals.power_sums(np.tile([0.01, -0.01], 50))[0], {"y": np.zeros(1)}
     margin = stats.t.ppf(0.975, 99) * stats.sem(np.tile([1, -1], 50))
     for name, low in {"accuracy": 0, "pearson": 0.05 - margin, "r2": 0.05 - margin}.items():
-        found = intervals.around(fitted(name, outputs), 0.05, own, 100)
+        found = intervals.value_interval(bound(name, outputs), 0.05, own, 100)
         assert found == pytest.approx((low, 0.05 + margin))
 
 
@@ -104,10 +104,10 @@ def test_the_standard_error_is_the_jackknifes(name):
     rows = 40
     *sides, labels = sample(name, np.random.default_rng(0), rows)
     sides = [side if isinstance(side, dict) else {"y": side} for side in sides]
-    measure = fitted(name, sides[0])
-    each = [observed(measure, side, labels, rows) for side in sides]
-    rests = [drop_between(measure, *(s[:i] + s[i + 1 :] for s in each)).drop for i in range(rows)]
-    found = drop_between(measure, *each)
+    metric = bound(name, sides[0])
+    each = [observed(metric, side, labels, rows) for side in sides]
+    rests = [drop_between(metric, *(s[:i] + s[i + 1 :] for s in each)).drop for i in range(rows)]
+    found = drop_between(metric, *each)
     assert found.drop == pytest.approx(
         100 * np.subtract(*(measured(name, s, labels) for s in sides))
     )

@@ -12,13 +12,15 @@ from ndspark.spark_ext.errors import UserError
 from tests.ml.metrics.measuring import measured
 
 
-def check_pixels(outputs, labels, guesses, **settings):
-    true, guessed = (np.concatenate([np.ravel(m) for m in side]) for side in (labels, guesses))
-    true, guessed = true[true != 255], guessed[true != 255]
+def check_pixels(outputs, labels, predictions, **settings):
+    true, predicted = (
+        np.concatenate([np.ravel(m) for m in side]) for side in (labels, predictions)
+    )
+    true, predicted = true[true != 255], predicted[true != 255]
     for name, value in {
-        "miou": sk.jaccard_score(true, guessed, average="macro"),
-        "dice": sk.f1_score(true, guessed, average="macro"),
-        "pixel_accuracy": sk.accuracy_score(true, guessed),
+        "miou": sk.jaccard_score(true, predicted, average="macro"),
+        "dice": sk.f1_score(true, predicted, average="macro"),
+        "pixel_accuracy": sk.accuracy_score(true, predicted),
     }.items():
         found = measured(name, outputs, labels, ignore=255, **settings)
         assert found == pytest.approx(value, abs=1e-14), name
@@ -29,10 +31,10 @@ def test_maps_of_any_layout_and_size_with_an_ignored_label():
     logits = [rng.normal(size=(5, 6 + row % 2, 8)).astype("f4") for row in range(7)]
     labels = [rng.choice([0, 1, 2, 3, 255], cell.shape[1:]).astype("u1") for cell in logits]
     labels[2][:] = 255
-    guesses = [cell.argmax(0) for cell in logits]
-    check_pixels(logits, labels, guesses)
-    check_pixels([np.moveaxis(cell, 0, -1) for cell in logits], labels, guesses)
-    check_pixels(guesses, labels, guesses)
+    predictions = [cell.argmax(0) for cell in logits]
+    check_pixels(logits, labels, predictions)
+    check_pixels([np.moveaxis(cell, 0, -1) for cell in logits], labels, predictions)
+    check_pixels(predictions, labels, predictions)
     grey = [np.repeat(label[..., None], 3, 2) for label in labels]
     assert measured("miou", logits, grey, ignore=255) == measured(
         "miou", logits, labels, ignore=255
@@ -42,8 +44,8 @@ def test_maps_of_any_layout_and_size_with_an_ignored_label():
 
     masks = [np.where(label == 255, 255, label % 2) for label in labels]
     check_pixels([cell[:1] for cell in logits], masks, [cell[0] > 0 for cell in logits])
-    chances = [abs(np.tanh(cell[0])) for cell in logits]
-    check_pixels(chances, masks, [cell > 0.5 for cell in chances])
+    probabilities = [abs(np.tanh(cell[0])) for cell in logits]
+    check_pixels(probabilities, masks, [cell > 0.5 for cell in probabilities])
 
 
 def test_a_segmenters_small_map_is_enlarged_before_the_best_class_is_taken():
@@ -56,20 +58,20 @@ def test_a_segmenters_small_map_is_enlarged_before_the_best_class_is_taken():
         measured("miou", logits, labels)
 
 
-@pytest.mark.parametrize("marks", ["BI", "BIES"])
-def test_entities_are_read_as_seqeval_reads_them(marks):
+@pytest.mark.parametrize("prefixes", ["BI", "BIES"])
+def test_entities_are_read_as_seqeval_reads_them(prefixes):
     rng = np.random.default_rng(2)
-    tags = np.array(["O", *(f"{m}-{kind}" for m in marks for kind in ("PER", "A-B"))], object)
+    tags = np.array(["O", *(f"{m}-{kind}" for m in prefixes for kind in ("PER", "A-B"))], object)
     labels = [rng.integers(0, len(tags), rng.integers(1, 9)) for _ in range(80)]
     logits = [rng.normal(size=(len(row), len(tags))) + 2 * np.eye(len(tags))[row] for row in labels]
     for row in labels[::3]:
         row[1:2] = -100
     kept = [row != -100 for row in labels]
     true = [tags[row[k]].tolist() for row, k in zip(labels, kept, strict=True)]
-    guessed = [tags[cell.argmax(1)[k]].tolist() for cell, k in zip(logits, kept, strict=True)]
+    predicted = [tags[cell.argmax(1)[k]].tolist() for cell, k in zip(logits, kept, strict=True)]
     for name, score in {"entity_f1": seqeval.f1_score, "accuracy": seqeval.accuracy_score}.items():
         found = measured(name, logits, labels, pieces=80, classes=list(tags))
-        assert found == pytest.approx(score(true, guessed), abs=1e-14)
+        assert found == pytest.approx(score(true, predicted), abs=1e-14)
 
 
 def test_a_word_takes_the_class_of_its_first_token():

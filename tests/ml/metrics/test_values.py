@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 from sklearn.metrics import r2_score
 
-from ndspark.ml.metrics.tally import exact_sums
+from ndspark.ml.metrics.exact_sums import exact_sums
 from ndspark.spark_ext.errors import UserError
 from tests.ml.metrics.measuring import measured
 

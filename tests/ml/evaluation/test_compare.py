@@ -11,7 +11,8 @@ import pytest
 from scipy import stats
 from scipy.special import softmax
 
-from ndspark.ml.evaluation.page import slice_name
+from ndspark.ml.evaluation.formatting import format_name
+from ndspark.ml.evaluation.tables import comparison_tables
 from ndspark.ml.hub.card import Card
 from ndspark.ml.inference import compare
 from ndspark.spark_ext import UserError, read_table
@@ -46,19 +47,19 @@ def table(spark, tmp_path_factory):
     return read_table(spark, folder)
 
 
-ASKED = {"label": "label", "by": "site", "max_drop": 5}
-ASKED["metrics"] = ["accuracy", "f1", "auc", "cross_entropy", "confusion"]
+OPTIONS = {"label": "label", "by": "site", "max_drop": 5}
+OPTIONS["metrics"] = ["accuracy", "f1", "auc", "cross_entropy", "confusion"]
 
 
 @pytest.fixture(scope="module")
 def sliced(table):
-    return compare(table, *MODELS, **ASKED)
+    return compare(table, *MODELS, **OPTIONS)
 
 
 def test_spark_gives_what_one_process_does_however_the_rows_are_divided(table, sliced):
     report = sliced.report
     assert json.loads(json.dumps(report, allow_nan=False)) == report
-    for name in ASKED["metrics"][:-1]:
+    for name in OPTIONS["metrics"][:-1]:
         found, expected = report["metrics"][name], drop(name, BEFORE, AFTER, LABELS)
         assert (found["drop"], found["low"], found["high"]) == pytest.approx(
             (expected.drop, expected.low, expected.high)
@@ -71,7 +72,7 @@ def test_spark_gives_what_one_process_does_however_the_rows_are_divided(table, s
             assert found["drop"] - found["low"] == pytest.approx(wider * (alone.drop - alone.low))
     assert report["metrics"]["accuracy"]["candidate"] == np.mean(AFTER.argmax(1) == LABELS)
     assert np.trace(report["metrics"]["confusion"]["baseline"]) == sum(BEFORE.argmax(1) == LABELS)
-    again = compare(table.repartition(5), *MODELS, **ASKED).report
+    again = compare(table.repartition(5), *MODELS, **OPTIONS).report
     assert (again["metrics"], again["slices"]) == (report["metrics"], report["slices"])
     assert report["baseline"]["bytes"] == MODELS[0].ByteSize()
     assert report["candidate"]["latency_ms"] > 0
@@ -129,7 +130,7 @@ def test_the_page_in_a_browser(sliced, tmp_path):
 
 def test_each_metrics_table_has_its_own_worst_slice_first(sliced):
     orders = set()
-    for table in sliced._tables()[1:-1]:
+    for table in comparison_tables(sliced._analysis)[1:-1]:
         rows = [
             (row[4].text != "worse", -float(row[3].text))
             for row in table.rows
@@ -143,7 +144,7 @@ def test_each_metrics_table_has_its_own_worst_slice_first(sliced):
 def test_a_slices_name_shows_what_would_be_unseen():
     names = ["é 猫", "", " a", "a\x1b[31m", "a\u202eb", None]
     shown = ["é 猫", '""', '" a"', r'"a\u001b[31m"', r'"a\u202eb"', "null"]
-    assert list(map(slice_name, names)) == shown
+    assert list(map(format_name, names)) == shown
 
 
 @pytest.mark.parametrize(
@@ -184,8 +185,8 @@ def test_a_top_k_model_answers_with_its_first_class(table):
             <int64[1] s = {{{start}}}, int64[1] e = {{{start + 3}}}, int64[1] a = {{1}},
             int64[1] k = {{2}}> {{ z = Slice(x, s, e, a) scores, y = TopK(z, k) }}""")
 
-    asked = {"label": "label", "metrics": ["accuracy", "agreement"]}
-    metrics = compare(table, best_two(0), best_two(3), **asked).report["metrics"]
+    options = {"label": "label", "metrics": ["accuracy", "agreement"]}
+    metrics = compare(table, best_two(0), best_two(3), **options).report["metrics"]
     before, after = BEFORE.argmax(1), AFTER.argmax(1)
     assert metrics["accuracy"]["baseline"] == pytest.approx(np.mean(before == LABELS))
     assert metrics["agreement"]["candidate"] == pytest.approx(np.mean(before == after))

@@ -31,8 +31,8 @@ def test_evaluate_agrees_with_scikit_learn_however_it_is_partitioned(df):
         return np.sum(abs(prediction[:, 0] - label))
 
     graph = losses.graph_for("cross_entropy", Port("y", np.dtype("float32"), ("N", 4)))
-    asked = ["accuracy", "top2", "f1", "auc", "cross_entropy", miss, graph]
-    found = evaluate(df, SAME, label="label", metrics=asked)
+    metrics = ["accuracy", "top2", "f1", "auc", "cross_entropy", miss, graph]
+    found = evaluate(df, SAME, label="label", metrics=metrics)
     x, y = np.delete(X, NULL, 0).astype(float), np.delete(LABELS, NULL)
     assert found == {
         "accuracy": sk.accuracy_score(y, x.argmax(1)),
@@ -45,7 +45,7 @@ def test_evaluate_agrees_with_scikit_learn_however_it_is_partitioned(df):
         "rows": 89,
         "skipped": 1,
     }
-    assert evaluate(df.repartition(5), SAME, label="label", metrics=asked, batch_size=3) == found
+    assert evaluate(df.repartition(5), SAME, label="label", metrics=metrics, batch_size=3) == found
     attached = losses.attach(SAME, "cross_entropy")
     again = evaluate(df, attached, label="label", inputs="x", metrics=["loss"])
     assert again["loss"] == found["loss"]
@@ -54,8 +54,8 @@ def test_evaluate_agrees_with_scikit_learn_however_it_is_partitioned(df):
 def test_evaluate_probabilities_against_labels_that_are_doubles(df):
     soft = model("(float[N,4] x) => (float[N,4] y) { p = Softmax(x) y = Identity(p) }")
     rows = df.withColumn("label", F.col("label") * 1.0)
-    asked = {"named": "cross_entropy", "given": losses.cross_entropy}
-    found = evaluate(rows, soft, label="label", inputs="a.list", metrics=asked)
+    metrics = {"named": "cross_entropy", "given": losses.cross_entropy}
+    found = evaluate(rows, soft, label="label", inputs="a.list", metrics=metrics)
     assert found["named"] == found["given"]
     assert found["named"] == pytest.approx(sk.log_loss(LABELS, softmax(X, 1)), rel=1e-6)
 
@@ -64,21 +64,21 @@ def test_evaluate_a_single_score(df):
     top = model("""(float[N,4] x) => (float[N,1] y, float[N,4] other)
         { y = ReduceMean<axes = [1]>(x) other = Neg(x) }""")
     rows = df.withColumn("odd", F.col("label") % 2 == 1)
-    asked = ["auc", "f1", "squared"]
-    found = evaluate(rows, top, label="odd", inputs="a.list", output="y", metrics=asked)
+    metrics = ["auc", "f1", "squared"]
+    found = evaluate(rows, top, label="odd", inputs="a.list", output="y", metrics=metrics)
     y, score = LABELS % 2, X.mean(1)
     expected = sk.roc_auc_score(y, score), sk.f1_score(y, score > 0), np.mean((y - score) ** 2)
-    np.testing.assert_allclose([found[name] for name in asked], expected, rtol=1e-12)
+    np.testing.assert_allclose([found[name] for name in metrics], expected, rtol=1e-12)
 
 
 def test_slices_come_worst_first_and_null_is_one(df):
     rows = df.withColumn("part", F.nullif(F.col("id") % 3, F.lit(2)))
-    asked = ["accuracy", "auc", "confusion"]
+    metrics = ["accuracy", "auc", "confusion"]
     found = evaluate(
         rows,
         SAME,
         label="word",
-        metrics={m: Metric(m, classes=list("abcd")) for m in asked},
+        metrics={m: Metric(m, classes=list("abcd")) for m in metrics},
         by="part",
     )
     expected = []
@@ -114,11 +114,14 @@ def test_a_scikit_learn_export_is_scored_by_its_own_classes(df, zipmap):
     fitted = LogisticRegression().fit(X, labels)
     export = to_onnx(fitted, X[:1], options={"zipmap": zipmap})
     rows = df.withColumn("y", 10 - 3 * F.col("label"))
-    asked = ["accuracy", "auc", "cross_entropy"]
-    found = evaluate(rows, export, label="y", inputs="a.list", metrics=asked)
-    chances = fitted.predict_proba(X)
-    auc, loss = sk.roc_auc_score(labels, chances, multi_class="ovr"), sk.log_loss(labels, chances)
-    assert [found[name] for name in asked] == pytest.approx([fitted.score(X, labels), auc, loss])
+    metrics = ["accuracy", "auc", "cross_entropy"]
+    found = evaluate(rows, export, label="y", inputs="a.list", metrics=metrics)
+    probabilities = fitted.predict_proba(X)
+    auc, loss = (
+        sk.roc_auc_score(labels, probabilities, multi_class="ovr"),
+        sk.log_loss(labels, probabilities),
+    )
+    assert [found[name] for name in metrics] == pytest.approx([fitted.score(X, labels), auc, loss])
 
 
 def test_texts_by_their_models_task(spark, tmp_path):
@@ -147,9 +150,11 @@ def test_texts_by_their_models_task(spark, tmp_path):
 
     tagger = models.text("tokens")
     replace(Card.of(tagger), classes=tags).write(tagger)
-    guessed = [[tags[i] for i in models.TABLE[models.ids(text)[1:]].argmax(1)] for text in first]
+    predicted = [[tags[i] for i in models.TABLE[models.ids(text)[1:]].argmax(1)] for text in first]
     found = evaluate(texts, tagger, label="tags", inputs="words")
-    assert found["entity_f1"] == pytest.approx(seqeval.f1_score([t[:kept] for t in true], guessed))
+    assert found["entity_f1"] == pytest.approx(
+        seqeval.f1_score([t[:kept] for t in true], predicted)
+    )
 
 
 def test_masks_through_a_preprocessing_graph_with_a_corrupt_photo(spark, tmp_path):
@@ -160,14 +165,14 @@ def test_masks_through_a_preprocessing_graph_with_a_corrupt_photo(spark, tmp_pat
     pre = model("(uint8[N,H,W,3] photo) => (float[N,H,W,3] x) { x = Cast<to = 1>(photo) }")
     bright = model("""(float[N,H,W,3] x) => (float[N,H,W] y) <float t = {200.5}>
         { top = ReduceMax<axes = [3], keepdims = 0>(x) y = Sub(top, t) }""")
-    asked = {"label": "mask", "metrics": "miou", "pre": pre}
+    options = {"label": "mask", "metrics": "miou", "pre": pre}
     with pytest.raises(UserError, match="40 bytes"):
-        evaluate(read_table(spark, tmp_path / "t"), bright, **asked)
-    found = evaluate(read_table(spark, tmp_path / "t"), bright, **asked, errors="null")
+        evaluate(read_table(spark, tmp_path / "t"), bright, **options)
+    found = evaluate(read_table(spark, tmp_path / "t"), bright, **options, errors="null")
     good = [i for i in range(20) if i != 3]
     true = np.concatenate([masks[i].ravel() for i in good])
-    guessed = np.concatenate([PIXELS[i].max(2).ravel() > 200 for i in good])
-    miou = pytest.approx(sk.jaccard_score(true, guessed, average="macro"))
+    predicted = np.concatenate([PIXELS[i].max(2).ravel() > 200 for i in good])
+    miou = pytest.approx(sk.jaccard_score(true, predicted, average="macro"))
     assert found == {"miou": miou, "rows": 19, "skipped": 0, "errors": 1}
 
 
@@ -186,12 +191,12 @@ def test_a_masks_file_gives_its_own_numbers_whatever_colours_it_shows(spark, tmp
     rows[4] = (rows[4][0], Image(rows[4][1].data[:40]))
     write_table(spark.createDataFrame(rows, ["x", "mask"]), tmp_path / "t")
     same = model("(float[N,3,4,6] x) => (float[N,3,4,6] y) { y = Identity(x) }")
-    asked = {"label": "mask", "metrics": Metric("miou", ignore=255), "errors": "null"}
-    found = evaluate(read_table(spark, tmp_path / "t"), same, **asked)
-    true, guessed = masks[:4, 1:].ravel(), scores[:4, :, 1:].argmax(1).ravel()
-    miou = pytest.approx(sk.jaccard_score(true, guessed, average="macro"))
+    options = {"label": "mask", "metrics": Metric("miou", ignore=255), "errors": "null"}
+    found = evaluate(read_table(spark, tmp_path / "t"), same, **options)
+    true, predicted = masks[:4, 1:].ravel(), scores[:4, :, 1:].argmax(1).ravel()
+    miou = pytest.approx(sk.jaccard_score(true, predicted, average="macro"))
     assert found == {"miou": miou, "rows": 4, "skipped": 0, "errors": 1}
-    first = sk.confusion_matrix(true[:18], guessed[:18])
+    first = sk.confusion_matrix(true[:18], predicted[:18])
     right, worst = np.trace(first), (first - np.diag(np.diag(first))).max()
     assert f"{right} of 18 right, {worst} " in found._repr_html_()
 

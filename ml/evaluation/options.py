@@ -1,0 +1,36 @@
+"""The options that `evaluate` and `compare` share, as functions and as jobs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ndspark.ml.metrics.metric import Metrics
+from ndspark.ml.scoring.options import ScoringOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions:
+    """What to measure, and how to run the models. `evaluate` documents the first five fields."""
+
+    scoring: ScoringOptions
+    label: str | None = None
+    metrics: Metrics | None = None
+    output: str | None = None
+    by: str | None = None
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """A job's `--set`. Each setting goes to every metric that has one of that name."""
+
+    columns: Sequence[str] | None = None
+    """A job's `--columns`: those that the models' inputs may take. By default they may take any."""
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "EvaluationOptions":
+        """Pick the options out of the `locals()` of `evaluate` or `compare`."""
+        return cls(
+            scoring=ScoringOptions.from_arguments(arguments),
+            label=arguments["label"],
+            metrics=arguments["metrics"],
+            output=arguments["output"],
+            by=arguments["by"],
+        )

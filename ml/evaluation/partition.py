@@ -1,0 +1,100 @@
+"""What each Spark task does in the one pass over the table: score its rows, and sum the metrics."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+from pyspark import TaskContext
+
+from ndspark.ml.evaluation import examples
+from ndspark.ml.evaluation.chunk_scoring import ChunkScorer, PredictedChunk
+from ndspark.ml.evaluation.partial_result import PartialResult
+from ndspark.ml.evaluation.plan import PAGE_CONFUSION, BoundMetrics, naming_the_model
+from ndspark.ml.evaluation.records import (
+    ADDITIVE,
+    PARTIAL_RESULT,
+    RANKING,
+    MetricContributions,
+    ShuffleRecord,
+    SlicedContributions,
+    pack_records,
+)
+from ndspark.ml.metrics.contributions import Observation
+from ndspark.ml.metrics.measure import RankingMetric
+
+_SHARDS = 64  # A ranking metric's classes, and the tasks' partial results, are spread over so many.
+_ROW_NUMBER_BITS = 40  # A row's number has its task's in the bits above these, to be unique.
+
+
+@dataclass(frozen=True)
+class PartitionEvaluator:
+    """The function of a `mapInArrow`, from a partition's rows to records."""
+
+    chunk_scorer: ChunkScorer
+    metrics: BoundMetrics
+    interval_metrics: Collection[str]  # These metrics get confidence intervals.
+    example_metric: str  # This metric's errors choose the example rows.
+
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """Yield the contributions that later stages need, and last the task's partial result."""
+        context = TaskContext.get()
+        task = context.partitionId() if context else 0
+        first_row = task << _ROW_NUMBER_BITS
+        result = PartialResult()
+        for chunk in self.chunk_scorer.score(batches, result):
+            records = []
+            for name in self.metrics:
+                observations = self._accumulate(name, chunk, result)
+                records += self._records(name, observations, chunk, first_row)
+            self._update_examples(chunk, result)
+            first_row += chunk.predictions[0].count
+            if records:
+                yield pack_records(records)
+        shard = f"{PARTIAL_RESULT} {task % _SHARDS}"
+        yield pack_records([ShuffleRecord(PARTIAL_RESULT, result, shard)])
+
+    def _accumulate(
+        self, name: str, chunk: PredictedChunk, result: PartialResult
+    ) -> list[Observation]:
+        """Add a chunk to one metric's sums, and return its contributions for each model."""
+        slice_ids = None if name == PAGE_CONFUSION else chunk.slice_ids  # The page shows all rows'.
+        observations = []
+        for index, metric in enumerate(self.metrics[name]):
+            with naming_the_model(index, len(chunk.predictions)):
+                observation = metric.observe(chunk.predictions[index])
+            result.accumulator(name, index).update(metric, observation, slice_ids)
+            observations.append(observation)
+        return observations
+
+    def _records(
+        self, name: str, observations: list[Observation], chunk: PredictedChunk, first_row: int
+    ) -> list[ShuffleRecord]:
+        """Return a chunk's contributions as records, if ranking or an interval needs them."""
+        is_ranking = isinstance(self.metrics[name][0], RankingMetric)
+        if not is_ranking and name not in self.interval_metrics:
+            return []
+        by_model_and_reading = {
+            (index, reading): SlicedContributions.of_chunk(
+                contributions, first_row, chunk.slice_ids
+            )
+            for index, observation in enumerate(observations)
+            for reading, contributions in observation.items()
+        }
+        contributions = MetricContributions(name, by_model_and_reading)
+        if not is_ranking:
+            return [ShuffleRecord(ADDITIVE, contributions)]
+        return [
+            ShuffleRecord(RANKING, piece, shard=f"{shard} {name}")
+            for shard, piece in contributions.split_by_class(_SHARDS).items()
+        ]
+
+    def _update_examples(self, chunk: PredictedChunk, result: PartialResult) -> None:
+        metrics = self.metrics[self.example_metric]
+        errors = [
+            metric.row_errors(predictions)
+            for metric, predictions in zip(metrics, chunk.predictions, strict=True)
+        ]
+        contenders = examples.chunk_examples(
+            errors, result.examples, chunk.input_cells, chunk.row_names, chunk.slice_ids
+        )
+        result.examples = examples.top_examples([*result.examples, *contenders])

@@ -1,0 +1,145 @@
+"""The tables of `evaluate` and `compare`. The HTML page and the terminal show the same ones."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ndspark.ml.evaluation.formatting import (
+    format_drop_interval,
+    format_interval,
+    format_name,
+    format_points,
+    format_value,
+)
+from ndspark.ml.evaluation.gate import DropAnalysis
+from ndspark.ml.evaluation.plan import BASELINE, CANDIDATE
+from ndspark.ml.evaluation.results import EvaluationResults
+from ndspark.ml.html_page import TableCell
+from ndspark.ml.metrics.accumulator import ALL_ROWS
+
+_FEW_ROWS = 30  # One model's slice with fewer rows is marked as uncertain.
+_DROP_HEADER = ("Baseline", "Candidate", "Drop")
+
+
+@dataclass(frozen=True)
+class ResultTable:
+    """A table of figures that are already text. A cell's `css_class` is a status, or empty."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[TableCell]]
+    note: str = ""
+
+
+def model_titles(results: EvaluationResults) -> list[str]:
+    """Return what the tables and the page call each model."""
+    return ["Baseline", "Candidate"] if len(results.models) > 1 else ["Model"]
+
+
+def evaluation_tables(results: EvaluationResults) -> list[ResultTable]:
+    """Return the tables for one model: its metrics, slices, classes, and size and speed."""
+    tables = []
+    rows = [
+        [TableCell(name), TableCell(format_value(results.value(name)))]
+        for name in results.scalar_metrics
+    ]
+    if rows:
+        tables.append(ResultTable("Metrics", ["Metric", "Value"], rows))
+    if by_slice := slice_table(results):
+        tables.append(by_slice)
+    for name in results.scalar_metrics:
+        if by_class := results.entries(name).get(f"{name}_by_class"):
+            rows = [
+                [TableCell(str(class_name)), TableCell(format_value(by_class[class_name]))]
+                for class_name in sorted(by_class, key=by_class.get)
+            ]
+            tables.append(
+                ResultTable(f"{name} by class", ["Class", name], rows, "The worst first.")
+            )
+    return [*tables, _size_and_speed_table(results)]
+
+
+def slice_table(results: EvaluationResults) -> ResultTable | None:
+    """Return one model's values in each slice, with the first metric's interval and status."""
+    if results.by is None or not results.scalar_metrics:
+        return None
+    first, *others = results.scalar_metrics
+    rows = []
+    for group in results.slices_worst_first():
+        low, high = results.slice_interval(first, group)
+        value = format_value(results.value(first, BASELINE, group))
+        row = [_slice_cell(results, group), TableCell(value, format_interval(low, high))]
+        row += [TableCell(format_value(results.value(name, BASELINE, group))) for name in others]
+        row.append(_status_cell(_slice_status(results, first, group, low, high)))
+        rows.append(row)
+    note = (
+        f"The worst first. The 95% intervals hold for all {len(rows)} slices together. "
+        f"Worse means surely worse than all rows' {format_value(results.value(first))}."
+    )
+    return ResultTable(f"By {results.by}", [results.by, first, *others, ""], rows, note)
+
+
+def _slice_status(
+    results: EvaluationResults, name: str, group: int, low: float, high: float
+) -> str:
+    """A slice is worse only if its whole interval lies beyond the value for all rows."""
+    overall = results.value(name)
+    is_worse = high < overall if results.higher_is_better(name) else low > overall
+    if is_worse:
+        return "worse"
+    return "uncertain" if results.rows(group) < _FEW_ROWS or math.isinf(low) else ""
+
+
+def comparison_tables(analysis: DropAnalysis) -> list[ResultTable]:
+    """Return the tables for two models: the drops, each metric's slices, and size and speed."""
+    results = analysis.results
+    tables = []
+    rows = [
+        [TableCell(name), *_drop_cells(analysis, name, ALL_ROWS)] for name in results.scalar_metrics
+    ]
+    if rows:
+        note = "A drop is in points, with its paired 95% interval. A negative drop is a gain."
+        tables.append(ResultTable("Metrics", ["Metric", *_DROP_HEADER], rows, note))
+    if results.by:
+        tables += [_drops_by_slice(analysis, name, results.by) for name in results.scalar_metrics]
+    return [*tables, _size_and_speed_table(results)]
+
+
+def _drops_by_slice(analysis: DropAnalysis, name: str, by: str) -> ResultTable:
+    rows = []
+    for group in analysis.slices_worst_first([name]):
+        status = analysis.status(name, group) if name in analysis.gating else ""
+        slice_cell = _slice_cell(analysis.results, group)
+        rows.append([slice_cell, *_drop_cells(analysis, name, group), _status_cell(status)])
+    note = f"The worst first. The intervals hold for all {len(rows)} slices together."
+    return ResultTable(f"{name} by {by}", [by, *_DROP_HEADER, ""], rows, note)
+
+
+def _drop_cells(analysis: DropAnalysis, name: str, group: int) -> list[TableCell]:
+    drop = analysis.drops[name, group]
+    return [
+        TableCell(format_value(analysis.results.value(name, BASELINE, group))),
+        TableCell(format_value(analysis.results.value(name, CANDIDATE, group))),
+        TableCell(format_points(drop.drop), format_drop_interval(drop)),
+    ]
+
+
+def _slice_cell(results: EvaluationResults, group: int) -> TableCell:
+    return TableCell(format_name(results.slice_values[group]), f"{results.rows(group):,} rows")
+
+
+def _status_cell(status: str) -> TableCell:
+    return TableCell(status, css_class=status)
+
+
+def _size_and_speed_table(results: EvaluationResults) -> ResultTable:
+    rows = []
+    for index, title in enumerate(model_titles(results)):
+        summary = results.model_summary(index)
+        file_name = (summary["model"] or "").rpartition("/")[2]
+        kilobytes = summary["bytes"] / 1e3
+        size = f"{kilobytes / 1e3:,.1f} MB" if kilobytes >= 1e3 else f"{kilobytes:.1f} kB"
+        figures = (size, f"{summary['parameters']:,}", f"{summary['latency_ms']:.3g} ms")
+        rows.append([TableCell(title, file_name), *map(TableCell, figures)])
+    note = "Latency is one task's time for a row, with its preprocessing."
+    return ResultTable("Size and speed", ["", "Size", "Parameters", "Latency"], rows, note)

@@ -1,0 +1,171 @@
+"""Line one row's output up with a label for each of its pixels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ndspark.ml.metrics.arrays import is_text
+from ndspark.ml.metrics.reading.class_predictions import AlignedRow
+from ndspark.spark_ext import Image
+from ndspark.spark_ext.errors import UserError
+
+# All that matters of a pixel's single score is where it lies against 0, 0.5 and 1. That tells
+# whether it can be a probability, and which class it means as a probability or as a logit. These
+# scores stand for the five cases: below 0, exactly 0, up to 0.5, up to 1, and above 1.
+_REPRESENTATIVE_SCORES = np.array([-1, 0, 0.25, 0.75, 2])
+
+_MAX_BINCOUNT = 2**20  # Codes below this are counted in an array, which is faster than sorting.
+
+
+def label_array(cell: Any) -> np.ndarray:
+    """Return a row's labels as an array: one for each token, or a map with one for each pixel.
+
+    The cell may be a list, an array, a mask, or an image whose pixels are class numbers.
+    """
+    if isinstance(cell, Mapping) or (isinstance(cell, list) and cell and isinstance(cell[0], dict)):
+        raise UserError(
+            "the labels are annotations, which map, map50 and map75 take. Other metrics need a "
+            "class for each row, token or pixel."
+        )
+    if isinstance(cell, Image):
+        # The raw pixels are a palette's indices and not its colours, and all 16 bits of a grey.
+        return _grey_channel(cell.to_numpy("raw"))
+    label = np.atleast_1d(cell.to_numpy() if hasattr(cell, "to_numpy") else cell)
+    if label.ndim == 3 and label.shape[2] == 3 and label.dtype == np.uint8:
+        return _grey_channel(label)
+    if label.ndim == 3 and 1 in label.shape:
+        return label.squeeze(label.shape.index(1))
+    return label
+
+
+def _grey_channel(pixels: np.ndarray) -> np.ndarray:
+    if pixels.shape[2] > 2 and (pixels[..., 1:3] != pixels[..., :1]).any():
+        raise UserError(
+            "a label is a picture in colour, expected a class's number at each pixel. "
+            "Save the masks with a palette or in grey, or store them as arrays."
+        )
+    return pixels[..., 0]
+
+
+def align_pixels(output: np.ndarray, label: np.ndarray, resize: bool) -> AlignedRow | None:
+    """Return a row's output and label for each pixel, or None if they do not fit.
+
+    The output is scores with the classes first or last, one score for each pixel, or a map of
+    classes. With `resize`, an output of another size is resized to the label's.
+    """
+    if output.ndim == label.ndim + 1:
+        has_classes_last = output.shape[:-1] == label.shape and output.shape[1:] != label.shape
+        if has_classes_last:
+            output = np.moveaxis(output, -1, 0)
+        if len(output) == 1:
+            output = output[0]
+    elif output.ndim != label.ndim:
+        return None
+
+    same_size = output.shape[-label.ndim :] == label.shape
+    if not same_size and not (resize and label.ndim == 2):
+        return None
+    if output.ndim > label.ndim:
+        class_count: int | None = len(output)
+        output = _best_classes(output, label.shape)
+    else:
+        class_count = 2 if output.dtype.kind == "f" else None
+        if not same_size:
+            output = _resize(output, label.shape)
+    return AlignedRow(output.ravel(), label.ravel(), is_map=True, class_count=class_count)
+
+
+def _best_classes(scores: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Resize scores of shape `(classes, height, width)`, and return each pixel's best class.
+
+    One class is resized at a time, since all together may take gigabytes at the label's size.
+    """
+    if scores.shape[1:] == shape:
+        return scores.argmax(0)
+    best_class = np.zeros(shape, np.int64)
+    best_score = np.full(shape, -np.inf, np.float32)
+    for number in _possible_winners(scores):
+        plane = _resize(scores[number], shape)
+        best_class[plane > best_score] = number
+        np.maximum(best_score, plane, out=best_score)
+    return best_class
+
+
+def _possible_winners(scores: np.ndarray) -> np.ndarray:
+    """Return the classes that may be the best somewhere after resizing. Most cannot.
+
+    A resized score is a blend of the scores at a square's four corners. So a class cannot win in a
+    square if the best class of its first corner beats that class at all four.
+    """
+    padded = np.pad(scores, ((0, 0), (0, 1), (0, 1)), "edge")
+    corners = [padded[:, :-1, :-1], padded[:, 1:, :-1], padded[:, :-1, 1:], padded[:, 1:, 1:]]
+    first_corners_best = scores.argmax(0)[None]
+    may_win = np.zeros(len(scores), bool)
+    for corner in corners:
+        may_win |= (corner >= np.take_along_axis(corner, first_corners_best, 0)).any((1, 2))
+    return np.flatnonzero(may_win)
+
+
+def _resize(plane: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Resize a map of scores or of classes. Scores can be blended, and classes cannot."""
+    if plane.dtype.kind == "f":
+        return _resize_bilinear(plane, shape)
+    return _resize_nearest(plane, shape)
+
+
+def _resize_nearest(plane: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    indices = [
+        ((np.arange(new_size) + 0.5) * old_size / new_size).astype(int)
+        for old_size, new_size in zip(plane.shape, shape, strict=True)
+    ]
+    return plane[np.ix_(*indices)]
+
+
+def _resize_bilinear(plane: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Resize as torch's `interpolate` does, with no antialiasing, one axis after the other."""
+    plane = plane.astype(np.float32, copy=False)
+    for axis, new_size in enumerate(shape):
+        last = plane.shape[axis] - 1
+        source = np.clip((np.arange(new_size) + 0.5) * (last + 1) / new_size - 0.5, 0, last)
+        lower = source.astype(int)
+        upper = np.minimum(lower + 1, last)
+        upper_share = np.expand_dims((source - lower).astype(np.float32), 1 - axis)
+        plane = plane.take(lower, axis) * (1 - upper_share) + plane.take(upper, axis) * upper_share
+    return plane
+
+
+def count_pixels(pixels: AlignedRow) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the distinct pairs of an output and a label, as outputs, labels and their counts."""
+    labels = _integer_labels(pixels.labels)
+    scores = pixels.outputs
+    if scores.dtype.kind != "f":
+        return _count_pairs(scores.astype(np.int64, copy=False), labels)
+    cases = (scores >= 0).astype(np.int8) + (scores > 0) + (scores > 0.5) + (scores > 1)
+    cases, labels, counts = _count_pairs(cases.astype(np.int64), labels)
+    return _REPRESENTATIVE_SCORES[cases], labels, counts
+
+
+def _integer_labels(labels: np.ndarray) -> np.ndarray:
+    if not is_text(labels):
+        integers = labels.astype(np.int64)
+        if labels.dtype.kind != "f" or (integers == labels).all():
+            return integers
+    raise UserError(f"a map of labels holds {labels.dtype}, expected whole numbers.")
+
+
+def _count_pairs(
+    outputs: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Count pairs of integers, by packing each pair into one code that is 0 or more."""
+    lowest_label = int(labels.min(initial=0))
+    lowest_output = int(outputs.min(initial=0))
+    output_span = int(outputs.max(initial=0)) - lowest_output + 1
+    codes = (labels - lowest_label) * output_span + (outputs - lowest_output)
+    if codes.max(initial=0) < _MAX_BINCOUNT:
+        counts = np.bincount(codes)
+        codes = np.flatnonzero(counts)
+        counts = counts[codes]
+    else:
+        codes, counts = np.unique(codes, return_counts=True)
+    return codes % output_span + lowest_output, codes // output_span + lowest_label, counts
