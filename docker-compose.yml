@@ -1,4 +1,4 @@
-# A Spark master, two workers, an S3 server and JupyterLab. See docs/clusters.md.
+# A Spark master, two workers, an S3 server and JupyterLab. See docs/reference/clusters.md.
 #   docker compose run --rm demo
 name: ndspark
 

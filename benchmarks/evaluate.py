@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.common import MODEL, fashion, scaled
-from benchmarks.predict import CORES, race
+from benchmarks.predict import CORES, time_contenders
 from ndspark.ml.inference import compare, evaluate, predict
 from ndspark.spark_ext import read_table, session, view, write_table
 
@@ -68,7 +68,9 @@ def overhead(spark, folder, row_count, rounds):
     few_rows = df.sample(min(300 / row_count, 1.0), seed=0)
     for function, models in [(evaluate, [MODEL]), (compare, [MODEL, slightly_changed_model()])]:
         warm_up = jobs_to_time(few_rows, function, models)
-        race(function.__name__, row_count, jobs_to_time(df, function, models), rounds, warm_up)
+        time_contenders(
+            function.__name__, row_count, jobs_to_time(df, function, models), rounds, warm_up
+        )
 
 
 def linear_model(weight):

@@ -104,7 +104,7 @@ def store(folder, case, peer, jpegs=None):
     """Return where a peer keeps a case, writing it first if need be."""
     path = folder / case / peer.module
     if not path.exists():
-        with files.beside(path) as scratch:
+        with files.temporary_sibling(path) as scratch:
             scratch.mkdir()
             peer.write(scratch / "store", *make_rows(case, jpegs))
             (scratch / "store").rename(path)

@@ -26,7 +26,7 @@ from ndspark.spark_ext.versions import arrow_udf
 CORES = len(os.sched_getaffinity(0))
 
 
-def race(title, rows, contenders, rounds, warm_up=None):
+def time_contenders(title, rows, contenders, rounds, warm_up=None):
     """Time each of the named functions in `contenders`, and print its median rate.
 
     They take turns in every round, so that a busy moment of the machine hits all alike. First each
@@ -110,7 +110,7 @@ def benchmark_reference_model(spark, folder, rows, rounds):
         baseline_name: onnxruntime_run(model, images, session_count, batch_size),
         "predict": spark_run(scored),
     }
-    race("The reference model", len(images), contenders, rounds)
+    time_contenders("The reference model", len(images), contenders, rounds)
 
 
 def zeros(column: pa.Array) -> pa.Array:
@@ -147,7 +147,9 @@ def benchmark_tiny_model(spark, folder, features, rows, rounds):
         "predict, ndarray column": spark_run(predict(arrays, model).select("y")),
         "an Arrow UDF that only receives that column": spark_run(arrays.select(idle_udf("x"))),
     }
-    race(f"A linear model of {features} features", copies * len(block), contenders, rounds)
+    time_contenders(
+        f"A linear model of {features} features", copies * len(block), contenders, rounds
+    )
 
 
 def main():

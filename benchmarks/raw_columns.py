@@ -25,7 +25,7 @@ from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from benchmarks.predict import CORES, race
+from benchmarks.predict import CORES, time_contenders
 from ndspark.jobs.commands import predict
 from ndspark.ml.graph.model.loading import load_model
 from ndspark.ml.graph.running.runtime import make_session
@@ -153,7 +153,7 @@ def benchmark(spark, hub_name, cells, score_in_memory, peer_name, peer_udf, opti
             }
 
         warm_up = make_contenders(cells[: 16 * CORES])
-        race(hub_name, len(cells), make_contenders(cells), options.rounds, warm_up)
+        time_contenders(hub_name, len(cells), make_contenders(cells), options.rounds, warm_up)
 
 
 def repeat_to(cells, count):

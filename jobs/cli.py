@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, redirect_stderr
 import typer
 
 from ndspark.jobs import commands
-from ndspark.spark_ext.errors import UserError, unwrapped
+from ndspark.spark_ext.errors import UserError, explain_spark_errors
 from ndspark.spark_ext.spark.sessions import submitted
 
 
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # spark-submit joins our stderr to its stdout, where JSON must stand alone.
     hide_stderr = submitted() and "--json" in arguments
     try:
-        with unwrapped(), _stderr_on_failure() if hide_stderr else nullcontext():
+        with explain_spark_errors(), _stderr_on_failure() if hide_stderr else nullcontext():
             application(arguments)(list(arguments), prog_name="ndspark")
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

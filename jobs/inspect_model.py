@@ -47,7 +47,7 @@ def inspect_model(
             view = _VIEW_FOR_EXTENSION.get(out.rpartition(".")[2])
         if view is None:
             raise UserError(f"--out needs a view to write. Add --view with {', '.join(VIEWS)}.")
-        files.check_free(out, overwrite)
+        files.check_writable(out, overwrite)
     elif overwrite:
         raise UserError("--overwrite applies to --out, which was not given.")
     if view is not None and view not in VIEWS:

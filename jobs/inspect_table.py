@@ -12,7 +12,7 @@ from rich.table import Table as Grid
 
 from ndspark.jobs import options, output
 from ndspark.spark_ext import cells, convert, files, kinds
-from ndspark.spark_ext.errors import reading
+from ndspark.spark_ext.errors import blame_table_file
 from ndspark.spark_ext.spark import named, tables
 from ndspark.spark_ext.storage.table import Table
 
@@ -104,7 +104,7 @@ def _sample_layouts_from_files(table: Table, name: str) -> list[tuple[str, list[
     paths = [f"{column}.{child}" for child in (dtype_field, shape_field, "type")]
     layouts = {}
     for file in table.files[:: max(1, len(table.files) // _SAMPLE_FILES)]:
-        with files.open_file(file.uri) as source, reading(file.uri):
+        with files.open_file(file.uri) as source, blame_table_file(file.uri):
             parquet = pq.ParquetFile(
                 source, metadata=file.footer(), page_checksum_verification=True
             )

@@ -76,7 +76,7 @@ def options_from_flags(flags: Mapping[str, Any], table: Table) -> EvaluationOpti
 def metrics(flags: Sequence[str] | None) -> dict[str, Any] | None:
     """Return each `--metric` under its own text. `FILE.py:FUNCTION` becomes that function."""
     by_name = {}
-    for name in options.names(flags):
+    for name in options.parse_names(flags):
         is_function = re.search(r"\.py(:|$)", name)
         by_name[name] = options.load_function(name) if is_function else name
     return by_name or None
@@ -110,7 +110,7 @@ def check_report_path(path: str | None) -> None:
         return
     if not path.lower().endswith((".html", ".htm")):
         raise UserError(f"--report is {path!r}, expected a file whose name ends in .html.")
-    files.check_free(path, overwrite=True)
+    files.check_writable(path, overwrite=True)
 
 
 def write_report(path: str | None, result: Evaluation | Comparison) -> None:

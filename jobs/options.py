@@ -28,7 +28,7 @@ Inputs = Annotated[
 ]
 
 
-def pairs(flag: str, values: Sequence[str] | None, form: str) -> list[tuple[str, str]]:
+def parse_pairs(flag: str, values: Sequence[str] | None, form: str) -> list[tuple[str, str]]:
     """Split each `LEFT=RIGHT` at its last equals sign. An error shows `form` as the example."""
     result = []
     for value in values or ():
@@ -45,10 +45,10 @@ def input_columns(values: Sequence[str] | None) -> dict[str, str] | str | None:
         return None
     if len(values) == 1 and "=" not in values[0]:
         return values[0]
-    return dict(pairs("--input", values, "NAME=COLUMN, as there are several"))
+    return dict(parse_pairs("--input", values, "NAME=COLUMN, as there are several"))
 
 
-def names(values: Sequence[str] | None) -> list[str]:
+def parse_names(values: Sequence[str] | None) -> list[str]:
     """Return the names from a flag that may be repeated, and may hold several between commas."""
     parts = ",".join(values or ()).split(",")
     return [part.strip() for part in parts if part.strip()]

@@ -50,7 +50,7 @@ def options_from_flags(flags: Mapping[str, Any]) -> ScoringOptions:
 
 def chosen_columns(table: Table, columns: Sequence[str] | None) -> list[str]:
     """Return the columns that `--columns` names, by default all."""
-    names = list(dict.fromkeys(options.names(columns))) or table.schema.names
+    names = list(dict.fromkeys(options.parse_names(columns))) or table.schema.names
     for name in names:
         table.column_type(name)  # This refuses an unknown column.
     return names

@@ -24,7 +24,7 @@ DTYPES = {
     name: np.dtype(name).newbyteorder("<") for name in (*_REAL_DTYPES, "complex64", "complex128")
 }
 # The same dtypes as Arrow types. Arrow has no complex numbers.
-ELEMENTS = [pa.from_numpy_dtype(np.dtype(name)) for name in _REAL_DTYPES]
+ARROW_ELEMENT_TYPES = [pa.from_numpy_dtype(np.dtype(name)) for name in _REAL_DTYPES]
 ARROW_TYPE = pa.struct(
     [("dtype", pa.string()), ("shape", pa.list_(pa.int32())), ("data", pa.binary())]
 )

@@ -41,7 +41,7 @@ def to_structs(df: DataFrame) -> DataFrame:
     return _map_columns(df, unwrap)
 
 
-def to_restored(df: DataFrame) -> DataFrame:
+def restore_udts(df: DataFrame) -> DataFrame:
     """Replace each marked struct of a known kind, nested ones too, with its UDT."""
     return _map_columns(df, lambda value, data_type: wrap(value, kinds.restored(data_type)))
 

@@ -74,7 +74,7 @@ def unknown(what: str, name: str, choices: Iterable[str]) -> UserError:
 
 
 @contextmanager
-def reading(path: str) -> Iterator[None]:
+def blame_table_file(path: str) -> Iterator[None]:
     """Turn any failure to parse a table's file into a `UserError` that names the file."""
     try:
         yield
@@ -91,7 +91,7 @@ def reading(path: str) -> Iterator[None]:
 
 
 @contextmanager
-def unwrapped() -> Iterator[None]:
+def explain_spark_errors() -> Iterator[None]:
     """Replace a Spark error with a short `UserError`, if its cause is one that the user can mend.
 
     Those causes are a `UserError` on an executor, a lack of memory, and an unreadable file.

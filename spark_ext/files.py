@@ -205,7 +205,7 @@ def move(source: Location, target: Location) -> None:
     store_of(source).move(system, source_path, target_path)
 
 
-def check_free(location: Location, overwrite: bool) -> None:
+def check_writable(location: Location, overwrite: bool) -> None:
     """Refuse an output file that exists or cannot be written, before any work is spent on it."""
     if not is_remote(location):
         ancestor = next(filter(os.path.lexists, Path(normalize(location)).parents))
@@ -221,7 +221,7 @@ def check_free(location: Location, overwrite: bool) -> None:
 
 
 @contextmanager
-def beside(target: Location) -> Iterator[Path]:
+def temporary_sibling(target: Location) -> Iterator[Path]:
     """Yield an unused hidden path next to a local target, and remove whatever is left there."""
     path = Path(normalize(target))
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -259,6 +259,6 @@ def write_bytes(location: Location, data: bytes) -> None:
     if is_remote(location):
         store_of(location).put(*filesystem(location), data)
         return
-    with beside(location) as scratch:
+    with temporary_sibling(location) as scratch:
         scratch.write_bytes(data)
         scratch.replace(normalize(location))

@@ -88,7 +88,7 @@ def draw_sample(
     takes_batches = len(shapes) > 1 or binding.fixed_batch(network.input_ports)
     if not takes_batches:
         counts = replace(counts, batch=1)
-    batch_size = None if takes_batches and feeder.wiring.text else counts.batch
+    batch_size = None if takes_batches and feeder.routing.text else counts.batch
 
     if feeder.task.large_outputs:  # such as a language model's logits
         output_values = max(costs.count_values(network.main_outputs), 1)

@@ -10,7 +10,7 @@ import numpy as np
 from ndspark.compress.graph.network import Tensors
 from ndspark.ml.feeding.feeder import Batch
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.subject import Subject
+from ndspark.ml.metrics.model_info import ModelInfo
 from ndspark.ml.tasks import Task
 from ndspark.ml.tasks.inference import OutputClues, infer_task
 from ndspark.spark_ext.errors import UserError
@@ -34,7 +34,7 @@ class JudgedOutput:
 
 
 def sample_clues(
-    model: Subject, batches: Sequence[Batch], results: Sequence[Tensors], logits: Collection[str]
+    model: ModelInfo, batches: Sequence[Batch], results: Sequence[Tensors], logits: Collection[str]
 ) -> list[tuple[OutputClues, np.ndarray]]:
     """Describe each output that has numbers for every row, and say which rows its values are of.
 
@@ -45,12 +45,12 @@ def sample_clues(
         is_numeric = isinstance(first, np.ndarray) and first.dtype.kind in "fiub"
         if not is_numeric or first.shape[:1] != (len(batches[0].mask),) or not first.size:
             continue
-        alike = [
+        same_shape = [
             (result[name][batch.real], batch.rows)
             for result, batch in zip(results, batches, strict=True)
             if result[name].shape[1:] == first.shape[1:]
         ]
-        values, rows = (np.concatenate(pieces) for pieces in zip(*alike, strict=True))
+        values, rows = (np.concatenate(pieces) for pieces in zip(*same_shape, strict=True))
         if model.lists_top_classes(name):
             values = values[:, 0]
         width = values[0].size
@@ -67,7 +67,7 @@ def sample_clues(
 
 
 def choose_judged_output(
-    model: Subject,
+    model: ModelInfo,
     described: Sequence[tuple[OutputClues, np.ndarray]],
     card_task: Task | None,
     labels: Rows | None,

@@ -26,11 +26,16 @@ from ndspark.ml.feeding.feeder import Batch
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.linked import LinkedModel
 from ndspark.ml.graph.running import runtime
-from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.bound_metric import BoundMetric
 from ndspark.ml.metrics.intervals import Drop
-from ndspark.ml.metrics.judge import Judge, Observed, drop_between, estimate
-from ndspark.ml.metrics.kinds.alike import Alike, VectorReader, output_cosine
-from ndspark.ml.metrics.measure import Measure
+from ndspark.ml.metrics.kinds.similarity import Similarity, VectorReader, output_cosine
+from ndspark.ml.metrics.local_evaluator import (
+    ChunkObservation,
+    LocalEvaluator,
+    drop_between,
+    estimate,
+)
+from ndspark.ml.metrics.predictions import Predictions
 
 Figures = dict[str, Any]  # by the report's keys
 
@@ -54,7 +59,7 @@ class QualityCheck:
 
     reference: Broadcast[LinkedModel] | None  # It is not sent if there are no rows.
     output: JudgedOutput | None = None
-    judge: Judge | None = None  # It measures the user's metric, or the task's.
+    evaluator: LocalEvaluator | None = None  # It measures the user's metric, or the task's.
     judge_gives_rmse: bool = False  # The labels are values and no metric was named.
     stable_outputs: Sequence[Port] = ()  # the float outputs that can be compared entry by entry
     spill_prefix: str | None = None  # With this, the reference's outputs are kept for reuse.
@@ -62,26 +67,26 @@ class QualityCheck:
     @property
     def output_names(self) -> list[str]:
         names = [self.output.name] if self.output else []
-        names += self.judge.outputs if self.judge else []
+        names += self.evaluator.outputs if self.evaluator else []
         names += [port.name for port in self.stable_outputs]
         return list(dict.fromkeys(names))
 
     @property
     def measures_a_drop(self) -> bool:
         """Whether the figures say how many points a model loses, which `max_drop` needs."""
-        if self.judge is not None:
+        if self.evaluator is not None:
             return not self.judge_gives_rmse
         return "agreement" in self.similarities
 
     @property
-    def similarities(self) -> dict[str, Measure]:
+    def similarities(self) -> dict[str, BoundMetric]:
         """The metrics of `compare` that hold the judged output against the reference's."""
         output = self.output
         if output is None or not output.has_agreement:
             return {}
         reader = VectorReader(output.name, output.best_first)
         names = ["agreement", "divergence"] if output.holds_scores else ["agreement"]
-        return {name: Alike(name, output.task, reader, reader, None) for name in names}
+        return {name: Similarity(name, output.task, reader, reader, None) for name in names}
 
 
 @dataclass(frozen=True)
@@ -117,7 +122,9 @@ class _Observations:
 
     sums: Counter[str] = field(default_factory=Counter)  # for the cosine and the relative error
     parts: collapse.SliceSums = field(default_factory=dict)
-    pairs: dict[str, list[tuple[Observed, Observed]]] = field(default_factory=dict)  # by metric
+    pairs: dict[str, list[tuple[ChunkObservation, ChunkObservation]]] = field(
+        default_factory=dict
+    )  # by metric
 
     def merged(self, other: "_Observations") -> "_Observations":
         self.sums.update(other.sums)
@@ -178,11 +185,11 @@ def _observe_chunk(
             collapse.add_batch(seen.parts, port, old[port.name], new[port.name], batch.mask)
         if check.output is not None:
             _observe_output(seen, check, check.output, batch, old, new)
-    if check.judge is not None:
+    if check.evaluator is not None:
         feeder = chunk.feeder.open()
         labels = chunk.cells.open().get(feeder.label or "")
-        reference = check.judge.observe(feeder, batches, before, labels)
-        model = check.judge.observe(feeder, batches, after, labels)
+        reference = check.evaluator.observe(feeder, batches, before, labels)
+        model = check.evaluator.observe(feeder, batches, after, labels)
         seen.pairs.setdefault(_METRIC, []).append((reference, model))
 
 
@@ -194,30 +201,30 @@ def _observe_output(
     before: Tensors,
     after: Tensors,
 ) -> None:
-    """Add how alike the two models' judged output is on one batch."""
+    """Add how similar the two models' judged outputs are on one batch."""
     old, new = before[output.name], after[output.name]
     if new.shape != old.shape or len(new) != len(batch.mask):
         return
     seen.sums.update(_distance_sums(old, new, batch))
     if not (similarities := check.similarities):
         return
-    reference, model = _answered(output, old, batch), _answered(output, new, batch)
+    reference, model = _as_predictions(output, old, batch), _as_predictions(output, new, batch)
     model.baseline = reference
-    for name, measure in similarities.items():
+    for name, similarity in similarities.items():
         pair = (
-            Observed(reference.count, measure.observe(reference)),
-            Observed(model.count, measure.observe(model)),
+            ChunkObservation(reference.count, similarity.observe(reference)),
+            ChunkObservation(model.count, similarity.observe(model)),
         )
         seen.pairs.setdefault(name, []).append(pair)
 
 
-def _answered(output: JudgedOutput, values: np.ndarray, batch: Batch) -> Answered:
+def _as_predictions(output: JudgedOutput, values: np.ndarray, batch: Batch) -> Predictions:
     rows = values[batch.real]
     if output.holds_scores:
         # Metrics refuse NaN. Here it must only make a trial fail, so it counts as a masked score.
         rows = np.where(np.isnan(rows), -np.inf, rows)
     photo_sizes = [facts.size for facts in batch.facts]
-    return Answered(len(rows), output.task.postprocess({output.name: rows}, photo_sizes))
+    return Predictions(len(rows), output.task.postprocess({output.name: rows}, photo_sizes))
 
 
 def _distance_sums(old: np.ndarray, new: np.ndarray, batch: Batch) -> dict[str, float]:
@@ -254,13 +261,13 @@ def _quality(check: QualityCheck, totals: Mapping[str, _Observations]) -> Qualit
     if "agreement" in sides:
         drop = drop_between(check.similarities["agreement"], *sides["agreement"])
         before["agreement"], after["agreement"] = 100.0, 100 - drop.drop
-    if check.judge is not None and _METRIC in sides:
+    if check.evaluator is not None and _METRIC in sides:
         for figures, observed in zip((before, after), sides[_METRIC], strict=True):
-            figures["value"] = value = check.judge.points(check.judge.value(observed))
-            figures["accuracy"] = value if check.judge.name == "accuracy" else None
+            figures["value"] = value = check.evaluator.points(check.evaluator.value(observed))
+            figures["accuracy"] = value if check.evaluator.name == "accuracy" else None
             figures["rmse"] = value**0.5 if check.judge_gives_rmse else None
         if not check.judge_gives_rmse:
-            drop = check.judge.drop(*sides[_METRIC])
+            drop = check.evaluator.drop(*sides[_METRIC])
     if drop is not None:
         before["drop"], after["drop"], after["drop_error"] = 0.0, drop.drop, _standard_error(drop)
     return Quality(_finite(before), _finite(after), list(collapse.describe_collapses(seen.parts)))

@@ -32,7 +32,7 @@ from ndspark.compress.execution.runner import SCRATCH_FOLDER, AggregationOutcome
 from ndspark.compress.execution.shuffle import ShufflePlan
 from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.graph.partial import TASK_CORES
-from ndspark.spark_ext.errors import unwrapped
+from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.spark import sessions, ship, traceless
 
 T = TypeVar("T")
@@ -61,7 +61,9 @@ class SparkRunner(TaskRunner):
         self._serial_numbers = itertools.count()
         self._open_prefixes = [f"{self._tag}-"]  # from the whole job's scope to the innermost
         self._released_prefixes: list[str] = []
-        self._shipments: list[ship.Shipment] = []  # the broadcast files that the driver still has
+        self._shipped_files: list[
+            ship.ShippedFile
+        ] = []  # the broadcast files that the driver still has
         self._placement_frames: dict[int, DataFrame] = {}
         self._parallelism = 0
         self._counted_at = -math.inf
@@ -78,7 +80,7 @@ class SparkRunner(TaskRunner):
     def broadcast(self, value: T) -> Broadcast[T]:
         name = f"{self._open_prefixes[-1]}{next(self._serial_numbers)}.bin"
         handle = spark_broadcast.send(self._spark, value, name)
-        self._shipments.append(handle.shipment)
+        self._shipped_files.append(handle.shipped_file)
         return handle
 
     @contextmanager
@@ -175,7 +177,7 @@ class SparkRunner(TaskRunner):
             # The tag makes the plan unique, so that no other runner shares or drops this cache.
             frame = self._spark.range(tasks, numPartitions=tasks).withColumn("of", F.lit(self._tag))
             self._placement_frames[tasks] = traceless.persist(frame)
-            with unwrapped():
+            with explain_spark_errors():
                 frame.collect()
         return self._placement_frames[tasks]
 
@@ -197,13 +199,17 @@ class SparkRunner(TaskRunner):
         Those are emptied only after a job, because a local executor must have seen each file whole.
         """
         prefixes = tuple(self._released_prefixes)
-        released = [shipment for shipment in self._shipments if shipment.name.startswith(prefixes)]
-        with unwrapped():
+        released = [
+            shipped_file
+            for shipped_file in self._shipped_files
+            if shipped_file.name.startswith(prefixes)
+        ]
+        with explain_spark_errors():
             table = frame.toArrow()
-        for shipment in released:
+        for shipped_file in released:
             with suppress(ValueError):  # A job on another thread has removed it already.
-                self._shipments.remove(shipment)
-                ship.withdraw(shipment)
+                self._shipped_files.remove(shipped_file)
+                ship.withdraw(shipped_file)
         received = []
         for message in messages.decode(table.to_batches()):
             if message.key == messages.TASK_SPAN:

@@ -34,10 +34,10 @@ _deleted_prefixes: set[str] = set()  # those whose files this worker process has
 class SparkBroadcast(Generic[T]):
     """The handle on a value that Spark distributes as a file."""
 
-    shipment: ship.Shipment
+    shipped_file: ship.ShippedFile
 
     def open(self) -> T:
-        return _load(self.shipment)
+        return _load(self.shipped_file)
 
 
 def send(spark: SparkSession, value: T, name: str) -> SparkBroadcast[T]:
@@ -75,9 +75,9 @@ def release(folder: Path, prefixes: Iterable[str]) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _load(shipment: ship.Shipment) -> Any:
+def _load(shipped_file: ship.ShippedFile) -> Any:
     """Unpickle a broadcast value. Its arrays are views of the mapped file."""
-    content = mapped.map_file(shipment.path()).data
+    content = mapped.map_file(shipped_file.path()).data
     (index_offset,) = _INDEX_OFFSET.unpack(content[-_INDEX_OFFSET.size :])
     index = pickle.loads(content[index_offset:])
     pickled, *buffers = (content[start:end] for start, end in index)

@@ -31,7 +31,7 @@ from ndspark.compress.execution.training import PartTask, TrainingRows, Training
 from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.spark_ext import files
-from ndspark.spark_ext.errors import UserError, unwrapped
+from ndspark.spark_ext.errors import UserError, explain_spark_errors
 from ndspark.spark_ext.spark import sessions, ship
 
 _PROBE_SECONDS = 1.5  # To count the tasks that can run at once, each one sleeps this long.
@@ -59,14 +59,14 @@ class SparkBackend:
             for _ in batches:
                 yield pa.record_batch({"found": [importlib.util.find_spec("torch") is not None]})
 
-        with unwrapped():
+        with explain_spark_errors():
             on_every_core = self._spark.range(10_000)
             answers = on_every_core.mapInArrow(look_for_torch, "found boolean").collect()
         if not all(answer.found for answer in answers):
             raise UserError("distill needs torch on the executors too, and one of them lacks it.")
         try:
             if not files.is_remote(folder):
-                ship.check_shared(self._spark, os.path.join(folder, "lessons"))
+                ship.check_shared(self._spark, os.path.join(folder, "check"))
         except UserError:
             raise UserError(
                 f"distill keeps the original's answers in {folder}, which the executors do not "
@@ -85,7 +85,7 @@ class SparkBackend:
         rows = self._source.keyed_rows(inputs, names, request.seed)
         rows = rows.join(F.broadcast(held_out), "key", "left_anti")
         keys = rows.select("key").distinct().orderBy("key").limit(min(request.limit, _MAX_LIMIT))
-        with unwrapped():
+        with explain_spark_errors():
             summary = keys.agg(F.count("*"), F.max("key"), F.bit_xor("key"))
             ((count, last_key, fingerprint),) = summary.collect()
         selected = rows.where(F.col("key") <= last_key)
@@ -126,7 +126,7 @@ class SparkBackend:
             processes * processes_per_task, local_mode=False, use_gpu=bool(self._gpus_per_task)
         )
         distributor.logger.setLevel(logging.WARNING)
-        with unwrapped():
+        with explain_spark_errors():
             distributor.run(run, _TaskSysPath(), max(cores_per_task // processes_per_task, 1))
 
     def _held_out_keys(
@@ -150,7 +150,7 @@ class SparkBackend:
             time.sleep(_PROBE_SECONDS)
             yield pa.record_batch({"host": [socket.gethostname()], "start": [start]})
 
-        with unwrapped():
+        with explain_spark_errors():
             tasks = self._spark.range(limit, numPartitions=limit)
             started = tasks.mapInArrow(sleep, "host string, start double").collect()
         starts_by_host = defaultdict(list)  # The hosts' clocks differ.
@@ -179,7 +179,7 @@ def _run_on_parts(
 ) -> list[float]:
     run = functools.partial(_run_on_partition, pickle.dumps(task), types, image_columns)
     partitioned = rows.repartition(parts, "key").dropDuplicates(["key"])
-    with unwrapped():
+    with explain_spark_errors():
         return [row.seconds for row in partitioned.mapInArrow(run, "seconds double").collect()]
 
 

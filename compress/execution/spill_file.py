@@ -29,7 +29,7 @@ class ActivationSpillFile:
     @contextmanager
     def writing(self) -> Iterator[Callable[[Any], None]]:
         """Yield a function that appends a value. The old content can be read until the end."""
-        with files.beside(self._path) as unfinished:
+        with files.temporary_sibling(self._path) as unfinished:
             with unfinished.open("wb") as file:
                 yield lambda value: pickle.dump(value, file, protocol=5)
             unfinished.replace(self._path)

@@ -15,11 +15,11 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, DataType, StringType, StructType
 
-from ndspark.ml.evaluation.survey import classes
+from ndspark.ml.evaluation.label_scan import distinct_labels
 from ndspark.ml.scoring.chunks import decode
 from ndspark.spark_ext import convert, files, kinds
 from ndspark.spark_ext.arrays import NDArrayType
-from ndspark.spark_ext.errors import unwrapped
+from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.spark import connectors, named, sessions, tables
 from ndspark.spark_ext.storage import catalog
 from ndspark.spark_ext.versions import bytes_of
@@ -73,7 +73,7 @@ class TableSource:
         """Choose up to `limit` distinct, usable rows. Return their count, and then the rows."""
         names = distinct_columns(inputs, label)
         frame = self.keyed_rows(inputs, names, seed)
-        with unwrapped():
+        with explain_spark_errors():
             keys = frame.select("key").distinct().orderBy("key").limit(limit).toArrow()
         return len(keys), self._fetch(frame, names, keys.column(0).to_pylist(), image_columns)
 
@@ -107,14 +107,14 @@ class TableSource:
         """
         is_list = isinstance(self._schema[label].dataType, ArrayType)
         if "category" in self.columns or is_list:
-            return classes(self._frame, label).stored
+            return distinct_labels(self._frame, label).stored
         return None
 
     def _fetch(
         self, frame: DataFrame, names: list[str], keys: list[int], image_columns: Collection[str]
     ) -> Iterator[Mapping[str, Any]]:
         """Yield the row for each of these sorted keys. Each page of rows is one Spark job."""
-        with unwrapped():
+        with explain_spark_errors():
             row_bytes = max(bytes_of(frame.limit(1).toArrow()), 1)
         page_rows = max(_PAGE_BYTES // row_bytes, _MIN_PAGE_ROWS)
         # Rows with equal inputs may differ in their label. Taking the least makes that repeatable.
@@ -122,7 +122,7 @@ class TableSource:
         for start in range(0, len(keys), page_rows):
             page_keys = keys[start : start + page_rows]
             rows = frame.where(F.col("key").between(page_keys[0], page_keys[-1]))
-            with unwrapped():
+            with explain_spark_errors():
                 page = rows.groupBy("key").agg(least_row).select("key", "row.*").toArrow()
             cells = decode_keyed_rows(page, self.types(names), image_columns)
             for row in zip(*cells.values(), strict=True):

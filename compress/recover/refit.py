@@ -54,7 +54,7 @@ _MACS_PER_VALUE = 150  # Spilling a value and reading it back takes as long as t
 
 
 @dataclass(frozen=True)
-class Fit:
+class LayerRefit:
     """A layer to refit, and how to solve it."""
 
     layer: Layer
@@ -77,7 +77,7 @@ class _RefitStep:
     workspace: Workspace  # Its network is the original.
     run: str  # a unique id of this call of `refit`, which names its spill files
     compressed: Broadcast[Network]  # as it was before any layer was refitted
-    fits: Broadcast[Sequence[Fit]]  # those of all the steps
+    fits: Broadcast[Sequence[LayerRefit]]  # those of all the steps
     indices: range  # which of the fits belong to this step
     spill_points: Sequence[SpillPoint]  # those up to and including this step
     solved: Sequence[_SolvedStep]
@@ -124,7 +124,7 @@ def dense(network: Network, layer: Layer, moments: Moments | None, _: Influence 
 def refit(
     original: Network,
     network: Network,
-    fits: Sequence[Fit],
+    fits: Sequence[LayerRefit],
     workspace: Workspace,
     costs: Costs | None,
     runner: TaskRunner,
@@ -169,19 +169,19 @@ def refit(
     return apply_edits(network, *edits)
 
 
-def _sources(fits: Sequence[Fit]) -> list[str]:
+def _sources(fits: Sequence[LayerRefit]) -> list[str]:
     """Name the tensors that these layers read."""
     return [name for fit in fits for name in fit.layer.sources]
 
 
-def _targets(fits: Sequence[Fit]) -> list[str]:
+def _targets(fits: Sequence[LayerRefit]) -> list[str]:
     """Name the tensors in which these layers should match the original."""
     return [fit.layer.refit_target for fit in fits if fit.layer.refit_target]
 
 
-def _group_into_steps(network: Network, fits: Sequence[Fit]) -> list[list[Fit]]:
+def _group_into_steps(network: Network, fits: Sequence[LayerRefit]) -> list[list[LayerRefit]]:
     """Put consecutive layers into one step wherever none of them depends on another's result."""
-    steps: list[list[Fit]] = []
+    steps: list[list[LayerRefit]] = []
     for fit in fits:
         if steps and _can_join(network, fit.layer, steps[-1]):
             steps[-1].append(fit)
@@ -190,7 +190,7 @@ def _group_into_steps(network: Network, fits: Sequence[Fit]) -> list[list[Fit]]:
     return steps
 
 
-def _can_join(network: Network, layer: Layer, step: Sequence[Fit]) -> bool:
+def _can_join(network: Network, layer: Layer, step: Sequence[LayerRefit]) -> bool:
     """Say whether a layer reads what a step's layers read, as queries, keys and values do.
 
     Its target must not depend on their results, which it would if they met in a residual sum.
@@ -201,7 +201,7 @@ def _can_join(network: Network, layer: Layer, step: Sequence[Fit]) -> bool:
 
 
 def _choose_spill_points(
-    original: Network, compressed: Network, steps: Sequence[Sequence[Fit]], costs: Costs
+    original: Network, compressed: Network, steps: Sequence[Sequence[LayerRefit]], costs: Costs
 ) -> list[SpillPoint]:
     """Spill the activations at each step where that is quicker than computing them again."""
     targets = [_targets(step) for step in steps]
@@ -269,19 +269,19 @@ def gather(step: _RefitStep, numbers: range) -> Iterator[tuple[int, int, Moments
             activations.delete(number)
 
 
-def _make_collector(step: _RefitStep, fit: Fit, shard_number: int) -> MomentsCollector:
+def _make_collector(step: _RefitStep, fit: LayerRefit, shard_number: int) -> MomentsCollector:
     workspace = step.workspace
     patches = max(_PATCHES_PER_VALUE * fit.layer.patch_size, _MIN_PATCHES)
     return MomentsCollector(
         step.compressed.open(),
         fit.layer,
-        per_row=math.ceil(patches / min(workspace.row_counts.fit, _MAX_SHARING_ROWS)),
+        patches_per_row=math.ceil(patches / min(workspace.row_counts.fit, _MAX_SHARING_ROWS)),
         seed=[workspace.seed, _RANDOM_STREAM, fit.layer.position, shard_number],
         position_weighting=fit.influence.position_weighting if fit.influence else None,
     )
 
 
-def _original_target(fit: Fit, original_tensors: Tensors) -> np.ndarray | None:
+def _original_target(fit: LayerRefit, original_tensors: Tensors) -> np.ndarray | None:
     """Return the original's values at a layer's target, in the channels that the layer keeps."""
     if fit.layer.refit_target not in original_tensors:
         return None

@@ -16,7 +16,7 @@ from ndspark.compress.plan.trial import Trial
 from ndspark.compress.stages.analyse import Analysis
 from ndspark.compress.techniques.choosing import Techniques
 from ndspark.compress.techniques.options import TechniqueOptions
-from ndspark.ml.feeding.independence import Arithmetic
+from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.graph.model.describe import operator_counts
 
 Facts = dict[str, Any]
@@ -61,7 +61,7 @@ def measurement_facts(
         losses = "gradients"
     timed = stopwatch.feeds if stopwatch else {}
     return {
-        "metric": check.judge.name if check.judge else None,
+        "metric": check.evaluator.name if check.evaluator else None,
         "score": score,
         "losses": losses,
         "output": check.output.name if check.output else None,
@@ -99,7 +99,7 @@ def result_facts(
         "confirmation": result.confirmation,
         "distillation": result.distillation,
         "is_plain_int8": result.is_int8_baseline,
-        "batch_noise": Arithmetic.of(model).noise,
+        "batch_noise": RoundingBehaviour.of(model).noise,
         "cpus": "x86 with VNNI, or ARM" if needs_vnni else "any x86 or ARM",
         "onnxruntime_only": [op for op in operator_counts(model) if _is_onnxruntimes_own(op)],
         "fusions_prevented": [] if result.is_int8_baseline else list(prevented_fusions),

@@ -14,8 +14,8 @@ from ndspark.compress.stages.load import LoadedModel
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.ml.graph.running import axes, runtime
-from ndspark.ml.metrics.judge import Judge
-from ndspark.ml.metrics.subject import Subject
+from ndspark.ml.metrics.local_evaluator import LocalEvaluator
+from ndspark.ml.metrics.model_info import ModelInfo
 
 _MOST_SPILLED_VALUES = 2**18  # If a row's outputs are larger, they are computed for each trial.
 
@@ -39,7 +39,7 @@ def interpret(
         network, loaded.layers, batch, feeder.task, options.score
     )
     outline = Weights().outline(loaded.reference.model.model)
-    model = Subject(outline, axes.analyse(outline))
+    model = ModelInfo(outline, axes.analyse(outline))
     judged = choose_judged_output(
         model,
         sample_clues(
@@ -67,14 +67,14 @@ def _made_from_logits(network: Network, scored_tensors: Sequence[ScoredTensor]) 
     return from_logits - network.downstream(name for node in top_k for name in node.output)
 
 
-def choose_judge(
+def choose_evaluator(
     loaded: LoadedModel,
     rows: SampledRows,
     answers: Sequence[Tensors],
     judged: JudgedOutput | None,
     options: CompressionOptions,
     label_names: Mapping[int, str] | None,
-) -> tuple[Judge | None, bool]:
+) -> tuple[LocalEvaluator | None, bool]:
     """Return what measures the user's metric or the task's, and whether it stands for the RMSE.
 
     Labels that are values, with no card and no metric, give the report an RMS error and no drop.
@@ -89,7 +89,7 @@ def choose_judge(
         if not task.finds_boxes:
             output, gives_rmse = judged.name, not task.answers_each_row
     labels = rows.first_rows.get(feeder.label or "")
-    judge = Judge(
+    evaluator = LocalEvaluator(
         loaded.reference.model.model,
         "squared" if gives_rmse else metric,
         output=output,
@@ -98,8 +98,8 @@ def choose_judge(
         task=task,
     )
     # Let it refuse the labels now, not later.
-    judge.observe(feeder, rows.first_batches, answers, labels)
-    return judge, gives_rmse
+    evaluator.observe(feeder, rows.first_batches, answers, labels)
+    return evaluator, gives_rmse
 
 
 def stable_outputs(network: Network) -> list[Port]:

@@ -123,11 +123,13 @@ def _with_rows(
     )
 
     label_names = source.class_names(options.label) if options.label else None
-    judge, gives_rmse = outputs.choose_judge(loaded, rows, answers, judged, options, label_names)
+    evaluator, gives_rmse = outputs.choose_evaluator(
+        loaded, rows, answers, judged, options, label_names
+    )
     check = QualityCheck(
         runner.broadcast(loaded.reference.model),
         judged,
-        judge,
+        evaluator,
         gives_rmse,
         stable_outputs,
         outputs.spill_prefix(loaded.network, rows),

@@ -15,7 +15,7 @@ from ndspark.compress.graph.fusions import prevent_fusions
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
-from ndspark.compress.recover.refit import Fit, Solver, can_refit, dense, refit
+from ndspark.compress.recover.refit import LayerRefit, Solver, can_refit, dense, refit
 from ndspark.compress.techniques.base import Fitting, Pick, WorkingModel
 from ndspark.compress.techniques.choosing import Techniques
 
@@ -76,7 +76,7 @@ class Fitter:
                 if solver is not None:
                     kept = kept_channels.get(layer.weight)
                     influence = _of_kept_channels(influences.get(original.name), layer, kept)
-                    fits.append(Fit(layer, solver, influence, kept))
+                    fits.append(LayerRefit(layer, solver, influence, kept))
             before, costs = self.working.network, self.working.costs
             network = refit(
                 before, network, fits, self.workspace, costs, self.runner, self.progress

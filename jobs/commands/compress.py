@@ -75,18 +75,18 @@ def command(
     if set(map(files.normalize, models)) & set(map(files.normalize, reports)):
         raise UserError("--out and --report name the same file.")
     for target in models + reports:
-        files.check_free(target, overwrite)
+        files.check_writable(target, overwrite)
     if master and not (data or eval_func):
         raise UserError("--master needs --data or --eval-func. Weights alone need no Spark.")
-    forced = options.pairs("--force", force, "LAYER=SHARE")
+    forced = options.parse_pairs("--force", force, "LAYER=SHARE")
     tables = [data] if data else []
     settings: dict[str, Any] = {
         "max_drop": max_drop,
         "budget": budget,
         "int8": int8,
         "vnni": vnni,
-        "methods": options.names(methods) or None,
-        "precision": options.names(precision) or None,
+        "methods": options.parse_names(methods) or None,
+        "precision": options.parse_names(precision) or None,
         "metric": _parse_metric(metric, setting),
         "shape": _parse_shapes(shape),
         "data": data,
@@ -102,8 +102,8 @@ def command(
         "score_key": score_key,
         "cache": cache,
         "eval_func": options.load_function(eval_func) if eval_func else None,
-        "only": options.names(only) or None,
-        "skip": options.names(skip),
+        "only": options.parse_names(only) or None,
+        "skip": options.parse_names(skip),
         "force": {name: _parse_share("--force", share) for name, share in forced},
         # Spark starts only once the model and the columns have been checked.
         "spark": lambda: options.start_spark(master, *tables, light=True),
@@ -156,7 +156,7 @@ def _parse_keeps(values: Texts) -> list[float | str]:
     """Return each distinct share as a number, and each size, such as "25MB", as it was given."""
     keeps = [
         text if size_in_bytes(text) else _parse_share("--keep", text)
-        for text in options.names(values)
+        for text in options.parse_names(values)
     ]
     return list(dict.fromkeys(keeps))
 
@@ -188,7 +188,7 @@ def _parse_shapes(values: Texts) -> dict[str, list[int]] | list[int] | None:
     shapes = {}
     for value in values:
         name, _, text = value.rpartition("=")
-        sizes = options.names([text.replace("x", ",")])
+        sizes = options.parse_names([text.replace("x", ",")])
         if not sizes or not all(map(str.isdecimal, sizes)):
             raise UserError(f"--shape is {value!r}, expected [NAME=]SIZE,SIZE,...")
         shapes[name] = list(map(int, sizes))

@@ -42,7 +42,7 @@ def command(
         goal = {"keep": check_share("keep", keep)}
     for target in (out, report):
         if target:
-            files.check_free(target, overwrite)
+            files.check_writable(target, overwrite)
     mode = "overwrite" if overwrite else "error"
     with tempfile.TemporaryDirectory() as folder, output.progress() as progress:
         table = table or f"{folder}/fashion"

@@ -35,7 +35,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Export a model to ONNX that carries its preprocessing, task and class names."""
-    files.check_free(out, overwrite)
+    files.check_writable(out, overwrite)
     weights = Weights()  # It holds the large tensors, while the graph is described and saved.
     outline = weights.outline(export(source, task=task, preprocessor=preprocessor))
     facts, summary = inspect_model.describe_with_card(outline)

@@ -68,8 +68,8 @@ def command(
         options.start_spark, master, table, delta=target_format == "delta", progress=True
     )
     flags = SourceFlags(
-        columns=tuple(dict.fromkeys(options.names(columns))),
-        names=tuple(options.names(names)),
+        columns=tuple(dict.fromkeys(options.parse_names(columns))),
+        names=tuple(options.parse_names(names)),
         images=images,
         path_column=path_column,
         label_column=label_column,

@@ -30,7 +30,7 @@ def _option(metavar: str, help: str, *flags: str, **settings: Any) -> Any:
 
 def command(
     name: Annotated[
-        str, typer.Argument(help=f"FILE.py:FUNCTION, or one of {', '.join(losses.NAMES)}.")
+        str, typer.Argument(help=f"FILE.py:FUNCTION, or one of {', '.join(losses.BUILTIN_NAMES)}.")
     ],
     out: Annotated[str, _option("FILE", "The ONNX file to write.")],
     model: Annotated[str | None, _option("SOURCE", "Join the loss to this model.")] = None,
@@ -56,7 +56,7 @@ def command(
         raise UserError("--dtype and --rank apply without --model, whose output decides both.")
     if scored_output and not model:
         raise UserError("--output names an output of --model, which was not given.")
-    files.check_free(out, overwrite)
+    files.check_writable(out, overwrite)
     keywords = _parse_settings(settings)
     keywords["weighted"] = weighted
     flags = {"reduction": reduction, "label": label_dtype, "prediction": prediction}
@@ -76,7 +76,7 @@ def command(
 
 def _parse_settings(settings: list[str] | None) -> dict[str, Any]:
     """Return the loss's keywords from the `--set KEYWORD=VALUE` flags."""
-    pairs = options.pairs("--set", settings, "KEYWORD=VALUE")
+    pairs = options.parse_pairs("--set", settings, "KEYWORD=VALUE")
     keywords = {keyword: _parse_value(text) for keyword, text in pairs}
     if reserved := keywords.keys() & _RESERVED_KEYWORDS:
         raise UserError(f"--set takes keywords of the loss, and {min(reserved)} is the job's own.")

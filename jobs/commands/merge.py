@@ -37,8 +37,8 @@ def command(
     """Merge ONNX models into one that runs them in turn."""
     if len(models) < 2:
         raise UserError("one model was given, expected two or more to merge.")
-    files.check_free(out, overwrite)
-    matches = options.pairs("--match", match, "OUTPUT=INPUT")
+    files.check_writable(out, overwrite)
+    matches = options.parse_pairs("--match", match, "OUTPUT=INPUT")
     weights = Weights()
     merged = _merge_chain(models, matches, keep_output or [], weights)
     # The model is described first, because saving uses it up.

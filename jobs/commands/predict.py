@@ -163,7 +163,7 @@ def _parse_outputs(flags: list[str] | None, known: Collection[str]) -> dict[str,
     for flag in flags:
         is_bare_name = flag in known or "=" not in flag  # An output's own name may hold an "=".
         written_out = f"{flag}={flag}" if is_bare_name else flag
-        pairs += options.pairs("--output", [written_out], "NAME or NAME=COLUMN")
+        pairs += options.parse_pairs("--output", [written_out], "NAME or NAME=COLUMN")
     if len(dict(pairs)) < len(pairs):
         raise UserError("--output names one output twice, but each gets one column.")
     return dict(pairs)

@@ -7,7 +7,7 @@ the steps in this order:
 
 1. **Plan** (`plan`), with no Spark. Load the models, match columns to their inputs, choose the
    metrics, and refuse what cannot work.
-2. **Scan the labels and the slices** (`survey`, `slices`). Each query reads a column or two.
+2. **Scan the labels and the slices** (`label_scan`, `slices`). Each query reads a column or two.
    The metrics are then bound to the classes that the table has, so a mismatch is refused early.
 3. **Score** (`partition`, `chunk_scoring`). Each Spark task runs every model on its rows, chunk by
    chunk, and adds their contributions to a `PartialResult`. It sends that on as a pickled record

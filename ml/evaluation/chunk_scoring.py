@@ -14,10 +14,10 @@ from ndspark.ml.evaluation.partial_result import PartialResult
 from ndspark.ml.evaluation.plan import naming_the_model
 from ndspark.ml.evaluation.slices import slice_numbers
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.arrays import photo_size
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.scoring.chunks import Chunks, Types
-from ndspark.ml.scoring.scored import Scored
+from ndspark.ml.scoring.scored import ScoredChunk
 from ndspark.ml.scoring.scorer import Scorer
 from ndspark.ml.tasks.base import PhotoSize
 
@@ -27,7 +27,7 @@ _Arrays = Mapping[str, pa.Array]
 class PredictedChunk(NamedTuple):
     """The rows of one chunk that had no null, and that every model scored."""
 
-    predictions: list[Answered]  # There is one for each model.
+    predictions: list[Predictions]  # There is one for each model.
     slice_ids: np.ndarray | None
     input_cells: Mapping[str, Rows]  # These are the last model's columns, to show in examples.
     row_names: pa.Array | None
@@ -101,7 +101,7 @@ class ChunkScorer:
     def _slice_ids(self, extras: _Arrays) -> np.ndarray | None:
         return slice_numbers(extras["slice"], self.slice_keys) if "slice" in extras else None
 
-    def _run_model(self, index: int, inputs: _Arrays, result: PartialResult) -> Scored:
+    def _run_model(self, index: int, inputs: _Arrays, result: PartialResult) -> ScoredChunk:
         scorer = self.scorers[index]
         scorer.session()  # This loads the model, which is no part of its latency.
         start = time.perf_counter()
@@ -112,23 +112,23 @@ class ChunkScorer:
         return scored
 
     def _predicted_chunk(
-        self, scored: Sequence[Scored], valid: np.ndarray, labels: Rows | None, extras: _Arrays
+        self, scored: Sequence[ScoredChunk], valid: np.ndarray, labels: Rows | None, extras: _Arrays
     ) -> PredictedChunk:
         """Reduce each model's results to the `valid` rows. The labels and extras already are."""
         photo_ids = pc.fill_null(extras["order"], 0).to_numpy() if "order" in extras else None
-        predictions: list[Answered] = []
+        predictions: list[Predictions] = []
         for scorer, by_model in zip(self.scorers, scored, strict=True):
             feeder = scorer.plan.feeder
             kept = valid[by_model.valid]  # A model has results only for the rows that it scored.
             cells = {name: _select_rows(rows, kept) for name, rows in by_model.cells.items()}
             first_input = next(iter(cells.values()))
-            model_predictions = Answered(
+            model_predictions = Predictions(
                 count=len(first_input),
                 outputs={name: _select_rows(rows, kept) for name, rows in by_model.outputs.items()},
                 labels=labels,
                 facts=list(_select_rows(by_model.facts, kept)) if feeder.card else [],
                 inputs={
-                    port.name: cells[feeder.columns[port.name]] for port in feeder.wiring.direct
+                    port.name: cells[feeder.columns[port.name]] for port in feeder.routing.direct
                 },
                 sizes=_LazyPhotoSizes(extras, first_input),
                 order=photo_ids,
@@ -177,14 +177,14 @@ def _select_rows(rows: Rows, kept: np.ndarray) -> Rows:
     return [rows[index] for index in np.flatnonzero(kept)]
 
 
-def _first_error(label_errors: Mapping[int, str], scored: Sequence[Scored]) -> str:
+def _first_error(label_errors: Mapping[int, str], scored: Sequence[ScoredChunk]) -> str:
     messages = list(label_errors.values())
     for by_model in scored:
         messages += by_model.errors.values()
     return messages[0]
 
 
-def _was_truncated(predictions: Sequence[Answered]) -> np.ndarray:
+def _was_truncated(predictions: Sequence[Predictions]) -> np.ndarray:
     """Say for each row whether any model cut its text short."""
     truncated = np.zeros(predictions[0].count, bool)
     for by_model in predictions:
@@ -193,7 +193,7 @@ def _was_truncated(predictions: Sequence[Answered]) -> np.ndarray:
     return truncated
 
 
-def _adapt_chunk_size(chunker: Chunks, scored: Sequence[Scored], labels: Rows | None) -> None:
+def _adapt_chunk_size(chunker: Chunks, scored: Sequence[ScoredChunk], labels: Rows | None) -> None:
     """Size the next chunk by the memory that this one took, for all models and the labels."""
     in_memory: list[Rows] = []
     for by_model in scored:

@@ -34,8 +34,8 @@ from ndspark.ml.evaluation.records import (
 from ndspark.ml.evaluation.reducing import collect_merged
 from ndspark.ml.metrics import intervals
 from ndspark.ml.metrics.accumulator import ALL_ROWS, MetricEstimate, groupings
+from ndspark.ml.metrics.bound_metric import BoundMetric, RankingMetric
 from ndspark.ml.metrics.influence import influences
-from ndspark.ml.metrics.measure import Measure, RankingMetric
 
 # These are indexed by a metric's name, then by a model's index, and then by a group.
 Estimates = Mapping[str, Sequence[Mapping[int, MetricEstimate]]]
@@ -66,7 +66,7 @@ def sum_influences(
 
 
 def _drop_gradients(
-    metric: Measure, by_model: Sequence[Mapping[int, MetricEstimate]]
+    metric: BoundMetric, by_model: Sequence[Mapping[int, MetricEstimate]]
 ) -> np.ndarray:
     """Return the drop's derivative by each model's value, as `(groups, 2)`.
 

@@ -19,8 +19,8 @@ from ndspark.ml.evaluation.records import (
     SlicedContributions,
     pack_records,
 )
+from ndspark.ml.metrics.bound_metric import RankingMetric
 from ndspark.ml.metrics.contributions import Observation
-from ndspark.ml.metrics.measure import RankingMetric
 
 _SHARDS = 64  # A ranking metric's classes, and the tasks' partial results, are spread over so many.
 _ROW_NUMBER_BITS = 40  # A row's number has its task's in the bits above these, to be unique.

@@ -16,13 +16,13 @@ from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.metrics import catalog
 from ndspark.ml.metrics.binding import bind_metric
+from ndspark.ml.metrics.bound_metric import BoundMetric
 from ndspark.ml.metrics.catalog import MetricCategory
 from ndspark.ml.metrics.kinds.classification import ClassificationMetric
 from ndspark.ml.metrics.kinds.confusion import ConfusionMatrix
-from ndspark.ml.metrics.measure import Measure
 from ndspark.ml.metrics.metric import Metric, metrics_by_name
+from ndspark.ml.metrics.model_info import ModelInfo
 from ndspark.ml.metrics.reading.class_mapping import LabelNames
-from ndspark.ml.metrics.subject import Subject
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext import kinds
 from ndspark.spark_ext.errors import UserError, unknown
@@ -30,7 +30,7 @@ from ndspark.spark_ext.errors import UserError, unknown
 BASELINE, CANDIDATE = 0, 1  # These are the models' indices. A single model has the baseline's.
 MODEL_ROLES = ("baseline", "candidate")
 
-BoundMetrics = Mapping[str, Sequence[Measure]]  # Each metric is bound once for each model.
+BoundMetrics = Mapping[str, Sequence[BoundMetric]]  # Each metric is bound once for each model.
 
 # The HTML page shows a confusion matrix even if none was asked for. It is computed as a metric
 # under this name, which no user's metric can have, and is left out of the results.
@@ -73,7 +73,7 @@ class EvaluationPlan:
         # If only one of two models has a card, its task holds for both.
         task = next((feeder.task for feeder in self.feeders if feeder.has_task), None)
         self.model_infos = [
-            Subject(model.outline, feeder.results, task)
+            ModelInfo(model.outline, feeder.results, task)
             for model, feeder in zip(self.models, self.feeders, strict=True)
         ]
 
@@ -100,7 +100,7 @@ class EvaluationPlan:
         first = self.model_infos[BASELINE]
         # An output that one metric averages, such as a loss, is no prediction for the others.
         averaged = [metric.name for metric in self.metrics.values() if metric.name in first.outputs]
-        bound: dict[str, list[Measure]] = {name: [] for name in self.metrics}
+        bound: dict[str, list[BoundMetric]] = {name: [] for name in self.metrics}
         for index, model in enumerate(self.model_infos):
             for name, metric in self.metrics.items():
                 with naming_the_model(index, len(self.models)):
@@ -197,7 +197,7 @@ class EvaluationPlan:
             for size_name, size_metric in by_size.items():
                 self.metrics.setdefault(size_name, size_metric)
 
-    def _page_confusion(self, bound: BoundMetrics) -> list[Measure]:
+    def _page_confusion(self, bound: BoundMetrics) -> list[BoundMetric]:
         """Return a confusion matrix for each model, read as the first suitable metric reads it."""
         for by_model in bound.values():
             readers = [

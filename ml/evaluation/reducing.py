@@ -20,7 +20,7 @@ from ndspark.ml.evaluation.records import (
     pack_records,
     unpack_contents,
 )
-from ndspark.ml.metrics.measure import RankingMetric
+from ndspark.ml.metrics.bound_metric import RankingMetric
 
 
 def reduce_records(records: DataFrame, metrics: BoundMetrics) -> PartialResult:

@@ -7,9 +7,10 @@ from typing import Any
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
-from ndspark.ml.evaluation import slices, survey
+from ndspark.ml.evaluation import label_scan, slices
 from ndspark.ml.evaluation.chunk_scoring import ChunkScorer
 from ndspark.ml.evaluation.influence_sums import Estimates, sum_influences
+from ndspark.ml.evaluation.label_scan import DistinctLabels
 from ndspark.ml.evaluation.labels import LabelDecoder, select_label
 from ndspark.ml.evaluation.partial_result import PartialResult
 from ndspark.ml.evaluation.partition import PartitionEvaluator
@@ -17,18 +18,17 @@ from ndspark.ml.evaluation.plan import BASELINE, BoundMetrics, EvaluationPlan, n
 from ndspark.ml.evaluation.records import RECORD_SCHEMA
 from ndspark.ml.evaluation.reducing import reduce_records
 from ndspark.ml.evaluation.results import EvaluationResults
-from ndspark.ml.evaluation.survey import DistinctLabels
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.metrics.accumulator import ALL_ROWS
 from ndspark.ml.metrics.catalog import MetricCategory
 from ndspark.ml.scoring.chunks import feed, first_row
 from ndspark.ml.scoring.scorer import Scorer
 from ndspark.spark_ext import convert
-from ndspark.spark_ext.errors import UserError, unwrapped
+from ndspark.spark_ext.errors import UserError, explain_spark_errors
 from ndspark.spark_ext.spark import traceless
 
 
-@unwrapped()
+@explain_spark_errors()
 def run_evaluation(
     plan: EvaluationPlan,
     df: DataFrame,
@@ -88,7 +88,9 @@ def _bind_to_labels(
     if plan.label is None or not any(category.needs_label for category in categories):
         return plan.bound_metrics
     labels = _scan_labels(plan, plan.label, df, unfiltered)
-    example = survey.example_label(df, plan.label) if MetricCategory.LOSS in categories else None
+    example = (
+        label_scan.example_label(df, plan.label) if MetricCategory.LOSS in categories else None
+    )
     metrics = plan.bind_metrics(labels.stored, example)
     try:
         for name in plan.metrics:
@@ -108,13 +110,13 @@ def _scan_labels(
     """Return the distinct labels, or none if they are values and not classes."""
     if not _labels_may_be_classes(plan, label, df):
         return DistinctLabels()
-    labels = survey.classes(df, label)
+    labels = label_scan.distinct_labels(df, label)
     model_has_names = any(model.card.classes for model in plan.model_infos)
     user_gave_names = any("classes" in metric.settings for metric in plan.metrics.values())
     if labels.stored and unfiltered is not None and not (model_has_names or user_gave_names):
         # With no names to match, only the number of the table's classes can show a mismatch, and a
         # filter may hide some of them.
-        return DistinctLabels(labels.values, survey.classes(unfiltered, label).stored)
+        return DistinctLabels(labels.values, label_scan.distinct_labels(unfiltered, label).stored)
     return labels
 
 
@@ -190,7 +192,7 @@ def _estimate(totals: PartialResult, metrics: BoundMetrics, slice_count: int) ->
     if not totals.counts["rows", ALL_ROWS]:
         if totals.error_message:
             raise UserError(f"no row could be scored. One failed so: {totals.error_message}")
-        raise UserError(survey.NO_ROWS_MESSAGE)
+        raise UserError(label_scan.NO_ROWS_MESSAGE)
     groups = [ALL_ROWS, *range(slice_count)]
     return {
         name: [
@@ -217,7 +219,7 @@ def _count_names(plan: EvaluationPlan) -> list[str]:
     names = ["rows", "skipped"]
     if plan.options.scoring.skips_bad_rows:
         names.append("errors")
-    if any(feeder.wiring.text for feeder in plan.feeders):
+    if any(feeder.routing.text for feeder in plan.feeders):
         names.append("cut")
     return names
 

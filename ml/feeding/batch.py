@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class RowFacts:
     """What preprocessing learned about one row's text or photo. Plain tensors keep the defaults."""
 
     size: tuple[int, int] | None = None  # The photo's height and width, before any resizing.
@@ -33,7 +33,7 @@ class Batch:
     rows: np.ndarray
     """The index of each real row among the cells that the batch was made from."""
 
-    facts: Sequence[Facts] = ()
+    facts: Sequence[RowFacts] = ()
     """Has an entry for each real row."""
 
     side: int = 0

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ndspark.ml.feeding import batch_sizes
-from ndspark.ml.feeding.batch import Batch, Facts
+from ndspark.ml.feeding.batch import Batch, RowFacts
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.binding import Port
-from ndspark.ml.graph.running.rows import Rows, takes_whole
+from ndspark.ml.graph.running.rows import Rows, lacks_batch_axis
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.numeric.padding import stack_padded
 
-_NO_FACTS = Facts()
+_NO_FACTS = RowFacts()
 
 
 def is_mask(port: Port) -> bool:
@@ -68,7 +68,7 @@ class Batcher:
     """The inputs whose cells have so far differed in shape. Only `strict` tracks them."""
 
     def batches(
-        self, cells: Mapping[str, Rows], size: int | None, facts: Sequence[Facts] = ()
+        self, cells: Mapping[str, Rows], size: int | None, facts: Sequence[RowFacts] = ()
     ) -> list[Batch]:
         """Batch the cells of each input, `size` rows at a time unless the export fixed that."""
         if not len(cells[self.ports[0].name]):
@@ -102,7 +102,7 @@ class Batcher:
         for port in self.ports:
             if port.name in self.pad_values:
                 continue
-            if any(takes_whole(port, shape) for shape in _cell_shapes(cells[port.name])):
+            if any(lacks_batch_axis(port, shape) for shape in _cell_shapes(cells[port.name])):
                 self.unbatched_inputs.add(port.name)
 
     def _is_whole_input(self, port: Port, cell: np.ndarray) -> bool:
@@ -184,7 +184,7 @@ class Batcher:
         cells: Mapping[str, Rows],
         rows: np.ndarray,
         min_lengths: Mapping[str, int],
-        facts: Sequence[Facts],
+        facts: Sequence[RowFacts],
     ) -> Batch:
         """Pad and stack the rows that have these indices."""
         batched = [p for p in self.ports if not self._is_whole_input(p, cells[p.name][rows[0]])]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from ndspark.ml.feeding import decoders, gathering, raw
-from ndspark.ml.feeding.batch import Batch, Facts
+from ndspark.ml.feeding.batch import Batch, RowFacts
 from ndspark.ml.feeding.batch_sizes import TINY_MODEL_BYTES
 from ndspark.ml.feeding.batching import Batcher, is_mask
 from ndspark.ml.feeding.cells import check_finite, is_picture, to_tensors
@@ -25,7 +25,7 @@ from ndspark.ml.hub.card import Card
 from ndspark.ml.tasks.inference import UnknownTask
 from ndspark.spark_ext.errors import UserError
 
-__all__ = ["Batch", "Facts", "Feeder", "is_mask", "pre_matches"]
+__all__ = ["Batch", "Feeder", "RowFacts", "is_mask", "pre_matches"]
 
 
 class Feeder:
@@ -81,7 +81,7 @@ class Feeder:
 
         output_ports = binding.model_outputs(model)
         routing = InputRouting.of(self.ports, self.card, pre, columns, inputs, output_ports)
-        self.wiring = routing
+        self.routing = routing
         self.columns = routing.bind(columns, inputs, label)
         self.pre = PreprocessingGraph(pre, routing.pre_matches, self.columns) if pre else None
         self.batcher = Batcher(
@@ -104,7 +104,7 @@ class Feeder:
 
     def _column_names_for_errors(self) -> dict[str, str]:
         """Return, for each input of the graph, the column that it comes from."""
-        routing = self.wiring
+        routing = self.routing
         names = {port.name: self.columns[port.name] for port in routing.direct}
         for output_name, input_name in routing.pre_matches:
             names[input_name] = f"{output_name}, from the preprocessing graph"
@@ -118,7 +118,7 @@ class Feeder:
 
     def _pad_values(self) -> dict[str, int]:
         """Return the value that pads each input that has an entry for every token of a text."""
-        routing = self.wiring
+        routing = self.routing
         if not routing.text:
             return {}
         pad_values = dict(routing.text.pads)
@@ -129,7 +129,7 @@ class Feeder:
     def _analyse_outputs(self, model: onnx.ModelProto) -> dict[str, axes.Output]:
         """Describe each output, with the axes on which padding may have to be trimmed."""
         outputs = axes.analyse(model)
-        text_inputs = self.wiring.text.inputs if self.wiring.text else ()
+        text_inputs = self.routing.text.inputs if self.routing.text else ()
         token_ports = [port for port in self.ports if is_mask(port) or port.name in text_inputs]
         if any(port.shape and isinstance(port.shape[-1], int) for port in token_ports):
             # With a fixed number of tokens, shapes cannot show which axis counts them. So take an
@@ -142,7 +142,7 @@ class Feeder:
     @property
     def pictures(self) -> list[str]:
         """The columns that go to the image preprocessing. Pass those undecoded, to save memory."""
-        return [self.columns[self.wiring.image_input]] if self.wiring.image_input else []
+        return [self.columns[self.routing.image_input]] if self.routing.image_input else []
 
     def outputs_needed_for(self, results: Sequence[str]) -> dict[str, axes.Output]:
         """Return the graph's outputs from which `gather` makes these results."""
@@ -162,7 +162,7 @@ class Feeder:
         if not len(next(iter(columns.values())).rows):
             return []
         others = self._prepare_all_but_text(columns)
-        texts = [columns[name] for name in self.wiring.text_inputs]
+        texts = [columns[name] for name in self.routing.text_inputs]
         if not self.paired:
             return self._batches_with_text(others, texts, size)
         first = self._batches_with_text(others, texts[:1], size)
@@ -171,7 +171,7 @@ class Feeder:
 
     def _prepare_all_but_text(self, columns: Mapping[str, RawColumn]) -> PreparedRows:
         """Return the tensors of the inputs that come from no text, and the sizes of any photos."""
-        routing = self.wiring
+        routing = self.routing
         pre_ports = self.pre.ports if self.pre else []
         tensors = {}
         for port in (*pre_ports, *routing.direct):
@@ -192,14 +192,14 @@ class Feeder:
             # A graph may take a photo's pixels as they are, and its task still needs their size.
             for rows in tensors.values():
                 if is_picture(rows[0]):
-                    return PreparedRows(cells, [Facts(size=np.shape(cell)[:2]) for cell in rows])
+                    return PreparedRows(cells, [RowFacts(size=np.shape(cell)[:2]) for cell in rows])
         return PreparedRows(cells, [])
 
     def _batches_with_text(
         self, others: PreparedRows, texts: Sequence[RawColumn], size: int | None
     ) -> list[Batch]:
         """Add the tokens of `texts`, if any, and a decoder's inputs to `others`, and batch them."""
-        routing = self.wiring
+        routing = self.routing
         cells, facts = others
         if routing.text:
             tokens = raw.tokenize(routing.text, texts, causal=self.task.causal)
@@ -241,7 +241,7 @@ class Feeder:
         return np.asarray(rows).reshape(len(rows), -1)
 
     @staticmethod
-    def facts(batches: Sequence[Batch]) -> list[Facts]:
+    def facts(batches: Sequence[Batch]) -> list[RowFacts]:
         """Return each row's facts, in the order of the rows. A pair is cut if either text is."""
         first_side = [batch for batch in batches if batch.side == 0]
         second_side = [batch for batch in batches if batch.side == 1]

@@ -2,7 +2,7 @@
 
 Rows *leak* into each other if a model's first axis is really time, if it normalises over the batch,
 or if it ignores its attention mask. A graph does not show all of that, so a few rows are run both
-ways. Some difference is only rounding, and `Arithmetic` says how much of it to expect.
+ways. Some difference is only rounding, and `RoundingBehaviour` says how much of it to expect.
 """
 
 import json
@@ -46,7 +46,7 @@ class _BatchSource(Protocol):
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class RoundingBehaviour:
     """How a model rounds, which decides how far a row in a batch may be from the row alone."""
 
     rounds: bool = False
@@ -59,7 +59,7 @@ class Arithmetic:
     """The `batch_noise` that its metadata declares."""
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> "Arithmetic":
+    def of(cls, model: onnx.ModelProto) -> "RoundingBehaviour":
         operators = {node.op_type for node in model_nodes(model)}
         quantised = any(part in name for name in operators for part in _ROUNDING_NAME_PARTS)
         rounds = quantised or any(tensor.data_type in _HALF_FLOATS for tensor in tensors(model))
@@ -92,7 +92,7 @@ class IndependenceCheck:
         """Run each of these rows alone, and return the largest relative difference."""
         return max(self._difference(row, self.batch.only(row)) for row in rows)
 
-    def are_independent(self, rows: Sequence[int], rounding: Arithmetic) -> bool:
+    def are_independent(self, rows: Sequence[int], rounding: RoundingBehaviour) -> bool:
         """Say whether these rows differ from their runs alone by no more than rounding explains."""
         difference = self.difference_from_alone(rows)
         if difference <= max(_FLOAT32_TOLERANCE, _NOISE_MARGIN * (rounding.noise or 0)):

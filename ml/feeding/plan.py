@@ -6,10 +6,10 @@ from typing import Any
 
 import onnxruntime as ort
 
-from ndspark.ml.feeding.batch import Batch, Facts
+from ndspark.ml.feeding.batch import Batch, RowFacts
 from ndspark.ml.feeding.batching import Batcher
 from ndspark.ml.feeding.feeder import Feeder
-from ndspark.ml.feeding.independence import Arithmetic
+from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.feeding.running import BatchRunner
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
@@ -31,7 +31,11 @@ class RowPlan:
 
     @classmethod
     def of(
-        cls, feeder: Feeder, outputs: Sequence[str], rounding: Arithmetic, batch_size: int | None
+        cls,
+        feeder: Feeder,
+        outputs: Sequence[str],
+        rounding: RoundingBehaviour,
+        batch_size: int | None,
     ) -> "RowPlan":
         """Plan to compute these `outputs`, which must be among the feeder's `results`."""
         for name in outputs:
@@ -51,12 +55,12 @@ class RowPlan:
         batches, results = self.runner.run(session, batches)
         return self.feeder.gather(batches, results), batches
 
-    def facts(self, batches: Sequence[Batch]) -> list[Facts]:
+    def facts(self, batches: Sequence[Batch]) -> list[RowFacts]:
         """Return each row's facts, in the order of the rows."""
         if self.feeder.card:
             return self.feeder.facts(batches)
         # With no card nothing is preprocessed, and sorting empty facts would slow a tiny model.
-        return [Facts()] * sum(len(batch.rows) for batch in batches)
+        return [RowFacts()] * sum(len(batch.rows) for batch in batches)
 
     def state(self) -> dict[str, Any]:
         """Return what the rows so far have shown about the model, ready for JSON."""

@@ -9,7 +9,7 @@ import onnxruntime as ort
 from ndspark.ml.feeding import gathering
 from ndspark.ml.feeding.batching import Batcher
 from ndspark.ml.feeding.cells import check_finite
-from ndspark.ml.feeding.independence import Arithmetic
+from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.feeding.running import BatchRunner
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.running import axes, runtime
@@ -41,7 +41,10 @@ class PreprocessingGraph:
         used_outputs = {name: outputs[name] for name, _ in matches}
         self.batcher = Batcher(self.ports, columns, tiny_model=True)
         self.runner = BatchRunner(
-            self.ports, used_outputs, Arithmetic.of(pre), description="the preprocessing graph"
+            self.ports,
+            used_outputs,
+            RoundingBehaviour.of(pre),
+            description="the preprocessing graph",
         )
 
     def run(self, cells: Mapping[str, Rows], *, finite: bool) -> dict[str, Rows]:

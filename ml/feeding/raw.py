@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndspark.ml.feeding import cells
-from ndspark.ml.feeding.batch import Facts
+from ndspark.ml.feeding.batch import RowFacts
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.hub.text import TextPrep
@@ -25,7 +25,7 @@ class PreparedRows(NamedTuple):
     """The result of preprocessing some rows."""
 
     cells: dict[str, Rows]  # The tensors for each input of the model that was prepared.
-    facts: list[Facts]  # It has an entry for each row, or none if nothing was learned.
+    facts: list[RowFacts]  # It has an entry for each row, or none if nothing was learned.
 
 
 def tokenize(prep: TextPrep, columns: Sequence[RawColumn], *, causal: bool = False) -> PreparedRows:
@@ -37,7 +37,7 @@ def tokenize(prep: TextPrep, columns: Sequence[RawColumn], *, causal: bool = Fal
     has_word_lists = any(not isinstance(text, str) for text in texts[0])
     word_indices = encoded.words if has_word_lists else [None] * len(texts[0])
     rows = zip(encoded.cells["input_ids"], word_indices, encoded.cut.tolist(), strict=True)
-    facts = [Facts(tokens=tokens, words=words, cut=cut) for tokens, words, cut in rows]
+    facts = [RowFacts(tokens=tokens, words=words, cut=cut) for tokens, words, cut in rows]
     return PreparedRows(dict(encoded.cells), facts)
 
 
@@ -49,10 +49,10 @@ def prepare_pictures(prep: ImagePrep, column: RawColumn) -> PreparedRows:
         if cells.is_picture(cell):
             picture = cells.to_picture(cell)
             row = prep.prepare(picture)
-            facts.append(Facts(size=(picture.height, picture.width)))
+            facts.append(RowFacts(size=(picture.height, picture.width)))
         else:
             row = _from_prepared_pixels(prep, cell, column.name)
-            facts.append(Facts())
+            facts.append(RowFacts())
         for name in tensors:
             tensors[name].append(row[name])
     return PreparedRows(dict(tensors), facts)
@@ -77,7 +77,7 @@ def _from_token_ids(prep: TextPrep, rows: Rows, causal: bool) -> PreparedRows:
         else:
             tensors[name] = _mask_padding(prep, token_ids)
     tensors["input_ids"] = token_ids
-    return PreparedRows(tensors, [Facts(tokens=row) for row in token_ids])
+    return PreparedRows(tensors, [RowFacts(tokens=row) for row in token_ids])
 
 
 def _mask_padding(prep: TextPrep, token_ids: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ import onnxruntime as ort
 from ndspark.ml.feeding.batch import Batch
 from ndspark.ml.feeding.batching import no_batch_axis_error
 from ndspark.ml.feeding.gathering import RunResult, split_rows
-from ndspark.ml.feeding.independence import Arithmetic, IndependenceCheck, RunFunction
+from ndspark.ml.feeding.independence import IndependenceCheck, RoundingBehaviour, RunFunction
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.running.axes import Output
 from ndspark.spark_ext.errors import UserError
@@ -26,7 +26,7 @@ class BatchRunner:
 
     ports: Sequence[binding.Port]
     outputs: Mapping[str, Output]  # Only these outputs are computed.
-    rounding: Arithmetic
+    rounding: RoundingBehaviour
     batch_size: int | None = None  # This is the user's choice. See `effective_batch_size`.
     description: str = "the model"  # Warnings call the graph this.
     row_by_row: bool = False  # It is set once rows are known to affect each other.

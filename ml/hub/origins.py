@@ -63,14 +63,14 @@ def find(source: object) -> Origin | None:
         return None
     name = os.fspath(source)
     if name.startswith("hf:"):
-        return Hub(name)
+        return HubOrigin(name)
     if name.startswith(_MLFLOW_SCHEMES):
         return MlflowOrigin(name)
     if name.endswith(".onnx") and files.is_remote(name):
         return None
     file_type = files.info(name).type
     if file_type == fs.FileType.Directory:
-        return Folder(name)
+        return FolderOrigin(name)
     if file_type == fs.FileType.NotFound and _looks_like_hub_name(name):
         raise UserError(f"{name} does not exist. For a model on the hub, write hf:{name}.")
     return None
@@ -128,7 +128,7 @@ class OnnxFile:
         (folder / GRAPHS[0]).write_bytes(files.read_bytes(self.name))
 
 
-class Folder:
+class FolderOrigin:
     """The `Origin` of a folder that a library saved, on disk or in an object store."""
 
     def __init__(self, name: str) -> None:
@@ -170,7 +170,7 @@ class Folder:
                 (folder / name).symlink_to(info.path)
 
 
-class Hub:
+class HubOrigin:
     """The `Origin` of "hf:ORG/NAME[@REVISION]". It uses the hub client's cache and settings."""
 
     def __init__(self, name: str) -> None:
@@ -196,7 +196,7 @@ class Hub:
         snapshot = self._download(self.commit, patterns)
         if weights and not any(snapshot.rglob(_WEIGHT_FILES[0])):
             self._download(self.commit, _SETTING_FILES + _GRAPH_FILES)
-        Folder(str(snapshot)).fetch(folder, weights=weights)
+        FolderOrigin(str(snapshot)).fetch(folder, weights=weights)
 
     def _download(self, revision: str | None, patterns: Sequence[str], quiet: bool = False) -> Path:
         """Download the matching files into the client's cache, and return their folder there."""

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ndspark.ml import tasks
-from ndspark.ml.graph.model.describe import shown
+from ndspark.ml.graph.model.describe import printable
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.hub.text import TextPrep
@@ -54,7 +54,7 @@ def as_lines(card: Card) -> list[str]:
         if card.problem != Card.problem:
             rows["task"] += f" ({card.problem.replace('_', '-')})"
     if card.source:
-        rows["source"] = shown(card.source)
+        rows["source"] = printable(card.source)
     if card.text:
         rows["text"] = _describe_text(card.text)
     if card.image:
@@ -65,7 +65,7 @@ def as_lines(card: Card) -> list[str]:
 
 
 def _describe_classes(names: tuple[str, ...]) -> str:
-    listed = [shown(name) for name in names[:_MAX_CLASSES_SHOWN]]
+    listed = [printable(name) for name in names[:_MAX_CLASSES_SHOWN]]
     if len(names) > len(listed):
         listed.append(f"and {len(names) - len(listed):,} more")
     return f"{len(names):,} ({'; '.join(listed)})"

@@ -17,10 +17,11 @@ from ndspark.ml.losses.builtin import (
     squared,
 )
 from ndspark.ml.losses.loss_graph import graph_for as graph_for
-from ndspark.ml.losses.names import NAMES as NAMES
-from ndspark.ml.losses.names import OF_LOGITS as OF_LOGITS
+from ndspark.ml.losses.names import BUILTIN_NAMES as BUILTIN_NAMES
+from ndspark.ml.losses.names import LOGIT_LOSSES as LOGIT_LOSSES
 from ndspark.ml.losses.names import Loss as Loss
-from ndspark.ml.losses.names import named as named
+from ndspark.ml.losses.names import as_traced_loss as as_traced_loss
+from ndspark.ml.losses.names import is_builtin as is_builtin
 
 __all__ = [
     "absolute",

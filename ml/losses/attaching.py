@@ -11,7 +11,7 @@ from ndspark.ml.graph.model import binding, loading
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.describe import gives_probabilities
 from ndspark.ml.losses.loss_graph import graph_for
-from ndspark.ml.losses.names import OF_LOGITS, Loss, named
+from ndspark.ml.losses.names import LOGIT_LOSSES, Loss, as_traced_loss
 from ndspark.spark_ext.errors import UserError, unknown
 
 
@@ -39,10 +39,10 @@ def attach(
             raise UserError(f"the loss is a finished graph, so {min(unused)} cannot be set.")
         loss_graph = loss
     else:
-        function = named(loss)
+        function = as_traced_loss(loss)
         # Tracing at the model's opset, if that is the later one, spares the merge a conversion.
         options.setdefault("opset", max(declared_opset(model), function.opset))
-        expects_logits = function in OF_LOGITS and "logits" not in options
+        expects_logits = function in LOGIT_LOSSES and "logits" not in options
         if expects_logits and gives_probabilities(model.graph, scored.name):
             warnings.warn(
                 f"the output {scored.name!r} holds probabilities, but {function.name} takes "

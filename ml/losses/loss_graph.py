@@ -16,7 +16,7 @@ from ndspark.ml.graph.model.binding import Dim, Port
 from ndspark.ml.graph.tracing.function import Traced
 from ndspark.ml.graph.tracing.signature import DeclaredType, apply_declared_shapes
 from ndspark.ml.losses.builtin import cross_entropy
-from ndspark.ml.losses.names import Loss, is_builtin, named
+from ndspark.ml.losses.names import Loss, as_traced_loss, is_builtin
 from ndspark.spark_ext.errors import UserError, unknown
 
 _DEFAULT_CLASS_AXIS = 1
@@ -27,7 +27,7 @@ def graph_for(loss: Loss, output: Port, **options: Any) -> onnx.ModelProto:
 
     A built-in loss has the inputs `prediction`, `label` and perhaps `weight`, and gives `loss`.
     """
-    function = named(loss)
+    function = as_traced_loss(loss)
     opset = options.pop("opset", None)
     label = options.pop("label", None)
     weighted = options.pop("weighted", False)

@@ -11,22 +11,22 @@ from ndspark.spark_ext.errors import unknown
 Loss = str | Callable[..., Any]
 
 # The names of the built-in losses.
-NAMES = sorted(name for name, value in vars(builtin).items() if isinstance(value, Traced))
+BUILTIN_NAMES = sorted(name for name, value in vars(builtin).items() if isinstance(value, Traced))
 # The built-in losses that expect logits, unless they are given `logits=False`.
-OF_LOGITS = (builtin.log_loss, builtin.focal, builtin.cross_entropy, builtin.kl)
+LOGIT_LOSSES = (builtin.log_loss, builtin.focal, builtin.cross_entropy, builtin.kl)
 
 
-def named(loss: Loss) -> Traced:
+def as_traced_loss(loss: Loss) -> Traced:
     """Return a loss as a traced function. A name may have hyphens in place of underscores."""
     if isinstance(loss, Traced):
         return loss
     if callable(loss):
         return trace(loss)
     name = str(loss).replace("-", "_")
-    if name not in NAMES:
-        raise unknown("loss", str(loss), NAMES)
+    if name not in BUILTIN_NAMES:
+        raise unknown("loss", str(loss), BUILTIN_NAMES)
     return getattr(builtin, name)
 
 
 def is_builtin(function: Traced) -> bool:
-    return any(function is getattr(builtin, name) for name in NAMES)
+    return any(function is getattr(builtin, name) for name in BUILTIN_NAMES)

@@ -4,9 +4,9 @@ A table is evaluated in chunks, on many machines. So every metric is computed in
 whose intermediate results can be merged:
 
 1. **Bind.** A user names a `Metric`. `binding.bind_metric` checks its settings, and ties it to one
-   model's outputs. The result is a *bound metric*, a `Measure`. `kinds` has a subclass
+   model's outputs. The result is a *bound metric*, a `BoundMetric`. `kinds` has a subclass
    for each metric, and `catalog` lists their names.
-2. **Read.** `Answered` holds a chunk's outputs and labels. A reader from `reading` turns
+2. **Read.** `Predictions` holds a chunk's outputs and labels. A reader from `reading` turns
    those into classes or boxes, whichever shapes they have.
 3. **Observe.** The bound metric turns what was read into `Contributions`: for each row a few
    numbers under a key. For F1 the key is a class, and the numbers count the row's true positives,
@@ -24,8 +24,8 @@ One chunk may not show what its data mean: scores from 0 to 1 may be probabiliti
 label of zeros and ones may be one-hot or multi-label. So steps 2 to 4 are done for every *reading*
 that a chunk allows, and step 5 takes the first reading that all chunks allowed.
 
-`judge` runs all the steps in one process, for the compressor. `ndspark.ml.evaluation` runs them on
-Spark.
+`local_evaluator` runs all the steps in one process, for the compressor. `ndspark.ml.evaluation`
+runs them on Spark.
 """
 
 __all__: list[str] = []

@@ -13,9 +13,15 @@ from typing import Any
 import numpy as np
 
 from ndspark.ml.metrics.arrays import indices_by_value, unique_pairs
+from ndspark.ml.metrics.bound_metric import (
+    AdditiveMetric,
+    BoundMetric,
+    KeySums,
+    RankingMetric,
+    Totals,
+)
 from ndspark.ml.metrics.contributions import Contributions, Observation
 from ndspark.ml.metrics.exact_sums import exact_sums
-from ndspark.ml.metrics.measure import AdditiveMetric, KeySums, Measure, RankingMetric, Totals
 from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
 
@@ -59,7 +65,7 @@ class MetricAccumulator:
     """Each key's sums, by reading and group. For a ranking metric they are the key's term."""
 
     def update(
-        self, metric: Measure, observation: Observation, row_slices: np.ndarray | None = None
+        self, metric: BoundMetric, observation: Observation, row_slices: np.ndarray | None = None
     ) -> None:
         """Take in one chunk. Of a ranking metric only the readings count here: see `add_ranked`."""
         self.restrict_readings(list(observation))
@@ -101,7 +107,7 @@ class MetricAccumulator:
                 "for each class, or a list of classes."
             )
 
-    def estimate(self, metric: Measure, group: int = ALL_ROWS) -> MetricEstimate:
+    def estimate(self, metric: BoundMetric, group: int = ALL_ROWS) -> MetricEstimate:
         """Compute the metric for one group, under the likeliest reading that all rows allowed."""
         reading = self.readings[0] if self.readings else ()
         totals = self.totals.get((reading, group), {})

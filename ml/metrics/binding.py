@@ -6,24 +6,31 @@ from typing import Any
 import numpy as np
 
 from ndspark.ml.metrics import catalog, reader_setup, settings
+from ndspark.ml.metrics.bound_metric import BoundMetric
 from ndspark.ml.metrics.catalog import MetricCategory
-from ndspark.ml.metrics.kinds import alike, classification, detection, means, ranking, regression
+from ndspark.ml.metrics.kinds import (
+    classification,
+    detection,
+    means,
+    ranking,
+    regression,
+    similarity,
+)
 from ndspark.ml.metrics.kinds.box_agreement import BoxAgreement
 from ndspark.ml.metrics.kinds.confusion import ConfusionMatrix
 from ndspark.ml.metrics.kinds.entities import EntityF1
 from ndspark.ml.metrics.kinds.loss import LossOperands, MeanLoss
-from ndspark.ml.metrics.measure import Measure
 from ndspark.ml.metrics.metric import Metric
+from ndspark.ml.metrics.model_info import ModelInfo
 from ndspark.ml.metrics.reading.box_matching import BoxMatcher
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping, LabelNames
 from ndspark.ml.metrics.reading.classes import ClassReader
-from ndspark.ml.metrics.subject import Subject
 from ndspark.spark_ext.errors import UserError, unknown
 
 _DEFAULT_CALIBRATION_BINS = 15
 
 # The classification metrics that have no parameter, either in their name or as a setting.
-_PLAIN_CLASSIFICATION: dict[str, Callable[[ClassReader], Measure]] = {
+_PLAIN_CLASSIFICATION: dict[str, Callable[[ClassReader], BoundMetric]] = {
     "accuracy": classification.Accuracy,
     "pixel_accuracy": classification.Accuracy,
     "miou": lambda reader: classification.ClassAverage(reader, "iou", "macro"),
@@ -33,7 +40,7 @@ _PLAIN_CLASSIFICATION: dict[str, Callable[[ClassReader], Measure]] = {
     "confusion": ConfusionMatrix,
     "entity_f1": EntityF1,
 }
-_REGRESSION: dict[str, Callable[[str], Measure]] = {
+_REGRESSION: dict[str, Callable[[str], BoundMetric]] = {
     "spearman": regression.Spearman,
     "pearson": regression.Pearson,
     "r2": regression.R2,
@@ -42,15 +49,15 @@ _REGRESSION: dict[str, Callable[[str], Measure]] = {
 
 def bind_metric(
     metric: Metric,
-    model: Subject,
+    model: ModelInfo,
     *,
     output: str | None = None,
     excluded_outputs: Collection[str] = (),
     label_column: str = "label",
     label_names: LabelNames | None = None,
     label_example: Any = None,
-    baseline: Subject | None = None,
-) -> Measure:
+    baseline: ModelInfo | None = None,
+) -> BoundMetric:
     """Check a metric's settings, and bind it to a model.
 
     The metric reads the output that its own settings name, or else `output`, or else the only one
@@ -90,7 +97,7 @@ def bind_metric(
     return loss
 
 
-def _check_settings(metric: Metric, model: Subject) -> None:
+def _check_settings(metric: Metric, model: ModelInfo) -> None:
     known = catalog.setting_names(metric, model)
     is_loss = catalog.category_of(metric, model) is MetricCategory.LOSS
     for key, value in metric.settings.items():
@@ -103,11 +110,11 @@ def _check_settings(metric: Metric, model: Subject) -> None:
 
 def _bind_to_boxes(
     metric: Metric,
-    model: Subject,
+    model: ModelInfo,
     output: str | None,
     label_names: LabelNames,
-    baseline: Subject | None,
-) -> Measure:
+    baseline: ModelInfo | None,
+) -> BoundMetric:
     box_settings = {"boxes": output, **metric.settings} if output else metric.settings
     box_reader, annotation_reader = reader_setup.box_readers(model, box_settings, label_names)
     if metric.name == "agreement":
@@ -120,8 +127,8 @@ def _bind_to_boxes(
 
 
 def _bind_classification(
-    metric: Metric, model: Subject, output: str, label_names: LabelNames
-) -> Measure:
+    metric: Metric, model: ModelInfo, output: str, label_names: LabelNames
+) -> BoundMetric:
     per_position = metric.name in catalog.PER_POSITION_NAMES
     reader = reader_setup.class_reader(model, output, metric.settings, label_names, per_position)
     if match := catalog.TOP_K_NAME.fullmatch(metric.name):
@@ -136,24 +143,24 @@ def _bind_classification(
 
 
 def _bind_similarity(
-    name: str, model: Subject, output: str, baseline: Subject, baseline_output: str
-) -> Measure:
+    name: str, model: ModelInfo, output: str, baseline: ModelInfo, baseline_output: str
+) -> BoundMetric:
     classes = model.classes(output)
     baseline_classes = baseline.classes(baseline_output)
     both_named = ClassMapping(classes).has_names and ClassMapping(baseline_classes).has_names
     if both_named and classes != baseline_classes:
         raise UserError("the two models name their classes differently. Give a label.")
-    return alike.Alike(
+    return similarity.Similarity(
         name,
         baseline.task_for(baseline_output, labelled=False),
-        alike.VectorReader(output, model.lists_top_classes(output)),
-        alike.VectorReader(baseline_output, baseline.lists_top_classes(baseline_output)),
+        similarity.VectorReader(output, model.lists_top_classes(output)),
+        similarity.VectorReader(baseline_output, baseline.lists_top_classes(baseline_output)),
         classes or baseline_classes,
     )
 
 
 def _bind_loss(
-    metric: Metric, model: Subject, output: str, label_column: str, label_names: LabelNames
+    metric: Metric, model: ModelInfo, output: str, label_column: str, label_names: LabelNames
 ) -> MeanLoss:
     mapping = reader_setup.class_mapping(model, output, metric.settings, label_names)
     operands = LossOperands(

@@ -7,11 +7,11 @@ from typing import Any
 
 from ndspark.ml import losses
 from ndspark.ml.metrics import settings
-from ndspark.ml.metrics.kinds import alike, detection
+from ndspark.ml.metrics.kinds import detection, similarity
 from ndspark.ml.metrics.kinds.loss import is_loss_graph
 from ndspark.ml.metrics.metric import Metric
+from ndspark.ml.metrics.model_info import ModelInfo
 from ndspark.ml.metrics.reading.box_matching import AREA_RANGES
-from ndspark.ml.metrics.subject import Subject
 from ndspark.ml.tasks import Detection
 from ndspark.spark_ext.errors import UserError, unknown
 
@@ -59,7 +59,7 @@ class MetricCategory(enum.Enum):
         )
 
 
-def category_of(metric: Metric, model: Subject) -> MetricCategory:
+def category_of(metric: Metric, model: ModelInfo) -> MetricCategory:
     """Return a metric's category, or refuse a name that is neither a metric's nor an output's."""
     name = metric.source
     if not isinstance(name, str) or is_loss_graph(name):
@@ -70,18 +70,18 @@ def category_of(metric: Metric, model: Subject) -> MetricCategory:
         return MetricCategory.CLASSIFICATION
     if name in _REGRESSION_NAMES:
         return MetricCategory.REGRESSION
-    if name in alike.SIMILARITY_NAMES:
+    if name in similarity.SIMILARITY_NAMES:
         return MetricCategory.SIMILARITY
     if name == "perplexity":
         return MetricCategory.PERPLEXITY
-    if name.replace("-", "_") in losses.NAMES:
+    if name.replace("-", "_") in losses.BUILTIN_NAMES:
         return MetricCategory.LOSS
     if _DETECTION_NAME.fullmatch(name):
         return MetricCategory.DETECTION
-    raise unknown("metric", name, [*_SUGGESTED_NAMES, *losses.NAMES, *model.outputs])
+    raise unknown("metric", name, [*_SUGGESTED_NAMES, *losses.BUILTIN_NAMES, *model.outputs])
 
 
-def check_works_on_one_model(metric: Metric, model: Subject) -> None:
+def check_works_on_one_model(metric: Metric, model: ModelInfo) -> None:
     """Refuse a metric that needs a baseline, where there is only one model."""
     if category_of(metric, model) is MetricCategory.SIMILARITY:
         raise UserError(f"{metric.name} holds two models against each other. Use compare.")
@@ -92,14 +92,14 @@ def needs_class_scores(name: str) -> bool:
     return name in _CLASS_SCORE_NAMES or bool(TOP_K_NAME.fullmatch(name))
 
 
-def is_detector(model: Subject, user_settings: Mapping[str, Any]) -> bool:
+def is_detector(model: ModelInfo, user_settings: Mapping[str, Any]) -> bool:
     """Say whether the model finds boxes, by its task or by the settings that the user gave."""
     if "boxes" in user_settings or "form" in user_settings:
         return True
     return model.task_for(None, labelled=True).finds_boxes
 
 
-def reads_boxes(metric: Metric, model: Subject) -> bool:
+def reads_boxes(metric: Metric, model: ModelInfo) -> bool:
     """Say whether a metric takes the model's outputs as boxes."""
     category = category_of(metric, model)
     if category is MetricCategory.SIMILARITY:
@@ -107,7 +107,7 @@ def reads_boxes(metric: Metric, model: Subject) -> bool:
     return category is MetricCategory.DETECTION
 
 
-def setting_names(metric: Metric, model: Subject) -> list[str]:
+def setting_names(metric: Metric, model: ModelInfo) -> list[str]:
     """Return the settings that a metric has."""
     if reads_boxes(metric, model):
         return list(settings.BOX_SETTINGS)
@@ -130,11 +130,11 @@ def _loss_keywords(metric: Metric) -> list[str]:
     """Return the parameters of a loss that a user may set. The first two are its operands."""
     if is_loss_graph(metric.source):
         return []
-    keywords = list(losses.named(metric.source).signature.parameters)[2:]
+    keywords = list(losses.as_traced_loss(metric.source).signature.parameters)[2:]
     return sorted(set(keywords) - {"weight", "reduction"})
 
 
-def metrics_by_object_size(name: str, metric: Metric, model: Subject) -> dict[str, Metric]:
+def metrics_by_object_size(name: str, metric: Metric, model: ModelInfo) -> dict[str, Metric]:
     """Return the metrics that `evaluate` adds to a mean average precision: one for each size."""
     is_detection = category_of(metric, model) is MetricCategory.DETECTION
     if not is_detection or metric.name not in detection.IOU_INDICES:
@@ -147,7 +147,7 @@ def metrics_by_object_size(name: str, metric: Metric, model: Subject) -> dict[st
 
 
 def similarity_metrics(
-    model: Subject, output: str | None, user_settings: Mapping[str, Any]
+    model: ModelInfo, output: str | None, user_settings: Mapping[str, Any]
 ) -> list[str]:
     """Return the metrics that compare this model with another where there are no labels."""
     if is_detector(model, user_settings):

@@ -21,12 +21,12 @@ import numpy as np
 
 from ndspark.ml.metrics.accumulator import ALL_ROWS, MetricEstimate, by_group_and_key
 from ndspark.ml.metrics.arrays import unique_pairs
+from ndspark.ml.metrics.bound_metric import AdditiveMetric, BoundMetric, RankingMetric, Terms
 from ndspark.ml.metrics.contributions import Contributions
-from ndspark.ml.metrics.measure import AdditiveMetric, Measure, RankingMetric, Terms
 
 
 def influences(
-    metric: Measure,
+    metric: BoundMetric,
     contributions: Contributions,
     groups: np.ndarray,
     estimates: Mapping[int, MetricEstimate],
@@ -48,7 +48,7 @@ def influences(
 
 
 def _leave_one_out(
-    metric: Measure,
+    metric: BoundMetric,
     contributions: Contributions,
     groups: np.ndarray,
     estimates: Mapping[int, MetricEstimate],

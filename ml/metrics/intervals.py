@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from ndspark.ml.metrics.measure import Measure
+from ndspark.ml.metrics.bound_metric import BoundMetric
 
 TAIL_PROBABILITY = 0.025  # A 95% interval leaves this much on each side.
 MIN_ROWS = 10  # Fewer rows say too little of their own variance, and get no interval.
@@ -58,7 +58,7 @@ def power_sums(influences: np.ndarray, bins: np.ndarray | None = None) -> np.nda
     return np.column_stack([np.bincount(bins, power, minlength=1) for power in powers])
 
 
-def points_lost(metric: Measure, baseline: float, candidate: float) -> float:
+def points_lost(metric: BoundMetric, baseline: float, candidate: float) -> float:
     """Return the drop in points: hundredths, or for a relative metric percent of the baseline."""
     if math.isnan(candidate) and not math.isnan(baseline):
         return math.inf
@@ -70,7 +70,7 @@ def points_lost(metric: Measure, baseline: float, candidate: float) -> float:
     return 100 * lost / abs(baseline) if baseline else math.copysign(math.inf, lost)
 
 
-def drop_gradient(metric: Measure, baseline: float, candidate: float) -> tuple[float, float]:
+def drop_gradient(metric: BoundMetric, baseline: float, candidate: float) -> tuple[float, float]:
     """Return the derivatives of `points_lost` by the baseline's value and by the candidate's.
 
     A row's influence on the drop is the sum of its influences on the two values, each times its
@@ -83,7 +83,7 @@ def drop_gradient(metric: Measure, baseline: float, candidate: float) -> tuple[f
 
 
 def drop_interval(
-    metric: Measure,
+    metric: BoundMetric,
     baseline: float,
     candidate: float,
     baseline_sums: np.ndarray,
@@ -112,7 +112,7 @@ def drop_interval(
 
 
 def value_interval(
-    metric: Measure, value: float, sums: np.ndarray, rows: int, tail: float = TAIL_PROBABILITY
+    metric: BoundMetric, value: float, sums: np.ndarray, rows: int, tail: float = TAIL_PROBABILITY
 ) -> tuple[float, float]:
     """Return the interval of one model's value, in the metric's units, from its `power_sums`."""
     margins = _margins(sums, rows, tail)
@@ -203,7 +203,7 @@ def _unseen_share(rows: int, effective_rows: float, tail: float) -> float:
     return upper_bound * max(1 - effective_rows / _ENOUGH_EFFECTIVE_ROWS, 0)
 
 
-def _extreme_change(metric: Measure, sums: np.ndarray, rows: int) -> float:
+def _extreme_change(metric: BoundMetric, sums: np.ndarray, rows: int) -> float:
     """Return how far the value would move if every row were like the most influential ones.
 
     Their influence is taken as the root of the fourth powers over the squares, which is a mean that

@@ -15,8 +15,8 @@ MetricSource = str | os.PathLike[str] | onnx.ModelProto | Callable[..., Any]
 class Metric:
     """A metric with settings, such as `Metric("miou", ignore=255)`.
 
-    `name` is whatever `metrics` takes. The settings of each metric are in docs/evaluation.md, and
-    a loss's are its own keywords. One that the metric does not have is refused.
+    `name` is whatever `metrics` takes. docs/reference/metric-settings.md lists each metric's
+    settings, and a loss's are its own keywords. One that the metric does not have is refused.
     """
 
     def __init__(self, name: MetricSource, /, **settings: Any) -> None:

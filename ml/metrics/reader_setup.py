@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.model_info import ModelInfo
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.annotations import AnnotationReader
 from ndspark.ml.metrics.reading.box_frames import RESIZED_FRAMES, BoxFrame
 from ndspark.ml.metrics.reading.boxes import BoxReader
@@ -14,12 +15,11 @@ from ndspark.ml.metrics.settings import (
     parse_classes,
     parse_list,
 )
-from ndspark.ml.metrics.subject import Subject
 from ndspark.spark_ext.errors import UserError
 
 
 def class_mapping(
-    model: Subject, output: str, settings: MetricSettings, label_names: LabelNames
+    model: ModelInfo, output: str, settings: MetricSettings, label_names: LabelNames
 ) -> ClassMapping:
     """Return how the table's labels map to the classes of one output."""
     classes = parse_classes(settings.get("classes")) or model.classes(output)
@@ -51,7 +51,7 @@ def _label_names(
 
 
 def class_reader(
-    model: Subject,
+    model: ModelInfo,
     output: str,
     settings: MetricSettings,
     label_names: LabelNames,
@@ -89,7 +89,7 @@ def class_reader(
 
 
 def box_readers(
-    model: Subject, settings: MetricSettings, label_names: LabelNames
+    model: ModelInfo, settings: MetricSettings, label_names: LabelNames
 ) -> tuple[BoxReader, AnnotationReader]:
     """Return the readers of a detector's outputs and of the table's annotations."""
     boxes, scores, labels = _box_outputs(model, settings)
@@ -119,7 +119,7 @@ def box_readers(
     return reader, AnnotationReader(mapping, class_count)
 
 
-def _box_outputs(model: Subject, settings: MetricSettings) -> tuple[str, str | None, str | None]:
+def _box_outputs(model: ModelInfo, settings: MetricSettings) -> tuple[str, str | None, str | None]:
     """Return the names of the outputs that hold the boxes, the scores and the labels."""
     names: list[str | None] = []
     for setting in BOX_OUTPUT_SETTINGS:
@@ -143,7 +143,7 @@ def _box_outputs(model: Subject, settings: MetricSettings) -> tuple[str, str | N
     )
 
 
-def _box_frame(model: Subject, settings: MetricSettings, boxes_output: str) -> BoxFrame:
+def _box_frame(model: ModelInfo, settings: MetricSettings, boxes_output: str) -> BoxFrame:
     """Return the coordinate frame in which the model gives its boxes."""
     sides = parse_list(settings.get("size"))
     if len(sides) > 2 or not all(isinstance(side, int) and side > 0 for side in sides):
@@ -159,7 +159,7 @@ def _box_frame(model: Subject, settings: MetricSettings, boxes_output: str) -> B
     return BoxFrame(name, input_size, model.card.image)
 
 
-def _declared_class_count(model: Subject, reader: BoxReader) -> int | None:
+def _declared_class_count(model: ModelInfo, reader: BoxReader) -> int | None:
     """Return how many classes a detector scores, by decoding zeros of its declared shapes."""
     if reader.labels_output:
         return None
@@ -170,5 +170,5 @@ def _declared_class_count(model: Subject, reader: BoxReader) -> int | None:
         if not shape or len(sizes) != len(shape):
             return None
         zeros[name] = np.zeros((1, *sizes))
-    _, class_count = reader.decode(Answered(1, zeros), row=0)
+    _, class_count = reader.decode(Predictions(1, zeros), row=0)
     return class_count

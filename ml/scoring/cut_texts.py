@@ -19,10 +19,10 @@ _MAX_TOKENS_PER_BYTE = 2  # A byte gives at most one token, but normalising can 
 
 def count_cut_texts(df: DataFrame, feeder: Feeder) -> int:
     """Return how many rows have a text that is cut. Short rows are not even tokenised."""
-    prep = feeder.wiring.text
+    prep = feeder.routing.text
     if not prep or not prep.limit:
         return 0
-    names = [feeder.columns[name] for name in feeder.wiring.text_inputs]
+    names = [feeder.columns[name] for name in feeder.routing.text_inputs]
     selected, types = feed(df, names)
     if not all(map(_holds_text, types.values())):
         return 0  # Token ids are never cut.

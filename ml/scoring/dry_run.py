@@ -17,7 +17,7 @@ from pyspark.sql import DataFrame
 from ndspark.ml.scoring.columns import Types, decode
 from ndspark.ml.scoring.executor import Scorer
 from ndspark.ml.scoring.peeking import first_rows
-from ndspark.spark_ext.errors import UserError, unwrapped
+from ndspark.spark_ext.errors import UserError, explain_spark_errors
 
 _ROWS = 8
 _BATCH_SIZE = 4
@@ -31,7 +31,7 @@ def adjust_plan(df: DataFrame, scorer: Scorer) -> None:
     """
     if df.isStreaming:
         return
-    with unwrapped():
+    with explain_spark_errors():
         arrays, types = first_rows(df, scorer.columns, _ROWS)
         if not len(arrays[0]):
             return

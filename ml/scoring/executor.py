@@ -15,7 +15,7 @@ from ndspark.ml.graph.running import runtime
 from ndspark.ml.scoring.chunks import Chunks
 from ndspark.ml.scoring.columns import Types, decode
 from ndspark.ml.scoring.options import ScoringOptions
-from ndspark.ml.scoring.scored import Scored
+from ndspark.ml.scoring.scored import ScoredChunk
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import ship
 
@@ -27,7 +27,7 @@ MODEL_FILE_NAMES = ("model.onnx", "model.onnx.data")
 class Scorer:
     """All that a Spark task needs to score rows. It is pickled, but the model's files are not."""
 
-    shipments: tuple[ship.Shipment, ...]  # These locate the model's files on an executor.
+    shipments: tuple[ship.ShippedFile, ...]  # These locate the model's files on an executor.
     plan: RowPlan
     options: ScoringOptions
 
@@ -42,7 +42,7 @@ class Scorer:
 
     def score_batches(
         self, batches: Iterable[Sequence[pa.Array]], types: Types
-    ) -> Iterator[Scored]:
+    ) -> Iterator[ScoredChunk]:
         """Score a task's Arrow batches, and yield the result of each chunk."""
         chunks = Chunks(self.plan)
         for batch in batches:
@@ -53,7 +53,7 @@ class Scorer:
                     chunks.learn(decoded, scored.prepared)
                 yield scored
 
-    def score(self, arrays: Sequence[pa.Array], types: Types) -> Scored:
+    def score(self, arrays: Sequence[pa.Array], types: Types) -> ScoredChunk:
         """Score one chunk, which has an array for each column of `types`.
 
         If bad rows are skipped, a chunk that fails is halved until each bad row stands alone.
@@ -66,22 +66,22 @@ class Scorer:
             if not self.options.skips_bad_rows:
                 raise
             if count == 1:
-                return Scored.empty(1, self._output_names, types, str(error))
+                return ScoredChunk.empty(1, self._output_names, types, str(error))
         first_half = self.score([array[: count // 2] for array in arrays], types)
         second_half = self.score([array[count // 2 :] for array in arrays], types)
         return first_half.followed_by(second_half)
 
     def _score_or_raise(
         self, session: ort.InferenceSession, arrays: Sequence[pa.Array], types: Types
-    ) -> Scored:
+    ) -> ScoredChunk:
         count = len(arrays[0])
         cells, valid = decode(arrays, types, self.plan.feeder.pictures)
         if valid is None:
             valid = np.ones(count, bool)
         elif not valid.any():
-            return Scored.empty(count, self._output_names, types)
+            return ScoredChunk.empty(count, self._output_names, types)
         outputs, batches = self.plan.run(session, cells)
-        return Scored(
+        return ScoredChunk(
             valid=valid,
             outputs={name: outputs[name] for name in self._output_names},
             cells=cells,
@@ -97,13 +97,13 @@ class Scorer:
 
 @functools.lru_cache(maxsize=8)
 def _open_session(
-    shipments: tuple[ship.Shipment, ...], threads: int, provider: str | None
+    shipments: tuple[ship.ShippedFile, ...], threads: int, provider: str | None
 ) -> ort.InferenceSession:
     """Open a model once in each worker process, however many tasks and jobs it serves."""
     providers = (provider,) if provider else ()
     with tempfile.TemporaryDirectory() as folder:
         # Shipping renames files, but a graph refers to its weights' file by the original name.
-        for name, shipment in zip(MODEL_FILE_NAMES, shipments, strict=False):
-            Path(folder, name).symlink_to(shipment.path().resolve())
+        for name, shipped_file in zip(MODEL_FILE_NAMES, shipments, strict=False):
+            Path(folder, name).symlink_to(shipped_file.path().resolve())
         path = str(Path(folder, MODEL_FILE_NAMES[0]))
         return runtime.make_session(path, threads=threads, providers=providers)

@@ -18,7 +18,7 @@ from ndspark.ml.scoring import output_columns
 from ndspark.ml.scoring.columns import Types, feed
 from ndspark.ml.scoring.executor import Scorer
 from ndspark.ml.scoring.options import ScoringOptions
-from ndspark.ml.scoring.scored import Scored
+from ndspark.ml.scoring.scored import ScoredChunk
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError, unknown
 from ndspark.spark_ext.versions import arrow_udf
@@ -130,7 +130,7 @@ class PredictionColumns:
         is_single = len(struct) == 1
         warns = (
             self.warns_of_cut_texts
-            and self.plan.feeder.wiring.text is not None
+            and self.plan.feeder.routing.text is not None
             and _CUT_OUTPUT not in self.column_names
         )
 
@@ -153,7 +153,7 @@ class PredictionColumns:
 
         return arrow_udf(predict, struct[0].dataType if is_single else struct)
 
-    def _to_arrays(self, scored: Scored, struct: T.StructType) -> list[pa.Array]:
+    def _to_arrays(self, scored: ScoredChunk, struct: T.StructType) -> list[pa.Array]:
         """Return a chunk's new columns, with nulls for the rows that were not scored."""
         arrays = []
         for output, field in zip(self.column_names, struct, strict=False):
@@ -186,7 +186,7 @@ def _as_column_names(outputs: Outputs, feeder: Feeder) -> dict[str, str]:
 def _check_column_names(column_names: Mapping[str, str], feeder: Feeder, taken: set[str]) -> None:
     """Refuse an unknown output, and a column whose name in lower case is `taken` or repeated."""
     known_outputs = list(feeder.results)
-    if feeder.wiring.text:
+    if feeder.routing.text:
         known_outputs.append(_CUT_OUTPUT)
     for output, column in column_names.items():
         if output not in known_outputs:

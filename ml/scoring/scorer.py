@@ -16,7 +16,7 @@ from onnx.external_data_helper import uses_external_data
 from pyspark.sql import DataFrame, SparkSession
 
 from ndspark.ml.feeding.feeder import Feeder, required_inputs
-from ndspark.ml.feeding.independence import Arithmetic
+from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.editing.traversal import tensors
 from ndspark.ml.graph.model import loading
@@ -98,7 +98,9 @@ class Model:
 
     def make_plan(self, feeder: Feeder, outputs: Iterable[str], options: ScoringOptions) -> RowPlan:
         """Plan how to compute these outputs, which must be among the feeder's `results`."""
-        return RowPlan.of(feeder, list(outputs), Arithmetic.of(self.outline), options.batch_size)
+        return RowPlan.of(
+            feeder, list(outputs), RoundingBehaviour.of(self.outline), options.batch_size
+        )
 
     def make_scorer(self, df: DataFrame, plan: RowPlan, options: ScoringOptions) -> Scorer:
         """Send the model to the executors, and adjust the plan by a dry run on the first rows."""

@@ -16,7 +16,7 @@ from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.predictions import Outputs, PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.functions._layouts import guessed
+from ndspark.spark_ext.functions._udt_inference import with_inferred_udts
 from ndspark.spark_ext.versions import from_arrow_type, register_udf
 
 
@@ -53,7 +53,9 @@ def register_model(
             )
         types = {}
         for argument, array in zip(arguments, arrays, strict=True):
-            types[argument] = decoding_type(argument, guessed(from_arrow_type(array.type)))
+            types[argument] = decoding_type(
+                argument, with_inferred_udts(from_arrow_type(array.type))
+            )
         return types
 
     register_udf(spark, name, new_columns.make_udf(scorer, find_types, new_columns.schema()))

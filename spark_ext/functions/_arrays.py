@@ -17,7 +17,7 @@ from ndspark.spark_ext.arrays import NDArrayType
 from ndspark.spark_ext.errors import UserError, unknown
 from ndspark.spark_ext.functions._batch import apply_stacked
 from ndspark.spark_ext.functions._kernels import ColumnOrName, argument_structs, batch_kernel
-from ndspark.spark_ext.functions._layouts import VectorUDT
+from ndspark.spark_ext.functions._udt_inference import VectorUDT
 from ndspark.spark_ext.versions import from_arrow_type, to_arrow_type
 
 _SPARK_DTYPES = ("bool", "int8", "int16", "int32", "int64", "float32", "float64")

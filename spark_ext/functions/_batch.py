@@ -14,7 +14,7 @@ from ndspark.spark_ext import cells, columns, kinds
 from ndspark.spark_ext.arrays import NDArrayType
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.functions._kernels import Kernel
-from ndspark.spark_ext.functions._layouts import guessed
+from ndspark.spark_ext.functions._udt_inference import with_inferred_udts
 from ndspark.spark_ext.types.geometry import Box2d, Point
 from ndspark.spark_ext.types.image import Image
 from ndspark.spark_ext.types.mask import Mask
@@ -56,7 +56,7 @@ def batch_udf(function: Any = None, returns: T.DataType | str | None = None) -> 
 
 def argument_types(arrays: tuple[pa.Array, ...]) -> list[T.DataType]:
     """Return the Spark type of each of a kernel's arguments, with its UDTs recognised."""
-    return [guessed(from_arrow_type(array.type)) for array in arrays]
+    return [with_inferred_udts(from_arrow_type(array.type)) for array in arrays]
 
 
 def apply_stacked(

@@ -16,7 +16,7 @@ from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
 
 from ndspark.spark_ext import files, kinds
 from ndspark.spark_ext.conform import FieldLookup, conform
-from ndspark.spark_ext.errors import UserError, reading, unknown
+from ndspark.spark_ext.errors import UserError, blame_table_file, unknown
 from ndspark.spark_ext.rikai.writer import RikaiWriter
 from ndspark.spark_ext.storage import foreign
 from ndspark.spark_ext.storage.catalog import open_table
@@ -128,7 +128,7 @@ class _RikaiReader(DataSourceReader):
         footer = file.footer()
         spark_schema = to_arrow_schema(self.schema)
         stored_schema = to_arrow_schema(kinds.stored(self.schema))
-        with files.open_file(file.uri) as source, reading(file.uri):
+        with files.open_file(file.uri) as source, blame_table_file(file.uri):
             parquet = pq.ParquetFile(
                 source,
                 metadata=footer,

@@ -194,7 +194,7 @@ def hadoop_settings(stores: Iterable[str], configured: SparkSettings) -> dict[st
 
 def executor_settings(stores: Iterable[str], configured: SparkSettings) -> dict[str, str]:
     """Give executors the driver's variables, and hide the keys from Spark's UI and logs."""
-    variables = s3.S3().settings() | gcs.Gcs().settings() | azure.Azure().settings()
+    variables = s3.S3Store().settings() | gcs.GcsStore().settings() | azure.AzureStore().settings()
     # This one names a file, which only the driver may have.
     variables.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
     if "s3" in stores and (region := s3.region()):

@@ -12,7 +12,7 @@ from PIL import Image as PIL
 from pyspark.sql import DataFrame, Row
 
 from ndspark.spark_ext import convert, kinds
-from ndspark.spark_ext.errors import UserError, unwrapped
+from ndspark.spark_ext.errors import UserError, explain_spark_errors
 from ndspark.spark_ext.types import drawing, pixels
 from ndspark.spark_ext.types.image import Image
 from ndspark.spark_ext.types.mask import Mask
@@ -35,8 +35,8 @@ def preview(df: DataFrame, rows: int = 10, *, size: int = 192) -> "Preview":
     head = df.limit(rows).toDF(*map(str, range(len(df.columns))))
     # SQL on a table's path gives marked structs, which are shown as their types too.
     if kinds.restored(head.schema).simpleString() != head.schema.simpleString():
-        head = convert.to_restored(convert.to_structs(head))
-    with unwrapped():
+        head = convert.restore_udts(convert.to_structs(head))
+    with explain_spark_errors():
         return Preview(df.columns, head.collect(), size)
 
 

@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.spark_ext import convert, files, kinds, versions
-from ndspark.spark_ext.errors import UserError, reading
+from ndspark.spark_ext.errors import UserError, blame_table_file
 from ndspark.spark_ext.spark import partition_folders, sessions
 from ndspark.spark_ext.storage import foreign
 from ndspark.spark_ext.storage.table import DataFile, Table
@@ -163,7 +163,8 @@ def _load_listed_files(spark: SparkSession, reader: DataFrameReader, table: Tabl
 def _failing_column(message: str) -> Column:
     """Return a column that raises an error only in a query that uses it.
 
-    The text imitates a Python traceback, so that `errors.unwrapped` turns it into a `UserError`.
+    The text imitates a Python traceback, so that `errors.explain_spark_errors` turns it into a
+    `UserError`.
     """
     return F.raise_error(f"\n{UserError.__module__}.UserError: {message}\n\n").cast("string")
 
@@ -222,7 +223,7 @@ def _foreign_type_conflicts(table: Table) -> dict[str, str]:
 
 def _file_types(file: DataFile) -> dict[str, pa.DataType]:
     """Return the type of each column of a file, by its name in lower case."""
-    with reading(file.uri):
+    with blame_table_file(file.uri):
         return {field.name.lower(): field.type for field in foreign.file_schema(file.footer())}
 
 

@@ -27,7 +27,7 @@ _artifact_names: WeakKeyDictionary[SparkSession, set[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Shipment:
+class ShippedFile:
     """A file that Spark sends to each executor once. Tasks capture this small handle.
 
     A name never stands for two contents, so a handle can key a cache in the worker's process.
@@ -43,29 +43,29 @@ class Shipment:
         return self.path().read_bytes()
 
 
-def ship_file(spark: SparkSession, path: files.Location) -> Shipment:
+def ship_file(spark: SparkSession, path: files.Location) -> ShippedFile:
     """Ship a local file without holding it in memory."""
     with open(path, "rb") as file:
-        return Shipment(_add_artifact(spark, file, ".bin"))
+        return ShippedFile(_add_artifact(spark, file, ".bin"))
 
 
-def lend(spark: SparkSession, name: str, write: Callable[[BinaryIO], None]) -> Shipment:
+def lend(spark: SparkSession, name: str, write: Callable[[BinaryIO], None]) -> ShippedFile:
     """Ship a temporary file that `write` fills. Its name must never be used again."""
     path = Path(_outbox().name, name)
     with path.open("xb") as file:
         write(file)
     with _artifacts_lock:
         spark.addArtifacts(str(path), file=True)
-    return Shipment(name)
+    return ShippedFile(name)
 
 
-def withdraw(shipment: Shipment) -> None:
+def withdraw(shipped_file: ShippedFile) -> None:
     """Free the disk space of a temporary file, by making it empty.
 
     It cannot be deleted: Spark never forgets an artifact, and a new executor would fail without it.
     """
-    path = Path(_outbox().name, shipment.name)
-    with files.beside(path) as empty:
+    path = Path(_outbox().name, shipped_file.name)
+    with files.temporary_sibling(path) as empty:
         empty.touch()
         empty.replace(path)
 
@@ -89,7 +89,7 @@ def check_shared(spark: SparkSession, path: str) -> None:
 
     Each would write on a disk of its own, and Spark would report success for a table without rows.
     """
-    with files.beside(Path(path).resolve()) as scratch:
+    with files.temporary_sibling(Path(path).resolve()) as scratch:
         scratch.touch()
         marker = str(scratch)
 
@@ -141,7 +141,7 @@ def _add_artifact(spark: SparkSession, content: io.BufferedIOBase, suffix: str) 
         path = Path(_outbox().name, name)
         if not path.exists():
             content.seek(0)
-            with files.beside(path) as scratch:
+            with files.temporary_sibling(path) as scratch:
                 with open(scratch, "wb") as copy:
                     shutil.copyfileobj(content, copy)
                 scratch.replace(path)

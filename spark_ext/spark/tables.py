@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from ndspark.spark_ext import convert, files, kinds, versions
-from ndspark.spark_ext.errors import UserError, unwrapped
+from ndspark.spark_ext.errors import UserError, explain_spark_errors
 from ndspark.spark_ext.spark import connectors, named, saving, scans, sessions, writing
 from ndspark.spark_ext.storage import targets, write_locks
 from ndspark.spark_ext.storage.catalog import open_table
@@ -67,7 +67,7 @@ def read_table(
     def read() -> DataFrame:
         table = opened(spark, uri, version)
         if table.format == "delta" or isinstance(table, named.CatalogTable):
-            return convert.to_restored(scan(spark, table))
+            return convert.restore_udts(scan(spark, table))
         return scan(spark, table, kinds.restored(table.schema))
 
     # Try again if an overwrite lands between our listing of the files and Spark's.
@@ -118,7 +118,7 @@ def scan(spark: SparkSession, table: Table, schema: T.StructType | None = None) 
 def _explain_jvm_errors() -> Iterator[None]:
     """Raise a `UserError` in place of a JVM's error that a user can mend, such as a missing jar."""
     try:
-        with unwrapped():
+        with explain_spark_errors():
             yield
     except UserError:
         raise

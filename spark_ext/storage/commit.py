@@ -23,7 +23,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 
 from ndspark.spark_ext import files
-from ndspark.spark_ext.errors import UserError, reading
+from ndspark.spark_ext.errors import UserError, blame_table_file
 from ndspark.spark_ext.storage.leases import is_lease_file
 
 UNFINISHED = "_unfinished"
@@ -52,7 +52,7 @@ def uncommitted_files(uri: str, names: Iterable[str]) -> set[str]:
             if files.exists(path):
                 raise
             continue  # The append has finished since the folder was listed.
-        with reading(path):
+        with blame_table_file(path):
             listed = json.loads(text)
             if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
                 raise ValueError("it is no list of files")
@@ -210,7 +210,7 @@ def _resolve_backup(target: Path, trash: Path | None = None) -> None:
 @contextmanager
 def _staging_folder(target: Path) -> Iterator[Path]:
     """Yield an unused path in a hidden folder beside the target, which is deleted afterwards."""
-    with files.beside(target) as scratch, ExitStack() as stack:
+    with files.temporary_sibling(target) as scratch, ExitStack() as stack:
         with files.locked(target.parent):
             _delete_abandoned_staging(target)
             scratch.mkdir()

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import pyarrow.parquet as pq
 
 from ndspark.spark_ext import files
-from ndspark.spark_ext.errors import UserError, reading
+from ndspark.spark_ext.errors import UserError, blame_table_file
 
 Action = dict[str, Any]  # one record of the log, as Delta's protocol defines it
 
@@ -51,7 +51,7 @@ def replay(uri: str, version: int | None) -> DeltaSnapshot:
     with ThreadPoolExecutor(8 if files.is_remote(uri) else 1) as pool:
         contents = pool.map(lambda name: list(_read_actions(uri, f"{log}/{name}")), names)
         for name, actions in zip(names, contents, strict=True):
-            with reading(f"{log}/{name}"):
+            with blame_table_file(f"{log}/{name}"):
                 for action in actions:
                     _apply(snapshot, action)
     return snapshot
@@ -106,7 +106,7 @@ def _complete_checkpoints(names: list[str]) -> dict[int, list[str]]:
 
 def _read_actions(uri: str, path: str, is_sidecar: bool = False) -> Iterator[Action]:
     """Yield the actions of a commit or a checkpoint, with those of the sidecar files it names."""
-    with reading(path):
+    with blame_table_file(path):
         if path.endswith(".json"):
             lines = files.read_bytes(path).splitlines()
             actions = [json.loads(line) for line in lines if line.strip()]

@@ -13,7 +13,7 @@ from pyspark.sql import types as T
 
 from ndspark.spark_ext import files, kinds
 from ndspark.spark_ext.conform import FIELD_ID_KEY, PHYSICAL_NAME_KEY, physical_name
-from ndspark.spark_ext.errors import UserError, reading
+from ndspark.spark_ext.errors import UserError, blame_table_file
 from ndspark.spark_ext.storage import deletions, delta_actions, partitions, schemas
 from ndspark.spark_ext.storage.delta_actions import Action
 from ndspark.spark_ext.storage.table import DataFile, Table
@@ -39,7 +39,7 @@ def open_delta(uri: str, version: int | None) -> Table:
     A field of its schema has a physical name or an id only if the table's mapping mode uses that.
     """
     snapshot = delta_actions.replay(uri, version)
-    with reading(f"{uri}/_delta_log"):
+    with blame_table_file(f"{uri}/_delta_log"):
         _check_protocol(uri, snapshot.protocol)
         metadata = snapshot.metadata
         mode = dict(metadata.get("configuration") or {}).get("delta.columnMapping.mode", "none")

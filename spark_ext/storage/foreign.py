@@ -129,7 +129,10 @@ def _file_type(
     `feature` is Hugging Face's description of the same column or field, if there is one.
     """
     schemas.check_depth(depth)
-    if isinstance(arrow_type, pa.FixedShapeTensorType) and arrow_type.value_type in cells.ELEMENTS:
+    if (
+        isinstance(arrow_type, pa.FixedShapeTensorType)
+        and arrow_type.value_type in cells.ARROW_ELEMENT_TYPES
+    ):
         next(leaves)
         return arrow_type
     if isinstance(arrow_type, pa.BaseExtensionType):

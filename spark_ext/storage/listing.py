@@ -6,7 +6,7 @@ import time
 from urllib.parse import unquote
 
 from ndspark.spark_ext import files
-from ndspark.spark_ext.errors import UserError, reading
+from ndspark.spark_ext.errors import UserError, blame_table_file
 from ndspark.spark_ext.storage import commit
 
 STREAM_LOG = "_spark_metadata"  # the folder in which a streaming sink lists its committed files
@@ -100,7 +100,7 @@ def _read_stream_log(uri: str, sizes: Listing) -> set[str]:
     for batch in range(max(compact_batches, default=0), max(batches, default=-1) + 1):
         suffix = ".compact" if batch in compact_batches else ""
         log_file = f"{uri}/{STREAM_LOG}/{batch}{suffix}"
-        with reading(log_file):
+        with blame_table_file(log_file):
             version, *lines = files.read_bytes(log_file).splitlines()
             if version != b"v1":
                 raise ValueError(f"it starts with {version[:20]!r}, expected v1")

@@ -6,7 +6,7 @@ import json
 from pyspark.sql import types as T
 
 from ndspark.spark_ext import files
-from ndspark.spark_ext.errors import UserError, reading
+from ndspark.spark_ext.errors import UserError, blame_table_file
 from ndspark.spark_ext.storage import foreign, listing, partitions, rikai_layouts, schemas
 from ndspark.spark_ext.storage.table import DataFile, Table
 
@@ -62,7 +62,7 @@ def _table_from_footer(uri: str, file: DataFile) -> Table:
     Spark's own record of a column is preferred to Parquet's, since only it knows about UDTs.
     """
     footer = file.footer()
-    with reading(file.uri):
+    with blame_table_file(file.uri):
         spark_fields = {}
         if recorded := (footer.metadata or {}).get(SPARK_SCHEMA):
             spark_fields = {field.name: field for field in schemas.from_json(json.loads(recorded))}
@@ -83,7 +83,7 @@ def _table_from_footer(uri: str, file: DataFile) -> Table:
 def _table_from_sidecar(uri: str) -> Table:
     """Return a table that has the sidecar's columns, and no files yet."""
     path = files.join(uri, SIDECAR)
-    with reading(path):
+    with blame_table_file(path):
         record = json.loads(files.read_bytes(path))
         if record["version"] != 1:
             raise UserError(f"{path} has version {record['version']}, expected 1. Upgrade ndspark.")

@@ -21,7 +21,7 @@ _HTTPS_PORT = 443
 _COPY_CHUNK_BYTES = 8 * 2**20
 
 
-class Azure(Store):
+class AzureStore(Store):
     """Azure Storage. Each container has a client of its own.
 
     A flat namespace has no real folders. Hadoop stands in for one with a *marker*, an empty blob

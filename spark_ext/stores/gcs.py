@@ -14,7 +14,7 @@ from ndspark.spark_ext.stores.base import Store
 _RETRY_TIME_LIMIT = timedelta(seconds=30)
 
 
-class Gcs(Store):
+class GcsStore(Store):
     """GCS, which has objects but no real folders.
 
     The client knows a folder only by a *marker*, an empty object with the folder's name. Few tools

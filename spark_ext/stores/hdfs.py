@@ -9,7 +9,7 @@ from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.stores.base import Store
 
 
-class Hdfs(Store):
+class HdfsStore(Store):
     """HDFS. Each name node has a client of its own."""
 
     schemes = ("hdfs",)

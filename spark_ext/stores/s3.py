@@ -11,7 +11,7 @@ from ndspark.spark_ext.stores.base import Store
 DEFAULT_REGION = "us-east-1"
 
 
-class S3(Store):
+class S3Store(Store):
     """S3. One client serves every bucket, and it finds credentials as the AWS SDK does."""
 
     schemes = ("s3", "s3a")

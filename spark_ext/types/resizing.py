@@ -33,7 +33,7 @@ _START_OF_SCAN_MARKER = 0xDA  # The pixels follow this segment.
 _thread_state = threading.local()  # A SIMD resizer reuses its buffers, so each thread has its own.
 
 
-def resized(data: bytes, name: str, mode: str, size: Size) -> np.ndarray:
+def decode_to_size(data: bytes, name: str, mode: str, size: Size) -> np.ndarray:
     """Decode a file upright and stretch it to `size`, as height × width × channel.
 
     Colours are resampled bilinearly, with antialiasing. The modes "P" and "raw" take the nearest
@@ -44,7 +44,7 @@ def resized(data: bytes, name: str, mode: str, size: Size) -> np.ndarray:
     values = _decode_jpeg_to_size(data, name, size)
     if values is None:
         picture = pixels.in_mode(pixels.decode(data, name), mode)
-        return _resampled(np.atleast_3d(np.asarray(picture)), size, picture.size)
+        return _resample_bilinear(np.atleast_3d(np.asarray(picture)), size, picture.size)
     if values.shape[2] == len(mode):  # A mode has one letter for each channel.
         return values
     return np.atleast_3d(np.asarray(pixels.in_mode(pixels.from_array(values), mode)))
@@ -71,7 +71,7 @@ def _decode_jpeg_to_size(data: bytes, name: str, size: Size) -> np.ndarray | Non
         return None  # Pillow may tolerate the fault, and otherwise gives a better message.
     if values.shape[:2] != reduced_size:
         return None
-    values = _resampled(values, target, (width / reduction, height / reduction))
+    values = _resample_bilinear(values, target, (width / reduction, height / reduction))
     return exif.turn_upright(values, orientation)
 
 
@@ -104,7 +104,7 @@ def _resample_nearest(values: np.ndarray, size: Size) -> np.ndarray:
     return values[rows[:, None], columns]
 
 
-def _resampled(values: np.ndarray, size: Size, extent: tuple[float, float]) -> np.ndarray:
+def _resample_bilinear(values: np.ndarray, size: Size, extent: tuple[float, float]) -> np.ndarray:
     """Return uint8 pixels resampled bilinearly to `size`.
 
     `extent` is the width and height of the picture within `values`. It is fractional for a reduced

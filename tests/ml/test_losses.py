@@ -162,7 +162,7 @@ def test_attach_to_real_models(path):
     assert len({port.shape[0] for port in binding.model_inputs(whole)}) == 1
 
 
-@pytest.mark.parametrize("name", losses.NAMES)
+@pytest.mark.parametrize("name", losses.BUILTIN_NAMES)
 def test_attach_each_by_name(name):
     label = CLASSES if name == "cross_entropy" else PROBABILITIES
     whole = losses.attach(op.Neg("x").to_onnx({"x": SCORES}), name)

@@ -11,7 +11,7 @@ from pyspark.sql import types as T
 import ndspark as nd
 from ndspark.spark_ext import Box2d, Box2dType, Image, ImageType, Segment, UserError, Video, view
 from ndspark.spark_ext import functions as N
-from ndspark.spark_ext.errors import unwrapped
+from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.functions import _images
 from ndspark.spark_ext.numeric.boxes import iou
 from tests.spark_ext.media import noise, write_video
@@ -217,13 +217,13 @@ def test_a_batch_function_takes_and_returns_semantic_types(table):
     ],
 )
 def test_mistakes_in_sql_are_explained(spark, expression, message):
-    with pytest.raises(UserError, match=message), unwrapped():
+    with pytest.raises(UserError, match=message), explain_spark_errors():
         spark.range(0, 1, numPartitions=1).selectExpr(expression).collect()
 
 
 def test_mistakes_in_python_are_explained(spark):
     df = spark.range(0, 3, numPartitions=1)
-    with pytest.raises(UserError, match="for 3 rows"), unwrapped():
+    with pytest.raises(UserError, match="for 3 rows"), explain_spark_errors():
         df.select(N.batch_udf("long")(lambda x: x.sum())("id")).collect()
     with pytest.raises(Exception, match="is no box"):
         df.select(N.box2d("id", 0, 1, 1)).collect()

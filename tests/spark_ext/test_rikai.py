@@ -29,7 +29,7 @@ from ndspark.spark_ext import (
     read_table,
     view,
 )
-from ndspark.spark_ext.errors import unwrapped
+from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.rikai.writer import RikaiWriter
 from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.versions import to_arrow_type
@@ -188,7 +188,7 @@ def test_a_failed_overwrite_keeps_the_table_and_one_from_itself_works(spark, tmp
     relative = os.path.relpath(uri)  # Spark's workers have another working folder
     itself.write.format("rikai").mode("overwrite").save(relative)
     assert sorted(pq.read_table(uri)["twice"].to_pylist()) == [0, 2, 4, 6]
-    with pytest.raises(UserError, match="no option named 'mergeschema'"), unwrapped():
+    with pytest.raises(UserError, match="no option named 'mergeschema'"), explain_spark_errors():
         spark.read.format("rikai").option("mergeSchema", True).load(uri)
 
 

@@ -15,7 +15,7 @@ from ndspark.compress.graph.editor import Edit, NetworkEditor, apply_edits, set_
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.compress.recover.refit import Fit, refit
+from ndspark.compress.recover.refit import LayerRefit, refit
 from ndspark.compress.techniques.base import Fitting
 from ndspark.compress.techniques.blockwise.covariance import FactoredCovariance
 from ndspark.compress.techniques.blockwise.nodes import read_matrix, write_blockwise
@@ -76,7 +76,7 @@ def round_in_order(
     for layer in find_layers(with_tables):  # The tables are no longer among them.
         if layer.weight in bits_by_weight:
             solver = functools.partial(_round_layer, bits_by_weight[layer.weight])
-            fits.append(Fit(as_matrix_layer(layer), solver, None))
+            fits.append(LayerRefit(as_matrix_layer(layer), solver, None))
     costs = Costs.measure(network, _short_row(workspace))
     return refit(network, with_tables, fits, workspace, costs, runner, fitting.progress)
 

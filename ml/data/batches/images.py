@@ -48,7 +48,7 @@ class ImageDecoder(ImageType):
                 row = image.to_numpy(self._mode)
             else:
                 name = image.uri or repr(image)
-                row = resizing.resized(image.to_bytes(), name, self._mode, self._size)
+                row = resizing.decode_to_size(image.to_bytes(), name, self._mode, self._size)
             yield row.transpose(2, 0, 1) if self._channels_first else row
 
 

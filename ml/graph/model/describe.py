@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto
 
-from ndspark.ml.graph.editing.traversal import bodies, model_nodes, tensors  # noqa: F401
+from ndspark.ml.graph.editing.traversal import model_nodes, tensors
 from ndspark.ml.graph.model.binding import Port, dtype_text, model_inputs, model_outputs
 
 # ONNX packs the types whose names contain these words, with this many bits for each element.
@@ -15,12 +15,18 @@ _PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
 _VALUE_PRESERVING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze")
 
 
-def gives_probabilities(graph: onnx.GraphProto, output: str) -> bool:
-    """Say whether an output comes from a softmax, a sigmoid or their like in scikit-learn."""
+def final_node(graph: onnx.GraphProto, output: str) -> onnx.NodeProto | None:
+    """Return the last node that computes an output's values, and does not just copy or reshape."""
     producers = {name: node for node in graph.node for name in node.output}
     node = producers.pop(output, None)  # Popping ends the loop even if the graph has a cycle.
     while node is not None and node.op_type in _VALUE_PRESERVING:
         node = producers.pop(node.input[0], None)
+    return node
+
+
+def gives_probabilities(graph: onnx.GraphProto, output: str) -> bool:
+    """Say whether an output comes from a softmax, a sigmoid or their like in scikit-learn."""
+    node = final_node(graph, output)
     if node is None:
         return False
     if node.op_type in ("Softmax", "Sigmoid", "TreeEnsembleClassifier"):
@@ -96,7 +102,7 @@ def _describe_port(port: Port) -> dict[str, Any]:
     }
 
 
-def shown(name: str) -> str:
+def printable(name: str) -> str:
     """Return a name that is safe to print: as it is, or quoted if it has control characters."""
     return name if name.isprintable() else repr(name)
 
@@ -104,8 +110,12 @@ def shown(name: str) -> str:
 def summary(model: onnx.ModelProto) -> str:
     """Return the facts about a model as lines of text."""
     facts = describe(model)
-    opsets = ", ".join(f"{shown(domain)} {version}" for domain, version in facts["opsets"].items())
-    operators = ", ".join(f"{shown(name)} {count}" for name, count in facts["operators"].items())
+    opsets = ", ".join(
+        f"{printable(domain)} {version}" for domain, version in facts["opsets"].items()
+    )
+    operators = ", ".join(
+        f"{printable(name)} {count}" for name, count in facts["operators"].items()
+    )
     rows = [
         *(("input", _port_text(port)) for port in model_inputs(model)),
         *(("output", _port_text(port)) for port in model_outputs(model)),
@@ -117,4 +127,4 @@ def summary(model: onnx.ModelProto) -> str:
 
 
 def _port_text(port: Port) -> str:
-    return f"{shown(port.name)}: {shown(str(port))}"
+    return f"{printable(port.name)}: {printable(str(port))}"

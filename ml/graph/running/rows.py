@@ -10,6 +10,6 @@ from ndspark.ml.graph.model.binding import Port
 Rows = np.ndarray | list[Any]  # The cells are stacked into one array if they have the same shape.
 
 
-def takes_whole(port: Port, cell: tuple[int, ...]) -> bool:
+def lacks_batch_axis(port: Port, cell: tuple[int, ...]) -> bool:
     """Say whether an input has no batch axis, so that a single cell of this shape fills it."""
     return binding.row_shape(port, cell) is None and port.takes(cell)

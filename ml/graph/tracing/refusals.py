@@ -16,7 +16,7 @@ _refusals: ContextVar[list[UserError] | None] = ContextVar("refusals", default=N
 
 
 def refuse(
-    what: str, why: str = "It is not supported: docs/authoring.md lists what is."
+    what: str, why: str = "It is not supported: docs/reference/tracing.md lists what is."
 ) -> UserError:
     """Record that `what` cannot be traced, and return the error for the caller to raise."""
     error = UserError(f"cannot trace {what}. {why}")

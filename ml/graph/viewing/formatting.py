@@ -13,7 +13,7 @@ from onnx.external_data_helper import uses_external_data
 from ndspark.ml.graph.editing.traversal import Body
 from ndspark.ml.graph.editing.upgrade import ONNX_ERRORS
 from ndspark.ml.graph.model.binding import Port, dtype_text
-from ndspark.ml.graph.model.describe import shown
+from ndspark.ml.graph.model.describe import printable
 from ndspark.ml.graph.model.loading import ModelSource, load_outline
 from ndspark.ml.graph.model.opsets import reconcile
 from ndspark.ml.graph.model.weights import Weights
@@ -52,7 +52,7 @@ def _type_text(value: onnx.ValueInfoProto) -> str:
     if port.shape is not None:
         dims = ["?" if str(dim).startswith(_INFERRED_AXIS_PREFIX) else dim for dim in port.shape]
         port = Port(port.name, port.dtype, tuple(dims))
-    return shown(str(port))
+    return printable(str(port))
 
 
 def tensor_text(tensor: onnx.TensorProto) -> str:
@@ -65,14 +65,14 @@ def tensor_text(tensor: onnx.TensorProto) -> str:
         values = [item.decode(errors="replace") for item in tensor.string_data]
     else:
         values = [str(item) for item in numpy_helper.to_array(tensor).flat]
-    return type_text + " {" + ", ".join(map(shown, values)) + "}"
+    return type_text + " {" + ", ".join(map(printable, values)) + "}"
 
 
 def attribute_text(attribute: AttributeProto) -> str:
     """Return `name=value`, or `name=@other` where a function passes on its attribute `other`."""
     if attribute.ref_attr_name:
-        return f"{shown(attribute.name)}=@{shown(attribute.ref_attr_name)}"
-    return f"{shown(attribute.name)}={_attribute_value_text(helper.get_attribute_value(attribute))}"
+        return f"{printable(attribute.name)}=@{printable(attribute.ref_attr_name)}"
+    return f"{printable(attribute.name)}={_attribute_value_text(helper.get_attribute_value(attribute))}"
 
 
 def _attribute_value_text(value: object) -> str:
@@ -98,4 +98,4 @@ def _attribute_value_text(value: object) -> str:
 
 def operator_text(node: onnx.NodeProto) -> str:
     """Return a node's operator, with its domain in front unless that is the default one."""
-    return shown(f"{node.domain}.{node.op_type}".lstrip("."))
+    return printable(f"{node.domain}.{node.op_type}".lstrip("."))

@@ -14,7 +14,7 @@ from unicodedata import east_asian_width
 import onnx
 
 from ndspark.ml.graph.editing.traversal import node_reads
-from ndspark.ml.graph.model.describe import shown
+from ndspark.ml.graph.model.describe import printable
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.graph.viewing.formatting import (
     attribute_text,
@@ -108,7 +108,7 @@ def _boxes_and_edges(graph: onnx.GraphProto) -> tuple[list[_LabelledBox], list[E
 
     for value in graph.input:
         if value.name not in constants:
-            lines = [shown(value.name), types[value.name]]
+            lines = [printable(value.name), types[value.name]]
             add(_make_box(lines, _INPUT_FILL), reads=[], writes=[value.name])
     for node in graph.node:
         # Attributes of only zeros and ones are mostly defaults, so they go last and are cut first.
@@ -118,7 +118,7 @@ def _boxes_and_edges(graph: onnx.GraphProto) -> tuple[list[_LabelledBox], list[E
         else:
             add(_node_box(node, attributes, types, constants), node_reads(node), node.output)
     for value in graph.output:
-        lines = [shown(value.name), constants.get(value.name, types[value.name])]
+        lines = [printable(value.name), constants.get(value.name, types[value.name])]
         add(_make_box(lines, _OUTPUT_FILL), reads=[value.name], writes=[])
     return labelled_boxes, edges
 
@@ -143,10 +143,10 @@ def _node_box(
     result_types = ", ".join(types[name] for name in node.output if types.get(name))
     result_line = f"→ {result_types}" if result_types else ""
     lines = [operator_text(node), *weights, *attributes, result_line]
-    inputs = ", ".join(map(shown, node.input))
-    outputs = ", ".join(map(shown, node.output))
+    inputs = ", ".join(map(printable, node.input))
+    outputs = ", ".join(map(printable, node.output))
     fill = _NODE_WITH_WEIGHTS_FILL if weights else _NODE_FILL
-    return _make_box(lines, fill, tooltip_lines=[shown(node.name), f"{inputs} → {outputs}"])
+    return _make_box(lines, fill, tooltip_lines=[printable(node.name), f"{inputs} → {outputs}"])
 
 
 def _make_box(lines: list[str], fill: str, tooltip_lines: Iterable[str] = ()) -> _LabelledBox:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import onnx
 
 from ndspark.ml.graph.editing.traversal import Body
-from ndspark.ml.graph.model.describe import shown
+from ndspark.ml.graph.model.describe import printable
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.graph.viewing.formatting import (
     attribute_text,
@@ -22,16 +22,16 @@ def to_text(model: ModelSource | onnx.GraphProto) -> str:
     """List a model's inputs, weights, nodes and outputs, with its subgraphs and functions."""
     model = load_with_inferred_types(model)
     opsets = ", ".join(map(_opset_text, model.opset_import))
-    lines = [f"graph {shown(model.graph.name)} ({opsets})"]
+    lines = [f"graph {printable(model.graph.name)} ({opsets})"]
     lines += _body_lines(model.graph, _INDENT)
     for function in model.functions:
-        lines.append("function " + shown(f"{function.domain}.{function.name}"))
+        lines.append("function " + printable(f"{function.domain}.{function.name}"))
         lines += _body_lines(function, _INDENT)
     return "\n".join(lines)
 
 
 def _opset_text(opset: onnx.OperatorSetIdProto) -> str:
-    domain = shown(opset.domain) if opset.domain else "opset"
+    domain = printable(opset.domain) if opset.domain else "opset"
     return f"{domain} {opset.version}"
 
 
@@ -51,7 +51,7 @@ def _body_lines(body: Body, indent: str) -> Iterator[str]:
     for name in inputs:
         yield f"{indent}input {_name_and_type(name, types)}"
     for name, tensor in weights.items():
-        yield f"{indent}weight {shown(name)}: {tensor_text(tensor)}"
+        yield f"{indent}weight {printable(name)}: {tensor_text(tensor)}"
     for node in body.node:
         yield from _node_lines(node, types, indent)
     for name in outputs:
@@ -66,16 +66,16 @@ def _node_lines(node: onnx.NodeProto, types: Mapping[str, str], indent: str) -> 
     results = ", ".join(_name_and_type(name, types) for name in node.output)
     yield f"{indent}{results} = {operator_text(node)}({arguments})"
     for attribute in subgraphs:
-        yield f"{indent}{_INDENT}{shown(attribute.name)}:"
+        yield f"{indent}{_INDENT}{printable(attribute.name)}:"
         yield from _body_lines(attribute.g, indent + 2 * _INDENT)
 
 
 def _name_text(name: str) -> str:
     """Return a value's name, or `_` for an optional input or output that is left out."""
-    return shown(name) if name else "_"
+    return printable(name) if name else "_"
 
 
 def _name_and_type(name: str, types: Mapping[str, str]) -> str:
     if types.get(name):
-        return f"{shown(name)}: {types[name]}"
+        return f"{printable(name)}: {types[name]}"
     return _name_text(name)

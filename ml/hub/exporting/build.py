@@ -16,7 +16,7 @@ import onnx
 from ndspark.ml.graph.model import loading
 from ndspark.ml.hub import origins
 from ndspark.ml.hub.exporting import foreign
-from ndspark.ml.hub.exporting.checkpoint import Caution, Checkpoint
+from ndspark.ml.hub.exporting.checkpoint import Checkpoint, ExportWarning
 from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError, require
 
@@ -25,7 +25,7 @@ def from_origin(
     origin: origins.Origin, task: Task | None, preprocessor: origins.Origin | None
 ) -> onnx.ModelProto:
     """Export the model at `origin`, with the preprocessing of `preprocessor` if one is given."""
-    is_on_hub = isinstance(origin, origins.Hub)
+    is_on_hub = isinstance(origin, origins.HubOrigin)
     if is_on_hub:
         require("torch", "hub")  # Name a missing extra before the download, and not after it.
     with (
@@ -89,7 +89,7 @@ def _fetch_preprocessor(origin: origins.Origin | None) -> Iterator[Checkpoint | 
 def _quiet_with_short_errors(name: str) -> Iterator[None]:
     """Silence the libraries, which log pages even on success, and cut any error to one line.
 
-    Only our own warnings, of the class `Caution`, are passed on. `name` is that of the model.
+    Only our own warnings, of the class `ExportWarning`, are passed on. `name` is that of the model.
     """
     if sys.stderr.isatty():
         print(f"Exporting {name}", file=sys.stderr)
@@ -102,7 +102,7 @@ def _quiet_with_short_errors(name: str) -> Iterator[None]:
             redirect_stderr(io.StringIO()),
         ):
             warnings.simplefilter("ignore")
-            warnings.simplefilter("always", Caution)
+            warnings.simplefilter("always", ExportWarning)
             yield
     except UserError as error:
         raise UserError(f"cannot export {name}: {error}") from None
@@ -114,7 +114,7 @@ def _quiet_with_short_errors(name: str) -> Iterator[None]:
     finally:
         logging.disable(disabled_level)
     for warning in caught:
-        if warning.category is Caution:
+        if warning.category is ExportWarning:
             warnings.warn(f"{name}: {warning.message}", stacklevel=1)
 
 

@@ -15,8 +15,8 @@ import torch
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import samples
-from ndspark.ml.hub.exporting.checkpoint import Caution
-from ndspark.ml.hub.exporting.loaded import Loaded
+from ndspark.ml.hub.exporting.checkpoint import ExportWarning
+from ndspark.ml.hub.exporting.loaded import ExportableModel
 from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError
 
@@ -31,13 +31,13 @@ _MAX_UNMATCHED_DETECTIONS = 0.05  # Near ties may change this share of a model's
 _MAX_WEIGHTS_LISTED = 4
 
 
-def run_source(loaded: Loaded, feed: Arrays) -> Arrays:
+def run_source(loaded: ExportableModel, feed: Arrays) -> Arrays:
     """Run the torch model on NumPy arrays."""
     outputs = loaded.run({name: torch.from_numpy(value) for name, value in feed.items()})
     return {name: value.numpy() for name, value in outputs.items()}
 
 
-def check_source(loaded: Loaded, feed: Arrays, outputs: Arrays) -> None:
+def check_source(loaded: ExportableModel, feed: Arrays, outputs: Arrays) -> None:
     """Refuse a model whose `outputs` for this `feed` cannot mean what its task says."""
     card = loaded.card
     task = card.task
@@ -54,7 +54,7 @@ def check_source(loaded: Loaded, feed: Arrays, outputs: Arrays) -> None:
         ids[:, 1:] = ids[::-1, 1:]  # Each row keeps its first token, and gets another row's rest.
         changed_output = next(iter(run_source(loaded, feed | {"input_ids": ids}).values()))
         if warning := task.check_context(main_output, changed_output):
-            warnings.warn(warning, Caution, stacklevel=1)
+            warnings.warn(warning, ExportWarning, stacklevel=1)
 
 
 def _not_finite_error(missing_weights: Sequence[str], task: Task) -> UserError:
@@ -69,7 +69,7 @@ def _not_finite_error(missing_weights: Sequence[str], task: Task) -> UserError:
     )
 
 
-def check_export(model: onnx.ModelProto, loaded: Loaded) -> None:
+def check_export(model: onnx.ModelProto, loaded: ExportableModel) -> None:
     """Refuse an export whose outputs differ from its source's, for one row or a padded batch."""
     card = loaded.card
     task = card.task
@@ -137,7 +137,7 @@ def _warn_if_padding_matters(batch_outputs: Arrays, row: int, alone: Arrays) -> 
         warnings.warn(
             f"padding changes this model's outputs by {difference:.2g} of their size, in its "
             "source too. Score it with a batch size of 1 for results that are the same each time.",
-            Caution,
+            ExportWarning,
             stacklevel=1,
         )
 

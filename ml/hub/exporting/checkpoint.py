@@ -18,7 +18,7 @@ _NO_PICKLES = (
 _MODULES_WITH_WEIGHTS = (".Dense", ".LayerNorm", ".Transformer", ".WeightedLayerPooling")
 
 
-class Caution(UserWarning):
+class ExportWarning(UserWarning):
     """A warning about an export. It is shown, while other libraries' warnings are silenced."""
 
 

@@ -22,7 +22,7 @@ from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError, require
 
 if TYPE_CHECKING:  # That module imports torch, which a task alone does not need.
-    from ndspark.ml.hub.exporting.loaded import Loaded
+    from ndspark.ml.hub.exporting.loaded import ExportableModel
 
 
 def has_preprocessing(checkpoint: Checkpoint) -> bool:
@@ -62,7 +62,7 @@ def add_card(
 
 def _read_preprocessor(
     preprocessor: Checkpoint, model: onnx.ModelProto
-) -> tuple[Card, Loaded | None]:
+) -> tuple[Card, ExportableModel | None]:
     """Return the card that the preprocessor's own model has, or would have if it were exported.
 
     A sentence-transformers model is returned too, since `model` may need its pooling.

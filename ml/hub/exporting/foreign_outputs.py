@@ -12,16 +12,16 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ndspark.ml import graph
 from ndspark.ml.graph.model.binding import Port, model_outputs
-from ndspark.ml.hub.exporting.checkpoint import Caution
+from ndspark.ml.hub.exporting.checkpoint import ExportWarning
 from ndspark.ml.tasks import Embedding, Task
 from ndspark.spark_ext.errors import UserError
 
 if TYPE_CHECKING:  # That module imports torch, which only sentence-transformers' pooling needs.
-    from ndspark.ml.hub.exporting.loaded import Loaded
+    from ndspark.ml.hub.exporting.loaded import ExportableModel
 
 
 def fit_outputs(
-    model: onnx.ModelProto, task: Task, sentence_model: Loaded | None
+    model: onnx.ModelProto, task: Task, sentence_model: ExportableModel | None
 ) -> onnx.ModelProto:
     """Return the model with the outputs that the task needs, or refuse it. `model` may be changed.
 
@@ -65,7 +65,7 @@ def _pool_first_token(model: onnx.ModelProto, token_vectors: Port) -> onnx.Model
     warnings.warn(
         "nothing says how it is pooled, so its embedding is its first token. For a "
         "sentence-transformers model, name the original with --preprocessor.",
-        Caution,
+        ExportWarning,
         stacklevel=1,
     )
     position = numpy_helper.from_array(np.array(0, np.int64), "embedding_position")
@@ -80,7 +80,7 @@ def _pool_first_token(model: onnx.ModelProto, token_vectors: Port) -> onnx.Model
 
 
 def _pool_like(
-    sentence_model: Loaded, model: onnx.ModelProto, token_vectors: Port
+    sentence_model: ExportableModel, model: onnx.ModelProto, token_vectors: Port
 ) -> onnx.ModelProto:
     """Return the model followed by all that comes after a sentence-transformers model's encoder."""
     from ndspark.ml.hub.exporting import from_sentence_transformers

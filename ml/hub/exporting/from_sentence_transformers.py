@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import from_transformers, samples, tokens, trace
 from ndspark.ml.hub.exporting.checkpoint import Checkpoint
-from ndspark.ml.hub.exporting.loaded import Loaded, Tensors
+from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
 from ndspark.ml.hub.text import FIELDS
 from ndspark.ml.tasks import Embedding, Task
 from ndspark.spark_ext.errors import UserError
@@ -18,7 +18,9 @@ from ndspark.spark_ext.errors import UserError
 _UNLIMITED_LENGTH = 10**30  # transformers writes "no limit" as a number of this size.
 
 
-def load(checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | None) -> Loaded:
+def load(
+    checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | None
+) -> ExportableModel:
     """Load the model as an embedder. Any other task is refused, and so is a preprocessor."""
     if task is not None and not isinstance(task, Embedding):
         raise UserError(
@@ -64,7 +66,7 @@ def load(checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | N
     def reference(text: str) -> Tensors:
         return {"embedding": torch.as_tensor(model.encode([text], show_progress_bar=False))}
 
-    return Loaded(Card(Embedding.name, text=prep), model, run, reference, missing_weights)
+    return ExportableModel(Card(Embedding.name, text=prep), model, run, reference, missing_weights)
 
 
 def _load_model(checkpoint: Checkpoint) -> tuple[Any, tuple[str, ...]]:
@@ -92,7 +94,7 @@ def _load_model(checkpoint: Checkpoint) -> tuple[Any, tuple[str, ...]]:
     return model, missing
 
 
-def pooling_graph(loaded: Loaded) -> onnx.ModelProto:
+def pooling_graph(loaded: ExportableModel) -> onnx.ModelProto:
     """Trace all that follows the encoder. It takes `token_embeddings` and `attention_mask`."""
     features = loaded.model[0].get_embedding_dimension()
     rows, length = 2, 30  # Any sizes above 1 will do, since both axes stay free.

@@ -7,12 +7,14 @@ import timm
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import pictures
 from ndspark.ml.hub.exporting.checkpoint import Checkpoint
-from ndspark.ml.hub.exporting.loaded import Loaded, Tensors
+from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
 from ndspark.ml.tasks import Embedding, SingleLabelClassification, Task
 from ndspark.spark_ext.errors import UserError
 
 
-def load(checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | None) -> Loaded:
+def load(
+    checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | None
+) -> ExportableModel:
     """Load the model for a task, by default its own. `preprocessor` replaces its transform."""
     model = _create_model(checkpoint, pretrained=True)
     possible_tasks = _possible_tasks(model)
@@ -42,7 +44,7 @@ def load(checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | N
         return run(transform(picture))
 
     classes = None if embeds else _class_names(model)
-    return Loaded(Card(task.name, classes, image=prep), model, run, reference)
+    return ExportableModel(Card(task.name, classes, image=prep), model, run, reference)
 
 
 def read_card(checkpoint: Checkpoint) -> Card:

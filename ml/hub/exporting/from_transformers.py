@@ -17,7 +17,7 @@ from ndspark.ml import tasks
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import detection, pictures, tokens
 from ndspark.ml.hub.exporting.checkpoint import NO_CODE, Checkpoint
-from ndspark.ml.hub.exporting.loaded import Loaded, Tensors
+from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
 from ndspark.ml.hub.text import TextPrep
 from ndspark.ml.tasks import (
     Embedding,
@@ -37,7 +37,9 @@ _DEFAULT_CHANNELS = 3
 ConfigJson = dict[str, Any]  # This is the content of a config.json.
 
 
-def load(checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | None) -> Loaded:
+def load(
+    checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | None
+) -> ExportableModel:
     """Load the model for a task, by default its own. `preprocessor` replaces its preprocessing."""
     check_built_in(checkpoint)
     model_class, task = _choose_class_and_task(checkpoint.read(), task)
@@ -74,7 +76,7 @@ def load(checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | N
     def reference(row: Any) -> Tensors:
         return run({name: value for name, value in preprocess(row).items() if name in card.inputs})
 
-    return Loaded(card, model, run, reference, missing_weights)
+    return ExportableModel(card, model, run, reference, missing_weights)
 
 
 def read_card(checkpoint: Checkpoint, input_names: list[str]) -> Card:

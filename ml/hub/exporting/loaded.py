@@ -13,7 +13,7 @@ Tensors = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Loaded:
+class ExportableModel:
     """A torch model that is ready to be exported."""
 
     card: Card

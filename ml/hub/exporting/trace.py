@@ -13,7 +13,7 @@ from onnx_ir.passes import common
 
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import check, samples
-from ndspark.ml.hub.exporting.loaded import Loaded, Tensors
+from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
 
 # This opset has Gelu. Later ones add Attention, which quantisers do not handle.
 OPSET = 20
@@ -38,7 +38,7 @@ class _PositionalModule(torch.nn.Module):
         return tuple(outputs.values())
 
 
-def export(loaded: Loaded) -> tuple[onnx.ModelProto, Card]:
+def export(loaded: ExportableModel) -> tuple[onnx.ModelProto, Card]:
     """Trace a model, check the result against the original, and return it with its card."""
     example, axes = _example_batch(loaded.card)
     with torch.no_grad():

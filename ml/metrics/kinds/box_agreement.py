@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.bound_metric import MeanMetric
 from ndspark.ml.metrics.contributions import Contributions, Observation
 from ndspark.ml.metrics.kinds.detection import boxes_to_draw
-from ndspark.ml.metrics.measure import MeanMetric
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.annotations import TrueBoxes
 from ndspark.ml.metrics.reading.box_matching import ALL_AREAS, IOU_50, match_boxes
 from ndspark.ml.metrics.reading.boxes import CONFIDENT_SCORE, BoxReader, Detections
@@ -28,7 +28,7 @@ class BoxAgreement(MeanMetric):
         self.mapping = mapping
         self.outputs = reader.outputs
 
-    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         """Return for each photo how many of both models' boxes are matched, and how many exist."""
         photos = _confident_by_photo(predictions, self.reader)
         if predictions.baseline is None:  # This is the baseline, which matches itself.
@@ -45,10 +45,10 @@ class BoxAgreement(MeanMetric):
             total_counts.append(len(photo.labels) + len(baseline.labels))
         return np.array(matched_counts), np.array(total_counts)
 
-    def observe(self, predictions: Answered) -> Observation:
+    def observe(self, predictions: Predictions) -> Observation:
         return {(): Contributions.one_per_row(*predictions.read_with(self))}
 
-    def row_errors(self, predictions: Answered) -> RowErrors:
+    def row_errors(self, predictions: Predictions) -> RowErrors:
         matched_counts, total_counts = predictions.read_with(self)
 
         def caption(row: int) -> RowCaption:
@@ -59,6 +59,6 @@ class BoxAgreement(MeanMetric):
         return RowErrors((total_counts - matched_counts).astype(float), caption)
 
 
-def _confident_by_photo(predictions: Answered, reader: BoxReader) -> list[Detections]:
+def _confident_by_photo(predictions: Predictions, reader: BoxReader) -> list[Detections]:
     likeliest = next(iter(predictions.read_with(reader).readings.values()))
     return [photo.confident() for photo in likeliest]

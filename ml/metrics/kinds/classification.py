@@ -4,10 +4,10 @@ from abc import abstractmethod
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.arrays import divide_or_zero
+from ndspark.ml.metrics.bound_metric import AdditiveMetric, BoundMetric, MeanMetric, Terms, Totals
 from ndspark.ml.metrics.contributions import Contributions, Observation
-from ndspark.ml.metrics.measure import AdditiveMetric, MeanMetric, Measure, Terms, Totals
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.class_predictions import (
     MULTI_LABEL,
     ClassPredictions,
@@ -21,7 +21,7 @@ from ndspark.spark_ext.errors import UserError
 _BINARY = "binary"  # This word is in the name of a reading that counts only class 1 out of two.
 
 
-class ClassificationMetric(Measure):
+class ClassificationMetric(BoundMetric):
     """A metric of predicted classes against true ones."""
 
     undefined: str | None = "every label is ignored."
@@ -34,13 +34,13 @@ class ClassificationMetric(Measure):
     def contributions(self, classes: ClassPredictions, row_count: int) -> Contributions:
         """Return what a chunk's rows contribute, under one reading."""
 
-    def observe(self, predictions: Answered) -> Observation:
+    def observe(self, predictions: Predictions) -> Observation:
         return {
             reading: self.contributions(classes, predictions.count)
             for reading, classes in predictions.read_with(self.reader).items()
         }
 
-    def row_errors(self, predictions: Answered) -> RowErrors:
+    def row_errors(self, predictions: Predictions) -> RowErrors:
         likeliest = next(iter(predictions.read_with(self.reader).values()))
         return likeliest.row_errors(predictions.count, self.reader.mapping.class_name)
 
@@ -53,7 +53,7 @@ class SingleLabelMetric(ClassificationMetric):
 
     display_name: str
 
-    def observe(self, predictions: Answered) -> Observation:
+    def observe(self, predictions: Predictions) -> Observation:
         observation = {
             reading: self.contributions(classes, predictions.count)
             for reading, classes in predictions.read_with(self.reader).items()
@@ -111,7 +111,7 @@ class ClassAverage(ClassificationMetric, AdditiveMetric):
     def contributions(self, classes: ClassPredictions, row_count: int) -> Contributions:
         return classes.counts_by_class()
 
-    def observe(self, predictions: Answered) -> Observation:
+    def observe(self, predictions: Predictions) -> Observation:
         """A chunk with only two classes also gets a binary reading. Others may yet have more."""
         observation = {}
         for reading, classes in predictions.read_with(self.reader).items():

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ndspark.ml.metrics.arrays import is_text
+from ndspark.ml.metrics.bound_metric import AdditiveMetric, Totals
 from ndspark.ml.metrics.contributions import Contributions
 from ndspark.ml.metrics.kinds.classification import ClassificationMetric
-from ndspark.ml.metrics.measure import AdditiveMetric, Totals
 from ndspark.ml.metrics.reading.class_predictions import (
     MULTI_LABEL,
     ClassPredictions,

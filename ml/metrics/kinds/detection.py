@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.arrays import suffix_sums
+from ndspark.ml.metrics.bound_metric import RankingMetric, Terms, Totals
 from ndspark.ml.metrics.contributions import Contributions, Observation
-from ndspark.ml.metrics.measure import RankingMetric, Terms, Totals
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.annotations import TrueBoxes
 from ndspark.ml.metrics.reading.box_frames import as_xyxy
 from ndspark.ml.metrics.reading.box_matching import (
@@ -73,7 +73,7 @@ class MeanAveragePrecision(RankingMetric):
     def check_labels(self, labels: np.ndarray) -> None:
         self.matcher.annotation_reader.class_numbers(labels)
 
-    def observe(self, predictions: Answered) -> Observation:
+    def observe(self, predictions: Predictions) -> Observation:
         observation = {}
         for reading, photos in predictions.read_with(self.matcher).items():
             pieces = [
@@ -183,7 +183,7 @@ class MeanAveragePrecision(RankingMetric):
             "classes=FILE.txt. If the numbers agree, say so with --set match=numbers."
         )
 
-    def row_errors(self, predictions: Answered) -> RowErrors:
+    def row_errors(self, predictions: Predictions) -> RowErrors:
         """Count each photo's false boxes and missed objects. A loose box misses in part."""
         photos = next(iter(predictions.read_with(self.matcher).values()))
         outcomes = [_PhotoOutcome.of(photo) for photo in photos]
@@ -200,7 +200,7 @@ class MeanAveragePrecision(RankingMetric):
         return RowErrors(np.array([outcome.error for outcome in outcomes], float), caption)
 
 
-def _photo_id(predictions: Answered, photo: MatchedPhoto, row: int) -> int:
+def _photo_id(predictions: Predictions, photo: MatchedPhoto, row: int) -> int:
     """Return a photo's id, or else a hash that does not depend on where the row is in the table."""
     if predictions.order is None:
         return zlib.crc32(photo.truth.boxes.tobytes())

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ndspark.ml.metrics.bound_metric import MeanMetric
 from ndspark.ml.metrics.contributions import Contributions
 from ndspark.ml.metrics.kinds.classification import SingleLabelMetric
-from ndspark.ml.metrics.measure import MeanMetric
 from ndspark.ml.metrics.reading.class_predictions import ClassPredictions
 from ndspark.spark_ext.errors import UserError
 

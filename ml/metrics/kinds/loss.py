@@ -10,15 +10,15 @@ import onnxruntime as ort
 
 from ndspark.ml import losses
 from ndspark.ml.feeding.feeder import Feeder
-from ndspark.ml.feeding.independence import Arithmetic
+from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.model import binding, loading
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.running import axes, runtime
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.arrays import is_text, stack_rows
 from ndspark.ml.metrics.kinds.means import MeanCost, row_sums_and_counts
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping
 from ndspark.ml.metrics.reading.scores import unpack_class_maps
 from ndspark.spark_ext.errors import UserError
@@ -57,7 +57,7 @@ class MeanLoss(MeanCost):
         self.keywords = keywords
         self._source = source
         self._takes_class_numbers = (
-            not is_loss_graph(source) and losses.named(source) is losses.cross_entropy
+            not is_loss_graph(source) and losses.as_traced_loss(source) is losses.cross_entropy
         )
         self._graph = b""
         # The graph is fed as a model is, from two columns. Their names appear in error messages.
@@ -82,11 +82,11 @@ class MeanLoss(MeanCost):
             )
         columns = {port.name: column for port, column in zip(inputs, self._columns, strict=True)}
         feeder = Feeder(model, self._columns, columns)
-        self._plan = RowPlan.of(feeder, list(outputs), Arithmetic.of(model), None)
+        self._plan = RowPlan.of(feeder, list(outputs), RoundingBehaviour.of(model), None)
         self._graph = model.SerializeToString()
         self._source = None  # A user's function may not pickle, and is not needed any more.
 
-    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         labels = predictions.required_labels()
         if not self._graph:
             self.build_graph(np.asarray(labels[0]))
@@ -120,17 +120,16 @@ class MeanLoss(MeanCost):
 
     def _trace(self, label: np.ndarray) -> onnx.ModelProto:
         """Trace the loss function into a graph. The user's own keywords take precedence."""
-        function = losses.named(self._source)
+        function = losses.as_traced_loss(self._source)
         prediction = self._prediction_port()
         keywords: dict[str, Any] = {}
         if "reduction" in function.signature.parameters:
             keywords["reduction"] = "none"
-        if function in losses.OF_LOGITS:
+        if function in losses.LOGIT_LOSSES:
             keywords["logits"] = not self.operands.output_is_probabilities
-        is_built_in = any(function is losses.named(name) for name in losses.NAMES)
         if function is losses.cross_entropy:
             keywords["label"] = _cross_entropy_label(label)
-        elif not is_built_in:
+        elif not losses.is_builtin(function):
             keywords["label"] = _user_function_label(label, prediction)
         return losses.graph_for(function, prediction, **keywords | self.keywords)
 

@@ -6,9 +6,9 @@ from abc import abstractmethod
 import numpy as np
 
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.bound_metric import MeanMetric
 from ndspark.ml.metrics.contributions import Contributions, Observation
-from ndspark.ml.metrics.measure import MeanMetric
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.row_errors import RowCaption, RowErrors
 from ndspark.spark_ext.errors import UserError
 
@@ -35,13 +35,13 @@ class MeanCost(MeanMetric):
         self.outputs = (output,)
 
     @abstractmethod
-    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         """Return the sum of each row's costs, and how many it has."""
 
-    def observe(self, predictions: Answered) -> Observation:
+    def observe(self, predictions: Predictions) -> Observation:
         return {(): Contributions.one_per_row(*predictions.read_with(self))}
 
-    def row_errors(self, predictions: Answered) -> RowErrors:
+    def row_errors(self, predictions: Predictions) -> RowErrors:
         sums, counts = predictions.read_with(self)
         means = sums / np.maximum(counts, 1)
 
@@ -57,7 +57,7 @@ class OutputMean(MeanCost):
 
     needs_label = False
 
-    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         return row_sums_and_counts(predictions.outputs[self.output])
 
 
@@ -71,7 +71,7 @@ class Perplexity(MeanCost):
         super().__init__(output)
         self.token_input = token_input  # It has the token ids, if the table holds them as tensors.
 
-    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         losses = [self._token_losses(predictions, row) for row in range(predictions.count)]
         return row_sums_and_counts(losses)
 
@@ -79,7 +79,7 @@ class Perplexity(MeanCost):
         value = math.inf if ratio > _LARGEST_EXPONENT else math.exp(ratio)
         return value, value
 
-    def _token_losses(self, predictions: Answered, row: int) -> np.ndarray:
+    def _token_losses(self, predictions: Predictions, row: int) -> np.ndarray:
         logits = np.asarray(predictions.outputs[self.output][row])
         tokens = predictions.token_ids(row)
         if tokens is None:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.arrays import divide_or_zero, suffix_sums
+from ndspark.ml.metrics.bound_metric import RankingMetric, Terms
 from ndspark.ml.metrics.contributions import Contributions, Observation
 from ndspark.ml.metrics.kinds.classification import ClassificationMetric
-from ndspark.ml.metrics.measure import RankingMetric, Terms
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.class_predictions import ClassPredictions
 
 
@@ -20,7 +20,7 @@ class _OneVsRestMetric(ClassificationMetric, RankingMetric):
 
     display_name: str
 
-    def observe(self, predictions: Answered) -> Observation:
+    def observe(self, predictions: Predictions) -> Observation:
         """Yes-or-no scores rank the same as probabilities and as logits, so one reading will do."""
         return {
             reading: self.contributions(classes, predictions.count)

@@ -12,18 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.arrays import divide_or_zero, is_text, stack_rows
-from ndspark.ml.metrics.contributions import Contributions, Observation
-from ndspark.ml.metrics.measure import (
+from ndspark.ml.metrics.bound_metric import (
     AdditiveMetric,
+    BoundMetric,
     KeySums,
-    Measure,
     RankingMetric,
     Terms,
     Totals,
     pool_terms,
 )
+from ndspark.ml.metrics.contributions import Contributions, Observation
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.row_errors import RowCaption, RowErrors
 from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
@@ -39,7 +39,7 @@ class NumberReader:
 
     output: str
 
-    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         """Return the outputs and the labels, each as `(rows, values)`."""
         output_cells = predictions.outputs[self.output]
         label_cells = predictions.required_labels()
@@ -65,7 +65,7 @@ def _check_finite(values: np.ndarray, description: str) -> None:
         raise UserError(f"{description} is {first} in a row, expected a finite number.")
 
 
-class _RegressionMetric(Measure):
+class _RegressionMetric(BoundMetric):
     """If a row has several values, each has its own key, and the metric is the mean over them."""
 
     undefined = "a correlation or r2 needs labels and outputs that vary, but one is constant."
@@ -79,7 +79,7 @@ class _RegressionMetric(Measure):
     def columns(self, x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
         """Return the numbers that each pair of an output and a label contributes."""
 
-    def observe(self, predictions: Answered) -> Observation:
+    def observe(self, predictions: Predictions) -> Observation:
         outputs, labels = predictions.read_with(self.reader)
         rows, keys = np.indices(outputs.shape, np.int32).reshape(2, -1)
         values = np.column_stack(self.columns(outputs.ravel(), labels.ravel()))
@@ -89,7 +89,7 @@ class _RegressionMetric(Measure):
         if is_text(labels) and labels.size:
             raise UserError(f"a label is {labels.flat[0]!r}, expected a number.")
 
-    def row_errors(self, predictions: Answered) -> RowErrors:
+    def row_errors(self, predictions: Predictions) -> RowErrors:
         outputs, labels = predictions.read_with(self.reader)
 
         def caption(row: int) -> RowCaption:

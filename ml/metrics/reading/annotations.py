@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping, check_class_range
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.numeric.boxes import areas
@@ -36,7 +36,7 @@ class AnnotationReader:
             check_class_range(numbers, self.class_count)
         return numbers
 
-    def read(self, predictions: Answered) -> list[TrueBoxes]:
+    def read(self, predictions: Predictions) -> list[TrueBoxes]:
         return [self._true_boxes(cell) for cell in predictions.required_labels()]
 
     def _true_boxes(self, cell: Any) -> TrueBoxes:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.annotations import AnnotationReader, TrueBoxes
 from ndspark.ml.metrics.reading.boxes import BoxReader, Detections
 from ndspark.ml.metrics.reading.class_mapping import check_class_range
@@ -101,7 +101,7 @@ class BoxMatcher:
     box_reader: BoxReader
     annotation_reader: AnnotationReader
 
-    def read(self, predictions: Answered) -> dict[Reading, list[MatchedPhoto]]:
+    def read(self, predictions: Predictions) -> dict[Reading, list[MatchedPhoto]]:
         readings, class_count = predictions.read_with(self.box_reader)
         truths = predictions.read_with(self.annotation_reader)
         if class_count:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, softmax
 
-from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.box_frames import BoxFrame
 from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
@@ -76,7 +76,7 @@ class BoxReader:
         names = (self.boxes_output, self.scores_output, self.labels_output)
         return tuple(name for name in names if name)
 
-    def read(self, predictions: Answered) -> DetectionReadings:
+    def read(self, predictions: Predictions) -> DetectionReadings:
         """Return each photo's boxes in its own pixels.
 
         Where the frame is not given and all coordinates are small, they may run from 0 to 1 or be
@@ -96,7 +96,7 @@ class BoxReader:
         _, class_count = decoded[0]
         return DetectionReadings(readings, class_count)
 
-    def _may_be_normalised(self, photos: list[Detections], predictions: Answered) -> bool:
+    def _may_be_normalised(self, photos: list[Detections], predictions: Predictions) -> bool:
         if self.frame.name is not None:
             return self.frame.name == "unit"
         are_small = all((abs(photo.boxes) <= _MAX_NORMALISED_COORDINATE).all() for photo in photos)
@@ -105,7 +105,7 @@ class BoxReader:
         )
 
     def _in_photo_pixels(
-        self, photos: list[Detections], predictions: Answered, normalised: bool
+        self, photos: list[Detections], predictions: Predictions, normalised: bool
     ) -> list[Detections]:
         return [
             replace(
@@ -115,7 +115,7 @@ class BoxReader:
             for row, photo in enumerate(photos)
         ]
 
-    def decode(self, predictions: Answered, row: int) -> tuple[Detections, int | None]:
+    def decode(self, predictions: Predictions, row: int) -> tuple[Detections, int | None]:
         """Return one photo's boxes, still in the model's frame, and any count of classes."""
         boxes, scores, labels = self._boxes_scores_and_labels(predictions, row)
         _check_decoded(boxes, scores, labels)
@@ -141,7 +141,7 @@ class BoxReader:
         return detections, class_count
 
     def _boxes_scores_and_labels(
-        self, predictions: Answered, row: int
+        self, predictions: Predictions, row: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Return three arrays with an entry per box. With no labels, each class has a score."""
         boxes = _output_of_rank(predictions, self.boxes_output, row, 2)
@@ -225,7 +225,7 @@ class BoxReader:
         return boxes[:, [1, 0, 3, 2]] if self.form == "yxyx" else boxes
 
 
-def _output_of_rank(predictions: Answered, name: str, row: int, rank: int) -> np.ndarray:
+def _output_of_rank(predictions: Predictions, name: str, row: int, rank: int) -> np.ndarray:
     """Return one photo's output with `rank` axes, by adding or dropping axes of size 1."""
     cell = np.array(predictions.outputs[name][row], float, ndmin=rank)
     while cell.ndim > rank and 1 in cell.shape:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.arrays import is_text, squeeze_rows, stack_rows
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping, check_class_range
 from ndspark.ml.metrics.reading.class_predictions import (
     MULTI_LABEL,
@@ -67,7 +67,7 @@ class ClassReader:
         elif self.class_count and self.class_count > 1:
             check_class_range(self.mapping.to_numbers(labels), self.class_count, ignorable=True)
 
-    def read(self, predictions: Answered) -> ClassReadings:
+    def read(self, predictions: Predictions) -> ClassReadings:
         """Return the true and the predicted classes, for each reading that the chunk allows."""
         cells, map_classes = unpack_class_maps(predictions.outputs[self.output])
         labels = predictions.required_labels()
@@ -155,7 +155,7 @@ class ClassReader:
 
     # A class for each token or pixel.
 
-    def _read_positions(self, cells: Rows, predictions: Answered) -> _SingleLabelReadings:
+    def _read_positions(self, cells: Rows, predictions: Predictions) -> _SingleLabelReadings:
         aligned = [
             self._align(np.asarray(cell), predictions, row) for row, cell in enumerate(cells)
         ]
@@ -166,7 +166,7 @@ class ClassReader:
         reader = replace(self, ignore=(*self.ignore, _UNLABELLED_TOKEN))
         return reader._single_label(_row_of_each(labels), outputs, _concatenate_labels(labels))
 
-    def _align(self, output: np.ndarray, predictions: Answered, row: int) -> AlignedRow:
+    def _align(self, output: np.ndarray, predictions: Predictions, row: int) -> AlignedRow:
         check_no_nan(output)
         label = label_array(predictions.required_labels()[row])
         is_map = label.ndim > 1

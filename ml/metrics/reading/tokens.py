@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.class_predictions import AlignedRow
 from ndspark.spark_ext.errors import UserError
 
 
 def align_tokens(
-    output: np.ndarray, labels: np.ndarray, predictions: Answered, row: int
+    output: np.ndarray, labels: np.ndarray, predictions: Predictions, row: int
 ) -> AlignedRow | None:
     """Return a row's outputs and labels with one entry per label, or None if they do not fit.
 

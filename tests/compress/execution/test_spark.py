@@ -123,7 +123,7 @@ def test_a_tree_of_several_shuffles_adds_as_this_process_does(spark, monkeypatch
 def test_what_was_broadcast_is_released_on_both_sides(spark):
     def held(broadcast, asking=None):
         """Say whether the executor has a copy of the file, and whether the driver has."""
-        name = broadcast.shipment.name
+        name = broadcast.shipped_file.name
         there = (asking or runner).run(lambda: os.path.exists(SparkFiles.get(name)))
         return there, os.path.getsize(os.path.join(ship._outbox().name, name)) > 0
 

@@ -9,7 +9,7 @@ from ndspark.compress import compress, sweep
 from ndspark.compress.evaluate import kernels, latency
 from ndspark.compress.stages.verify import Verifier
 from ndspark.compress.techniques.quantize import technique as quantising
-from ndspark.ml.feeding.independence import Arithmetic
+from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.inference import Metric
 from ndspark.spark_ext.errors import UserError
 from tests.compress import zoo
@@ -113,7 +113,7 @@ def test_the_int8_baseline_is_the_result_when_it_is_better(monkeypatch):
     assert result.report["is_plain_int8"]
     assert result.report["after"]["relative_error"] < 0.05
     dynamic = any(node.op_type == "DynamicQuantizeLinear" for node in result.model.graph.node)
-    assert result.report["batch_noise"] == Arithmetic.of(result.model).noise
+    assert result.report["batch_noise"] == RoundingBehaviour.of(result.model).noise
     assert (result.report["batch_noise"] is not None) == dynamic
 
 

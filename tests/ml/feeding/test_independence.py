@@ -9,7 +9,7 @@ import pytest
 from onnxruntime import quantization
 
 from ndspark.ml.feeding.feeder import Feeder
-from ndspark.ml.feeding.independence import NOISE_KEY, Arithmetic, batch_noise
+from ndspark.ml.feeding.independence import NOISE_KEY, RoundingBehaviour, batch_noise
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.running import runtime
 from tests.ml.feeding import models
@@ -24,7 +24,9 @@ HEAD = "(float[N,3,4] x) => (float[N,3,4] y) "
 def score(model, rows, size=None, output="y", **options):
     """Return the outputs, and the most rows that one of them shared a run with."""
     feeder = Feeder(model, ["c"], **options)
-    plan = pickle.loads(pickle.dumps(RowPlan.of(feeder, [output], Arithmetic.of(model), size)))
+    plan = pickle.loads(
+        pickle.dumps(RowPlan.of(feeder, [output], RoundingBehaviour.of(model), size))
+    )
     outputs, batches = plan.run(runtime.make_session(model), {"c": rows})
     return outputs[output], max(len(batch.rows) for batch in batches)
 

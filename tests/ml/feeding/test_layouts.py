@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from ndspark.ml.feeding.feeder import Feeder
-from ndspark.ml.feeding.independence import Arithmetic
+from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.running import runtime
 from ndspark.spark_ext.errors import UserError
@@ -33,7 +33,7 @@ def score(signature, body, rows):
 
 def run(model, cells):
     feeder = Feeder(model, list(cells))
-    plan = RowPlan.of(feeder, list(feeder.results), Arithmetic.of(model), None)
+    plan = RowPlan.of(feeder, list(feeder.results), RoundingBehaviour.of(model), None)
     return plan.run(runtime.make_session(model), cells)[0]
 
 

@@ -15,7 +15,7 @@ def _sha(data):
     return hashlib.sha1(data).hexdigest()
 
 
-class Hub(ThreadingHTTPServer):
+class HubOrigin(ThreadingHTTPServer):
     """It has the one repository `REPO`. `sent` lists the files that were downloaded."""
 
     def __init__(self):
@@ -67,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving():
-    hub = Hub()
+    hub = HubOrigin()
     threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
     try:
         yield hub

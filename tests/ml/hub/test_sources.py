@@ -39,7 +39,7 @@ def test_onnx_passes_through(model, tmp_path):
 def test_a_folders_revision_follows_its_weights_and_not_its_logs(tmp_path):
     def revision(name, content):
         (tmp_path / name).write_text(content)
-        return origins.Folder(str(tmp_path)).revision
+        return origins.FolderOrigin(str(tmp_path)).revision
 
     assert revision("model.safetensors", "a") == revision("optimizer.pt", "b")
     assert revision("model.safetensors", "a") != revision("model.safetensors", "b")

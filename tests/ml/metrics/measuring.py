@@ -5,11 +5,11 @@ import onnx
 from onnx import helper
 
 from ndspark.ml.graph.running import axes
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.binding import bind_metric
-from ndspark.ml.metrics.judge import Observed, drop_between, estimate
+from ndspark.ml.metrics.local_evaluator import ChunkObservation, drop_between, estimate
 from ndspark.ml.metrics.metric import Metric
-from ndspark.ml.metrics.subject import Subject
+from ndspark.ml.metrics.model_info import ModelInfo
+from ndspark.ml.metrics.predictions import Predictions
 
 
 def identity_model(outputs, card=None):
@@ -50,7 +50,7 @@ def _by_name(outputs):
 def bound(name, outputs, card=None, stored=None, **settings):
     """Bind a metric to a model that has such outputs. `stored` names the table's class numbers."""
     model = identity_model({key: _dtype_and_row_shape(rows) for key, rows in outputs.items()}, card)
-    model_info = Subject(model, axes.analyse(model))
+    model_info = ModelInfo(model, axes.analyse(model))
     return bind_metric(Metric(name, **settings), model_info, label_names=stored)
 
 
@@ -61,8 +61,8 @@ def observed(metric, outputs, labels, pieces=1, **fields):
         part = slice(rows[0], rows[-1] + 1)
         chunk_outputs = {name: cells[part] for name, cells in outputs.items()}
         chunk_fields = {name: cells[part] for name, cells in fields.items()}
-        predictions = Answered(len(rows), chunk_outputs, labels[part], **chunk_fields)
-        chunks.append(Observed(len(rows), metric.observe(predictions)))
+        predictions = Predictions(len(rows), chunk_outputs, labels[part], **chunk_fields)
+        chunks.append(ChunkObservation(len(rows), metric.observe(predictions)))
     return chunks
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.pixels import ImagePrep
-from ndspark.ml.metrics.answered import Answered
-from ndspark.ml.metrics.judge import estimate
+from ndspark.ml.metrics.local_evaluator import estimate
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.spark_ext.errors import UserError
 from tests.ml.metrics import photos
 from tests.ml.metrics.measuring import bound, measured, observed, results
@@ -103,5 +103,7 @@ def test_classes_that_are_numbered_another_way_are_noticed():
 def test_a_box_that_only_moves_makes_its_photo_more_wrong():
     outputs = {"boxes": TRUE[None], **SCORES_AND_LABELS}
     moved = outputs | {"boxes": (TRUE + np.float32([[15, 0, 15, 0], [0] * 4]))[None]}  # IoU 0.74
-    wrong = [bound("map", o).row_errors(Answered(1, o, TRUTHS)).errors[0] for o in (outputs, moved)]
+    wrong = [
+        bound("map", o).row_errors(Predictions(1, o, TRUTHS)).errors[0] for o in (outputs, moved)
+    ]
     assert wrong == [0, 0.5]

@@ -6,7 +6,7 @@ from scipy.ndimage import zoom
 from seqeval import metrics as seqeval
 from sklearn import metrics as sk
 
-from ndspark.ml.feeding.batch import Facts
+from ndspark.ml.feeding.batch import RowFacts
 from ndspark.ml.hub.card import Card
 from ndspark.spark_ext.errors import UserError
 from tests.ml.metrics.measuring import measured
@@ -79,7 +79,7 @@ def test_a_word_takes_the_class_of_its_first_token():
     logits, words = [np.eye(3)[[0, 1, 0, 2, 0, 0]]], np.array([-1, 0, 0, 1, 2, -1])
 
     def entity_f1(labels, cut=False):
-        facts = {"facts": [Facts(words=words, cut=cut)]}
+        facts = {"facts": [RowFacts(words=words, cut=cut)]}
         return measured("entity_f1", logits, [np.array(labels, object)], card=card, facts=facts)
 
     assert entity_f1(["B-X", "I-X", "O"]) == 1

@@ -16,7 +16,7 @@ from pyspark.sql import functions as F
 from ndspark.ml.inference import OnnxModel, predict, register_model
 from ndspark.ml.scoring import peeking
 from ndspark.spark_ext import Image, UserError, read_table, view, write_table
-from ndspark.spark_ext.errors import unwrapped
+from ndspark.spark_ext.errors import explain_spark_errors
 from tests.ml.feeding import models
 from tests.ml.feeding.models import TABLE, ids, parsed
 
@@ -87,7 +87,7 @@ def test_a_corrupt_photo_ends_the_job_or_only_its_row(df):
             np.testing.assert_allclose(row.boxes, box(row.id), atol=1e-5)
     lazy = predict(df, models.detector(), inputs="photo")
     assert len(lazy.where(F.col("id") == 0).collect()) == 1
-    with pytest.raises(UserError, match="corrupt"), unwrapped():
+    with pytest.raises(UserError, match="corrupt"), explain_spark_errors():
         lazy.collect()
 
 
@@ -147,7 +147,10 @@ def test_a_model_is_a_function_in_sql(spark, df):
         assert row.s == pytest.approx(1)
         assert (row.f.error is not None) == (row.id in CORRUPT)
         assert row.f.error or np.allclose(row.f.boxes, box(row.id), atol=1e-5)
-    with pytest.raises(UserError, match=r"embed takes \(text\), but was given 2"), unwrapped():
+    with (
+        pytest.raises(UserError, match=r"embed takes \(text\), but was given 2"),
+        explain_spark_errors(),
+    ):
         spark.sql("SELECT embed(sentence, other) FROM raw_rows").collect()
 
 

@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.special import expit, softmax
 
 from ndspark.ml import tasks
-from ndspark.ml.metrics.kinds.alike import output_cosine
+from ndspark.ml.metrics.kinds.similarity import output_cosine
 from ndspark.ml.tasks.smooth_losses import (
     TEMPERATURE,
     SigmoidDivergence,

@@ -13,7 +13,7 @@ from pyspark.sql import Row
 from pyspark.sql import types as T
 
 from ndspark.spark_ext import UserError, array, cells, columns, kinds, read_table, write_table
-from ndspark.spark_ext.errors import unwrapped
+from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.storage import deletions
 from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.storage.parquet_folder import SPARK_SCHEMA
@@ -46,7 +46,7 @@ def test_a_flipped_bit_in_an_appended_page(spark, tmp_path, format):
     frames = [read_table(own, table)]
     frames += [spark.read.format("rikai").load(str(table))] if format == "rikai" else []
     for df in frames:
-        with pytest.raises(UserError, match=f"{file.name}.*CRC"), unwrapped():
+        with pytest.raises(UserError, match=f"{file.name}.*CRC"), explain_spark_errors():
             df.collect()
 
 

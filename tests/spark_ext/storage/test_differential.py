@@ -12,7 +12,7 @@ from pyspark.ml.linalg import Vectors
 from pyspark.sql import Row
 
 from ndspark.spark_ext import UserError, array, read_table, write_table
-from ndspark.spark_ext.errors import unwrapped
+from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.storage.catalog import open_table
 from tests.conftest import NEEDS_DELTA
 from tests.spark_ext.storage.writers import WRITERS, agreed, of_arrow, of_loader, of_spark, put
@@ -196,10 +196,10 @@ def test_a_column_that_was_not_asked_for_stops_no_read(spark, tmp_path):
         of_arrow(df.select("id").toArrow()) == of_loader(tmp_path / "t", columns=["id"]) == expected
     )
     message = r"^column 'when' is timestamp\[us\] in .*1.parquet"
-    with pytest.raises(UserError, match=message), unwrapped():
+    with pytest.raises(UserError, match=message), explain_spark_errors():
         df.select("when").collect()
 
-    with pytest.raises(UserError, match=r"two fields named '[bB]'"), unwrapped():
+    with pytest.raises(UserError, match=r"two fields named '[bB]'"), explain_spark_errors():
         df.select("within").collect()
 
     odd = "1 id, interval 1 month span, parse_json('1') v, interval 2 days p"

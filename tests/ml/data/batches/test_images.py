@@ -60,9 +60,11 @@ def test_a_large_jpeg_is_decoded_smaller_but_never_too_small(
     image, decoded, resampled = (
         photo(height, width, turn=turn, subsampling=0),
         [],
-        resizing._resampled,
+        resizing._resample_bilinear,
     )
-    monkeypatch.setattr(resizing, "_resampled", lambda *a: decoded.append(a[0]) or resampled(*a))
+    monkeypatch.setattr(
+        resizing, "_resample_bilinear", lambda *a: decoded.append(a[0]) or resampled(*a)
+    )
     (batch,) = Reader(table(tmp_path, [image]), image_size=(30, 40))
     wanted = (40, 30) if turn > 4 else (30, 40)
     assert 1 <= min(np.divide(decoded[0].shape[:2], wanted)) < 2

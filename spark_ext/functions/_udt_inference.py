@@ -35,10 +35,10 @@ class VectorUDT(T.UserDefinedType):
         return "vector"
 
 
-def guessed(data_type: T.DataType) -> T.DataType:
+def with_inferred_udts(data_type: T.DataType) -> T.DataType:
     """Return the type with a UDT in place of each struct that has exactly that UDT's fields."""
     udt_classes: list[type[T.UserDefinedType]] = [VectorUDT, *kinds.builtins().values()]
     for udt_class in udt_classes:
         if udt_class.sqlType().simpleString() == data_type.simpleString():
             return udt_class()
-    return kinds.map_children(data_type, guessed)
+    return kinds.map_children(data_type, with_inferred_udts)

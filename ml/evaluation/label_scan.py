@@ -28,7 +28,7 @@ class DistinctLabels:
     """The name that the table stores for each class number, if it has names."""
 
 
-def classes(df: DataFrame, label: str) -> DistinctLabels:
+def distinct_labels(df: DataFrame, label: str) -> DistinctLabels:
     """Return the distinct labels of a column of scalars or annotations, and any names for them.
 
     Ingest stores a class's name in `category`, beside its number in `label`.

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.contributions import Contributions, Observation
 from ndspark.ml.metrics.exact_sums import ExactSum
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.row_errors import RowErrors
 from ndspark.ml.tasks.probabilities import Reading
 
@@ -23,7 +23,7 @@ Totals = Mapping[Any, KeySums]  # It holds those sums for every key.
 Terms = tuple[np.ndarray, np.ndarray]  # These are numerators, and their weights.
 
 
-class Measure(ABC):
+class BoundMetric(ABC):
     """A bound metric. Subclass `AdditiveMetric`, `MeanMetric` or `RankingMetric`."""
 
     higher = True
@@ -47,11 +47,11 @@ class Measure(ABC):
     """The model's outputs that it reads."""
 
     @abstractmethod
-    def observe(self, predictions: Answered) -> Observation:
+    def observe(self, predictions: Predictions) -> Observation:
         """Return a chunk's contributions, for each reading that the chunk allows."""
 
     @abstractmethod
-    def row_errors(self, predictions: Answered) -> RowErrors:
+    def row_errors(self, predictions: Predictions) -> RowErrors:
         """Return how wrong each row of a chunk is, for a report to choose its examples."""
 
     def check_labels(self, labels: np.ndarray) -> None:  # noqa: B027
@@ -90,7 +90,7 @@ def pool_terms(terms: Terms) -> tuple[float, float]:
     return ratio, total_weight
 
 
-class AdditiveMetric(Measure):
+class AdditiveMetric(BoundMetric):
     """A metric whose terms follow from sums. A row has at most one contribution to each key."""
 
     def leave_one_out(
@@ -130,7 +130,7 @@ class MeanMetric(AdditiveMetric):
         return contributions.values[:, 0], contributions.values[:, 1]
 
 
-class RankingMetric(Measure):
+class RankingMetric(BoundMetric):
     """A metric that sorts each key's contributions, and so needs them all in one place."""
 
     @abstractmethod

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.arrays import squeeze_rows, stack_rows
+from ndspark.ml.metrics.bound_metric import MeanMetric
 from ndspark.ml.metrics.contributions import Contributions, Observation
-from ndspark.ml.metrics.measure import MeanMetric
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.class_mapping import Classes
 from ndspark.ml.metrics.reading.scores import check_no_nan, unpack_class_maps
 from ndspark.ml.metrics.row_errors import RowCaption, RowErrors
@@ -29,7 +29,7 @@ class VectorReader:
     output: str
     best_first: bool = False  # The output lists the top classes, so its first is the prediction.
 
-    def read(self, predictions: Answered) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         """Return `(positions, values)`, and the row of each position. Padding is left out."""
         cells, _ = unpack_class_maps(predictions.outputs[self.output])
         stacked = stack_rows(cells)
@@ -50,7 +50,7 @@ class VectorReader:
         return np.concatenate(by_row), rows
 
 
-def _row_vectors(cell: np.ndarray, predictions: Answered, row: int) -> np.ndarray:
+def _row_vectors(cell: np.ndarray, predictions: Predictions, row: int) -> np.ndarray:
     """Return one row's output as `(positions, values)`."""
     cell = np.atleast_1d(cell)
     check_no_nan(cell)
@@ -80,7 +80,7 @@ def _scalar_similarity(baseline: np.ndarray, candidate: np.ndarray) -> np.ndarra
     return 1 - (a - b) ** 2 / np.maximum(a**2 + b**2, np.finfo(float).tiny)
 
 
-class Alike(MeanMetric):
+class Similarity(MeanMetric):
     """The mean agreement, cosine or divergence of a model with the baseline, over all positions.
 
     The task defines agreement and divergence. The baseline is evaluated too, as a perfect match
@@ -105,7 +105,7 @@ class Alike(MeanMetric):
         self.outputs = (reader.output,)
         self.higher = name != "divergence"
 
-    def read(self, predictions: Answered) -> dict[Reading, tuple[np.ndarray, np.ndarray]]:
+    def read(self, predictions: Predictions) -> dict[Reading, tuple[np.ndarray, np.ndarray]]:
         """Return the sum of the metric over each row's positions, and how many those are."""
         vectors, rows = predictions.read_with(self.reader)
         by_reading: dict[Reading, np.ndarray]
@@ -123,7 +123,7 @@ class Alike(MeanMetric):
             for reading, values in by_reading.items()
         }
 
-    def _shape_error(self, baseline: Answered, candidate: Answered) -> UserError:
+    def _shape_error(self, baseline: Predictions, candidate: Predictions) -> UserError:
         baseline_shape = list(np.shape(baseline.outputs[self.baseline.output][0]))
         candidate_shape = list(np.shape(candidate.outputs[self.reader.output][0]))
         return UserError(
@@ -145,13 +145,13 @@ class Alike(MeanMetric):
         readings = self.task.comparable(baseline, candidate)
         return {reading: compare(*pair) for reading, pair in readings.items()}
 
-    def observe(self, predictions: Answered) -> Observation:
+    def observe(self, predictions: Predictions) -> Observation:
         return {
             reading: Contributions.one_per_row(sums, counts)
             for reading, (sums, counts) in predictions.read_with(self).items()
         }
 
-    def row_errors(self, predictions: Answered) -> RowErrors:
+    def row_errors(self, predictions: Predictions) -> RowErrors:
         vectors, _ = predictions.read_with(self.reader)
         sums, counts = next(iter(predictions.read_with(self).values()))
         means = sums / np.maximum(counts, 1)

@@ -18,11 +18,11 @@ class PredictionReader(Protocol[Parsed]):
     A reader must be hashable. Readers that are equal share one result.
     """
 
-    def read(self, predictions: "Answered") -> Parsed: ...
+    def read(self, predictions: "Predictions") -> Parsed: ...
 
 
 @dataclass
-class Answered:
+class Predictions:
     """One model's outputs for a chunk of rows, and all else that metrics need of those rows."""
 
     count: int
@@ -43,7 +43,7 @@ class Answered:
     order: np.ndarray | None = None
     """Each photo's id, by which COCO orders the boxes that have equal scores."""
 
-    baseline: "Answered | None" = None
+    baseline: "Predictions | None" = None
     """The baseline's predictions for the same rows, if these are a candidate's."""
 
     _cache: dict[Any, Any] = field(default_factory=dict)

@@ -11,18 +11,18 @@ from scipy.special import log_softmax
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.graph.running.runtime import make_session
 from ndspark.ml.metrics import intervals
-from ndspark.ml.metrics.judge import Judge, drop_between
+from ndspark.ml.metrics.local_evaluator import LocalEvaluator, drop_between
 from ndspark.spark_ext.errors import UserError
 from tests.ml.metrics import photos
 from tests.ml.metrics.measuring import bound, drop, measured, observed, parsed
 
 
-def judged(judge, model, cells, labels=None):
+def judged(evaluator, model, cells, labels=None):
     feeder, session = Feeder(model, list(cells), strict=True), make_session(model)
     batches = feeder.batches(cells, 8)
-    runs = (session.run(judge.outputs, batch.feeds) for batch in batches)
-    results = [dict(zip(judge.outputs, run, strict=True)) for run in runs]
-    return pickle.loads(pickle.dumps(judge.observe(feeder, batches, results, labels)))
+    runs = (session.run(evaluator.outputs, batch.feeds) for batch in batches)
+    results = [dict(zip(evaluator.outputs, run, strict=True)) for run in runs]
+    return pickle.loads(pickle.dumps(evaluator.observe(feeder, batches, results, labels)))
 
 
 def test_perplexity_leaves_padding_out_and_drops_in_percent():
@@ -34,22 +34,27 @@ def test_perplexity_leaves_padding_out_and_drops_in_percent():
         model = parsed("""(int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T,9] y)
             { y = Gather(table, input_ids) }""")
         model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
-        judge = pickle.loads(pickle.dumps(Judge(model, "perplexity")))
-        seen.append([judged(judge, model, cells)] * 2)
+        evaluator = pickle.loads(pickle.dumps(LocalEvaluator(model, "perplexity")))
+        seen.append([judged(evaluator, model, cells)] * 2)
         losses = [-log_softmax(table, 1)[text[:-1], text[1:]] for text in texts]
         expected.append(np.exp(np.concatenate(losses).mean()))
-    assert not judge.needs_label
-    assert list(map(judge.value, seen)) == pytest.approx(expected, rel=1e-6)
-    assert judge.drop(*seen).drop == pytest.approx(100 * (expected[1] / expected[0] - 1), abs=1e-3)
+    assert not evaluator.needs_label
+    assert list(map(evaluator.value, seen)) == pytest.approx(expected, rel=1e-6)
+    assert evaluator.drop(*seen).drop == pytest.approx(
+        100 * (expected[1] / expected[0] - 1), abs=1e-3
+    )
 
 
 def test_the_default_metric_and_one_that_cannot_gate():
     model = parsed("(float[N,3] x) => (float[N,3] y) { y = Neg(x) }")
-    judge = Judge(model)
-    seen = judged(judge, model, {"x": -np.eye(3, dtype="f4")}, np.array([0, 1, 1]))
-    assert (judge.name, judge.points(judge.value([seen]))) == ("accuracy", pytest.approx(200 / 3))
+    evaluator = LocalEvaluator(model)
+    seen = judged(evaluator, model, {"x": -np.eye(3, dtype="f4")}, np.array([0, 1, 1]))
+    assert (evaluator.name, evaluator.points(evaluator.value([seen]))) == (
+        "accuracy",
+        pytest.approx(200 / 3),
+    )
     with pytest.raises(UserError, match="cannot gate"):
-        Judge(model, "confusion")
+        LocalEvaluator(model, "confusion")
 
 
 def flipped(rows, lost, gained):
@@ -65,7 +70,7 @@ def test_accuracy_has_the_paired_error_and_no_change_is_no_certainty():
     exact = 100 * stats.binomtest(0, 200).proportion_ci().high
     assert flipped(200, 0, 0).high == pytest.approx(exact)
     assert flipped(5, 5, 0).low < 0 < flipped(12, 12, 0).low
-    needed = Judge.rows_needed(flipped(200, 0, 0), 1, 200)
+    needed = LocalEvaluator.rows_needed(flipped(200, 0, 0), 1, 200)
     assert flipped(needed, 0, 0).high < 1 < flipped(int(0.9 * needed), 0, 0).high
 
 

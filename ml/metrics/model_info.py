@@ -10,7 +10,7 @@ import onnx
 
 from ndspark.ml.feeding.feeder import is_mask
 from ndspark.ml.graph.model import binding
-from ndspark.ml.graph.model.describe import gives_probabilities
+from ndspark.ml.graph.model.describe import final_node, gives_probabilities
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.hub.card import Card
 from ndspark.ml.metrics.reading.class_mapping import Classes
@@ -23,7 +23,7 @@ _MAX_CHANNELS = 4  # A photo has no more than RGBA's.
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelInfo:
     """A model to be evaluated: its task, its classes, and the types and shapes of its outputs."""
 
     model: onnx.ModelProto  # It need not hold its weights.
@@ -219,12 +219,3 @@ class Subject:
 
     def _metadata(self, key: str) -> str:
         return next((entry.value for entry in self.model.metadata_props if entry.key == key), "")
-
-
-def final_node(graph: onnx.GraphProto, output: str) -> onnx.NodeProto | None:
-    """Return the last node that computes an output's values, and does not just copy or reshape."""
-    producers = {name: node for node in graph.node for name in node.output}
-    node = producers.pop(output, None)
-    while node and node.op_type in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze"):
-        node = producers.pop(node.input[0], None)
-    return node

@@ -20,24 +20,24 @@ from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.hub.card import Card
 from ndspark.ml.metrics import intervals
 from ndspark.ml.metrics.accumulator import ALL_ROWS, MetricAccumulator, MetricEstimate
-from ndspark.ml.metrics.answered import Answered
 from ndspark.ml.metrics.arrays import photo_size
 from ndspark.ml.metrics.binding import bind_metric
+from ndspark.ml.metrics.bound_metric import BoundMetric, RankingMetric
 from ndspark.ml.metrics.contributions import Contributions, Observation
 from ndspark.ml.metrics.influence import influences
 from ndspark.ml.metrics.intervals import Drop
-from ndspark.ml.metrics.measure import Measure, RankingMetric
 from ndspark.ml.metrics.metric import Metric, MetricSource
-from ndspark.ml.metrics.subject import Subject
+from ndspark.ml.metrics.model_info import ModelInfo
+from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.tasks import Task
 from ndspark.ml.tasks.base import PhotoSize
 from ndspark.spark_ext.errors import UserError
 
-__all__ = ["Drop", "Judge", "Observed", "drop_between", "estimate"]
+__all__ = ["ChunkObservation", "Drop", "LocalEvaluator", "drop_between", "estimate"]
 
 
 @dataclass(frozen=True)
-class Observed:
+class ChunkObservation:
     """What one chunk of rows contributes to a metric. A list of them stands for all their rows."""
 
     rows: int
@@ -45,7 +45,7 @@ class Observed:
 
 
 def estimate(
-    measure: Measure, observed: Sequence[Observed]
+    bound_metric: BoundMetric, observed: Sequence[ChunkObservation]
 ) -> tuple[MetricEstimate, Contributions]:
     """Compute a metric over all the chunks. Also return their contributions, as one list."""
     accumulator = MetricAccumulator()
@@ -62,35 +62,37 @@ def estimate(
         first_row += chunk.rows
     contributions = Contributions.concatenate(pieces)
 
-    if isinstance(measure, RankingMetric):
-        accumulator.add_ranked(measure, reading, contributions)
+    if isinstance(bound_metric, RankingMetric):
+        accumulator.add_ranked(bound_metric, reading, contributions)
     else:
-        accumulator.update(measure, {reading: contributions})
-    return accumulator.estimate(measure), contributions
+        accumulator.update(bound_metric, {reading: contributions})
+    return accumulator.estimate(bound_metric), contributions
 
 
 def drop_between(
-    measure: Measure, baseline: Sequence[Observed], candidate: Sequence[Observed]
+    bound_metric: BoundMetric,
+    baseline: Sequence[ChunkObservation],
+    candidate: Sequence[ChunkObservation],
 ) -> Drop:
     """Return the points that a candidate loses on the same rows, with a paired 95% interval."""
     rows = sum(chunk.rows for chunk in baseline)
     candidate_rows = sum(chunk.rows for chunk in candidate)
     if rows != candidate_rows:
         raise ValueError(f"the baseline saw {rows} rows and the candidate {candidate_rows}.")
-    baseline_value, on_baseline = _value_and_row_influences(measure, baseline, rows)
-    candidate_value, on_candidate = _value_and_row_influences(measure, candidate, rows)
-    gradient = intervals.drop_gradient(measure, baseline_value, candidate_value)
+    baseline_value, on_baseline = _value_and_row_influences(bound_metric, baseline, rows)
+    candidate_value, on_candidate = _value_and_row_influences(bound_metric, candidate, rows)
+    gradient = intervals.drop_gradient(bound_metric, baseline_value, candidate_value)
     with np.errstate(invalid="ignore"):
         on_drop = gradient[0] * on_baseline + gradient[1] * on_candidate
     (baseline_sums,) = intervals.power_sums(on_baseline)
     (drop_sums,) = intervals.power_sums(on_drop)
     return intervals.drop_interval(
-        measure, baseline_value, candidate_value, baseline_sums, drop_sums, rows
+        bound_metric, baseline_value, candidate_value, baseline_sums, drop_sums, rows
     )
 
 
 def _value_and_row_influences(
-    metric: Measure, chunks: Sequence[Observed], rows: int
+    metric: BoundMetric, chunks: Sequence[ChunkObservation], rows: int
 ) -> tuple[float, np.ndarray]:
     overall, contributions = estimate(metric, chunks)
     groups = np.full(contributions.count, ALL_ROWS)
@@ -98,7 +100,7 @@ def _value_and_row_influences(
     return overall.value, np.bincount(contributions.rows, by_contribution, rows)
 
 
-class Judge:
+class LocalEvaluator:
     """Evaluates a model, and others with the same outputs, by one metric. It can be pickled.
 
     `metric` is by default that of the model's task. `label_names` names the table's class
@@ -126,19 +128,19 @@ class Judge:
         if card and card.task and card.task.compares_text_pairs and output in (None, SCORE):
             # The feeder turns the outputs for a pair of texts into one score, which is evaluated.
             paired_output, outputs = describe_pair_scoring(card.task, outputs)
-        info = Subject(outline, outputs, task)
+        info = ModelInfo(outline, outputs, task)
         if metric is None:
             metric = info.task_for(None, labelled=True).default_metric(info.card.classes)
         if not isinstance(metric, Metric):
             metric = Metric(metric)
-        self.measure = bind_metric(
+        self.bound_metric = bind_metric(
             metric, info, output=output, label_names=label_names, label_example=label_example
         )
-        if not self.measure.gates:
+        if not self.bound_metric.gates:
             raise UserError(f"{metric.name} is no single number, so it cannot gate. Use accuracy.")
         self.name = metric.name
-        self.needs_label = self.measure.needs_label
-        self.outputs = [paired_output] if paired_output else list(self.measure.outputs)
+        self.needs_label = self.bound_metric.needs_label
+        self.outputs = [paired_output] if paired_output else list(self.bound_metric.outputs)
 
     def observe(
         self,
@@ -146,7 +148,7 @@ class Judge:
         batches: Sequence[Batch],
         results: Sequence[Mapping[str, Any]],
         labels: Rows | None,
-    ) -> Observed:
+    ) -> ChunkObservation:
         """Return what one chunk of rows contributes to the metric.
 
         `results` holds each batch's outputs by name, and `labels` has a cell for each row.
@@ -155,7 +157,7 @@ class Judge:
             raise UserError(f"{self.name} needs labels. Name their column, with --label or label=.")
         needed = [{name: result[name] for name in self.outputs} for result in results]
         outputs = feeder.gather(batches, needed)
-        if any(name not in outputs for name in self.measure.outputs):
+        if any(name not in outputs for name in self.bound_metric.outputs):
             raise UserError(
                 f"{self.name} judges an embedder on pairs of texts. Give both: --input text=A "
                 "--input text_pair=B."
@@ -163,7 +165,7 @@ class Judge:
         facts = feeder.facts(batches)
         # The second texts of pairs have batches of their own, which repeat the same rows.
         row_batches = [batch for batch in batches if not batch.side]
-        predictions = Answered(
+        predictions = Predictions(
             len(facts),
             outputs,
             labels,
@@ -171,20 +173,22 @@ class Judge:
             inputs=_token_inputs(feeder, row_batches),
             sizes=_photo_sizes(feeder, row_batches),
         )
-        return Observed(predictions.count, self.measure.observe(predictions))
+        return ChunkObservation(predictions.count, self.bound_metric.observe(predictions))
 
-    def value(self, observed: Sequence[Observed]) -> float:
+    def value(self, observed: Sequence[ChunkObservation]) -> float:
         """Return the metric as `evaluate` gives it, or NaN where it has no value."""
-        overall, _ = estimate(self.measure, observed)
+        overall, _ = estimate(self.bound_metric, observed)
         return overall.value
 
     def points(self, value: float) -> float:
         """Return a value for display: in hundredths, but a loss or a perplexity as it is."""
-        return value if self.measure.relative else 100 * value
+        return value if self.bound_metric.relative else 100 * value
 
-    def drop(self, baseline: Sequence[Observed], candidate: Sequence[Observed]) -> Drop:
+    def drop(
+        self, baseline: Sequence[ChunkObservation], candidate: Sequence[ChunkObservation]
+    ) -> Drop:
         """Return the points lost, with a paired 95% interval. Both must hold the same rows."""
-        return drop_between(self.measure, baseline, candidate)
+        return drop_between(self.bound_metric, baseline, candidate)
 
     @staticmethod
     def rows_needed(found: Drop, limit: float, rows: int) -> int | None:
@@ -195,7 +199,7 @@ class Judge:
 def _token_inputs(feeder: Feeder, batches: Sequence[Batch]) -> dict[str, Rows]:
     """Return the rows of each input that the table feeds directly, and may be tokens or a mask."""
     inputs = {}
-    for port in feeder.wiring.direct:
+    for port in feeder.routing.direct:
         is_integer = port.dtype is not None and port.dtype.kind in "iub"
         may_be_a_matrix = not port.shape or len(port.shape) == 2
         if is_integer and may_be_a_matrix:
@@ -206,9 +210,9 @@ def _token_inputs(feeder: Feeder, batches: Sequence[Batch]) -> dict[str, Rows]:
 
 def _photo_sizes(feeder: Feeder, batches: Sequence[Batch]) -> list[PhotoSize | None]:
     """Return the size of each row's cell of the first input that the table feeds directly."""
-    if not feeder.wiring.direct:
+    if not feeder.routing.direct:
         return []
-    name = feeder.wiring.direct[0].name
+    name = feeder.routing.direct[0].name
     sizes = [[photo_size(cell) for cell in _unpadded_cells(batch, name)] for batch in batches]
     return list(gathering.in_order(batches, sizes))
 
