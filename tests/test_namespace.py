@@ -1,5 +1,7 @@
 """What a built wheel and the checkout install, and the module names that stored data uses."""
 
+import ast
+import collections
 import os
 import subprocess
 import sys
@@ -96,3 +98,13 @@ def test_values_that_a_release_pickled_still_load(release, where, wheel, tmp_pat
     path = {"wheel": [wheel], "editable": [ROOT], "root": []}[where]
     sample = ROOT / f"tests/frozen/values_{release}.pickle"
     python("-c", VALUES, sample, path=path, cwd=ROOT if where == "root" else tmp_path)
+
+
+def test_no_two_classes_share_a_name():
+    homes = collections.defaultdict(list)
+    for path in sorted(names(ROOT)):
+        for node in ast.parse((ROOT / path).read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(path)
+    assert "Reader" in homes
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}

@@ -72,7 +72,8 @@ def attribute_text(attribute: AttributeProto) -> str:
     """Return `name=value`, or `name=@other` where a function passes on its attribute `other`."""
     if attribute.ref_attr_name:
         return f"{printable(attribute.name)}=@{printable(attribute.ref_attr_name)}"
-    return f"{printable(attribute.name)}={_attribute_value_text(helper.get_attribute_value(attribute))}"
+    value = helper.get_attribute_value(attribute)
+    return f"{printable(attribute.name)}={_attribute_value_text(value)}"
 
 
 def _attribute_value_text(value: object) -> str:

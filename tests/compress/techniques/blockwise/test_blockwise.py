@@ -43,7 +43,7 @@ def test_gptq_beats_plain_rounding_on_new_rows_and_its_error_is_predicted():
     assert gptq_error < 0.25 * output_error(round_to_nearest(weight))
     predicted = one_bit_errors(weight, covariance).mean() / 15**2
     # The prediction treats all errors as independent and uniform, and comes out 14% low here.
-    assert predicted == pytest.approx(gptq_error, rel=0.2)
+    assert 0.82 < predicted / gptq_error < 0.9
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-12, 1.0, 1e9])
