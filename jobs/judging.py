@@ -1,6 +1,5 @@
 """What the `evaluate` and `compare` jobs share: their flags, their run, and how they print."""
 
-import ast
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -90,18 +89,8 @@ def settings(flags: Sequence[str] | None) -> dict[str, Any]:
         if not key or not text or key in by_key:
             raise UserError(f"--set is {flag!r}, expected KEY=VALUE, and each key once.")
         names_an_output = key in ("output", *BOX_OUTPUT_SETTINGS)  # Such a name may be digits.
-        by_key[key] = text if names_an_output else _parse_value(text)
+        by_key[key] = text if names_an_output else options.parse_value(text)
     return by_key
-
-
-def _parse_value(text: str) -> Any:
-    """Read true, false or a Python literal. Anything else stays text."""
-    if text in ("true", "false"):
-        return text == "true"
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text
 
 
 def check_report_path(path: str | None) -> None:

@@ -1,5 +1,6 @@
 """Flags that several jobs share, and helpers that parse them and start Spark for them."""
 
+import ast
 import os
 import runpy
 import sys
@@ -52,6 +53,16 @@ def parse_names(values: Sequence[str] | None) -> list[str]:
     """Return the names from a flag that may be repeated, and may hold several between commas."""
     parts = ",".join(values or ()).split(",")
     return [part.strip() for part in parts if part.strip()]
+
+
+def parse_value(text: str) -> Any:
+    """Read the value of a `--set`: `true`, `false` or a Python literal. Other text stays text."""
+    if text in ("true", "false"):
+        return text == "true"
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
 
 
 def load_function(name: str) -> Callable[..., Any]:

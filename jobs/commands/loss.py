@@ -1,6 +1,5 @@
 """`ndspark loss`: write a loss as an ONNX file, alone or joined to a model."""
 
-import ast
 import sys
 from contextlib import redirect_stdout
 from typing import Annotated, Any
@@ -77,20 +76,10 @@ def command(
 def _parse_settings(settings: list[str] | None) -> dict[str, Any]:
     """Return the loss's keywords from the `--set KEYWORD=VALUE` flags."""
     pairs = options.parse_pairs("--set", settings, "KEYWORD=VALUE")
-    keywords = {keyword: _parse_value(text) for keyword, text in pairs}
+    keywords = {keyword: options.parse_value(text) for keyword, text in pairs}
     if reserved := keywords.keys() & _RESERVED_KEYWORDS:
         raise UserError(f"--set takes keywords of the loss, and {min(reserved)} is the job's own.")
     return keywords
-
-
-def _parse_value(text: str) -> Any:
-    """Read `true`, `false` or a Python literal. Any other text stays a string."""
-    if text in ("true", "false"):
-        return text == "true"
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text
 
 
 def _load_loss(name: str) -> losses.Loss:
