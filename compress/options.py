@@ -160,7 +160,7 @@ class CompressionOptions:
             force=self.force or {},
             precision=choosing.precisions(_listed(self.precision), int8=self.int8),
             vnni=self.vnni,
-            aligned=BUDGETS[self.budget].is_timed,
+            prefers_fast_widths=BUDGETS[self.budget].is_timed,
         )
 
     @property

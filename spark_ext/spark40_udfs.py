@@ -56,7 +56,8 @@ class TwoStepUdf:
 def deserializing_udf(data_type: T.DataType) -> Any:
     """Return a row-at-a-time UDF that turns plain structs into the UDTs of `data_type`."""
     if isinstance(data_type, T.UserDefinedType) and data_type.scalaUDT():
-        # Our stand-in for MLlib's VectorUDT cannot deserialize, so load the class that it names.
+        # Only MLlib's VectorUDT has a Scala class. ndspark declares it with a light stand-in, which
+        # cannot deserialize, so load the real class that the stand-in names.
         data_type = T.UserDefinedType.fromJson(data_type.jsonValue())
 
     def restore(value: Any) -> Any:
@@ -147,7 +148,8 @@ def _plain_type(data_type: T.DataType, in_udt: bool = False) -> T.DataType:
 def _as_pandas_udf(function: Callable[..., Any], returns: T.DataType | str) -> Any:
     """Run an Arrow function as an iterator pandas UDF.
 
-    Spark evaluates no other UDF beside one of that kind, so it is safe to patch its serializer.
+    Spark gives a UDF of that kind a Python worker and a serializer of its own, which only the UDFs
+    nested in the same expression share. So patching that serializer affects no other column.
     """
     import pandas as pd
 
@@ -180,6 +182,7 @@ def _patch_serializer(batches: Iterator[Any]) -> None:
     """
     serializer, is_first_in_chain = _find_serializer(batches)
     if is_first_in_chain:
+        # The serializer calls this on each Arrow column, which now stays Arrow.
         serializer.arrow_to_pandas = _unwrap_to_arrow
     create_from_pandas = functools.partial(type(serializer)._create_batch, serializer)
 
@@ -187,6 +190,7 @@ def _patch_serializer(batches: Iterator[Any]) -> None:
         values, arrow_type = result
         if _ARROW_SOURCE not in vars(values):  # A user's pandas UDF ran last.
             return create_from_pandas(result)
+        # Spark names the results of a batch "_0", "_1" and so on.
         return pa.record_batch([_unwrap_to_arrow(values).cast(arrow_type)], ["_0"])
 
     serializer._create_batch = create_batch
@@ -232,6 +236,7 @@ def _wrap_in_pandas(array: pa.Array) -> Any:
 def _unwrap_to_arrow(values: Any) -> pa.Array:
     """Return a DataFrame, a Series or an Arrow column as one Arrow array."""
     if hasattr(values, "columns"):
+        # A user's pandas UDF may have changed the columns, so only the nulls come from `source`.
         source = vars(values).get(_ARROW_SOURCE)
         children = [_unwrap_to_arrow(values[name]) for name in values.columns]
         nulls = None if source is None else source.is_null()

@@ -1,7 +1,6 @@
 """Choose the output that a report's figures are of, and learn its task, from a few rows."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from ndspark.ml.feeding.feeder import Batch
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.metrics.model_info import ModelInfo
 from ndspark.ml.tasks import Task
-from ndspark.ml.tasks.inference import OutputClues, infer_task
+from ndspark.ml.tasks.inference import InferredTask, OutputClues, infer_task
 from ndspark.spark_ext.errors import UserError
 
 
@@ -29,7 +28,7 @@ class JudgedOutput:
 
     @property
     def has_agreement(self) -> bool:
-        """Whether one can count the rows on which two models' answers differ."""
+        """Whether each row has one answer, such as a class, so that changes can be counted."""
         return self.task.answers_each_row and self.is_vector
 
 
@@ -38,7 +37,8 @@ def sample_clues(
 ) -> list[tuple[OutputClues, np.ndarray]]:
     """Describe each output that has numbers for every row, and say which rows its values are of.
 
-    `results` are the outputs for each batch. `logits` names those that are made from logits.
+    `results` are the outputs for each batch. `logits` names those that are logits, or a softmax of
+    logits. A batch may end in filler rows, and `batch.real` selects the others.
     """
     described = []
     for name, first in results[0].items():
@@ -54,7 +54,7 @@ def sample_clues(
         if model.lists_top_classes(name):
             values = values[:, 0]
         width = values[0].size
-        is_vector = values.ndim == 1 or values.shape[1] == width
+        is_vector = all(size == 1 for size in values.shape[2:])
         clues = replace(
             model.clues(name),
             width=width if is_vector else None,
@@ -76,41 +76,51 @@ def choose_judged_output(
 ) -> JudgedOutput | None:
     """Return the output that the card names, or else the one that the labels or the graph suggest.
 
-    `described` is from `sample_clues`. There is no result if no output has numbers for every row.
+    `described` is from `sample_clues`. `has_metric` says that the user named a metric. There is no
+    result if no output has numbers for every row.
     """
     outputs = {clues.name: clues for clues, _ in described}
-    task, name, from_labels = card_task, None, False
-    if task is not None and task.outputs[0] in outputs:
-        name = task.outputs[0]
-    elif task is None and labels is not None and not has_metric:
-        task, name = _infer_from_labels(described, labels)
-        from_labels = True
-    elif task is None and labels is not None:
-        # The user's metric may take labels that suit no task, so they only serve to find classes.
-        with suppress(UserError):
-            inferred = _infer_from_labels(described, labels)
-            if inferred[0].answers_each_row:
-                task, name = inferred
-                from_labels = True
-    if task is None or name is None:
+    by_labels = None
+    if card_task is None and labels is not None:
+        by_labels = _task_shown_by_labels(described, labels, has_metric=has_metric)
+
+    if card_task is not None and card_task.outputs[0] in outputs:
+        task, name = InferredTask(card_task, card_task.outputs[0])
+    elif by_labels is not None:
+        task, name = by_labels
+    else:
         inferred_task, name = infer_task(list(outputs.values()))
-        task = task or inferred_task
+        task = card_task or inferred_task
     if name is None:
         return None
     clues = outputs[name]
     return JudgedOutput(
         name,
         task,
-        from_labels,
+        from_labels=by_labels is not None,
         is_vector=clues.width is not None,
         holds_scores=not clues.is_integer,
         best_first=model.lists_top_classes(name),
     )
 
 
+def _task_shown_by_labels(
+    described: Sequence[tuple[OutputClues, np.ndarray]], labels: Rows, *, has_metric: bool
+) -> InferredTask | None:
+    """Return the task and the output that answer the labels."""
+    if not has_metric:
+        return _infer_from_labels(described, labels)
+    # The user's metric may take labels that suit no task, so they only serve to find classes.
+    try:
+        inferred = _infer_from_labels(described, labels)
+    except UserError:
+        return None
+    return inferred if inferred.task.answers_each_row else None
+
+
 def _infer_from_labels(
     described: Sequence[tuple[OutputClues, np.ndarray]], labels: Rows
-) -> tuple[Task, str | None]:
+) -> InferredTask:
     if not described:
         raise UserError("no output of the model has a row for each label. Leave out label.")
     if any(map(_is_annotations, labels)):

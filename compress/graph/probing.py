@@ -29,7 +29,8 @@ def probe_shapes(
     constant_shapes = {name: tuple(tensor.shape) for name, tensor in network.constants.items()}
     probes = [_ShapeProbe(batch, constant_shapes) for batch in (feeds, *other_feeds)]
     steps = _split_into_steps(network, feeds)
-    kept_by_step = tensors_to_keep(network, steps, [()] * len(steps))
+    no_extra_tensors = [()] * len(steps)  # A step keeps only the tensors that later steps read.
+    kept_by_step = tensors_to_keep(network, steps, no_extra_tensors)
     for names, kept in zip(steps, kept_by_step, strict=True):
         session = PartialSession(network, [*names, *kept])
         probes[0].run_step(session, kept)
@@ -41,12 +42,14 @@ def probe_shapes(
     return [probe.shapes for probe in probes]
 
 
-def shapes_by_tensor(probes: Sequence[Mapping[str, Shape]]) -> dict[str, tuple[Shape, ...]]:
+def shapes_by_tensor(
+    shapes_by_probe: Sequence[Mapping[str, Shape]],
+) -> dict[str, tuple[Shape, ...]]:
     """Return each tensor's shape in every probe, for the tensors that all probes have."""
     return {
-        name: tuple(probe[name] for probe in probes)
-        for name in probes[0]
-        if all(name in probe for probe in probes)
+        name: tuple(shapes[name] for shapes in shapes_by_probe)
+        for name in shapes_by_probe[0]
+        if all(name in shapes for shapes in shapes_by_probe)
     }
 
 

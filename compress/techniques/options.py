@@ -14,7 +14,7 @@ class TechniqueOptions:
     force: Mapping[str, float] = field(default_factory=dict)  # the share to keep of some layers
     precision: Sequence[str] = ()
     vnni: bool = False  # Weights may use all 8 bits, which x86 needs VNNI for.
-    aligned: bool = False  # Latency is the budget, so sizes should suit the kernels.
+    prefers_fast_widths: bool = False  # Latency is the budget, so sizes should suit the kernels.
 
     @property
     def int8(self) -> bool:

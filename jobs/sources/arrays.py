@@ -22,7 +22,8 @@ _BATCH_BYTES = 8 * 2**20
 _TASK_BYTES = 128 * 2**20
 _MAX_COMPRESSED_TASKS = 8  # Each task must decompress all that comes before its own rows.
 _MAX_EMPTY_ROWS = 2**20  # If rows take no bytes, a tiny file can declare any number of them.
-# Spark has no columns of these dtypes, so each is stored as a wider one.
+# Spark has no columns of these dtypes, so each is stored as one that holds its values. Nothing
+# holds every uint64, so `_to_arrow` refuses a value that is too large.
 _WIDER_DTYPES = {
     "uint8": "int16",
     "uint16": "int32",
@@ -46,6 +47,8 @@ class NumpyFile:
         for array in self._arrays:
             _check_array(array, source)
         self._row_count = _common_row_count(self._arrays, source)
+        # An array in an .npz is a `member` of a zip file. Its checksum covers all of its rows, so
+        # no task could check it.
         with _blame_file(self._path), files.open_file(self._path) as file:
             for array in self._arrays:
                 if array.member:
@@ -56,11 +59,13 @@ class NumpyFile:
         return self.read(spark, None).df.drop(ROW_NUMBER)
 
     def read(self, spark: SparkSession, table: Table | None) -> SourceRows:
+        """Return the numbered rows. Arrays have types of their own, so `table` is not needed."""
         arrays = self._arrays
         row_count = self._row_count
         source = self._path
         row_bytes = max(1, sum(array.row_bytes for array in arrays))
         batch_size = max(1, _BATCH_BYTES // row_bytes)
+        # Even a small file gets two tasks, so that reading it uses more than one core.
         task_count = min(row_count, max(2, math.ceil(row_count * row_bytes / _TASK_BYTES)))
         if any(array.compressed for array in arrays):
             task_count = min(task_count, _MAX_COMPRESSED_TASKS)
@@ -133,7 +138,7 @@ def _to_arrow(array: NpyArray, rows: np.ndarray) -> pa.Array:
     """Convert some rows of an array to a type that Spark has."""
     if not _is_scalar_column(array):
         return cells.from_numpy(rows)
-    if rows.dtype.kind == "M":
+    if rows.dtype.kind == "M":  # Spark's timestamps have no finer unit than the microsecond.
         return pa.array(rows.astype("datetime64[us]"))
     if rows.dtype.kind in "SU":  # From NumPy, pyarrow would end each value at its first zero byte.
         return pa.array(rows.tolist(), pa.binary() if rows.dtype.kind == "S" else pa.string())
@@ -144,6 +149,7 @@ def _to_arrow(array: NpyArray, rows: np.ndarray) -> pa.Array:
 
 def _check_array(array: NpyArray, source: str) -> None:
     """Refuse an array that is damaged, or that no column can hold."""
+    # An element takes at least a byte, so no axis of a cell can be longer than a cell's limit.
     if min(array.shape, default=0) < 0 or max(array.shape[1:], default=0) > cells.MAX_BYTES:
         raise UserError(f"{source} is damaged: array {array.name!r} has the shape {array.shape}.")
     if not array.shape:

@@ -28,7 +28,7 @@ class ExampleRow:
 
     priority: float  # It is the row's error, or how far two models' errors differ.
     name: str | None  # It is the row's id or path.
-    slice_id: int | None
+    slice_id: int | None  # It stands for the row's value in the column that results are split by.
     texts: tuple[str, ...]  # These are the inputs that are not photos.
     photo: Any  # It is an `Image` or pixels, and after `with_thumbnail` a small JPEG's bytes.
     captions: tuple[RowCaption, ...]  # There is one for each model.
@@ -66,7 +66,7 @@ def chunk_examples(
     """Return the rows of a chunk that would displace one of the best examples so far."""
     priorities = errors_by_model[0].errors
     if len(errors_by_model) > 1:
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore"):  # Both errors may be infinite.
             priorities = abs(errors_by_model[1].errors - priorities)
     to_beat = best_so_far[-1].priority if len(best_so_far) == _EXAMPLE_COUNT else -np.inf
     rows = np.flatnonzero((priorities > to_beat) & (priorities != 0))
@@ -111,11 +111,12 @@ def _as_photo(cell: Any) -> Image | np.ndarray | None:
         return None
     pixels = cell.squeeze()
     if pixels.ndim == 3 and pixels.shape[2] not in (3, 4):
-        pixels = np.moveaxis(pixels, 0, -1)
+        pixels = np.moveaxis(pixels, 0, -1)  # The channels came first.
     is_grey_or_colour = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (3, 4))
     if not is_grey_or_colour or min(pixels.shape[:2]) < _MIN_PHOTO_SIDE:
         return None
 
+    # Skip pixels down to twice the thumbnail's size, which leaves enough to smooth from.
     step = max(max(pixels.shape[:2]) // (2 * _THUMBNAIL_SIDE), 1)
     pixels = pixels[::step, ::step]
     if pixels.dtype != np.uint8:  # However it was normalised, stretch it over the whole range.
@@ -127,7 +128,7 @@ def _as_photo(cell: Any) -> Image | np.ndarray | None:
 
 def _as_text(cell: Any) -> str:
     """Return the start of a text, of a list of words, or of an array of numbers."""
-    if isinstance(cell, str):
+    if isinstance(cell, str):  # It may be NumPy's subclass of str.
         return str(cell) if len(cell) <= _MAX_CHARACTERS else cell[:_MAX_CHARACTERS] + "…"
     values = np.ravel(cell)
     if is_text(values):

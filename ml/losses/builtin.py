@@ -88,11 +88,12 @@ def _class_indices(label: Any) -> Any:
     """Return class numbers as int64 indices, so that a bad label makes the graph's run fail.
 
     As it is, a fraction would be rounded, and a negative number would count from the last class.
-    So a fraction becomes -1, and uint32 then turns each negative number into one far out of range.
+    So both become a number that is out of range for any model.
     """
     if label.dtype.kind == "f":
-        label = np.where(label == np.floor(label), label, -1).astype(np.int64)
-    return label.astype(np.uint32).astype(np.int64)
+        label = np.where(label == np.floor(label), label, -1)
+    label = label.astype(np.int64)
+    return np.where(label < 0, np.iinfo(np.int32).max, label)
 
 
 @trace

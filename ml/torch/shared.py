@@ -1,6 +1,9 @@
 """What a rank's process and its `DataLoader` workers tell each other, through shared memory.
 
 Persistent workers keep their own copy of a dataset, so a plain attribute would never reach them.
+
+A *pass* is one iteration over the dataset: a whole epoch, or its rest after a resume. A *state* is
+what `load_state_dict` was given. `Dataset._claim_pending_state` explains how workers use it up.
 """
 
 import os
@@ -9,10 +12,11 @@ from typing import Any
 
 import torch
 
-_MAX_WORKERS = 1024
+_MAX_WORKERS = 1024  # The shared tensor has a fixed size. No machine runs nearly so many workers.
 
 _instances: "weakref.WeakSet[SharedPassState]" = weakref.WeakSet()
-# A forked rank keeps its parent's tensors alive here, since freeing one could unlink its memory.
+# A forked rank keeps its parent's tensors alive here. If torch shares memory through files, freeing
+# one could delete a file that the parent still uses.
 _inherited_tensors: list[torch.Tensor] = []
 
 
@@ -60,7 +64,10 @@ class SharedPassState:
 
     @property
     def worker_slots(self) -> torch.Tensor:
-        """A slot for each worker: 0 until it uses the pending state, and then its `num_workers`."""
+        """A slot for each worker: 0 until it uses the pending state, and then its `num_workers`.
+
+        That number lets a later pass with more workers see that the state has been used.
+        """
         return self.tensor[self._FIRST_WORKER_SLOT :]
 
     def take_snapshot(self) -> None:

@@ -142,4 +142,4 @@ def _call_on_each_row(
 def _approximate_bytes(value: Any) -> int:
     if isinstance(value, list | tuple):
         return sum(map(_approximate_bytes, value))
-    return len(value) if isinstance(value, bytes) else 8
+    return len(value) if isinstance(value, bytes | bytearray | str) else 8

@@ -20,19 +20,23 @@ def has_blobs(schema: T.StructType) -> bool:
 def writer_settings(schema: T.StructType) -> dict[str, str]:
     """Return the settings for files of this schema.
 
-    Without a dictionary, a loader can take a cell straight from the file. Without statistics,
-    the writer does not hold two whole cells of every row group until the file ends.
+    Without a dictionary, a loader can take a cell straight from the file. Statistics would make
+    the writer keep each row group's minimum and maximum, both whole cells, until the file ends.
     """
     settings = {"parquet.page.write-checksum.enabled": "true"}
     for path in _blob_paths(schema, ()):
         settings[f"parquet.enable.dictionary#{path}"] = "false"
         settings[f"parquet.column.statistics.enabled#{path}"] = "false"
+    if has_blobs(schema):
         settings["parquet.page.size"] = str(_PAGE_BYTES)
     return settings
 
 
 def _blob_paths(data_type: T.DataType, path: tuple[str, ...]) -> Iterator[str]:
-    """Yield the dotted path of each binary leaf, as Parquet spells it."""
+    """Yield the dotted path of each binary leaf, as Parquet spells it.
+
+    Delta's column mapping may give a field another name in the files, its `physical_name`.
+    """
     if isinstance(data_type, T.BinaryType):
         yield ".".join(path)
     elif isinstance(data_type, T.ArrayType):

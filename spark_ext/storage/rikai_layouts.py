@@ -1,7 +1,9 @@
 """Recognise Rikai's types in a footer, and the ways in which its files differ from ours.
 
-Its Spark writer calls an array's first field `type`. Its pandas writer records the Spark schema
-but lets pyarrow infer the columns, so numbers are 64-bit, and fields may be missing or reordered.
+Rikai is an older library that also stores arrays and images in Parquet, and ndspark reads its
+tables. Its Spark writer calls an array's first field `type`. Its pandas writer records the Spark
+schema but lets pyarrow infer the columns, so numbers are 64-bit, and fields may be missing or
+reordered.
 """
 
 import dataclasses
@@ -31,7 +33,8 @@ def replace_rikai_types(table: Table, file_schema: pa.Schema) -> Table:
     """Give a table our types in place of Rikai's, and note if its files are laid out otherwise."""
     schema = _with_our_types(table.schema)
     if kinds.describe(schema) == kinds.describe(table.schema):
-        return table
+        return table  # It has none of Rikai's types.
+    # `table.foreign` names the columns whose types Spark lacks. Those are decoded separately.
     in_file = pa.struct(field for field in file_schema if field.name not in table.foreign)
     read_schema = _read_type(schema, _to_spark_type(in_file))
     if read_schema.simpleString() == schema.simpleString():
@@ -46,10 +49,12 @@ def _to_spark_type(file_type: pa.DataType) -> T.DataType:
 
 
 def _with_our_types(data_type: T.DataType) -> Any:
+    # The kind of another library's UDT is the path of its class.
     class_path = kinds.kind_of(data_type) or ""
     class_name = class_path.rpartition(".")[2]
     if class_path.startswith(_RIKAI_PACKAGES) and class_name in _KIND_BY_RIKAI_CLASS:
-        return kinds.stored(kinds.builtins()[_KIND_BY_RIKAI_CLASS[class_name]]())
+        our_udt_class = kinds.builtins()[_KIND_BY_RIKAI_CLASS[class_name]]
+        return kinds.stored(our_udt_class())
     return kinds.map_children(data_type, _with_our_types)
 
 

@@ -114,7 +114,7 @@ def test_other_forms_of_label_and_prediction():
     assert losses.quantile(SCORES[:, :1], TARGETS[:, 0], WEIGHT, q=0.9) == pytest.approx(pinball)
 
 
-@pytest.mark.parametrize("label", [-1, 4, 0.5])
+@pytest.mark.parametrize("label", [-1, 4, 0.5, 2**32, -(2**32)])
 def test_a_label_that_is_no_class_fails(label):
     losses.cross_entropy(SCORES[:1], np.array([label * 0]))
     with pytest.raises(UserError, match="failed"):

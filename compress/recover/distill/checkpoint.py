@@ -18,7 +18,7 @@ class TrainingCheckpoint:
     learning_rate: float = 0.0  # This is the peak of the schedule.
     # The step and the held-out score of each evaluation. The first is from before any training.
     curve: list[tuple[int, float]] = field(default_factory=list)
-    # The parameters at the last evaluation, in float32. It is empty at the start and at the end.
+    # The trained constants at the last evaluation, in float32. It is empty at the start and end.
     last: Tensors = field(default_factory=dict)
     # The constants that scored best, in the network's types. It is empty until training has helped.
     best: Tensors = field(default_factory=dict)
@@ -40,7 +40,7 @@ class TrainingCheckpoint:
     @classmethod
     def load(cls, cache: MeasurementCache, name: str) -> "TrainingCheckpoint":
         """Read a checkpoint. If it is missing or damaged, return that of a run not yet begun."""
-        arrays = cache.get(name)
+        arrays = cache.get(name)  # The cache treats a damaged entry as missing.
         if not arrays:
             return cls()
         return cls(

@@ -100,21 +100,21 @@ class Factorise(Technique):
             losses = _adding_no_macs(layer, losses, working.costs)
         if forced_share := self.asked.force.get(layer.name):
             return [self._forced_option(layer, losses, forced_share)]
-        if self.asked.aligned:
+        if self.asked.prefers_fast_widths:
             losses = _with_aligned_ranks(losses)
         if ceiling := curve.facts.get("ceiling"):
             # VBMF's ranks may be lowered to meet a budget, but the layer never stays larger.
             method, max_ranks = ceiling
             within = _within_ranks(losses, max_ranks)
             ceiling_adds_no_macs = Factorisation(method, tuple(max_ranks)) in losses
-            if within and (self.asked.aligned or ceiling_adds_no_macs):
+            if within and (self.asked.prefers_fast_widths or ceiling_adds_no_macs):
                 return _as_options(within)
         return [Option(None, 0.0), *_as_options(losses)]
 
     def _forced_option(self, layer: Layer, losses: _Losses, share: float) -> Option:
         """Return the best factorisation within a share of the layer's size, aligned if possible."""
         losses = _within_share(layer, losses, share)
-        if self.asked.aligned and (aligned := _with_aligned_ranks(losses)):
+        if self.asked.prefers_fast_widths and (aligned := _with_aligned_ranks(losses)):
             losses = aligned
         return min(_as_options(losses), key=lambda option: option.loss)
 

@@ -1,4 +1,11 @@
-"""The technique "prune": what it offers for a group of units, and how the chosen units are cut."""
+"""The technique "prune": what it offers for a group of units, and how the chosen units are cut.
+
+`base.Technique` says when each method is called. A site's `layers` are those that *read* its units,
+such as the second layer of a feed-forward block. On a residual branch, that is the branch's last.
+
+Weights and moments have a first axis for a convolution's groups. These layers have a single group,
+so `[0]` removes that axis, and `[None]` adds it.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +27,8 @@ from ndspark.compress.techniques.base import Option, Pick, Technique, WorkingMod
 from ndspark.compress.techniques.prune import ranking
 from ndspark.compress.techniques.prune.sites import PrunableUnits, find_sites, output_axis
 
-# The shares of a site's units that stay at the points of its sensitivity curve.
+# Running a candidate is slow, so only those that keep about these shares of the units may be run.
+# The losses of the others are estimates, which those runs correct.
 _POINT_SHARES = (0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.0)
 _TIE_BREAK = 1e-12  # Each further cut adds at least this loss, so that none is made for nothing.
 
@@ -43,14 +51,14 @@ class Prune(Technique):
         detail: PrunableUnits = site.detail
         network = evidence.network
         all_moments = []
-        surgeons = []
+        surgeons = []  # Each ranks the units for one layer, by the optimal brain surgeon method.
         for layer, channels in zip(site.layers, detail.input_channels, strict=True):
             moments = evidence.statistics.moments[layer.name]
             if moments is None:  # No row reaches this layer, so nothing is known of the units.
                 return Offer({})
             all_moments.append(moments)
             weight = _loss_weight(network, layer, evidence.influences.get(layer.name))
-            covariance = moments.covariance(bool(layer.bias))[0]
+            covariance = moments.covariance(centred=bool(layer.bias))[0]
             surgeons.append(ranking.BrainSurgeon(weight, covariance, _unit_inputs(layer, channels)))
 
         counts = _kept_counts(site)
@@ -68,13 +76,14 @@ class Prune(Technique):
         return Offer(estimates, edits, facts)
 
     def smallest(self, site: Site) -> list[Candidate]:
+        """Return the two lowest counts, which may be the fewest units and no branch at all."""
         return [(count,) for count in _kept_counts(site)[-2:]]
 
     def options(self, site: Site, curve: SensitivityCurve, working: WorkingModel) -> list[Option]:
         """Return every count, or for a latency budget those that leave widths that run fast."""
         detail: PrunableUnits = site.detail
         options = super().options(site, curve, working)
-        if not self.asked.aligned or detail.units.kind == "heads":
+        if not self.asked.prefers_fast_widths or detail.units.kind == "heads":
             return options
         return [
             option
@@ -86,16 +95,18 @@ class Prune(Technique):
     def footprint(self, site: Site, candidate: Candidate) -> Footprint:
         detail: PrunableUnits = site.detail
         (kept_count,) = candidate
+        # A `Change` counts the channels that are removed, and the `share` of the cost that stays.
         # The site's passage has the site's name.
         changes = {site.name: Change(share=kept_count / detail.units.count)}
         if kept_count == 0:
             return changes | dict.fromkeys(detail.branch_layers, Change(share=0.0))
         removed = detail.units.count - kept_count
         for name, per_unit in detail.change_per_unit.items():
+            share_saved_per_unit = 1 - per_unit.share
             changes[name] = Change(
                 inputs=per_unit.inputs * removed,
                 outputs=per_unit.outputs * removed,
-                share=1 - (1 - per_unit.share) * removed,
+                share=1 - share_saved_per_unit * removed,
             )
         return changes
 
@@ -111,6 +122,7 @@ class Prune(Technique):
     ) -> tuple[Network, Mapping[str, np.ndarray]]:
         """Cut out the units, and then the branches that have none left.
 
+        Also return, for each weight that lost output channels, the indices of those that it keeps.
         A pick from `smallest` has no facts. Only its sizes matter, so any units and mean will do.
         """
         kept_units = {}
@@ -154,6 +166,7 @@ def _counts_at_points(counts: Sequence[int], unit_count: int) -> list[int]:
 
 
 def _fills_simd_registers(channels: int) -> bool:
+    """Say whether a width fills whole registers: of 8 floats with AVX2, and 16 with AVX-512."""
     return channels == 8 or channels % 16 == 0
 
 
@@ -161,6 +174,7 @@ def _loss_weight(network: Network, layer: Layer, influence: Influence | None) ->
     """Return a weight as `(outputs, patch)`, scaled so that its output's squared error is loss."""
     weight = layer.read_weight(network).reshape(1, layer.outputs, -1)
     if influence:
+        # The errors of a row's positions are correlated, which costs `pooling_gain` times as much.
         scale = np.float32(influence.scale * influence.pooling_gain) ** 0.5
         weight = influence.to_loss_basis(weight) * scale
     return weight[0]
@@ -210,7 +224,7 @@ def _simulate_cut(
     for layer, moments, channels in readers:
         weight = layer.read_weight(network).reshape(layer.outputs, -1)
         removed_inputs = _unit_inputs(layer, channels)[removed_units].ravel()
-        covariance = moments.covariance(bool(layer.bias))[0]
+        covariance = moments.covariance(centred=bool(layer.bias))[0]
         fitted = ranking.refit_without(weight, covariance, removed_inputs)
         constants[layer.weight] = layer.to_stored_layout(fitted)
         constants |= layer.shifted_bias(network, moments.bias_shift((weight - fitted)[None]))

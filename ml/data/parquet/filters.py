@@ -20,7 +20,10 @@ from ndspark.spark_ext.storage.table import DataFile
 
 
 class RowFilter:
-    """A user's pyarrow expression, checked against a table's columns."""
+    """A user's pyarrow expression, checked against a table's columns.
+
+    With `verify`, the pages that it reads are checked against their checksums.
+    """
 
     def __init__(
         self, expression: pc.Expression, columns: Sequence[LoaderColumn], verify: bool
@@ -74,6 +77,7 @@ class RowFilter:
             arrow_type = column.arrow_type
             if not (pa.types.is_integer(arrow_type) or arrow_type in (pa.string(), pa.date32())):
                 continue
+            # A leaf is one of the primitive columns into which Parquet splits a nested one.
             leaves = scan.leaves.numbers_of(column)
             if len(leaves) != 1 or column.name in scan.group.file.partition:
                 continue
@@ -83,6 +87,7 @@ class RowFilter:
                     low, high = pa.array(bounds, arrow_type)
                     field = pc.field(column.name)
                     is_null = field.is_null()
+                    # Arrow's simplifier recognises only one comparison, or null, as a guarantee.
                     guarantees += [(field >= low) | is_null, (field <= high) | is_null]
         return guarantees
 
@@ -119,6 +124,7 @@ class RowFilter:
         try:
             scanner = ds.dataset([], schema).scanner(columns={"passes": self._expression})
         except pa.ArrowException as error:
+            # Arrow may go on with " in " and the whole schema, which the caller lists more briefly.
             return str(error).splitlines()[0].partition(" in ")[0]
         result_type = scanner.projected_schema.field(0).type
         if result_type != pa.bool_():

@@ -24,7 +24,8 @@ class EpochShard:
     batch_size: int | None = None
     worker: int = 0
     workers: int = 0  # 0 if the rank's own process reads
-    # Under a trainer that stops at `len(loader)`, the rows of one of its steps. Otherwise 0.
+    # Some trainers, such as Lightning, take only `len(loader)` steps, and so would miss rows if
+    # several workers each ended on a short batch. Under those, this is a step's rows. Otherwise 0.
     rows_per_step: int = 0
 
     def rank_share(self, rows: int) -> range:
@@ -47,6 +48,7 @@ class EpochShard:
         """Tell whether this shard can go on from the row at which a saved one stopped.
 
         Ranks with equal shares stop together, so the state of any one of them serves for all.
+        `rows_per_step` may differ, because the resumed pass takes over the saved value.
         """
         rank = self.rank if self.drops_remainder else saved.rank
         return replace(saved, rank=rank, rows_per_step=self.rows_per_step) == self
@@ -63,6 +65,9 @@ def contiguous_share(span: range, index: int, count: int, unit: int = 1) -> rang
 
 def round_robin_share(span: range, index: int, count: int, unit: int) -> range:
     """Like `contiguous_share`, but arranged for readers that are asked for a unit each in turn.
+
+    Each share is still one range, and only their order differs. Of 45 rows in units of 10, two
+    readers get rows 20 to 44 and 0 to 19, and so give 10, 10, 10, 10 and 5 rows in turn.
 
     The span's last unit may be short. It goes to the reader that is asked last of all, so only the
     last step of the epoch is short.
@@ -82,7 +87,8 @@ def total_length(spans: Spans) -> int:
 def unread_positions(spans: Spans, progress: Iterable[tuple[EpochShard, int]]) -> Spans:
     """Return what is left of `spans`, given how many rows each shard has read of its share.
 
-    The rows that were to be dropped count as left, unless nothing else is.
+    The rows that were to be dropped count as left, since another number of ranks may not need to
+    drop them. If nothing else is left, though, the epoch is over.
     """
     rows = total_length(spans)
     unread = []

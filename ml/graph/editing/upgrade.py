@@ -46,6 +46,7 @@ def upgrade_opset(model: onnx.ModelProto, opset: int, label: str = "the model") 
     upgraded = onnx.ModelProto()
     upgraded.CopyFrom(model)
     normalise_default_domain(upgraded)
+    # The converter refuses onnxruntime's nonstandard operators, so hide them while it runs.
     ort_operators.hide(upgraded)
     if changed_operators(upgraded, old, opset):
         upgraded = _convert(upgraded, old, opset, label)
@@ -107,6 +108,7 @@ def _convert(model: onnx.ModelProto, old: int, new: int, label: str) -> onnx.Mod
         converted = version_converter.convert_version(model, new)
     except ONNX_ERRORS as error:
         mentioned = [op for op in changed if re.search(rf"\b{op}\b", str(error))]
+        # The converter's messages read "FILE:LINE: FUNCTION: Assertion `...` failed: REASON".
         reason = str(error).rpartition("failed: ")[2].strip(". \n")
         raise refusal(f"{' or '.join(mentioned or changed)} is at fault ({reason})") from None
     if old == 10 and "Resize" in changed:
@@ -144,7 +146,8 @@ def _restore_resize_rounding(
             _restore_resize_rounding(subgraph, constants)
         if not _is_nearest_resize(node):
             continue
-        tensor = constants.get(node.input[2])
+        _, _, scales_name = node.input[:3]  # The converter has inserted `roi` before the scales.
+        tensor = constants.get(scales_name)
         scales = None if tensor is None else numpy_helper.to_array(tensor)
         if scales is not None and (scales >= 1).all():
             continue

@@ -35,7 +35,10 @@ def tagged_entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
 
 
 class EntityF1(SingleLabelMetric, MeanMetric):
-    """The micro F1. A row contributes twice its right entities, and its true and predicted ones."""
+    """The micro F1: `2 * correct / (true + predicted)`, counting the entities of all rows.
+
+    That is a ratio of two sums over the rows, which is what `MeanMetric` computes.
+    """
 
     display_name = "entity_f1"
     undefined = "entity_f1 found no entity in the labels or in the model's answers."
@@ -43,6 +46,7 @@ class EntityF1(SingleLabelMetric, MeanMetric):
     def contributions(self, classes: ClassPredictions, row_count: int) -> Contributions:
         true_tags = self._tags(classes.truth)
         predicted_tags = self._tags(classes.predicted)
+        # The tokens of all rows are listed end to end, in the order of the rows.
         row_ends = np.cumsum(np.bincount(classes.rows, minlength=row_count)).tolist()
         numerators, denominators = [], []
         for start, end in itertools.pairwise([0, *row_ends]):
@@ -52,8 +56,9 @@ class EntityF1(SingleLabelMetric, MeanMetric):
             denominators.append(len(true) + len(predicted))
         return Contributions.one_per_row(numerators, denominators)
 
-    def _tags(self, classes: np.ndarray) -> list[str]:
-        distinct, inverse = np.unique(classes, return_inverse=True)
+    def _tags(self, class_numbers: np.ndarray) -> list[str]:
+        """Return the name of each token's class, looking each class up only once."""
+        distinct, inverse = np.unique(class_numbers, return_inverse=True)
         distinct_tags = [self._tag(number) for number in distinct.tolist()]
         return [distinct_tags[index] for index in inverse.tolist()]
 

@@ -70,6 +70,11 @@ CASES = [
         17,
         {"s": ints(-1, 1), "e": ints(-99, 2**62), "a": ints(-1, 2), "t": ints(-2, 2)},
     ),
+    (  # A backward slice that starts before the first element.
+        "y = Slice(h, s, e, a, t)",
+        17,
+        {"s": ints(-50), "e": ints(-99), "a": ints(2), "t": ints(-1)},
+    ),
     ("y = Slice<starts=[0, 1], ends=[1, 3]>(h)", 9, {}),
     ("a, b, y = Split<axis=2, num_outputs=3>(h)", 18, {}),
     ("a, y = Split<axis=1>(h, s)", 17, {"s": ints(1, 3)}),

@@ -73,8 +73,12 @@ def _slice(
 
 
 def _slice_axis(x: Tensor, axis: int, bounds: slice) -> Tensor:
-    """Slice one axis by Python's rules for negative and out-of-range bounds, which are ONNX's."""
-    indices = range(x.shape[axis])[bounds]
+    """Slice one axis by Python's rules for negative and out-of-range bounds.
+
+    ONNX differs in one case: a backward slice that starts before the first element includes it.
+    """
+    size = x.shape[axis]
+    indices = range(size)[max(bounds.start, -size) : bounds.stop : bounds.step]
     if indices.step < 0:  # A torch slice cannot go backwards.
         return x.index_select(axis, torch.tensor(indices, dtype=torch.int64, device=x.device))
     earlier_axes = (slice(None),) * (axis % x.ndim)
@@ -87,6 +91,7 @@ def _split(attributes: Attributes, x: Tensor, sizes: Tensor | None = None) -> tu
     part_sizes = input_or_attribute(sizes, attributes, "split")
     if part_sizes:
         return x.split(part_sizes, axis)
+    # ONNX has no attribute "output_count". `torch_module` adds it to every node.
     return x.split(math.ceil(x.shape[axis] / attributes["output_count"]), axis)
 
 

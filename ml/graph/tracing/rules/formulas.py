@@ -132,6 +132,8 @@ def power(a: Expr, b: Expr) -> Expr:
             raise refuse(
                 "np.power of integers with an array of exponents", "Make the base a float."
             )
+        if constant_exponent < 0:  # NumPy refuses this too, unless the example is empty.
+            raise refuse("np.power of integers with a negative exponent", "Make the base a float.")
         return _integer_power(a, constant_exponent)
     if constant_exponent == 2:
         return ops.Mul(a, a)

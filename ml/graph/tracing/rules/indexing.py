@@ -2,6 +2,8 @@
 
 Reading follows NumPy's own steps. The key is first brought to one item for each axis. Slices and
 new axes are applied one by one, and then all the integer indices together.
+
+Each rule's `expected` is NumPy's own result on the examples. `rules/__init__.py` has the contract.
 """
 
 import operator
@@ -32,6 +34,7 @@ def _getitem(expected: Any, a: Any, key: Any) -> Any:
     items = _expand_ellipsis(key_items, a.ndim)
 
     # Most classification losses have `a[np.arange(n), labels]`, which has a faster form in ONNX.
+    # The `n` may be the labels' length or the array's. In the second case the labels may broadcast.
     if len(items) == 2 and all(is_traced(item) and item.ndim == 1 for item in items):
         rows, columns = items
         if _is_arange(rows, columns.shape[0]):
@@ -92,7 +95,7 @@ def _indices_are_adjacent(items: list[Any]) -> bool:
 
 def _is_arange(index: TracedTensor, size: Any) -> bool:
     """Say whether the index was made as `np.arange(size)`, for this very traced size."""
-    call = index.expr.source
+    call = index.expr.source  # An expression's source is an operator's call, or a constant's value.
     if not (is_traced(size) and isinstance(call, OperatorCall) and call.op_type == "Range"):
         return False
     start, stop, step = call.operands
@@ -119,6 +122,7 @@ def _slice_axis(x: ShapedExpr, axis: int, item: slice) -> ShapedExpr:
     ends = size_vector([END_OF_AXIS if stop is None else stop])
     expr = ops.Slice(expr, starts=starts, ends=ends, axes=[axis], steps=[step])
     shape = list(x.shape)
+    # If the new size varies with the inputs, `ShapedExpr` takes what it depends on in its place.
     dependencies = dependencies_of(shape[axis], start, stop)
     shape[axis] = dependencies if dependencies else len(range(shape[axis])[start:stop:step])
     return ShapedExpr(expr, shape)
@@ -179,6 +183,7 @@ def _gather(x: ShapedExpr, indices: dict[int, Any], adjacent: bool) -> ShapedExp
 def _with_assignment(expected: Any, a: Any, key: Any, value: Any) -> Any:
     """Return what `a` holds after `a[key] = value`."""
     value = as_tensor(value).astype(a.dtype)
+    # A traced tensor passes for an `np.ndarray`, so this serves traced and constant masks.
     if isinstance(key, np.ndarray) and key.dtype == bool and value.ndim == 0:
         mask = np.expand_dims(as_tensor(key), tuple(range(key.ndim, a.ndim)))
         return ShapedExpr(np.where(mask, value, a).expr, a.shape)
@@ -221,7 +226,8 @@ def _take_along_axis(expected: Any, arr: Any, indices: Any, axis: Any = -1) -> A
 
     data_expr = arr.expr
     index_expr = indices.expr
-    # NumPy broadcasts the two on the other axes, and GatherElements does not.
+    # NumPy broadcasts the two on the other axes, and GatherElements does not. Sizes are compared
+    # with `is`, since `==` on traced sizes would fix the graph to the example's.
     if any(arr.shape[i] is not indices.shape[i] for i in other_axes):
         data_expr = ops.Expand(arr.expr, shape=kernels.shape_with_unit_axis(indices.expr, axis))
         index_expr = ops.Expand(indices.expr, shape=kernels.shape_with_unit_axis(arr.expr, axis))
@@ -231,5 +237,10 @@ def _take_along_axis(expected: Any, arr: Any, indices: Any, axis: Any = -1) -> A
 @rule(np.nonzero)
 def _nonzero(expected: Any, a: Any) -> list[ShapedExpr]:
     coordinates = ops.NonZero(as_expr(a, bool))  # It has a row for each axis of `a`.
-    count = TracedTensor(kernels.axis_size(coordinates, 1), len(expected[0]), (), a.dependencies)
+    count = TracedTensor(
+        kernels.axis_size(coordinates, 1),
+        example=len(expected[0]),
+        shape=(),
+        dependencies=a.dependencies,
+    )
     return [ShapedExpr(ops.Gather(coordinates, indices=axis), [count]) for axis in range(a.ndim)]

@@ -2,6 +2,8 @@
 
 All ufuncs broadcast and promote alike, so one function does that for them. Each needs only a
 formula, which maps the expressions of its operands to that of its result.
+
+Each rule's `expected` is NumPy's own result on the examples. `rules/__init__.py` has the contract.
 """
 
 import functools
@@ -38,7 +40,8 @@ def _apply_formula(
     dtypes = _promoted_dtypes(ufunc, operands, dtype)
     exprs = [cast(x.expr, promoted) for x, promoted in zip(operands, dtypes, strict=True)]
     if dtypes[0] == np.float16:
-        # NumPy too computes float16 in float32, and rounds once at the end.
+        # NumPy too computes float16 in float32, and rounds once at the end. `dispatch` does that
+        # rounding, when it casts the result to the dtype of `expected`.
         exprs = [cast(expr, np.float32) for expr in exprs]
     return ShapedExpr(formula(*exprs), broadcast_shapes(*(x.shape for x in operands)))
 
@@ -65,13 +68,14 @@ def _integer_dtype_for_both(ufunc: np.ufunc, operands: list[TracedTensor]) -> np
     """
     dtypes = []
     for x in operands:
+        # A traced size is a Python number too, but its value varies with the inputs.
         is_literal = is_python_number(x) and not x.dependencies
         dtypes.append(np.min_scalar_type(x.example) if is_literal else x.dtype)
     common_dtype = np.result_type(*dtypes)
     if common_dtype.kind != "f":
         return common_dtype
     # The smallest type of a large positive literal is uint64, though it may fit int64 too.
-    if all(x.dtype == np.int64 for x in operands):
+    if all(np.can_cast(x.dtype, np.int64) for x in operands):
         return np.dtype(np.int64)
     raise refuse(f"np.{ufunc.__name__} of uint64 and a signed integer", "Give both one dtype.")
 
@@ -175,6 +179,7 @@ register_ufuncs(
         np.degrees: _to_degrees,
         np.sin: ops.Sin,
         np.cos: ops.Cos,
+        # onnxruntime has no Tan or Sinh for float64, so they are built from other operators.
         np.tan: lambda x: ops.Div(ops.Sin(x), ops.Cos(x)),
         np.arcsin: ops.Asin,
         np.arccos: ops.Acos,

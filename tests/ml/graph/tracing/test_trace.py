@@ -354,6 +354,16 @@ def test_refusals_name_the_cause(function, named):
     assert not traced.versions
 
 
+def test_a_negative_power_of_integers_is_refused_even_if_the_example_is_empty():
+    with pytest.raises(UserError, match="negative exponent"):
+        trace(lambda x: x**-1)(np.zeros(0, np.int32))
+
+
+def test_narrow_integers_compare_with_a_literal_that_only_int64_holds():
+    values = np.array([-5, 0, 2**31 - 1], np.int32)
+    assert trace(lambda x: x < 2**40)(values).tolist() == [True, True, True]
+
+
 def test_numpy_errors_stay_numpy_errors():
     def add_half(x):
         x += 0.5
