@@ -26,7 +26,8 @@ _MAX_LAYOUTS_IN_TEXT = 3
 
 def inspect_table(location: str, version: int | None, as_json: bool) -> None:
     """Print a table's format, size and columns."""
-    table = tables.opened(options.start_for_catalog(None, location), location, version)
+    spark = options.start_for_catalog(None, location)  # None asks for the default master.
+    table = tables.opened(spark, location, version)
     facts: dict[str, Any] = {
         "table": table.uri,
         "format": table.format,
@@ -90,7 +91,8 @@ def _sample_layouts(table: Table, name: str) -> list[tuple[str, list[int]]]:
         return sorted((dtype, shape) for dtype, shape in sample.distinct().collect())
     tensor_type = table.foreign.get(name)
     if tensor_type is not None:  # An Arrow tensor column has its one layout in its type.
-        no_rows = cells.from_tensors(pa.array([], tensor_type.value_type), 0, tensor_type)
+        no_values = pa.array([], tensor_type.value_type)
+        no_rows = cells.from_tensors(no_values, count=0, tensor=tensor_type)
         return [(no_rows.dtype.name, list(no_rows.shape[1:]))]
     return _sample_layouts_from_files(table, name)
 
@@ -99,6 +101,7 @@ def _sample_layouts_from_files(table: Table, name: str) -> list[tuple[str, list[
     field = table.schema[name]
     assert isinstance(field.dataType, T.StructType)
     column = _name_in_files(field)
+    # An array's cell is stored as `struct<dtype, shape, data>`.
     dtype_field, shape_field = map(_name_in_files, field.dataType.fields[:2])
     # Files that Rikai wrote from Scala have the dtype in a field called "type".
     paths = [f"{column}.{child}" for child in (dtype_field, shape_field, "type")]

@@ -57,6 +57,8 @@ def chosen_columns(table: Table, columns: Sequence[str] | None) -> list[str]:
 
 
 def _where_error(where: str, error: Exception) -> UserError:
+    # Spark writes "[CONDITION] The reason. SQLSTATE: 42703; line 1 pos 0;", and then the query's
+    # plan or a stack trace on further lines. Only the start helps the user.
     reason = str(error).strip().partition("\n")[0].partition(" SQLSTATE")[0]
     return UserError(f"--where is {where!r}, which Spark refuses: {reason}")
 

@@ -86,6 +86,7 @@ def blame_table_file(path: str) -> Iterator[None]:
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a table's file.") from None
     except _PARSING_ERRORS as error:
+        # A KeyError's text is only the key. Another error's may quote much of the file.
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:300]
         raise UserError(f"{path} is damaged: {cause}. Restore it from a copy.") from None
 
@@ -125,6 +126,7 @@ def _explain_spark_error(error: Exception) -> str | None:
         subclass, path = failed_read.groups()
         if subclass == "FILE_NOT_EXIST":
             return f"{path} is missing. Restore it, or read the table again if it was rewritten."
+        # A Java trace has lines such as "Caused by: java.io.IOException: why", the root cause last.
         causes = re.findall(r"Caused by: [\w.$]+: (.*)", text)
         return f"cannot read {path}: {causes[-1] if causes else subclass}"
     if _lost_the_jvm(error, text):
@@ -137,6 +139,7 @@ def _lost_the_jvm(error: Exception, text: str) -> bool:
     got_no_answer = (
         isinstance(error, ConnectionError)
         or type(error).__name__ == "Py4JNetworkError"
+        # When the JVM did answer, Py4J adds the Java exception after these words.
         or re.fullmatch(r"An error occurred while calling \S+", text) is not None
     )
     frames = traceback.extract_tb(error.__traceback__)

@@ -157,6 +157,7 @@ class MomentsCollector:
         if not indices.size:
             return
         table_rows = self._layer.inputs
+        # Moments have a first axis for a convolution's groups, and a table has one group.
         frequencies = np.bincount(indices % table_rows, minlength=table_rows)[None] / indices.size
         self._total = merge_moments(self._total, Moments(indices.size, indices.size, frequencies))
 

@@ -129,8 +129,8 @@ class _StatisticKey(NamedTuple):
 
 
 def _keys_of(request: StatisticsRequest, segment: int) -> list[_StatisticKey]:
-    of_layers = [_StatisticKey(segment, True, layer.name) for layer in request.layers]
-    of_tensors = [_StatisticKey(segment, False, name) for name in request.tensors]
+    of_layers = [_StatisticKey(segment, is_layer=True, name=layer.name) for layer in request.layers]
+    of_tensors = [_StatisticKey(segment, is_layer=False, name=name) for name in request.tensors]
     return of_layers + of_tensors
 
 
@@ -167,9 +167,9 @@ class _StatisticsPass:
         """Run these shards, and yield their statistics as a tree aggregation takes them."""
         for segment, shard, statistics in self.run(shard_numbers):
             for name, moments in statistics.moments.items():
-                yield shard, _StatisticKey(segment, True, name), moments
+                yield shard, _StatisticKey(segment, is_layer=True, name=name), moments
             for name, ranges in statistics.ranges.items():
-                yield shard, _StatisticKey(segment, False, name), ranges
+                yield shard, _StatisticKey(segment, is_layer=False, name=name), ranges
 
     def run(self, shard_numbers: range) -> Iterator[tuple[int, int, ActivationStatistics]]:
         """Yield the number of a segment, the number of a shard, and its statistics there.

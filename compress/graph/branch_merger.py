@@ -1,4 +1,4 @@
-"""Merge the two branches of an `If` into the graph around it."""
+"""Merge the two branches of an `If` into the graph around it. `branching` says why."""
 
 import hashlib
 from collections import defaultdict
@@ -93,6 +93,7 @@ class BranchMerger:
 
     def _input_pairs(self, pair: ValuePair) -> list[ValuePair] | None:
         """Pair up the inputs of the nodes that compute a pair, or return None if they differ."""
+        # A value's `index` says which of its node's outputs it is.
         if not all(map(self._is_in_branch, pair)) or pair[0].index() != pair[1].index():
             return None
         then_node, else_node = pair[0].producer(), pair[1].producer()
@@ -107,14 +108,14 @@ class BranchMerger:
         ]
         # One `If` can only select between values of one type. The inputs of a product need no
         # check, since they have the type of its weight.
-        types_agree = outer_weight(then_node) is not None and then_node.op_type != "Gather"
+        is_product = outer_weight(then_node) is not None and then_node.op_type != "Gather"
         for input_pair in inputs:
             if self._merged_value(input_pair):
                 continue
             first, second = self._current(input_pair)
             if first.const_value is not None and second.const_value is not None:
-                return None
-            if not types_agree and not (first.dtype and first.dtype == second.dtype):
+                return None  # The constants differ, and would be constants no more behind an `If`.
+            if not is_product and not (first.dtype and first.dtype == second.dtype):
                 return None
         return inputs
 
@@ -122,7 +123,7 @@ class BranchMerger:
         """Put one node in the outer graph for the two that compute a pair."""
         then_node, else_node = pair[0].producer(), pair[1].producer()
         assert then_node is not None and else_node is not None
-        hoisted = copy_node(then_node, {}, "")
+        hoisted = copy_node(then_node, replacements={}, suffix="")
         slots = [slot for slot, value in enumerate(then_node.inputs) if value is not None]
         for slot, input_pair in zip(slots, inputs, strict=True):
             hoisted.replace_input_with(slot, self._merged_value(input_pair))

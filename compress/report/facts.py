@@ -1,4 +1,4 @@
-"""Gather a report's facts as plain data. The manual's page on the report describes every key."""
+"""Gather a report's facts as plain data. docs/reference/compression-report.md has every key."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,14 +22,14 @@ from ndspark.ml.graph.model.describe import operator_counts
 Facts = dict[str, Any]
 
 VERSION = 1
-_PREDICTED_POINTS = 40
+_PREDICTED_POINTS = 40  # The predicted curve has at most this many points.
 
 
 def request_facts(
     options: CompressionOptions, asked: TechniqueOptions, techniques: Techniques
 ) -> Facts:
     """Describe what the user asked for."""
-    mode = "blind"
+    mode = "blind"  # The user gave neither data nor an `eval_func`.
     if options.data is not None:
         mode = "data"
     elif options.eval_func:
@@ -39,6 +39,7 @@ def request_facts(
         "mode": mode,
         "budget": options.budget,
         "max_drop": options.max_drop,
+        # The methods are the techniques that cut layers, as quantisation does not.
         "methods": [name for name, technique in techniques.items() if technique.refits],
         "int8": asked.int8,
         "precision": list(asked.precision),
@@ -92,6 +93,7 @@ def result_facts(
 ) -> Facts:
     """Describe one result, and what it needs in order to run. `sites` are the report's entries."""
     model = result.model.model
+    # A site's entry has the key "needs" only if its int8 format needs VNNI.
     needs_vnni = vnni if result.is_int8_baseline else any("needs" in site for site in sites)
     return {
         "before": dict(result.before),
@@ -108,13 +110,14 @@ def result_facts(
 
 
 def _is_onnxruntimes_own(operator: str) -> bool:
+    # onnxruntime registers SimplifiedLayerNormalization in ONNX's domain, though ONNX lacks it.
     return operator.startswith("com.microsoft.") or operator == "SimplifiedLayerNormalization"
 
 
 def curve_facts(result: Trial, results: Sequence[Trial], search: Search, whole: float) -> Facts:
     """Describe how quality falls with cost: for the models that were built, and as predicted.
 
-    `results` are all of a sweep's, and `whole` is the original's cost.
+    `results` has a model for each size that the user asked for, and `whole` is the original's cost.
     """
     built: dict[Plan | None, Trial] = {}
     for trial in (*search.trials.values(), *results):  # A result may have been trained since.
@@ -123,7 +126,7 @@ def curve_facts(result: Trial, results: Sequence[Trial], search: Search, whole: 
     built[result.plan] = result
     by_cost = sorted(built.values(), key=lambda trial: trial.cost)
 
-    plans = search.planner.allocation.frontier[::-1]
+    plans = search.planner.allocation.frontier[::-1]  # The cheapest plan comes first.
     places = np.unique(np.linspace(0, len(plans) - 1, _PREDICTED_POINTS).round().astype(int))
     predicted = [
         {"share": search.expected_cost(plan) / (whole or 1), "loss": search.planner.loss(plan)}

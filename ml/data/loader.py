@@ -1,4 +1,9 @@
-"""The core under all three loaders: a table that gives any rows of any epoch as NumPy batches."""
+"""A table that gives any rows of any epoch as NumPy batches, for `Reader`, torch and TensorFlow.
+
+An epoch is read one *window* at a time, which is a set of rows that fits in memory: see
+`sampling.order`. A *live* row is one that is neither deleted nor filtered out. A *rank* is one of
+the processes that train together, and its *shard* is its share of an epoch.
+"""
 
 import os
 import warnings
@@ -30,6 +35,8 @@ _BLOCK_BYTES = 2 * 2**20
 _DECODED_BLOCK_ROWS = 16  # Images are slow to decode, so small blocks spread them over threads.
 _MAX_ROWS_TO_SPLIT = 256  # in a batch that is only made to be handed out row by row
 _MAX_REMOTE_REQUESTS = 64
+_LARGE_BATCH_BYTES = 4 * _BLOCK_BYTES
+_MAX_READS_WITHOUT_WARNING = 2  # how often an epoch reads the table's bytes, on average
 
 
 class TableLoader:
@@ -51,7 +58,7 @@ class TableLoader:
         columns, groups = self.plan.columns, self.plan.groups
         self.column_names = [column.name for column in columns]
         self.rows = sum(self.plan.live_rows)
-        self._row_bytes = sum(self.plan.live_bytes) // max(self.rows, 1) + 1
+        self._row_bytes = sum(self.plan.live_bytes) // max(self.rows, 1) + 1  # It is never 0.
         # The memory holds two windows: the one in use, and the one that is loading.
         self._window_bytes = max(1, int(options.memory_mb * 2**20) // 2)
         self._needs_decoding = any(specs.needs_decoding(column.data_type) for column in columns)
@@ -84,7 +91,10 @@ class TableLoader:
         return PassTracker(table, self.options)
 
     def column_specs(self, sample_scale: int = 1) -> dict[str, specs.ColumnSpec]:
-        """Return each column's dtype and shape. The first call samples the table to learn them."""
+        """Return each column's dtype and shape.
+
+        The first call samples the table to learn them. `sample_scale` multiplies the sample's size.
+        """
         if self._specs is None:
             plan, verify = self.plan, self.options.verify
             self._specs = specs.infer_specs(plan.groups, plan.columns, sample_scale, verify)
@@ -116,6 +126,7 @@ class TableLoader:
             if not isinstance(spec, specs.RowSpec) or spec.is_ragged
         }
         epoch_key = f"{self.options.seed}/{epoch}"
+        # To balance the classes, each epoch draws its own rows, which may repeat or be left out.
         draw = plan.balancer.draw(epoch_key) if plan.balancer else None
         windows = self._windows(epoch_key, draw.rows_per_group if draw else plan.live_rows)
         if remaining is not None:
@@ -133,7 +144,7 @@ class TableLoader:
                     batch[name] = specs.keep_ragged(batch[name], spec)
             return batches
 
-        is_large = batch_size * self._row_bytes > 4 * _BLOCK_BYTES
+        is_large = batch_size * self._row_bytes > _LARGE_BATCH_BYTES
         if is_large and not self._needs_decoding and not maybe_ragged:
             # To hold few large batches in memory, fill two at a time, each on half of the threads.
             parallel_blocks, threads_per_block = 2, thread_count() // 2
@@ -165,6 +176,7 @@ class TableLoader:
         """
         if not files.is_remote(self.plan.uri):
             return thread_count()
+        # A group above the threshold is decoded in steps, so it counts as no larger than that.
         largest = min(max(group.size for group in self.plan.groups), STREAMING_THRESHOLD)
         return min(max(self._window_bytes // (largest + 1), thread_count()), _MAX_REMOTE_REQUESTS)
 
@@ -173,7 +185,7 @@ class TableLoader:
         sizes = self.plan.live_bytes
         slices = order.slice_counts(self.plan.live_rows, sizes, self._window_bytes)
         mean_reads = np.dot(slices, sizes) / max(sum(sizes), 1)
-        if mean_reads > 2 and max(sizes) > STREAMING_THRESHOLD:
+        if mean_reads > _MAX_READS_WITHOUT_WARNING and max(sizes) > STREAMING_THRESHOLD:
             # No row group is sliced if a window holds enough of them, or the whole table.
             window_bytes = min(order.MIN_SLICES_PER_WINDOW * max(sizes), sum(sizes))
             enough_mb = 2 * window_bytes // 2**20 + 1
@@ -181,5 +193,5 @@ class TableLoader:
                 f"{self.plan.uri} has row groups of up to {max(sizes) // 2**20} MB. To mix them "
                 f"in memory_mb={self.options.memory_mb}, each is read {mean_reads:.0f} times an "
                 f"epoch. Pass memory_mb={enough_mb}, or rewrite the table with write_table.",
-                stacklevel=4,
+                stacklevel=4,  # This points at the line where the user made the loader.
             )

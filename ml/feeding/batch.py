@@ -37,7 +37,7 @@ class Batch:
     """Has an entry for each real row."""
 
     side: int = 0
-    """Is 1 if the batch holds the second texts of an embedder's pairs, and 0 otherwise."""
+    """Is 1 for the second texts of pairs whose two texts are embedded apart, and 0 otherwise."""
 
     lengths: np.ndarray | None = None
     """The length of each real row before padding, or None if no row was padded."""
@@ -71,7 +71,7 @@ class Batch:
         copies = np.full(size, index)
         feeds = {name: tensor[copies] for name, tensor in self.feeds.items()}
         mask = self.mask[copies]
-        mask[1:] = False
+        mask[1:] = False  # The other copies are filler rows.
         row = slice(index, index + 1)
         lengths = None if self.lengths is None else self.lengths[row]
         width = self.width

@@ -27,4 +27,4 @@ def describe_pair_scoring(task: Task, outputs: Mapping[str, Output]) -> PairScor
     """Say how a model with these outputs scores pairs, if its task `compares_text_pairs`."""
     source = task.outputs[0] if task.outputs[0] in outputs else next(iter(outputs), "")
     port = Port(SCORE, np.dtype(np.float32), ("N",))
-    return PairScoring(source, {SCORE: Output(port, 1, True, False)})
+    return PairScoring(source, {SCORE: Output(port, rank=1, has_rows=True, alone=False)})

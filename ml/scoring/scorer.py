@@ -62,7 +62,8 @@ class Model:
         weakref.finalize(self, _remove_folder, folder, os.getpid())
         graph_file = Path(folder, MODEL_FILE_NAMES[0])
         if count_bytes(proto) >= ONE_FILE_BYTES or any(map(uses_external_data, tensors(proto))):
-            saved = weights.save(weights.outline(self.outline), graph_file)
+            outline_copy = weights.outline(self.outline)  # Saving changes the outline it is given.
+            saved = weights.save(outline_copy, graph_file)
             self.files = [Path(path) for path in saved]
         else:
             # A file is copied byte for byte, so that `sha256` is the hash of the user's own file.
@@ -92,7 +93,11 @@ class Model:
     def make_feeder(
         self, columns: Sequence[str], options: ScoringOptions, *, label: str | None = None
     ) -> Feeder:
-        """Decide which of a table's columns feed the model. `label` feeds it only if named."""
+        """Decide which of a table's columns feed the model.
+
+        The `label` column feeds it only if `options.inputs` names it. `options.pre` is a graph that
+        runs before the model.
+        """
         pre = None if options.pre is None else loading.load_model(resolve(options.pre))
         return Feeder(self.outline, columns, options.inputs, label=label, pre=pre)
 

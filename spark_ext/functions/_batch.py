@@ -78,7 +78,9 @@ def apply_stacked(
         return pa.nulls(row_count, arrow_type)
     if len(valid_rows) < row_count:
         arrays = [array.filter(is_valid) for array in arrays]
-    arguments = [columns.to_numpy(*pair) for pair in zip(arrays, types, strict=True)]
+    arguments = [
+        columns.to_numpy(array, data_type) for array, data_type in zip(arrays, types, strict=True)
+    ]
 
     groups = _stackable_groups(arguments, len(valid_rows))
     results = []
@@ -91,6 +93,7 @@ def apply_stacked(
 
 
 def _holds_pixels(data_type: T.DataType) -> bool:
+    # The description names nested types too, as in "array<image>".
     description = kinds.describe(data_type)
     return "image" in description or "mask" in description
 

@@ -1,6 +1,8 @@
 """`format("rikai")`: a Python data source over our Parquet tables and Rikai's.
 
-Spark runs each step in a process of its own, so only plain data passes between them.
+Rikai is an earlier library for arrays and images in Spark, whose users can move to ndspark: see
+docs/reference/rikai.md. Spark finds the schema, plans the tasks and reads the rows in separate
+processes, so only plain data passes between those steps.
 """
 
 import os
@@ -110,7 +112,7 @@ class _RikaiReader(DataSourceReader):
 
     data_files: tuple[DataFile, ...]
     schema: T.StructType
-    foreign_types: dict[str, pa.DataType]  # as in `Table.foreign`
+    foreign_types: dict[str, pa.DataType]  # for the columns that Spark cannot read as they are
 
     def partitions(self) -> list[_FileSplit]:
         splits = []
@@ -132,6 +134,7 @@ class _RikaiReader(DataSourceReader):
             parquet = pq.ParquetFile(
                 source,
                 metadata=footer,
+                # The default, nanoseconds, overflows outside the years 1677 to 2262.
                 coerce_int96_timestamp_unit="us",
                 page_checksum_verification=True,
             )
@@ -140,7 +143,7 @@ class _RikaiReader(DataSourceReader):
             present = [name for name in names_in_file if name is not None]
             for index in partition.row_groups(footer.num_row_groups):
                 batch_rows = _rows_per_batch(footer.row_group(index))
-                for batch in parquet.iter_batches(batch_rows, [index], present):
+                for batch in parquet.iter_batches(batch_rows, row_groups=[index], columns=present):
                     columns = [
                         self._column(batch, name, field, file)
                         for name, field in zip(names_in_file, stored_schema, strict=True)
@@ -178,4 +181,5 @@ class _RelabelledBatch:
     schema: pa.Schema
 
     def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]:
-        return self.schema.__arrow_c_schema__(), self.batch.__arrow_c_array__()[1]
+        _old_schema, data = self.batch.__arrow_c_array__()
+        return self.schema.__arrow_c_schema__(), data

@@ -225,6 +225,8 @@ def _replace_parquet(
             spark.sql(f"DROP TABLE {sql(temporary)}")
     except (PySparkException, Py4JJavaError) as error:
         holder = named.uri_of(holder_of_new_rows)
+        # Py4J's first line names only the call, and its second has the cause. A stack trace
+        # follows.
         cause = " ".join(str(error).splitlines()[:2])[:500]
         raise UserError(
             f"cannot replace {table.uri}. The new rows are in {holder}. {cause}"

@@ -110,6 +110,7 @@ def _needs_python_reader(table: Table) -> bool:
     """Tell whether this version of Spark's own reader would fail on one of the table's types."""
     if versions.READS_VOID_AND_HALVES:
         return False
+    # Searching a type's text also finds a type that is nested in a list or a struct.
     has_halves = any("halffloat" in str(file_type) for file_type in table.foreign.values())
     return has_halves or "NullType()" in repr(table.rikai_schema)
 

@@ -36,6 +36,7 @@ _DEFAULTS = {
     "parquet.page.size.row.check.max": "8",
     # Small row groups bound a scan's batches, and let a loader mix many groups in little memory.
     "parquet.block.size": str(8 * 2**20),
+    # This keeps whole cells out of the footer, where each column's minimum and maximum go.
     "parquet.statistics.truncate.length": "64",
     "parquet.page.verify-checksum.enabled": "true",
     # Through Arrow, toPandas stacks a list of arrays: it changes dtypes, and fails on ragged ones.
@@ -97,6 +98,7 @@ def register(spark: SparkSession) -> None:
     # With this on, a @udf over a Parquet scan of a UDT column fails or hangs (Spark 4.2).
     spark.conf.set("spark.sql.execution.arrow.pythonUDF.columnarInput.enabled", "false")
     for name, value in _DEFAULTS.items():
+        # The site or the user may have given a Parquet setting with the prefix for Hadoop's.
         if all(spark.conf.get(key, None) is None for key in (name, f"spark.hadoop.{name}")):
             spark.conf.set(name, value)
     ship.ship_package(spark)
@@ -116,6 +118,7 @@ def can_have_delta() -> bool:
         versions.delta_package()
     except UserError:
         return False
+    # `session` can still add the jars, unless spark-submit has already chosen them.
     if not submitted():
         return True
     SparkContext._ensure_initialized()
@@ -152,7 +155,8 @@ def _start(
     if hive:
         ours[CATALOG_SETTING] = "hive"
     master = configured.get("spark.master", "local")
-    if master.startswith("local"):  # On a real cluster, the executors' Python may lie elsewhere.
+    # This includes `local-cluster`. On a real cluster, the executors' Python may lie elsewhere.
+    if master.startswith("local"):
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     if is_local_master(master):
         # By default, a task that runs out of memory ends the JVM with no message.
@@ -180,8 +184,9 @@ def _check_metastore(spark: SparkSession) -> None:
     try:
         spark.catalog.databaseExists("default")
     except AnalysisException as error:
+        cause = str(error).splitlines()[0]  # A stack trace of the JVM may follow this line.
         raise UserError(
-            f"cannot open the Hive metastore: {str(error).splitlines()[0]}. Check hive-site.xml. "
+            f"cannot open the Hive metastore: {cause}. Check hive-site.xml. "
             "With none, it is metastore_db in this folder, which one process at a time can use."
         ) from None
 

@@ -17,7 +17,7 @@ from pyspark.find_spark_home import _find_spark_home
 JARS = "spark.jars"
 PACKAGES = "spark.jars.packages"
 EXCLUDES = "spark.jars.excludes"
-REDACTION = "spark.redaction.regex"
+REDACTION = "spark.redaction.regex"  # Spark hides the settings that match this in its UI and logs.
 # The options of spark-submit that stand for a setting.
 SETTING_BY_FLAG = {
     "--jars": JARS,
@@ -60,13 +60,15 @@ def read_from_jvm(jvm: Any) -> dict[str, str]:
     hadoop = jvm.org.apache.hadoop.conf.Configuration()
     settings = {}
     for name in hadoop.getValByRegex(_STORE_SETTINGS):
+        # Hadoop's built-in defaults are no choice of the site's, so ours may replace them.
         if any(source != "core-default.xml" for source in hadoop.getPropertySources(name) or ()):
             settings[f"spark.hadoop.{name}"] = hadoop.get(name)
+    # `getAll` gives Scala tuples of a name and a value.
     return settings | {pair._1(): pair._2() for pair in jvm.org.apache.spark.SparkConf().getAll()}
 
 
 def ivy_home(settings: Mapping[str, str]) -> Path:
-    """Return where Spark keeps the jars that it fetches."""
+    """Return where Spark keeps the jars that it fetches. The default is Spark's own."""
     return Path(settings.get("spark.jars.ivy", "~/.ivy2.5.2")).expanduser()
 
 
@@ -112,6 +114,7 @@ def _read_properties(path: Path) -> dict[str, str]:
     without_continuations = re.sub(r"\\\n\s*", "", without_comments)
     properties = {}
     for line in without_continuations.splitlines():
+        # A name ends at "=", ":" or a space. In a value, a backslash escapes the next character.
         if match := re.match(r"\s*([^\s=:]+)\s*[=:]?\s*(.*)", line):
             properties[match[1]] = re.sub(r"\\(.)", r"\1", match[2]).strip()
     return properties

@@ -131,6 +131,7 @@ def _explain_jvm_errors() -> Iterator[None]:
 def _explanation(error: str) -> str | None:
     if "No space left on device" in error:
         return "the disk is full. The table is as it was before."
+    # Hadoop writes "Mkdirs failed to create file:/the/folder (exists=false, ...)".
     if match := re.search(r"Mkdirs failed to create (\S{0,200})", error):
         return (
             f"cannot make the folder {match[1]}. Check the permissions, and that partition "
@@ -138,6 +139,7 @@ def _explanation(error: str) -> str | None:
         )
     if "DELTA_MULTIPLE_SOURCE_ROW_MATCHING" in error:
         return "two new rows have the same key. Drop the duplicates first."
+    # Delta's message lists the names after "column names: ", up to a full stop that ends the line.
     if match := re.search(r"(?s)DELTA_INVALID_CHARACTERS.*column names: (.*?)\.\n", error):
         return (
             f"Delta takes no space or any of ,;{{}}()= in a column's name. Rename {match[1]}, "

@@ -1,7 +1,8 @@
 """Pictures whose samples are not plain bytes: 16-bit, signed or floating point.
 
 A *sample* is one channel's value at one pixel. This module gets a picture's samples as its file
-has them, and scales wide ones to 8 bits, where Pillow's `convert` would only clip them.
+has them, and scales wide ones to 8 bits, where Pillow's `convert` would only clip them. Wherever
+a function takes a `name`, that is what its errors call the picture.
 """
 
 from typing import Any
@@ -25,7 +26,7 @@ _NATIVE_RAW_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 _TOO_DARK = 1024
 # Resampling and noise take floats a little past black and white, by up to this share of the range.
 _OVERSHOOT = 0.25
-# Floats whose largest value is well above 1 but below this could be on either scale.
+# If the largest float is well above 1 but below this, white could be either 1 or 255.
 _MIN_PEAK_OF_255 = 16
 
 
@@ -72,7 +73,7 @@ def lost_bands(picture: PIL.Image) -> bool:
 
 def check_not_too_dark(picture: PIL.Image, name: str) -> None:
     """Refuse a 16-bit colour picture that is almost black without its low bytes."""
-    if lost_low_bytes(picture) and np.asarray(picture)[..., :3].max() < _TOO_DARK >> 8:
+    if lost_low_bytes(picture) and np.asarray(picture)[..., :3].max() < (_TOO_DARK >> 8):
         raise UserError(
             f"{name} has 16-bit colours below {_TOO_DARK}, which 8 bits would show as black. "
             "Scale it to its full range."
@@ -82,6 +83,7 @@ def check_not_too_dark(picture: PIL.Image, name: str) -> None:
 def grey_to_uint8(picture: PIL.Image, name: str) -> np.ndarray:
     """Return the 8-bit grey levels of a picture for which `needs_scaling` is true."""
     bits = 12 if _tiff_tag(picture, BITSPERSAMPLE) == 12 else 16
+    # Pillow opens a wide PPM in the 32-bit mode "I", but has scaled its white to 65535.
     full_range = picture.mode.startswith("I;16") or picture.format == "PPM"
     grey = to_uint8(raw_samples(picture), name, full_range=full_range, bits=bits)
     # Pillow itself inverts the mode "L".
@@ -119,6 +121,7 @@ def _scale_floats(values: np.ndarray, low: float, high: float) -> np.ndarray | N
         return None
     if white == 255 and high < _MIN_PEAK_OF_255:
         return None
+    # Adding a half makes the later truncation round to the nearest level.
     return np.nan_to_num(values).clip(0, white) * np.float32(255 / white) + 0.5
 
 
@@ -130,7 +133,8 @@ def _scale_integers(
         return None
     if high <= 255 and not full_range:
         return values
-    if high < _TOO_DARK >> (16 - bits) and low != high:
+    too_dark = _TOO_DARK >> (16 - bits)  # This is the same share of the range of `bits` bits.
+    if high < too_dark and low != high:  # A picture of one value has no detail to lose.
         return None
     return values >> (bits - 8)
 

@@ -15,14 +15,14 @@ class ExifTransform(NamedTuple):
 
 UPRIGHT = 1  # This is the orientation of a picture that is stored as it is shown.
 TRANSFORMS = {
-    1: ExifTransform(False, False, False),
-    2: ExifTransform(False, True, False),
-    3: ExifTransform(False, True, True),
-    4: ExifTransform(False, False, True),
-    5: ExifTransform(True, False, False),
-    6: ExifTransform(True, True, False),
-    7: ExifTransform(True, True, True),
-    8: ExifTransform(True, False, True),
+    1: ExifTransform(swap_axes=False, flip_left_right=False, flip_top_bottom=False),
+    2: ExifTransform(swap_axes=False, flip_left_right=True, flip_top_bottom=False),
+    3: ExifTransform(swap_axes=False, flip_left_right=True, flip_top_bottom=True),
+    4: ExifTransform(swap_axes=False, flip_left_right=False, flip_top_bottom=True),
+    5: ExifTransform(swap_axes=True, flip_left_right=False, flip_top_bottom=False),
+    6: ExifTransform(swap_axes=True, flip_left_right=True, flip_top_bottom=False),
+    7: ExifTransform(swap_axes=True, flip_left_right=True, flip_top_bottom=True),
+    8: ExifTransform(swap_axes=True, flip_left_right=False, flip_top_bottom=True),
 }
 
 

@@ -1,7 +1,8 @@
 """Look up the shapes that a graph's tensors had on several probe batches.
 
 The batches differ in size, so comparing them shows which axes are fixed. Small integer tensors that
-are computed from shapes, such as the target of a Reshape, are worked out here too.
+are computed from shapes, such as the target of a Reshape, are worked out here too. Such a vector is
+called a *list of sizes*. A *slot* is the index of one of a node's inputs.
 """
 
 import math
@@ -25,13 +26,14 @@ from ndspark.ml.graph.editing.ir_nodes import (
 
 ShapesByTensor = Mapping[str, tuple[Shape, ...]]  # each tensor's shape in every probe
 
-_MAX_EVALUATED_SIZE = 64  # No list of sizes has more elements than this.
+_MAX_EVALUATED_SIZE = 64  # A tensor with more elements is taken for data, and not for sizes.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
     "Neg": np.negative,
     "Floor": np.floor,
+    # The cast rounds a quotient of integers towards zero, as ONNX does and `//` does not.
     "Div": lambda dividend, divisor: np.true_divide(dividend, divisor).astype(dividend.dtype),
     # These keep the elements as they are, and every result is given its probed shape afterwards.
     **dict.fromkeys(("Identity", "Reshape", "Squeeze", "Unsqueeze"), lambda data, *_: data),
@@ -122,7 +124,10 @@ class ProbedShapes:
         return first.ravel().tolist()
 
     def piece_lengths(self, sizes: ir.Value | None) -> tuple[int, ...]:
-        """Return the lengths of the pieces that a list of sizes is concatenated from."""
+        """Return the lengths of the pieces that a list of sizes is concatenated from.
+
+        A list that no Concat makes is one piece.
+        """
         node = producer_of(sizes)
         if node is not None and qualified_op(node) == "Concat" and self.are_known_for(node):
             return tuple(self.of(piece)[0] for piece in node.inputs)
@@ -135,6 +140,7 @@ class ProbedShapes:
             return set(entries)
         read: set[int] = set()
         for node, slot in sizes.uses():
+            # Only a Gather or a Slice of the list, outside any subgraph, is known to read a part.
             if slot != 0 or node.graph is not sizes.graph:
                 return set(entries)
             if qualified_op(node) == "Gather" and (indices := self.integers(node, "indices", 1)):
@@ -147,9 +153,9 @@ class ProbedShapes:
 
     def _vector_slice(self, node: ir.Node) -> slice | None:
         """Return what a Slice takes of a vector, if its bounds are known and its step is 1."""
-        starts = self.integers(node, "starts", 1)
-        ends = self.integers(node, "ends", 2)
-        if not starts or not ends or self.integers(node, "steps", 4, [1]) != [1]:
+        starts = self.integers(node, "starts", slot=1)
+        ends = self.integers(node, "ends", slot=2)
+        if not starts or not ends or self.integers(node, "steps", slot=4, default=[1]) != [1]:
             return None
         return slice(starts[0], ends[0])
 

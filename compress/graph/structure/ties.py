@@ -1,6 +1,6 @@
 """Track which channel labels can only be pruned together, with a union-find on whole arrays.
 
-A label is an integer that stands for one channel. `flow` explains how tensors come to have them.
+A label is an integer that stands for one channel. The module `flow` gives them to tensors.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ class LabelTies:
         self._reasons = ["", "they are tied to values that no layer makes"]
         # For each root, the index in `_reasons` of why it is protected, or else _NO_REASON.
         self._reason_index = np.full(_INITIAL_CAPACITY, _NO_REASON, np.int64)
-        self._reason_index[PROTECTED] = 1
+        self._reason_index[PROTECTED] = 1  # This is the second of the reasons above.
 
     def new_labels(self, count: int) -> np.ndarray:
         """Return `count` unused labels, each of which is a unit of its own."""
@@ -46,6 +46,7 @@ class LabelTies:
             first, second = first[apart], second[apart]
             larger = np.maximum(first, second)
             np.minimum.at(self._parent, larger, np.minimum(first, second))
+            # A protected root that got a parent passes its reason on to its new root.
             protected = larger[self._reason_index[larger] != _NO_REASON]
             self._set_reasons(self.roots(protected), self._reason_index[protected])
 
@@ -81,7 +82,7 @@ class LabelTies:
 
 
 def varying_axes(labels: np.ndarray) -> list[int]:
-    """Return the axes along which an array has more than one label."""
+    """Return the axes that are longer than 1. Along the others, one label is broadcast."""
     return [axis for axis, size in enumerate(labels.shape) if size > 1]
 
 

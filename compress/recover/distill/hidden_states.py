@@ -75,6 +75,7 @@ def _fit_projection(
     weighting = np.eye(channels)
     if influence is not None and layer.outputs == channels:
         # After this change of basis, the squared length of an error is what it adds to the score.
+        # `to_loss_basis` works with a first axis for a convolution's groups. There is one here.
         weighting = influence.to_loss_basis(weighting[None])[0].T
     mean = vectors.mean(axis=0)
     weighted = (vectors - mean) @ weighting

@@ -42,6 +42,7 @@ class FactoredCovariance:
     def from_moments(cls, moments: Moments, *, centred: bool) -> "FactoredCovariance":
         """Factorise a matrix's moments: about the mean if a bias takes that up, or about zero."""
         assert moments.scatter is not None
+        # Moments have a first axis for a convolution's groups, and a matrix has one group.
         covariance = moments.scatter[0] / np.float32(moments.total_weight)
         if not centred:
             covariance = covariance + np.outer(moments.mean[0], moments.mean[0])

@@ -135,6 +135,7 @@ def _to_blocks(weight: np.ndarray, column_scales: np.ndarray) -> np.ndarray:
 
 def _error_costs(energies: np.ndarray) -> np.ndarray:
     """Return the relative cost of a squared error at each input, as `(blocks, 1, BLOCK_SIZE)`."""
+    # The energies are laid out in blocks as if they were a weight with one output.
     return _to_blocks(energies[None] / energies.max(), np.ones(len(energies), np.float32)).mT
 
 

@@ -1,4 +1,8 @@
-"""Round a network's layers one after another, so that each makes up for those before it."""
+"""Round a network's layers one after another, so that each makes up for those before it.
+
+Moments have a first axis for a convolution's groups. A matrix has one group, which `[0]` takes and
+`[None]` puts back.
+"""
 
 import functools
 from collections.abc import Mapping

@@ -1,4 +1,7 @@
-"""The technique "quantise in blocks": what 4 or 8 bits in blocks lose and save for each layer."""
+"""The technique "quantise in blocks": what 4 or 8 bits in blocks lose and save for each layer.
+
+`base.Technique` says what each method is for, and when a candidate is applied.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -156,6 +159,7 @@ def _one_bit_loss(
     """Turn the errors that `one_bit_errors` predicts for a layer into loss."""
     errors = one_bit_errors(weight, covariance)
     if influence and layer.kind != "table":
+        # An influence has a first axis for a convolution's groups, and a matrix has one group.
         return float(errors @ influence.diagonal[0] * influence.scale * influence.pooling_gain)
     if influence and not covariance:  # A look-up returns a row, with that row's errors.
         return float(errors.mean() * influence.diagonal.sum() * influence.scale)

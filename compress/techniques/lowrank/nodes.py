@@ -39,7 +39,7 @@ def write_factors(
 def _to_onnx_layout(layer: Layer, shape: SizedFactor, weight: np.ndarray) -> np.ndarray:
     """Rearrange `(groups, outputs, taps, inputs)` as Conv or MatMul takes its weight."""
     if layer.kind != "conv":
-        return weight[0, :, 0].T  # (inputs, outputs)
+        return weight[0, :, 0].T  # A matrix has one group and one tap. This is (inputs, outputs).
     channels_last = weight.reshape(-1, *_kernel_shape(layer, shape), shape.inputs)
     return np.moveaxis(channels_last, -1, 1)  # (groups * outputs, inputs, *kernel)
 

@@ -1,4 +1,7 @@
-"""The technique "factorise": which layers it takes, what it offers, and how a choice is applied."""
+"""The technique "factorise": which layers it takes, what it offers, and how a choice is applied.
+
+`base.Technique` says what each method is for, and when a candidate is applied.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

@@ -4,6 +4,10 @@ VBMF models a matrix as a low-rank signal plus Gaussian noise of unknown varianc
 variance, the singular values above a threshold are signal. The variance that is believed is the one
 with the least free energy. The analytic solution is that of Nakajima, Sugiyama, Babacan and Tomioka
 (JMLR 14, 2013), whose symbols `x` and `tau` are used here.
+
+A weight is `(groups, outputs, taps, inputs)`. An *energy* is a squared singular value, or a sum of
+those. The free energy is something else: the objective of variational Bayes. `factorisations`
+describes the methods `svd` and `tucker2`.
 """
 
 import numpy as np
@@ -19,7 +23,9 @@ from ndspark.compress.techniques.lowrank.factorisations import (
 from ndspark.compress.techniques.lowrank.whitened_layer import WhitenedLayer
 
 _MAX_ERROR = 0.05  # the share of a weight's energy that each of the suggested ranks may lose
-_MIN_TAU_IF_SQUARE = 2.5129  # For other shapes it is about this times the aspect ratio's root.
+# This is the paper's least `tau` of a signal, for a square matrix. For other shapes it is about
+# this times the aspect ratio's root.
+_MIN_TAU_IF_SQUARE = 2.5129
 _VARIANCES_TRIED = 512
 
 
@@ -29,16 +35,18 @@ def estimate_without_rows(layer: Layer, weight: np.ndarray) -> tuple[Errors, Fac
     VBMF takes the bulk of a trained weight for noise, which a network cannot always spare. So each
     rank is raised until it keeps most of the weight. If that saves nothing, there is no suggestion.
     """
-    decomposer = Decomposer(layer, WhitenedLayer(layer, weight, None, None).objective)
+    unwhitened = WhitenedLayer(layer, weight, moments=None, influence=None)
+    decomposer = Decomposer(layer, unwhitened.objective)
     method = "tucker2" if "tucker2" in methods_for(layer) else "svd"
     errors = rough_errors(decomposer, method)
 
     ranks = []
     error = 0.0
     by_rank = decomposer.truncation_errors(method)
-    for vbmf, rank_errors in zip(_vbmf_ranks(layer, weight, method), by_rank, strict=True):
-        least_accurate_enough = int(np.argmax(rank_errors <= _MAX_ERROR))
-        ranks.append(max(vbmf, least_accurate_enough, 1))
+    for by_vbmf, rank_errors in zip(_vbmf_ranks(layer, weight, method), by_rank, strict=True):
+        # Entry `r` is the error of rank `r`, so this is the first rank whose error is allowed.
+        min_rank = int(np.argmax(rank_errors <= _MAX_ERROR))
+        ranks.append(max(by_vbmf, min_rank, 1))
         error += rank_errors[ranks[-1]]
     suggestion = Factorisation(method, tuple(ranks))
     if count_parameters(layer, suggestion) >= layer.weight_size:
@@ -64,7 +72,7 @@ def vbmf_rank(matrix: np.ndarray) -> int:
     energies = np.maximum(np.linalg.eigvalsh(wide @ wide.T)[::-1], 0) / long_side
     if energies[0] == 0:
         return 0
-    energies = np.maximum(energies, 1e-14 * energies[0])
+    energies = np.maximum(energies, 1e-14 * energies[0])  # This keeps their logarithms finite.
 
     aspect = short_side / long_side
     min_tau = _MIN_TAU_IF_SQUARE * np.sqrt(aspect)

@@ -39,7 +39,10 @@ class MatrixWriter:
         shifted_bias = layer.shifted_bias(builder.network, bias_shift)
         set_constants(shifted_bias, builder.editor)
         builder.editor.move_before(use.result)
-        weight = builder.dequantised_weight(layer, rounded.values[0].T, rounded.scales, 1)
+        # Rounded values have a first axis for a convolution's groups, and a matrix has one group.
+        weight = builder.dequantised_weight(
+            layer, rounded.values[0].T, rounded.scales, output_axis=1
+        )
 
         # A dynamic layer's result is rescaled after the kernel, so its bias has to come later.
         if params and layer.bias and (biased_result := self._biased_result(layer)):

@@ -1,4 +1,7 @@
-"""The technique "quantise": the formats that each layer is offered, and what they lose and save."""
+"""The technique "quantise": the formats that each layer is offered, and what they lose and save.
+
+`base.Technique` says what each method is for, and when a candidate is applied.
+"""
 
 import functools
 from collections.abc import Sequence

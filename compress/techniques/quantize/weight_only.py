@@ -23,6 +23,7 @@ def write_int8_weight(builder: QdqBuilder, layer: Layer) -> None:
     weight = layer.read_weight(builder.network).reshape(layer.groups, layer.outputs, -1)
     if layer.kind == "table":
         rounded = round_to_nearest(weight.mT, INT8_MAX)
+        # The first axis is for a convolution's groups, and a table has one group.
         values = rounded.values[0]  # (rows, width)
         scales = rounded.scales[0, :, None]  # (rows, 1)
     else:

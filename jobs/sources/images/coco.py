@@ -177,6 +177,7 @@ def _load_json(source: str) -> Any:
     except RecursionError:
         raise UserError(f"{source} is nested hundreds of levels deep. COCO has six.") from None
     except ValueError as error:
+        # The json module says "Extra data" if more text follows the first value.
         hint = " If it is JSON Lines, pass --as table." if "Extra data" in str(error) else ""
         raise UserError(f"{source} is not valid JSON: {error}.{hint}") from None
 

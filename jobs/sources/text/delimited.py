@@ -34,7 +34,9 @@ _QUOTING_RULES = (
     _QuotingRule(re.compile(r'["\t\r\n,]')),  # A spreadsheet also quotes commas.
     _QuotingRule(re.compile(r'["\t\r\n;]')),  # A European spreadsheet also quotes semicolons.
     # Some programs, such as R, quote all text: whatever is not a number, a boolean or NA.
-    _QuotingRule(re.compile(r"^(?!(NA|TRUE|FALSE|True|False|[-+.,\deE]*)\Z)"), True),
+    _QuotingRule(
+        re.compile(r"^(?!(NA|TRUE|FALSE|True|False|[-+.,\deE]*)\Z)"), may_quote_others=True
+    ),
 )
 
 Record = tuple[int, list[str]]  # It has the number of its first line, and its values.

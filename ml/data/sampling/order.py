@@ -16,12 +16,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-MIN_SLICES_PER_WINDOW = 8  # A shuffle cuts up any row group that would fill more than this share.
+# A shuffle cuts up any row group so large that a window could not hold this many like it.
+MIN_SLICES_PER_WINDOW = 8
 # These limits keep the first batch quick when row groups are tiny.
 _MAX_SLICES_SHUFFLED = 256
 _MAX_SLICES_SEQUENTIAL = 64
 
-GroupSlice = tuple[int, range]  # the number of a row group, and which of its live rows
+# The number of a row group, and a range of its live rows: those not deleted or filtered out.
+GroupSlice = tuple[int, range]
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ def shuffled_windows(
     that, since one row group may hold all the repeated rows of a rare class.
     """
     slices = []
+    # A group that is cut into n slices gives every n-th row to each. So their step is n.
     for group, cuts in enumerate(slice_counts(counts, sizes, limit)):
         slices += [(group, range(first, counts[group], cuts)) for first in range(cuts)]
     if not slices:
@@ -128,6 +131,7 @@ def restrict_windows(windows: Sequence[EpochWindow], spans: Sequence[range]) -> 
     start = 0
     for window in windows:
         low, high = window.positions.start, window.positions.stop
+        # These run from the first span that ends after `low` to the first that reaches `high`.
         overlapping = spans[bisect.bisect_right(stops, low) : bisect.bisect_left(stops, high) + 1]
         kept = [range(max(s.start, low) - low, min(s.stop, high) - low) for s in overlapping]
         if count := sum(map(len, kept)):

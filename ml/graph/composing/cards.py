@@ -6,7 +6,8 @@ as plain JSON. It has two halves, and each is kept only while it is true:
 - The *preprocessing*, "text" and "image", holds while the inputs that it feeds are still inputs of
   the whole graph.
 - The *meaning*, "task", "classes" and "problem", holds while the outputs are the model's own, or
-  follow from them in a way that leaves each class where it was, as a softmax does.
+  follow from them in a way that leaves each class where it was, as a softmax does. "problem" tells
+  apart tasks that share a name, such as single-label and multi-label classification.
 """
 
 import json
@@ -25,6 +26,7 @@ KEY = "ndspark.card"
 VERSION = 1
 CardJson = dict[str, Any]
 
+# These are the fields of a card that says nothing of its outputs. "problem" has its default.
 _NO_MEANING: CardJson = {"task": None, "classes": None, "problem": Task.problem}
 _POSITION_PRESERVING_OPERATORS = frozenset(
     "Abs Add Cast CastLike Clip Div Exp Greater GreaterOrEqual Identity IsNaN Log LogSoftmax "  # noqa: SIM905
@@ -122,6 +124,7 @@ def _preprocessing_for(card: CardJson, input_names: Mapping[str, str]) -> CardJs
     An input that is not among them is gone, and so is any preprocessing that feeds it.
     """
     text, image = card.get("text"), card.get("image")
+    # "pads" has the padding value for each input that the tokeniser feeds.
     if text and any(input_names.get(name) != name for name in text["pads"]):
         text = None  # A tokeniser can only feed inputs that have the usual names.
     if image:
@@ -184,6 +187,7 @@ def _preserves_classes(graph: ir.Graph, scores: set[ir.Value], task: Task) -> bo
         if node.op_type in _POSITION_PRESERVING_OPERATORS or node.op_type == "Constant":
             contents[node.outputs[0]] = content
         elif node.op_type.startswith("Reduce") and node.attributes.get_int("keepdims", 1) != 0:
+            # Without `keepdims`, the result could be broadcast along other axes than its own.
             contents[node.outputs[0]] = min(content, _Content.SUMMARY)
         elif content == _Content.CLASS_SCORES and _is_arg_max_over_classes(node, task):
             class_numbers.update(node.outputs)

@@ -1,4 +1,9 @@
-"""Decide which value of one part feeds which of another, and make their shapes agree."""
+"""Decide which value of one part feeds which of another, and make their shapes agree.
+
+A *part* is one of the models that are composed, and a parent part feeds a child. A *match* is the
+user's list of `(parent output, child input)` names. A *wiring* is a list of links: one complete way
+to connect the parts.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -25,12 +30,14 @@ class PartLink(NamedTuple):
     def fits(self) -> bool:
         """Say whether the two values agree in all that is known of their types and shapes."""
         source, target = self.source, self.target
+        # A map has no type in onnx-ir (see `maps`), so it fits only another value with none.
         if maps.is_hidden(source) or maps.is_hidden(target):
             return source.type is None and target.type is None
         if source.type is not None and target.type is not None and source.type != target.type:
             return False
         source_dims = _dims(source)
-        return source_dims is None or Port("", None, _dims(target)).takes(source_dims)
+        target_port = Port(name="", dtype=None, shape=_dims(target))
+        return source_dims is None or target_port.takes(source_dims)
 
     def check(self) -> None:
         """Raise a `UserError` unless the link fits."""
@@ -111,7 +118,7 @@ def _example_arguments(
         links = [link for link in wiring if link.source_part is parent]
         arguments.append(f"{keyword}={[(link.source.name, link.target.name) for link in links]}")
     text = ", ".join(arguments)
-    if "io_match" in keywords:  # Only `merge` has a command.
+    if "io_match" in keywords:  # That is `merge`'s keyword, and only `merge` has a command.
         text += f" or --match {wiring[0].source.name}={wiring[0].target.name}"
     return text
 

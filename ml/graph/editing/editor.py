@@ -98,7 +98,7 @@ class GraphEditor:
             name=node_name or output.name,
         )
         if domain:
-            self.model.opset_imports.setdefault(domain, 1)
+            self.model.opset_imports.setdefault(domain, 1)  # This is the domain's version.
         if self._cursor is None:
             self.model.graph.append(node)
         else:
@@ -151,12 +151,14 @@ class GraphEditor:
             outputs = self.model.graph.outputs
             outputs[list(outputs).index(old)] = new
             _copy_type(old, new)
+            # The two values swap names, so that the graph's output keeps its own.
             self._rename(old, name_of(new))
             self._rename(new, name)
 
     def finish(self) -> None:
         """Remove unused nodes and initialisers, and forget inner shapes, which may have changed."""
         graph = self.model.graph
+        # Going backwards also removes the nodes that only unused nodes read.
         for node in reversed(graph):
             if not any(map(is_used, node.outputs)):
                 remove_node(node)

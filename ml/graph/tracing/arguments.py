@@ -75,15 +75,16 @@ def map_arguments(
     mapped: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         parameter = bound.signature.parameters[name]
+        is_positional = parameter.kind not in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)
+        required = is_positional and parameter.default is parameter.empty
         if parameter.kind is parameter.VAR_POSITIONAL:
-            mapped[name] = tuple(visit(f"{name}{i}", item, True) for i, item in enumerate(value))
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            mapped[name] = {key: visit(key, item, False) for key, item in value.items()}
-        else:
-            is_positional = parameter.kind is not parameter.KEYWORD_ONLY
-            mapped[name] = visit(
-                name, value, is_positional and parameter.default is parameter.empty
+            mapped[name] = tuple(
+                visit(f"{name}{i}", item, required) for i, item in enumerate(value)
             )
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            mapped[name] = {key: visit(key, item, required) for key, item in value.items()}
+        else:
+            mapped[name] = visit(name, value, required)
     return mapped
 
 

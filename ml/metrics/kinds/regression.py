@@ -1,6 +1,7 @@
 """Metrics of numbers against numbers: correlations, and explained variance.
 
-Throughout, x is the model's output and y is the label.
+Throughout, x is the model's output and y is the label. `bound_metric` explains keys and terms.
+Here a key is the index of a value within its row.
 """
 
 import math
@@ -83,7 +84,7 @@ class _RegressionMetric(BoundMetric):
         outputs, labels = predictions.read_with(self.reader)
         rows, keys = np.indices(outputs.shape, np.int32).reshape(2, -1)
         values = np.column_stack(self.columns(outputs.ravel(), labels.ravel()))
-        return {(): Contributions(rows, keys, values)}
+        return {(): Contributions(rows, keys, values)}  # Numbers have one reading, with no name.
 
     def check_labels(self, labels: np.ndarray) -> None:
         if is_text(labels) and labels.size:
@@ -133,6 +134,7 @@ class _Moments(NamedTuple):
         """Centre each key's sums in exact arithmetic, so that data far from 0 lose nothing."""
         rows = []
         for sums in key_sums:
+            # The sums are in the order of `_MomentMetric.columns`. A rest is what rounding took.
             n, x, y, xx, xx_rest, yy, yy_rest, xy, xy_rest = (Fraction(total) for total in sums)
             xx, yy, xy = xx + xx_rest, yy + yy_rest, xy + xy_rest
             centred = [xx - x * x / n, yy - y * y / n, xy - x * y / n]
@@ -176,10 +178,11 @@ class _MomentMetric(_RegressionMetric, AdditiveMetric):
         reading: Reading,
     ) -> Terms:
         moments = _Moments.of(key_sums)
-        x, y = contributions.values[:, 1], contributions.values[:, 2]
+        x, y = contributions.values[:, 1], contributions.values[:, 2]  # See `columns`.
         values, _ = self.terms_of(moments)
         values_without, _ = self.terms_of(moments.take(key_index).without(x, y))
-        return values[key_index] - values_without, np.zeros(len(x))
+        weight_changes = np.zeros(len(x))
+        return values[key_index] - values_without, weight_changes
 
 
 class Pearson(_MomentMetric):
@@ -241,7 +244,7 @@ class Spearman(_RegressionMetric, RankingMetric):
         x_ranks, y_ranks = map(_CentredRanks, contributions.values.T)
         x, y = x_ranks.ranks, y_ranks.ranks
         xx, yy, xy = x @ x, y @ y, x @ y
-        zeros = np.zeros(contributions.count)
+        zeros = np.zeros(contributions.count)  # No row is taken to change its key's weight.
         if not xx or not yy:
             return zeros, zeros
         xy_change = x * y + x_ranks.sum_above(y) + y_ranks.sum_above(x)

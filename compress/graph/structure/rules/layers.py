@@ -38,7 +38,8 @@ def _gemm(flow: LabelFlow, node: ir.Node) -> None:
         flow.protect_inputs(node)
         return
     labels = flow.tie_along(flow.input_labels(node), [0], node)
-    written = _add_layer(flow, node, labels, outputs_first=bool(attribute(node, "transB")))[None]
+    channels = _add_layer(flow, node, labels, outputs_first=bool(attribute(node, "transB")))
+    written = channels[None]  # The result is (rows, channels), with the same labels in every row.
     flow.tie_input(node, _BIAS_SLOT, written)
     flow.set_output_labels(node, written)
 

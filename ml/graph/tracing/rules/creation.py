@@ -1,4 +1,7 @@
-"""Rules for the functions that make arrays, of a traced size or from traced tensors."""
+"""Rules for the functions that make arrays, of a traced size or from traced tensors.
+
+`expected` is NumPy's own result on the example values: `rules/__init__.py` has a rule's contract.
+"""
 
 from typing import Any
 

@@ -2,6 +2,8 @@
 
 ONNX has an Einsum operator, but onnxruntime's kernel rounds integers, and kills the process on an
 empty batch.
+
+`expected` is NumPy's own result on the example values: `rules/__init__.py` has a rule's contract.
 """
 
 import string

@@ -1,4 +1,7 @@
-"""Rules for the functions that work element by element but are not ufuncs, such as `np.where`."""
+"""Rules for the functions that work element by element but are not ufuncs, such as `np.where`.
+
+`expected` is NumPy's own result on the example values: `rules/__init__.py` has a rule's contract.
+"""
 
 import operator
 from typing import Any

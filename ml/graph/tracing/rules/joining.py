@@ -1,4 +1,7 @@
-"""Rules for the functions that join, split, repeat, roll and pad arrays."""
+"""Rules for the functions that join, split, repeat, roll and pad arrays.
+
+`expected` is NumPy's own result on the example values: `rules/__init__.py` has a rule's contract.
+"""
 
 import itertools
 import operator

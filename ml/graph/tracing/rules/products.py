@@ -1,4 +1,7 @@
-"""Rules for matrix and tensor products. Each comes down to MatMul or to a broadcast Mul."""
+"""Rules for matrix and tensor products. Each comes down to MatMul or to a broadcast Mul.
+
+`expected` is NumPy's own result on the example values: `rules/__init__.py` has a rule's contract.
+"""
 
 from typing import Any
 

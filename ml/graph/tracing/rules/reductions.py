@@ -1,6 +1,8 @@
 """Rules for the basic functions along axes: sums, products, extremes, running sums and sorting.
 
 Most of these write ONNX operators. The rules of `statistics` are written in terms of them.
+
+`expected` is NumPy's own result on the example values: `rules/__init__.py` has a rule's contract.
 """
 
 import functools

@@ -1,4 +1,7 @@
-"""Rules for the functions that rearrange one array's axes. In NumPy, each may give a view."""
+"""Rules for the functions that rearrange one array's axes. In NumPy, each may give a view.
+
+`expected` is NumPy's own result on the example values: `rules/__init__.py` has a rule's contract.
+"""
 
 import operator
 from typing import Any

@@ -1,4 +1,7 @@
-"""Rules for the functions of `scipy.special`. Most are ufuncs, and so need only a formula."""
+"""Rules for the functions of `scipy.special`. Most are ufuncs, and so need only a formula.
+
+`expected` is NumPy's own result on the example values: `rules/__init__.py` has a rule's contract.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Rules for means, variances, medians and norms, written with the functions of `reductions`."""
+"""Rules for means, variances, medians and norms, written with the functions of `reductions`.
+
+`expected` is NumPy's own result on the example values: `rules/__init__.py` has a rule's contract.
+"""
 
 import functools
 from collections.abc import Callable
