@@ -9,8 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onnx.external_data_helper import uses_external_data
 from pyspark.sql import DataFrame, SparkSession
@@ -123,22 +122,6 @@ class Model:
         shipments = tuple(ship.ship_file(spark, path) for path in self.files)
         # The plan holds the inputs and the `pre` graph already, so they need not be pickled twice.
         return Scorer(shipments, plan, replace(options, inputs=None, pre=None))
-
-    # Evaluation still calls these three, and `check_errors`, with separate keywords.
-
-    def feeder(self, columns: Sequence[str], inputs: Any, *, label: str | None, pre: Any) -> Feeder:
-        return self.make_feeder(columns, ScoringOptions(inputs=inputs, pre=pre), label=label)
-
-    def plan(self, feeder: Feeder, outputs: Iterable[str], batch_size: int | None) -> RowPlan:
-        return self.make_plan(feeder, outputs, ScoringOptions(batch_size=batch_size))
-
-    def send(self, spark: SparkSession, plan: RowPlan, provider: str | None, errors: str) -> Any:
-        options = ScoringOptions(provider=provider, errors=errors)
-        return SimpleNamespace(checked=lambda df: self.make_scorer(df, plan, options))
-
-
-def check_errors(errors: str) -> None:
-    ScoringOptions(errors=errors)
 
 
 def _remove_folder(folder: str, owner_pid: int) -> None:
