@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -23,10 +22,8 @@ os.environ["SPARK_SUBMIT_OPTS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 # Delta has no jar for Spark 4.3, so `make test SPARK=4.3` goes without.
 HAS_DELTA = not version("pyspark").startswith("4.3.")
 NEEDS_DELTA = pytest.mark.skipif(not HAS_DELTA, reason="this Spark has no Delta")
+DELTA_FORMAT = pytest.param("delta", marks=NEEDS_DELTA)
 collect_ignore = [] if HAS_DELTA else ["spark_ext/storage/test_delta.py"]
-_NO_DELTA = re.compile(
-    r"needs delta|without Delta|module named 'delta'|find the data source: delta", re.I
-)
 
 SMALL_JOBS = {
     "spark.ui.enabled": "false",
@@ -35,14 +32,6 @@ SMALL_JOBS = {
     "spark.sql.shuffle.partitions": "2",
     "spark.databricks.delta.snapshotPartitions": "1",
 }
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    report = yield
-    if report.failed and not HAS_DELTA and _NO_DELTA.search(str(call.excinfo.value)):
-        report.outcome, report.longrepr = "skipped", (str(item.path), 0, "this Spark has no Delta")
-    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,6 +9,7 @@ import pytest
 
 from ndspark.jobs.sources import arrays
 from ndspark.spark_ext import UserError, read_table
+from tests.conftest import NEEDS_DELTA
 
 RNG = np.random.default_rng(0)
 ARRAYS = {
@@ -54,6 +55,7 @@ def test_each_array_becomes_a_column(spark, cli, tmp_path, monkeypatch, save):
     assert "uint8 [4, 3]" in cli("inspect", tmp_path / "t").out
 
 
+@NEEDS_DELTA
 def test_npy_appended_to_delta(spark, cli, tmp_path):
     np.save(tmp_path / "x.npy", ARRAYS["image"])
     np.savez(tmp_path / "more.npz", x=ARRAYS["image"][:2], other=np.zeros(5))

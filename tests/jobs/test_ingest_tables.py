@@ -14,6 +14,7 @@ from ndspark.jobs.commands import ingest
 from ndspark.jobs.sources import spill
 from ndspark.jobs.sources.text import json_schema
 from ndspark.spark_ext import Image, read_table
+from tests.conftest import DELTA_FORMAT
 from tests.jobs.test_ingest_images import picture
 from tests.spark_ext.media import noise
 
@@ -22,7 +23,7 @@ def rows(spark, table):
     return [tuple(row) for row in read_table(spark, table).orderBy("id").collect()]
 
 
-@pytest.mark.parametrize("format", ["parquet", "delta"])
+@pytest.mark.parametrize("format", ["parquet", DELTA_FORMAT])
 def test_an_append_goes_on_with_the_ids_and_types(spark, cli, tmp_path, format):
     (tmp_path / "a.csv").write_text(
         'a.b,code,x,at\n"two\nlines",007,0.5,2024-01-02 03:04\nNA,x,1,\n'

@@ -10,6 +10,7 @@ import pytest
 from deltalake import DeltaTable
 
 from ndspark.spark_ext import view, write_table
+from tests.conftest import NEEDS_DELTA
 
 DEMO = Path(__file__).parents[2] / "jobs" / "demo"
 MODEL = DEMO / "fashion_resnet14.onnx"
@@ -33,6 +34,7 @@ def table(spark, tmp_path_factory):
     return path
 
 
+@NEEDS_DELTA
 def test_predict_writes_chosen_rows_and_records_their_origin(cli, table, logits, tmp_path):
     job = ["predict", MODEL, "--data", table, "--input", "pixels", "--json"]
     chosen = ["--where", "id >= 10", "--version", 0, "--columns", "id", "--output", "logits=z"]
@@ -65,6 +67,7 @@ def test_predict_writes_chosen_rows_and_records_their_origin(cli, table, logits,
         (["--input", "label"], "int64 [] in each row"),
     ],
 )
+@NEEDS_DELTA
 def test_a_mistake_is_short_and_writes_nothing(cli, table, tmp_path, flags, message):
     outcome = cli("predict", MODEL, "--data", table, "--out", tmp_path / "out", *flags)
     assert outcome.code == 2
@@ -72,6 +75,7 @@ def test_a_mistake_is_short_and_writes_nothing(cli, table, tmp_path, flags, mess
     assert not list(tmp_path.iterdir())
 
 
+@NEEDS_DELTA
 def test_the_output_may_not_lie_in_the_source(cli, table):
     outcome = cli("predict", MODEL, "--data", table, "--input", "pixels", "--out", table / "out")
     assert (outcome.code, (table / "out").exists()) == (2, False)

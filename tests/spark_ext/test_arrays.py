@@ -6,6 +6,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.spark_ext import NDArrayType, UserError, cells, read_table, view, write_table
+from tests.conftest import DELTA_FORMAT
 
 GRID = np.random.default_rng(0).uniform(0, 100, (4, 6))
 CASES = [
@@ -69,7 +70,7 @@ def test_from_pandas(spark, df):
     assert_all_cases(spark.createDataFrame(df.toPandas(), SCHEMA).collect())
 
 
-@pytest.mark.parametrize("format", ["parquet", "delta"])
+@pytest.mark.parametrize("format", ["parquet", DELTA_FORMAT])
 def test_through_a_table_and_then_a_udf(spark, df, tmp_path, format):
     write_table(df, tmp_path / "a table [é]", format=format)
     back = read_table(spark, tmp_path / "a table [é]")
@@ -93,7 +94,7 @@ def test_an_object_array_from_a_udf_is_refused(spark, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("format", ["parquet", "delta"])
+@pytest.mark.parametrize("format", ["parquet", DELTA_FORMAT])
 def test_6_mb_cells_at_the_default_heap(spark, tmp_path, format):
     count = 200 if format == "parquet" else 120  # past the 100 rows that Spark buffers by default
 

@@ -37,7 +37,7 @@ def aggregate(task_runner, shards):
     )
 
 
-@pytest.mark.parametrize("width", [1, 2, 3, 64])
+@pytest.mark.parametrize("threads", [1, 2, 3, 64])
 def test_the_order_of_a_sum_is_the_same_on_any_number_of_cores(threads):
     whole = "((0 1) (2 (3 4)))"
     expected = [{"all": whole}, {"all": whole, "odd": "(1 3)", "none": None}, {}]

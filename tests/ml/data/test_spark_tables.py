@@ -10,10 +10,11 @@ from ndspark.ml.data import Reader
 from ndspark.ml.data.parquet import pages
 from ndspark.ml.torch import Dataset
 from ndspark.spark_ext import Box2d, UserError, view, write_table
+from tests.conftest import DELTA_FORMAT, NEEDS_DELTA
 from tests.ml.data.tables import ids_of, pictures
 
 
-@pytest.mark.parametrize("format", ["parquet", "delta"])
+@pytest.mark.parametrize("format", ["parquet", DELTA_FORMAT])
 def test_write_tables_arrays_take_the_direct_path(spark, tmp_path, monkeypatch, format):
     rows = [
         (n, view(pictures(n)), view(pictures(n, (300, 300))), Vectors.sparse(3, {n % 3: 1}))
@@ -63,6 +64,7 @@ def delta(spark, tmp_path_factory):
 LIVE = [n for n in range(40) if n not in (0, 13, 14, 38) and not 24 <= n <= 35]
 
 
+@NEEDS_DELTA
 def test_deletion_vectors_column_mapping_and_partitions(spark, delta):
     path, _ = delta
     expected = {row.id: row for row in spark.read.format("delta").load(str(path)).collect()}
@@ -77,12 +79,14 @@ def test_deletion_vectors_column_mapping_and_partitions(spark, delta):
         assert list(objects["score"]) == [None] * len(row.objects)
 
 
+@NEEDS_DELTA
 def test_filters_and_ranks_count_only_live_rows(delta):
     wanted = (pc.field("part") == "a b%/c") & (pc.field("new name") > 3)
     shares = [ids_of(Reader(delta[0], filter=wanted, rank=r, world_size=2)) for r in (0, 1)]
     assert shares == [[4, 6, 8, 10, 12], [16, 18, 20, 22, 36]]
 
 
+@NEEDS_DELTA
 def test_a_reader_stays_on_its_version(delta):
     path, early = delta
     assert sorted(ids_of(early)) == list(range(40))
@@ -95,6 +99,7 @@ def test_a_reader_stays_on_its_version(delta):
         Reader(path, version=9)
 
 
+@NEEDS_DELTA
 def test_forked_workers_never_touch_deltalake(delta):
     dataset = Dataset(delta[0], columns=["id", "x"], batch_size=4)
     loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork")

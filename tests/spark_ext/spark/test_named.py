@@ -18,7 +18,7 @@ from pyspark.sql import functions as F
 import ndspark as nd
 from ndspark.spark_ext import files
 from ndspark.spark_ext.spark import named
-from tests.conftest import SMALL_JOBS
+from tests.conftest import NEEDS_DELTA, SMALL_JOBS
 from tests.servers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:this session has no metastore")
@@ -65,6 +65,7 @@ def test_parquet_is_appended_to_and_replaced_from_itself_but_not_by_a_failure(sp
     assert nd.read_table(spark, uri).drop("x").collect() == [Row(id=1, Provider=None, k="k1")]
 
 
+@NEEDS_DELTA
 def test_delta_merges_and_keeps_its_versions(spark, db):
     uri = f"table:{db}.t"
     nd.write_table(rows(spark, 0), uri, format="delta")
@@ -89,6 +90,7 @@ def test_sparks_own_tables_open_and_an_external_one_stays_where_it_is(spark, db,
         nd.write_table(rows(spark, 2), uri, mode="overwrite")
 
 
+@NEEDS_DELTA
 def test_delta_keeps_the_order_of_its_partitions_and_its_clustering(spark, db):
     df = spark.sql("SELECT 1 a, 2 b, 3 c")
     nd.write_table(df, f"table:{db}.p", format="delta", partition_by=["b", "a"])

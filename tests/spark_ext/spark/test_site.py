@@ -9,7 +9,7 @@ import pytest
 
 from ndspark.spark_ext.spark import connectors, site
 from ndspark.spark_ext.stores import s3
-from tests.conftest import HAS_DELTA, SMALL_JOBS
+from tests.conftest import NEEDS_DELTA, SMALL_JOBS
 
 S3A = "spark.hadoop.fs.s3a."
 PROGRAM = """
@@ -39,8 +39,6 @@ json.dump(facts, open("facts.json", "w"))
 
 @pytest.fixture(scope="module")
 def facts(tmp_path_factory):
-    if not HAS_DELTA:
-        pytest.skip("this Spark has no Delta")
     folder = tmp_path_factory.mktemp("site")
     (folder / "spark-defaults.conf").write_text(
         "# spark.master spark://elsewhere\n"
@@ -63,6 +61,7 @@ def facts(tmp_path_factory):
     return json.loads((folder / "facts.json").read_text())
 
 
+@NEEDS_DELTA
 def test_a_sites_settings_stay(facts):
     assert facts["spark.sql.extensions"].split(",") == [
         "com.example.Site",
@@ -80,6 +79,7 @@ def test_a_sites_settings_stay(facts):
     assert hadoop == {S3A + "aws.credentials.provider": "com.example.Provider"}
 
 
+@NEEDS_DELTA
 def test_a_lack_of_memory_names_the_setting(facts):
     assert facts["error"].startswith("Spark ran out of memory. Raise spark.driver.memory")
     assert facts["alive"] == 3

@@ -16,6 +16,7 @@ from ndspark.spark_ext import NDArrayType, UserError, array, read_table, write_t
 from ndspark.spark_ext.spark import sessions
 from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.storage.targets import check_target
+from tests.conftest import DELTA_FORMAT, NEEDS_DELTA
 
 
 def frame(spark, ids):
@@ -130,6 +131,7 @@ def test_bad_options(spark, tmp_path, options, message):
     assert not list(tmp_path.iterdir())
 
 
+@NEEDS_DELTA
 def test_rows_that_cannot_be_written(spark, tmp_path):
     spaced = spark.range(1).toDF("taken by")
     for df, options, message in [
@@ -142,7 +144,7 @@ def test_rows_that_cannot_be_written(spark, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("format", ["parquet", "delta"])
+@pytest.mark.parametrize("format", ["parquet", DELTA_FORMAT])
 def test_a_dynamic_overwrite_never_drops_partitions(spark, tmp_path, format):
     df = spark.range(1).selectExpr("id", "id AS key")
     spark.conf.set("spark.sql.sources.partitionOverwriteMode", "dynamic")

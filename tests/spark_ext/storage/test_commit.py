@@ -14,6 +14,7 @@ from ndspark.spark_ext import UserError, files, read_table, write_table
 from ndspark.spark_ext.storage import commit
 from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.storage.targets import check_target
+from tests.conftest import DELTA_FORMAT
 
 
 def put(folder, *ids):
@@ -95,7 +96,7 @@ def test_spark_too_leaves_out_an_unfinished_append(spark, tmp_path):
     assert read_table(spark, tmp_path).collect() == [(1,)]
 
 
-@pytest.mark.parametrize("format", ["parquet", "delta"])
+@pytest.mark.parametrize("format", ["parquet", DELTA_FORMAT])
 def test_a_failed_job_leaves_the_old_table(spark, tmp_path, format):
     failing = spark.range(4, numPartitions=2).where(F.assert_true(F.col("id") < 3).isNull())
     with pytest.raises(Exception, match="is not true"):

@@ -17,12 +17,13 @@ from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.storage import deletions
 from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.storage.parquet_folder import SPARK_SCHEMA
+from tests.conftest import DELTA_FORMAT
 from tests.spark_ext.storage.writers import put
 
 ODD = [None, [], {}, -1, 2**70, 1.5, "", "x" * 999, [[]], {"type": "udt"}, True]
 
 
-@pytest.mark.parametrize("format", ["parquet", "delta", "rikai"])
+@pytest.mark.parametrize("format", ["parquet", DELTA_FORMAT, "rikai"])
 def test_a_flipped_bit_in_an_appended_page(spark, tmp_path, format):
     table, x = tmp_path / "t", np.random.default_rng(0).normal(size=(2, 99))
     own = spark.newSession() if format != "rikai" else spark

@@ -14,13 +14,18 @@ from pyspark.sql import Row
 from ndspark.spark_ext import UserError, array, read_table, write_table
 from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.storage.catalog import open_table
-from tests.conftest import NEEDS_DELTA
+from tests.conftest import DELTA_FORMAT, NEEDS_DELTA
 from tests.spark_ext.storage.writers import WRITERS, agreed, of_arrow, of_loader, of_spark, put
 
 SEEDS = int(os.environ.get("NDSPARK_SEEDS", "0"))  # for a longer run
 STRAYS = ["_SUCCESS", ".DS_Store", "_notes.txt", "_old/1.parquet", "9.parquet._COPYING_"]
 CASES = [
-    pytest.param(write, seed, id=f"{write.__name__}-{seed}")
+    pytest.param(
+        write,
+        seed,
+        id=f"{write.__name__}-{seed}",
+        marks=[NEEDS_DELTA] if "delta" in write.__name__ else [],
+    )
     for write in WRITERS
     for seed in (range(SEEDS) or ([1] if "delta" in write.__name__ else [0, 1, 2]))
 ]
@@ -81,7 +86,7 @@ def test_folders_that_spark_cannot_take_apart(spark, tmp_path):
     assert df.where("`année` = 'é'").select("id").collect() == [(2,)]
 
 
-@pytest.mark.parametrize("format", ["parquet", pytest.param("delta", marks=NEEDS_DELTA)])
+@pytest.mark.parametrize("format", ["parquet", DELTA_FORMAT])
 def test_timestamp_partitions_keep_their_instants_in_any_zone(spark, tmp_path, format):
     hours = [dt.datetime(2024, 11, 3, hour, 30) for hour in (8, 9)]  # both are 01:30 in Los Angeles
     own = spark.newSession()
@@ -163,6 +168,7 @@ def test_delta_features(spark, tmp_path):
         open_table(path)
 
 
+@NEEDS_DELTA
 def test_udts_from_deltas_own_writer(spark, tmp_path):
     def frame(n):
         row = Row(id=n, x=array([n, 1], "u1"), v=Vectors.sparse(3, {1: n}), held=[array(n)])

@@ -4,6 +4,7 @@ import pytest
 from pyspark.sql import Row
 
 from ndspark.spark_ext import Box2d, Box3d, Image, Mask, Point, Segment, Video, array, read_table
+from tests.conftest import NEEDS_DELTA
 from tests.servers import ROOT
 
 
@@ -25,7 +26,9 @@ def expected():
     ]
 
 
-@pytest.mark.parametrize("name", ["v1_parquet", "v1_delta", "v1_bare_parquet"])
+@pytest.mark.parametrize(
+    "name", ["v1_parquet", pytest.param("v1_delta", marks=NEEDS_DELTA), "v1_bare_parquet"]
+)
 def test_a_frozen_table_opens(spark, name):
     found = read_table(spark, ROOT / "tests" / "frozen" / name).orderBy("id").collect()
     for row, known in zip(found, expected(), strict=True):

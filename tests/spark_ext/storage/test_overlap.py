@@ -23,6 +23,7 @@ from ndspark.spark_ext.rikai.writer import RikaiWriter
 from ndspark.spark_ext.storage import leases
 from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.storage.write_locks import write_lock
+from tests.conftest import DELTA_FORMAT
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["ndspark.ml.data", "ndspark.spark_ext", "pandas", "pytest"])
@@ -164,7 +165,7 @@ def test_a_listing_of_s3_that_an_append_overtakes(s3, monkeypatch):
     assert open_table(uri).rows == 6
 
 
-@pytest.mark.parametrize("format", ["parquet", "delta"])
+@pytest.mark.parametrize("format", ["parquet", DELTA_FORMAT])
 def test_an_overwrite_waits_for_an_append_that_has_begun(spark, tmp_path, caplog, format):
     table, began, go = tmp_path / "t", tmp_path / "began", tmp_path / "go"
     write_table(spark.range(1), table, format=format)

@@ -14,6 +14,7 @@ import ndspark as nd
 from ndspark.ml.data import Reader
 from ndspark.ml.data.parquet import filters, scan
 from ndspark.spark_ext import UserError, columns
+from tests.conftest import NEEDS_DELTA
 from tests.ml.data.tables import ids_of, pictures, write
 
 
@@ -75,6 +76,7 @@ def mapped(folder, mode):
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("id", (1, 2, 4)), ("name", (2, 1, 5))])
+@NEEDS_DELTA
 def test_deltas_mapping_modes(spark, tmp_path, mode, expected):
     batch = only(table := mapped(tmp_path, mode))
     found = batch["a"].item(), batch["b"].item(), batch["s"]["c"].item()
