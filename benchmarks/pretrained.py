@@ -13,7 +13,7 @@ from onnxruntime import InferenceSession, SessionOptions
 import ndspark as nd
 from benchmarks.compress_common import ndspark
 from ndspark.ml.feeding.feeder import Feeder
-from ndspark.ml.scoring.chunks import decode
+from ndspark.ml.scoring.columns import decode
 
 
 @dataclass(frozen=True)

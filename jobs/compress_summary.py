@@ -7,9 +7,9 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
-Report = dict[str, Any]  # a whole report, or one of the dicts within it
+from ndspark.compress.report.html import describe_rows
 
-_Z_95 = 1.96  # A 95% interval reaches this many standard errors to each side.
+Report = dict[str, Any]  # a whole report, or one of the dicts within it
 
 
 class _FigureRow(NamedTuple):
@@ -94,9 +94,7 @@ def _describe_fitting(report: Report) -> list[str]:
     rows, facts = report["rows"], report["distillation"]
     lines = []
     if rows["fit"]:
-        lines.append(
-            f"Fitted on {rows['fit']:,} rows, and measured on {rows['held_out']:,} others."
-        )
+        lines.append(describe_rows(report))
     if facts:
         lines.append(
             f"Distilled on {facts['rows']:,} rows, {facts['distinct_rows']:,} distinct: "
@@ -130,7 +128,7 @@ def _describe_measurements(report: Report) -> list[str]:
 
 def _describe_drop(figures: Report) -> str:
     """Return the rest of a sentence whose subject is the metric."""
-    drop, standard_error = figures["drop"], figures["drop_error"]
-    if drop is None or standard_error is None:
+    drop, low, high = figures["drop"], figures["drop_low"], figures["drop_high"]
+    if drop is None or low is None or high is None:
         return "cannot be told on so few rows"
-    return f"changed by {-drop:+.2f} ± {_Z_95 * standard_error:.2f} points (95%)"
+    return f"changed by {-drop:+.2f} points (95% interval: {-high:+.2f} to {-low:+.2f})"

@@ -70,6 +70,16 @@ assert all(type(udt) is ndspark.NDArrayType for udt in found)
     python("-c", code, path=[wheel], cwd=tmp_path)
 
 
+def test_an_installed_wheel_ships_itself_to_executors_with_the_stub(wheel, tmp_path):
+    code = """
+from ndspark.spark_ext.spark import ship
+ship._ship_sources = lambda spark, sources: print(*sources)
+ship.ship_package(None)
+"""
+    shipped = python("-c", code, path=[wheel], cwd=tmp_path).split()
+    assert {"spark_ext.py", "ndspark/__init__.py", "ndspark/ml/inference.py"} <= set(shipped)
+
+
 def test_the_submit_script_finds_its_own_package(wheel, tmp_path):
     for script in (ROOT / "jobs/submit.py", wheel / "ndspark/jobs/submit.py"):
         assert Path(python(script, "entrypoint", path=[], cwd=tmp_path).strip()) == script

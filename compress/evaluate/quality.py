@@ -44,6 +44,8 @@ _FIGURES = (
     "agreement",
     "drop",
     "drop_error",
+    "drop_low",
+    "drop_high",
     "cosine",
     "relative_error",
     "rmse",
@@ -60,7 +62,7 @@ class QualityCheck:
     reference: Broadcast[LinkedModel] | None  # It is not sent if there are no rows.
     output: JudgedOutput | None = None
     evaluator: LocalEvaluator | None = None  # It measures the user's metric, or the task's.
-    judge_gives_rmse: bool = False  # The labels are values and no metric was named.
+    evaluator_gives_rmse: bool = False  # The labels are values and no metric was named.
     stable_outputs: Sequence[Port] = ()  # the float outputs that can be compared entry by entry
     spill_prefix: str | None = None  # With this, the reference's outputs are kept for reuse.
 
@@ -75,7 +77,7 @@ class QualityCheck:
     def measures_a_drop(self) -> bool:
         """Whether the figures say how many points a model loses, which `max_drop` needs."""
         if self.evaluator is not None:
-            return not self.judge_gives_rmse
+            return not self.evaluator_gives_rmse
         return "agreement" in self.similarities
 
     @property
@@ -265,11 +267,12 @@ def _quality(check: QualityCheck, totals: Mapping[str, _Observations]) -> Qualit
         for figures, observed in zip((before, after), sides[_METRIC], strict=True):
             figures["value"] = value = check.evaluator.points(check.evaluator.value(observed))
             figures["accuracy"] = value if check.evaluator.name == "accuracy" else None
-            figures["rmse"] = value**0.5 if check.judge_gives_rmse else None
-        if not check.judge_gives_rmse:
+            figures["rmse"] = value**0.5 if check.evaluator_gives_rmse else None
+        if not check.evaluator_gives_rmse:
             drop = check.evaluator.drop(*sides[_METRIC])
     if drop is not None:
         before["drop"], after["drop"], after["drop_error"] = 0.0, drop.drop, _standard_error(drop)
+        after["drop_low"], after["drop_high"] = drop.low, drop.high
     return Quality(_finite(before), _finite(after), list(collapse.describe_collapses(seen.parts)))
 
 

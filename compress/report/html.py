@@ -110,11 +110,8 @@ def _conditions(report: Report) -> list[str]:
     if confirmation and confirmation["drop"] is not None:
         count, drop = confirmation["rows"], confirmation["drop"]
         sentences.append(f"On {count:,} rows not used to choose, it lost {drop:.2f}.")
-    rows = report["rows"]
-    if rows["fit"]:
-        sentences.append(
-            f"Fitted on {rows['fit']:,} rows, and measured on {rows['held_out']:,} others."
-        )
+    if report["rows"]["fit"]:
+        sentences.append(describe_rows(report))
     if report["output"]:
         sentences.append(f"The output compared is {report['output']}.")
     if report["timed_shapes"]:
@@ -262,3 +259,11 @@ def _unpruned_section(report: Report) -> list[str]:
         return []
     rows = [[", ".join(names), what, reason] for (what, reason), names in names_by_reason.items()]
     return [heading("Not pruned"), table(["Of", "What", "Why"], rows)]
+
+
+def describe_rows(report: Report) -> str:
+    """Say how many rows a model was fitted on, and how many its figures come from."""
+    fit, measured = report["rows"]["fit"], report["rows"]["held_out"]
+    if report["confirmation"]:  # Those held-out rows are kept apart, and give only the drop.
+        measured -= report["confirmation"]["rows"]
+    return f"Fitted on {fit:,} rows, and measured on {measured:,} others."

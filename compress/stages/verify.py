@@ -75,7 +75,8 @@ class Verifier:
         rows = self.evaluation.confirming
         with self.runner.timings.stage("evaluate"):
             after = self._quality(trial.model, rows, "confirming").after
-        return {"rows": rows.count, "drop": after["drop"], "drop_error": after["drop_error"]}
+        drop_keys = ("drop", "drop_error", "drop_low", "drop_high")
+        return {"rows": rows.count, **{key: after[key] for key in drop_keys}}
 
     def _measure(self, plan: Plan | None, planned: PlannedModel, macs: int | None) -> Trial:
         model = planned.linked

@@ -16,7 +16,8 @@ from ndspark.ml.evaluation.slices import slice_numbers
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.metrics.arrays import photo_size
 from ndspark.ml.metrics.predictions import Predictions
-from ndspark.ml.scoring.chunks import Chunks, Types
+from ndspark.ml.scoring.chunks import Chunks
+from ndspark.ml.scoring.columns import Types
 from ndspark.ml.scoring.scored import ScoredChunk
 from ndspark.ml.scoring.scorer import Scorer
 from ndspark.ml.tasks.base import PhotoSize
@@ -104,6 +105,7 @@ class ChunkScorer:
     def _run_model(self, index: int, inputs: _Arrays, result: PartialResult) -> ScoredChunk:
         scorer = self.scorers[index]
         scorer.session()  # This loads the model, which is no part of its latency.
+        pa.array([0]).to_numpy()  # Nor is importing pandas, which pyarrow does on its first use.
         start = time.perf_counter()
         types = {name: self.input_types[name] for name in scorer.columns}
         with naming_the_model(index, len(self.scorers)):

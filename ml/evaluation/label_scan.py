@@ -9,12 +9,14 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.ml.evaluation.labels import is_annotations
-from ndspark.ml.scoring.chunks import first_row
-from ndspark.spark_ext import convert
+from ndspark.ml.scoring.columns import decode
+from ndspark.ml.scoring.peeking import first_row, first_rows
+from ndspark.spark_ext import ImageType, convert
 from ndspark.spark_ext.errors import UserError
 
 NO_ROWS_MESSAGE = "there are no rows to evaluate, or each has a null input or label."
 _MAX_CLASSES = 100_000  # So many are checked ahead. Any others are checked as their rows come.
+_SAMPLED_LABELS = 10_000
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,15 @@ def _numpy_type(label_type: T.DataType) -> type | None:
     if isinstance(label_type, T.DecimalType):
         return float
     return object if isinstance(label_type, T.StringType) else None
+
+
+def first_list_labels(df: DataFrame, label: str) -> list[np.ndarray]:
+    """Return the first rows' labels if they are lists or arrays, and otherwise nothing."""
+    label_type = df.schema[label].dataType
+    if isinstance(label_type, T.AtomicType | ImageType) or is_annotations(label_type):
+        return []
+    cells, _ = decode(*first_rows(df, [label], _SAMPLED_LABELS))
+    return [np.asarray(cell) for cell in cells[label]]
 
 
 def example_label(df: DataFrame, label: str) -> np.ndarray:

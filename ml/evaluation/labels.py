@@ -11,7 +11,7 @@ from pyspark.sql import types as T
 
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.metrics.reading.pixels import label_array
-from ndspark.ml.scoring.chunks import decode, feed
+from ndspark.ml.scoring.columns import decode, feed
 from ndspark.spark_ext import ImageType, convert, kinds
 from ndspark.spark_ext.errors import UserError
 

@@ -24,6 +24,7 @@ from ndspark.ml.metrics.metric import Metric, metrics_by_name
 from ndspark.ml.metrics.model_info import ModelInfo
 from ndspark.ml.metrics.reading.class_mapping import LabelNames
 from ndspark.ml.scoring.scorer import Model
+from ndspark.ml.tasks import Task
 from ndspark.spark_ext import kinds
 from ndspark.spark_ext.errors import UserError, unknown
 
@@ -87,6 +88,19 @@ class EvaluationPlan:
         if len(self.models) == 1:
             self._add_metrics_by_object_size()
         # Binding refuses a wrong setting or output. It is done again once the labels are known.
+        self.bound_metrics = self.bind_metrics()
+
+    def unexplained_score_count(self) -> int | None:
+        """Return how many scores a row has, if a similarity metric reads them and no card helps."""
+        baseline = self.model_infos[BASELINE]
+        for name, metric in self.metrics.items():
+            if self._category(metric) is MetricCategory.SIMILARITY and not baseline.assumed_task:
+                return baseline.score_count(self.bound_metrics[name][BASELINE].outputs[0])
+        return None
+
+    def assume_task(self, task: Task) -> None:
+        """Give a task to the models that have no card, and bind the metrics again."""
+        self.model_infos = [replace(info, assumed_task=task) for info in self.model_infos]
         self.bound_metrics = self.bind_metrics()
 
     def categories(self) -> set[MetricCategory]:

@@ -21,8 +21,10 @@ from ndspark.ml.evaluation.results import EvaluationResults
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.metrics.accumulator import ALL_ROWS
 from ndspark.ml.metrics.catalog import MetricCategory
-from ndspark.ml.scoring.chunks import feed, first_row
+from ndspark.ml.scoring.columns import feed
+from ndspark.ml.scoring.peeking import first_row
 from ndspark.ml.scoring.scorer import Scorer
+from ndspark.ml.tasks.inference import task_from_labels
 from ndspark.spark_ext import convert
 from ndspark.spark_ext.errors import UserError, explain_spark_errors
 from ndspark.spark_ext.spark import traceless
@@ -85,6 +87,11 @@ def _bind_to_labels(
 ) -> BoundMetrics:
     """Bind the metrics to the labels that the table has, and refuse any that a model lacks."""
     categories = plan.categories()
+    # Similarity metrics read no labels, but the labels may be all that shows the models' task.
+    if plan.label is not None and (width := plan.unexplained_score_count()):
+        task = task_from_labels(label_scan.first_list_labels(df, plan.label), width)
+        if task is not None:
+            plan.assume_task(task)
     if plan.label is None or not any(category.needs_label for category in categories):
         return plan.bound_metrics
     labels = _scan_labels(plan, plan.label, df, unfiltered)

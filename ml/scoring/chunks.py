@@ -8,8 +8,6 @@ import pyarrow as pa
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.scoring.columns import Types, decode, feed  # noqa: F401
-from ndspark.ml.scoring.peeking import first_row  # noqa: F401
 
 _CHUNK_BYTES = 2**24  # A chunk's decoded inputs and its outputs should take about this much.
 _FIRST_ROWS = 16

@@ -27,7 +27,7 @@ MODEL_FILE_NAMES = ("model.onnx", "model.onnx.data")
 class Scorer:
     """All that a Spark task needs to score rows. It is pickled, but the model's files are not."""
 
-    shipments: tuple[ship.ShippedFile, ...]  # These locate the model's files on an executor.
+    shipped_files: tuple[ship.ShippedFile, ...]  # These locate the model's files on an executor.
     plan: RowPlan
     options: ScoringOptions
 
@@ -38,7 +38,7 @@ class Scorer:
 
     def session(self) -> ort.InferenceSession:
         """Return this worker's session, which has a thread for each of the task's cores."""
-        return _open_session(self.shipments, ship.task_cores(), self.options.provider)
+        return _open_session(self.shipped_files, ship.task_cores(), self.options.provider)
 
     def score_batches(
         self, batches: Iterable[Sequence[pa.Array]], types: Types
@@ -97,13 +97,13 @@ class Scorer:
 
 @functools.lru_cache(maxsize=8)
 def _open_session(
-    shipments: tuple[ship.ShippedFile, ...], threads: int, provider: str | None
+    shipped_files: tuple[ship.ShippedFile, ...], threads: int, provider: str | None
 ) -> ort.InferenceSession:
     """Open a model once in each worker process, however many tasks and jobs it serves."""
     providers = (provider,) if provider else ()
     with tempfile.TemporaryDirectory() as folder:
         # Shipping renames files, but a graph refers to its weights' file by the original name.
-        for name, shipped_file in zip(MODEL_FILE_NAMES, shipments, strict=False):
+        for name, shipped_file in zip(MODEL_FILE_NAMES, shipped_files, strict=False):
             Path(folder, name).symlink_to(shipped_file.path().resolve())
         path = str(Path(folder, MODEL_FILE_NAMES[0]))
         return runtime.make_session(path, threads=threads, providers=providers)

@@ -119,9 +119,9 @@ class Model:
         register(spark)
         if options.provider not in (None, "CPUExecutionProvider"):
             plan.runner.allow_rounding()  # An accelerator chooses its precision by a batch's shape.
-        shipments = tuple(ship.ship_file(spark, path) for path in self.files)
+        shipped_files = tuple(ship.ship_file(spark, path) for path in self.files)
         # The plan holds the inputs and the `pre` graph already, so they need not be pickled twice.
-        return Scorer(shipments, plan, replace(options, inputs=None, pre=None))
+        return Scorer(shipped_files, plan, replace(options, inputs=None, pre=None))
 
 
 def _remove_folder(folder: str, owner_pid: int) -> None:

@@ -62,6 +62,23 @@ def infer_task(
     return (with_classes or choices or [InferredTask(UnknownTask(), None)])[0]
 
 
+def task_from_labels(labels: Sequence[np.ndarray], width: int) -> Task | None:
+    """Return the task that some rows' labels show by themselves, for an output of `width` scores.
+
+    They can only show a multi-label task, by a row with no class or with several. A label is then
+    a yes or no for each class, or a list of the row's classes.
+    """
+    if width < 2 or not labels or any(label.ndim != 1 for label in labels):
+        return None
+    if all(len(label) == width and label.dtype.kind in "fiub" for label in labels):
+        stacked = np.stack(labels)
+        is_multi_label = np.isin(stacked, (0, 1)).all() and (stacked.sum(axis=1) != 1).any()
+    else:
+        lists_classes = all(label.dtype.kind != "f" for label in labels if len(label))
+        is_multi_label = lists_classes and any(len(label) != 1 for label in labels)
+    return MultiLabelClassification() if is_multi_label else None
+
+
 def _task_from_graph(output: OutputClues, labelled: bool) -> Task:
     has_several_scores = not output.is_integer and (output.width or 0) > 1
     if output.is_integer and output.width == 1:

@@ -79,8 +79,12 @@ def ship_package(spark: SparkSession) -> None:
     for package in ("spark_ext", "ml", "compress", "jobs"):  # In a checkout, these are links.
         paths += (root / package).rglob("*.py")
     sources = {str(path.relative_to(root.parent)): path.read_bytes() for path in paths}
-    # Stored data names its types as `spark_ext.*`, and this stub makes that name importable.
-    sources["spark_ext.py"] = sources["ndspark/_stored_names.py"]
+    # Stored data names its types as `spark_ext.*`, and a stub makes that name importable.
+    # A checkout has the stub inside the package, and the wheel installs it beside the package.
+    stub = root / "_stored_names.py"
+    if not stub.exists():
+        stub = root.parent / "spark_ext.py"
+    sources["spark_ext.py"] = stub.read_bytes()
     _ship_sources(spark, sources)
 
 

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.compress import zoo
+from tests.ml.metrics.measuring import drop
 
 RAW = np.random.default_rng(0).integers(256, size=(400, 32), dtype=np.uint8)
 SCALED = {"x": RAW / np.float32(128) - 1}
@@ -39,6 +40,22 @@ def test_raw_columns_through_a_preprocessing_graph(spark, cli, folder):
     (found,) = zoo.run(onnx.load("small.onnx"), {"raw": RAW})
     assert zoo.relative_error(found, zoo.run(zoo.mlp(), SCALED)[0]) < 0.05
     assert "it was skipped" in (folder / "report.html").read_text()
+
+
+def test_the_printed_interval_is_that_of_compare(spark, cli, folder):
+    rows = "--data rows.parquet --input pixels --label label --pre pre.onnx"
+    job = "--keep 0.1 --held-out 100 --out small.onnx --report report.json"
+    printed = cli("compress", "model.onnx", *rows.split(), *job.split()).out
+    after = json.loads((folder / "report.json").read_text())["after"]
+
+    # The original is always right, so the interval depends only on how many rows the result misses.
+    missed = round(100 - after["accuracy"])
+    assert missed > 0
+    labels = np.zeros(100, int)
+    answers = (np.arange(100) < missed).astype(int)
+    expected = drop("accuracy", np.eye(2)[labels], np.eye(2)[answers], labels)
+    assert (after["drop_low"], after["drop_high"]) == pytest.approx((expected.low, expected.high))
+    assert f"(95% interval: {-expected.high:+.2f} to {-expected.low:+.2f})" in printed
 
 
 def test_a_blind_sweep_with_layer_controls(cli, folder):

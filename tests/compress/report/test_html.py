@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from ndspark.compress import compress, sweep
-from ndspark.compress.report.html import render
+from ndspark.compress.report.html import describe_rows, render
 from tests.browser import chromium
 
 HOSTILE = '</svg><script>document.title="ran"</script><img src=x>&amp;'
@@ -57,3 +57,10 @@ def test_a_report_with_no_data(model, keep):
     page = render(compress(model, keep=keep).report)
     assert "Data would do better" in page
     assert not re.search(r"\b(None|nan|inf)\b", page)
+
+
+def test_the_rows_that_only_confirm_a_drop_are_not_counted_as_measured():
+    report = {"rows": {"fit": 1024, "held_out": 667}, "confirmation": None}
+    assert describe_rows(report) == "Fitted on 1,024 rows, and measured on 667 others."
+    report["confirmation"] = {"rows": 333}
+    assert describe_rows(report) == "Fitted on 1,024 rows, and measured on 334 others."

@@ -179,6 +179,22 @@ def test_the_gate_judges_a_multi_label_model_by_every_label(table, known_by):
     assert ("often, cats" if known_by == "card" else "0, 1") in result._repr_html_()
 
 
+@pytest.mark.parametrize("form", ["multi-hot", "lists of classes", "one-hot"])
+def test_labels_show_that_bare_logits_must_agree_on_every_label(spark, form):
+    truth = np.eye(3, dtype=bool)[LABELS] if form == "one-hot" else BEFORE > 0
+    rows = []
+    for scores, flags in zip(np.hstack([BEFORE, AFTER])[:300], truth, strict=False):
+        label = np.flatnonzero(flags) if form == "lists of classes" else flags.astype(int)
+        rows.append((scores.tolist(), label.tolist()))
+    df = spark.createDataFrame(rows, "x array<float>, tags array<int>")
+    report = compare(df, *MODELS, label="tags", metrics=["agreement", "accuracy"]).report
+    every_label = ((BEFORE > 0) == (AFTER > 0)).all(1)[:300].mean()
+    best_class = (BEFORE.argmax(1) == AFTER.argmax(1))[:300].mean()
+    assert every_label != best_class
+    expected = best_class if form == "one-hot" else every_label
+    assert report["metrics"]["agreement"]["candidate"] == pytest.approx(expected)
+
+
 def test_a_top_k_model_answers_with_its_first_class(table):
     def best_two(start):
         return model(f"""(float[N,6] x) => (int64[N,2] y)
