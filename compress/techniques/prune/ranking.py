@@ -35,7 +35,7 @@ class BrainSurgeon:
         # Scaling every input to a variance of 1 makes the inversion more accurate.
         deviations = np.sqrt(np.diagonal(covariance)).astype(dtype)
         correlation = covariance / deviations / deviations[:, None]
-        self._precision = scipy.linalg.inv(correlation, overwrite_a=True, assume_a="pos")
+        self._precision = _invert_positive_definite(correlation)
         self._weight = np.ascontiguousarray((weight * deviations).T)  # (inputs, outputs)
         self._unit_inputs = unit_inputs.copy()
         self._remains = np.ones(len(deviations), bool)  # for each input
@@ -73,6 +73,19 @@ class BrainSurgeon:
         self._precision = self._precision.take(kept, 0).take(kept, 1)
         self._weight = self._weight[kept]
         self._remains = self._remains[kept]
+
+
+def _invert_positive_definite(matrix: np.ndarray) -> np.ndarray:
+    """Invert a matrix by its Cholesky factor, which takes half the work of a general inverse.
+
+    `scipy.linalg.inv` can do the same only from SciPy 1.17 on.
+    """
+    factor = scipy.linalg.cholesky(matrix)
+    invert = scipy.linalg.get_lapack_funcs("potri", (factor,))
+    upper_triangle, _ = invert(factor, overwrite_c=True)
+    inverse = np.ascontiguousarray(upper_triangle.T)
+    inverse += np.tril(inverse, -1).T
+    return inverse
 
 
 def _subtract_product(total: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
