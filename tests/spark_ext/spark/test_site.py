@@ -16,7 +16,7 @@ PROGRAM = """
 import json, sys
 from pyspark.sql import functions as F
 import ndspark as nd
-from ndspark.spark_ext.errors import unwrapped
+from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.spark import connectors, site
 
 spark = nd.session(conf=json.loads(sys.argv[1]), delta=True)
@@ -29,7 +29,7 @@ facts["alive"] = spark.range(3).count()
 spark.sparkContext._gateway.proc.kill()
 spark.sparkContext._gateway.proc.wait()
 try:
-    with unwrapped():
+    with explain_spark_errors():
         spark.range(3).count()
 except nd.UserError as error:
     facts["dead"] = str(error)
