@@ -48,7 +48,13 @@ class Traced(FunctionSetting):
         self.function = function
         self.opset = opset
         self.name = getattr(function, "__name__", "function")
-        self.signature = inspect.signature(function)
+        try:
+            self.signature = inspect.signature(function)
+        except ValueError:
+            raise UserError(
+                f"cannot trace {self.name}, because Python cannot list its parameters. "
+                f"Wrap it in a function of your own, such as `lambda x: {self.name}(x)`."
+            ) from None
         self.declared_types = parse_signature(signature, self.signature.parameters)
         self._signature_option = signature
         # Versions with the same cache key differ in the sizes of their fixed axes.

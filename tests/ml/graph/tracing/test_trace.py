@@ -10,6 +10,7 @@ import onnx
 import pytest
 import scipy.linalg
 import scipy.special
+from numpy.lib import NumpyVersion
 from pyspark import cloudpickle
 from scipy.special import expit, softmax
 
@@ -105,7 +106,16 @@ def test_a_captured_variable_that_is_assigned_anew():
     scale = 5
     assert (outer(X)[0, 1], len(outer.versions)) == (6, 1)
     assert [value.name for value in outer.to_onnx().graph.input] == ["x"]
+
+
+@pytest.mark.skipif(NumpyVersion(np.__version__) < "2.4.0", reason="ufuncs have no signature")
+def test_a_ufunc_is_traced_as_it_is():
     np.testing.assert_allclose(trace(np.tanh)(X), np.tanh(X), rtol=1e-6)
+
+
+def test_a_function_with_no_signature_is_refused_with_the_way_out():
+    with pytest.raises(UserError, match=r"cannot trace max.*`lambda x: max\(x\)`"):
+        trace(max)
 
 
 def test_a_global_named_like_an_attribute_is_not_captured():
