@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pyspark
 import tiny_models
@@ -17,8 +18,9 @@ import tokenizers
 
 import ndspark as nd
 from ndspark.compress import compress
+from ndspark.ml import losses
 from ndspark.ml.data import Reader
-from ndspark.ml.graph import trace
+from ndspark.ml.graph import merge, trace
 
 # A frozen table names files on S3. They are not read, and a closed port stands in for the store.
 os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_EC2_METADATA_DISABLED="true")
@@ -33,6 +35,10 @@ Y = X @ WEIGHT
 MODEL = trace(lambda x: x @ WEIGHT, signature={"x": (np.float32, ["N", 32])}).to_onnx()
 
 
+def run(model, **inputs):
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)[0]
+
+
 def check_frozen_tables_open():
     for name in ("v1_parquet", "v1_bare_parquet", "v1_delta"):
         [batch] = Reader(FROZEN / name, columns=["array", "point"])
@@ -43,8 +49,23 @@ def check_frozen_tables_open():
 def check_compression_without_spark():
     small = compress(MODEL, keep=0.5, data=X).model
     assert small.ByteSize() < 0.7 * MODEL.ByteSize()
-    session = onnxruntime.InferenceSession(small.SerializeToString())
-    np.testing.assert_allclose(session.run(None, {"x": X})[0], Y, atol=0.01)
+    np.testing.assert_allclose(run(small, x=X), Y, atol=0.01)
+
+
+def check_a_loss():
+    scored = losses.attach(MODEL, losses.squared)
+    np.testing.assert_allclose(run(scored, x=X, label=Y + 2), 4, rtol=1e-4)
+
+
+def check_an_old_operator_keeps_its_meaning():
+    """Before opset 13, Hardmax treats its axis and all later ones as a single axis."""
+    old = onnx.parser.parse_model(
+        '<ir_version: 6, opset_import: ["": 11]> '
+        "g (float[N, 4, 8] x) => (float[N, 4, 8] y) { y = Hardmax<axis = 1>(x) }"
+    )
+    flatten = trace(lambda y: y.reshape(-1, 32), signature={"y": (np.float32, ["N", 4, 8])})
+    merged = merge(old, flatten.to_onnx())
+    np.testing.assert_array_equal(run(merged, x=X.reshape(-1, 4, 8)), np.eye(32)[X.argmax(axis=1)])
 
 
 def check_old_spark_is_refused():
@@ -98,6 +119,8 @@ def check_classifier(spark, case):
 
 check_frozen_tables_open()
 check_compression_without_spark()
+check_a_loss()
+check_an_old_operator_keeps_its_meaning()
 if pyspark.__version__ < "4":
     check_old_spark_is_refused()
 else:
