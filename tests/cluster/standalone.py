@@ -50,6 +50,17 @@ class Cluster:
         return busy
 
 
+def kill_executor(executor):
+    """Kill an executor, and delete its copies of the jars, which its worker would keep.
+
+    The jars for S3 take 700 MB, and each executor that replaces a dead one copies them again.
+    """
+    folder = Path(executor.cwd())
+    kill_tree(executor.pid)
+    for jar in folder.glob("*.jar"):
+        jar.unlink()
+
+
 def bare_python(folder):
     """Make an interpreter that sees our site-packages, but not the `.pth` that adds the source."""
     venv.create(folder, symlinks=True)

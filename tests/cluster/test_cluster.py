@@ -13,10 +13,10 @@ import pytest
 from ndspark.ml.data import Reader
 from ndspark.spark_ext import files
 from tests.cluster import work
-from tests.cluster.standalone import job, other_process, standalone, start_session
+from tests.cluster.standalone import job, kill_executor, other_process, standalone, start_session
 from tests.conftest import HAS_DELTA, SMALL_JOBS
 from tests.s3_server import KEYS
-from tests.servers import ROOT, free_ports, kill_tree, wait_for
+from tests.servers import ROOT, free_ports, wait_for
 
 EXECUTORS = {
     "spark.executor.cores": 1,
@@ -81,10 +81,14 @@ def connect_port():
 def driver(cluster, s3, connect_port):
     """A driver on the cluster, which serves Spark Connect too."""
     conf = SMALL_JOBS | EXECUTORS | {"spark.log.level": "WARN"}
+    # With this cache, each executor would hold three copies of the 700 MB of jars for S3.
+    conf["spark.files.useFetchCache"] = "false"
     conf["spark.plugins"] = "org.apache.spark.sql.connect.SparkConnectPlugin"
     conf["spark.connect.grpc.binding.address"] = "127.0.0.1"
     conf["spark.connect.grpc.binding.port"] = connect_port
-    with other_process(cluster.logs / "driver.log", PYSPARK_PYTHON=cluster.python) as submit:
+    # The driver is killed at the end, so its copies of the jars go where pytest removes them.
+    variables = {"PYSPARK_PYTHON": cluster.python, "SPARK_LOCAL_DIRS": cluster.logs / "driver"}
+    with other_process(cluster.logs / "driver.log", **variables) as submit:
         submit(start_session, cluster.master, conf, delta=HAS_DELTA, s3=True).result()
         yield submit
 
@@ -151,7 +155,7 @@ def test_an_executor_is_killed(cluster, local, driver, bucket, name):
         while not running.done() and not (busy := cluster.busy_executors()):
             time.sleep(0.002)
         if not running.done():
-            kill_tree(busy[0].pid)
+            kill_executor(busy[0])
         result = running.result()
         if b"Lost task" in log.read_bytes()[start:]:
             break
