@@ -104,8 +104,10 @@ class ChunkScorer:
 
     def _run_model(self, index: int, inputs: _Arrays, result: PartialResult) -> ScoredChunk:
         scorer = self.scorers[index]
-        scorer.session()  # This loads the model, which is no part of its latency.
-        pa.array([0]).to_numpy()  # Nor is importing pandas, which pyarrow does on its first use.
+        # A new worker loads the model, and pyarrow imports pandas in its first conversion to NumPy.
+        # Neither is part of the model's latency, so both are done before the clock starts.
+        scorer.session()
+        pa.array([0]).to_numpy()
         start = time.perf_counter()
         types = {name: self.input_types[name] for name in scorer.columns}
         with naming_the_model(index, len(self.scorers)):

@@ -81,7 +81,7 @@ def connect_port():
 def driver(cluster, s3, connect_port):
     """A driver on the cluster, which serves Spark Connect too."""
     conf = SMALL_JOBS | EXECUTORS | {"spark.log.level": "WARN"}
-    # With this cache, each executor would hold three copies of the 700 MB of jars for S3.
+    # Spark's fetch cache would give each executor three copies of the 700 MB of jars for S3.
     conf["spark.files.useFetchCache"] = "false"
     conf["spark.plugins"] = "org.apache.spark.sql.connect.SparkConnectPlugin"
     conf["spark.connect.grpc.binding.address"] = "127.0.0.1"

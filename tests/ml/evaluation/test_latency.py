@@ -15,7 +15,8 @@ from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.spark.ship import ShippedFile
 from tests.ml.scoring.rows import SAME
 
-# The clock jumps by a second when pandas is imported, and otherwise stands still.
+# This program scores one batch in a process that has not imported pandas, like a new Spark worker.
+# Its clock jumps by a second when pandas is imported, and otherwise stands still.
 NEW_WORKER = """
 import pickle, sys, time
 from pathlib import Path
@@ -25,22 +26,24 @@ from ndspark.spark_ext.spark.ship import ShippedFile
 chunk_scorer, batch = pickle.load(sys.stdin.buffer)
 ShippedFile.path = lambda self: Path(self.name)
 time.perf_counter = lambda: float("pandas" in sys.modules)
-start, result = time.perf_counter(), PartialResult()
+result = PartialResult()
+start = time.perf_counter()
 (chunk,) = chunk_scorer.score([batch], result)
 print(chunk.predictions[0].count, time.perf_counter() - start, result.seconds[0])
 """
 
 
 def test_the_first_model_is_not_charged_for_importing_pandas():
-    model, options = Model(SAME), ScoringOptions()
+    model = Model(SAME)
+    options = ScoringOptions()
     plan = model.make_plan(model.make_feeder(["x"], options), ["y"], options)
     scorer = Scorer((ShippedFile(str(model.files[0])),), plan, options)
     decoder = LabelDecoder(None, images_hold_classes=False, skips_bad_rows=False)
     chunk_scorer = ChunkScorer([scorer], {"x": T.ArrayType(T.FloatType())}, [], decoder, [])
     batch = pa.record_batch({"x": pa.array([[1, 2, 3, 4]] * 3, pa.list_(pa.float32()))})
 
-    command, sent = [sys.executable, "-c", NEW_WORKER], pickle.dumps((chunk_scorer, batch))
-    done = subprocess.run(command, input=sent, capture_output=True)
+    pickled = pickle.dumps((chunk_scorer, batch))
+    done = subprocess.run([sys.executable, "-c", NEW_WORKER], input=pickled, capture_output=True)
 
     assert done.returncode == 0, done.stderr.decode()
     rows, seconds_in_all, seconds_of_model = map(float, done.stdout.split())
