@@ -17,9 +17,13 @@ from ndspark.ml.hub.text import FIELDS, TextPrep
 from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError
 
-# `ml.graph.composing.cards` edits the stored JSON, and has these two constants as well.
+# `ml.graph.composing.cards` and `spark_ext.functions` read the stored JSON, and repeat these two.
 KEY = "ndspark.card"
-VERSION = 1
+VERSION = 2
+
+# These fields came with version 2. Each is stored only if it is set, and a card with none of them
+# is stored as version 1, so that older releases can read every card that they would understand.
+_VERSION_2_FIELDS = (("image", "reduce_labels"),)
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,13 @@ class Card:
         if entry is None:
             entry = model.metadata_props.add(key=KEY)
         fields = asdict(self)
-        stored = {"version": VERSION, "task": fields.pop("task_name"), **fields}
+        version = 1
+        for section, name in _VERSION_2_FIELDS:
+            if fields[section] and fields[section][name]:
+                version = 2
+            elif fields[section]:
+                del fields[section][name]
+        stored = {"version": version, "task": fields.pop("task_name"), **fields}
         entry.value = json.dumps(stored, separators=(",", ":"))
 
 

@@ -40,6 +40,9 @@ class ImagePrep:
     - `pad_to` is a size up to which zeros are added, below and to the right.
     - `input` names the model input for the pixels. `mask`, if set, names one that is 1 on the
       picture and 0 on the padding.
+
+    `reduce_labels` changes no pixel. It says that in the label masks of the model's data, 0 is no
+    label and 1 is the first class, as with transformers' `do_reduce_labels`.
     """
 
     rule: str = "none"
@@ -56,6 +59,7 @@ class ImagePrep:
     pad_to: Size | None = None
     input: str = "pixel_values"
     mask: str | None = None
+    reduce_labels: bool = False
 
     @property
     def inputs(self) -> tuple[str, ...]:
