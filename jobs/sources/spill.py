@@ -43,6 +43,13 @@ class SpillFile:
         """Spill one column, with a batch for each chunk of texts."""
         return cls(([pa.array(chunk, pa.string())] for chunk in chunks), column_count=1)
 
+    def batches(self) -> Iterator[list[pa.Array]]:
+        """Yield the text columns of each batch, in this process."""
+        with pa.OSFile(self._file.name) as file:
+            reader = pa.ipc.open_file(file)
+            for index in range(self.batch_count):
+                yield reader.get_batch(index).columns[:-1]
+
     def map(
         self,
         spark: SparkSession,

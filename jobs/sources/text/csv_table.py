@@ -5,18 +5,16 @@ import re
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
-from pyspark.sql import SparkSession
 from pyspark.sql import types as T
 
 from ndspark.jobs.sources.chunking import chunks
 from ndspark.jobs.sources.image_names import is_image
-from ndspark.jobs.sources.source import SourceRows, column_types
 from ndspark.jobs.sources.spill import SpillFile
 from ndspark.jobs.sources.text import delimited, values
 from ndspark.jobs.sources.text.delimited import Record
 from ndspark.jobs.sources.text.reading import MAX_COLUMNS
+from ndspark.jobs.sources.text.source import Conversion, TextSource
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.storage.table import Table
 
 _HEAD_RECORDS = 30  # The header is looked for among so many first records.
 # This matches a short phrase that starts with a letter, other than a float's special values.
@@ -24,7 +22,7 @@ _LOOKS_LIKE_A_NAME = re.compile(r"(?!(?i:nan|inf|infinity)$)[^\W\d][\w ]{0,30}")
 _MIN_NUMBERED_COLUMNS = 8  # So many consecutive numbers are a header, as pandas writes a matrix.
 
 
-class CsvTable:
+class CsvTable(TextSource):
     """A delimited file whose columns get the types that their values allow.
 
     The driver parses the whole file as a stream, because a quoted value can span lines, so no task
@@ -57,8 +55,7 @@ class CsvTable:
         if not self._spill.row_count:
             raise UserError(f"{source} has no rows below its header.")
 
-    def read(self, spark: SparkSession, table: Table | None) -> SourceRows:
-        table_types = column_types(table)
+    def conversion(self, table_types: dict[str, T.DataType]) -> Conversion:
         notes = list(self._notes)
         fields = []
         formats = {}  # These are keyed by the column's position in the file.
@@ -75,8 +72,7 @@ class CsvTable:
         def convert(columns: list[pa.Array]) -> list[pa.Array]:
             return [formats[position].parse(columns[position]) for position in formats]
 
-        df = self._spill.to_dataframe(spark, fields, convert)
-        return SourceRows(df, self._spill.row_count, notes)
+        return Conversion(fields, convert, notes)
 
     def _split_header(
         self, records: Iterator[Record], names: Sequence[str]

@@ -6,20 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import SparkSession
 from pyspark.sql import types as T
 
 from ndspark.jobs.sources.chunking import chunks
-from ndspark.jobs.sources.source import SourceRows, column_types
 from ndspark.jobs.sources.spill import SpillFile
 from ndspark.jobs.sources.text.json_schema import TOO_DEEP, JsonProfile
 from ndspark.jobs.sources.text.reading import read_lines
+from ndspark.jobs.sources.text.source import Conversion, TextSource
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.storage.table import Table
 from ndspark.spark_ext.versions import to_arrow_type
 
 
-class JsonLines:
+class JsonLines(TextSource):
     """A file with one JSON object on each line.
 
     The driver parses every line to infer the types, so a key that first comes late is not lost.
@@ -32,8 +30,7 @@ class JsonLines:
         if not self._profile.fields:
             raise UserError(f"{source} has no rows.")
 
-    def read(self, spark: SparkSession, table: Table | None) -> SourceRows:
-        table_types = column_types(table)
+    def conversion(self, table_types: dict[str, T.DataType]) -> Conversion:
         notes: list[str] = []
         fields = [
             T.StructField(name, profile.choose_type(table_types.get(name), name, notes))
@@ -44,8 +41,7 @@ class JsonLines:
             rows = [json.loads(line) for line in columns[0].to_pylist()]
             return [_column(rows, field) for field in fields]
 
-        df = self._spill.to_dataframe(spark, fields, convert)
-        return SourceRows(df, self._spill.row_count, notes)
+        return Conversion(fields, convert, notes)
 
 
 def _profiled_lines(source: str, profile: JsonProfile) -> Iterator[str]:

@@ -1,0 +1,16 @@
+"""Read a CSV or JSON Lines file that describes other files, such as a folder's `metadata.csv`."""
+
+import pyarrow as pa
+from pyspark.sql import types as T
+
+from ndspark.jobs.sources.text.csv_table import CsvTable
+from ndspark.jobs.sources.text.json_lines import JsonLines
+
+
+def read_metadata(source: str, types: dict[str, T.DataType]) -> pa.Table:
+    """Return a file's rows in memory, with the types that `ndspark ingest` would give them.
+
+    A column in `types` gets that type if it holds the values, as a string always does.
+    """
+    reader = CsvTable(source) if source.lower().endswith(".csv") else JsonLines(source)
+    return reader.to_arrow(types)
