@@ -11,6 +11,8 @@ from types import ModuleType
 
 import pyarrow as pa
 
+from ndspark.spark_ext.redaction import redact
+
 _MAX_CHOICES_SHOWN = 30
 # What a parser may raise when a file's content is not what its format promises.
 _PARSING_ERRORS = (
@@ -45,7 +47,13 @@ _FAILED_READ = re.compile(r"FAILED_READ_FILE\.(\w+)\] .*? file (\S+?)\.(?: |$)",
 
 
 class UserError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the way out."""
+    """A mistake that the user can mend. The message names the cause and the way out.
+
+    A password or a signature in any address that the message quotes is left out.
+    """
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redact(str(message)))
 
 
 def require(module: str, extra: str) -> ModuleType:
