@@ -11,9 +11,10 @@ class RowFacts:
     """What preprocessing learned about one row's text or photo. Plain tensors keep the defaults."""
 
     size: tuple[int, int] | None = None  # The photo's height and width, before any resizing.
-    tokens: np.ndarray | None = None  # The text's token ids, with no padding.
+    tokens: np.ndarray | None = None  # The text's token ids, with only the padding that it had.
     words: np.ndarray | None = None  # For a list of words, the index of each token's word, or -1.
     cut: bool = False  # Whether the text was truncated at the model's limit.
+    real: np.ndarray | None = None  # For a cell of token ids, which of `tokens` are not padding.
 
 
 @dataclass(frozen=True)

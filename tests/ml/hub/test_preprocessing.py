@@ -38,7 +38,7 @@ def test_a_card_of_version_1_opens():
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [('{"version": 2}', "Upgrade"), ("[", "damaged"), ('{"version": 1, "task": "x"}', "damaged")],
+    [('{"version": 3}', "Upgrade"), ("[", "damaged"), ('{"version": 1, "task": "x"}', "damaged")],
 )
 def test_a_newer_or_damaged_card_is_refused(text, cause):
     with pytest.raises(UserError, match=cause):
