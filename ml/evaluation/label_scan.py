@@ -8,7 +8,8 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ndspark.ml.evaluation.labels import is_annotations
+from ndspark.ml.evaluation.labels import declared_names, is_annotations
+from ndspark.ml.metrics.reading.class_mapping import LabelNames
 from ndspark.ml.scoring.columns import decode
 from ndspark.ml.scoring.peeking import first_row, first_rows
 from ndspark.spark_ext import ImageType, convert
@@ -26,38 +27,57 @@ class DistinctLabels:
     values: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     """The distinct labels, in order."""
 
-    stored: dict[int, str] = field(default_factory=dict)
+    stored: LabelNames = field(default_factory=dict)
     """The name that the table stores for each class number, if it has names."""
 
 
 def distinct_labels(df: DataFrame, label: str) -> DistinctLabels:
     """Return the distinct labels of a column of scalars or annotations, and any names for them.
 
-    Ingest stores a class's name in `category`, beside its number in `label`.
+    A column may declare the names itself. Ingest stores a class's name in `category`, beside its
+    number in `label`.
     """
-    if is_annotations(df.schema[label].dataType):
+    declared = declared_names(df.schema[label])
+    of_annotations = is_annotations(df.schema[label].dataType)
+    if of_annotations:
         df = _one_row_per_annotation(df, label)
         label = "label"
     elif not isinstance(df.schema[label].dataType, T.NumericType | T.StringType | T.BooleanType):
-        return DistinctLabels()
-    label_type = df.schema[label].dataType
-    has_category = (
-        label == "label"
-        and isinstance(label_type, T.IntegralType)
-        and dict(df.dtypes).get("category") == "string"
-    )
+        return DistinctLabels(stored=declared)
+    has_category = not declared and _has_category(df, label)
     columns = [convert.column(label)]
     if has_category:
         columns.append(F.col("category"))
     labelled = df.select(*columns).where(convert.column(label).isNotNull())
     rows = labelled.distinct().limit(_MAX_CLASSES).collect()
-    values = sorted({row[0] for row in rows})
+    values = np.array(sorted({row[0] for row in rows}), _numpy_type(df.schema[label].dataType))
+    if not has_category:
+        return DistinctLabels(values, declared)
 
-    names = {row[0]: row[1] for row in rows} if has_category else {}
-    # Unless numbers and names pair up one to one, `category` is about something else.
-    if not len(rows) == len(values) == len(set(names.values()) - {None}):
-        names = {}
-    return DistinctLabels(np.array(values, _numpy_type(label_type)), names)
+    named = [row for row in rows if row.category is not None]
+    names = {row[0]: row.category for row in named}
+    if of_annotations:  # A COCO file may leave an id unnamed, or give one name to several.
+        names_the_labels = len(names) == len(named)
+    else:  # Unless numbers and names pair up one to one, `category` is about something else.
+        names_the_labels = len(rows) == len(values) == len(set(names.values()))
+    return DistinctLabels(values, names if names_the_labels else {})
+
+
+def stored_names(df: DataFrame, label: str) -> LabelNames:
+    """Return the name of each class number. The rows are read only if the names are among them."""
+    if declared := declared_names(df.schema[label]):
+        return declared
+    if is_annotations(df.schema[label].dataType) or _has_category(df, label):
+        return distinct_labels(df, label).stored
+    return {}
+
+
+def _has_category(df: DataFrame, label: str) -> bool:
+    return (
+        label == "label"
+        and isinstance(df.schema[label].dataType, T.IntegralType)
+        and dict(df.dtypes).get("category") == "string"
+    )
 
 
 def _one_row_per_annotation(df: DataFrame, label: str) -> DataFrame:

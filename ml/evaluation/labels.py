@@ -10,10 +10,12 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.ml.graph.running.rows import Rows
+from ndspark.ml.metrics.reading.class_mapping import DeclaredNames
 from ndspark.ml.metrics.reading.pixels import label_array
 from ndspark.ml.scoring.columns import decode, feed
 from ndspark.spark_ext import ImageType, convert, kinds
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.storage import class_names
 
 
 def is_annotations(data_type: T.DataType) -> bool:
@@ -22,11 +24,21 @@ def is_annotations(data_type: T.DataType) -> bool:
     return isinstance(item, T.StructType) and {"box", "label"} <= set(item.names)
 
 
+def declared_names(field: T.StructField) -> DeclaredNames:
+    """Return the names that a column of classes or of annotations declares, which may be none."""
+    if is_annotations(field.dataType):
+        annotations: Any = field.dataType
+        field = annotations.elementType["label"]
+    return DeclaredNames(enumerate(class_names.of_field(field) or ()))
+
+
 def select_label(df: DataFrame, label: str) -> tuple[Column, T.DataType | None]:
     """Return the column to send to Python, and the type to decode it as: None for annotations."""
     if is_annotations(df.schema[label].dataType):
         return _plain_annotations(df, label), None
     (column,), types = feed(df, [label])
+    if declared_names(df.schema[label]) and isinstance(types[label], T.IntegralType):
+        column = F.when(column != class_names.UNLABELLED, column)  # Such a row is then skipped.
     return column, types[label]
 
 

@@ -99,13 +99,12 @@ class Task:
         """Return a score for each pair of texts from their outputs, if `compares_text_pairs`."""
         raise NotImplementedError
 
-    def check_context(self, output: np.ndarray, output_after_change: np.ndarray) -> str | None:
+    def check_context(self, output: np.ndarray, output_after_change: np.ndarray) -> None:
         """Check that a text model looks at the tokens that it should, before it is exported.
 
         The two outputs are for the same first token, followed by different ones. Raise a
-        `UserError` to refuse the model, or return a warning.
+        `UserError` to refuse the model.
         """
-        return None
 
     def comparable(
         self, baseline: np.ndarray, candidate: np.ndarray

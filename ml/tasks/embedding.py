@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ndspark.ml.tasks.base import Task
+from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.numeric import vectors
 
 
@@ -24,10 +25,10 @@ class Embedding(Task):
     def pair_score(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return vectors.cosine(first, second)
 
-    def check_context(self, output: np.ndarray, output_after_change: np.ndarray) -> str | None:
+    def check_context(self, output: np.ndarray, output_after_change: np.ndarray) -> None:
         if np.abs(output_after_change - output).max() > 1e-6 * np.abs(output).max():
-            return None
-        return (
+            return
+        raise UserError(
             "its embedding is its first token, which sees nothing that follows. Save it with "
             "sentence-transformers and a mean or last-token pooling."
         )

@@ -24,10 +24,10 @@ class LanguageModelling(Task):
     def default_metric(self, classes: Sequence[str] | None) -> str:
         return "perplexity"
 
-    def check_context(self, output: np.ndarray, output_after_change: np.ndarray) -> str | None:
+    def check_context(self, output: np.ndarray, output_after_change: np.ndarray) -> None:
         first, first_after_change = output[:, 0], output_after_change[:, 0]
         if np.abs(first_after_change - first).max() <= 1e-6 * np.abs(first).max():
-            return None
+            return
         raise UserError(
             "it sees the tokens that it should predict, so it is no causal language model."
         )

@@ -41,14 +41,18 @@ _SPARK_SUBSTITUTES = {
 _MAX_SPARK_PRECISION = 38  # digits of a decimal
 
 
+def hub_features(footer: pq.FileMetaData) -> Any:
+    """Return Hugging Face's description of a file's columns, or None if it has none."""
+    try:
+        return json.loads((footer.metadata or {})[b"huggingface"])["info"]["features"]
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return None  # The description is optional, and the values can be read without it.
+
+
 def file_schema(footer: pq.FileMetaData) -> pa.Schema:
     """Return a file's types, less the details of Arrow's memory layout, such as dictionaries."""
-    try:
-        features = json.loads((footer.metadata or {})[b"huggingface"])["info"]["features"]
-    except (KeyError, TypeError, ValueError, RecursionError):
-        features = None  # The description is optional, and the values can be read without it.
     columns = pa.struct(list(footer.schema.to_arrow_schema()))
-    return pa.schema(list(_file_type(columns, iter(footer.schema), features or {}, depth=0)))
+    return pa.schema(list(_file_type(columns, iter(footer.schema), hub_features(footer), depth=0)))
 
 
 def table_type(file_type: pa.DataType) -> Any:

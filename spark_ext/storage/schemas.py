@@ -10,6 +10,7 @@ from pyspark.sql import types as T
 from ndspark.spark_ext import kinds
 from ndspark.spark_ext.errors import UserError
 
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"  # Spark's key in a footer's metadata
 MAX_DEPTH = 64  # of structs, lists and maps within each other, as in Arrow
 _VECTOR_LAYOUT = "struct<type:tinyint,size:int,indices:array<int>,values:array<double>>"
 _NUMERIC_TYPE = re.compile(r"\b(tinyint|smallint|int|bigint|float|double)\b")

@@ -31,6 +31,14 @@ _HOW_TO_MATCH_NUMBERS = (
 _SUSPICIOUS_CLASS_RATIO = 5
 
 
+class DeclaredNames(dict[int, str]):
+    """The names that a column declares for its numbers, as Hugging Face's `ClassLabel` does.
+
+    Some of these classes may not occur. A list of such labels is a list of classes, and never a 0
+    or 1 for each class. The label -1 means that there is none.
+    """
+
+
 @dataclass(frozen=True)
 class ClassMapping:
     """Turns labels into the model's class numbers, and those numbers into names for reports."""
