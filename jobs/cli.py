@@ -4,13 +4,17 @@ import importlib
 import io
 import pkgutil
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
+from typing import Any, TextIO, cast
 
 import typer
 
 from ndspark.jobs import commands
+from ndspark.jobs.stopping import stop_on_signals
 from ndspark.spark_ext.errors import UserError, explain_spark_errors
+from ndspark.spark_ext.redaction import redact
 from ndspark.spark_ext.spark.sessions import submitted
 
 
@@ -31,6 +35,20 @@ def application(arguments: Sequence[str]) -> typer.Typer:
     return app
 
 
+class _RedactingStream:
+    """A text stream that hides secrets in addresses, whichever library's message quotes them."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(redact(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 @contextmanager
 def _stderr_on_failure() -> Iterator[None]:
     """Capture stderr, and print it only if the block exits with an error code."""
@@ -45,8 +63,16 @@ def _stderr_on_failure() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run one job. It ends in `SystemExit`: 0, 2 for a user's mistake, or 3 for a failed gate."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Run one job, and end in `SystemExit`.
+
+    The code is 0 for success, 1 for a fault in ndspark, 2 for a user's mistake, 3 for a result that
+    failed its gate, and 128 plus the signal's number for a job that was stopped.
+    """
+    with stop_on_signals(), redirect_stderr(cast(TextIO, _RedactingStream(sys.stderr))):
+        _run(sys.argv[1:] if arguments is None else arguments)
+
+
+def _run(arguments: Sequence[str]) -> None:
     # spark-submit joins our stderr to its stdout, where JSON must stand alone.
     hide_stderr = submitted() and "--json" in arguments
     try:
@@ -55,3 +81,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+    except Exception:
+        sys.stderr.write(traceback.format_exc())  # Python's own report would not be redacted.
+        raise SystemExit(1) from None

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ndspark.spark_ext.redaction import redact
+
 _STDOUT = 1
 _STDERR = 2
 
@@ -25,7 +27,7 @@ def hide_startup() -> Iterator[None]:
     def relay() -> None:
         while data := os.read(read_end, 2**16):
             if started.is_set():
-                os.write(_STDERR, data)
+                os.write(_STDERR, redact(data.decode(errors="replace")).encode())
             else:
                 startup_output.append(data)
         os.close(read_end)

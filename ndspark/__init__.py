@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ndspark import spark_ext
 from ndspark.spark_ext import *  # noqa: F403
+from ndspark.spark_ext import telemetry as _telemetry
 
 if TYPE_CHECKING:
     from ndspark.ml.hub import export as export
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from ndspark.ml.inference import predict as predict
 
 __version__ = "0.2.0"
+
+# This runs before any of our modules imports onnxruntime, on the driver and on executors alike.
+_telemetry.turn_off()
 
 # Imported when first used, so that a job that only reads tables does not load onnxruntime.
 _LAZY = {

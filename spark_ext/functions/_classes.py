@@ -18,7 +18,7 @@ from ndspark.spark_ext.functions._numbers import numeric_kernel, require_rank
 
 # `ndspark export` writes a model's card, which lists its classes, under this key of its metadata.
 _CARD_KEY = "ndspark.card"
-_CARD_VERSION = 1
+_CARD_VERSION = 2
 
 
 def class_name(column: ColumnOrName, classes: Any) -> Column:
@@ -60,7 +60,7 @@ def _classes_in_card(model: Any) -> Any:
     try:
         metadata = {entry.key: entry.value for entry in model.metadata_props}
         card = json.loads(metadata[_CARD_KEY])
-        if card["version"] == _CARD_VERSION and card["classes"]:
+        if card["version"] <= _CARD_VERSION and card["classes"]:
             return card["classes"]
     except (ValueError, TypeError, KeyError, RecursionError):
         pass  # The card is missing or damaged.

@@ -1,10 +1,11 @@
-"""Launch Spark's JVM, with the settings that cannot change later: its jars and its heap."""
+"""Launch Spark's JVM, with the settings that cannot change later, and stop its work."""
 
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ from pyspark.errors import PySparkRuntimeError
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import site
+
+_STOP_SECONDS = 8  # Docker kills a container 10 s after it asks it to stop.
 
 
 def is_local_master(master: str) -> bool:
@@ -49,6 +52,33 @@ def launch(jar_settings: dict[str, str], user_settings: dict[str, str]) -> None:
                 f"Spark did not start, and its output says why. It had to fetch {packages} from "
                 "Maven Central: for a mirror, set spark.jars.repositories."
             ) from None
+
+
+def stop_work() -> None:
+    """End Spark's tasks, and the JVM if this process launched it. A signal handler may call it."""
+    if process := _own_process():
+        process.terminate()
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+    elif context := SparkContext._active_spark_context:
+        # This thread's connection to the JVM may be in the middle of a call.
+        canceller = threading.Thread(target=context.cancelAllJobs, daemon=True)
+        canceller.start()
+        canceller.join(_STOP_SECONDS)
+
+
+def has_exited() -> bool:
+    """Tell whether this process launched a JVM that has since ended."""
+    process = _own_process()
+    return process is not None and process.poll() is not None
+
+
+def _own_process() -> subprocess.Popen | None:
+    """Return the JVM's process, or None if there is none yet or spark-submit launched it."""
+    return getattr(SparkContext._gateway, "proc", None)
 
 
 def _launch_variables(master: str, settings: dict[str, str]) -> dict[str, str]:

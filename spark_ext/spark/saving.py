@@ -202,10 +202,12 @@ def _replace_parquet(
     """
     *schema, short_name = table.name
     temporary = (*schema, f"{short_name[:80]}_new_{uuid.uuid4().hex[:8]}")
+    folder = folder_of(spark, named.uri_of(temporary))
     try:
         _create_parquet(spark, writer.options(**options), temporary, partitions)
     except BaseException:
-        _delete_leftover_folder(spark, temporary)
+        if folder and not files.is_remote(folder):  # Spark leaves the folder of a failed table.
+            files.delete(folder)
         raise
     holder_of_new_rows = temporary
     try:
@@ -231,13 +233,6 @@ def _replace_parquet(
         raise UserError(
             f"cannot replace {table.uri}. The new rows are in {holder}. {cause}"
         ) from None
-
-
-def _delete_leftover_folder(spark: SparkSession, name: TableName) -> None:
-    """Remove the empty folder that Spark leaves where it failed to make a table."""
-    folder = folder_of(spark, named.uri_of(name))
-    if folder and not files.is_remote(folder):
-        files.delete(folder)
 
 
 def _is_within(inner: str, outer: str) -> bool:

@@ -84,7 +84,7 @@ def scan_parquet(spark: SparkSession, table: Table, schema: T.StructType) -> Dat
 
     def final_column(field: T.StructField) -> Column:
         if field.name in unreadable:
-            return _failing_column(unreadable[field.name]).alias(field.name)
+            return failing_column(unreadable[field.name]).alias(field.name)
         value = convert.column(field.name)
         if field.name in looked_up:
             file_path = df.metadataColumn("_metadata")["file_path"]
@@ -161,7 +161,7 @@ def _load_listed_files(spark: SparkSession, reader: DataFrameReader, table: Tabl
     )
 
 
-def _failing_column(message: str) -> Column:
+def failing_column(message: str) -> Column:
     """Return a column that raises an error only in a query that uses it.
 
     The text imitates a Python traceback, so that `errors.explain_spark_errors` turns it into a

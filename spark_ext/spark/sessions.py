@@ -1,6 +1,7 @@
 """Start a Spark session, or prepare one that the user made."""
 
 import os
+import signal
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from pyspark import SparkContext
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
 
-from ndspark.spark_ext import versions
+from ndspark.spark_ext import telemetry, versions
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.functions._sql import register_functions
 from ndspark.spark_ext.spark import connectors, gcs_jar, jvm, mllib, ship, site
@@ -150,6 +151,7 @@ def _start(
     configured = site_settings | user_settings
     ours = jar_settings | connectors.executor_settings(stores, configured)
     ours |= connectors.hadoop_settings(stores, configured)
+    ours |= telemetry.executor_settings()
     if delta:
         ours |= _DELTA_SETTINGS
     if hive:
@@ -162,7 +164,13 @@ def _start(
         # By default, a task that runs out of memory ends the JVM with no message.
         ours["spark.executor.killOnFatalError.depth"] = "0"
     settings = site.merge_settings(ours, site_settings, user_settings)
-    return SparkSession.Builder().config(map=settings).getOrCreate()
+    interrupt_handler = signal.getsignal(signal.SIGINT)
+    spark = SparkSession.Builder().config(map=settings).getOrCreate()
+    # pyspark installs its own handler for Ctrl-C, even over one that the program had chosen.
+    is_programs_own = interrupt_handler not in (signal.default_int_handler, None)
+    if is_programs_own and signal.getsignal(signal.SIGINT) is not interrupt_handler:
+        signal.signal(signal.SIGINT, interrupt_handler)
+    return spark
 
 
 def _launch_jvm(

@@ -8,15 +8,17 @@ import shutil
 import sys
 import tempfile
 import threading
+import uuid
 import zipfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, finalize
 
 import pyarrow as pa
-from pyspark import SparkFiles, TaskContext
+from pyspark import SparkContext, SparkFiles, TaskContext
 from pyspark.sql import SparkSession
 
 from ndspark.spark_ext import files
@@ -64,10 +66,39 @@ def withdraw(shipped_file: ShippedFile) -> None:
 
     It cannot be deleted: Spark never forgets an artifact, and a new executor would fail without it.
     """
-    path = Path(_outbox().name, shipped_file.name)
-    with files.temporary_sibling(path) as empty:
-        empty.touch()
-        empty.replace(path)
+    copies = [Path(_outbox().name, shipped_file.name)]
+    if SparkContext._active_spark_context:  # Spark keeps copies of its own on the driver.
+        copies += Path(SparkFiles.getRootDirectory()).rglob(shipped_file.name)
+    for path in copies:
+        with files.temporary_sibling(path) as empty:
+            empty.touch()
+            empty.replace(path)
+
+
+class Loan:
+    """A copy of a local file that executors can read for as long as this object lives."""
+
+    def __init__(self, spark: SparkSession, path: Path) -> None:
+        with path.open("rb") as content:
+            name = f"ndspark-{uuid.uuid4().hex}.bin"
+            self.file = lend(spark, name, lambda copy: shutil.copyfileobj(content, copy))
+        finalize(self, withdraw, self.file).atexit = False
+
+
+_loans: WeakValueDictionary[tuple[SparkSession, str], Loan] = WeakValueDictionary()  # by hash
+_recent_loans: deque[Loan] = deque(maxlen=2)
+
+
+def lend_file(spark: SparkSession, path: Path) -> Loan:
+    """Ship a local file for a job that ends before the caller drops the loan.
+
+    The last two loans are kept, so that a file which is lent again is not sent again.
+    """
+    with path.open("rb") as content:
+        key = spark, hashlib.file_digest(content, "sha256").hexdigest()
+    loan = _loans[key] = _loans.get(key) or Loan(spark, path)
+    _recent_loans.append(loan)
+    return loan
 
 
 def ship_package(spark: SparkSession) -> None:

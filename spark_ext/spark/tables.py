@@ -4,7 +4,6 @@ A table is either a folder, or an entry in Spark's catalog. Every function here 
 """
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 
@@ -45,10 +44,10 @@ def write_table(
         with _explain_jvm_errors(), saving.write_lock(spark, uri):
             writing.write(df, saving.check_target(spark, uri, format, mode), partition_by, on)
         return
-    if named.looks_like_catalog_name(spark, uri):
-        warnings.warn(
-            f"this writes the folder ./{uri}. For the catalog's table, write to 'table:{uri}'.",
-            stacklevel=2,
+    if named.looks_like_catalog_name(spark, uri) and not files.exists(uri):
+        raise UserError(
+            f"{uri} could be a table in the catalog or a folder. "
+            f"Write to 'table:{uri}' or to './{uri}'."
         )
     with targets.lock_target(uri, format, mode) as target, _explain_jvm_errors():
         writing.write(df, target, partition_by, on)

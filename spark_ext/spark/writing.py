@@ -2,17 +2,21 @@
 
 import uuid
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from pyspark.sql import Column, DataFrame, DataFrameWriter, SparkSession
+from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.spark_ext import convert, files, kinds, versions
 from ndspark.spark_ext.errors import UserError, unknown
-from ndspark.spark_ext.spark import blobs, named, saving, sessions, ship
+from ndspark.spark_ext.spark import blobs, failed_writes, named, saving, scans, sessions, ship
 from ndspark.spark_ext.spark.overrides import override_settings
 from ndspark.spark_ext.storage import commit, parquet_folder, schemas, targets
 from ndspark.spark_ext.storage.table import Table
 from ndspark.spark_ext.storage.targets import WriteTarget
+
+_NULL_PARTITION = b"__HIVE_DEFAULT_PARTITION__"  # what a folder's name has in place of null
 
 
 def write(
@@ -35,6 +39,7 @@ def write(
         targets.check_append(schema, table)
         rows = rows.select(*(_column_for_append(table, field) for field in table.schema))
         schema = table.schema
+    rows = _checking_partition_values(rows, partitions)
 
     writer = rows.write.format(target.format)
     if blobs.has_blobs(schema):  # A loader can take uncompressed cells straight from the file.
@@ -46,18 +51,47 @@ def write(
         if not files.is_remote(target.uri) and not sessions.is_local(spark):
             ship.check_shared(spark, target.uri)
         if target.format == "parquet":
-            _write_parquet_folder(writer, target, schema, partitions)
+            _write_parquet_folder(spark, writer, target, schema, partitions)
             spark.catalog.refreshByPath(files.for_spark(target.uri))
             return
     # Delta passes no option of a write on to Parquet, and a catalog would keep it for good. So for
     # those, the settings go on the session.
-    with override_settings(spark, blobs.writer_settings(schema)):
+    with override_settings(spark, blobs.writer_settings(schema)), _cleaning_up(spark, target):
         if target.mode == "merge":
             _merge(rows, target, _atomic_columns(schema, on))
         elif is_in_catalog:
             saving.save(spark, writer, target, schema, partitions)
         else:
             _write_delta_folder(writer, target)
+
+
+def _cleaning_up(spark: SparkSession, target: WriteTarget) -> AbstractContextManager[None]:
+    """Return a context in which a failed write to Delta deletes the files that it made."""
+    if target.format != "delta":
+        return nullcontext()
+    folder = saving.folder_of(spark, target.uri) if named.is_name(target.uri) else target.uri
+    version = target.table.version if target.table else None
+    return failed_writes.deleting_delta_files(spark, folder, version)
+
+
+def _checking_partition_values(rows: DataFrame, partitions: tuple[str, ...]) -> DataFrame:
+    """Make the write fail at a value that its partition's name would not give back."""
+    checked = {}
+    for field in (rows.schema[name] for name in partitions):
+        if not isinstance(field.dataType, T.StringType | T.BinaryType):
+            continue
+        value = convert.column(field.name)
+        is_lost = value.cast("binary").isin(b"", _NULL_PARTITION) | ~F.is_valid_utf8(value)
+        refusal = scans.failing_column(
+            f"the partition column {field.name!r} has a value that Spark cannot keep in a folder's "
+            f"name: it is empty, is {_NULL_PARTITION.decode()}, or is not UTF-8. Replace such "
+            "values, as with nullif(column, '') for empty ones, or partition by another column."
+        )
+        guarded = F.when(is_lost, refusal.cast(field.dataType)).otherwise(value)
+        checked[field.name] = guarded.alias(field.name, metadata=field.metadata)
+    if not checked:
+        return rows
+    return rows.select(*(checked.get(name, convert.column(name)) for name in rows.columns))
 
 
 def _column_for_append(table: Table, field: T.StructField) -> Column:
@@ -69,7 +103,11 @@ def _column_for_append(table: Table, field: T.StructField) -> Column:
 
 
 def _write_parquet_folder(
-    writer: DataFrameWriter, target: WriteTarget, schema: T.StructType, partitions: tuple[str, ...]
+    spark: SparkSession,
+    writer: DataFrameWriter,
+    target: WriteTarget,
+    schema: T.StructType,
+    partitions: tuple[str, ...],
 ) -> None:
     existing = target.appends_to
     writer = writer.options(**blobs.writer_settings(schema))
@@ -77,7 +115,8 @@ def _write_parquet_folder(
         # A folder's name has no time zone, and in local time an hour may occur twice.
         writer = writer.option("timeZone", "UTC")
     with targets.parquet_commit(target) as folder:
-        writer.mode("append").save(files.for_spark(folder))
+        with failed_writes.waiting_for_tasks(spark):
+            writer.mode("append").save(files.for_spark(folder))
         _check_written(folder, partitions)
         if partitions and not existing:
             parquet_folder.write_sidecar(folder, schema, partitions)

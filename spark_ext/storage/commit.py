@@ -99,7 +99,7 @@ def _creating_in_store(uri: str) -> Iterator[str]:
     _delete_contents(uri)
     try:
         yield uri
-    except Exception:
+    except BaseException:
         with suppress(OSError):
             _delete_contents(uri)
             files.delete(uri)
@@ -176,8 +176,15 @@ def _move_files_in(staged: str, uri: str) -> None:
     names = data_files + [name for name in checksums if name in staged_files]
     pending = files.join(uri, _PENDING + uuid.uuid4().hex)
     files.write_bytes(pending, json.dumps(names).encode())
-    for name in names:
-        files.move(f"{staged}/{name}", f"{uri}/{name}")
+    try:
+        for name in names:
+            files.move(f"{staged}/{name}", f"{uri}/{name}")
+    except BaseException:
+        with suppress(OSError):  # If this fails too, the list stays and keeps hiding the files.
+            for name in names:
+                files.delete(f"{uri}/{name}")
+            files.delete(pending)
+        raise
     files.delete(pending)
 
 

@@ -46,7 +46,13 @@ def has_commits(uri: str) -> bool:
 def replay(uri: str, version: int | None) -> DeltaSnapshot:
     """Return the table's state at a version, by default the latest."""
     log = files.join(uri, "_delta_log")
-    version, names = _log_segment(uri, list(files.files_in(log)), version)
+    # A writer that is killed can leave an empty checkpoint, which Delta's own reader passes over.
+    listed = [
+        name
+        for name, info in files.files_in(log).items()
+        if info.size or not _CHECKPOINT_NAME.fullmatch(name)
+    ]
+    version, names = _log_segment(uri, listed, version)
     snapshot = DeltaSnapshot(version)
     with ThreadPoolExecutor(8 if files.is_remote(uri) else 1) as pool:
         contents = pool.map(lambda name: list(_read_actions(uri, f"{log}/{name}")), names)

@@ -1,9 +1,9 @@
 """A write lock for remote stores, which have no locks but list every object written so far.
 
 A writer puts an empty lease file beside the table, and then lists the folder. If it sees another
-writer's lease, it deletes its own, waits and tries again. Of two writers that overlap, at least one
-sees the other. The holder keeps rewriting its lease, so one that has grown old by the store's clock
-belongs to a dead writer.
+writer's lease, it waits and tries again. Of two writers that overlap, at least one sees the other.
+The holder keeps rewriting its lease, so one that has grown old by the store's clock belongs to a
+dead writer.
 
 A lease is named `.TABLE.turn-ID`, with `.shared` after it if other shared leases may overlap it.
 Other releases of ndspark look for the same names, so they must not change.
@@ -16,7 +16,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from ndspark.spark_ext import files
 
@@ -31,13 +31,30 @@ def is_lease_file(name: str) -> bool:
 
 @contextmanager
 def lease(table: str, shared: bool) -> Iterator[None]:
-    """Wait for a remote table's lease, and hold it for the block."""
+    """Wait for a table's lease, and hold it for the block.
+
+    Credentials may allow writing only inside the table, so the lease can lie there too. A writer
+    takes it in both places if it can, since it cannot know what another writer's credentials allow.
+    """
     parent, _, table_name = table.rpartition("/")
-    folder = table if files.is_bucket(table) else parent
     name = f".{table_name[:100]}.turn-{uuid.uuid4().hex}{_SHARED if shared else ''}"
-    if not _acquire_if_permitted(table, folder, name):
+    with ExitStack() as stack:
+        is_held_beside = False
+        if not files.is_bucket(table):
+            try:
+                stack.enter_context(_holding(table, parent, name))
+                is_held_beside = True
+            except OSError as error:
+                if not files.store_of(table).is_denial(error):
+                    raise
+        if not is_held_beside or (files.is_remote(table) and files.exists(table)):
+            stack.enter_context(_holding(table, table, name))
         yield
-        return
+
+
+@contextmanager
+def _holding(table: str, folder: str, name: str) -> Iterator[None]:
+    """Take a lease in one folder, and keep renewing it until the block ends."""
     path = f"{folder}/{name}"
     released = threading.Event()
 
@@ -47,38 +64,33 @@ def lease(table: str, shared: bool) -> Iterator[None]:
                 files.write_bytes(path, b"")
 
     renewer = threading.Thread(target=renew, daemon=True)
-    renewer.start()
     try:
+        _acquire(table, folder, name)
+        renewer.start()
         yield
     finally:
         released.set()
-        renewer.join()
+        if renewer.is_alive():
+            renewer.join()
         with suppress(OSError):  # A lease that cannot be deleted expires by itself.
             files.delete(path)
-
-
-def _acquire_if_permitted(table: str, folder: str, name: str) -> bool:
-    """Take the lease, or warn and return False if our keys may not write beside the table."""
-    try:
-        _acquire(table, folder, name)
-    except OSError as error:
-        if not files.store_of(table).is_denial(error):
-            raise
-        _log.warning("may not write in %s, so other writers of %s are not kept out", folder, table)
-        return False
-    return True
 
 
 def _acquire(table: str, folder: str, name: str) -> None:
     # The global generator will not do for the pauses: a program may seed it alike in every process.
     jitter = random.Random()
+    is_shared = name.endswith(_SHARED)
     has_warned = False
     while True:
         files.write_bytes(f"{folder}/{name}", b"")
         others = _other_live_leases(folder, name)
-        if all(other.endswith(_SHARED) and name.endswith(_SHARED) for other in others):
+        exclusive = [other for other in others if not other.endswith(_SHARED)]
+        if not (exclusive if is_shared else others):
             return
-        files.delete(f"{folder}/{name}")
+        # Of the writers that want the table to themselves, the first by name leaves its lease in
+        # place while it waits. Otherwise appends that overlap could keep it waiting for ever.
+        if is_shared or any(other < name for other in exclusive):
+            files.delete(f"{folder}/{name}")
         if not has_warned:
             _log.warning("waiting for another writer of %s", table)
             has_warned = True

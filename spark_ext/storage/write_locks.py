@@ -1,7 +1,11 @@
 """A lock that keeps a table's writers from overlapping, across threads and processes.
 
 On disk it is an `flock` on the hidden file `.TABLE.turn` beside the table. Other releases of
-ndspark lock the same name, so it must not change. In a remote store it is a lease: see `leases`.
+ndspark lock the same name, so it must not change. In a remote store, or on a mount without locks,
+it is a lease: see `leases`.
+
+`flock` lets new shared holders pass a writer that waits for an exclusive lock, for as long as they
+overlap. So a writer also holds `.TABLE.next` while it waits, which keeps later writers behind it.
 """
 
 import errno
@@ -10,7 +14,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ndspark.spark_ext import files
@@ -49,21 +53,30 @@ def _file_lock(table: Path, shared: bool) -> Iterator[None]:
     """Lock a file beside the table. The lock ends if its holder dies."""
     table.parent.mkdir(parents=True, exist_ok=True)
     path = table.with_name(f".{table.name[:100]}.turn")
+    queue = path.with_suffix(".next")
     if table.is_dir() and not os.access(table.parent, os.W_OK):
         # No file can be made beside the table. Nor can the table be renamed, so lock its folder.
-        path = table
-    try:
-        descriptor = _acquire(path, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, table)
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
-            raise
-        _log.warning("%s is on a mount without locks, so other writers are not kept out", table)
-        descriptor = None
+        path, queue = table, table / queue.name
+    operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    with ExitStack() as stack:
+        try:
+            with _holding(queue, operation, table):
+                stack.enter_context(_holding(path, operation, table))
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+                raise
+            queue.unlink(missing_ok=True)
+            stack.enter_context(lease(str(table), shared))
+        yield
+
+
+@contextmanager
+def _holding(path: Path, operation: int, table: Path) -> Iterator[None]:
+    descriptor = _acquire(path, operation, table)
     try:
         yield
     finally:
-        if descriptor is not None:
-            _release(descriptor, path)
+        _release(descriptor, path)
 
 
 def _acquire(path: Path, operation: int, table: Path) -> int:
