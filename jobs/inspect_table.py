@@ -71,7 +71,7 @@ def _storage_facts(table: Table) -> dict[str, Any]:
 
 
 def _column_facts(table: Table, name: str) -> dict[str, Any]:
-    field = table.schema[name]
+    field = table.column(name)
     facts: dict[str, Any] = {"name": name, "type": kinds.describe(field.dataType)}
     if facts["type"] == "ndarray":
         layouts = _sample_layouts(table, name)[:_MAX_LAYOUTS_IN_JSON]
@@ -98,7 +98,7 @@ def _sample_layouts(table: Table, name: str) -> list[tuple[str, list[int]]]:
 
 
 def _sample_layouts_from_files(table: Table, name: str) -> list[tuple[str, list[int]]]:
-    field = table.schema[name]
+    field = table.column(name)
     assert isinstance(field.dataType, T.StructType)
     column = _name_in_files(field)
     # An array's cell is stored as `struct<dtype, shape, data>`.

@@ -19,7 +19,7 @@ from pyspark.sql.datasource import DataSourceArrowWriter, WriterCommitMessage
 
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.storage import parquet_folder, schemas, targets
+from ndspark.spark_ext.storage import schemas, targets
 from ndspark.spark_ext.versions import bytes_of, to_arrow_schema
 
 
@@ -87,7 +87,7 @@ class RikaiWriter(DataSourceArrowWriter):
             filesystem.create_dir(folder)
         options = {"store_schema": False, "write_page_checksum": True, **_blob_options(schema)}
         with pq.ParquetWriter(f"{folder}/{name}", schema, filesystem, **options) as file:
-            file.add_key_value_metadata({parquet_folder.SPARK_SCHEMA: self.schema.json()})
+            file.add_key_value_metadata({schemas.SPARK_SCHEMA: self.schema.json()})
             for group in groups:
                 file.write_table(group.cast(schema))
         return name

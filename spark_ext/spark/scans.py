@@ -17,7 +17,7 @@ from pyspark.sql import types as T
 from ndspark.spark_ext import convert, files, kinds, versions
 from ndspark.spark_ext.errors import UserError, blame_table_file
 from ndspark.spark_ext.spark import partition_folders, sessions
-from ndspark.spark_ext.storage import foreign
+from ndspark.spark_ext.storage import class_names, foreign
 from ndspark.spark_ext.storage.table import DataFile, Table
 from ndspark.spark_ext.versions import arrow_udf, to_arrow_type
 
@@ -62,6 +62,7 @@ def scan_parquet(spark: SparkSession, table: Table, schema: T.StructType) -> Dat
     try:
         _check_footers(table)
         unreadable = _name_clashes(table) | _foreign_type_conflicts(table)
+        unreadable |= class_names.conflicts(table)
     except UserError as error:
         if all(files.exists(file.uri) for file in table.files):
             raise
@@ -118,15 +119,15 @@ def _needs_python_reader(table: Table) -> bool:
 def _read_schema(table: Table, schema: T.StructType, omit: set[str]) -> T.StructType:
     """Return the types by which Spark can read the files' columns."""
     rikai_fields = {field.name: field for field in table.rikai_schema or ()}
-    read_schema = T.StructType()
+    fields = []
     for field in schema:
         if field.name in omit:
             continue
         if field.name in table.foreign:
-            read_schema.add(field.name, foreign.raw_type(table.foreign[field.name]))
+            fields.append(T.StructField(field.name, foreign.raw_type(table.foreign[field.name])))
         else:
-            read_schema.add(rikai_fields.get(field.name, field))
-    return read_schema
+            fields.append(rikai_fields.get(field.name, field))
+    return T.StructType(fields)
 
 
 def _load_listed_files(spark: SparkSession, reader: DataFrameReader, table: Table) -> DataFrame:

@@ -12,7 +12,7 @@ from ndspark.spark_ext import convert, files, kinds, versions
 from ndspark.spark_ext.errors import UserError, unknown
 from ndspark.spark_ext.spark import blobs, failed_writes, named, saving, scans, sessions, ship
 from ndspark.spark_ext.spark.overrides import override_settings
-from ndspark.spark_ext.storage import commit, parquet_folder, schemas, targets
+from ndspark.spark_ext.storage import class_names, commit, parquet_folder, schemas, targets
 from ndspark.spark_ext.storage.table import Table
 from ndspark.spark_ext.storage.targets import WriteTarget
 
@@ -37,6 +37,7 @@ def write(
         versions.check_delta_zone(spark)
     if table := target.appends_to:
         targets.check_append(schema, table)
+        class_names.check_append(schema, table)
         rows = rows.select(*(_column_for_append(table, field) for field in table.schema))
         schema = table.schema
     rows = _checking_partition_values(rows, partitions)
@@ -99,6 +100,8 @@ def _column_for_append(table: Table, field: T.StructField) -> Column:
     value = convert.column(field.name)
     if table.udt_columns and field.name in table.udt_columns.names:
         return convert.wrap(value, kinds.restored(field.dataType)).alias(field.name)
+    if class_names.by_path(T.StructType([field])):  # Any file may become the table's first.
+        return value.cast(field.dataType).alias(field.name, metadata=field.metadata)
     return value
 
 

@@ -7,12 +7,18 @@ from pyspark.sql import types as T
 
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, blame_table_file
-from ndspark.spark_ext.storage import foreign, listing, partitions, rikai_layouts, schemas
+from ndspark.spark_ext.storage import (
+    class_names,
+    foreign,
+    listing,
+    partitions,
+    rikai_layouts,
+    schemas,
+)
 from ndspark.spark_ext.storage.table import DataFile, Table
 
 # Footers lack the partition columns, so a partitioned table keeps its whole schema in this file.
 SIDECAR = "_ndspark.json"
-SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"  # Spark's key in a footer's metadata
 _SUMMARY_FILES = ("_common_metadata", "_metadata")  # Spark takes the schema from these if it can
 
 # The partition values in one file's path, by column, still escaped as the folders' names have them.
@@ -64,10 +70,10 @@ def _table_from_footer(uri: str, file: DataFile) -> Table:
     footer = file.footer()
     with blame_table_file(file.uri):
         spark_fields = {}
-        if recorded := (footer.metadata or {}).get(SPARK_SCHEMA):
+        if recorded := (footer.metadata or {}).get(schemas.SPARK_SCHEMA):
             spark_fields = {field.name: field for field in schemas.from_json(json.loads(recorded))}
         file_schema = foreign.file_schema(footer)
-        schema = T.StructType()
+        fields = []
         foreign_types = {}
         for field in file_schema:
             data_type = foreign.table_type(field.type)
@@ -75,7 +81,8 @@ def _table_from_footer(uri: str, file: DataFile) -> Table:
                 foreign_types[field.name] = field.type
                 # Spark cannot write such a column, so any record of it is left from an older file.
                 spark_fields.pop(field.name, None)
-            schema.add(spark_fields.get(field.name, T.StructField(field.name, data_type)))
+            fields.append(spark_fields.get(field.name, T.StructField(field.name, data_type)))
+        schema = class_names.with_hub_names(T.StructType(fields), footer)
         table = Table(uri, "parquet", schema, partition_by=(), files=(), foreign=foreign_types)
         return rikai_layouts.replace_rikai_types(table, file_schema)
 

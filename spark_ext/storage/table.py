@@ -112,11 +112,19 @@ class Table:
         identity = json.dumps([self.version, self.schema.names, self._file_identities()])
         return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
-    def column_type(self, name: str) -> T.DataType:
-        """Return a column's stored type, or refuse a name that the table lacks."""
-        if name not in self.schema.names:
+    def column(self, name: str) -> T.StructField:
+        """Return a column's stored field, or refuse a name that the table lacks."""
+        if name not in self._fields_by_name:
             raise unknown("column", name, self.schema.names)
-        return self.schema[name].dataType
+        return self._fields_by_name[name]
+
+    def column_type(self, name: str) -> T.DataType:
+        return self.column(name).dataType
+
+    @functools.cached_property
+    def _fields_by_name(self) -> dict[str, T.StructField]:
+        """The first field of each name. A schema's own lookup searches through every field."""
+        return {field.name: field for field in reversed(self.schema.fields)}
 
     def _file_identities(self) -> list:
         return [(file.uri.removeprefix(self.uri), file.size) for file in self.files]

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import uuid
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -186,15 +185,16 @@ def test_mistakes_are_refused_by_name(spark, db):
     assert named.parse("table:a-b.`c.``d`") == ("a-b", "c.`d")
 
 
-def test_a_name_without_the_prefix_is_a_folder_and_a_warning(spark, db):
+def test_a_name_without_the_prefix_is_refused_if_it_could_be_the_catalogs(spark, db):
     name = f"spark_catalog.{db}.t"
     with pytest.raises(nd.UserError, match=f"read 'table:{name}'"):
         nd.read_table(spark, name)
-    with pytest.warns(UserWarning, match=f"write to 'table:{name}'"):
+    with pytest.raises(nd.UserError, match=f"Write to 'table:{name}' or to './{name}'"):
         nd.write_table(spark.range(1), name)
+    nd.write_table(spark.range(1), f"./{name}")
+    nd.write_table(spark.range(1), name, mode="append")  # The folder now settles it.
     assert Path(name).is_dir() and not spark.catalog.tableExists(name)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        nd.write_table(spark.range(1), "a.b.c")
+    nd.write_table(spark.range(1), "a.b.c")
     assert not named.looks_like_catalog_name(spark, f"./{db}.t")
 
 

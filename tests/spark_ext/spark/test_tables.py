@@ -249,3 +249,20 @@ def test_mllib_fits_beside_an_array_column(spark):
     df = spark.createDataFrame(rows).coalesce(1)
     row = LinearRegression().fit(df).transform(df).where("label = 6").first()
     assert (row.prediction, row.x.tolist()) == (pytest.approx(6), [3])
+
+
+@pytest.mark.parametrize(
+    ("format", "value"),
+    [
+        ("parquet", "''"),
+        ("parquet", "'__HIVE_DEFAULT_PARTITION__'"),
+        ("parquet", "X'FF'"),
+        pytest.param("delta", "''", marks=NEEDS_DELTA),
+    ],
+)
+def test_a_partition_value_that_would_change_is_refused(spark, tmp_path, format, value):
+    df = spark.range(2, numPartitions=1).selectExpr("id", f"if(id = 1, {value}, null) site")
+    with pytest.raises(nd.UserError, match="partition column 'site'"):
+        nd.write_table(df, tmp_path / "t", format=format, partition_by=["site"])
+    nd.write_table(df.where("id = 0"), tmp_path / "t", format=format, partition_by=["site"])
+    assert nd.read_table(spark, tmp_path / "t").collect() == [(0, None)]

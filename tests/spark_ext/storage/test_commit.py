@@ -104,10 +104,28 @@ def test_a_failed_job_leaves_the_old_table(spark, tmp_path, format):
     with pytest.raises(UserError, match=r"no table|never finished"):
         open_table(tmp_path / "t")
     write_table(spark.range(7, 8), tmp_path / "t", format=format)
+    before = {path for path in tmp_path.rglob("*") if path.is_file()}
     for mode in ("overwrite", "append"):
         with pytest.raises(Exception, match="is not true"):
             write_table(failing, tmp_path / "t", mode=mode)
         assert ids(tmp_path / "t") == [7]
+        assert {path for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def test_an_append_that_fails_while_moving_in_takes_its_files_out(tmp_path, monkeypatch):
+    table, move = tmp_path / "t", files.move
+    put(table / "part-0.parquet", {"id": [0]})
+
+    def move_only_one(source, target):
+        if (table / "part-1.parquet").exists():
+            raise OSError("No space left on device")
+        move(source, target)
+
+    monkeypatch.setattr(files, "move", move_only_one)
+    with pytest.raises(OSError, match="No space"), commit.appending(str(table)) as folder:
+        for number in (1, 2):
+            put(Path(folder, f"part-{number}.parquet"), {"id": [number]})
+    assert [path.name for path in tmp_path.rglob("*")] == ["t", "part-0.parquet"]
 
 
 def test_a_folder_that_spark_never_finished_is_not_read(tmp_path):

@@ -16,7 +16,7 @@ from ndspark.spark_ext import UserError, array, cells, columns, kinds, read_tabl
 from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.storage import deletions
 from ndspark.spark_ext.storage.catalog import open_table
-from ndspark.spark_ext.storage.parquet_folder import SPARK_SCHEMA
+from ndspark.spark_ext.storage.schemas import SPARK_SCHEMA
 from tests.conftest import DELTA_FORMAT
 from tests.spark_ext.storage.writers import put
 

@@ -4,10 +4,12 @@ import deltalake
 import pyarrow as pa
 import pytest
 from delta.tables import DeltaTable
-from pyspark.sql import Row
+from pyspark.errors import PySparkException
+from pyspark.sql import DataFrameWriter, Row
 from pyspark.sql import functions as F
 
 from ndspark.spark_ext import Box2d, Image, UserError, array, read_table, to_structs, write_table
+from ndspark.spark_ext.storage.catalog import open_table
 
 
 def row(i, scale=1):
@@ -86,3 +88,43 @@ def test_two_writers_append_at_once(spark, table):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda df: write_table(df, table, mode="append"), frames))
     assert rows(spark, table) == list(map(row, range(5)))
+
+
+def test_a_failed_merge_deletes_its_own_files_and_no_others(spark, table):
+    others = table / "part=0/part-00000-uncommitted.parquet"
+
+    @F.udf("long")
+    def fails_at_the_end(number):
+        others.touch()  # Another tool is in the middle of a write.
+        return 1 // (999 - number)
+
+    before = set(table.rglob("*.parquet*"))
+    spark.sql(f"ALTER TABLE delta.`{table}` ADD CONSTRAINT small CHECK (id < 1000)")
+    new = spark.createDataFrame(map(row, [5, 6, 7, 1000])).coalesce(1)
+    with pytest.raises(Exception, match="small"):
+        write_table(new, table, mode="merge", on=["id"])
+    assert set(table.rglob("*.parquet*")) == before
+    failing = new.withColumn("id", fails_at_the_end(F.least("id", F.lit(999))))
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        write_table(failing, table, mode="append")
+    assert set(table.rglob("*.parquet*")) == before | {others}
+
+
+def test_a_failure_after_the_commit_deletes_nothing(spark, table, monkeypatch):
+    save = DataFrameWriter.save
+
+    def fails_afterwards(writer, path):
+        save(writer, path)
+        raise PySparkException("the checkpoint failed")
+
+    monkeypatch.setattr(DataFrameWriter, "save", fails_afterwards)
+    with pytest.raises(PySparkException, match="checkpoint"):
+        write_table(spark.createDataFrame([row(3)]), table, mode="append")
+    assert rows(spark, table) == [row(number) for number in range(4)]
+
+
+def test_an_empty_checkpoint_is_passed_over(tmp_path):
+    for number in range(3):
+        deltalake.write_deltalake(tmp_path, pa.table({"id": [number]}), mode="append")
+    (tmp_path / f"_delta_log/{1:020d}.checkpoint.parquet").touch()
+    assert [open_table(tmp_path, version).rows for version in (1, 2)] == [2, 3]
