@@ -262,7 +262,7 @@ def test_mllib_fits_beside_an_array_column(spark):
 )
 def test_a_partition_value_that_would_change_is_refused(spark, tmp_path, format, value):
     df = spark.range(2, numPartitions=1).selectExpr("id", f"if(id = 1, {value}, null) site")
-    with pytest.raises(nd.UserError, match="partition column 'site'"):
-        nd.write_table(df, tmp_path / "t", format=format, partition_by=["site"])
-    nd.write_table(df.where("id = 0"), tmp_path / "t", format=format, partition_by=["site"])
-    assert nd.read_table(spark, tmp_path / "t").collect() == [(0, None)]
+    with pytest.raises(UserError, match="partition column 'site'"):
+        write_table(df, tmp_path / "t", format=format, partition_by=["site"])
+    write_table(df.where("id = 0"), tmp_path / "t", format=format, partition_by=["site"])
+    assert read_table(spark, tmp_path / "t").collect() == [(0, None)]

@@ -114,7 +114,7 @@ def test_a_failed_job_leaves_the_old_table(spark, tmp_path, format):
 
 def test_an_append_that_fails_while_moving_in_takes_its_files_out(tmp_path, monkeypatch):
     table, move = tmp_path / "t", files.move
-    put(table / "part-0.parquet", {"id": [0]})
+    put(table, 0)
 
     def move_only_one(source, target):
         if (table / "part-1.parquet").exists():
@@ -123,8 +123,7 @@ def test_an_append_that_fails_while_moving_in_takes_its_files_out(tmp_path, monk
 
     monkeypatch.setattr(files, "move", move_only_one)
     with pytest.raises(OSError, match="No space"), commit.appending(str(table)) as folder:
-        for number in (1, 2):
-            put(Path(folder, f"part-{number}.parquet"), {"id": [number]})
+        put(folder, 1, 2)
     assert [path.name for path in tmp_path.rglob("*")] == ["t", "part-0.parquet"]
 
 
