@@ -1,7 +1,8 @@
 """Give a column that was read from one file the Arrow type that its table declares.
 
 The files of a table may disagree: in the letter case or the order of a struct's fields, in which
-fields they have, and in the width of a number. `conform` reconciles them as Spark would.
+fields they have, in the width of a number, and in how they shred a variant. `conform` reconciles
+them as Spark would.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import types as T
+
+from ndspark.spark_ext import variants
 
 # The keys of a field's metadata under Delta's column mapping.
 PHYSICAL_NAME_KEY = "delta.columnMapping.physicalName"
@@ -154,6 +157,8 @@ def map_parts(maps: pa.Array) -> tuple[pa.Array, pa.Array, pa.Array]:
 def _conform_struct(
     array: pa.Array, wanted: pa.DataType, delta_type: Any, lossless: bool
 ) -> pa.Array:
+    if variants.has_shredded_fields(array.type.names) and "typed_value" not in wanted.names:
+        array = variants.unshred(array)
     child_types: list[Any]
     if isinstance(delta_type, T.StructType):
         lookup = FieldLookup(array.type.names, array.type)

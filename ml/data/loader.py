@@ -138,8 +138,10 @@ class TableLoader:
             return self._group_loader.load(group, plan.groups[group], rows, row_positions)
 
         def assemble(loaded: list[LoadedRows], block: range, run: RunOnThreads) -> list[dict]:
-            batches = assembly.assemble(loaded, plan.columns, block, batch_size, run)
+            columns = plan.scaler.measuring_columns
+            batches = assembly.assemble(loaded, columns, block, batch_size, run)
             for batch in batches:
+                plan.scaler.scale(batch)
                 for name, spec in maybe_ragged.items():
                     batch[name] = specs.keep_ragged(batch[name], spec)
             return batches

@@ -37,8 +37,10 @@ class LoaderOptions:
     modes: Mapping[str, str] | None = None
     part: tuple[float, float] | None = None
     key: str | None = None
+    key_type: str | None = None
     balance: str | None = None
     image_size: tuple[int, int] | None = None
+    scale_boxes: bool | Mapping[str, str] | None = None
     channels_first: bool = False
     cache: files.Location | None = None
     cache_mb: float | None = None
@@ -90,8 +92,10 @@ class LoaderOptions:
 
     def _check_part(self) -> None:
         _check_column_name("key", self.key)
+        if self.key_type not in (None, "number", "text"):
+            raise UserError(f"key_type is {self.key_type!r}, expected 'number' or 'text'.")
         if self.part is None:
-            if self.key is not None:
+            if self.key is not None or self.key_type is not None:
                 raise UserError("key decides the rows of a part. Pass one, such as part=(0, 0.8).")
             return
         if not _is_pair(self.part, numbers.Real) or not 0 <= self.part[0] < self.part[1] <= 1:
@@ -106,7 +110,16 @@ class LoaderOptions:
         _check_flag("channels_first", self.channels_first)
         if not isinstance(self.modes, Mapping | None):
             raise UserError(f"modes is {self.modes!r}, expected a dict such as {{'mask': 'P'}}.")
+        if isinstance(self.scale_boxes, Mapping):
+            self.scale_boxes = dict(self.scale_boxes)
+        elif not isinstance(self.scale_boxes, bool | None):
+            raise UserError(
+                f"scale_boxes is {self.scale_boxes!r}, expected True, False or a dict such as "
+                "{'boxes': 'image'}."
+            )
         if self.image_size is None:
+            if self.scale_boxes:
+                raise UserError("scale_boxes makes boxes follow image_size. Pass that too.")
             return
         if not _is_pair(self.image_size, numbers.Integral):
             raise UserError(

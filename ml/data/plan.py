@@ -17,10 +17,11 @@ from pyspark.errors import PySparkTypeError
 from pyspark.sql import types as T
 
 from ndspark.ml.data.batches import images
+from ndspark.ml.data.batches.annotations import AnnotationScaler
 from ndspark.ml.data.options import DEFAULT_CACHE_MB, LoaderOptions
 from ndspark.ml.data.parquet import footers, page_headers, sources
 from ndspark.ml.data.parquet.cache import BlockCache
-from ndspark.ml.data.parquet.columns import LoaderColumn, in_memory_type
+from ndspark.ml.data.parquet.columns import LoaderColumn, in_memory_type, with_variant_types
 from ndspark.ml.data.parquet.scan import LeafColumns, RowGroup, byte_range
 from ndspark.ml.data.sampling.balance import ClassBalancer, GroupLabels
 from ndspark.ml.data.sampling.selection import RowSelection
@@ -43,6 +44,7 @@ class ReadPlan:
     version: int | None
     columns: tuple[LoaderColumn, ...]
     groups: tuple[RowGroup, ...]  # only those with live rows
+    scaler: AnnotationScaler
     fingerprint: str  # of the files and their live rows; a copy of the table has the same
     balancer: ClassBalancer | None = None  # if the classes are to be balanced
 
@@ -82,6 +84,7 @@ def open_plan(uri: files.Location, options: LoaderOptions, is_temporary: bool = 
     table = open_table(uri, options.version)
     readable = _readable_columns(table)
     columns = images.with_decoders(_requested_columns(table, readable, options.columns), options)
+    scaler = AnnotationScaler(columns, options)
     selection = RowSelection(table, readable, options)
     data_files = [file for file in table.files if selection.may_match(file)]
     cache = None if is_temporary else _open_cache(table, options)
@@ -105,7 +108,7 @@ def open_plan(uri: files.Location, options: LoaderOptions, is_temporary: bool = 
     labels = [labels for file_plan in file_plans for labels in file_plan.labels]
     fingerprint = _fingerprint(table, file_plans, with_names=not is_temporary)
     balancer = ClassBalancer(labels) if labels else None
-    return ReadPlan(table.uri, table.version, columns, groups, fingerprint, balancer)
+    return ReadPlan(table.uri, table.version, scaler.columns, groups, scaler, fingerprint, balancer)
 
 
 def _fingerprint(table: Table, file_plans: list[_FilePlan], with_names: bool) -> str:
@@ -151,7 +154,7 @@ def _readable_columns(table: Table) -> dict[str, LoaderColumn]:
             file_types = {f.name: f.type for f in schema if f.name not in table.partition_by}
     columns = {}
     for field in table.schema:
-        name, data_type = field.name, field.dataType
+        name, data_type = field.name, with_variant_types(field.dataType)
         if name in table.partition_by and isinstance(data_type, T.AnsiIntervalType):
             data_type = T.StringType()  # An interval is left as its folder's name spells it.
         try:
@@ -178,14 +181,14 @@ def _requested_columns(
     names = list(table.schema.names if names is None else names)
     counts = Counter(table.schema.names)
     for name in names:
-        data_type = table.column_type(name)
         if counts[name] > 1:
             raise UserError(
                 f"{table.uri} has two columns named {name!r}. Leave them out with columns=[...]."
             )
         if name not in readable:
+            found = kinds.describe(table.column_type(name))  # This refuses an unknown name.
             raise UserError(
-                f"column {name!r} is {kinds.describe(data_type)}, which a loader cannot read. "
+                f"column {name!r} is {found}, which a loader cannot read. "
                 "Leave it out with columns=[...]."
             )
     if not names or len(set(names)) < len(names):

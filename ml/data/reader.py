@@ -30,8 +30,11 @@ class Reader:
     - `verify`: check each page against its checksum, where the file has them.
     - `modes`: for image columns that are not to be RGB, the mode of `Image.to_numpy` by name.
     - `part`, `key`: only the rows whose key, by default "id", hashes into that share of 0 to 1.
+    - `key_type`: for a key that only folders' names hold, whether "7" is a "number" or "text".
     - `balance`: a column whose classes are drawn equally often. It implies `shuffle`.
     - `image_size`, `channels_first`: stretch images to (height, width), and put channels first.
+    - `scale_boxes`: whether boxes, points and masks follow `image_size`, as they do by default. A
+      dict maps the columns that do to their image columns.
     - `cache`, `cache_mb`: a folder that keeps up to 10 GB, or so many MB, of a remote table. For a
       DataFrame, where it is written.
     """
@@ -55,8 +58,10 @@ class Reader:
         modes: Mapping[str, str] | None = None,
         part: tuple[float, float] | None = None,
         key: str | None = None,
+        key_type: str | None = None,
         balance: str | None = None,
         image_size: tuple[int, int] | None = None,
+        scale_boxes: bool | Mapping[str, str] | None = None,
         channels_first: bool = False,
         cache: files.Location | None = None,
         cache_mb: float | None = None,

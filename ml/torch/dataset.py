@@ -28,8 +28,9 @@ class Dataset(torch.utils.data.IterableDataset):
     """A table as dicts of tensors: rows, or whole batches if `batch_size` is set.
 
     Batches are far faster. Give them to `DataLoader(dataset, batch_size=None)`. `transform` takes
-    one row, before batching and padding. The other settings are those of `Reader`, but
-    `rank` and `world_size` default to those of `torch.distributed`, when it runs.
+    one row, before batching and padding. If it meets boxes and `image_size`, `scale_boxes` must say
+    whether the loader scales them. The other settings are those of `Reader`, but `rank` and
+    `world_size` default to those of `torch.distributed`, when it runs.
 
     Under Lightning the dataset follows the trainer's epoch. Under Accelerate and Hugging Face's
     Trainer, which share rows out themselves, it gives the whole table.
@@ -64,6 +65,8 @@ class Dataset(torch.utils.data.IterableDataset):
         self._user_ranks = {k: settings[k] for k in _WHOLE_TABLE if settings.get(k) is not None}
         options = LoaderOptions.from_arguments(arguments, **(self._group_ranks | self._user_ranks))
         self._loader = TableLoader(uri, options)
+        if transform is not None:
+            self._loader.plan.scaler.check_transform()
         # A transform may add columns, so with one the names can only be checked in each batch.
         self._fills = padding.fill_values(pad, None if transform else self._loader.column_names)
         self._tracker = self._loader.new_tracker()

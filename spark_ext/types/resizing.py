@@ -33,25 +33,29 @@ _START_OF_SCAN_MARKER = 0xDA  # The pixels follow this segment.
 _thread_state = threading.local()  # A SIMD resizer reuses its buffers, so each thread has its own.
 
 
-def decode_to_size(data: bytes, name: str, mode: str, size: Size) -> np.ndarray:
-    """Decode a file upright and stretch it to `size`, as height × width × channel.
+def decode_and_measure(data: bytes, name: str, mode: str, size: Size) -> tuple[np.ndarray, Size]:
+    """Return a file's pixels, upright and stretched to `size`, and its upright size before that.
 
-    Colours are resampled bilinearly, with antialiasing. The modes "P" and "raw" take the nearest
-    pixel, because a file's own numbers may be classes, which must not be blended.
+    The pixels are height × width × channel. Colours are resampled bilinearly, with antialiasing.
+    The modes "P" and "raw" take the nearest pixel, because a file's own numbers may be classes,
+    which must not be blended.
     """
     if mode in pixels.STORED_MODES:
-        return _resample_nearest(np.atleast_3d(pixels.raw_samples(data, name, mode)), size)
-    values = _decode_jpeg_to_size(data, name, size)
-    if values is None:
+        values = np.atleast_3d(pixels.raw_samples(data, name, mode))
+        return resample_nearest(values, size), (values.shape[0], values.shape[1])
+    decoded = _decode_jpeg_to_size(data, name, size)
+    if decoded is None:
         picture = pixels.in_mode(pixels.decode(data, name), mode)
-        return _resample_bilinear(np.atleast_3d(np.asarray(picture)), size, picture.size)
-    if values.shape[2] == len(mode):  # A mode has one letter for each channel.
-        return values
-    return np.atleast_3d(np.asarray(pixels.in_mode(pixels.from_array(values), mode)))
+        values = _resample_bilinear(np.atleast_3d(np.asarray(picture)), size, picture.size)
+        return values, (picture.height, picture.width)
+    values, full_size = decoded
+    if values.shape[2] != len(mode):  # A mode has one letter for each channel.
+        values = np.atleast_3d(np.asarray(pixels.in_mode(pixels.from_array(values), mode)))
+    return values, full_size
 
 
-def _decode_jpeg_to_size(data: bytes, name: str, size: Size) -> np.ndarray | None:
-    """Return an RGB or grey JPEG upright and at `size`, or None for a file that needs Pillow."""
+def _decode_jpeg_to_size(data: bytes, name: str, size: Size) -> tuple[np.ndarray, Size] | None:
+    """Decode and measure an RGB or grey JPEG, or return None for a file that needs Pillow."""
     if not data.startswith(_JPEG_SIGNATURE):
         return None
     try:
@@ -72,7 +76,8 @@ def _decode_jpeg_to_size(data: bytes, name: str, size: Size) -> np.ndarray | Non
     if values.shape[:2] != reduced_size:
         return None
     values = _resample_bilinear(values, target, (width / reduction, height / reduction))
-    return exif.turn_upright(values, orientation)
+    full_size = (width, height) if exif.swaps_axes(orientation) else (height, width)
+    return exif.turn_upright(values, orientation), full_size
 
 
 def _may_have_exif(data: bytes) -> bool:
@@ -92,7 +97,7 @@ def _may_have_exif(data: bytes) -> bool:
     return True
 
 
-def _resample_nearest(values: np.ndarray, size: Size) -> np.ndarray:
+def resample_nearest(values: np.ndarray, size: Size) -> np.ndarray:
     """Resize by taking the source pixel under the centre of each new one."""
 
     def sources(old_length: int, new_length: int) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Decode a loader's images as its options ask: their mode, size and order of axes."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,45 +11,52 @@ from pyspark.sql import types as T
 from ndspark.ml.data.options import LoaderOptions
 from ndspark.ml.data.parquet.columns import LoaderColumn
 from ndspark.ml.data.resources import allocate
-from ndspark.spark_ext import ImageType, columns, kinds
+from ndspark.spark_ext import Image, ImageType, columns, kinds
 from ndspark.spark_ext.errors import UserError, unknown
 from ndspark.spark_ext.types import pixels, resizing
-
-_KINDS_IN_PIXEL_COORDINATES = {"box2d", "mask"}
 
 
 class ImageDecoder(ImageType):
     """Takes the place of the image type, at any depth of a column, while that is converted."""
 
     def __init__(self, mode: str, size: resizing.Size | None, channels_first: bool) -> None:
-        self._mode = mode
-        self._size = size
-        self._channels_first = channels_first
+        self.mode = mode
+        self.size = size
+        self.channels_first = channels_first
 
     @property
     def shape(self) -> tuple[int, ...] | None:
         """The shape of every row, if all are sure to be uint8 of one shape."""
-        if self._size is None or self._mode in pixels.STORED_MODES:
+        if self.size is None or self.mode in pixels.STORED_MODES:
             return None
-        channels = len(self._mode)  # A mode such as "RGB" has a letter for each channel.
-        return (channels, *self._size) if self._channels_first else (*self._size, channels)
+        channels = len(self.mode)  # A mode such as "RGB" has a letter for each channel.
+        return (channels, *self.size) if self.channels_first else (*self.size, channels)
 
     def batch_to_numpy(self, structs: pa.StructArray) -> np.ndarray | list:
-        if self.shape is None:
-            return columns.stack([np.array(row, order="C") for row in self._decode(structs)])
-        out = allocate((len(structs), *self.shape), np.dtype(np.uint8))
-        for target, row in zip(out, self._decode(structs), strict=True):
-            target[...] = row
-        return out
+        return self.decode_and_measure(structs)[0]
 
-    def _decode(self, structs: pa.StructArray) -> Iterator[np.ndarray]:
-        for image in self.objects(structs):
-            if self._size is None:
-                row = image.to_numpy(self._mode)
-            else:
-                name = image.uri or repr(image)
-                row = resizing.decode_to_size(image.to_bytes(), name, self._mode, self._size)
-            yield row.transpose(2, 0, 1) if self._channels_first else row
+    def decode_and_measure(
+        self, structs: pa.StructArray
+    ) -> tuple[np.ndarray | list, list[resizing.Size]]:
+        """Return the images' pixels, and the height and width that each had before resizing."""
+        rows: Any = [None] * len(structs)
+        if self.shape is not None:
+            rows = allocate((len(structs), *self.shape), np.dtype(np.uint8))
+        stored_sizes = []
+        for index, image in enumerate(self.objects(structs)):
+            row, stored_size = self._decode(image)
+            if self.channels_first:
+                row = row.transpose(2, 0, 1)
+            rows[index] = np.array(row, order="C") if isinstance(rows, list) else row
+            stored_sizes.append(stored_size)
+        return (columns.stack(rows) if isinstance(rows, list) else rows), stored_sizes
+
+    def _decode(self, image: Image) -> tuple[np.ndarray, resizing.Size]:
+        if self.size is None:
+            row = image.to_numpy(self.mode)
+            return row, (row.shape[0], row.shape[1])
+        name = image.uri or repr(image)
+        return resizing.decode_and_measure(image.to_bytes(), name, self.mode, self.size)
 
 
 def with_decoders(
@@ -72,15 +79,6 @@ def with_decoders(
         raise UserError(
             f"{option} is for columns of images, but there is none among "
             f"{', '.join(kinds_by_column)}. Arrays keep their own shape."
-        )
-    annotations = [
-        name for name, within in kinds_by_column.items() if within & _KINDS_IN_PIXEL_COORDINATES
-    ]
-    if options.image_size and annotations:
-        warnings.warn(
-            f"image_size resizes images only: {', '.join(map(repr, annotations))} will keep the "
-            "pixels of the stored photos. To resize them together, use a transform.",
-            stacklevel=5,
         )
     result = []
     for column in wanted:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 from pyspark.sql import types as T
 
-from ndspark.spark_ext import columns, kinds
+from ndspark.spark_ext import columns, kinds, variants
 from ndspark.spark_ext.conform import is_list
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.versions import to_arrow_type
@@ -43,12 +43,22 @@ class LoaderColumn:
             ) from None
 
 
+def with_variant_types(data_type: T.DataType) -> T.DataType:
+    """Find the shredded variants of a file that lacks Spark's record of its types."""
+    if isinstance(data_type, T.StructType) and variants.has_shredded_fields(data_type.names):
+        is_variant = data_type["metadata"].dataType == T.BinaryType()
+        return T.VariantType() if is_variant else data_type
+    return kinds.map_children(data_type, with_variant_types)
+
+
 def in_memory_type(stored: pa.DataType, data_type: T.DataType) -> pa.DataType:
     """Return the type to hold a column in, given its Arrow type in a file and its Spark type.
 
     That is the file's own type as far as possible. But Arrow must be able to take and concatenate
     its rows, so dictionaries, views and most extension types become plain ones.
     """
+    if isinstance(data_type, T.VariantType):
+        return variants.WHOLE_TYPE
     if isinstance(stored, pa.FixedShapeTensorType):
         return stored
     if isinstance(stored, pa.BaseExtensionType):

@@ -1,7 +1,5 @@
 """Find the live rows of a table: those not deleted, passed by the filter, and in the part."""
 
-import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,8 +11,7 @@ from ndspark.ml.data.parquet.columns import LoaderColumn
 from ndspark.ml.data.parquet.filters import RowFilter
 from ndspark.ml.data.parquet.scan import RowGroup, RowGroupScan
 from ndspark.ml.data.parquet.sources import FileSource
-from ndspark.ml.data.sampling import balance
-from ndspark.ml.data.sampling.parts import TablePart
+from ndspark.ml.data.sampling import balance, parts
 from ndspark.spark_ext import kinds
 from ndspark.spark_ext.errors import UserError, unknown
 from ndspark.spark_ext.storage.table import DataFile, Table
@@ -29,16 +26,18 @@ class RowSelection:
         self.columns: list[LoaderColumn] = []  # those that it reads
         self._verify = options.verify
         self._filter: RowFilter | None = None
-        self._part: TablePart | None = None
+        self._table = table
+        self._key_type = options.key_type
+        self._part: parts.TablePart | None = None
         self._label_column: LoaderColumn | None = None
         if options.filter is not None:
             self._filter = RowFilter(options.filter, list(readable.values()), options.verify)
             self.columns += self._filter.columns
         if options.part is not None:
             key = _column_for_option(table, readable, "key", str(options.key))
-            self._part = TablePart(key, *options.part)
+            parts.check_key(table, key, options.key_type)
+            self._part = parts.TablePart(key, *options.part)
             self.columns.append(key)
-            _warn_of_mixed_folders(table, key.name)
         if options.balance is not None:
             self._label_column = _column_for_option(table, readable, "balance", options.balance)
             balance.check_label_column(self._label_column)
@@ -77,6 +76,10 @@ class RowSelection:
             live[deleted[start:stop] - first_row] = False
         if self._part and live.any():
             keys = self._read_live(source, group, self._part.key, live, "part")
+            if self._key_type:
+                keys = parts.folder_key(
+                    self._table, source.file, self._part.key.name, self._key_type
+                )
             live[live] = self._part.contains(keys)
         return live
 
@@ -104,22 +107,3 @@ def _column_for_option(
         found = kinds.describe(table.column_type(name))
         raise UserError(f"{option}={name!r}: it is {found}, which a loader cannot read.")
     return readable[name]
-
-
-def _warn_of_mixed_folders(table: Table, key: str) -> None:
-    """Warn if the key's type is inferred from folder names, of which only some are numbers.
-
-    One new folder can turn such a key from numbers into text, which hashes differently.
-    """
-    if key not in table.inferred_partitions:
-        return
-    values = {file.partition[key] for file in table.files}
-    texts = {value for value in values if isinstance(value, str)}
-    numbers = {text for text in texts if re.fullmatch(r"[+-]?[0-9]+", text)}
-    if numbers and texts - numbers:
-        warnings.warn(
-            f"the folders of the key {key!r} have numbers, such as {min(numbers)!r}, and text, "
-            f"such as {min(texts - numbers)!r}, so all are hashed as text. While they had only "
-            "numbers, rows were in other parts. A table from write_table records the key's type.",
-            stacklevel=6,
-        )

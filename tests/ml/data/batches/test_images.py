@@ -103,16 +103,18 @@ def test_a_truncated_jpeg_is_an_error(tmp_path, length):
         list(Reader(path, image_size=(8, 8)))
 
 
-def test_bad_settings_are_refused_and_boxes_warned_of(tmp_path):
+def test_bad_settings_are_refused(tmp_path):
     columns = {"id": [0], "image": [photo(4, 4)], "boxes": [[Box2d(0, 0, 1, 1)]]}
     path = write(tmp_path / "t", columns, {"image": ImageType(), "boxes": T.ArrayType(Box2dType())})
-    with pytest.warns(UserWarning, match="'boxes' will keep the pixels"):
-        Reader(path, image_size=(2, 2))
     for settings, message in [
         ({"image_size": 224}, r"\(height, width\)"),
         ({"image_size": (2.5, 2)}, r"\(height, width\)"),
         ({"image_size": (0, 2)}, "the limit is"),
         ({"image_size": (10**5, 10**5)}, "the limit is"),
+        ({"scale_boxes": True}, "Pass that too"),
+        ({"image_size": (2, 2), "scale_boxes": "image"}, "True, False or a dict"),
+        ({"image_size": (2, 2), "scale_boxes": {"box": "image"}}, "Did you mean 'boxes'"),
+        ({"image_size": (2, 2), "scale_boxes": {"boxes": "id"}}, "no image column"),
         ({"channels_first": "yes"}, "True or False"),
         ({"channels_first": True, "columns": ["id"]}, "is for columns of images"),
     ]:

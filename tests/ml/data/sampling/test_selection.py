@@ -2,6 +2,7 @@
 
 from collections import Counter
 from decimal import Decimal
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -57,9 +58,26 @@ def test_a_partition_can_be_the_key_or_the_class(tmp_path):
     )
     assert train and test and sorted([*train, *test]) == list(range(8))
     assert set(np.bincount(next(iter(Reader(tmp_path, balance="site")))["site"])) == {4, 5}
-    write(tmp_path / "site=A1" / "a.parquet", {"id": [99]})
-    with pytest.warns(UserWarning, match="'0', and text, such as 'A1'"):
-        Reader(tmp_path, part=(0, 0.5), key="site")
+
+
+@pytest.mark.parametrize("newcomer", ["A%2F1", "1.5", "2024-01-02"])
+def test_a_folder_of_another_type_moves_no_row(tmp_path, newcomer):
+    def half(path, **settings):
+        return set(ids_of(Reader(path, part=(0, 0.5), key="site", **settings)))
+
+    table, names = tmp_path / "t", [f"{n:02}" for n in range(20)]
+    for n, name in enumerate(names):
+        write(table / f"site={name}" / "a.parquet", {"id": [n] * 2})
+    as_numbers = half(write(tmp_path / "numbers", {"id": range(20), "site": range(20)}))
+    texts = {"id": range(21), "site": [*names, unquote(newcomer)]}
+    as_text = half(write(tmp_path / "texts", texts))
+    assert half(table) == as_numbers != as_text - {20} == half(table, key_type="text")
+
+    write(table / f"site={newcomer}" / "a.parquet", {"id": [20]})
+    with pytest.raises(UserError, match=f"such as '00', and other names, such as '{newcomer}'"):
+        half(table)
+    assert half(table, key_type="number") == as_numbers | (as_text & {20})
+    assert half(table, key_type="text") == as_text
 
 
 @pytest.mark.parametrize(("key", "message"), [(2**63, "past 64 bits"), ("1.5", "whole numbers")])
@@ -124,6 +142,9 @@ def test_a_null_is_refused_unless_it_is_filtered_out(tmp_path, settings):
         ({"key": "id"}, "Pass one"),
         ({"part": (0, 1), "key": "di"}, "key='di': no column"),
         ({"part": (0, 1), "key": "x"}, "expected whole numbers, text or bytes"),
+        ({"part": (0, 1), "key_type": "text"}, "the table records the type of 'id'"),
+        ({"part": (0, 1), "key_type": "int"}, "expected 'number' or 'text'"),
+        ({"key_type": "text"}, "Pass one"),
         ({"balance": True}, "a column's name"),
         ({"balance": "lable"}, "Did you mean 'label'"),
         ({"balance": "x"}, "one class for each row"),
