@@ -61,6 +61,9 @@ class Batcher:
     strict: bool = False
     """Whether the rows are a sample that a model is fitted to. See `Feeder`."""
 
+    shares_padding: bool = True
+    """Whether sequences of different lengths may share a batch, if there is a mask."""
+
     unbatched_inputs: set[str] = field(default_factory=set)
     """The inputs that the rows so far have shown to have no batch axis."""
 
@@ -116,12 +119,13 @@ class Batcher:
         in any case. `cell` is an example of the input.
         """
         has_mask = any(map(is_mask, self.ports))
+        free_length = 0 if has_mask and self.shares_padding else None
         declared_length = port.shape[1] if port.shape and len(port.shape) == 2 else None
         fixed_length = declared_length if isinstance(declared_length, int) else None
         if port.name in self.pad_values:
             if fixed_length is not None:
                 return fixed_length
-            return 0 if has_mask else None
+            return free_length
 
         # Tensors that come from a table are padded only in a strict sample.
         is_empty_cache = 0 in np.shape(cell)[1:]
@@ -131,7 +135,7 @@ class Batcher:
         may_be_short = has_mask or port.name in self._ragged_inputs
         if fixed_length is not None and np.ndim(cell) == 1 and holds_tokens and may_be_short:
             return fixed_length
-        return 0 if has_mask else None
+        return free_length
 
     def _group_by_shape(
         self, cells: Mapping[str, Rows], min_lengths: Mapping[str, int]

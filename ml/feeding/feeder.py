@@ -90,6 +90,7 @@ class Feeder:
             tiny_model=count_bytes(model) < TINY_MODEL_BYTES,
             pad_values=self._pad_values(),
             strict=strict,
+            shares_padding=not (self.card and self.card.text and self.card.text.never_pad),
         )
 
         self.outputs = self._analyse_outputs(model)

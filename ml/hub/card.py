@@ -23,7 +23,7 @@ VERSION = 2
 
 # These fields came with version 2. Each is stored only if it is set, and a card with none of them
 # is stored as version 1, so that older releases can read every card that they would understand.
-_VERSION_2_FIELDS = (("image", "reduce_labels"),)
+_VERSION_2_FIELDS = (("image", "reduce_labels"), ("text", "never_pad"))
 
 
 @dataclass(frozen=True)

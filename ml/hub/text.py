@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ndspark.ml.hub.tokenizer_versions import RowTokenizer, RowTokens, Text, load_tokenizer
+from ndspark.ml.hub.tokenizer_rows import RowEncoder, TokenizedRow, load_encoder
+from ndspark.ml.hub.tokenizer_versions import Text, library_errors
 from ndspark.spark_ext.errors import UserError
 
 # The model inputs that a tokeniser can feed, each with the attribute of `RowTokens` that holds it.
@@ -23,7 +24,7 @@ class Encoded:
 
     cells: dict[str, list[np.ndarray]]
     cut: np.ndarray
-    _rows: list[RowTokens] = field(repr=False)
+    _rows: list[TokenizedRow] = field(repr=False)
 
     @functools.cached_property
     def words(self) -> list[np.ndarray]:
@@ -31,10 +32,7 @@ class Encoded:
 
         With tokenizers 1, this needs every row to have been given as a list of words.
         """
-        return [
-            np.array([-1 if word is None else word for word in row.word_ids], np.int64)
-            for row in self._rows
-        ]
+        return [np.array(row.words(), np.int64) for row in self._rows]
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,7 @@ class TextPrep:
     - `cut_side` is the end, "left" or "right", at which a longer row loses tokens.
     - `prompt` is put before each text, but not before the second text of a pair.
     - `strip` removes the white space around a text, and `lower` puts it in lower case.
+    - `never_pad` is true for a model whose outputs change with padding, in spite of its mask.
     """
 
     tokenizer: str = field(repr=False)
@@ -58,6 +57,7 @@ class TextPrep:
     prompt: str = ""
     strip: bool = False
     lower: bool = False
+    never_pad: bool = False
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -67,35 +67,27 @@ class TextPrep:
     @property
     def vocabulary(self) -> int:
         """The number of tokens that the tokeniser knows."""
-        return self._load().vocabulary_size
+        return self.load().tokenizer.vocabulary_size
 
     def encode(self, texts: Sequence[Text], pairs: Sequence[Text] | None = None) -> Encoded:
         """Tokenise each text, together with the text at its index in `pairs` if that is given.
 
-        A text may be a list of words, each of which is then tokenised alone.
+        A text may be a list of words, each of which is then tokenised alone, as if after a space.
         """
-        tokenizer = self._load()
+        encoder = self.load()
         firsts = [self._clean(text, self.prompt) for text in texts]
-        if pairs is None:
-            results = [tokenizer.encode(text, None) for text in firsts]
-        else:
-            results = []
-            for first, pair in zip(firsts, pairs, strict=True):
-                second = self._clean(pair, "")
-                if isinstance(first, str) != isinstance(second, str):
-                    raise UserError(
-                        "a pair must be two texts or two lists of words, found one of each."
-                    )
-                results.append(tokenizer.encode(first, second))
-        rows = [tokens for tokens, _ in results]
+        seconds = [None] * len(firsts) if pairs is None else [self._clean(t, "") for t in pairs]
+        with library_errors("the model's tokeniser failed"):
+            rows = [encoder.encode(*row) for row in zip(firsts, seconds, strict=True)]
         cells = {
-            name: [np.array(getattr(row, FIELDS[name]), np.int64) for row in rows]
+            name: [np.array(getattr(row.tokens, FIELDS[name]), np.int64) for row in rows]
             for name in self.pads
         }
-        return Encoded(cells, np.array([cut for _, cut in results], bool), rows)
+        return Encoded(cells, np.array([row.cut for row in rows], bool), rows)
 
-    def _load(self) -> RowTokenizer:
-        return load_tokenizer(self.tokenizer, self.limit, self.cut_side)
+    def load(self) -> RowEncoder:
+        """Return the loaded tokeniser, which each process keeps."""
+        return load_encoder(self.tokenizer, self.limit, self.cut_side)
 
     def _clean(self, text: Text, prompt: str) -> Text:
         """Apply the prompt, `strip` and `lower`, and refuse what is neither a text nor words."""

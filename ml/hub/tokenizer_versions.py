@@ -7,7 +7,8 @@ special tokens itself. Where 1.0 cannot be made to give the tokens of 0.23, it r
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,7 +23,11 @@ _library: Any = tokenizers  # The type checker sees only the names of the instal
 
 
 class RowTokens(Protocol):
-    """The tokens of one text or pair. `word_ids` holds None for each added special token."""
+    """The tokens of one text or pair.
+
+    `sequence_ids` says which text of a pair each token is from. Like `word_ids`, it holds None for
+    each added special token.
+    """
 
     ids: list[int]
     type_ids: list[int]
@@ -33,22 +38,52 @@ class RowTokens(Protocol):
     @property
     def word_ids(self) -> list[int | None]: ...
 
+    @property
+    def sequence_ids(self) -> list[int | None]: ...
+
 
 class RowTokenizer(Protocol):
     """Tokenises one row at a time, on the calling thread, and without padding."""
 
     vocabulary_size: int
+    added_tokens: dict[int, str]  # by id
+
+    def token(self, token_id: int) -> str | None:
+        """Return the token that has this id, if any has."""
+
+    def special_token_count(self, is_pair: bool) -> int:
+        """Return how many special tokens are added to a row."""
+
+    def ids(self, text: str) -> list[int]:
+        """Return the ids of a whole text, whatever the limit, with no special tokens added."""
 
     def encode(self, text: Text, pair: Text | None) -> tuple[RowTokens, bool]:
         """Return the row's tokens, and whether any were cut off at the limit."""
 
 
-@functools.lru_cache(maxsize=8)
 def load_tokenizer(definition: str, limit: int | None, cut_side: str) -> RowTokenizer:
     """Load the text of a tokenizer.json. The limit counts the special tokens too."""
     if tokenizers.__version__.startswith("0."):
         return _Version0Tokenizer(definition, limit, cut_side)
     return _Version1Tokenizer(definition, limit, cut_side)
+
+
+@contextmanager
+def library_errors(failure: str) -> Iterator[None]:
+    """Turn what the library raises into a `UserError` that starts with `failure`."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except BaseException as error:
+        # It raises a bare `Exception`, or for a panic in Rust a class that cannot be imported.
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise UserError(f"{failure}: {error}") from None
+        raise
+
+
+def _contents(added_tokens: dict[int, Any]) -> dict[int, str]:
+    return {token_id: token.content for token_id, token in added_tokens.items()}
 
 
 class _Version0Tokenizer:
@@ -57,9 +92,21 @@ class _Version0Tokenizer:
     def __init__(self, definition: str, limit: int | None, cut_side: str) -> None:
         self._definition = definition
         self._limit = limit
-        self._cut_side = cut_side
-        self._tokenizer = self._truncating_at(limit)
+        self._tokenizer = self._load()
+        if limit is not None:
+            with library_errors("cannot give the model's tokeniser its limit"):
+                self._tokenizer.enable_truncation(limit, direction=cut_side)
         self.vocabulary_size = int(self._tokenizer.get_vocab_size())
+        self.added_tokens = _contents(self._tokenizer.get_added_tokens_decoder())
+
+    def token(self, token_id: int) -> str | None:
+        return self._tokenizer.id_to_token(token_id)
+
+    def special_token_count(self, is_pair: bool) -> int:
+        return self._tokenizer.num_special_tokens_to_add(is_pair)
+
+    def ids(self, text: str) -> list[int]:
+        return self._with_no_limit.encode(text, add_special_tokens=False).ids
 
     def encode(self, text: Text, pair: Text | None) -> tuple[RowTokens, bool]:
         # encode_batch would use every core, whatever share of them the Spark task has.
@@ -69,26 +116,19 @@ class _Version0Tokenizer:
             return tokens, False
         if tokens.overflowing:
             return tokens, True
-        # Version 0.23 may stop reading at the limit and report no overflow. The row was cut if
-        # a higher limit gives it more tokens.
-        longer = self._with_higher_limit.encode(text, pair, is_pretokenized=is_words)
-        return tokens, len(longer) > self._limit
+        # Version 0.23 may stop reading at the limit and report no overflow.
+        whole = self._with_no_limit.encode(text, pair, is_pretokenized=is_words)
+        return tokens, len(whole) > self._limit
 
     @functools.cached_property
-    def _with_higher_limit(self) -> Any:
-        assert self._limit is not None
-        return self._truncating_at(self._limit + 1)
+    def _with_no_limit(self) -> Any:
+        return self._load()
 
-    def _truncating_at(self, limit: int | None) -> Any:
-        try:
+    def _load(self) -> Any:
+        with library_errors("cannot read the model's tokeniser"):
             tokenizer = _library.Tokenizer.from_str(self._definition)
-        except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"cannot read the model's tokeniser: {error}") from None
         tokenizer.no_padding()
-        if limit is None:
-            tokenizer.no_truncation()
-        else:
-            tokenizer.enable_truncation(limit, direction=self._cut_side)
+        tokenizer.no_truncation()
         return tokenizer
 
 
@@ -98,6 +138,7 @@ class _Version1Tokens:
 
     ids: list[int]
     type_ids: list[int]
+    sequence_ids: list[int | None]
     known_word_ids: list[int | None] | None
 
     @property
@@ -137,12 +178,20 @@ class _Version1Tokenizer:
         self._limit = limit
         self._cut_side = cut_side
         self.vocabulary_size = int(self._compiled.get_vocab_size())
+        self.added_tokens = _contents(self._compiled.added_tokens)
+
+    def token(self, token_id: int) -> str | None:
+        return self._compiled.id_to_token(token_id)
+
+    def special_token_count(self, is_pair: bool) -> int:
+        template = self._templates["pair" if is_pair else "single"]
+        return sum(len(part.get("ids", ())) for part in template)
 
     def encode(self, text: Text, pair: Text | None) -> tuple[RowTokens, bool]:
         template = self._templates["single" if pair is None else "pair"]
         first, first_words = self._tokenize(text)
         second, second_words = self._tokenize("" if pair is None else pair)
-        keep_first, keep_second = self._lengths_to_keep(len(first), len(second), template)
+        keep_first, keep_second = self._lengths_to_keep(len(first), len(second), pair is not None)
         sequences = {
             "A": (self._cut(first, keep_first), self._cut(first_words, keep_first)),
             "B": (self._cut(second, keep_second), self._cut(second_words, keep_second)),
@@ -150,31 +199,35 @@ class _Version1Tokenizer:
         ids: list[int] = []
         type_ids: list[int] = []
         word_ids: list[int | None] = []
+        sequence_ids: list[int | None] = []
         for part in template:
             if "seq" in part:
                 part_ids, part_words = sequences[part["seq"]]
                 word_ids += part_words
+                sequence_ids += ["AB".index(part["seq"])] * len(part_ids)
             else:
                 part_ids = part["ids"]
                 word_ids += [None] * len(part_ids)
+                sequence_ids += [None] * len(part_ids)
             ids += part_ids
             type_ids += [part.get("type_id", 0)] * len(part_ids)
-        tokens = _Version1Tokens(ids, type_ids, None if isinstance(text, str) else word_ids)
+        known_word_ids = None if isinstance(text, str) else word_ids
+        tokens = _Version1Tokens(ids, type_ids, sequence_ids, known_word_ids)
         return tokens, keep_first < len(first) or keep_second < len(second)
 
     def _tokenize(self, text: Text) -> tuple[list[int], list[int]]:
         """Return the ids, with no special tokens, and for a list of words each id's word."""
         if isinstance(text, str):
-            return self._ids(text), []
+            return self.ids(text), []
         ids: list[int] = []
         word_ids: list[int] = []
         for index, word in enumerate(text):
-            pieces = self._ids(word)
+            pieces = self.ids(word)
             ids += pieces
             word_ids += [index] * len(pieces)
         return ids, word_ids
 
-    def _ids(self, text: str) -> list[int]:
+    def ids(self, text: str) -> list[int]:
         if self._refused_characters and not text.isascii():
             match = self._refused_characters.search(text)
             if match:
@@ -184,13 +237,11 @@ class _Version1Tokenizer:
                 )
         return self._compiled.encode(text, add_special_tokens=False).ids
 
-    def _lengths_to_keep(self, first: int, second: int, template: list[Any]) -> tuple[int, int]:
+    def _lengths_to_keep(self, first: int, second: int, is_pair: bool) -> tuple[int, int]:
         """Share the limit between two texts as the library's "longest_first" truncation does."""
         if self._limit is None:
             return first, second
-        room = self._limit - sum(len(part.get("ids", ())) for part in template)
-        if room < 1:
-            raise UserError(f"the model's limit of {self._limit} tokens leaves no room for a text.")
+        room = self._limit - self.special_token_count(is_pair)
         if first + second <= room:
             return first, second
         # The shorter text keeps at most half of the room, and the longer one gets the rest.

@@ -164,6 +164,15 @@ FAMILIES = {
 }
 
 
+# These read the space before a word, and add none themselves.
+READ_SPACES = ("gpt2", "smollm")
+
+
+def after_spaces(words):
+    """Return words as a byte-level tokeniser reads them with `add_prefix_space`."""
+    return [word if word in ("", " ", *SPECIAL) else f" {word}" for word in words]
+
+
 def tokens_of_the_library(family, limit, side):
     """Return, for each of `ROWS`, its ids, its type ids, its word ids and whether it was cut."""
     whole = tokenizers.Tokenizer.from_str(FAMILIES[family])
@@ -173,6 +182,8 @@ def tokens_of_the_library(family, limit, side):
     results = []
     for text, pair in ROWS:
         is_words = isinstance(text, list)
+        if is_words and family in READ_SPACES:
+            text, pair = after_spaces(text), pair and after_spaces(pair)
         row = limited.encode(text, pair, is_pretokenized=is_words)
         cut = len(row) < len(whole.encode(text, pair, is_pretokenized=is_words))
         words = [-1 if word is None else word for word in row.word_ids] if is_words else None
