@@ -1,7 +1,8 @@
 """`ndspark ingest`: read files, or another table, into a table."""
 
 import functools
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, Literal
 
 import typer
 from pyspark.sql import DataFrame, SparkSession
@@ -41,6 +42,19 @@ def command(
     names: Annotated[
         OptionalList, typer.Option(help="The columns of a file with no header: A,B.")
     ] = None,
+    delimiter: Annotated[
+        OptionalText, typer.Option(help="The character between a CSV's values, or tab.")
+    ] = None,
+    escape: Annotated[
+        Literal['"', "\\", "none"] | None,
+        typer.Option(help="What precedes a quote within a value. none: quotes are plain text."),
+    ] = None,
+    decimal: Annotated[
+        Literal[".", ","] | None, typer.Option(help="The decimal mark of a CSV's numbers.")
+    ] = None,
+    skip_rows: Annotated[
+        int | None, typer.Option(min=0, help="The number of lines above a CSV's header.")
+    ] = None,
     id_column: Annotated[
         OptionalText, typer.Option("--id", help="Number the rows in this column.")
     ] = None,
@@ -70,6 +84,10 @@ def command(
     flags = SourceFlags(
         columns=tuple(dict.fromkeys(options.parse_names(columns))),
         names=tuple(options.parse_names(names)),
+        delimiter=_parse_delimiter(delimiter),
+        escape=escape,
+        decimal=decimal,
+        skip_rows=skip_rows,
         images=images,
         path_column=path_column,
         label_column=label_column,
@@ -100,6 +118,17 @@ def command(
         "notes": rows.notes,
     }
     output.show(facts, as_json, *_summary(facts))
+
+
+def _parse_delimiter(text: str | None) -> str | None:
+    if text in ("tab", "\\t"):
+        return "\t"
+    if text is not None and not (text.isascii() and re.fullmatch(r'[^"\\\r\n\0]', text)):
+        raise UserError(
+            f"--delimiter is {text!r}. Expected tab, or one ASCII character that is no quote, "
+            "backslash or line ending."
+        )
+    return text
 
 
 def _select_columns(df: DataFrame, columns: tuple[str, ...]) -> DataFrame:

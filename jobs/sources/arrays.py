@@ -138,13 +138,25 @@ def _to_arrow(array: NpyArray, rows: np.ndarray) -> pa.Array:
     """Convert some rows of an array to a type that Spark has."""
     if not _is_scalar_column(array):
         return cells.from_numpy(rows)
-    if rows.dtype.kind == "M":  # Spark's timestamps have no finer unit than the microsecond.
-        return pa.array(rows.astype("datetime64[us]"))
+    if rows.dtype.kind == "M":
+        return _timestamps(array.name, rows)
     if rows.dtype.kind in "SU":  # From NumPy, pyarrow would end each value at its first zero byte.
         return pa.array(rows.tolist(), pa.binary() if rows.dtype.kind == "S" else pa.string())
     if rows.dtype.name == "uint64" and (rows >= 2**63).any():
         raise UserError(f"array {array.name!r} holds {rows.max()}, too large for a bigint.")
     return pa.array(rows.astype(_WIDER_DTYPES.get(rows.dtype.name, rows.dtype.newbyteorder("="))))
+
+
+def _timestamps(name: str, rows: np.ndarray) -> pa.Array:
+    """Convert times to Spark's microseconds, or refuse those that would be cut or overflow."""
+    converted = rows.astype("datetime64[us]")
+    changed = (converted.astype(rows.dtype) != rows) & ~np.isnat(rows)
+    if changed.any():
+        raise UserError(
+            f"array {name!r} holds {rows[changed][0]}, which a timestamp in microseconds cannot. "
+            "Round it with astype('datetime64[us]'), or keep its ticks with astype('int64')."
+        )
+    return pa.array(converted)
 
 
 def _check_array(array: NpyArray, source: str) -> None:

@@ -89,6 +89,26 @@ def test_bad_input(cli, tmp_path, content, flags, message):
     assert not (tmp_path / "t").exists()
 
 
+@pytest.mark.parametrize(
+    ("time", "is_kept"),
+    [
+        (np.datetime64("2024-01-02T03:04:05.000006", "ns"), True),
+        (np.datetime64("2024-01-02T03:04:05.000006007", "ns"), False),
+        (np.datetime64("400000-01-01", "D"), False),
+    ],
+)
+def test_a_time_is_kept_whole_or_refused(tmp_path, time, is_kept):
+    times = np.array([time, "NaT"], time.dtype)
+    np.save(tmp_path / "at.npy", times)
+    [array] = arrays.NumpyFile(str(tmp_path / "at.npy"))._arrays
+    if is_kept:
+        expected = [datetime.datetime(2024, 1, 2, 3, 4, 5, 6), None]
+        assert arrays._to_arrow(array, times).to_pylist() == expected
+    else:
+        with pytest.raises(UserError, match="microseconds cannot"):
+            arrays._to_arrow(array, times)
+
+
 def test_a_truncated_npy_is_refused(cli, tmp_path):
     np.save(tmp_path / "x.npy", np.zeros((5, 5)))
     (tmp_path / "x.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-1])

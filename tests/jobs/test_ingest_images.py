@@ -8,6 +8,7 @@ from PIL import Image as PIL
 
 from ndspark.jobs.sources.images.csv_list import ImageCsv
 from ndspark.jobs.sources.images.folder import ImageFolder
+from ndspark.jobs.sources.text.dialect import CsvOptions
 from ndspark.spark_ext import UserError, read_table
 
 
@@ -115,7 +116,7 @@ def entries(tmp_path, content, **options):
         'My list, 2024\n\n"label"\t"image_path"\n3.0\t"a 1.png"\n\tb.png',
         "sep=,\r,path , label,\r0, a 1.png , 3,\r1,b.png\r",
         "a 1.png,3\nb.png,\n",
-        'path,label,note\n"a 1.png" , "3" ,"Best" shot\nb.png,,"two\nlines"\n',
+        'path,label,note\n"a 1.png" , "3" , a "best" shot\nb.png,,"two\nlines"\n',
     ],
 )
 def test_a_csv_as_users_save_it(tmp_path, content):
@@ -188,7 +189,8 @@ def test_split_folders_are_told_from_classes(tmp_path, paths, expected):
 
 
 def test_a_list_with_names_or_without_labels(tmp_path):
-    assert entries(tmp_path, "3,a.png,x\n", names=["label", "path", "note"]) == [("a.png", 3)]
+    names = CsvOptions(names=("label", "path", "note"))
+    assert entries(tmp_path, "3,a.png,x\n", options=names) == [("a.png", 3)]
     (path := tmp_path / "list.csv").write_text("path,author\na.png,Ann\n")
     with pytest.raises(UserError, match="--as images"):
         ImageCsv(str(path))

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -40,6 +41,28 @@ def test_an_append_goes_on_with_the_ids_and_types(spark, cli, tmp_path, format):
         (2, '"open', "12", 3.0, None),
         (3, "", "13", 4.0, None),
     ]
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("csv", {}), ("csv", {"sep": "\t", "compression": "gzip"}), ("json", {})],
+)
+def test_a_folder_that_spark_wrote_comes_back(spark, cli, tmp_path, format, options):
+    rng = random.Random(0)
+    pieces = ['"', "\\", "\\", ",", ";", "\t", "\n", "#", "é", "x"]
+    texts = ["".join(rng.choices(pieces, k=rng.randint(1, 5))).strip() or None for _ in range(400)]
+    written = [(n, text, n / 4, ["a/b", "c=d", None][n % 3]) for n, text in enumerate(texts)]
+    df = spark.createDataFrame(written, "id long, text string, x double, key string")
+    df.write.partitionBy("key").save(str(tmp_path / "out"), format, header=True, **options)
+    assert cli("ingest", tmp_path / "out", tmp_path / "t", "--columns=id,text,x,key").code == 0
+    assert rows(spark, tmp_path / "t") == written
+
+
+def test_each_flag_for_a_csv_has_its_effect(spark, cli, tmp_path):
+    (tmp_path / "a.csv").write_text('a,b\nid\ttext\tx\n0\t"p\\\\q"\t1,5\n')
+    flags = ["--skip-rows=1", "--delimiter=\\t", "--escape=\\", "--decimal=,"]
+    assert cli("ingest", tmp_path / "a.csv", tmp_path / "t", *flags).code == 0
+    assert rows(spark, tmp_path / "t") == [(0, "p\\q", 1.5)]
 
 
 def test_ids_follow_the_lines_over_many_tasks(spark, cli, tmp_path, monkeypatch):
@@ -90,6 +113,12 @@ def test_parquet_with_hugging_face_images_and_arrow_tensors(spark, cli, tmp_path
         ("a.csv", "a,b\nx,1\n", ["--as=tabel"], "Did you mean 'table'"),
         ("a.csv", "a,b\nx,1\n", ["--as=table", "--embed"], "--embed does not apply"),
         ("a.jsonl", '{"a": 1}', ["--names=b"], "--names does not apply"),
+        ("a.jsonl", '{"a": 1}', ["--skip-rows=0"], "--skip-rows does not apply"),
+        ("a.jsonl", '{"a": 1}', ["--delimiter=tab"], "--delimiter does not apply"),
+        ("a.txt", "a", ["--escape=none"], "--escape does not apply"),
+        ("a.csv", "path,label\na.png,1", ["--decimal=,"], "--decimal does not apply"),
+        ("a.csv", "a,b\nx,1\n", ["--delimiter=::"], "one ASCII character"),
+        ("a.csv", "a,b\nx,1\n", ["--decimal=;"], "--decimal"),
         ("a.txt", "a", ["--as=images"], "--as images does not apply"),
         ("a.parquet", "PAR1 cut", [], "a.parquet"),
     ],

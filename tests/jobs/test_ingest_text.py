@@ -1,7 +1,9 @@
 """How text files are read. Their batches are converted in this process, with no Spark."""
 
+import bz2
 import csv
 import datetime
+import gzip
 import io
 import json
 import random
@@ -15,7 +17,7 @@ from ndspark.jobs.sources.detect import SourceFlags, open_source
 from ndspark.jobs.sources.images.source import ImageSource
 from ndspark.jobs.sources.source import ROW_NUMBER
 from ndspark.jobs.sources.spill import SpillFile
-from ndspark.jobs.sources.text.reading import MAX_LINE_LENGTH
+from ndspark.jobs.sources.text.reading import BLOCK_LENGTH, MAX_LINE_LENGTH
 from ndspark.spark_ext import Image, UserError
 from tests import outside
 from tests.spark_ext.media import noise
@@ -28,9 +30,12 @@ def read(tmp_path, monkeypatch):
         batches = transform(map(reader.get_batch, range(self.batch_count)))
         return pa.Table.from_batches(batches).drop_columns(ROW_NUMBER).to_pydict()
 
-    def run(name, content, names=""):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        flags = SourceFlags(names=tuple(names.split()))
+    def run(name, content, names="", **flags):
+        """Read one file, or a folder if `content` maps the files' paths to their contents."""
+        for path, text in (content if isinstance(content, dict) else {"": content}).items():
+            (file := tmp_path / name / path).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(text if isinstance(text, bytes) else text.encode())
+        flags = SourceFlags(names=tuple(names.split()), **flags)
         rows = open_source(str(tmp_path / name), None, flags, None, numbered=False).read(None, None)
         run.notes = "\n".join(rows.notes)
         return rows.df
@@ -82,6 +87,12 @@ CLEAN = {"text": ["good, very", "café"], "score": [1200.5, 2.0]}
         ("a.csv", "My reviews\n\ntext;score\ngood, very;1\xa0200,5\ncafé;2\n"),
         ("a.csv", 'text, score \n"good, very", 1200.5 \ncafé, 2\n'),
         ("a.tsv", 'text\tscore\r\n"good, very"\t1200.5\r\ncafé\t2\r\n'),
+        ("a.csv", 'text,score\r\n"good, very",1200.5,\n  \ncafé,2\r\n'),
+        ("a.csv", 'Our reviews\ntext,score\n"good, very",1200.5\ncafé,2\n'),
+        ("a.tsv", '"text"\t"score"\n"good, very"\t1200.5\n"café"\t2\n'),
+        ("a.CSV.GZ", gzip.compress("text|score\ngood, very|1200.5\ncafé|2".encode())),
+        ("a.tsv.bz2", bz2.compress("text\tscore\rgood, very\t1200.5\rcafé\t2".encode())),
+        ("[a]*'.csv", 'text,score\n"good, very",1200.5\ncafé,2\n'),
         ("a.tsv", 'text,score\n"good, very",1200.5\ncafé,2\n'),
         (
             "a.json",
@@ -115,7 +126,8 @@ def test_a_file_as_users_save_it_reads_like_a_clean_one(read, name, content):
         (["1e999", "1"], None),
         (["2023-02-29"], None),
         (["1,2", "3"], None),
-        (["1,200", "3"], None),
+        (["1e-999", "1"], None),
+        (["1e-300", "0e5", "0.000"], [1e-300, 0.0, 0.0]),
     ],
 )
 def test_a_column_gets_a_type_that_loses_nothing(read, cells, expected):
@@ -126,14 +138,14 @@ def test_a_column_gets_a_type_that_loses_nothing(read, cells, expected):
 
 @pytest.mark.parametrize(("last", "first"), [("0.5", 1.0), ("x", "1"), ("2", 1)])
 def test_the_last_row_has_a_say_in_the_type(read, last, first):
-    found = read("a.csv", "a\n" + "1\n" * 9000 + last)["a"]
-    assert (len(found), found[0], type(found[0])) == (9001, first, type(first))
+    found = read("a.csv", "a,b\n" + f"1,{'x' * 999}\n" * 3000 + last + ",y")["a"]
+    assert (len(found), found[0], type(found[0])) == (3001, first, type(first))
 
 
 @pytest.mark.parametrize(
     ("content", "note"),
     [
-        ("a;b\n1.200;x\n3;y\n", "'1.200' may be thousands"),
+        ('a,b\n"1,5",x\n3,y\n', "If '1,5' is a number, pass --decimal"),
         ("a,b\n1,x\n2,x\n#DIV/0!,y\n", "'a' stays text, as it holds '#DIV/0!'"),
         ("a,b\n1,x\nNA,y\n", "1 values such as NA"),
         ("a,b\nx,1\nTotal,1\n", "If it is a footer"),
@@ -195,11 +207,15 @@ def test_json_lines_keep_their_values(read):
         ("a.csv", "a,b\nx,1\nx,y,2\n", "line 3: 3 values for 2 columns"),
         ("a.csv", "a,b\nx,1\ncut sho", "line 3: 1 values for 2 columns"),
         ("a.csv", "text\nhello, you\nbye, now\n", "line 2: 2 values for 1 columns"),
+        ("a.csv", "the full text\nhello, you\nbye, now\n", "line 2: 2 values for 1 columns"),
         ("a.csv", "a,b\n", "no rows"),
         ("a.csv", "", "no rows"),
         ("a.txt", "", "no rows"),
         ("a.csv", ",".join(f"c{n}" for n in range(10_001)), "the limit is 10,000"),
         ("a.jsonl", '{"a": 1}\n{"a": 2', "line 2: Expecting"),
+        ("a.jsonl", '{"a": 1e999}', "past the range of a double"),
+        ("a.jsonl", '{"a": [-0.1E-400]}', "past the range of a double"),
+        ("a.csv.gz", gzip.compress(b"a,b\nx,1\n" * 99)[:-12], "cannot read"),
         ("a.jsonl", "[1]", "expected one object"),
         ("a.jsonl", '{"a": 1, "a": 2}', "'a' twice"),
         ("a.jsonl", '{"a": 1}\n{"A": 2}', "only in case"),
@@ -235,9 +251,121 @@ def test_the_advice_of_each_refusal_works(read):
     assert read("a.csv", "x,NaN\ny,1\nz,2\n", "c d")["c"] == ["x", "y", "z"]
 
     content = 'a\tb\n"two\nlines"\t1\n5" disk\t2\n'
-    with pytest.raises(UserError, match=r"name the file \.csv"):
+    with pytest.raises(UserError, match="pass --escape '\"'"):
         read("a.tsv", content)
-    assert read("a.csv", content)["a"] == ["two\nlines", '5" disk']
+    assert read("a.tsv", content, escape='"')["a"] == ["two\nlines", '5" disk']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flag", "readings"),
+    [
+        (
+            "a.csv",
+            "id,lat;lon\nx,4;2\n",
+            "delimiter",
+            {",": {"id": ["x"], "lat;lon": ["4;2"]}, ";": {"id,lat": ["x,4"], "lon": [2]}},
+        ),
+        (
+            "a.csv",
+            'a\n"x\\\\y, z"\n',
+            "escape",
+            {"\\": {"a": ["x\\y, z"]}, '"': {"a": ["x\\\\y, z"]}},
+        ),
+        ("a.csv", "Who,,Score\na,b,c\nx,y,1\nz,y,2\n", "skip_rows", {1: {"c": [1, 2]}}),
+        ("a.csv", "Sales, final\n\na,b\nx,1\ny,2\n", "skip_rows", {2: {"b": [1, 2]}}),
+        ("a.csv", 'a\n"Best" shot\n', "escape", {"none": {"a": ['"Best" shot']}}),
+        ("a.csv", "a;b\n1.200;x\n", "decimal", {",": {"a": [1200]}, ".": {"a": [1.2]}}),
+        ("a.csv", 'a\n"1,200"\n3\n', "decimal", {",": {"a": [1.2, 3]}, ".": {"a": [1200, 3]}}),
+        (
+            "a.tsv",
+            "a\tb\n4,5\t1.200\n1\t1500\n",
+            "decimal",
+            {",": {"a": [4.5, 1], "b": [1200, 1500]}, ".": {"a": ["4,5", "1"], "b": [1.2, 1500]}},
+        ),
+        ("a.csv", "full name\nDoe,Jo\nRoe,Al\n", "skip_rows", {1: {"Doe": ["Roe"], "Jo": ["Al"]}}),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_the_flag_that_settles_it(
+    read, name, content, flag, readings
+):
+    with pytest.raises(UserError, match="--" + flag.replace("_", "-")):
+        read(name, content)
+    for value, expected in readings.items():
+        found = read(name, content, **{flag: value})
+        assert {column: found[column] for column in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('id,lat;lon\n"Rome, IT",4;2\n', {"id": ["Rome, IT"], "lat;lon": ["4;2"]}),
+        ("a;price, EUR\nx;1,5\ny;2,5\n", {"a": ["x", "y"], "price, EUR": [1.5, 2.5]}),
+        ("a;b\n4,5;1.200\n1,25;35\n", {"a": [4.5, 1.25], "b": [1200, 35]}),
+        ('a,b\n4.5,"1,200"\n', {"a": [4.5], "b": [1200]}),
+        ("# From: us\n# On: Monday\na,b\nx,y\n", {"a": ["x"], "b": ["y"]}),
+        ("a,\nx,\ny,stray\n", {"a": ["x", "y"], "_c1": [None, "stray"]}),
+        ("a,b\n1.200,x\n", {"a": [1.2], "b": ["x"]}),
+        ("#a,b\n# one,1\n\ufefftwo,2\n", {"#a": ["# one", "\ufefftwo"], "b": [1, 2]}),
+        ('"a\nb",c\n\ufeffx,C:\\d\\\n', {"a b": ["\ufeffx"], "c": ["C:\\d\\"]}),
+        ('a,b\n"x \\"y\\\\",C:\\\\d\n', {"a": ['x "y\\'], "b": ["C:\\\\d"]}),
+    ],
+)
+def test_the_rest_of_a_file_settles_what_one_value_cannot(read, content, expected):
+    assert read("a.csv", content) == expected
+
+
+def test_skip_rows_replaces_the_search_for_a_title(read):
+    content = '"Sales" 2024,x\nby,us,all\na,b\nx,1\n'
+    assert read("a.csv", content, skip_rows=2) == {"a": ["x"], "b": [1]}
+    assert read("a.csv", "x,\n,\ny,1\n", "a b", skip_rows=0)["a"] == ["x", "y"]
+    assert read("a.txt", "a:b\nx:1\n", delimiter=":") == {"a": ["x"], "b": [1]}
+
+
+def test_an_ambiguous_column_that_is_left_out_is_no_obstacle(read):
+    assert read("a.csv", "a;b\n1.200;x\n", columns=("b",))["b"] == ["x"]
+
+
+def test_values_and_line_numbers_carry_over_from_block_to_block(read):
+    texts = [f'{n} "said"\n' + "line, after line\n" * 500 for n in range(600)]
+    content = pd.DataFrame({"text": texts, "n": range(600)}).to_csv(index=False)
+    assert len(content) > 2 * BLOCK_LENGTH
+    assert read("a.csv", content) == {"text": texts, "n": list(range(600))}
+    for last_row in ('x,"open\ny,1\n', "x,1,2\n"):
+        with pytest.raises(UserError, match=f"line {content.count(chr(10)) + 1}:"):
+            read("a.csv", content + last_row)
+
+
+def test_a_folder_of_parts_is_one_table(read):
+    parts = {
+        "_SUCCESS": "",
+        "README.md": "Our data",
+        "k=1/.part-0.csv.crc": b"\xff",
+        "k=1/part-0.csv": "",
+        "k=1/part-1.csv": "a;b\n",
+        "k=1/part-2.csv": "a;b\n1;12\n;\n",
+        "k=__HIVE_DEFAULT_PARTITION__/part-0.csv.gz": gzip.compress(b"a;b\n2,5;007\n"),
+    }
+    assert read("out", parts) == {"a": [1, None, 2.5], "b": ["12", None, "007"], "k": [1, 1, None]}
+    parts = {"k=a%2Fb/part-0.json": '{"a": 1}', "k=c/part-0.json": '{"a": 0.5, "b": true}'}
+    assert read("json", parts) == {"a": [1, 0.5], "b": [None, True], "k": ["a/b", "c"]}
+    assert read("text", {"part-0.txt": "a\n", "part-1.txt": "b"}) == {"text": ["a", "b"]}
+    parts = {"part-0.csv": ",\nx,y\n", "part-1.csv": "p,q\n"}
+    assert read("bare", parts, "a b") == {"a": [None, "x", "p"], "b": [None, "y", "q"]}
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"0.csv": "a,b\nx,1\n", "1.csv": "b,a\n1,x\n"}, "starts with b, a, but an earlier"),
+        ({"0.csv": "a\nx\n", "1.csv.snappy": "?"}, "not parts of one table"),
+        ({"0.csv": "a\nx\n", "k=1/1.csv": "a\ny\n"}, "not parts of one table"),
+        ({"0.csv": "a\nx\n", "_temporary/1.csv": "a\ny\n"}, "has not finished"),
+        ({"0.csv": "", "_SUCCESS": ""}, "no rows"),
+    ],
+)
+def test_files_that_are_not_parts_of_one_table_are_refused(read, parts, message):
+    with pytest.raises(UserError, match=message):
+        read("out", parts)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A CSV file that lists images, with a path and usually a label in each row."""
 
-import csv
 import itertools
 import posixpath
 import re
@@ -9,12 +8,11 @@ from typing import NamedTuple
 
 from pyspark.sql import types as T
 
-from ndspark.jobs.sources.chunking import chunks
 from ndspark.jobs.sources.image_names import is_image
 from ndspark.jobs.sources.images import labels
 from ndspark.jobs.sources.images.listing import Entry, ImageListing
-from ndspark.jobs.sources.text import delimited
-from ndspark.jobs.sources.text.reading import read_lines
+from ndspark.jobs.sources.text import reading, splitting
+from ndspark.jobs.sources.text.dialect import CsvOptions, find_delimiter, find_escape
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.types import pixels
@@ -25,7 +23,7 @@ _PATH_NAMES = (
     *("imagefile", "imagename", "image", "img", "uri"),
 )
 _LABEL_NAMES = ("label", "labels", "class", "classname", "category", "target")
-_HEAD_LINES = 30  # The header is looked for in so many lines, as a title may stand above it.
+_HEAD_ROWS = 30  # The header is looked for in so many rows, as a title may stand above it.
 _MAX_FILES_PROBED = 5
 _PROBE_BYTES = 2**24
 
@@ -34,8 +32,7 @@ class _CsvHeader(NamedTuple):
     """A file's column names, and what is needed to read the rows below them."""
 
     names: list[str]
-    delimiter: str
-    lines_before_data: int
+    dialect: splitting.Dialect  # It skips all the lines above the data.
 
 
 class ImageCsv:
@@ -51,7 +48,7 @@ class ImageCsv:
         source: str,
         images: str | None = None,
         *,
-        names: Sequence[str] = (),
+        options: CsvOptions = CsvOptions(),  # noqa: B008
         path_column: str | None = None,
         label_column: str | None = None,
         labels_are_names: bool = False,
@@ -60,7 +57,10 @@ class ImageCsv:
         self._labels_are_names = labels_are_names
         self._source = files.normalize(source)
         self._root = files.normalize(images or posixpath.dirname(self._source))
-        self._header = _find_header(self._source, path_column, names)
+        self._header = _find_header(self._source, path_column, options)
+        dialect = self._header.dialect
+        escape = options.escape or find_escape([self._source], dialect, is_tsv=False)
+        self._dialect = dialect._replace(escape=escape)
         self._path_index = _find_column(self._header.names, path_column, _PATH_NAMES)
         self._label_index = _find_column(self._header.names, label_column, _LABEL_NAMES)
         self._other_columns = {
@@ -91,7 +91,7 @@ class ImageCsv:
                 self._label_texts,
                 table_classes,
                 are_names=self._labels_are_names,
-                delimiter=self._header.delimiter,
+                delimiter=self._dialect.delimiter,
             )
         fields = T.StructType(list(encoding.fields)).add("path", "string")
         other_columns = {}
@@ -117,7 +117,9 @@ class ImageCsv:
     def _checked_rows(self) -> Iterator[list[str]]:
         """Yield the rows that are not empty, with the spaces around their values removed."""
         width = len(self._header.names)
-        for line, cells in self._records():
+        blocks = splitting.checked_blocks(self._source, self._dialect)
+        records = (row for block in blocks for row in splitting.split_rows(block, self._dialect))
+        for line, cells in records:
             row = [cell.strip() for cell in cells]
             if not any(row):
                 continue
@@ -127,39 +129,19 @@ class ImageCsv:
             if any(row[width:]) or "\n" in _cell(row, self._label_index):
                 raise UserError(
                     f"{self._source}, line {line}: the values do not fit the header's "
-                    f"{width} columns. Check its quotes and {self._header.delimiter!r}."
+                    f"{width} columns. Check its quotes and {self._dialect.delimiter!r}."
                 )
             yield row
 
-    def _records(self) -> Iterator[delimited.Record]:
-        """Yield each record below the header, with the number of its first line.
 
-        Parsing is lenient, since a file typed by hand may have a space after a quote. But a quote
-        that is never closed would swallow the next rows, so a record of several lines must be
-        strict CSV.
-        """
-        delimiter = self._header.delimiter
-        lines = _lines_after(self._source, self._header.lines_before_data)
-        number = self._header.lines_before_data + 1
-        try:
-            for cells, record_lines in delimited.records_with_lines(lines, delimiter):
-                if len(record_lines) > 1:
-                    list(delimited.csv_reader(record_lines, delimiter, strict=True))
-                yield number, cells
-                number += len(record_lines)
-        except csv.Error as error:
-            raise UserError(f"{self._source}, line {number}: {error}. Check its quotes.") from None
-
-
-def lists_images(source: str, names: Sequence[str]) -> bool:
+def lists_images(source: str, options: CsvOptions) -> bool:
     """Tell whether a file has a column of paths by a usual name, and its first rows name images."""
     try:
-        header = _find_header(source, None, names)
+        header = _find_header(source, None, options)
     except UserError:
         return False
     path_index = _find_column(header.names, None, _PATH_NAMES)
-    rows = delimited.csv_reader(_head(source, header.lines_before_data), header.delimiter)
-    cells = (_cell(row, path_index).strip() for row in rows)
+    cells = (_cell(row, path_index).strip() for _, row in _head(source, header.dialect))
     paths = [cell.replace("\\", "/") for cell in cells if cell]
     if all(path.startswith(("http://", "https://")) for path in paths):  # We fetch no web address.
         return False
@@ -188,45 +170,34 @@ def _resolve(root: str, path: str) -> str:
     return files.normalize(path if is_absolute else files.join(root, path))
 
 
-def _lines_after(source: str, skip: int) -> Iterator[str]:
-    return itertools.islice(read_lines(source, any_ending=True), skip, None)
+def _head(source: str, dialect: splitting.Dialect) -> list[splitting.Record]:
+    block = (dialect.skip_lines + 1, reading.read_sample(source, dialect.skip_lines))
+    return list(itertools.islice(splitting.split_rows(block, dialect), _HEAD_ROWS))
 
 
-def _head(source: str, skip: int = 0) -> list[str]:
-    return next(chunks(_lines_after(source, skip), len, max_items=_HEAD_LINES), [])
-
-
-def _find_header(source: str, path_column: str | None, names: Sequence[str]) -> _CsvHeader:
-    """Find the first line that names the column of paths. `names` is the value of `--names`."""
-    lines = _head(source)
-    for index, line in enumerate(lines):
-        delimiter, cells = _split_line(line)
-        header = list(names) if names else cells
+def _find_header(source: str, path_column: str | None, options: CsvOptions) -> _CsvHeader:
+    """Find the first row that names the column of paths."""
+    dialect = find_delimiter(source, options, is_list=True)
+    head = _head(source, dialect)
+    for index, (line, row) in enumerate(head):
+        cells = [cell.strip() for cell in row]
+        header = list(options.names) or cells
         if _find_column(header, path_column, _PATH_NAMES) is not None:
-            line_is_header = header == cells  # With `names`, it may be data.
-            return _CsvHeader(header, delimiter, index + 1 if line_is_header else index)
+            # With `--names`, this row may be data.
+            last_line = line + sum(map(reading.count_lines, row)) if header == cells else line - 1
+            return _CsvHeader(header, dialect._replace(skip_lines=last_line))
         if any(map(is_image, cells)):
             # The data has begun with no header. That is clear only for `path` or `path,label`.
             is_bare_list = index == 0 and is_image(cells[0]) and len(cells) <= 2
-            if is_bare_list and not path_column and not names:
-                return _CsvHeader(["path", "label"][: len(cells)], delimiter, 0)
+            if is_bare_list and not path_column and not options.names:
+                return _CsvHeader(["path", "label"][: len(cells)], dialect)
             break
-    first_line = lines[0].strip() if lines else ""
+    first_line = dialect.delimiter.join(head[0][1]) if head else ""
     raise UserError(
         f"{source} has no header with a column named {path_column or 'path'!r}. It starts with "
         f"{first_line[:200]!r}. Name the column with --path-column, or if there "
         "is no header, all columns with --names."
     )
-
-
-def _split_line(line: str) -> tuple[str, list[str]]:
-    """Return the delimiter that splits a line into the most values, and those values."""
-    splits = {
-        delimiter: next(delimited.csv_reader([line], delimiter))
-        for delimiter in delimited.DELIMITERS
-    }
-    best = max(splits, key=lambda delimiter: len(splits[delimiter]))
-    return best, [cell.strip() for cell in splits[best]]
 
 
 def _cell(row: list[str], index: int | None) -> str:

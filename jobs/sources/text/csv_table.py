@@ -1,72 +1,80 @@
-"""A CSV or TSV file as a source of a plain table."""
+"""A CSV or TSV file, or a folder of them, as a source of a plain table."""
 
 import itertools
+import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
 from pyspark.sql import types as T
 
-from ndspark.jobs.sources.chunking import chunks
 from ndspark.jobs.sources.image_names import is_image
-from ndspark.jobs.sources.spill import SpillFile
-from ndspark.jobs.sources.text import delimited, values
-from ndspark.jobs.sources.text.delimited import Record
+from ndspark.jobs.sources.text import reading, splitting, values
+from ndspark.jobs.sources.text.dialect import CsvOptions, find_delimiter, find_escape
+from ndspark.jobs.sources.text.parts import Part
 from ndspark.jobs.sources.text.reading import MAX_COLUMNS
 from ndspark.jobs.sources.text.source import Conversion, TextSource
+from ndspark.jobs.sources.text.splitting import Record
 from ndspark.spark_ext.errors import UserError
 
-_HEAD_RECORDS = 30  # The header is looked for among so many first records.
+_HEAD_ROWS = 30  # The header is looked for among so many first rows.
 # This matches a short phrase that starts with a letter, other than a float's special values.
-_LOOKS_LIKE_A_NAME = re.compile(r"(?!(?i:nan|inf|infinity)$)[^\W\d][\w ]{0,30}")
-_MIN_NUMBERED_COLUMNS = 8  # So many consecutive numbers are a header, as pandas writes a matrix.
+_NAME = re.compile(r"(?!(?i:nan|inf|infinity)$)[^\W\d][\w ]{0,30}")
 
 
 class CsvTable(TextSource):
-    """A delimited file whose columns get the types that their values allow.
+    """Delimited files whose columns get the types that their values allow.
 
-    The driver parses the whole file as a stream, because a quoted value can span lines, so no task
-    could tell where a record begins. The executors convert the values to their types.
+    The driver parses each file as a stream, because a quoted value can span lines, so no task could
+    tell where a row begins. A column of ambiguous numbers is refused if it is `wanted`, as all are
+    by default.
     """
 
     def __init__(
-        self, source: str, names: Sequence[str] = (), *, expect_tabs: bool = False
+        self,
+        source: str,
+        parts: Sequence[Part],
+        options: CsvOptions,
+        wanted: Collection[str] | None = None,
     ) -> None:
-        self._source = source
+        self._options = options
+        self._wanted = wanted
         self._notes: list[str] = []
-        self._dialect = delimited.guess_dialect(
-            source, expect_tabs=expect_tabs, column_count=len(names)
-        )
-        if expect_tabs and self._dialect.quoted:
+        self._empty_rows = 0
+        paths = [part.path for part in parts]
+        fullest = max(paths, key=lambda path: len(reading.read_sample(path)))
+        dialect = find_delimiter(fullest, options)
+        is_tsv = dialect.delimiter == "\t" and reading.split_suffix(fullest)[0] != "csv"
+        escape = options.escape or find_escape(paths, dialect, is_tsv=is_tsv)
+        if is_tsv and not options.escape and escape != splitting.NO_QUOTING:
             self._notes.append("Its quotes enclose values as in CSV, and are no part of the text.")
-        header, records = self._split_header(delimited.read_records(source, self._dialect), names)
-        if len(header) > MAX_COLUMNS:
-            raise UserError(
-                f"{source} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}. "
-                "Save a matrix as .npy."
-            )
-        # Semicolons are the usual delimiter in countries that write decimal commas.
-        decimal_commas = self._dialect.delimiter == ";"
-        self._profiles = [
-            values.ColumnProfile(name, decimal_commas=decimal_commas) for name in header
-        ]
-        rows = self._checked_rows(records, header)
-        self._spill = SpillFile(self._profiled_batches(rows), len(header))
-        if not self._spill.row_count:
-            raise UserError(f"{source} has no rows below its header.")
+        self._dialect = dialect._replace(escape=escape)
+        self._header: list[str] = []
+        self._skip_lines = {path: self._read_head(path) for path in paths}
+        self._profiles = [values.ColumnProfile(name) for name in self._header]
+        super().__init__(source, parts, len(self._header))
+        if self._empty_rows:
+            self._notes.append(f"Passed over empty rows: {self._empty_rows:,}")
 
-    def conversion(self, table_types: dict[str, T.DataType]) -> Conversion:
-        notes = list(self._notes)
+    def _conversion(self, table_types: dict[str, T.DataType]) -> Conversion:
+        notes = list(dict.fromkeys(self._notes))  # Each part may have added the same note.
         fields = []
         formats = {}  # These are keyed by the column's position in the file.
+        shown = {"".join(profile.decimal_marks) for profile in self._profiles} & {".", ","}
         for position, profile in enumerate(self._profiles):
             if not profile.name and profile.is_empty:  # Spreadsheets leave such columns behind.
                 continue
             name = profile.name or f"_c{position}"
-            value_format = profile.choose_format(table_types.get(name))
-            formats[position] = value_format
-            fields.append(T.StructField(name, value_format.type))
-            if note := profile.note(name, value_format):
+            mark = self._options.decimal or self._decimal_mark(profile, shown)
+            is_wanted = self._wanted is None or name in self._wanted
+            if not mark and is_wanted and table_types.get(name) != T.StringType():
+                raise UserError(
+                    f"column {name!r} holds {profile.marked_example!r}, which may be thousands or "
+                    "a fraction. Give the file's decimal mark: --decimal . or --decimal ,"
+                )
+            formats[position] = profile.choose_format(table_types.get(name), mark)
+            fields.append(T.StructField(name, formats[position].type))
+            if note := profile.note(name, formats[position]):
                 notes.append(note)
 
         def convert(columns: list[pa.Array]) -> list[pa.Array]:
@@ -74,136 +82,158 @@ class CsvTable(TextSource):
 
         return Conversion(fields, convert, notes)
 
-    def _split_header(
-        self, records: Iterator[Record], names: Sequence[str]
-    ) -> tuple[list[str], Iterator[Record]]:
-        """Return the column names, and the records of data. `names` is the value of `--names`."""
-        head = list(itertools.islice(records, _HEAD_RECORDS))
-        if not any(_has_content(cells) for _, cells in head):
-            raise UserError(f"{self._source} has no rows.")
-        head = self._skip_title(head, has_header=not names)
-        if not names:
-            return self._read_header(head), itertools.chain(head[1:], records)
-        _, first_cells = head[0]
-        if _repeats_names(first_cells, names):
-            return list(names), itertools.chain(head[1:], records)
-        self._check_no_header(head)
-        return list(names), itertools.chain(head, records)
+    def _decimal_mark(self, profile: values.ColumnProfile, shown: set[str]) -> str:
+        """Return a column's decimal mark, or "" if in doubt. Other columns have those `shown`."""
+        # Semicolons go with decimal commas. In other files, 4,5 may as well be a list.
+        usual = {".", ","} if self._dialect.delimiter == ";" else {"."}
+        if len(profile.decimal_marks) < 2:
+            return min(profile.decimal_marks & usual, default=".")
+        if not shown and "." in profile.marked_example:
+            shown = usual
+        return min(shown) if len(shown) == 1 and shown <= usual else ""
 
-    def _skip_title(self, head: list[Record], *, has_header: bool) -> list[Record]:
-        """Drop the empty records at the top, and a title, which fills only the first column."""
-        rows = [cells for _, cells in head]
-        first = next(index for index, cells in enumerate(rows) if _has_content(cells))
-        first_wide = next((i for i, cells in enumerate(rows) if _has_content(cells[1:])), first)
-        if first_wide == first:
-            return head[first:]
-        title = rows[first]
-        has_gap_below = not _has_content(rows[first_wide - 1])
-        # Above a header, several words or trailing delimiters are enough to mark a title. With no
-        # header it could be a row of data, so only an empty row below it marks one.
-        reads_as_title = has_header and (len(title) > 1 or " " in title[0])
-        if not (has_gap_below or reads_as_title):
-            return head[first:]
-        line, _ = head[first_wide]
-        self._notes.append(f"Passed over the title above line {line}: {title[0]!r:.80}")
-        return head[first_wide:]
-
-    def _read_header(self, head: list[Record]) -> list[str]:
-        """Return the names in the first record, or refuse it if it looks like data."""
+    def _read_head(self, path: str) -> int:
+        """Find a file's header, which all parts must share. Return the lines above its data."""
+        options = self._options._replace(delimiter=self._dialect.delimiter)
+        dialect = self._dialect._replace(skip_lines=find_delimiter(path, options).skip_lines)
+        block = next(splitting.checked_blocks(path, dialect, reading.SAMPLE_LENGTH), (1, ""))
+        head = list(itertools.islice(splitting.split_rows(block, self._dialect), _HEAD_ROWS))
+        names = list(self._options.names)
+        if not _is_spark_part(path):
+            head = list(itertools.dropwhile(lambda row: not _has_content(row[1]), head))
+            head = self._skip_title(head) if self._options.skip_rows is None else head
+        if not head:
+            return dialect.skip_lines
         line, cells = head[0]
-        header = [" ".join(cell.split()) for cell in cells]
-        numbers = [name for name in header if values.is_number(name)]
-        if numbers and not _are_column_numbers(numbers):
+        has_header = not names or _repeats_names(cells, names)
+        if not has_header and self._options.skip_rows is None and _is_header(head, min_rows=2):
             raise UserError(
-                f"{self._source} seems to have no header: line {line} holds the number "
-                f"{numbers[0]}. Name its {len(header)} columns with --names A,B,... If that line "
-                "is the header, give its own names."
+                f"--names is for a file with no header, but line {line} of {path} has names above "
+                "numbers. Leave --names out. If that line is data, pass --skip-rows 0."
             )
-        first_row = head[1][1] if len(head) > 1 else []
-        for name, cell in zip(header, first_row, strict=False):
+        below = [row for row in head[1:] if _has_content(row[1])]
+        is_set_apart = below and (not all(cells) or below[0] != head[1])
+        if not names and self._options.skip_rows is None and is_set_apart and _is_header(below, 2):
+            raise UserError(
+                f"the header of {path} may be line {line} or line {below[0][0]}. Give the number "
+                "of lines above it with --skip-rows."
+            )
+        header = names or _checked_header(path, line, cells)
+        if self._header and header != self._header:
+            raise UserError(
+                f"{path} starts with {', '.join(header):.200}, but an earlier part with "
+                f"{', '.join(self._header):.200}. If the parts have no header, pass --names A,B,..."
+            )
+        self._header = header
+        for name, cell in zip(header, head[1][1] if head[1:] and not names else [], strict=False):
             if is_image(cell.strip()):
                 self._notes.append(f"Column {name!r} is text. For pictures, pass --path-column.")
-        return header
+        return line + sum(map(reading.count_lines, cells)) if has_header else line - 1
 
-    def _check_no_header(self, head: list[Record]) -> None:
-        """Refuse `--names` for a file whose first record has a name above a column of numbers."""
-        line, first_row = head[0]
-        later_rows = [cells for _, cells in head[1:] if _has_content(cells)]
-        if len(later_rows) < 2 or any(map(values.is_number, first_row)):
-            return
-        for cell, *below in zip(first_row, *later_rows, strict=False):
-            name = cell.strip()
-            is_name = _LOOKS_LIKE_A_NAME.fullmatch(name) and name not in values.MISSING
-            if is_name and all(map(values.is_number, below)):
+    def _skip_title(self, head: list[Record]) -> list[Record]:
+        """Drop the rows at the top that fill only the first column, if they must be a title."""
+        start = next((i for i, (_, cells) in enumerate(head) if _has_content(cells[1:])), 0)
+        if not start:
+            return head
+        title = head[0][1]
+        # With no header, a title could be a row of data, so only an empty row below it marks one.
+        is_title = not _has_content(head[start - 1][1])
+        if not self._options.names:
+            is_title |= len(title[0].split()) > 2 or (len(title) > 1 and start == 1)
+            is_title &= (
+                len(title) > 1 or not self._dialect.spaced
+            )  # The rows may be sentences that hold commas.
+            is_title |= _is_header(head[start:]) and (start == 1 or " " in title[0])
+        if not is_title:
+            return head
+        self._notes.append(f"Passed over the title above line {head[start][0]}: {title[0]!r:.80}")
+        return head[start:]
+
+    def _batches(self, path: str) -> Iterator[list[pa.Array]]:
+        dialect = self._dialect._replace(skip_lines=self._skip_lines[path])
+        last_start = ""
+        for block in splitting.checked_blocks(path, dialect):
+            columns = splitting.split_columns(block[1], dialect, len(self._header))
+            if columns is None:
+                rows = self._checked_rows(path, splitting.split_rows(block, dialect))
+                columns = [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)]
+            if columns:
+                for profile, column in zip(self._profiles, columns, strict=True):
+                    profile.observe(column)
+                last_start = columns[0][-1].as_py()
+                yield columns
+        if last_start.strip(" :").lower() in ("total", "grand total", "sum"):
+            self._notes.append(
+                f"The last row starts with {last_start!r}. If it is a footer, remove it."
+            )
+
+    def _checked_rows(self, path: str, records: Iterator[Record]) -> Iterator[list[str]]:
+        """Yield the rows that are not empty, each with exactly one value for each column."""
+        width = len(self._header)
+        # A row may lack the unnamed columns at the end, and may have extra values that are empty.
+        min_width = max((index + 1 for index, name in enumerate(self._header) if name), default=0)
+        keeps_nulls = width == 1 or _is_spark_part(path)
+        for line, cells in records:
+            if not cells or not (keeps_nulls or _has_content(cells)):
+                self._empty_rows += 1
+            elif len(cells) == width:
+                yield cells
+            elif len(cells) >= min_width and not _has_content(cells[width:]):
+                yield (cells + [""] * width)[:width]
+            else:
+                advice = f"and quote those that hold {self._dialect.delimiter!r}."
+                if self._dialect.escape == splitting.NO_QUOTING:
+                    advice = "and if quotes enclose some, pass --escape '\"'."
                 raise UserError(
-                    f"--names is for a file with no header, but line {line} of {self._source} "
-                    f"has {cell!r:.60} above numbers. Leave --names out, and if that line is "
-                    "data, put a header above it."
+                    f"{path}, line {line}: {len(cells)} values for {width} columns, starting with "
+                    f"{cells[0]!r:.60}. Give each row all its values, {advice} Remove any footer, "
+                    "and pass over a title with --skip-rows."
                 )
 
-    def _checked_rows(self, records: Iterator[Record], header: list[str]) -> Iterator[list[str]]:
-        """Yield the rows that are not empty, each with exactly one value for each column."""
-        width = len(header)
-        # A row may lack the unnamed columns at the end, and may have extra values that are empty.
-        min_width = max((index + 1 for index, name in enumerate(header) if name), default=0)
-        empty_rows = 0
-        last_row_start = ""
-        for line, cells in records:
-            if not cells or (width > 1 and not _has_content(cells)):
-                empty_rows += 1
-                continue
-            if len(cells) != width:
-                if len(cells) < min_width or _has_content(cells[width:]):
-                    raise self._wrong_width_error(line, cells, width)
-                cells = (cells + [""] * width)[:width]
-            last_row_start = cells[0]
-            yield cells
-        if last_row_start.strip(" :").lower() in ("total", "grand total", "sum"):
-            self._notes.append(
-                f"The last row starts with {last_row_start!r}. If it is a footer, remove it."
-            )
-        if empty_rows:
-            self._notes.append(f"Passed over empty rows: {empty_rows:,}")
 
-    def _wrong_width_error(self, line: int, cells: list[str], width: int) -> UserError:
-        if self._dialect.quoted:
-            delimiter = self._dialect.delimiter
-            advice = f"Give each row all its values, and quote those that hold {delimiter!r}."
-        else:
-            advice = "Give each row all its values. If quotes enclose some, name the file .csv."
-        return UserError(
-            f"{self._source}, line {line}: {len(cells)} values for {width} columns, starting with "
-            f"{cells[0]!r:.60}. {advice} Remove any title or footer."
-        )
-
-    def _profiled_batches(self, rows: Iterator[list[str]]) -> Iterator[list[pa.Array]]:
-        """Yield the rows as batches of text columns, after adding each to its column's profile."""
-        for chunk in chunks(rows, _row_length):
-            arrays = [pa.array(cells, pa.string()) for cells in zip(*chunk, strict=True)]
-            for profile, array in zip(self._profiles, arrays, strict=True):
-                profile.observe(array)
-            yield arrays
+def _is_spark_part(path: str) -> bool:
+    """Tell whether Spark wrote a file, which then has no title, and whose empty rows are data."""
+    return posixpath.basename(path).startswith("part-")
 
 
 def _has_content(cells: list[str]) -> bool:
     return any(map(str.strip, cells))
 
 
-def _row_length(cells: list[str]) -> int:
-    """Return the characters in a row, with one for each delimiter."""
-    return sum(map(len, cells)) + len(cells)
+def _checked_header(path: str, line: int, cells: list[str]) -> list[str]:
+    """Return the names in a row, or refuse it if it looks like data."""
+    if len(cells) > MAX_COLUMNS:
+        raise UserError(
+            f"{path} has {len(cells):,} columns; the limit is {MAX_COLUMNS:,}. "
+            "Save a matrix as .npy."
+        )
+    header = [" ".join(cell.split()) for cell in cells]
+    numbers = list(filter(values.is_number, header))
+    # Eight or more numbers that count up, like indices or years, are the header of a matrix.
+    start = int(numbers[0]) if len(numbers) >= 8 and re.fullmatch(r"\d{1,4}", numbers[0]) else None
+    if numbers and (start is None or numbers != [str(start + n) for n in range(len(numbers))]):
+        raise UserError(
+            f"{path} seems to have no header: line {line} holds the number {numbers[0]}. Name its "
+            f"{len(header)} columns with --names A,B,... If that line is the header, give its own "
+            "names. If it is a title, pass --skip-rows."
+        )
+    return header
 
 
 def _repeats_names(cells: list[str], names: Sequence[str]) -> bool:
-    """Tell whether a record is a header with the names of `--names`, or with blanks for some."""
-    if len(cells) != len(names):
-        return False
-    pairs = zip(cells, names, strict=True)
-    return all(cell.strip().lower() in ("", name.lower()) for cell, name in pairs)
+    """Tell whether a row is a header with the names of `--names`, or with blanks for some."""
+    pairs = zip(cells, names, strict=False)
+    is_same = all(cell.strip().lower() in ("", name.lower()) for cell, name in pairs)
+    return is_same and len(cells) == len(names) and _has_content(cells)
 
 
-def _are_column_numbers(numbers: list[str]) -> bool:
-    """Tell whether a header's numbers count up by one from a small start, like indices or years."""
-    if len(numbers) < _MIN_NUMBERED_COLUMNS or not numbers[0].isdecimal() or len(numbers[0]) > 4:
+def _is_header(head: list[Record], min_rows: int = 1) -> bool:
+    """Tell whether the first row has no number, and has a name above a column of numbers."""
+    rows = [head[0][1], *(cells for _, cells in head[1:] if _has_content(cells))]
+    if len(rows) <= min_rows or any(map(values.is_number, rows[0])):
         return False
-    return numbers == [str(int(numbers[0]) + step) for step in range(len(numbers))]
+    names = ((cell.strip(), below) for cell, *below in zip(*rows, strict=False))
+    return any(
+        _NAME.fullmatch(name) and name not in values.MISSING and all(map(values.is_number, below))
+        for name, below in names
+    )

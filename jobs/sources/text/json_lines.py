@@ -1,16 +1,18 @@
 """A JSON Lines file as a source, with a column for each key."""
 
 import json
+import math
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import types as T
 
 from ndspark.jobs.sources.chunking import chunks
-from ndspark.jobs.sources.spill import SpillFile
 from ndspark.jobs.sources.text.json_schema import TOO_DEEP, JsonProfile
+from ndspark.jobs.sources.text.parts import Part
 from ndspark.jobs.sources.text.reading import read_lines
 from ndspark.jobs.sources.text.source import Conversion, TextSource
 from ndspark.spark_ext.errors import UserError
@@ -24,13 +26,17 @@ class JsonLines(TextSource):
     The executors then parse the lines again, into those types.
     """
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, parts: Sequence[Part]) -> None:
         self._profile = JsonProfile()
-        self._spill = SpillFile.of_texts(chunks(_profiled_lines(source, self._profile), len))
+        super().__init__(source, parts)
         if not self._profile.fields:
             raise UserError(f"{source} has no rows.")
 
-    def conversion(self, table_types: dict[str, T.DataType]) -> Conversion:
+    def _batches(self, path: str) -> Iterator[list[pa.Array]]:
+        for lines in chunks(_profiled_lines(path, self._profile), len):
+            yield [pa.array(lines, pa.string())]
+
+    def _conversion(self, table_types: dict[str, T.DataType]) -> Conversion:
         notes: list[str] = []
         fields = [
             T.StructField(name, profile.choose_type(table_types.get(name), name, notes))
@@ -60,7 +66,7 @@ def _profiled_lines(source: str, profile: JsonProfile) -> Iterator[str]:
 
 def _parse_object(line: str) -> dict[str, Any]:
     try:
-        row = json.loads(line, object_pairs_hook=_dict_with_unique_keys)
+        row = (_RANGE_CHECKER if _LARGE_EXPONENT.search(line) else _DECODER).decode(line)
     except json.JSONDecodeError as error:
         raise UserError(
             f"{error.msg} at character {error.pos + 1}. Expected one object on each line"
@@ -77,6 +83,22 @@ def _dict_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise UserError(f"an object has the key {repeated!r:.60} twice. Remove one")
     return result
+
+
+def _float_in_range(text: str) -> float:
+    """Parse a number, and refuse one that `json` would turn into an infinity or a zero."""
+    value = float(text)
+    if math.isinf(value) or (not value and re.match(r"[-0.]*[1-9]", text)):
+        raise UserError(f"{text:.60} is past the range of a double. Put it in quotes")
+    return value
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_dict_with_unique_keys)
+# Checking each number is slow, so it is done only in lines that have an exponent of three digits.
+_RANGE_CHECKER = json.JSONDecoder(
+    object_pairs_hook=_dict_with_unique_keys, parse_float=_float_in_range
+)
+_LARGE_EXPONENT = re.compile(r"[eE][-+]?\d{3}")
 
 
 def _column(rows: list[dict[str, Any]], field: T.StructField) -> pa.Array:

@@ -1,7 +1,7 @@
-"""What CSV and JSON Lines share: rows are spilled as text, and typed once all have been seen."""
+"""What the text sources share: rows are spilled as text, and typed once all have been seen."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -10,6 +10,9 @@ from pyspark.sql import types as T
 
 from ndspark.jobs.sources.source import SourceRows, column_types
 from ndspark.jobs.sources.spill import SpillFile
+from ndspark.jobs.sources.text.parts import Part
+from ndspark.jobs.sources.text.values import ColumnProfile
+from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.storage.table import Table
 
 
@@ -22,22 +25,51 @@ class Conversion(NamedTuple):
 
 
 class TextSource(ABC):
-    """A source whose constructor has spilled its rows, and has seen which types hold them."""
+    """The rows of some parts, one after another, and a last column for each `key=value` folder."""
 
-    _spill: SpillFile
+    def __init__(self, source: str, parts: Sequence[Part], column_count: int = 1) -> None:
+        self._column_count = column_count
+        self._keys = [ColumnProfile(key) for key in parts[0].partition]
+        self._spill = SpillFile(self._all_batches(parts), column_count + len(self._keys))
+        if not self._spill.row_count:
+            raise UserError(f"{source} has no rows.")
 
     @abstractmethod
-    def conversion(self, table_types: dict[str, T.DataType]) -> Conversion:
+    def _batches(self, path: str) -> Iterator[list[pa.Array]]:
+        """Check one file, and yield its rows as batches of text columns."""
+
+    @abstractmethod
+    def _conversion(self, table_types: dict[str, T.DataType]) -> Conversion:
         """Choose the columns' types. Those in `table_types` are kept if they hold the values."""
 
     def read(self, spark: SparkSession, table: Table | None) -> SourceRows:
-        fields, convert, notes = self.conversion(column_types(table))
+        fields, convert, notes = self._conversion_with_keys(column_types(table))
         df = self._spill.to_dataframe(spark, fields, convert)
         return SourceRows(df, self._spill.row_count, notes)
 
     def to_arrow(self, types: dict[str, T.DataType]) -> pa.Table:
         """Return all the rows in this process. `types` are kept if they hold the values."""
-        fields, convert, _ = self.conversion(types)
+        fields, convert, _ = self._conversion_with_keys(types)
         names = [field.name for field in fields]
         batches = (pa.record_batch(convert(texts), names) for texts in self._spill.batches())
         return pa.Table.from_batches(batches)
+
+    def _all_batches(self, parts: Sequence[Part]) -> Iterator[list[pa.Array]]:
+        for path, partition in parts:
+            for profile, value in zip(self._keys, partition.values(), strict=True):
+                profile.observe(pa.array([value]))
+            for columns in self._batches(path):
+                yield [*columns, *(pa.repeat(text, len(columns[0])) for text in partition.values())]
+
+    def _conversion_with_keys(self, table_types: dict[str, T.DataType]) -> Conversion:
+        fields, convert, notes = self._conversion(table_types)
+        formats = [key.choose_format(table_types.get(key.name), ".") for key in self._keys]
+        names = [key.name for key in self._keys]
+        key_fields = list(map(T.StructField, names, (item.type for item in formats)))
+        count = self._column_count  # The executors get this closure, so it must not hold `self`.
+
+        def convert_all(columns: list[pa.Array]) -> list[pa.Array]:
+            keys = zip(formats, columns[count:], strict=True)
+            return [*convert(columns[:count]), *(item.parse(texts) for item, texts in keys)]
+
+        return Conversion(fields + key_fields, convert_all, notes)

@@ -4,7 +4,6 @@ import itertools
 import re
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import types as T
@@ -15,26 +14,17 @@ from ndspark.spark_ext.versions import to_arrow_type
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")
 _MISSING_ARRAY = pa.array(MISSING)
 _DIGITS_TO_ONE = bytes.maketrans(b"23456789", b"11111111")
-_SAFE_NUMBER_LENGTH = 18  # A number this short, with no exponent, cannot overflow.
 
-
-def _integer_pattern(max_digits: int) -> str:
-    """Match an integer, but not a code or a telephone number, such as 007 or +4930123456."""
-    return rf"(-?(0|[1-9]\d{{0,{max_digits - 1}}})|\+(0|[1-9]\d{{0,2}}))"
-
-
-_BIGINT = _integer_pattern(19)
+# This matches an integer, but not a code or a telephone number, such as 007 or +4930123456. A
+# double is sure to hold one exactly only up to 15 digits.
+_SHORT_INTEGER = r"-?(0|[1-9]\d{0,14})|\+(0|[1-9]\d{0,2})"
 _NOT_FINITE = r"[-+]?(?i:nan|inf|infinity)"
-_DECIMAL = r"[-+]?(0|[1-9]\d{0,15})?\.\d+"
-# A double is sure to hold an integer exactly only up to 15 digits.
-_DOUBLE = rf"({_DECIMAL}|{_integer_pattern(15)})([eE][-+]?\d+)?|{_NOT_FINITE}"
+_DOUBLE = rf"([-+]?(0|[1-9]\d{{0,15}})?\.\d+|{_SHORT_INTEGER})([eE][-+]?\d+)?|{_NOT_FINITE}"
 _DATE = r"[1-9]\d{3}-\d\d-\d\d"
 _DATE_AND_TIME = _DATE + r"[T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?"
-_NO_BREAK_SPACES = "\xa0\u202f"  # Some countries put these between thousands.
-# This matches an integer that may have marks between its thousands, such as 1.200 or 1,200.
-_GROUPED_INTEGER = r"-?[1-9]\d{0,2}([.,]\d{3})*|0"
+_SPACES = "\xa0\u202f"  # Some countries put these no-break spaces between thousands.
 # This matches whatever a person would take for a number, such as $1,200, (5) or 12%.
-_LOOKS_NUMERIC = rf"[-+−($€£' ]*\d[\d.,/'’ {_NO_BREAK_SPACES}]*+([eE][-+]?\d+)?[-)%$€£ ]*"
+_LOOKS_NUMERIC = rf"[-+−($€£' ]*\d[\d.,/'’ {_SPACES}]*+([eE][-+]?\d+)?[-)%$€£ ]*"
 
 
 @dataclass(frozen=True)
@@ -43,7 +33,7 @@ class ValueFormat:
 
     type: T.DataType
     pattern: str
-    decimal_mark: str = "."
+    decimal_mark: str = ""  # A file must have this mark, if any, for the format to apply.
     thousands_marks: str = ""  # Each of these characters may stand between thousands.
 
     def parse(self, texts: pa.Array) -> pa.Array:
@@ -51,52 +41,49 @@ class ValueFormat:
         if self.type == T.StringType():
             return pc.if_else(pc.equal(texts, ""), None, texts)
         values = pc.utf8_trim_whitespace(texts)
-        values = pc.if_else(pc.is_in(values, _MISSING_ARRAY), None, values)
-        values = pc.utf8_ltrim(values, "+")
+        values = pc.ascii_ltrim(pc.if_else(pc.is_in(values, _MISSING_ARRAY), None, values), "+")
         for mark in self.thousands_marks:
             values = pc.replace_substring(values, mark, "")
-        if self.decimal_mark != ".":
-            values = pc.replace_substring(values, self.decimal_mark, ".")
+        if self.decimal_mark == ",":
+            values = pc.replace_substring(values, ",", ".")
         return values.cast(to_arrow_type(self.type))
 
-    def fits(self, values: pa.Array, templates: list[str]) -> bool:
-        """Tell whether all values parse without loss. `templates` is their `_digit_templates`."""
-        if not _all_match(templates, self.pattern):
+    def fits(self, texts: pa.Array, templates: list[str]) -> bool:
+        """Tell whether all texts parse without loss. `templates` is their `_digit_templates`."""
+        if _mismatches(templates, self.pattern):
             return False
-        if isinstance(self.type, T.NumericType) and not any(map(_may_overflow, templates)):
+        # A number of up to 18 characters, with an exponent of up to two digits, is within range.
+        if isinstance(self.type, T.NumericType) and not _mismatches(templates, _IN_RANGE):
             return True
         try:
-            parsed = self.parse(values)
+            parsed = self.parse(texts.unique())
         except pa.ArrowInvalid:  # A number is past a bigint, or a date does not exist.
             return False
-        if not pa.types.is_floating(parsed.type):
+        if self.type != T.DoubleType():
             return True
-        # An infinity must have been written as one. Otherwise a number such as 1e999 overflowed.
-        not_finite = values.filter(pc.invert(pc.is_finite(parsed)))
-        return _all_match(not_finite.to_pylist(), _NOT_FINITE)
+        # An infinity or a zero must have been written as one, and not as 1e999 or 1e-999.
+        extremes = texts.unique().filter(pc.or_(pc.is_inf(parsed), pc.equal(parsed, 0.0)))
+        return not _mismatches(extremes.to_pylist(), r"[^1-9eE]*([eE].*)?\s*")
 
 
-_TEXT = ValueFormat(T.StringType(), "")
-_PLAIN_INTEGER = ValueFormat(T.LongType(), _BIGINT)
+def _grouped(marks: str) -> str:
+    return rf"-?(0|[1-9]\d{{0,2}}([{marks}]\d{{3}}){{0,4}})"
+
+
+_IN_RANGE = r"[^eE]{1,18}([eE][-+]?\d\d?)?|0[.,]\d{1,99}"
+TEXT = ValueFormat(T.StringType(), "")
 # A column takes the first of these that fits. The comments show how each writes a number.
 _FORMATS = (
-    _PLAIN_INTEGER,  # 1200
-    ValueFormat(T.DoubleType(), _DOUBLE),  # 1200.5
-    ValueFormat(T.DoubleType(), _DOUBLE.replace(r"\.", ","), decimal_mark=","),  # 1200,5
-    ValueFormat(  # 1 200
-        T.LongType(),
-        rf"0|-?[1-9]\d{{0,2}}([{_NO_BREAK_SPACES}]\d{{3}})*",
-        thousands_marks=_NO_BREAK_SPACES,
-    ),
-    ValueFormat(  # 1,200.5
-        T.DoubleType(), r"-?(0|[1-9]\d{0,2}(,\d{3}){0,4})(\.\d+)?", thousands_marks=","
-    ),
-    ValueFormat(  # 1.200,5 or 1 200,5
-        T.DoubleType(),
-        rf"-?(0|[1-9]\d{{0,2}}([.{_NO_BREAK_SPACES}]\d{{3}}){{0,4}})(,\d+)?",
-        decimal_mark=",",
-        thousands_marks="." + _NO_BREAK_SPACES,
-    ),
+    ValueFormat(T.LongType(), rf"{_SHORT_INTEGER}|-?[1-9]\d{{15,18}}"),  # 1200
+    ValueFormat(T.LongType(), _grouped(_SPACES), "", _SPACES),  # 1 200
+    ValueFormat(T.LongType(), _grouped(","), ".", ","),  # 1,200
+    ValueFormat(T.LongType(), f"{_grouped('.')}|{_SHORT_INTEGER}", ",", "."),  # 1.200
+    ValueFormat(T.DoubleType(), _DOUBLE, "."),  # 1200.5
+    ValueFormat(T.DoubleType(), _DOUBLE.replace(r"\.", ","), ","),  # 1200,5
+    ValueFormat(T.DoubleType(), _grouped(",") + r"(\.\d+)?", ".", ","),  # 1,200.5
+    ValueFormat(
+        T.DoubleType(), _grouped("." + _SPACES) + r"(,\d+)?", ",", "." + _SPACES
+    ),  # 1.200,5
     ValueFormat(T.BooleanType(), "(?i:true|false)"),
     ValueFormat(T.DateType(), _DATE),
     ValueFormat(T.TimestampNTZType(), _DATE_AND_TIME),
@@ -105,88 +92,74 @@ _FORMATS = (
 
 
 class ColumnProfile:
-    """The formats that fit all of a CSV column's values so far, and what to tell the user of it.
+    """The formats that fit all of a column's values so far, and what to tell the user of it."""
 
-    Decimal commas are considered only if `decimal_commas` is set, as for a file with semicolons.
-    """
-
-    def __init__(self, name: str, *, decimal_commas: bool) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
         self.is_empty = True
-        self._decimal_commas = decimal_commas
-        self._formats = [item for item in _FORMATS if decimal_commas or item.decimal_mark == "."]
+        self.marked_example = ""  # This is the first value that has a dot or a comma.
+        self._formats = list(_FORMATS)
         self._has_typed_value = False  # A column of only "nan" or "inf" is taken for text.
         self._missing_count = 0  # This counts values such as NA, but not empty ones.
-        self._all_grouped_integers = True
-        self._grouped_example = ""  # This is the first value like 1.200 or 1,200.
         self._text_example = ""  # This value kept a column of otherwise typed values as text.
+
+    @property
+    def decimal_marks(self) -> set[str]:
+        """The decimal marks by which the column reads as numbers. `1,200` allows both."""
+        marks = {item.decimal_mark for item in self._formats} - {""}
+        return marks if self.marked_example else set()
 
     def observe(self, texts: pa.Array) -> None:
         """Rule out the formats that do not fit one more batch of the column's values."""
         if not self._formats:
             return
-        trimmed = pc.utf8_trim_whitespace(texts)
-        values = trimmed.filter(pc.invert(pc.is_in(trimmed, _MISSING_ARRAY)))
-        non_empty_count = int(np.count_nonzero(pc.binary_length(trimmed)))
-        if non_empty_count:
-            self.is_empty = False
-        self._missing_count += non_empty_count - len(values)
-        if not len(values):
+        counts = _digit_templates(texts).value_counts()
+        trimmed = pc.utf8_trim_whitespace(counts.field("values")).to_pylist()
+        self.is_empty = self.is_empty and not any(trimmed)
+        templates = [text for text in trimmed if text not in MISSING]
+        if len(templates) < len(trimmed):
+            pairs = zip(trimmed, counts.field("counts").to_pylist(), strict=True)
+            self._missing_count += sum(count for text, count in pairs if text in MISSING[1:])
+        if not templates:
             return
-
-        templates = _digit_templates(values)
         previous_formats = self._formats
-        self._formats = [item for item in previous_formats if item.fits(values, templates)]
+        self._formats = [item for item in previous_formats if item.fits(texts, templates)]
         if not self._formats:
-            self._record_text_example(values, previous_formats)
-            return
-        if not _all_match(templates, _NOT_FINITE):
+            self._record_text_example(texts, previous_formats)
+        elif _mismatches(templates, _NOT_FINITE):
             self._has_typed_value = True
-        self._track_grouped_integers(values, templates)
+            if not self.marked_example and _mismatches(templates, "[^.,]*"):
+                marked = texts.filter(pc.match_substring_regex(texts, "[.,]"))
+                self.marked_example = marked[0].as_py().strip()
 
-    def choose_format(self, table_type: T.DataType | None) -> ValueFormat:
+    def choose_format(self, table_type: T.DataType | None, decimal_mark: str) -> ValueFormat:
         """Return the column's format. In an append, it has the table's type if that fits."""
-        candidates = [_TEXT] if self._is_ambiguous() else [*self._formats, _TEXT]
-        for candidate in candidates:
-            if candidate.type == table_type:
-                return candidate
-        return candidates[0] if self._has_typed_value else _TEXT
+        formats = [item for item in self._formats if item.decimal_mark in ("", decimal_mark)]
+        formats.append(TEXT)
+        first = formats[0] if self._has_typed_value else TEXT
+        return next((item for item in formats if item.type == table_type), first)
 
     def note(self, name: str, chosen: ValueFormat) -> str | None:
         """Return what the user should know about the format that was chosen, if anything."""
-        if chosen != _TEXT:
-            if not self._missing_count:
-                return None
+        if chosen != TEXT and self._missing_count:
             return f"Column {name!r} has {self._missing_count:,} values such as NA, stored as null."
-        if self._text_example:
+        if chosen == TEXT and self._text_example:
             return f"Column {name!r} stays text, as it holds {self._text_example[:60]!r}."
-        if self._is_ambiguous():
-            return f"Column {name!r} stays text: {self._grouped_example!r} may be thousands or not."
+        if chosen == TEXT and self.decimal_marks:
+            example = self.marked_example
+            return f"Column {name!r} stays text. If {example!r} is a number, pass --decimal."
         return None
 
-    def _track_grouped_integers(self, values: pa.Array, templates: list[str]) -> None:
-        if not self._all_grouped_integers:
-            return
-        if not _all_match(templates, _GROUPED_INTEGER):
-            self._all_grouped_integers = False
-        elif not self._grouped_example and self._formats[0] != _PLAIN_INTEGER:
-            self._grouped_example = next(iter(_mismatches(values, _BIGINT)), "")
-
-    def _record_text_example(self, values: pa.Array, previous_formats: list[ValueFormat]) -> None:
+    def _record_text_example(self, texts: pa.Array, previous_formats: list[ValueFormat]) -> None:
         """Find the value that ruled out the last formats, if the user may have expected a type."""
-        if not self._has_typed_value:
-            non_numeric = _mismatches(values, _LOOKS_NUMERIC)
-            if len(non_numeric) >= len(values) / 2:  # It is an ordinary column of text.
-                return
-        fewest = min((_mismatches(values, item.pattern) for item in previous_formats), key=len)
-        # If all values match a pattern, one of them failed to parse, most likely the longest.
-        self._text_example = fewest[0] if fewest else max(values.to_pylist(), key=len)
-
-    def _is_ambiguous(self) -> bool:
-        """Tell whether values such as 1.200 could equally be fractions or thousands."""
-        if not (self._formats and self._all_grouped_integers and self._grouped_example):
-            return False
-        return self._decimal_commas or "," in self._grouped_example
+        values = pc.utf8_trim_whitespace(texts)
+        values = values.filter(pc.invert(pc.is_in(values, _MISSING_ARRAY)))
+        sample = values[:200].to_pylist()
+        if self._has_typed_value or len(_mismatches(sample, _LOOKS_NUMERIC)) < len(sample) / 2:
+            values = values.to_pylist()
+            fewest = min((_mismatches(values, item.pattern) for item in previous_formats), key=len)
+            # If all values match a pattern, one of them failed to parse, most likely the longest.
+            self._text_example = fewest[0] if fewest else max(values, key=len)
 
 
 def is_number(cell: str) -> bool:
@@ -194,27 +167,16 @@ def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?", cell.strip()))
 
 
-def _digit_templates(values: pa.Array) -> list[str]:
-    """Return the distinct values after every digit from 2 to 9 is replaced by 1.
+def _digit_templates(texts: pa.Array) -> pa.Array:
+    """Replace every digit from 2 to 9 by 1.
 
     No pattern here tells those digits apart, so a value matches if its template does. A column of
-    numbers has few templates, which saves matching each value in Python.
+    numbers has few different templates, which saves matching each value.
     """
-    validity, offsets, data = values.buffers()
+    _, offsets, data = texts.buffers()
     replaced = pa.py_buffer(data.to_pybytes().translate(_DIGITS_TO_ONE))
-    templates = pa.Array.from_buffers(
-        pa.string(), len(values), [validity, offsets, replaced], null_count=0, offset=values.offset
-    )
-    return list(templates.unique().to_pylist())
+    return pa.StringArray.from_buffers(len(texts), offsets, replaced, offset=texts.offset)
 
 
-def _may_overflow(number: str) -> bool:
-    return len(number) > _SAFE_NUMBER_LENGTH or "e" in number.lower()
-
-
-def _all_match(texts: list[str], pattern: str) -> bool:
-    return all(map(re.compile(pattern, re.ASCII).fullmatch, texts))
-
-
-def _mismatches(values: pa.Array, pattern: str) -> list[str]:
-    return list(itertools.filterfalse(re.compile(pattern, re.ASCII).fullmatch, values.to_pylist()))
+def _mismatches(texts: list[str], pattern: str) -> list[str]:
+    return list(itertools.filterfalse(re.compile(pattern, re.ASCII).fullmatch, texts))
