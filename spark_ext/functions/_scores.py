@@ -40,7 +40,7 @@ def softmax(array: ColumnOrName, axis: int = -1) -> Column:
 
 
 def sigmoid(array: ColumnOrName) -> Column:
-    """Return an array of `1 / (1 + exp(-x))` for each number."""
+    """Return an array of `1 / (1 + exp(-x))` for each number of an array."""
     return _sigmoid(array)
 
 
@@ -158,6 +158,11 @@ def _softmax(array: np.ndarray, axis: int = -1) -> pa.Array:
 
 @numeric_kernel("sigmoid", NDArrayType())
 def _sigmoid(array: np.ndarray) -> pa.Array:
+    if array.ndim == 1:
+        raise UserError(
+            "sigmoid got one number for each row, but gives an array, which would not sort as a "
+            "number does. Write 1 / (1 + exp(-x)) with Spark's own exp."
+        )
     return _float_cells(1 / (1 + np.exp(-array.astype(float))), array)
 
 

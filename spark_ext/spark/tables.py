@@ -94,9 +94,11 @@ def planned(
         return saving.check_target(spark, uri, format, mode)
 
 
-def turn(spark: SparkSession, uri: str) -> AbstractContextManager[None]:
+def turn(spark: SparkSession | None, uri: str) -> AbstractContextManager[None]:
     """Hold a table's write lock, so that a job can read it and then write with nobody between."""
-    return saving.write_lock(spark, uri) if named.is_name(uri) else write_locks.write_lock(uri)
+    if spark is None or not named.is_name(uri):
+        return write_locks.write_lock(uri)
+    return saving.write_lock(spark, uri)
 
 
 def scan(spark: SparkSession, table: Table, schema: T.StructType | None = None) -> DataFrame:

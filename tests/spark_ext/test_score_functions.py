@@ -155,6 +155,7 @@ MATRIX, VECTOR = np.ones((1, 2, 3)), np.ones((1, 3))
         (_scores._top_k, [VECTOR], "missing a required argument: 'k'"),
         (_scores._top_k, [VECTOR, [1.5]], "expected one int"),
         (_scores._top_k, [VECTOR, [0]], "1 or more"),
+        (_scores._sigmoid, [[0.5]], r"Write 1 / \(1 \+ exp"),
         (_scores._dot, [VECTOR, [[1.0]]], "3 and 1 numbers"),
         (_nms._nms, [np.ones((1, 2, 4)), VECTOR], r"expected \(3, 4\)"),
         (_nms._nms, [[[[5, 5, 2, 2]]], [[1.0]]], "size is negative"),
