@@ -1,6 +1,5 @@
 """`attach`: put a loss's graph after a model, so that one graph gives the loss of its output."""
 
-import warnings
 from typing import Any
 
 import onnx
@@ -9,9 +8,9 @@ from ndspark.ml.graph import merge
 from ndspark.ml.graph.editing.traversal import declared_opset
 from ndspark.ml.graph.model import binding, loading
 from ndspark.ml.graph.model.binding import Port
-from ndspark.ml.graph.model.describe import gives_probabilities
-from ndspark.ml.losses.loss_graph import graph_for
-from ndspark.ml.losses.names import LOGIT_LOSSES, Loss, as_traced_loss
+from ndspark.ml.losses.loss_graph import check_takes_scale, graph_for_scale
+from ndspark.ml.losses.names import Loss, as_traced_loss
+from ndspark.ml.losses.scales import scale_of
 from ndspark.spark_ext.errors import UserError, unknown
 
 
@@ -34,6 +33,7 @@ def attach(
     """
     model = loading.load_model(model)
     scored = _output_to_score(model, output)
+    scale = scale_of(model, scored.name)
     if isinstance(loss, onnx.ModelProto):
         if unused := options.keys() - {"prediction"}:
             raise UserError(f"the loss is a finished graph, so {min(unused)} cannot be set.")
@@ -42,18 +42,13 @@ def attach(
         function = as_traced_loss(loss)
         # Tracing at the model's opset, if that is the later one, spares the merge a conversion.
         options.setdefault("opset", max(declared_opset(model), function.opset))
-        expects_logits = function in LOGIT_LOSSES and "logits" not in options
-        if expects_logits and gives_probabilities(model.graph, scored.name):
-            warnings.warn(
-                f"the output {scored.name!r} holds probabilities, but {function.name} takes "
-                "logits. Pass logits=False, or --set logits=false.",
-                stacklevel=2,
-            )
-        loss_graph = graph_for(function, scored, **options)
+        loss_graph = graph_for_scale(function, scored, scale, **options)
 
     prediction = options.get("prediction")
     if not prediction:
         prediction = loss_graph.graph.input[0].name
+    if loss_graph is loss:
+        check_takes_scale(loss_graph, prediction, scored.name, scale)
     kept_outputs = [scored.name] if keep_output else []
     return merge(model, loss_graph, [(scored.name, prediction)], keep_outputs=kept_outputs)
 

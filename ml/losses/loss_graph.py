@@ -15,8 +15,9 @@ from ndspark.ml.graph import rename
 from ndspark.ml.graph.model.binding import Dim, Port
 from ndspark.ml.graph.tracing.function import Traced
 from ndspark.ml.graph.tracing.signature import DeclaredType, apply_declared_shapes
-from ndspark.ml.losses.builtin import cross_entropy
-from ndspark.ml.losses.names import Loss, as_traced_loss, is_builtin
+from ndspark.ml.losses.builtin import cross_entropy, focal, log_loss
+from ndspark.ml.losses.names import LOGIT_LOSSES, Loss, as_traced_loss, is_builtin
+from ndspark.ml.losses.scales import Scale, takes_logits
 from ndspark.spark_ext.errors import UserError, unknown
 
 _DEFAULT_CLASS_AXIS = 1
@@ -46,6 +47,36 @@ def graph_for(loss: Loss, output: Port, **options: Any) -> onnx.ModelProto:
     if len(model.graph.output) == 1:
         return rename(model, {model.graph.output[0].name: "loss"})
     return model
+
+
+def graph_for_scale(
+    function: Traced, output: Port, scale: Scale, **options: Any
+) -> onnx.ModelProto:
+    """Do what `graph_for` does, but take no softmax or sigmoid of what is a probability already.
+
+    The option `logits`, if it is given, overrides what the model's graph shows.
+    """
+    if function not in LOGIT_LOSSES or "logits" in options:
+        return graph_for(function, output, **options)
+    # Log-probabilities are logits to a softmax, but not to a sigmoid.
+    needs_exp = scale is Scale.LOG_PROBABILITIES and function in (log_loss, focal)
+    are_logits = scale is not Scale.PROBABILITIES and not needs_exp
+    model = graph_for(function, output, logits=are_logits, **options)
+    if needs_exp:
+        prediction = model.graph.input[0].name
+        for node in model.graph.node:
+            node.input[:] = ["probabilities" if name == prediction else name for name in node.input]
+        model.graph.node.insert(0, onnx.helper.make_node("Exp", [prediction], ["probabilities"]))
+    return model
+
+
+def check_takes_scale(loss: onnx.ModelProto, prediction: str, output: str, scale: Scale) -> None:
+    """Refuse a finished loss graph that would take a softmax or a sigmoid of probabilities."""
+    if scale is Scale.PROBABILITIES and takes_logits(loss, prediction):
+        raise UserError(
+            f"the output {output!r} holds probabilities, but the loss's graph takes logits. Give "
+            "the loss by its name, or build its graph with logits=False or --set logits=false."
+        )
 
 
 def _input_types(

@@ -17,6 +17,7 @@ from ndspark.ml.graph.model.loading import load_model
 from ndspark.ml.graph.running.runtime import make_session
 from ndspark.spark_ext.errors import UserError
 from tests import outside
+from tests.ml.metrics.measuring import parsed
 
 ROOT = Path(__file__).parents[2]
 RNG = np.random.default_rng(0)
@@ -201,6 +202,51 @@ def test_attach_a_graph():
         losses.attach(model, graph, delta=3)
 
 
-def test_attach_warns_of_a_second_softmax():
-    with pytest.warns(UserWarning, match="logits=False"):
-        losses.attach(op.Softmax("x").to_onnx({"x": SCORES}), "cross_entropy")
+def ending_in(nodes):
+    return parsed(f"(double[N,4] x) => (double[N,4] y) <double one = {{1}}> {{ {nodes} }}")
+
+
+def attached_loss(model, loss, label, **options):
+    session = make_session(losses.attach(model, loss, **options).SerializeToString())
+    return session.run(None, {"x": SCORES, "label": label})[0]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Softmax(x)",
+        "y = LogSoftmax(x)",
+        "p = Softmax(x) q = Cast<to = 11>(p) y = Flatten(q)",
+        "t = Transpose(x) p = Softmax<axis = 0>(t) y = Transpose(p)",
+        "p = LogSoftmax(x) y = Exp(p)",
+        "e = Exp(x) axes = Constant<value_ints = [1]>() s = ReduceSum(e, axes) y = Div(e, s)",
+        "y = Identity(x)",
+    ],
+)
+def test_attach_takes_one_softmax_in_all(nodes):
+    expected = F.cross_entropy(torch.tensor(SCORES), torch.tensor(CLASSES)).item()
+    assert attached_loss(ending_in(nodes), "cross_entropy", CLASSES) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    ["y = Sigmoid(x)", "p = Sigmoid(x) y = Log(p)", "n = Neg(x) p = Sigmoid(n) y = Sub(one, p)"],
+)
+def test_attach_takes_one_sigmoid_in_all(nodes):
+    scores, bits = torch.tensor(SCORES), torch.tensor(BITS * 1.0)
+    for loss, expected in {
+        "log_loss": F.binary_cross_entropy_with_logits(scores, bits),
+        "focal": sigmoid_focal_loss(scores, bits, reduction="mean"),
+    }.items():
+        assert attached_loss(ending_in(nodes), loss, BITS * 1.0) == pytest.approx(expected.item())
+
+
+def test_a_second_softmax_is_taken_only_on_request():
+    model = ending_in("y = Softmax(x)")
+    twice = F.cross_entropy(torch.tensor(SCORES).softmax(1), torch.tensor(CLASSES)).item()
+    assert attached_loss(model, "cross_entropy", CLASSES, logits=True) == pytest.approx(twice)
+    (output,) = binding.model_outputs(model)
+    for name in ("cross_entropy", "kl", "log_loss", "focal"):
+        losses.attach(model, losses.graph_for(name, output, logits=False))
+        with pytest.raises(UserError, match=r"holds probabilities.*logits=False"):
+            losses.attach(model, losses.graph_for(name, output))
