@@ -1,6 +1,5 @@
 """Run an evaluation's Spark jobs, from the driver. The package's docstring lists the steps."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from ndspark.ml.evaluation import label_scan, slices
 from ndspark.ml.evaluation.chunk_scoring import ChunkScorer
 from ndspark.ml.evaluation.influence_sums import Estimates, sum_influences
 from ndspark.ml.evaluation.label_scan import DistinctLabels
-from ndspark.ml.evaluation.labels import LabelDecoder, select_label
+from ndspark.ml.evaluation.labels import LabelDecoder, declared_names, select_label
 from ndspark.ml.evaluation.partial_result import PartialResult
 from ndspark.ml.evaluation.partition import PartitionEvaluator
 from ndspark.ml.evaluation.plan import BASELINE, BoundMetrics, EvaluationPlan, naming_the_model
@@ -21,6 +20,8 @@ from ndspark.ml.evaluation.results import EvaluationResults
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.metrics.accumulator import ALL_ROWS
 from ndspark.ml.metrics.catalog import MetricCategory
+from ndspark.ml.metrics.reading.class_mapping import ClassMapping
+from ndspark.ml.metrics.reading.name_matching import stated_numbers
 from ndspark.ml.scoring.columns import feed
 from ndspark.ml.scoring.peeking import first_row
 from ndspark.ml.scoring.scorer import Scorer
@@ -118,13 +119,15 @@ def _scan_labels(
     if not _labels_may_be_classes(plan, label, df):
         return DistinctLabels()
     labels = label_scan.distinct_labels(df, label)
-    model_has_names = any(model.card.classes for model in plan.model_infos)
+    if unfiltered is None or not labels.stored:
+        return labels
+    model_has_names = any(ClassMapping(model.card.classes).has_names for model in plan.model_infos)
     user_gave_names = any("classes" in metric.settings for metric in plan.metrics.values())
-    if labels.stored and unfiltered is not None and not (model_has_names or user_gave_names):
-        # With no names to match, only the number of the table's classes can show a mismatch, and a
-        # filter may hide some of them.
-        return DistinctLabels(labels.values, label_scan.distinct_labels(unfiltered, label).stored)
-    return labels
+    if (model_has_names or user_gave_names) and stated_numbers(labels.stored) is None:
+        return labels
+    # With no names to match, only all the table's classes together can show how the model numbers
+    # them, and a filter may hide some.
+    return DistinctLabels(labels.values, label_scan.stored_names(unfiltered, label))
 
 
 def _labels_may_be_classes(plan: EvaluationPlan, label: str, df: DataFrame) -> bool:
@@ -134,7 +137,8 @@ def _labels_may_be_classes(plan: EvaluationPlan, label: str, df: DataFrame) -> b
     if isinstance(df.schema[label].dataType, T.StringType):
         return True
     has_cross_entropy = any("cross" in metric.name for metric in plan.metrics.values())
-    return MetricCategory.LOSS in categories and (has_cross_entropy or "category" in df.columns)
+    has_names = "category" in df.columns or bool(declared_names(df.schema[label]))
+    return MetricCategory.LOSS in categories and (has_cross_entropy or has_names)
 
 
 def _check_first_row_fits(plan: EvaluationPlan, df: DataFrame) -> None:
@@ -211,14 +215,14 @@ def _estimate(totals: PartialResult, metrics: BoundMetrics, slice_count: int) ->
 
 
 def _check_estimates(estimates: Estimates, metrics: BoundMetrics) -> None:
-    """Refuse a metric that has no value for the first model, and warn of misleading values."""
+    """Refuse a metric that has no value for the first model, or that has misread the labels."""
     for name, by_model in metrics.items():
         reason = by_model[BASELINE].undefined
         if reason and not estimates[name][BASELINE][ALL_ROWS].weight:
             raise UserError(reason)
-        for metric, by_group in zip(by_model, estimates[name], strict=True):
-            if warning := metric.warning(by_group[ALL_ROWS].totals):
-                warnings.warn(warning, stacklevel=1)
+        for index, metric in enumerate(by_model):
+            with naming_the_model(index, len(by_model)):
+                metric.check_totals(estimates[name][index][ALL_ROWS].totals)
 
 
 def _count_names(plan: EvaluationPlan) -> list[str]:

@@ -1,5 +1,6 @@
 """Small NumPy helpers that the metrics share."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,15 @@ _CHANNEL_COUNTS = (1, 3, 4)  # These are grey, RGB and RGBA.
 def is_text(values: np.ndarray) -> bool:
     """Say whether an array holds strings, as NumPy's own or as Python objects."""
     return values.dtype.kind in "OU"
+
+
+def is_among(labels: np.ndarray, values: Iterable[Any]) -> np.ndarray:
+    """Say for each label whether it is one of the values. Text never equals a number."""
+    found = np.zeros(labels.shape, bool)
+    for value in values:
+        if isinstance(value, str) == is_text(labels):
+            found |= labels == value
+    return found
 
 
 def stack_rows(rows: Rows) -> np.ndarray | None:

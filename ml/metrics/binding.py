@@ -72,7 +72,8 @@ def bind_metric(
     label_names = label_names or {}
 
     if category is MetricCategory.MODEL_OUTPUT:
-        return means.OutputMean(model.choose_output(metric.name, needs_scores=True))
+        averaged = model.choose_output(metric.name, needs_scores=True)
+        return means.OutputMean(averaged, model.may_follow_tokens(averaged))
     if catalog.reads_boxes(metric, model):
         return _bind_to_boxes(metric, model, output, label_names, baseline)
 
@@ -85,7 +86,7 @@ def bind_metric(
     if category is MetricCategory.REGRESSION:
         return _REGRESSION[metric.name](output)
     if category is MetricCategory.PERPLEXITY:
-        return means.Perplexity(output, model.token_input())
+        return means.Perplexity(output, model.token_input(), model.gives_probabilities(output))
     if category is MetricCategory.SIMILARITY:
         assert baseline is not None
         baseline_output = baseline.choose_output(requested, needs_scores=True)
@@ -164,11 +165,29 @@ def _bind_loss(
 ) -> MeanLoss:
     mapping = reader_setup.class_mapping(model, output, metric.settings, label_names)
     operands = LossOperands(
-        model.output(output), model.gives_probabilities(output), label_column, mapping
+        model.output(output),
+        model.scale(output),
+        model.may_follow_tokens(output),
+        label_column,
+        mapping,
+        reader_setup.absent_labels(label_names),
+        reader_setup.reduces_labels(model, mapping),
     )
     keywords = {
         key: value
         for key, value in metric.settings.items()
         if key not in ("output", *settings.CLASS_MAPPING_SETTINGS)
     }
+    is_over_classes = metric.name.replace("-", "_") in ("cross_entropy", "kl")
+    if is_over_classes and _scores_each_token(model, output):
+        keywords.setdefault("axis", -1)
     return MeanLoss(metric.name, metric.source, operands, keywords)
+
+
+def _scores_each_token(model: ModelInfo, output: str) -> bool:
+    """Say whether a row's output is `(tokens, classes)`, by its shape or by the model's task."""
+    shape = model.row_shape(output)
+    if len(shape) != 2:
+        return False
+    only_first_is_free = not isinstance(shape[0], int) and isinstance(shape[1], int)
+    return only_first_is_free or model.task_for(output, labelled=True).labels_each_position

@@ -71,9 +71,8 @@ class BoundMetric(ABC):
         """Return the metric's value for this ratio, and its derivative by the ratio."""
         return ratio, 1.0
 
-    def warning(self, totals: Totals) -> str | None:
-        """Return a warning if the totals suggest that the value is misleading."""
-        return None
+    def check_totals(self, totals: Totals) -> None:  # noqa: B027
+        """Refuse a value if the totals of all the rows show that the labels were misread."""
 
     def report_entries(
         self, name: str, value: float, totals: Totals, reading: Reading
@@ -134,8 +133,11 @@ class RankingMetric(BoundMetric):
     """A metric that sorts each key's contributions, and so needs them all in one place."""
 
     @abstractmethod
-    def term(self, contributions: Contributions) -> tuple[float, float]:
-        """Return one key's numerator and weight, from all of that key's contributions."""
+    def term(self, contributions: Contributions) -> tuple[float, ...]:
+        """Return one key's numerator and weight, from all of that key's contributions.
+
+        Any further numbers are for `check_totals`.
+        """
 
     @abstractmethod
     def leave_one_out(self, contributions: Contributions) -> Terms:

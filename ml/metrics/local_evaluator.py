@@ -28,7 +28,7 @@ from ndspark.ml.metrics.influence import influences
 from ndspark.ml.metrics.intervals import Drop
 from ndspark.ml.metrics.metric import Metric, MetricSource
 from ndspark.ml.metrics.model_info import ModelInfo
-from ndspark.ml.metrics.predictions import Predictions
+from ndspark.ml.metrics.predictions import PIXEL_MASK, Predictions
 from ndspark.ml.tasks import Task
 from ndspark.ml.tasks.base import PhotoSize
 from ndspark.spark_ext.errors import UserError
@@ -175,6 +175,11 @@ class LocalEvaluator:
         )
         return ChunkObservation(predictions.count, self.bound_metric.observe(predictions))
 
+    def check(self, observed: Sequence[ChunkObservation]) -> None:
+        """Refuse the labels if the user's own model's answers show them to be misread."""
+        overall, _ = estimate(self.bound_metric, observed)
+        self.bound_metric.check_totals(overall.totals)
+
     def value(self, observed: Sequence[ChunkObservation]) -> float:
         """Return the metric as `evaluate` gives it, or NaN where it has no value."""
         overall, _ = estimate(self.bound_metric, observed)
@@ -188,6 +193,7 @@ class LocalEvaluator:
         self, baseline: Sequence[ChunkObservation], candidate: Sequence[ChunkObservation]
     ) -> Drop:
         """Return the points lost, with a paired 95% interval. Both must hold the same rows."""
+        self.check(baseline)
         return drop_between(self.bound_metric, baseline, candidate)
 
     @staticmethod
@@ -202,7 +208,7 @@ def _token_inputs(feeder: Feeder, batches: Sequence[Batch]) -> dict[str, Rows]:
     for port in feeder.routing.direct:
         is_integer = port.dtype is not None and port.dtype.kind in "iub"
         may_be_a_matrix = not port.shape or len(port.shape) == 2
-        if is_integer and may_be_a_matrix:
+        if (is_integer and may_be_a_matrix) or port.name == PIXEL_MASK:
             cells = [_unpadded_cells(batch, port.name) for batch in batches]
             inputs[port.name] = gathering.in_order(batches, cells)
     return inputs

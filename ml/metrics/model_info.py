@@ -10,10 +10,11 @@ import onnx
 
 from ndspark.ml.feeding.feeder import is_mask
 from ndspark.ml.graph.model import binding
-from ndspark.ml.graph.model.describe import final_node, gives_probabilities
+from ndspark.ml.graph.model.describe import final_node
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.hub.card import Card
-from ndspark.ml.metrics.reading.class_mapping import Classes
+from ndspark.ml.losses.scales import Scale, scale_of
+from ndspark.ml.metrics.reading.name_matching import Classes
 from ndspark.ml.tasks import Task
 from ndspark.ml.tasks.base import PhotoSize
 from ndspark.ml.tasks.inference import OutputClues, infer_task
@@ -112,9 +113,17 @@ class ModelInfo:
     def gives_text(self, name: str) -> bool:
         return self._has_dtype_kind(name, "O")
 
+    def scale(self, name: str) -> Scale:
+        """Return what the graph itself shows of an output: whether it holds probabilities."""
+        return Scale.PROBABILITIES if self._is_class_map(name) else scale_of(self.model, name)
+
     def gives_probabilities(self, name: str) -> bool:
-        """Say whether the graph itself shows an output to hold probabilities, and not logits."""
-        return self._is_class_map(name) or gives_probabilities(self.model.graph, name)
+        return self.scale(name) is Scale.PROBABILITIES
+
+    def may_follow_tokens(self, name: str) -> bool:
+        """Say whether a row's first axis may be that of its tokens. A fixed vector's is not."""
+        shape = self.row_shape(name)
+        return len(shape) > 1 or (len(shape) == 1 and not isinstance(shape[0], int))
 
     def lists_top_classes(self, name: str) -> bool:
         """Say whether an output is a `TopK` node's class numbers, which come best first."""

@@ -9,6 +9,8 @@ import numpy as np
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.tasks.base import PhotoSize
 
+PIXEL_MASK = "pixel_mask"  # transformers gives this name to the input that marks padded pixels.
+
 Parsed = TypeVar("Parsed", covariant=True)
 
 
@@ -82,8 +84,15 @@ class Predictions:
 
         An input with "pad" in its name is passed over, since a padding mask marks the opposite.
         """
+        is_real = self.facts[row].real if self.facts else None
+        if is_real is not None and len(is_real) == length:
+            return is_real
         for name, rows in self.inputs.items():
             is_attention_mask = "mask" in name.lower() and "pad" not in name.lower()
             if is_attention_mask and np.size(rows[row]) == length:
                 return np.ravel(rows[row]) != 0
         return np.ones(length, bool)
+
+    def pixel_mask(self, row: int) -> np.ndarray | None:
+        """Return which of a row's pixels are real, if the table holds padded photos and says so."""
+        return np.asarray(self.inputs[PIXEL_MASK][row]) != 0 if PIXEL_MASK in self.inputs else None

@@ -7,8 +7,14 @@ from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.annotations import AnnotationReader
 from ndspark.ml.metrics.reading.box_frames import RESIZED_FRAMES, BoxFrame
 from ndspark.ml.metrics.reading.boxes import BoxReader
-from ndspark.ml.metrics.reading.class_mapping import Classes, ClassMapping, LabelNames
+from ndspark.ml.metrics.reading.class_mapping import (
+    NO_LABEL,
+    ClassMapping,
+    DeclaredNames,
+    LabelNames,
+)
 from ndspark.ml.metrics.reading.classes import ClassReader
+from ndspark.ml.metrics.reading.name_matching import Classes
 from ndspark.ml.metrics.settings import (
     BOX_OUTPUT_SETTINGS,
     MetricSettings,
@@ -16,6 +22,7 @@ from ndspark.ml.metrics.settings import (
     parse_list,
 )
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.storage.class_names import UNLABELLED
 
 
 def class_mapping(
@@ -26,16 +33,28 @@ def class_mapping(
     class_count = model.score_count(output)
     if class_count == 1:
         # A single score is that of class 1 out of two. Names are of use only if both have one.
-        class_count = None
+        class_count = 2
         if classes and len(classes) != 2:
             classes = None
     return ClassMapping.checked(
         classes,
         _label_names(settings, label_names, classes),
         class_count=class_count,
-        match_numbers=settings.get("match") == "numbers",
+        match=settings.get("match"),
         gives_text=model.gives_text(output),
     )
+
+
+def absent_labels(label_names: LabelNames) -> tuple[int, ...]:
+    """Return the numbers that stand where a row, a token or a pixel has no label."""
+    is_declared = label_names and isinstance(label_names, DeclaredNames)
+    return (NO_LABEL, UNLABELLED) if is_declared else (NO_LABEL,)
+
+
+def reduces_labels(model: ModelInfo, mapping: ClassMapping) -> bool:
+    """Say whether a mask counts the model's classes from 1, as the card says unless settings do."""
+    by_card = model.card.image is not None and model.card.image.reduce_labels
+    return by_card and not mapping.match_numbers and not mapping.changes_numbers
 
 
 def _label_names(
@@ -81,6 +100,9 @@ def class_reader(
         per_position=per_position,
         multi_label=task.multi_label,
         ignore=parse_list(settings.get("ignore")),
+        absent_labels=absent_labels(label_names),
+        lists_classes=bool(label_names) and isinstance(label_names, DeclaredNames),
+        reduces_labels=reduces_labels(model, mapping),
         resize=settings.get("resize", task.labels_each_pixel and not crops_or_pads),
         gives_text=model.gives_text(output),
         gives_probabilities=model.gives_probabilities(output),
@@ -110,12 +132,14 @@ def box_readers(
         nms=settings.get("nms"),
         threshold=settings.get("threshold"),
     )
+    class_count = reader.class_count or _declared_class_count(model, reader)
     mapping = ClassMapping.checked(
         classes,
         _label_names(settings, label_names, classes),
-        match_numbers=settings.get("match") == "numbers",
+        match=settings.get("match"),
+        class_count=class_count if reader.background is None else None,
+        of_boxes=True,
     )
-    class_count = reader.class_count or _declared_class_count(model, reader)
     return reader, AnnotationReader(mapping, class_count)
 
 

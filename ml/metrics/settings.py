@@ -9,7 +9,7 @@ import numpy as np
 
 from ndspark.ml.metrics.reading.box_frames import BOX_FRAMES
 from ndspark.ml.metrics.reading.boxes import BOX_FORMS
-from ndspark.ml.metrics.reading.class_mapping import Classes
+from ndspark.ml.metrics.reading.name_matching import Classes
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 

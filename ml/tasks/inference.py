@@ -131,10 +131,8 @@ def _task_and_error(
         return SingleLabelClassification(), _share_unequal(_says_yes(scores), truth)
     if is_one_vector and width > 1 and are_whole_numbers and (label_width == 1 or are_one_hot):
         if not 0 <= truth.min() <= truth.max() < width:
-            raise UserError(
-                f"the labels run from {truth.min()} to {truth.max()}, expected 0 to {width - 1} "
-                f"for a model with {width} classes."
-            )
+            # The table's names may yet map these to classes. If not, the metric refuses them.
+            return SingleLabelClassification(), np.inf
         return SingleLabelClassification(), _share_unequal(scores.argmax(axis=1), _classes(truth))
     if is_one_vector and are_yes_or_no and not output.is_integer:
         return MultiLabelClassification(), _share_unequal(_says_yes(scores), truth)

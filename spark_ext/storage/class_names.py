@@ -62,7 +62,7 @@ def check_append(schema: T.StructType, table: Table) -> None:
 
 
 def conflicts(table: Table) -> dict[str, str]:
-    """Return an error for each column whose numbers stand for other classes in some Parquet file."""
+    """Return an error for each column whose numbers stand for other classes in some file."""
     declared = by_path(table.schema)
     if not declared:
         return {}

@@ -84,8 +84,9 @@ class TopKAccuracy(SingleLabelMetric, MeanMetric):
         self.k = k
 
     def contributions(self, classes: ClassPredictions, row_count: int) -> Contributions:
-        scores, truth = classes.scores, classes.truth[:, None]
-        if scores is None or scores.ndim != 2:
+        assert isinstance(classes, SingleLabelPredictions)
+        scores, truth = classes.required_scores("top-k"), classes.truth[:, None]
+        if scores.ndim != 2:
             raise UserError("top-k needs a score for each class, but the output is one value.")
         true_score = np.take_along_axis(scores, truth, 1)
         # As in scikit-learn, the later class wins a tie.

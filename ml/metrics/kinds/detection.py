@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndspark.ml.metrics.arrays import suffix_sums
+from ndspark.ml.metrics.arrays import is_text, suffix_sums
 from ndspark.ml.metrics.bound_metric import RankingMetric, Terms, Totals
 from ndspark.ml.metrics.contributions import Contributions, Observation
 from ndspark.ml.metrics.predictions import Predictions
+from ndspark.ml.metrics.reading import box_numbering
 from ndspark.ml.metrics.reading.annotations import TrueBoxes
 from ndspark.ml.metrics.reading.box_frames import as_xyxy
 from ndspark.ml.metrics.reading.box_matching import (
@@ -44,6 +45,7 @@ class _BoxColumns(NamedTuple):
     hit_bits: np.ndarray  # This and the next have a bit for each IoU threshold.
     ignored_bits: np.ndarray
     object_count: np.ndarray
+    found_as: np.ndarray  # It is the class that the model gives those objects, or NaN if none.
 
 
 class _PrecisionCurve(NamedTuple):
@@ -67,11 +69,16 @@ class MeanAveragePrecision(RankingMetric):
         self.iou_indices = IOU_INDICES[name]
         self.area_index = list(AREA_RANGES).index(size)
         self.outputs = matcher.box_reader.outputs
+        self.checks_numbering = self.area_index == ALL_AREAS and box_numbering.is_assumed(
+            self.mapping
+        )
         if self.area_index == ALL_AREAS:  # It is no error if a table has no object of some size.
             self.undefined = "the annotations hold no box that is not a crowd."
 
     def check_labels(self, labels: np.ndarray) -> None:
-        self.matcher.annotation_reader.class_numbers(labels)
+        self.matcher.annotation_reader.class_numbers(
+            labels if is_text(labels) else labels[labels >= 0]  # The others may only be padding.
+        )
 
     def observe(self, predictions: Predictions) -> Observation:
         observation = {}
@@ -94,6 +101,7 @@ class MeanAveragePrecision(RankingMetric):
             hit_bits=is_hit @ _THRESHOLD_BITS,
             ignored_bits=is_ignored @ _THRESHOLD_BITS,
             object_count=np.zeros(box_count),
+            found_as=np.full(box_count, np.nan),
         )
         kept = ~is_ignored[:, self.iou_indices].all(1)
 
@@ -101,7 +109,10 @@ class MeanAveragePrecision(RankingMetric):
         classes, object_counts = np.unique(target_labels, return_counts=True)
         zeros = np.zeros(len(classes))
         always_ignored = np.full(len(classes), _THRESHOLD_BITS.sum())
-        objects = _BoxColumns(zeros, zeros, zeros, zeros, always_ignored, object_counts)
+        found_as = np.full(len(classes), np.nan)
+        if self.checks_numbering:
+            found_as = box_numbering.classes_found_as(photo, classes)
+        objects = _BoxColumns(zeros, zeros, zeros, zeros, always_ignored, object_counts, found_as)
 
         keys = np.concatenate([photo.detections.labels[kept], classes])
         values = np.vstack([np.column_stack(boxes)[kept], np.column_stack(objects)])
@@ -119,18 +130,20 @@ class MeanAveragePrecision(RankingMetric):
             is_hit = (hit_bits[indices] >> bit) & 1
             yield _PrecisionCurve(indices, is_hit, is_hit.cumsum() / np.arange(1, len(is_hit) + 1))
 
-    def term(self, contributions: Contributions) -> tuple[float, float]:
+    def term(self, contributions: Contributions) -> tuple[float, ...]:
+        """Return a class's average precision and its weight, and then its `box_numbering.Votes`."""
         columns = _BoxColumns(*contributions.values.T)
         object_count = columns.object_count.sum()
+        votes = box_numbering.Votes.count(columns.found_as)
         if not object_count:
-            return 0.0, 0.0
+            return 0.0, 0.0, *votes
         total = 0.0
         for curve in self._curves(columns):
             recall = curve.is_hit.cumsum() / object_count
             # The precision is 0 at a recall that is never reached.
             precision = _interpolated(np.append(curve.precision, 0))
             total += precision[np.searchsorted(recall, _RECALL_POINTS)].mean()
-        return total / len(self.iou_indices), 1.0
+        return total / len(self.iou_indices), 1.0, *votes
 
     def leave_one_out(self, contributions: Contributions) -> Terms:
         """Take the average precision as S / T, which leaves COCO's grid of recalls aside.
@@ -155,7 +168,7 @@ class MeanAveragePrecision(RankingMetric):
         # Without the only photo that has the class, the class loses its whole term.
         holds_every_object = columns.object_count == object_count
         if holds_every_object.any():
-            changes[holds_every_object], _ = self.term(contributions)
+            changes[holds_every_object], *_ = self.term(contributions)
         return changes, holds_every_object.astype(float)
 
     def report_entries(
@@ -165,23 +178,18 @@ class MeanAveragePrecision(RankingMetric):
             return {name: None if math.isnan(value) else value}
         by_class = {
             self.mapping.class_name(number): float(average_precision)
-            for number, (average_precision, weight) in sorted(totals.items())
+            for number, (average_precision, weight, *_) in sorted(totals.items())
             if weight
         }
         return {name: value, f"{name}_by_class": by_class}
 
-    def warning(self, totals: Totals) -> str | None:
-        """Warn where a model seems to number its classes from 0, and the table from 1."""
-        if self.area_index != ALL_AREAS or self.mapping.classes or self.mapping.match_numbers:
-            return None
-        class_0_is_only_predicted = 0 in totals and totals[0][1] == 0  # Its term has no weight.
-        if not class_0_is_only_predicted:
-            return None
-        return (
-            "the model finds class 0, which no annotation has, so the two may number their classes "
-            "differently. Give the model's classes in order, with --set classes=A,B,C or "
-            "classes=FILE.txt. If the numbers agree, say so with --set match=numbers."
-        )
+    def check_totals(self, totals: Totals) -> None:
+        votes_by_class = {
+            number: box_numbering.Votes(*map(int, votes))
+            for number, (_, weight, *votes) in totals.items()
+            if weight
+        }
+        box_numbering.check(votes_by_class)
 
     def row_errors(self, predictions: Predictions) -> RowErrors:
         """Count each photo's false boxes and missed objects. A loose box misses in part."""

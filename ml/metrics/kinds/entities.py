@@ -9,7 +9,7 @@ import numpy as np
 from ndspark.ml.metrics.bound_metric import MeanMetric
 from ndspark.ml.metrics.contributions import Contributions
 from ndspark.ml.metrics.kinds.classification import SingleLabelMetric
-from ndspark.ml.metrics.reading.class_predictions import ClassPredictions
+from ndspark.ml.metrics.reading.class_predictions import NO_ANSWER, ClassPredictions
 from ndspark.spark_ext.errors import UserError
 
 
@@ -63,7 +63,7 @@ class EntityF1(SingleLabelMetric, MeanMetric):
         return [distinct_tags[index] for index in inverse.tolist()]
 
     def _tag(self, number: Any) -> str:
-        tag = self.reader.mapping.class_name(number)
+        tag = "O" if number == NO_ANSWER else self.reader.mapping.class_name(number)
         if tag != "O" and not (tag[:1] in "BIES" and tag[1:2] in "-_"):
             raise UserError(
                 f"entity_f1 needs tags such as O, B-PER and I-PER, but a class is {tag!r}. "

@@ -16,10 +16,13 @@ from ndspark.ml.graph.model import binding, loading
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.running import axes, runtime
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.arrays import is_text, stack_rows
+from ndspark.ml.losses.loss_graph import check_takes_scale, graph_for_scale
+from ndspark.ml.losses.scales import Scale
+from ndspark.ml.metrics.arrays import is_among, is_text, stack_rows
 from ndspark.ml.metrics.kinds.means import MeanCost, row_sums_and_counts
 from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping
+from ndspark.ml.metrics.reading.pixels import VOID_PIXEL
 from ndspark.ml.metrics.reading.scores import unpack_class_maps
 from ndspark.spark_ext.errors import UserError
 
@@ -36,9 +39,12 @@ class LossOperands:
     """What a loss compares: one of the model's outputs, and the column of labels."""
 
     output: axes.Output
-    output_is_probabilities: bool
+    scale: Scale  # This says whether the output holds probabilities.
+    per_token: bool  # The output may have an entry for each token.
     label_column: str
     mapping: ClassMapping
+    absent_labels: tuple[int, ...]  # These class numbers stand where there is no label.
+    reduces_labels: bool  # A mask has 0 or 255 for no label, and counts the classes from 1.
 
 
 class MeanLoss(MeanCost):
@@ -80,6 +86,8 @@ class MeanLoss(MeanCost):
                 f"the loss {self.name} takes {', '.join(port.name for port in inputs)} and gives "
                 f"{', '.join(outputs)}, expected a prediction and a label, and one result."
             )
+        if is_loss_graph(self._source):
+            check_takes_scale(model, inputs[0].name, self.output, self.operands.scale)
         columns = {port.name: column for port, column in zip(inputs, self._columns, strict=True)}
         feeder = Feeder(model, self._columns, columns)
         self._plan = RowPlan.of(feeder, list(outputs), RoundingBehaviour.of(model), None)
@@ -92,7 +100,8 @@ class MeanLoss(MeanCost):
             self.build_graph(np.asarray(labels[0]))
         outputs, _ = unpack_class_maps(predictions.outputs[self.output])
         output_column, label_column = self._columns
-        cells = {output_column: outputs, label_column: self._mapped_labels(labels)}
+        labels, is_labelled = self._mapped_labels(labels)
+        cells = {output_column: outputs, label_column: labels}
         try:
             results, _ = self._plan.run(_loss_session(self._graph), cells)
         except UserError as error:
@@ -101,22 +110,55 @@ class MeanLoss(MeanCost):
                 f"{label_column!r}. Check their shapes and the labels' range: {error}"
             ) from None
         (row_losses,) = results.values()
-        return row_sums_and_counts(row_losses)
+        return row_sums_and_counts(self._counted(row_losses, is_labelled, predictions))
+
+    def _counted(self, row_losses: Rows, is_labelled: Rows, predictions: Predictions) -> Rows:
+        """Leave out the losses of padding, and of whatever has no label."""
+        all_labelled = isinstance(is_labelled, np.ndarray) and is_labelled.all()
+        if all_labelled and not self.operands.per_token:
+            return row_losses
+        counted = []
+        for row, (cell, labelled) in enumerate(zip(row_losses, is_labelled, strict=True)):
+            cell = np.atleast_1d(cell)
+            kept = np.ones(cell.shape, bool)
+            if labelled.size == cell.size:
+                kept &= labelled.reshape(cell.shape)
+            if self.operands.per_token:
+                kept[~predictions.attention_mask(row, len(cell))] = False
+            counted.append(cell[kept])
+        return counted
 
     def _needs_mapping(self, labels: np.ndarray) -> bool:
         """Say whether the labels are class names, or numbers that stand for names or ids."""
         mapping = self.operands.mapping
         if is_text(labels):
             return bool(mapping.classes) or self._takes_class_numbers
-        if mapping.label_names:
+        if mapping.label_names or mapping.renumbering:
             return True
         return mapping.has_ids and self._takes_class_numbers and labels.ndim == 1
 
-    def _mapped_labels(self, labels: Rows) -> Rows:
+    def _mapped_labels(self, labels: Rows) -> tuple[Rows, Rows]:
+        """Return the labels as the loss takes them, and which of them are labels at all."""
         stacked = stack_rows(labels)
-        if stacked is None or not self._needs_mapping(stacked):
-            return labels
-        return self.operands.mapping.to_numbers(stacked)
+        if stacked is not None:
+            return self._map(stacked)
+        by_row = [self._map(np.asarray(cell)[None]) for cell in labels]
+        return [mapped[0] for mapped, _ in by_row], [labelled[0] for _, labelled in by_row]
+
+    def _map(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Map some rows' labels. Class 0 holds the place of each that is absent."""
+        needs_mapping = self._needs_mapping(labels)
+        if not needs_mapping and not self._takes_class_numbers:
+            return labels, np.ones(labels.shape, bool)
+        reduces = self.operands.reduces_labels and labels.ndim == 3 and labels.dtype.kind in "iu"
+        void = (0, VOID_PIXEL) if reduces else ()
+        labelled = ~is_among(labels, (*self.operands.absent_labels, *void))
+        numbers = labels[labelled]
+        if needs_mapping:
+            numbers = self.operands.mapping.to_numbers(numbers)
+        mapped = np.zeros(labels.shape, numbers.dtype)
+        mapped[labelled] = numbers - 1 if reduces else numbers
+        return mapped, labelled
 
     def _trace(self, label: np.ndarray) -> onnx.ModelProto:
         """Trace the loss function into a graph. The user's own keywords take precedence."""
@@ -125,13 +167,13 @@ class MeanLoss(MeanCost):
         keywords: dict[str, Any] = {}
         if "reduction" in function.signature.parameters:
             keywords["reduction"] = "none"
-        if function in losses.LOGIT_LOSSES:
-            keywords["logits"] = not self.operands.output_is_probabilities
         if function is losses.cross_entropy:
             keywords["label"] = _cross_entropy_label(label)
         elif not losses.is_builtin(function):
             keywords["label"] = _user_function_label(label, prediction)
-        return losses.graph_for(function, prediction, **keywords | self.keywords)
+        return graph_for_scale(
+            function, prediction, self.operands.scale, **keywords | self.keywords
+        )
 
     def _prediction_port(self) -> Port:
         """Describe the model's output as the loss gets it, with a batch axis first."""

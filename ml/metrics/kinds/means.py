@@ -24,6 +24,14 @@ def row_sums_and_counts(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     return np.array([cell.sum() for cell in cells]), np.array([len(cell) for cell in cells])
 
 
+def without_padding(rows: Rows, predictions: Predictions) -> Rows:
+    """Leave the padding out of rows whose first axis is that of their tokens."""
+    return [
+        cell[predictions.attention_mask(row, len(cell))] if np.ndim(cell) else cell
+        for row, cell in enumerate(rows)
+    ]
+
+
 class MeanCost(MeanMetric):
     """The mean of values of which lower is better. It is its own reader, so each is found once."""
 
@@ -57,8 +65,13 @@ class OutputMean(MeanCost):
 
     needs_label = False
 
+    def __init__(self, output: str, per_token: bool) -> None:
+        super().__init__(output)
+        self.per_token = per_token  # The output may have a value for each token.
+
     def read(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
-        return row_sums_and_counts(predictions.outputs[self.output])
+        rows = predictions.outputs[self.output]
+        return row_sums_and_counts(without_padding(rows, predictions) if self.per_token else rows)
 
 
 class Perplexity(MeanCost):
@@ -67,9 +80,10 @@ class Perplexity(MeanCost):
     needs_label = False
     undefined = "perplexity needs a text of two tokens or more, but there is none."
 
-    def __init__(self, output: str, token_input: str) -> None:
+    def __init__(self, output: str, token_input: str, gives_probabilities: bool) -> None:
         super().__init__(output)
         self.token_input = token_input  # It has the token ids, if the table holds them as tensors.
+        self.gives_probabilities = gives_probabilities
 
     def read(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         losses = [self._token_losses(predictions, row) for row in range(predictions.count)]
@@ -92,6 +106,9 @@ class Perplexity(MeanCost):
             )
         is_real = predictions.attention_mask(row, len(tokens))
         positions = np.flatnonzero(is_real[:-1] & is_real[1:]).tolist()
+        if self.gives_probabilities:
+            chances = logits[positions, tokens[1:][positions]].astype(np.float64)
+            return -np.log(np.maximum(chances, np.finfo(np.float32).smallest_normal))
         # A loop is faster than whole arrays here, since one position's logits fit the CPU's cache.
         return np.array([_cross_entropy(logits[at], tokens[at + 1]) for at in positions])
 

@@ -8,7 +8,7 @@ from ndspark.ml.metrics.arrays import squeeze_rows, stack_rows
 from ndspark.ml.metrics.bound_metric import MeanMetric
 from ndspark.ml.metrics.contributions import Contributions, Observation
 from ndspark.ml.metrics.predictions import Predictions
-from ndspark.ml.metrics.reading.class_mapping import Classes
+from ndspark.ml.metrics.reading.name_matching import Classes
 from ndspark.ml.metrics.reading.scores import check_no_nan, unpack_class_maps
 from ndspark.ml.metrics.row_errors import RowCaption, RowErrors
 from ndspark.ml.tasks import Task
@@ -61,6 +61,9 @@ def _row_vectors(cell: np.ndarray, predictions: Predictions, row: int) -> np.nda
     vectors = cell.reshape(-1, cell.shape[-1])
     if cell.ndim == 2:  # The positions are tokens.
         return vectors[predictions.attention_mask(row, len(vectors))]
+    is_real = predictions.pixel_mask(row)
+    if is_real is not None and is_real.shape == cell.shape[:-1]:
+        return vectors[is_real.ravel()]
     return vectors
 
 

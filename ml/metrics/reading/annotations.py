@@ -41,7 +41,7 @@ class AnnotationReader:
 
     def _true_boxes(self, cell: Any) -> TrueBoxes:
         fields = _as_lists_by_field(cell)
-        with_box = [index for index, box in enumerate(fields["box"]) if box is not None]
+        with_box = [index for index, box in enumerate(fields["box"]) if not _is_absent(box)]
 
         def values_of(name: str) -> list[Any]:
             return [fields[name][index] if name in fields else None for index in with_box]
@@ -54,6 +54,11 @@ class AnnotationReader:
             np.array(values_of("crowd"), bool),
             np.where(np.isnan(stated_areas), areas(boxes), stated_areas),
         )
+
+
+def _is_absent(box: Any) -> bool:
+    """Say whether a box is null, or only pads a list, with 0 or less for each coordinate."""
+    return box is None or max(box) <= 0
 
 
 def _as_lists_by_field(cell: Any) -> Mapping[str, Sequence[Any]]:

@@ -4,27 +4,31 @@ The two often number their classes differently. For example, ingest numbers a fo
 the order of their names, and a pretrained model has an order of its own.
 """
 
-import difflib
-import functools
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ndspark.ml.metrics.arrays import is_text
+from ndspark.ml.metrics.reading.class_predictions import NO_ANSWER
+from ndspark.ml.metrics.reading.name_matching import (
+    HOW_TO_NAME,
+    Classes,
+    are_same_in_order,
+    first_few,
+    matching_classes,
+    stated_numbers,
+    unmatched_error,
+)
 from ndspark.spark_ext.errors import UserError
 
-# What each of a model's classes stands for, in order: a name, or one of the table's numbers.
-Classes = tuple[Any, ...]
 # The name that a table stores for each of its own class numbers.
 LabelNames = Mapping[int, str]
 
-_HOW_TO_NAME = "give the model's classes in order, with --set classes=A,B,C or classes=FILE.txt"
-_HOW_TO_MATCH_NUMBERS = (
+NO_LABEL = -100  # torch and transformers give this label to whatever counts for nothing.
+HOW_TO_MATCH_NUMBERS = (
     "If the table's numbers are the model's own, say so with --set match=numbers."
 )
 # A model with this many times the table's classes was hardly trained with the table's numbers.
@@ -51,37 +55,82 @@ class ClassMapping:
     match_numbers: bool = False
     """Whether the user said that the table's numbers are the model's, whatever their names."""
 
+    renumbering: tuple[tuple[int, int], ...] = ()
+    """Each of the table's numbers with the model's, where they differ and no names relate them."""
+
     @classmethod
     def checked(
         cls,
         classes: Classes | None,
         label_names: LabelNames,
         *,
-        match_numbers: bool,
+        match: str | None,
         class_count: int | None = None,
         gives_text: bool = False,
+        of_boxes: bool = False,
     ) -> "ClassMapping":
         """Choose between matching by name and by number, and refuse classes that do not match.
 
-        `class_count` is how many classes the model scores, and `gives_text` says that its output
-        is a class's name.
+        `match` is the user's setting. `class_count` is how many classes the model scores, and
+        `gives_text` says that its output is a class's name. `of_boxes` says that the labels are
+        the ids of a detector's categories.
         """
         if classes and class_count and len(classes) != class_count:
             raise UserError(
                 f"{len(classes):,} classes were named, but the model scores {class_count:,}."
             )
-        by_number = cls(classes, match_numbers=match_numbers)
-        if match_numbers or not label_names:
+        class_count = len(classes) if classes else class_count
+        by_number = cls(classes, match_numbers=match == "numbers")
+        if by_number.match_numbers or not label_names:
             return by_number
-        if by_number.has_names or gives_text:
-            by_name = cls(classes, tuple(sorted(label_names.items())))
-            if classes:
-                for name in label_names.values():
-                    by_name._number_for_stored_name(name)  # This refuses an unknown name.
-            return by_name
-        if class_count and not by_number.has_ids:
+        if gives_text:
+            return by_number._by_name(label_names)
+        if by_number.has_ids or (classes and are_same_in_order(classes, label_names)):
+            return by_number
+
+        stated = None if of_boxes else stated_numbers(label_names)
+        if by_number.has_names and not by_number._takes_as_numbers(label_names, stated, match):
+            return by_number._by_name(label_names)
+        if of_boxes:
+            ids = {label: label for label in label_names}
+            return by_number._renumbered(_fit_to_classes(ids, class_count) or ids)
+        if class_count and not (stated and match == "names"):
             _check_numbers_are_plausible(label_names, class_count)
+        if stated is not None:
+            return by_number._renumbered(_numbers_by_name(label_names, stated, class_count, match))
+        if isinstance(label_names, DeclaredNames) and class_count in (None, len(label_names)):
+            return cls(tuple(label_names.values()))  # The model's classes take the table's names.
         return by_number
+
+    def _by_name(self, label_names: LabelNames) -> "ClassMapping":
+        by_name = replace(self, label_names=tuple(sorted(label_names.items())))
+        if self.classes and not isinstance(label_names, DeclaredNames):
+            for name in label_names.values():
+                by_name._number_for_stored_name(name)  # This refuses an unknown name.
+        return by_name
+
+    def _takes_as_numbers(
+        self, label_names: LabelNames, stated: dict[int, int] | None, match: str | None
+    ) -> bool:
+        """Say whether names that are numerals can only be the numbers of these named classes.
+
+        A few of them, without 0, could as well count from 1.
+        """
+        classes = self.classes or ()
+        if stated is None or any(matching_classes(classes, name) for name in label_names.values()):
+            return False
+        numbers = _fit_to_classes(stated, len(classes))
+        return numbers is not None and (0 in numbers.values() or match == "names")
+
+    def _renumbered(self, numbers: Mapping[int, int]) -> "ClassMapping":
+        if all(label == number for label, number in numbers.items()):
+            return self
+        return replace(self, renumbering=tuple(sorted(numbers.items())))
+
+    @property
+    def changes_numbers(self) -> bool:
+        """Whether a number in the table may stand for another of the model's."""
+        return bool(self.label_names or self.renumbering or self.has_ids)
 
     @property
     def has_ids(self) -> bool:
@@ -97,6 +146,8 @@ class ClassMapping:
 
     def class_name(self, number: Any) -> str:
         """Return the name of one of the model's classes. A class that is text names itself."""
+        if self.classes and number == NO_ANSWER:
+            return "no answer"
         if self.classes and not isinstance(number, str) and 0 <= number < len(self.classes):
             return str(self.classes[int(number)])
         return str(number)
@@ -127,24 +178,27 @@ class ClassMapping:
                 return self._number_for_stored_name(names.get(label, str(label)))
 
             return _map_distinct(labels, by_its_name, np.int64)
+        if self.renumbering:
+            numbers = dict(self.renumbering)
+            return _map_distinct(labels, lambda label: numbers.get(label, label), np.int64)
         if self.has_ids:
             return _map_distinct(labels, self._number_for_label, np.int64)
         return labels
 
     def _number_for_stored_name(self, name: str) -> int:
         classes = self.classes or ()
-        matches = _matching_classes(classes, name)
+        matches = matching_classes(classes, name)
         if len(matches) != 1:
             advice = (
-                f"Name the folders or labels as the model does, or {_HOW_TO_NAME}. "
-                f"{_HOW_TO_MATCH_NUMBERS}"
+                f"Name the folders or labels as the model does, or {HOW_TO_NAME}. "
+                f"{HOW_TO_MATCH_NUMBERS}"
             )
-            raise _unmatched_error(classes, name, advice)
+            raise unmatched_error(classes, name, advice)
         return matches[0]
 
     def _number_for_label(self, label: Any) -> int:
         """Look a label up among the classes. Digits that name no class are a class's number."""
-        matches = _matching_classes(self.classes or (), str(label))
+        matches = matching_classes(self.classes or (), str(label))
         if len(matches) == 1:
             return matches[0]
         if not matches and not self.has_ids and re.fullmatch(r"-?\d{1,18}", str(label)):
@@ -152,35 +206,83 @@ class ClassMapping:
         if not self.classes:
             raise UserError(
                 f"a label is {label!r}, but the model has no class names. "
-                f"Use its numbers as labels, or {_HOW_TO_NAME}."
+                f"Use its numbers as labels, or {HOW_TO_NAME}."
             )
-        raise _unmatched_error(self.classes, label, f"Rename the labels, or {_HOW_TO_NAME}.")
+        raise unmatched_error(self.classes, label, f"Rename the labels, or {HOW_TO_NAME}.")
 
 
-def check_class_range(numbers: np.ndarray, class_count: int, *, ignorable: bool = False) -> None:
-    """Refuse a label that is no class of the model. `ignorable` offers the setting `ignore`."""
-    outside = numbers[(numbers < 0) | (numbers >= class_count)]
+def check_class_range(
+    numbers: np.ndarray, class_count: int, *, ignorable: bool = False, first: int = 0
+) -> None:
+    """Refuse a label that is no class of the model, whose classes count from `first`.
+
+    `ignorable` offers the setting `ignore`.
+    """
+    outside = numbers[(numbers < first) | (numbers >= first + class_count)]
     if not outside.size:
         return
     message = (
-        f"a label is {outside[0]}, expected 0 to {class_count - 1} for a model with "
-        f"{class_count:,} classes. Renumber the labels, or {_HOW_TO_NAME}."
+        f"a label is {outside[0]}, expected {first} to {first + class_count - 1} for a model with "
+        f"{class_count:,} classes. Renumber the labels, or {HOW_TO_NAME}."
     )
     if ignorable:
         message += f" To leave that label out, pass --set ignore={outside[0]}."
     raise UserError(message)
 
 
+def _fit_to_classes(numbers: dict[int, int], class_count: int | None) -> dict[int, int] | None:
+    """Return the model's class for each label's number, or None if the numbers cannot be its own.
+
+    If there is one for each class, but they count from 1 or have gaps, they are taken in order.
+    """
+    distinct = sorted(set(numbers.values()))
+    if class_count is None:
+        return numbers if distinct[0] == 0 else None
+    if distinct[0] >= 0 and distinct[-1] < class_count:
+        return numbers
+    if len(distinct) != class_count:
+        return None
+    places = {number: place for place, number in enumerate(distinct)}
+    return {label: places[number] for label, number in numbers.items()}
+
+
+def _numbers_by_name(
+    label_names: LabelNames, stated: dict[int, int], class_count: int | None, match: str | None
+) -> dict[int, int]:
+    """Return the model's class for each label whose name is a numeral, or refuse if in doubt."""
+    own = {label: label for label in label_names}
+    by_name = _fit_to_classes(stated, class_count)
+    if match == "names":
+        return by_name or stated
+    if stated == own:
+        if class_count is None and sorted(own) == list(range(1, len(own) + 1)):
+            raise UserError(
+                f"the table's classes are 1 to {len(own)}, and nothing shows whether the model "
+                "counts from 0 or from 1. If from 0, list the table's numbers in order, with "
+                f"--set classes=1,2,3 or classes=FILE.txt. {HOW_TO_MATCH_NUMBERS}"
+            )
+        return by_name or own
+    if by_name is None or by_name == own:
+        return own
+    # A model that was trained on this table has its numbers, and any other has those of the names.
+    label = next(label for label in sorted(own) if by_name[label] != label)
+    raise UserError(
+        f"the table gives the number {label} to the class named {label_names[label]!r}, so the "
+        f"model may know it as {label} or as {by_name[label]}. If the names are the model's "
+        f"numbers, say so with --set match=names. {HOW_TO_MATCH_NUMBERS}"
+    )
+
+
 def _check_numbers_are_plausible(label_names: LabelNames, class_count: int) -> None:
-    """Refuse to take a folder's few classes, numbered from 0, for the first of a large model's."""
+    """Refuse to take a table's few classes, numbered from 0, for the first of a large model's."""
     count = len(label_names)
     numbered_from_zero = count > 1 and max(label_names) == count - 1
     if numbered_from_zero and _SUSPICIOUS_CLASS_RATIO * count <= class_count:
         names = [label_names[number] for number in sorted(label_names)]
         raise UserError(
-            f"the table numbers its {count} classes 0 to {count - 1} in the order of their "
-            f"names ({_first_few(names)}), but the model has {class_count:,} classes, with no "
-            f"names to match them by. To match them, {_HOW_TO_NAME}. {_HOW_TO_MATCH_NUMBERS}"
+            f"the table numbers its {count} classes 0 to {count - 1} "
+            f"({first_few(names)}), but the model has {class_count:,} classes, with no such "
+            f"names to match them by. To match them, {HOW_TO_NAME}. {HOW_TO_MATCH_NUMBERS}"
         )
 
 
@@ -191,60 +293,3 @@ def _map_distinct(labels: np.ndarray, function: Callable[[Any], Any], dtype: Any
     distinct, inverse = np.unique(labels, return_inverse=True)
     results = np.array([function(label) for label in distinct.tolist()], dtype)
     return results[inverse].reshape(labels.shape)
-
-
-class _ClassNameIndex(NamedTuple):
-    """The class numbers under each spelling of their names, from the strictest to the loosest."""
-
-    exact: dict[str, list[int]]
-    normalised: dict[str, list[int]]
-    synonyms: dict[str, list[int]]  # ImageNet's names list several, as in "tabby, tabby cat".
-
-
-@functools.lru_cache(maxsize=8)
-def _name_index(classes: Classes) -> _ClassNameIndex:
-    index = _ClassNameIndex(defaultdict(list), defaultdict(list), defaultdict(list))
-    for number, name in enumerate(map(str, classes)):
-        index.exact[name].append(number)
-        index.normalised[_normalise(name)].append(number)
-        for synonym in set(map(_normalise, name.split(","))):
-            index.synonyms[synonym].append(number)
-    return index
-
-
-def _normalise(name: str) -> str:
-    """Remove differences of case, of Unicode form, and between spaces and underscores."""
-    return " ".join(re.split(r"[\s_]+", unicodedata.normalize("NFKC", name).casefold().strip()))
-
-
-def _matching_classes(classes: Classes, name: str) -> list[int]:
-    """Return the classes that a name matches, by the strictest spelling that matches any."""
-    index = _name_index(classes)
-    if name in index.exact:
-        return index.exact[name]
-    normalised = _normalise(name)
-    if normalised in index.normalised:
-        return index.normalised[normalised]
-    return index.synonyms.get(normalised, [])
-
-
-def _unmatched_error(classes: Classes, label: Any, advice: str) -> UserError:
-    """Return the error for a label that matches no class, or several."""
-    matches = _matching_classes(classes, str(label))
-    if len(matches) > 1:
-        return UserError(
-            f"the label {label!r} names the model's classes {_first_few(matches)} alike. "
-            f"Use numbers as labels, or {_HOW_TO_NAME}."
-        )
-    message = (
-        f"the label {label!r} is none of the model's {len(classes):,} classes "
-        f"({_first_few(classes)}). "
-    )
-    if nearest := difflib.get_close_matches(str(label), list(map(str, classes)), n=1):
-        message += f"The nearest is {nearest[0]!r}. "
-    return UserError(message + advice)
-
-
-def _first_few(values: Sequence[Any]) -> str:
-    shown = ", ".join(map(repr, values[:4]))
-    return f"{shown}, ..." if len(values) > 4 else shown

@@ -6,7 +6,7 @@ classes have the same methods, so that most metrics need not tell them apart.
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from ndspark.ml.tasks.probabilities import Reading
 from ndspark.spark_ext.errors import UserError
 
 MULTI_LABEL = "multi-label"  # This word is in the name of each reading of several classes per row.
+NO_ANSWER = -100  # This is predicted for a word that the model never read. It is no class.
 
 _MISTAKES_SHOWN = 3  # A caption lists this many of a row's commonest mistakes.
 
@@ -30,6 +31,10 @@ class AlignedRow(NamedTuple):
     labels: np.ndarray
     is_map: bool = False  # The positions are pixels, and not tokens.
     class_count: int | None = None  # It is set for pixels whose class was chosen from scores.
+    unread: np.ndarray | None = None  # It flags the words whose outputs only hold their places.
+
+    def unread_flags(self) -> np.ndarray:
+        return np.zeros(len(self.labels), bool) if self.unread is None else self.unread
 
 
 class OneVsRest(NamedTuple):
@@ -62,6 +67,14 @@ class SingleLabelPredictions:
     are_logits: bool = True
     """Whether the scores are logits. Otherwise they are probabilities."""
 
+    unread: np.ndarray | None = None
+    """Which positions are words that the model never read, if any are. There are then no scores."""
+
+    def with_unread(self, unread: np.ndarray, answer: Any) -> "SingleLabelPredictions":
+        """Return these predictions with `answer` for each word that the model never read."""
+        predicted = np.where(unread, answer, self.predicted)
+        return replace(self, predicted=predicted, scores=None, unread=unread)
+
     def correct_and_total(self, row_count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return for each row how many of its positions are right, and how many it has."""
         correct = self.counts * (self.truth == self.predicted)
@@ -76,15 +89,15 @@ class SingleLabelPredictions:
         correct = self.counts * (self.truth == self.predicted)
         of_true_class = np.column_stack([correct, self.counts, zeros])
         of_predicted_class = np.column_stack([zeros, zeros, self.counts])
-        pieces = [
-            Contributions(self.rows, self.truth, of_true_class),
-            Contributions(self.rows, self.predicted, of_predicted_class),
-        ]
+        predictions = Contributions(self.rows, self.predicted, of_predicted_class)
+        if self.unread is not None:
+            predictions = predictions[self.predicted != NO_ANSWER]
+        pieces = [Contributions(self.rows, self.truth, of_true_class), predictions]
         return Contributions.concatenate(pieces).summed_by_row_and_key()
 
     def one_vs_rest(self, metric_name: str) -> OneVsRest:
         """Set each class against the rest. Of two classes, only class 1 is taken."""
-        scores = self._required_scores(metric_name)
+        scores = self.required_scores(metric_name)
         classes = np.array([1]) if self.class_count == 2 else np.arange(self.class_count or 0)
         if scores.ndim == 1:
             class_scores = scores[:, None]
@@ -144,12 +157,19 @@ class SingleLabelPredictions:
         return ", ".join(phrases)
 
     def _probabilities(self) -> np.ndarray:
-        scores = self._required_scores("ece").astype(np.float64)
+        scores = self.required_scores("ece").astype(np.float64)
         if not self.are_logits:
             return scores
         return softmax(scores) if scores.ndim == 2 else expit(scores)
 
-    def _required_scores(self, metric_name: str) -> np.ndarray:
+    def required_scores(self, metric_name: str) -> np.ndarray:
+        """Return the scores, or explain why this metric cannot have any."""
+        if self.unread is not None:
+            raise UserError(
+                f"{metric_name} needs scores for every word, but some lie past the model's limit, "
+                "or have no token. Split the long rows, or use entity_f1, f1 or accuracy, which "
+                "count such words as missed."
+            )
         if self.scores is None:
             raise UserError(
                 f"{metric_name} needs scores for each row or token, but the output is a class or a "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.arrays import is_text, squeeze_rows, stack_rows
+from ndspark.ml.metrics.arrays import is_among, is_text, squeeze_rows, stack_rows
 from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping, check_class_range
 from ndspark.ml.metrics.reading.class_predictions import (
@@ -17,13 +17,18 @@ from ndspark.ml.metrics.reading.class_predictions import (
     MultiLabelPredictions,
     SingleLabelPredictions,
 )
-from ndspark.ml.metrics.reading.pixels import align_pixels, count_pixels, label_array
+from ndspark.ml.metrics.reading.label_lists import flatten_labels, indicators_from_lists
+from ndspark.ml.metrics.reading.pixels import (
+    VOID_PIXEL,
+    align_pixels,
+    check_no_void_class,
+    count_pixels,
+    label_array,
+)
 from ndspark.ml.metrics.reading.scores import check_no_nan, unpack_class_maps
-from ndspark.ml.metrics.reading.tokens import align_tokens
+from ndspark.ml.metrics.reading.tokens import align_tokens, unread_answer
 from ndspark.ml.tasks.probabilities import Reading, are_probabilities, thresholds
 from ndspark.spark_ext.errors import UserError
-
-_UNLABELLED_TOKEN = -100  # transformers gives this label to a token that counts for nothing.
 
 _SingleLabelReadings = dict[Reading, SingleLabelPredictions]
 
@@ -45,7 +50,16 @@ class ClassReader:
     """Whether the model is known to score each class apart from the others."""
 
     ignore: tuple[Any, ...] = ()
-    """The labels that count for nothing."""
+    """The labels that the user said count for nothing."""
+
+    absent_labels: tuple[int, ...] = ()
+    """The numbers that stand where there is no label, as padding does."""
+
+    lists_classes: bool = False
+    """Whether a list in the labels is known to list classes, and not a 0 or 1 for each."""
+
+    reduces_labels: bool = False
+    """Whether a mask has 0 or 255 for no label, and counts the model's classes from 1."""
 
     resize: bool = False
     """Whether a map of pixels that has another size than its label is resized to that."""
@@ -99,7 +113,8 @@ class ClassReader:
             if np.ndim(label_cells[0]) == 0:
                 return readings
         if outputs.ndim == 2:
-            readings |= self._vector_labels(outputs.astype(np.float64), labels, label_cells)
+            vectors = None if self.lists_classes else labels
+            readings |= self._vector_labels(outputs.astype(np.float64), vectors, label_cells)
         if not readings:
             raise UserError(
                 f"a label has shape {list(np.shape(label_cells[0]))} and the output "
@@ -121,7 +136,9 @@ class ClassReader:
                 truth_by_form["indicators"] = labels == 1
         # More than two zeros and ones would repeat a class, so they cannot also be a list.
         if "indicators" not in truth_by_form or scores.shape[1] <= 2:
-            listed = self._indicators_from_lists(label_cells, scores.shape[1])
+            listed = indicators_from_lists(
+                label_cells, self.mapping, scores.shape[1], self.absent_labels
+            )
             if listed is not None:
                 truth_by_form["lists"] = listed
         for form, truth in truth_by_form.items():
@@ -138,21 +155,6 @@ class ClassReader:
         readings = reader._single_label(rows, scores, (labels != 0).argmax(1))
         return {("one-hot", *reading): classes for reading, classes in readings.items()}
 
-    def _indicators_from_lists(self, label_cells: Rows, class_count: int) -> np.ndarray | None:
-        """Return which classes each row lists, or None if these are no lists of classes."""
-        lists = [np.atleast_1d(cell) for cell in label_cells]
-        if any(cell.ndim > 1 for cell in lists):
-            return None
-        labels = _concatenate_labels(lists)
-        if labels.dtype.kind == "f" and (labels % 1 != 0).any():
-            return None
-        numbers = self.mapping.to_numbers(labels)
-        check_class_range(numbers, class_count)
-        truth = np.zeros((len(lists), class_count), bool)
-        truth[_row_of_each(lists), numbers] = True
-        repeats_a_class = truth.sum() != len(numbers)
-        return None if repeats_a_class else truth
-
     # A class for each token or pixel.
 
     def _read_positions(self, cells: Rows, predictions: Predictions) -> _SingleLabelReadings:
@@ -161,17 +163,27 @@ class ClassReader:
         ]
         if any(row.is_map for row in aligned):
             return self._read_pixels(aligned)
-        labels = [row.labels for row in aligned]
-        outputs = np.concatenate([row.outputs for row in aligned])
-        reader = replace(self, ignore=(*self.ignore, _UNLABELLED_TOKEN))
-        return reader._single_label(_row_of_each(labels), outputs, _concatenate_labels(labels))
+        return self._read_tokens(aligned)
+
+    def _read_tokens(self, aligned: Sequence[AlignedRow]) -> _SingleLabelReadings:
+        rows, labels = flatten_labels([row.labels for row in aligned])
+        readings = self._single_label(
+            rows, np.concatenate([row.outputs for row in aligned]), labels
+        )
+        unread = np.concatenate([row.unread_flags() for row in aligned])[~self._is_ignored(labels)]
+        if not unread.any():
+            return readings
+        answer = unread_answer(self.mapping, self.gives_text)
+        return {
+            reading: classes.with_unread(unread, answer) for reading, classes in readings.items()
+        }
 
     def _align(self, output: np.ndarray, predictions: Predictions, row: int) -> AlignedRow:
         check_no_nan(output)
         label = label_array(predictions.required_labels()[row])
         is_map = label.ndim > 1
         if is_map:
-            aligned = align_pixels(output, label, self.resize)
+            aligned = align_pixels(output, label, self.resize, predictions.pixel_mask(row))
         else:
             aligned = align_tokens(output, label, predictions, row)
         if aligned is not None:
@@ -188,16 +200,26 @@ class ClassReader:
 
     def _read_pixels(self, aligned: Sequence[AlignedRow]) -> _SingleLabelReadings:
         """Pixels are many, so each row's are first reduced to counts of equal ones."""
+        counted = [count_pixels(pixels) for pixels in aligned]
+        class_count = aligned[0].class_count or len(self.mapping.classes or ())
+        void = (0, VOID_PIXEL) if self.reduces_labels else ()
+        first = int(self.reduces_labels)
+        is_settled = (
+            class_count or self.mapping.match_numbers or VOID_PIXEL in (*void, *self.ignore)
+        )
+        if not is_settled:
+            check_no_void_class(counted)
+
+        reader = replace(self, ignore=())
         readings_by_row = []
         counts_by_row = []
-        for row, pixels in enumerate(aligned):
-            outputs, labels, counts = count_pixels(pixels)
-            kept = ~self._is_ignored(labels)
-            if pixels.class_count:
+        for row, (outputs, labels, counts) in enumerate(counted):
+            kept = ~self._is_ignored(labels) & ~is_among(labels, void)
+            if class_count:
                 numbers = self.mapping.to_numbers(labels[kept])
-                check_class_range(numbers, pixels.class_count, ignorable=True)
+                check_class_range(numbers, class_count, ignorable=True, first=first)
             rows = np.full(kept.sum(), row, np.int32)
-            readings_by_row.append(self._single_label(rows, outputs[kept], labels[kept]))
+            readings_by_row.append(reader._single_label(rows, outputs[kept], labels[kept] - first))
             counts_by_row.append(counts[kept])
 
         readings = {}
@@ -245,11 +267,7 @@ class ClassReader:
         return _single_score(rows, truth, outputs.astype(np.float64), counts)
 
     def _is_ignored(self, labels: np.ndarray) -> np.ndarray:
-        ignored = np.zeros(labels.shape, bool)
-        for value in self.ignore:
-            if isinstance(value, str) == is_text(labels):  # Text never equals a number.
-                ignored |= labels == value
-        return ignored
+        return is_among(labels, (*self.ignore, *self.absent_labels))
 
 
 def _single_score(
@@ -269,14 +287,3 @@ def _single_score(
             rows, truth, predicted, counts, scores, class_count=2, are_logits=threshold == 0
         )
     return readings
-
-
-def _row_of_each(lists: Sequence[np.ndarray]) -> np.ndarray:
-    """Return for each element of the concatenated lists the number of its list."""
-    return np.repeat(np.arange(len(lists), dtype=np.int32), [len(labels) for labels in lists])
-
-
-def _concatenate_labels(lists: Sequence[np.ndarray]) -> np.ndarray:
-    """Concatenate the rows' labels. Empty rows are left out, as their dtype may be any."""
-    non_empty = [labels for labels in lists if len(labels)]
-    return np.concatenate(non_empty) if non_empty else np.zeros(0, int)

@@ -1,11 +1,12 @@
 """Line one row's output up with a label for each of its pixels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ndspark.ml.metrics.arrays import is_text
+from ndspark.ml.metrics.reading.class_mapping import HOW_TO_MATCH_NUMBERS
 from ndspark.ml.metrics.reading.class_predictions import AlignedRow
 from ndspark.spark_ext import Image
 from ndspark.spark_ext.errors import UserError
@@ -15,6 +16,7 @@ from ndspark.spark_ext.errors import UserError
 # scores stand for the five cases: below 0, exactly 0, up to 0.5, up to 1, and above 1.
 _REPRESENTATIVE_SCORES = np.array([-1, 0, 0.25, 0.75, 2])
 
+VOID_PIXEL = 255  # Most data sets give this label to a pixel that has no class.
 _MAX_BINCOUNT = 2**20  # Codes below this are counted in an array, which is faster than sorting.
 
 
@@ -48,11 +50,14 @@ def _grey_channel(pixels: np.ndarray) -> np.ndarray:
     return pixels[..., 0]
 
 
-def align_pixels(output: np.ndarray, label: np.ndarray, resize: bool) -> AlignedRow | None:
+def align_pixels(
+    output: np.ndarray, label: np.ndarray, resize: bool, pixel_mask: np.ndarray | None
+) -> AlignedRow | None:
     """Return a row's output and label for each pixel, or None if they do not fit.
 
     The output is scores with the classes first or last, one score for each pixel, or a map of
-    classes. With `resize`, an output of another size is resized to the label's.
+    classes. With `resize`, an output of another size is resized to the label's. Where a
+    `pixel_mask` of the label's size is false, both are padding and are left out.
     """
     if output.ndim == label.ndim + 1:
         has_classes_last = output.shape[:-1] == label.shape and output.shape[1:] != label.shape
@@ -73,6 +78,8 @@ def align_pixels(output: np.ndarray, label: np.ndarray, resize: bool) -> Aligned
         class_count = 2 if output.dtype.kind == "f" else None
         if not same_size:
             output = _resize(output, label.shape)
+    if pixel_mask is not None and pixel_mask.shape == label.shape:
+        output, label = output[pixel_mask], label[pixel_mask]
     return AlignedRow(output.ravel(), label.ravel(), is_map=True, class_count=class_count)
 
 
@@ -144,6 +151,21 @@ def count_pixels(pixels: AlignedRow) -> tuple[np.ndarray, np.ndarray, np.ndarray
     cases = (scores >= 0).astype(np.int8) + (scores > 0) + (scores > 0.5) + (scores > 1)
     cases, labels, counts = _count_pairs(cases.astype(np.int64), labels)
     return _REPRESENTATIVE_SCORES[cases], labels, counts
+
+
+def check_no_void_class(counted: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> None:
+    """Refuse to score 255 as a class of a model that never gives so high a number.
+
+    `counted` has what `count_pixels` returned for each row.
+    """
+    highest_output = max(outputs.max(initial=0) for outputs, _, _ in counted)
+    highest_label = max(labels.max(initial=0) for _, labels, _ in counted)
+    if highest_output < highest_label == VOID_PIXEL:
+        raise UserError(
+            f"a label is {VOID_PIXEL}, which is higher than any class that the model gave. If it "
+            f"marks pixels with no class, pass --set ignore={VOID_PIXEL}. If the masks are black "
+            f"and white, pass --set classes=0,{VOID_PIXEL}. {HOW_TO_MATCH_NUMBERS}"
+        )
 
 
 def _integer_labels(labels: np.ndarray) -> np.ndarray:

@@ -2,9 +2,13 @@
 
 import numpy as np
 
+from ndspark.ml.metrics.arrays import is_among
 from ndspark.ml.metrics.predictions import Predictions
-from ndspark.ml.metrics.reading.class_predictions import AlignedRow
+from ndspark.ml.metrics.reading.class_mapping import NO_LABEL, ClassMapping
+from ndspark.ml.metrics.reading.class_predictions import NO_ANSWER, AlignedRow
 from ndspark.spark_ext.errors import UserError
+
+_OUTSIDE = "O"  # This tag says that a word is part of no entity.
 
 
 def align_tokens(
@@ -23,6 +27,8 @@ def align_tokens(
     if word_ids is not None and len(word_ids) == len(output):
         return _align_words(output, labels, word_ids, predictions.was_truncated(row))
     is_real = predictions.attention_mask(row, len(output))
+    if len(labels) != is_real.sum():
+        labels = _without_padding(labels, len(output))
     if len(labels) == len(output):
         return AlignedRow(output[is_real], labels[is_real])
     if len(labels) == is_real.sum():
@@ -30,15 +36,34 @@ def align_tokens(
     return None
 
 
+def unread_answer(mapping: ClassMapping, gives_text: bool) -> str | int:
+    """Return what a model is taken to say of a word that it never read: that it is no entity."""
+    if gives_text:
+        return _OUTSIDE
+    classes = mapping.classes or ()
+    return classes.index(_OUTSIDE) if _OUTSIDE in classes else NO_ANSWER
+
+
 def _align_words(
     output: np.ndarray, labels: np.ndarray, word_ids: np.ndarray, truncated: bool
 ) -> AlignedRow:
-    """Let each word's first token predict for it. Words past the model's limit are left out."""
+    """Let each word's first token predict for it. A word past the model's limit has no token."""
     words, first_tokens = np.unique(word_ids, return_index=True)
     is_word = words >= 0  # Special tokens belong to no word.
     word_count = int(words.max(initial=-1)) + 1
+    labels = _without_padding(labels, word_count)
     if word_count > len(labels) or (word_count < len(labels) and not truncated):
         raise UserError(
             f"a row has {word_count} words but {len(labels)} labels, expected one each."
         )
-    return AlignedRow(output[first_tokens[is_word]], labels[words[is_word]])
+    token_of_word = np.full(len(labels), -1)
+    token_of_word[words[is_word]] = first_tokens[is_word]
+    unread = token_of_word < 0
+    if not len(output):  # With no token at all, there is no output to hold a word's place.
+        output = np.zeros((1, *output.shape[1:]), output.dtype)
+    return AlignedRow(output[token_of_word], labels, unread=unread)
+
+
+def _without_padding(labels: np.ndarray, length: int) -> np.ndarray:
+    """Cut the labels to `length`, if all those past it count for nothing."""
+    return labels[:length] if is_among(labels[length:], [NO_LABEL]).all() else labels

@@ -154,7 +154,7 @@ WIDE = Card("classify", tuple(f"thing {number}" for number in range(1000)))
         (np.ones((1, 3, 2)), [0], {}, r"shape \[3, 2\]"),
         (np.full((1, 3), np.nan), [0], {}, "NaN"),
         (np.ones((1, 1000)), [0], FOLDER, "10 classes 0 to 9.*1,000.*match=numbers"),
-        (np.ones((1, 1000)), [0], FOLDER | {"card": WIDE}, "'0' is none of.*match=numbers"),
+        (np.ones((1, 1000)), [0], FOLDER | {"card": WIDE}, "10 classes 0 to 9.*match=numbers"),
         (np.ones((1, 3)), [0], {"ignor": 1}, "Did you mean 'ignore'"),
         (np.ones((1, 3)), [0], {"match": "both"}, "expected names or numbers"),
     ],

@@ -85,19 +85,45 @@ def test_categories_are_matched_by_name():
         on_photo(outputs, classes="bus,car", stored={1: "car", 2: "tram"})
 
 
-def test_classes_that_are_numbered_another_way_are_noticed():
-    metric = bound("map", {"out": np.zeros((1, 84, 500), "f4")})
+def test_a_score_for_each_of_the_tables_ids_is_taken_in_their_order():
+    outputs = {"boxes": TRUE[None], "scores": np.array([[[0.9, 0.1], [0.2, 0.8]]], "f4")}
+    assert on_photo(outputs, stored={1: "car", 2: "bus"}) == 1
+    metric = bound("map", {"out": np.zeros((1, 84, 500), "f4")}, stored={1: "car", 90: "brush"})
     with pytest.raises(UserError, match="label is 90, expected 0 to 79"):
         metric.check_labels(np.array([1, 90]))
-    for first, warns in [(0, True), (1, False)]:
-        outputs = {
-            "boxes": TRUE[None],
-            **SCORES_AND_LABELS,
-            "labels": np.array([[first, first + 1]]),
-        }
-        metric = bound("map", outputs)
-        found, _ = estimate(metric, observed(metric, outputs, TRUTHS))
-        assert bool(metric.warning(found.totals)) == warns
+
+
+def checked_map(true, predicted, **settings):
+    """Return the mAP of a detector that finds every box, and then pads its answer with zeros."""
+    boxes = np.array([[50 * n, 0, 50 * n + 40, 40] for n in range(len(true))] + [[0] * 4], "f4")
+    truths = [[{"box": box, "label": label} for box, label in zip(boxes, [*true, -1], strict=True)]]
+    scores = np.array([[0.9] * len(true) + [0]], "f4")
+    outputs = {"boxes": boxes[None], "scores": scores, "labels": np.array([[*predicted, 0]])}
+    metric = bound("map", outputs, **settings)
+    found, _ = estimate(metric, observed(metric, outputs, truths))
+    metric.check_totals(found.totals)
+    return found.value
+
+
+@pytest.mark.parametrize(
+    ("true", "predicted"),
+    [([1, 2], [0, 1]), ([3, 18], [2, 16]), ([0, 1], [1, 2]), ([1, 2, 5], [1, 2, 3])],
+)
+def test_a_detector_that_numbers_its_classes_another_way_is_refused(true, predicted):
+    for card in (None, Card(None, tuple(f"LABEL_{number}" for number in range(20)))):
+        with pytest.raises(UserError, match=f"{true[-1]} as {predicted[-1]}.*--set classes="):
+            checked_map(true, predicted, card=card)
+    ids = [dict(zip(predicted, true, strict=True)).get(n, 100 + n) for n in range(20)]
+    assert checked_map(true, predicted, classes=ids) == 1
+    assert checked_map(true, predicted, match="numbers") < 1
+
+
+@pytest.mark.parametrize(
+    ("predicted", "expected"),
+    [([1, 2, 3], 1), ([1, 2, 0], 2 / 3), ([3, 2, 1], 1 / 3), ([0] * 3, 0)],
+)
+def test_padding_and_plain_mistakes_are_no_other_numbering(predicted, expected):
+    assert checked_map([1, 2, 3], predicted) == pytest.approx(expected)
 
 
 def test_a_box_that_only_moves_makes_its_photo_more_wrong():

@@ -83,7 +83,7 @@ def test_a_word_takes_the_class_of_its_first_token():
         return measured("entity_f1", logits, [np.array(labels, object)], card=card, facts=facts)
 
     assert entity_f1(["B-X", "I-X", "O"]) == 1
-    assert entity_f1(["B-X", "I-X", "B-X", "B-X"], cut=True) == pytest.approx(2 / 3)
+    assert entity_f1(["B-X", "I-X", "B-X", "B-X"], cut=True) == 2 * 1 / (3 + 1)
     with pytest.raises(UserError, match="3 words but 4 labels"):
         entity_f1(["O"] * 4)
     with pytest.raises(UserError, match="needs tags such as O"):

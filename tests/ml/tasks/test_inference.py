@@ -48,5 +48,5 @@ def test_boxes_and_scores_are_a_detectors():
 
 
 def test_labels_that_no_output_answers_are_refused():
-    with pytest.raises(UserError, match="run from 0 to 19, expected 0 to 3"):
-        infer_task([OutputClues("y", 4, values=SCORES, labels=np.arange(20))])
+    with pytest.raises(UserError, match=r"a label has shape \[3\]"):
+        infer_task([OutputClues("y", 4, values=SCORES, labels=SCORES[:, :3])])
