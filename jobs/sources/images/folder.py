@@ -1,28 +1,32 @@
 """A folder of images, with a subfolder for each class, and perhaps for each split.
 
-The usual layouts are `cat/1.jpg`, `train/cat/1.jpg` and `cat/train/1.jpg`.
+The usual layouts are `cat/1.jpg`, `train/cat/1.jpg` and `cat/train/1.jpg`. Metadata files
+may describe the images, and their labels then take the place of the folders'.
 """
 
+import itertools
 import os
-import re
 from collections.abc import Iterator
 
+import pyarrow as pa
 from pyarrow import fs
 from pyspark.sql import types as T
 
 from ndspark.jobs.sources.image_names import is_image
-from ndspark.jobs.sources.images import labels
+from ndspark.jobs.sources.images import columns, folder_metadata, labels
+from ndspark.jobs.sources.images.folder_levels import (
+    Folders,
+    find_levels,
+    folders_above,
+    name_at,
+    names_at,
+)
+from ndspark.jobs.sources.images.folder_metadata import MetadataFile
 from ndspark.jobs.sources.images.listing import Entry, ImageListing
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
 _MAX_DEPTH = 100
-_SEARCHED_LEVELS = 6  # Splits and classes are looked for among so many top levels of folders.
-# This matches names such as `train`, `seg_test`, `validation` and `train2017`. Its group is the
-# kind of split.
-_SPLIT = re.compile(r"(?:\w+_)?(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?:_?set|_?\d+)?")
-
-Folders = tuple[str, ...]  # These are the folders above an image, from the top level, 0, down.
 
 
 class ImageFolder:
@@ -32,45 +36,136 @@ class ImageFolder:
     class folders have no class.
     """
 
-    def __init__(self, source: str) -> None:
+    def __init__(
+        self, source: str, *, label_column: str | None = None, labels_are_names: bool = False
+    ) -> None:
         self._root = files.normalize(source)
+        self._labels_are_names = labels_are_names
         self._tree: set[Folders] = set()
         self._ignored_files = 0
+        metadata_paths = []
         for path in walk_visible_files(self._root):
             if is_image(path):
-                self._tree.add(_folders_above(path))
+                self._tree.add(folders_above(path))
+            elif folder_metadata.is_metadata(path):
+                metadata_paths.append(path)
             else:
                 self._ignored_files += 1
         if not self._tree:
             raise UserError(
                 f"{source} holds no image files ({self._ignored_files} of other kinds)."
             )
-        self._split_level, self._class_level = _find_levels(self._tree)
+        self._split_level, self._class_level = find_levels(self._tree, bool(metadata_paths))
+        self._metadata: list[MetadataFile] = []
+        self._unlisted: list[str] = []  # These are the images that no metadata file names.
+        self._notes: list[str] = []
+        if metadata_paths:
+            self._open_metadata(metadata_paths, label_column)
+        if label_column and not any(file.has_labels for file in self._metadata):
+            raise UserError(f"no metadata file in {source} has a column named {label_column!r}.")
+
+    def _open_metadata(self, paths: list[str], label_column: str | None) -> None:
+        images = {labels.normalize_name(path): path for path in self._image_paths()}
+        unrelated = []
+        for path in paths:
+            if file := folder_metadata.open_metadata(self._root, path, images, label_column):
+                self._metadata.append(file)
+            else:
+                unrelated.append(path)
+        if unrelated:
+            problem = f"{unrelated[0]} has no column file_name that names any of the images"
+            if len(names_at(self._tree, self._class_level)) < 2:
+                raise UserError(
+                    f"{self._root}/{problem}, and no folders give their classes. Give each "
+                    "image's path from that file's own folder, or move the file away."
+                )
+            self._ignored_files += len(unrelated)
+            self._notes.append(f"{problem}, so it is ignored.")
+        listed = {path for file in self._metadata for path in (*file.paths, *file.other_images)}
+        if self._metadata:
+            self._unlisted = [path for path in images.values() if path not in listed]
+        if self._unlisted:
+            self._notes.append(
+                f"Images with no metadata: {len(self._unlisted):,}, such as {self._unlisted[0]}"
+            )
 
     def listing(
         self, table_classes: labels.ClassNumbers, table_types: dict[str, T.DataType]
     ) -> ImageListing:
-        classes = labels.number_classes(_names_at(self._tree, self._class_level), table_classes)
-        splits = ", ".join(sorted(_names_at(self._tree, self._split_level)))
-        fields = T.StructType(list(labels.CLASS_FIELDS) if classes else []).add("path", "string")
-        if splits or "split" in table_types:
+        described = pa.table({})
+        if self._metadata:
+            described = folder_metadata.read_together(self._metadata, table_types)
+        if any(file.label_column for file in self._metadata):
+            encoding = self._encode_metadata(described, table_classes)
+        else:
+            encoding = self._encode_folders(table_classes)
+        fields = T.StructType(list(encoding.fields)).add("path", "string")
+        splits = ", ".join(sorted(names_at(self._tree, self._split_level)))
+        if splits or "split" in (*table_types, *described.column_names):
             fields.add("split", "string")
-        facts = {"classes": classes, "ignored": self._ignored_files}
-        notes = [f"Splits: {splits}"] if splits else []
-        return ImageListing(self._entries(classes), fields, facts, notes)
 
-    def _entries(self, classes: labels.ClassNumbers) -> Iterator[Entry]:
-        """Walk the folder again, so that the paths of all images are never held at once."""
-        for path in filter(is_image, walk_visible_files(self._root)):
-            folders = _folders_above(path)
-            category = _name_at(folders, self._class_level)
+        is_encoded = "label" in encoding.fields.names
+        renamed = {}  # This has the table's name for each of the metadata's other columns.
+        for field in described.schema:
+            if field.name not in ("path", "split") and not (field.name == "label" and is_encoded):
+                renamed[field.name] = columns.unused_name(field.name, fields)
+                fields.add(renamed[field.name], folder_metadata.column_type(field, table_types))
+        facts = {"classes": encoding.classes, "ignored": self._ignored_files}
+        notes = [f"Splits: {splits}", *self._notes] if splits else self._notes
+        return ImageListing(self._entries(described, encoding, renamed), fields, facts, notes)
+
+    def _encode_folders(self, table_classes: labels.ClassNumbers) -> labels.LabelEncoding:
+        names = names_at(self._tree, self._class_level)
+        if any(file.has_labels for file in self._metadata):  # The labels are lists.
+            return labels.encode_folders(set(), {}, are_names=True)
+        if self._metadata and len(names) < 2 and not table_classes:
+            names = set()  # A lone folder, such as `images`, only holds what the metadata lists.
+        return labels.encode_folders(names, table_classes, are_names=self._labels_are_names)
+
+    def _encode_metadata(
+        self, described: pa.Table, table_classes: labels.ClassNumbers
+    ) -> labels.LabelEncoding:
+        texts = [_label_text(cell) for cell in described["label"].to_pylist()]
+        are_numbers = all(text.isdecimal() for text in texts if text)
+        if are_numbers and "category" in described.column_names:
+            # The metadata numbers its own classes, so those numbers are checked, and not changed.
+            names = zip(texts, described["category"].to_pylist(), strict=True)
+            by_number = {int(text): name for text, name in names if text}
+            if len(set(by_number.values())) == len(by_number):
+                labels.check_same_numbers(by_number, table_classes, self._metadata[0].uri)
+            table_classes = {}
+        return labels.encode_labels(
+            set(texts), table_classes, are_names=self._labels_are_names, delimiter=","
+        )
+
+    def _entries(
+        self, described: pa.Table, encoding: labels.LabelEncoding, renamed: dict[str, str]
+    ) -> Iterator[Entry]:
+        """Yield an entry for each row of the metadata, and then for each other image."""
+        by_metadata = any(file.label_column for file in self._metadata)
+        rows = (row for batch in described.to_batches(1024) for row in batch.to_pylist())
+        others = self._unlisted if self._metadata else self._image_paths()
+        for row in itertools.chain(rows, ({"path": path} for path in others)):
+            folders = folders_above(row["path"])
+            label = row.get("label") if by_metadata else name_at(folders, self._class_level)
+            split = row.get("split")
             yield {
-                "image": files.join(self._root, path),
-                "path": path,
-                "split": _name_at(folders, self._split_level),
-                "label": classes[category] if category else None,
-                "category": category,
+                "image": files.join(self._root, row["path"]),
+                "path": row["path"],
+                "split": name_at(folders, self._split_level) if split is None else str(split),
+                "label": None,
+                "category": None,
+                **encoding.values.get(_label_text(label) if by_metadata else label or "", {}),
+                **{name: row.get(column) for column, name in renamed.items()},
             }
+
+    def _image_paths(self) -> Iterator[str]:
+        """Walk the folder again, so that without metadata its paths are never all held at once."""
+        return filter(is_image, walk_visible_files(self._root))
+
+
+def _label_text(cell: str | None) -> str:
+    return (cell or "").strip()
 
 
 def holds_parquet_and_no_images(source: str) -> bool:
@@ -81,62 +176,6 @@ def holds_parquet_and_no_images(source: str) -> bool:
         if path.endswith(".parquet"):
             has_parquet = True
     return has_parquet
-
-
-def _find_levels(tree: set[Folders]) -> tuple[int | None, int]:
-    """Return the level of the split folders, or None if there are none, and that of the classes.
-
-    Levels that have only one folder are passed over in the search for splits, since an unpacked
-    archive often wraps its content in such folders.
-    """
-    for level in range(_SEARCHED_LEVELS - 1):
-        if _are_splits(tree, level):
-            return level, level + 1
-        if len(_names_at(tree, level)) > 1:
-            if _are_splits(tree, level + 1):
-                return level + 1, level
-            break
-    return None, 0
-
-
-def _are_splits(tree: set[Folders], level: int) -> bool:
-    """Tell whether the folders at a level are splits, and not classes.
-
-    A folder `train` among `bus` and `car` is a class. It is a split if it stands beside `test`, or
-    stands alone and has subfolders.
-    """
-    names = _names_at(tree, level)
-    matches = (_SPLIT.fullmatch(name.lower()) for name in names)
-    split_kinds = [match[1] for match in matches if match]
-    if len(names) == 1 and split_kinds:
-        return bool(_names_at(tree, level + 1))
-    # There must be two kinds of split, and at least a third of the folders must be named as one.
-    return len(set(split_kinds)) > 1 and 3 * len(split_kinds) >= len(names)
-
-
-def _folders_above(path: str) -> Folders:
-    """Return a file's top folders, without one that only repeats a split or is called `images`.
-
-    Such folders name no class, as in `train/train/cat/1.jpg` and `val/images/1.jpg`.
-    """
-    folders: list[str] = []
-    for name in path.split("/")[:-1]:
-        parent = folders[-1].lower() if folders else ""
-        if _SPLIT.fullmatch(parent) and name.lower() in (parent, "images"):
-            continue
-        folders.append(name)
-    return tuple(folders[:_SEARCHED_LEVELS])
-
-
-def _name_at(folders: Folders, level: int | None) -> str | None:
-    if level is None or level >= len(folders):
-        return None
-    return labels.normalize_name(folders[level])
-
-
-def _names_at(tree: set[Folders], level: int | None) -> set[str]:
-    names = (_name_at(folders, level) for folders in tree)
-    return {name for name in names if name}
 
 
 def walk_visible_files(top: str, prefix: str = "", ancestors: Folders = ()) -> Iterator[str]:

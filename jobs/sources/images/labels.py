@@ -6,7 +6,7 @@ A class is stored in two columns: its number in `label`, and its name in `catego
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from ndspark.spark_ext.storage.table import Table
 
 CLASS_FIELDS = (T.StructField("label", T.LongType()), T.StructField("category", T.StringType()))
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_CLASS_NUMBER = re.compile(r"0{0,9}[0-9]{1,5}")  # A larger number is an id or a date.
 _DIGITS_AND_MARKS = re.compile(r"-?[\d., ]+")
 _DOT_BEFORE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
@@ -30,7 +31,7 @@ ClassNumbers = dict[str, int]  # This gives each class's number by its name.
 
 @dataclass(frozen=True)
 class LabelEncoding:
-    """How the texts in a CSV file's label column become a table's columns."""
+    """How the texts of labels, or the names of folders, become a table's columns."""
 
     fields: T.StructType
     values: dict[str, dict[str, Any]]  # For each text, this has its value in each of the fields.
@@ -50,14 +51,16 @@ def encode_labels(
         _check_unambiguous(present, numbers, bool(table_classes), delimiter)
     if numbers and not table_classes and not are_names:
         return _encode_numbers(texts, numbers)
-    return _encode_names(texts, table_classes)
+    return _encode_names(texts, table_classes, by_numeral=not are_names)
 
 
-def number_classes(names: Iterable[str], table_classes: ClassNumbers) -> ClassNumbers:
-    """Keep the table's numbers, and give the new names the next ones, in sorted order."""
-    new_names = sorted(set(names) - set(table_classes))
-    first_free = max(table_classes.values(), default=-1) + 1
-    return table_classes | {name: label for label, name in enumerate(new_names, first_free)}
+def encode_folders(
+    names: set[str], table_classes: ClassNumbers, *, are_names: bool
+) -> LabelEncoding:
+    """Store the names of folders as classes. Numerals are class numbers unless `are_names`."""
+    if not names and not table_classes:
+        return LabelEncoding(T.StructType(), values={}, classes={})
+    return _encode_names(names, table_classes, by_numeral=not are_names)
 
 
 def normalize_name(name: str) -> str:
@@ -65,8 +68,14 @@ def normalize_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def read_table_classes(spark: SparkSession, table: Table | None) -> ClassNumbers:
-    """Return the classes of a table's rows, or of its annotations, sorted by number."""
+def read_table_classes(
+    spark: SparkSession, table: Table | None, *, only_one_to_one: bool = False
+) -> ClassNumbers:
+    """Return the classes of a table's rows, or of its annotations, sorted by number.
+
+    With `only_one_to_one` there are none unless numbers and names pair up. In a table that ingest
+    did not make from images, `category` may be about something else.
+    """
     if table is None:
         return {}
     df = tables.scan(spark, table)
@@ -80,11 +89,12 @@ def read_table_classes(spark: SparkSession, table: Table | None) -> ClassNumbers
     if "label" not in names or "category" not in names:
         return {}
     rows = df.select("category", "label").dropna().distinct().collect()
-    return {row.category: row.label for row in sorted(rows, key=lambda row: row.label)}
+    classes = {row.category: row.label for row in sorted(rows, key=lambda row: row.label)}
+    return {} if only_one_to_one and len(set(classes.values())) < len(rows) else classes
 
 
 def check_same_numbers(
-    file_names: dict[int, str | None], table_classes: ClassNumbers, source: str
+    file_names: Mapping[int, str | None], table_classes: ClassNumbers, source: str
 ) -> None:
     """Refuse a file, given its class names by number, that numbers them unlike the table."""
     table_names = {label: name for name, label in table_classes.items()}
@@ -114,14 +124,47 @@ def _encode_numbers(texts: set[str], numbers: dict[str, float]) -> LabelEncoding
     return LabelEncoding(fields, values, classes={})
 
 
-def _encode_names(texts: set[str], table_classes: ClassNumbers) -> LabelEncoding:
+def _encode_names(
+    texts: set[str], table_classes: ClassNumbers, *, by_numeral: bool
+) -> LabelEncoding:
     """Store each text as a class. Only an empty text is null."""
     names = {text: normalize_name(text) for text in texts}
-    classes = number_classes(filter(None, names.values()), table_classes)
+    if by_numeral:
+        spellings = _numeral_spellings(names.values(), table_classes)
+        names = {text: spellings[name] for text, name in names.items()}
+    classes = _number_classes(filter(None, names.values()), table_classes, by_numeral=by_numeral)
     values = {
         text: {"label": classes.get(name), "category": name or None} for text, name in names.items()
     }
     return LabelEncoding(T.StructType(list(CLASS_FIELDS)), values, classes)
+
+
+def _number_classes(
+    names: Iterable[str], table_classes: ClassNumbers, *, by_numeral: bool
+) -> ClassNumbers:
+    """Keep the table's numbers, and give the new names the next ones, in sorted order.
+
+    With `by_numeral`, names such as `10` and `007` are those very numbers, provided that all the
+    names are numerals, and that the table's classes are numbered so too.
+    """
+    new_names = sorted(set(names) - set(table_classes))
+    if by_numeral and all(map(_CLASS_NUMBER.fullmatch, (*table_classes, *new_names))):
+        by_value = {name: int(name) for name in sorted((*table_classes, *new_names), key=int)}
+        if table_classes.items() <= by_value.items():
+            return by_value
+    first_free = max(table_classes.values(), default=-1) + 1
+    return table_classes | {name: label for label, name in enumerate(new_names, first_free)}
+
+
+def _numeral_spellings(names: Iterable[str], table_classes: ClassNumbers) -> dict[str, str]:
+    """Give `7` and `007` one spelling: the table's, or else the first. Other names keep theirs."""
+    by_value: dict[int, str] = {}
+    spellings = {}
+    for name in (*table_classes, *sorted(names)):
+        is_numeral = _CLASS_NUMBER.fullmatch(name)
+        spelling = by_value.setdefault(int(name), name) if is_numeral else name
+        spellings[name] = name if name in table_classes else spelling
+    return spellings
 
 
 def _is_digits(text: str) -> bool:
