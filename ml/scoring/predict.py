@@ -35,9 +35,23 @@ def predict(
     is lazy. `df` may be a stream.
     """
     options = ScoringOptions.from_arguments(locals())
+    return add_predictions(df, model, outputs, options)
+
+
+def add_predictions(
+    df: DataFrame,
+    model: ModelSource,
+    outputs: Outputs,
+    options: ScoringOptions,
+    *,
+    keeps_arrays: bool = False,
+) -> DataFrame:
+    """Do the work of `predict`. With `keeps_arrays`, an `[N, 1]` output is an array column."""
     check_frame(df)
     scoring_model = Model(model)
     feeder = scoring_model.make_feeder(df.columns, options)
     new_columns = PredictionColumns.of(scoring_model, feeder, outputs, df.columns, options)
+    if keeps_arrays:
+        new_columns = new_columns.keeping_arrays(new_columns.all_column_names)
     scorer = scoring_model.make_scorer(df, new_columns.plan, options)
     return df.select("*", *new_columns.expressions(df, scorer, source={}))

@@ -3,8 +3,8 @@
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,9 @@ class PredictionColumns:
     provenance: Mapping[str, Any]
     """The hashes of the graphs that decide the outputs, for the columns' metadata."""
 
+    unit_axes: Mapping[str, set[int]]
+    """The axes of size 1 that an output's column drops, if the row has no others."""
+
     warns_of_cut_texts: bool = True
     """Whether each Spark task logs how many texts it cut. A job counts them itself instead."""
 
@@ -77,7 +80,20 @@ class PredictionColumns:
         provenance = {"format": 1, "model_sha256": model.sha256}
         if feeder.pre:
             provenance["pre_sha256"] = hashlib.sha256(feeder.pre.serialized).hexdigest()
-        return cls(plan, column_names, options.skips_bad_rows, provenance)
+        unit_axes = output_columns.unit_axes(model.outline, plan.outputs)
+        return cls(plan, column_names, options.skips_bad_rows, provenance, unit_axes)
+
+    def keeping_arrays(self, columns: Collection[str]) -> "PredictionColumns":
+        """Return a copy in which an `[N, 1]` output stays an array, if it is among these columns.
+
+        Release 0.2 gave such outputs as arrays, and what it stored goes on with those types.
+        """
+        unit_axes = {
+            output: axes
+            for output, axes in self.unit_axes.items()
+            if self.column_names[output] not in columns
+        }
+        return replace(self, unit_axes=unit_axes)
 
     @property
     def all_column_names(self) -> list[str]:
@@ -91,7 +107,8 @@ class PredictionColumns:
         schema = T.StructType()
         for output, column in self.column_names.items():
             if output in results:
-                schema.add(column, output_columns.column_type(self.plan, results[output]))
+                axes = self.unit_axes.get(output, set())
+                schema.add(column, output_columns.column_type(self.plan, results[output], axes))
             else:
                 schema.add(column, T.BooleanType())  # This is `_CUT_OUTPUT`.
         if self.has_error_column:

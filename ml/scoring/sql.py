@@ -19,6 +19,9 @@ from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.functions._udt_inference import with_inferred_udts
 from ndspark.spark_ext.versions import from_arrow_type, register_udf
 
+# Before a parenthesis, SQL reads these as keywords, although they are no functions.
+_KEYWORDS = {"all", "distinct", "identifier", "interval"}
+
 
 def register_model(
     spark: SparkSession,
@@ -36,13 +39,15 @@ def register_model(
 
     The function takes one argument for each input, in the model's order, or one text or image.
     `inputs` names the arguments in another order, or as `["text", "text_pair"]` for a pair. It
-    returns the output, or a struct if there are several or `errors` is "null".
+    returns the output, or a struct if there are several or `errors` is "null". The name of one of
+    Spark's own functions is refused.
     """
     options = ScoringOptions.from_arguments(locals())
     scoring_model = Model(model)
     feeder, arguments = _bind_arguments(scoring_model, options)
     new_columns = PredictionColumns.of(scoring_model, feeder, outputs, [], options)
     scorer = scoring_model.send_to_executors(spark, new_columns.plan, options)
+    _check_name(spark, name)
 
     def find_types(arrays: Sequence[pa.Array]) -> Types:
         """Work out the arguments' types from a batch, since no query is known in advance."""
@@ -59,6 +64,20 @@ def register_model(
         return types
 
     register_udf(spark, name, new_columns.make_udf(scorer, find_types, new_columns.schema()))
+
+
+def _check_name(spark: SparkSession, name: str) -> None:
+    """Refuse a name that has a meaning in Spark's SQL.
+
+    Depending on its version, Spark would either run its own function in place of the model, or
+    run the model wherever any code in the session means its own function.
+    """
+    built_in = {row[0] for row in spark.sql("SHOW SYSTEM FUNCTIONS").collect()}
+    if name.lower() in built_in | _KEYWORDS:
+        raise UserError(
+            f"{name} is built into Spark's SQL, so it cannot name a model. "
+            f"Choose another name, such as {name}_model."
+        )
 
 
 def _bind_arguments(model: Model, options: ScoringOptions) -> tuple[Feeder, list[str]]:

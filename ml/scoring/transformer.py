@@ -29,7 +29,7 @@ from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.scoring.executor import MODEL_FILE_NAMES
 from ndspark.ml.scoring.options import ScoringOptions
-from ndspark.ml.scoring.predict import predict
+from ndspark.ml.scoring.predict import add_predictions
 from ndspark.ml.scoring.predictions import Outputs
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError
@@ -39,6 +39,9 @@ _GRAPH_PARAMS = ("model", "pre")  # These are saved as bytes, and the others as 
 
 _VERSION_KEY = "ndsparkFormat"
 _VERSION = 1
+# A stage that was saved without this key gave `[N, 1]` outputs as arrays. It goes on doing so,
+# since the later stages of its Pipeline were written for those.
+_KEEPS_ARRAYS_KEY = "ndsparkKeepsArrays"
 # Each row is a piece of a file: the parameter that the graph belongs to, and then a `FilePiece`.
 _PIECE_SCHEMA = "param string, file int, start long, data binary"
 _PIECE_BYTES = 2**22
@@ -65,6 +68,8 @@ class OnnxModel(Transformer, MLReadable["OnnxModel"], MLWritable):
     provider = _param("provider")
     errors = _param("errors")
 
+    _keeps_arrays = False
+
     def __init__(
         self,
         *,
@@ -86,7 +91,10 @@ class OnnxModel(Transformer, MLReadable["OnnxModel"], MLWritable):
         return {param.name: value for param, value in self.extractParamMap().items()}
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        return predict(dataset, **self._predict_arguments())
+        arguments = self._predict_arguments()
+        options = ScoringOptions.from_arguments(arguments)
+        model, outputs = arguments["model"], arguments.get("outputs")
+        return add_predictions(dataset, model, outputs, options, keeps_arrays=self._keeps_arrays)
 
     def write(self) -> MLWriter:
         """Return a writer, whose `save(path)` stores the parameters and the model."""
@@ -121,8 +129,8 @@ class _OnnxModelWriter(MLWriter):
             writer = writer.option("parquet.page.size.row.check.min", 1)
             writer.parquet(posixpath.join(path, "data"), mode)
             mode = "append"
-        version = {_VERSION_KEY: _VERSION}
-        DefaultParamsWriter.saveMetadata(self._stage, path, spark, version, self._json_params)
+        extras = {_VERSION_KEY: _VERSION, _KEEPS_ARRAYS_KEY: self._stage._keeps_arrays}
+        DefaultParamsWriter.saveMetadata(self._stage, path, spark, extras, self._json_params)
 
     def _piece_rows(self) -> Iterator[tuple[str, int, int, bytes]]:
         for name, graph in self._graphs.items():
@@ -145,6 +153,7 @@ class _OnnxModelReader(MLReader[OnnxModel]):
             )
         stage = OnnxModel(**metadata["paramMap"])
         stage._resetUid(metadata["uid"])
+        stage._keeps_arrays = metadata.get(_KEEPS_ARRAYS_KEY, True)
         stage._set(**_restore_graphs(self.sparkSession, path))
         return stage
 
