@@ -1,5 +1,7 @@
 """What the jobs that run a model over a table share: their flags, and how they read the rows."""
 
+import hashlib
+import re
 import sys
 import uuid
 import warnings
@@ -40,6 +42,11 @@ _ENOUGH_FILES_PER_CORE = 4  # With so many files, Spark's own tasks keep every c
 _MIN_ROWS_PER_CORE = 16  # Fewer rows are not worth a shuffle.
 _CHEAP_SHUFFLE_BYTES_PER_CORE = 2**25
 _EVEN_SIZE_RATIO = 1.2  # Files count as equally large if they are within this ratio.
+# A filter that has a subquery, a function or the time in it may choose other rows in each run.
+_CHANGEABLE_FILTER = re.compile(
+    r"(?i)\b(?!(and|or|not|in|between)\b)\w+\s*\("
+    r"|\b(select|from|table|current_\w+|now|today|yesterday|tomorrow)\b"
+)
 
 
 def options_from_flags(flags: Mapping[str, Any]) -> ScoringOptions:
@@ -150,6 +157,20 @@ def source_facts(table: Table, where: str | None) -> dict[str, Any]:
     return {
         "source": table.uri,
         "source_version": table.version,
-        "source_fingerprint": table.fingerprint,
+        "source_fingerprint": _fingerprint_of_rows(table, where),
         "where": where,
     }
+
+
+def _fingerprint_of_rows(table: Table, where: str | None) -> str | None:
+    """Return a hash that differs when the rows do, or None if the files do not settle that."""
+    if table.format == "view":  # Its rows depend on its query.
+        return None
+    is_unversioned = table.version is None
+    if is_unversioned and isinstance(table, named.CatalogTable) and not table.frame.inputFiles():
+        return None  # It may be a database's table, which has no files.
+    if where is None:
+        return table.fingerprint
+    if _CHANGEABLE_FILTER.search(where):
+        return None
+    return hashlib.sha256(f"{table.fingerprint} {where}".encode()).hexdigest()[:16]

@@ -1,15 +1,20 @@
 """`ndspark predict` writes a table's rows, with a model's outputs beside them, as a new table."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 import typer
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import types as T
 
-from ndspark.jobs import options, output, resuming, scoring
+from ndspark.jobs import options, output, scoring
+from ndspark.jobs.resuming import same_job, spot_check
+from ndspark.jobs.resuming.job import KeyedJob
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.scoring.cut_texts import count_cut_texts
+from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.predictions import ERROR_COLUMN, PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext import convert, files, write_table
@@ -17,13 +22,14 @@ from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import named, saving, tables
 from ndspark.spark_ext.storage.catalog import table_format
 from ndspark.spark_ext.storage.table import Table
-from ndspark.spark_ext.storage.targets import WriteTarget
+from ndspark.spark_ext.storage.write_locks import write_lock
 
 
 class _RowCounts(NamedTuple):
     """The numbers of rows that the job reports."""
 
     added: int  # These were written by this run.
+    retried: int  # These had no result, and were scored again by this run.
     errors: int  # These, in the whole output, could not be scored.
     cut: int  # These, in this run, had a text past the model's limit.
 
@@ -48,6 +54,9 @@ def command(
             metavar="COLUMN", help="Add the keys that --out lacks, and commit as it goes."
         ),
     ] = None,
+    retry_errors: Annotated[
+        bool, typer.Option("--retry-errors", help="With --key, score the failed rows again.")
+    ] = False,
     where: scoring.Where = None,
     version: scoring.Version = None,
     format: Annotated[str | None, typer.Option(help="parquet, the default, or delta.")] = None,
@@ -60,51 +69,82 @@ def command(
 ) -> None:
     """Run a model over a table, and write its outputs as new columns."""
     scoring_options = scoring.options_from_flags(locals())
+    if retry_errors:
+        _check_can_retry(key, overwrite, scoring_options)
     # Spark starts here only for a table in its catalog. Otherwise mistakes are found without it.
     spark = options.start_for_catalog(master, data, out, delta=format == "delta", progress=not key)
     table = tables.opened(spark, data, version)
     _check_tables_apart(spark, table, out, overwrite)
-    target = tables.planned(spark, out, format, _save_mode(spark, out, overwrite, key))
     copied = _copied_columns(table, columns, key)
     source = scoring.source_facts(table, where)
 
-    with scoring.warnings_shown() as warned:
+    with _lock_for_keyed_job(spark, out, key), scoring.warnings_shown() as warned:
+        target = tables.planned(spark, out, format, _save_mode(spark, out, overwrite, key))
         scoring_model = Model(model)
         feeder = scoring_model.make_feeder(table.schema.names, scoring_options)
         chosen = _parse_outputs(outputs, feeder.results)
         new_columns = PredictionColumns.of(scoring_model, feeder, chosen, copied, scoring_options)
         new_columns = replace(new_columns, warns_of_cut_texts=False)
-        recorded_source = {**source, "inputs": _describe_inputs(feeder)}
-        if target.appends_to:
-            resuming.check_same_job(target.appends_to, new_columns, recorded_source, copied)
-        rows_before = target.appends_to.rows if target.appends_to else 0
+        recorded_source = {**source, "inputs": _describe_inputs(feeder), "key": key}
+        if begun := target.appends_to:
+            same_job.check_same_job(begun, new_columns, recorded_source, copied)
+            compared = [name for name in copied if name in (key, *feeder.columns.values())]
+            same_job.check_same_types(begun, table, compared)
+            arrays = [f.name for f in begun.schema if not isinstance(f.dataType, T.AtomicType)]
+            new_columns = new_columns.keeping_arrays(arrays)
+
+        def write(rows: DataFrame, **how: Any) -> None:
+            # An existing table keeps its format, which may be one that cannot be asked for.
+            write_table(rows, out, format=None if target.table else target.format, **how)
 
         is_delta = target.format == "delta"
         spark = options.start_spark(master, data, out, delta=is_delta, progress=not key)
         with scoring.chosen_rows(spark, table, where) as df:
             scorer = scoring_model.make_scorer(df, new_columns.plan, scoring_options)
             expressions = new_columns.expressions(df, scorer, recorded_source)
-
-            def score_and_write(rows: DataFrame, mode: str) -> None:
-                scored = rows.select(*map(convert.column, copied), *expressions)
-                # An existing table keeps its format, which may be one that cannot be asked for.
-                write_table(scored, out, format=None if target.table else target.format, mode=mode)
-
             if key:
-                added, cut = _add_missing_keys(df, key, target, feeder, partitions, score_and_write)
+                job = KeyedJob(
+                    key=key,
+                    target=target,
+                    copied=copied,
+                    new_columns=new_columns,
+                    expressions=expressions,
+                    write=write,
+                    retries_errors=retry_errors,
+                    tolerance=spot_check.tolerance_of(scoring_model.outline, provider),
+                    tasks=partitions or scoring.cores(spark),
+                )
+                added, retried, cut = job.run(df)
             else:
-                score_and_write(scoring.spread(df, table, partitions), target.mode)
-                cut = count_cut_texts(df, feeder)
+                rows = scoring.spread(df, table, partitions)
+                write(rows.select(*map(convert.column, copied), *expressions), mode=target.mode)
+                retried, cut = 0, count_cut_texts(df, feeder)
 
-    written = tables.opened(spark, out)
-    if key:
-        resuming.check_count(written, rows_before + added)
-    else:
-        added = written.rows
-    failed = _count_failed_rows(spark, written) if scoring_options.skips_bad_rows else 0
-    counts = _RowCounts(added, failed, cut)
-    details = {"model_sha256": scoring_model.sha256, **source, "warnings": warned}
-    output.show(_table_facts(written, counts) | details, as_json, *_summary(written, counts))
+        written = tables.opened(spark, out)
+        failed = _count_failed_rows(spark, written) if scoring_options.skips_bad_rows else 0
+        counts = _RowCounts(added if key else written.rows, retried, failed, cut)
+        details = {"model_sha256": scoring_model.sha256, **source, "warnings": warned}
+        output.show(_table_facts(written, counts) | details, as_json, *_summary(written, counts))
+
+
+def _check_can_retry(key: str | None, overwrite: bool, scoring_options: ScoringOptions) -> None:
+    if overwrite:
+        raise UserError(
+            "--overwrite scores every row again, so it does not go with --retry-errors."
+        )
+    if not key or not scoring_options.skips_bad_rows:
+        raise UserError(
+            "--retry-errors needs --key and --errors null, which find and mark the failed rows."
+        )
+
+
+def _lock_for_keyed_job(
+    spark: SparkSession | None, out: str, key: str | None
+) -> AbstractContextManager[None]:
+    """Keep other writers out from a keyed job's first look at its output to its last commit."""
+    if not key:
+        return nullcontext()
+    return tables.turn(spark, out) if spark else write_lock(out)
 
 
 def _check_tables_apart(spark: SparkSession | None, data: Table, out: str, overwrite: bool) -> None:
@@ -151,7 +191,7 @@ def _copied_columns(table: Table, columns: list[str] | None, key: str | None) ->
     copied = scoring.chosen_columns(table, columns)
     if not key:
         return copied
-    resuming.check_key(table, key)
+    same_job.check_key(table, key)
     return copied if key in copied else [key, *copied]
 
 
@@ -174,24 +214,6 @@ def _describe_inputs(feeder: Feeder) -> str:
     return ", ".join(f"{name}={column}" for name, column in feeder.columns.items())
 
 
-def _add_missing_keys(
-    df: DataFrame,
-    key: str,
-    target: WriteTarget,
-    feeder: Feeder,
-    partitions: int | None,
-    score_and_write: Callable[[DataFrame, str], None],
-) -> tuple[int, int]:
-    """Score the rows that the output lacks. Return their number, and how many had a text cut."""
-    spark = df.sparkSession
-    done = tables.scan(spark, target.appends_to) if target.appends_to else None
-    remaining = resuming.RemainingRows(df, key, done)
-    cut = count_cut_texts(remaining.rows(), feeder)
-    if remaining.count or done is None:  # A new table is written even if it has no rows.
-        remaining.write_in_rounds(score_and_write, target.mode, partitions or scoring.cores(spark))
-    return remaining.count, cut
-
-
 def _count_failed_rows(spark: SparkSession, written: Table) -> int:
     return tables.scan(spark, written).where(convert.column(ERROR_COLUMN).isNotNull()).count()
 
@@ -209,6 +231,8 @@ def _table_facts(written: Table, counts: _RowCounts) -> dict[str, Any]:
 def _summary(written: Table, counts: _RowCounts) -> Iterator[str]:
     total = f", which now has {written.rows:,}" if counts.added != written.rows else ""
     yield f"Wrote {counts.added:,} rows to {written.uri}{total}: {', '.join(written.schema.names)}"
+    if counts.retried:
+        yield f"Rows that were scored again: {counts.retried:,}."
     if counts.errors:
         yield (
             f"Rows that could not be scored: {counts.errors:,}. The column {ERROR_COLUMN} says why."

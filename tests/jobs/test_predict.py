@@ -127,9 +127,10 @@ def test_keys_and_outputs_that_cannot_be_trusted_are_refused(cli, job, tmp_path,
     assert "another model's output. Pass --overwrite" in cli(*job, *text).err
     assert cli(*job, "--input", "sentence", "--where", "id < 70", "--overwrite").json["rows"] == 70
 
-    def twice(*arguments, **options):  # as if another job ran beside this one
+    def twice(*arguments, **options):  # as if another tool wrote beside this job
         write_table(*arguments, **options)
         write_table(*arguments, **options)
 
     monkeypatch.setattr(job_module, "write_table", twice)
     assert "80 rows, expected 75" in cli(*job, "--input", "sentence", "--where", "id < 75").err
+    assert "'id' is 70 in 2 rows of" in cli(*job, "--input", "sentence", "--where", "id < 9").err
