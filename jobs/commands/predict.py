@@ -1,7 +1,7 @@
 """`ndspark predict` writes a table's rows, with a model's outputs beside them, as a new table."""
 
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
@@ -22,7 +22,6 @@ from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import named, saving, tables
 from ndspark.spark_ext.storage.catalog import table_format
 from ndspark.spark_ext.storage.table import Table
-from ndspark.spark_ext.storage.write_locks import write_lock
 
 
 class _RowCounts(NamedTuple):
@@ -78,7 +77,9 @@ def command(
     copied = _copied_columns(table, columns, key)
     source = scoring.source_facts(table, where)
 
-    with _lock_for_keyed_job(spark, out, key), scoring.warnings_shown() as warned:
+    # A keyed job keeps other writers out from its first look at the output to its last commit.
+    lock = tables.turn(spark, out) if key else nullcontext()
+    with lock, scoring.warnings_shown() as warned:
         target = tables.planned(spark, out, format, _save_mode(spark, out, overwrite, key))
         scoring_model = Model(model)
         feeder = scoring_model.make_feeder(table.schema.names, scoring_options)
@@ -136,15 +137,6 @@ def _check_can_retry(key: str | None, overwrite: bool, scoring_options: ScoringO
         raise UserError(
             "--retry-errors needs --key and --errors null, which find and mark the failed rows."
         )
-
-
-def _lock_for_keyed_job(
-    spark: SparkSession | None, out: str, key: str | None
-) -> AbstractContextManager[None]:
-    """Keep other writers out from a keyed job's first look at its output to its last commit."""
-    if not key:
-        return nullcontext()
-    return tables.turn(spark, out) if spark else write_lock(out)
 
 
 def _check_tables_apart(spark: SparkSession | None, data: Table, out: str, overwrite: bool) -> None:

@@ -27,7 +27,7 @@ from ndspark.spark_ext.errors import UserError, blame_table_file
 from ndspark.spark_ext.storage.leases import is_lease_file
 
 UNFINISHED = "_unfinished"
-_PENDING = "_pending-"
+PENDING = "_pending-"
 
 
 def is_hidden(relative_path: str) -> bool:
@@ -43,7 +43,7 @@ def uncommitted_files(uri: str, names: Iterable[str]) -> set[str]:
     """Return the files of unfinished appends, from the `_pending-*` lists among `names`."""
     uncommitted: set[str] = set()
     for name in names:
-        if not name.startswith(_PENDING) or "=" in name:
+        if not name.startswith(PENDING) or "=" in name:
             continue
         path = f"{uri}/{name}"
         try:
@@ -153,7 +153,7 @@ def _appending_on_disk(uri: str) -> Iterator[str]:
 
 def _roll_back_dead_appends(uri: str, target: Path) -> None:
     """Delete the files of killed appends. The caller holds the lock, so no append is moving in."""
-    for pending in target.glob(_PENDING + "*"):
+    for pending in target.glob(PENDING + "*"):
         if pending.is_dir():
             continue
         for name in uncommitted_files(uri, [pending.name]) & files.walk(uri).keys():
@@ -174,7 +174,7 @@ def _move_files_in(staged: str, uri: str) -> None:
     data_files = sorted(name for name in staged_files if not is_hidden(name))
     checksums = [_hadoop_checksum_name(name) for name in data_files]
     names = data_files + [name for name in checksums if name in staged_files]
-    pending = files.join(uri, _PENDING + uuid.uuid4().hex)
+    pending = files.join(uri, PENDING + uuid.uuid4().hex)
     files.write_bytes(pending, json.dumps(names).encode())
     try:
         for name in names:

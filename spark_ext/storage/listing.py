@@ -66,8 +66,12 @@ def _list_until_stable(uri: str) -> Listing:
     for attempt in range(_LISTING_ATTEMPTS):
         uncommitted = commit.uncommitted_files(uri, files.files_in(uri))
         second = _list(uri)
-        uncommitted |= commit.uncommitted_files(uri, second)
-        if set(data_files(first)) - uncommitted == set(data_files(second)) - uncommitted:
+        later = commit.uncommitted_files(uri, second)
+        # If a list has come to name files that were there already, `replacing` has just committed.
+        was_replaced = not (later - uncommitted).isdisjoint(first)
+        uncommitted |= later
+        agree = set(data_files(first)) - uncommitted == set(data_files(second)) - uncommitted
+        if agree and not was_replaced:
             return _without(second, uncommitted)
         first = second
         time.sleep(0.05 * attempt)

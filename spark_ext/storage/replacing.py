@@ -23,7 +23,7 @@ def replacing_files(table: Table) -> Iterator[str]:
     """
     uri = table.uri
     staged = files.join(uri, f"_staging-{uuid.uuid4().hex}")
-    pending = files.join(uri, commit._PENDING + uuid.uuid4().hex)
+    pending = files.join(uri, commit.PENDING + uuid.uuid4().hex)
     try:
         yield staged
         new = [name for name in files.files_in(staged) if not commit.is_hidden(name)]
@@ -43,7 +43,7 @@ def finish_killed_writes(uri: str) -> None:
     The caller holds the write lock, so no living writer has a list.
     """
     names = files.files_in(uri)
-    _delete_listed_files(uri, [name for name in names if name.startswith(commit._PENDING)])
+    _delete_listed_files(uri, [name for name in names if name.startswith(commit.PENDING)])
 
 
 def _delete_listed_files(uri: str, lists: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ndspark.spark_ext import files
-from ndspark.spark_ext.storage import replacing
+from ndspark.spark_ext.storage import commit, replacing
 from ndspark.spark_ext.storage.catalog import open_table
 
 
@@ -16,13 +16,14 @@ class Killed(BaseException):
     """Stands for the death of a writer, after which it changes nothing more."""
 
 
+def write_files(folder, values):
+    for value in values:
+        system, path = files.filesystem(f"{folder}/{value}.parquet")
+        pq.write_table(pa.table({"v": [value]}), path, filesystem=system)
+
+
 @pytest.mark.parametrize("steps", range(9))
 def test_a_killed_replacement_in_a_store_leaves_the_old_rows_or_the_new(s3, monkeypatch, steps):
-    def write_files(folder, values):
-        for value in values:
-            system, path = files.filesystem(f"{folder}/{value}.parquet")
-            pq.write_table(pa.table({"v": [value]}), path, filesystem=system)
-
     def mortal(operation):
         def run(*arguments):
             calls.append(operation)
@@ -44,3 +45,17 @@ def test_a_killed_replacement_in_a_store_leaves_the_old_rows_or_the_new(s3, monk
     assert [Path(file.uri).name for file in open_table(uri).files] == expected
     replacing.finish_killed_writes(uri)
     assert list(files.files_in(uri)) == expected
+
+
+def test_a_reader_that_meets_the_commit_does_not_hide_both_sets_of_files(s3, monkeypatch):
+    uri, read_lists = s3.uri(), commit.uncommitted_files
+    write_files(uri, [1, 3])
+    files.write_bytes(f"{uri}/_pending-0", b'["3.parquet"]')
+
+    def commit_after_reading(*arguments):
+        hidden = read_lists(*arguments)
+        files.write_bytes(f"{uri}/_pending-0", b'["1.parquet"]')
+        return hidden
+
+    monkeypatch.setattr(commit, "uncommitted_files", commit_after_reading)
+    assert [Path(file.uri).name for file in open_table(uri).files] == ["3.parquet"]
