@@ -1,16 +1,16 @@
 """Recognise the trainer that is calling a loader, and adapt to what it expects.
 
 Lightning tells an iterable dataset nothing of epochs, and Accelerate does not tell it that its
-rows will be shared out. Neither has a hook for that, so this module inspects the call stack. All
-that ndspark knows of their internals is here, and none of them is imported, so `Reader` can use it
-too. It was written against Lightning 2.6, Accelerate 1.16 and torchdata 0.11.
+rows will be shared out. Neither has a hook for that, so this module inspects the call stack. None
+of them is imported, so `Reader` can use it too. It was written against Lightning 2.6, Accelerate
+1.16, transformers 5.27 and torchdata 0.11.
 
 A forked worker inherits the stack of the call that started it. A spawned one has to be told.
 """
 
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -19,7 +19,8 @@ from ndspark.spark_ext.errors import UserError
 # The names of modules on the stack, or their beginnings. Lightning is published under two.
 _LIGHTNING_LOOPS = ("pytorch_lightning.loops.", "lightning.pytorch.loops.")
 _FABRIC = ("lightning_fabric.wrappers", "lightning.fabric.wrappers")
-_ACCELERATE = "accelerate.data_loader"
+ACCELERATE = "accelerate.data_loader"
+_HUB_TRAINER = "transformers.trainer"
 _DATA_LOADER = "torch.utils.data.dataloader"
 _STATEFUL_LOADER = "torchdata.stateful_dataloader."
 
@@ -33,6 +34,12 @@ class CallingTrainer:
     # The epoch that it is in, or is about to begin.
     epoch: int = 0
     is_mid_epoch: bool = False
+    # Whether `epoch` is really a count of passes, of which some may have been peeks.
+    counts_peeks: bool = False
+    # Whether it validates, tests or predicts, and so must get every row.
+    evaluates: bool = False
+    # Whether it leaves the ranks of an evaluation to wait for each other if their steps differ.
+    needs_equal_steps: bool = False
     # Whether it shares the rows out among processes itself.
     shards_rows: bool = False
     # Whether it does that by reading in one process, and cutting each tensor along its first axis.
@@ -48,11 +55,20 @@ class CallingTrainer:
 
 def calling_trainer() -> CallingTrainer:
     """Return the nearest trainer on the stack."""
+    trainer = _nearest_trainer()
+    # Hugging Face's Trainer reads through Accelerate, which does not know what the rows are for.
+    for module, frame in call_stack():
+        if module == _HUB_TRAINER and frame.f_code.co_name == "evaluation_loop":
+            return replace(trainer, evaluates=True)
+    return trainer
+
+
+def _nearest_trainer() -> CallingTrainer:
     items_per_step = 1
-    for module, frame in _stack():
+    for module, frame in call_stack():
         if module.startswith((_DATA_LOADER, _STATEFUL_LOADER)):
             items_per_step = getattr(_self_of(frame), "batch_size", None) or items_per_step
-        elif module == _ACCELERATE:
+        elif module == ACCELERATE:
             if trainer := _describe_accelerate(_self_of(frame)):
                 return trainer
         elif module.startswith(_LIGHTNING_LOOPS) and hasattr(_self_of(frame), "trainer"):
@@ -62,6 +78,7 @@ def calling_trainer() -> CallingTrainer:
                 counts_epochs=True,
                 epoch=max(_self_of(frame)._num_iter_calls - 1, 0),
                 is_mid_epoch=True,
+                counts_peeks=True,
                 items_per_step=items_per_step,
             )
     return CallingTrainer()
@@ -73,13 +90,14 @@ def calling_trainer() -> CallingTrainer:
 def is_accelerate_setting_epoch() -> bool:
     """Tell whether `set_epoch` was called by a prepared loader, with its own count of passes."""
     return any(
-        module == _ACCELERATE and frame.f_code.co_name == "__iter__" for module, frame in _stack()
+        module == ACCELERATE and frame.f_code.co_name == "__iter__"
+        for module, frame in call_stack()
     )
 
 
 def _describe_accelerate(loader: Any) -> CallingTrainer | None:
     """Describe the object of one of Accelerate's frames, or return None if it is no loader."""
-    accelerate: Any = sys.modules[_ACCELERATE]
+    accelerate: Any = sys.modules[ACCELERATE]
     # `isinstance` would mislead, since a prepared loader's `__class__` claims to be DataLoader.
     loader_type = type(loader)
     if issubclass(loader_type, accelerate.DataLoaderDispatcher):
@@ -102,7 +120,7 @@ def _describe_accelerate(loader: Any) -> CallingTrainer | None:
 
 
 def is_called_by_stateful_loader() -> bool:
-    return any(module.startswith(_STATEFUL_LOADER) for module, _ in _stack())
+    return any(module.startswith(_STATEFUL_LOADER) for module, _ in call_stack())
 
 
 def reset_stateful_loader_progress() -> None:
@@ -111,7 +129,7 @@ def reset_stateful_loader_progress() -> None:
     It sets that flag on a short last batch, and would then ask for no row of the next epoch. The
     flag adds nothing to our own state, so the edited dict can still be resumed from later.
     """
-    for module, frame in _stack():
+    for module, frame in call_stack():
         if module.startswith(_STATEFUL_LOADER) and frame.f_code.co_name == "load_state_dict":
             fetcher_state = frame.f_locals.get("state_dict", {}).get("fetcher_state")
             if fetcher_state:
@@ -121,7 +139,7 @@ def reset_stateful_loader_progress() -> None:
 
 def stateful_loader_state() -> Mapping[str, Any] | None:
     """Return the whole state that a `StatefulDataLoader` is handing to its workers in parts."""
-    for module, frame in _stack():
+    for module, frame in call_stack():
         if module.startswith(_STATEFUL_LOADER) and frame.f_locals.get("next_iter_state"):
             return frame.f_locals["next_iter_state"]
     return None
@@ -200,7 +218,7 @@ def correct_lightning_progress(epoch_steps: int, steps_left: int | None) -> None
 
 def _lightning_resume_frame() -> FrameType | None:
     """Return the frame in which Lightning sets up its training data from a checkpoint."""
-    for module, frame in _stack():
+    for module, frame in call_stack():
         if module.startswith(_LIGHTNING_LOOPS) and frame.f_code.co_name == "setup_data":
             loop = _self_of(frame)
             has_states = getattr(loop, "_combined_loader_states_to_load", None)
@@ -211,7 +229,7 @@ def _lightning_resume_frame() -> FrameType | None:
 def _describe_lightning(loop: Any, items_per_step: int) -> CallingTrainer:
     fit_loop = loop.trainer.fit_loop
     if loop is not fit_loop and loop is not fit_loop.epoch_loop:
-        return CallingTrainer(items_per_step=items_per_step)  # It validates, tests or predicts.
+        return CallingTrainer(evaluates=True, needs_equal_steps=True, items_per_step=items_per_step)
     epochs = fit_loop.epoch_progress.current
     batches = fit_loop.epoch_loop.batch_progress
     epoch = epochs.processed
@@ -233,7 +251,7 @@ def _describe_lightning(loop: Any, items_per_step: int) -> CallingTrainer:
     )
 
 
-def _stack() -> Iterator[tuple[str, FrameType]]:
+def call_stack() -> Iterator[tuple[str, FrameType]]:
     """Yield the module's name and the frame of each caller, the nearest first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:

@@ -13,6 +13,7 @@ from pathlib import Path
 from pyspark.sql import DataFrame
 
 from ndspark.ml.data.options import LoaderOptions
+from ndspark.ml.data.query_plans import CopyDifference, compare_copies
 from ndspark.spark_ext import convert, files, write_table
 from ndspark.spark_ext.caches import cache_folder
 from ndspark.spark_ext.errors import UserError, unknown
@@ -31,12 +32,13 @@ class TemporaryTable:
 
     def __init__(self, df: DataFrame, columns: Sequence[str], root: str) -> None:
         """Write these columns, or all if none is named, to a new folder under `root`."""
-        self._df = weakref.ref(df)
+        self._df = df
+        self._owner_pid = os.getpid()
         self._columns = columns
         self._root = root
         folder = files.join(root, uuid.uuid4().hex)
         lock = None if files.is_remote(root) else _lock_new_folder(Path(folder))
-        self.delete = weakref.finalize(self, _delete, os.getpid(), folder, lock)
+        self.delete = weakref.finalize(self, _delete, self._owner_pid, folder, lock)
         self.uri = files.join(folder, "table")
         try:
             write_table(df.select(*map(convert.column, columns)) if columns else df, self.uri)
@@ -52,9 +54,15 @@ class TemporaryTable:
         """
         return _find_live_table, (self.uri,)
 
+    def compare_copies(self, options: LoaderOptions, file_count: int) -> CopyDifference:
+        """Say how the copy that another rank writes may differ from this one."""
+        if os.getpid() != self._owner_pid:  # Forked ranks all read their parent's copy.
+            return CopyDifference()
+        return compare_copies(self._df, options, file_count)
+
     def can_serve(self, df: DataFrame, columns: Sequence[str], root: str) -> bool:
         """Tell whether this table has what the same arguments to the constructor would write."""
-        if self._df() is not df or self._root != root:
+        if self._df is not df or self._root != root:
             return False
         if not self._columns:
             return True

@@ -16,17 +16,19 @@ from pyspark.sql import DataFrame
 
 from ndspark.ml.data.batches import assembly, specs
 from ndspark.ml.data.batches.pipeline import BatchPipeline
-from ndspark.ml.data.dataframes import TableOrDataFrame, temporary_table
+from ndspark.ml.data.dataframes import TableOrDataFrame, TemporaryTable, temporary_table
 from ndspark.ml.data.options import LoaderOptions
 from ndspark.ml.data.parquet.loading import LoadedRows, RowGroupLoader
 from ndspark.ml.data.parquet.raw_cells import RunOnThreads
 from ndspark.ml.data.parquet.scan import STREAMING_THRESHOLD
 from ndspark.ml.data.plan import open_plan
+from ndspark.ml.data.query_plans import CopyDifference
 from ndspark.ml.data.resources import thread_count
 from ndspark.ml.data.sampling import order
 from ndspark.ml.data.sampling.shards import EpochShard, Spans
 from ndspark.ml.data.sampling.state import PassTracker
-from ndspark.ml.data.sampling.state_format import TableIdentity
+from ndspark.ml.data.sampling.state_format import PassPosition, TableIdentity
+from ndspark.ml.trainers import CallingTrainer
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
@@ -44,6 +46,8 @@ class TableLoader:
 
     def __init__(self, source: TableOrDataFrame, options: LoaderOptions) -> None:
         self.options = options
+        self.has_dataframe = isinstance(source, DataFrame)
+        self._temporary_table: TemporaryTable | None = None
         if isinstance(source, DataFrame):
             # The table is deleted once no loader holds this reference.
             self._temporary_table = temporary_table(source, options)
@@ -74,14 +78,55 @@ class TableLoader:
         """Read another share of each epoch from now on."""
         self.options = replace(self.options, rank=rank, world_size=world_size)
 
-    def shard(self, batch_size: int | None = None) -> EpochShard:
+    def compare_copies(self) -> CopyDifference:
+        """Say how other ranks' rows may differ from ours, if each computes a DataFrame."""
+        if self._temporary_table is None:
+            return CopyDifference()
+        file_count = len({group.file.uri for group in self.plan.groups})
+        return self._temporary_table.compare_copies(self.options, file_count)
+
+    def check_copies(self) -> None:
+        """Refuse a DataFrame that several ranks cannot share out."""
+        if refusal := self.compare_copies().refusal:
+            raise UserError(refusal)
+
+    def shard(self, batch_size: int | None = None, evaluates: bool = False) -> EpochShard:
         """Return this rank's shard, for a pass with no worker processes."""
         options = self.options
-        return EpochShard(options.rank, options.world_size, options.remainder == "drop", batch_size)
+        default = "uneven" if evaluates and options.world_size > 1 else "drop"
+        drops_remainder = (options.remainder or default) == "drop"
+        return EpochShard(options.rank, options.world_size, drops_remainder, batch_size)
 
-    def steps_per_epoch(self, rows_per_step: int) -> int:
-        """Return how many steps this rank takes in a whole epoch. The last may be short."""
-        return len(self.shard().rank_share(self.rows)[::rows_per_step])
+    def epoch_length(self, batch_size: int | None, trainer: CallingTrainer) -> int:
+        """Return the batches, or else the rows, of this rank in a whole epoch.
+
+        A last row that is split off counts as one more, so that a `DataLoader` expects its step.
+        """
+        whole = PassPosition(0, self.shard(batch_size, trainer.evaluates))
+        length = len(whole.share(self.rows)[:: batch_size or 1])
+        return length + self.splits_off_last_row(whole, trainer)
+
+    def splits_off_last_row(self, position: PassPosition, trainer: CallingTrainer) -> bool:
+        """Tell whether a pass must end on a step of one row, to take as many as the other ranks."""
+        shard = position.shard
+        return (
+            trainer.needs_equal_steps
+            and position.remaining is None
+            and shard.is_a_step_short(self.rows, shard.batch_size or trainer.items_per_step)
+            and shard.rank_share(self.rows)[-1] in shard.share(self.rows)
+        )
+
+    def pass_batches(
+        self, position: PassPosition, batch_size: int, trainer: CallingTrainer
+    ) -> Iterator[tuple[dict[str, Any], int]]:
+        """Yield the batches that are left of a pass, each with its number of rows."""
+        unread = position.share(self.rows)[position.rows_done :]
+        is_split = self.splits_off_last_row(position, trainer)
+        for span in (unread[:-1], unread[-1:]) if is_split else (unread,):
+            rows_left = len(span)
+            for batch in self.batches(position.epoch, span, batch_size, position.remaining):
+                yield batch, min(batch_size, rows_left)
+                rows_left -= batch_size
 
     def new_tracker(self) -> PassTracker:
         plan = self.plan

@@ -30,7 +30,7 @@ class LoaderOptions:
     seed: int = 0
     rank: int = 0
     world_size: int = 1
-    remainder: str = "drop"
+    remainder: str | None = None
     version: int | None = None
     memory_mb: float = 256
     verify: bool = True
@@ -87,7 +87,7 @@ class LoaderOptions:
         self.rank = whole_number("rank", self.rank)
         if self.rank >= self.world_size:
             raise UserError(f"rank is {self.rank}, expected 0 to {self.world_size - 1}.")
-        if self.remainder not in ("drop", "uneven"):
+        if self.remainder not in (None, "drop", "uneven"):
             raise UserError(f"remainder is {self.remainder!r}, expected 'drop' or 'uneven'.")
 
     def _check_part(self) -> None:

@@ -24,7 +24,8 @@ class Reader:
     - `filter`: a pyarrow expression, over any of the table's columns.
     - `shuffle`, `seed`: a shuffled order is a function of the seed and the epoch.
     - `rank`, `world_size`: which share of each epoch to read.
-    - `remainder`: "drop" gives all ranks as many rows, and "uneven" keeps every row.
+    - `remainder`: "drop" gives all ranks as many rows, and "uneven" keeps every row. By default
+      rows are dropped, unless a trainer is validating, testing or predicting.
     - `version`: of a Delta table, by default the latest now.
     - `memory_mb`: bounds the rows held at once. Half are being mixed, and half read ahead.
     - `verify`: check each page against its checksum, where the file has them.
@@ -50,7 +51,7 @@ class Reader:
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
-        remainder: str = "drop",
+        remainder: str | None = None,
         version: int | None = None,
         memory_mb: float = LoaderOptions.memory_mb,
         pad: padding.PadOption = None,
@@ -69,6 +70,8 @@ class Reader:
         options = LoaderOptions.from_arguments(locals())
         self._batch_size = whole_number("batch_size", batch_size, least=1)
         self._loader = TableLoader(uri, options)
+        if options.world_size > 1:
+            self._loader.check_copies()
         self._fills = padding.fill_values(pad, self._loader.column_names)
         self._tracker = self._loader.new_tracker()
         self._shard = self._loader.shard(self._batch_size)
@@ -76,11 +79,13 @@ class Reader:
 
     def __len__(self) -> int:
         """Return the number of batches in a whole epoch of this rank."""
-        return self._loader.steps_per_epoch(self._batch_size)
+        return self._loader.epoch_length(self._batch_size, trainers.calling_trainer())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        epoch = max(self._epoch, trainers.calling_trainer().epoch)
-        return self._run_pass(self._tracker.begin_pass(PassPosition(epoch, self._shard)))
+        trainer = trainers.calling_trainer()
+        shard = self._loader.shard(self._batch_size, trainer.evaluates)
+        fresh = PassPosition(max(self._epoch, trainer.epoch), shard)
+        return self._run_pass(self._tracker.begin_pass(fresh), trainer)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the passes that follow. A loaded state of that epoch still holds."""
@@ -103,13 +108,11 @@ class Reader:
             steps_left = self._tracker.steps_after_resharding(self._shard, self._batch_size)
             trainers.correct_lightning_progress(len(self), steps_left)
 
-    def _run_pass(self, position: PassPosition) -> Iterator[dict[str, Any]]:
-        share = position.share(self._loader.rows)
-        batches = self._loader.batches(
-            position.epoch, share[position.rows_done :], self._batch_size, position.remaining
-        )
-        for batch in batches:
+    def _run_pass(
+        self, position: PassPosition, trainer: trainers.CallingTrainer
+    ) -> Iterator[dict[str, Any]]:
+        for batch, rows in self._loader.pass_batches(position, self._batch_size, trainer):
             if self._fills:
                 batch = padding.pad_batch(batch, self._fills)
-            self._tracker.advance(position, min(self._batch_size, len(share) - position.rows_done))
+            self._tracker.advance(position, rows)
             yield batch

@@ -1,6 +1,5 @@
 """Build a `tf.data.Dataset` over a table."""
 
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,12 +12,11 @@ from ndspark.ml.data.loader import TableLoader
 from ndspark.ml.data.options import LoaderOptions, whole_number
 from ndspark.ml.data.sampling.state_format import SavedState
 from ndspark.ml.tf import specs
+from ndspark.ml.tf.blocks import dense_dataset, without_autograph
 from ndspark.ml.tf.passes import PassSchedule
 from ndspark.ml.tf.signature import build_signature, convert_batch, map_columns
 from ndspark.spark_ext import columns, files
 from ndspark.spark_ext.errors import UserError
-
-_without_autograph = tf.autograph.experimental.do_not_convert
 
 
 def from_table(
@@ -44,7 +42,8 @@ def from_table(
     Elements are dicts with the table's dtypes and shapes, unless `output_signature` describes a
     row: as a dict of `tf.TensorSpec` by column, or a tuple in column order. Ragged columns are
     batched as `tf.RaggedTensor`, or padded if `pad` names them. The first pass is `epoch`, and
-    each pass is the next. The other settings are those of `ndspark.ml.data.Reader`.
+    each pass is the next, but among several processes a peek at the first batches does not count.
+    The other settings are those of `ndspark.ml.data.Reader`.
 
     The dataset's `state_dict(steps)` gives the state after that many of its elements. With such a
     `state`, from any number of ranks, the dataset is the rest of that epoch, for one pass. A later
@@ -66,12 +65,7 @@ def from_table(
         raise UserError("pad needs a batch_size, and elements that are dicts, to hold the lengths.")
 
     if not fills and not any(column.is_ragged for column in tf.nest.flatten(signature)):
-        block_rows = loader.block_rows(batch_size or 1)
-        dataset = _dense_blocks(schedule, signature, block_rows)
-        if batch_size is None:
-            dataset = dataset.unbatch()
-        elif batch_size != block_rows:
-            dataset = dataset.rebatch(batch_size)
+        dataset = dense_dataset(schedule, signature, loader.block_rows(batch_size or 1), batch_size)
     elif batch_size is None:
         dataset = _ragged_rows(schedule, signature, loader.batch_size_for_rows())
     else:
@@ -100,62 +94,17 @@ def _sharding_options(world_size: int) -> tf.data.Options:
     return options
 
 
-def _dense_blocks(schedule: PassSchedule, signature: dict, block_rows: int) -> tf.data.Dataset:
-    """Return a dataset of large blocks of rows, since each call from TensorFlow to Python is slow.
-
-    It calls Python with `numpy_function`. `from_generator` would copy each block, and make malloc
-    slower for the whole process. But without a generator, we never learn that a pass was abandoned.
-    So a new pass closes all other iterators, and one that is still in use reopens where it was.
-    """
-    block_specs = [specs.dense_batch_spec(column) for column in tf.nest.flatten(signature)]
-    row_count = len(schedule.positions)
-    # Each is listed under its epoch and the row at which its next block starts.
-    open_iterators: dict[tuple[int, int], Iterator[dict[str, Any]]] = {}
-
-    def begin_pass() -> np.int64:
-        open_iterators.clear()
-        return np.int64(schedule.begin_pass())
-
-    def read_block(epoch_and_start: np.ndarray) -> list[np.ndarray]:
-        epoch, start = epoch_and_start.tolist()
-        blocks = open_iterators.pop((epoch, start), None)
-        if blocks is None:
-            blocks = schedule.batches(epoch, start, block_rows)
-        block = next(blocks)
-        if start + block_rows < row_count:
-            open_iterators[epoch, start + block_rows] = blocks
-        return tf.nest.flatten(convert_batch(signature, block))
-
-    @_without_autograph
-    def one_pass(_: tf.Tensor) -> tf.data.Dataset:
-        epoch = tf.reshape(tf.numpy_function(begin_pass, [], tf.int64), ())
-
-        @_without_autograph
-        def block_at(start: tf.Tensor) -> dict:
-            dtypes = [spec.dtype for spec in block_specs]
-            outputs = tf.numpy_function(read_block, [tf.stack([epoch, start])], dtypes)
-            tensors = tf.nest.flatten(outputs)
-            for tensor, spec in zip(tensors, block_specs, strict=True):
-                tensor.set_shape(spec.shape)
-            return tf.nest.pack_sequence_as(signature, tensors)
-
-        return tf.data.Dataset.range(0, row_count, block_rows).map(block_at)
-
-    options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False  # The loader reads ahead already.
-    # `flat_map` over a single element calls `one_pass` once at the start of every iteration.
-    dataset = tf.data.Dataset.range(1).flat_map(one_pass).with_options(options)
-    # TensorFlow keeps the functions above for ever, and with them the iterators' threads.
-    weakref.finalize(dataset, open_iterators.clear)
-    return dataset
-
-
 def _ragged_rows(schedule: PassSchedule, signature: dict, batch_size: int) -> tf.data.Dataset:
     """Return a dataset of single rows, whose shapes may vary. They are loaded in batches."""
 
     def rows() -> Iterator[dict[str, Any]]:
-        batches = schedule.batches(schedule.begin_pass(), 0, batch_size)
-        return (row for batch in batches for row in columns.rows(convert_batch(signature, batch)))
+        begun = schedule.begin_pass()
+        positions, _ = schedule.positions(begun)
+        batches = schedule.batches(begun, positions, batch_size)
+        all_rows = (row for b in batches for row in columns.rows(convert_batch(signature, b)))
+        for index, row in enumerate(all_rows):
+            schedule.note_progress(begun, index)
+            yield row
 
     row_specs = tf.nest.map_structure(specs.row_spec, signature)
     return tf.data.Dataset.from_generator(rows, output_signature=row_specs)
@@ -177,7 +126,12 @@ def _ragged_batches(
         return padded | map_columns(specs.to_ragged_if_needed, unpadded, padded)
 
     def elements() -> Iterator[dict[str, Any]]:
-        return map(to_element, schedule.batches(schedule.begin_pass(), 0, batch_size))
+        begun = schedule.begin_pass()
+        positions, last_batch = schedule.positions(begun)
+        for step, batch in enumerate(schedule.batches(begun, positions, batch_size)):
+            schedule.note_progress(begun, step * batch_size)
+            yield to_element(batch)
+        yield from map(to_element, schedule.batches(begun, last_batch, len(last_batch)))
 
     element_specs = tf.nest.map_structure(specs.batch_spec, unpadded)
     for name in fills:
@@ -196,8 +150,8 @@ def _report_last_element(dataset: tf.data.Dataset, schedule: PassSchedule) -> tf
         schedule.mark_exhausted()
         return np.int64(0)
 
-    call = _without_autograph(lambda _: tf.numpy_function(mark_exhausted, [], tf.int64))
+    call = without_autograph(lambda _: tf.numpy_function(mark_exhausted, [], tf.int64))
     last = tf.data.Dataset.range(1).map(call)
     companion = tf.data.Dataset.range(max(schedule.steps - 1, 0)).concatenate(last)
     pairs = tf.data.Dataset.zip(dataset, companion)
-    return pairs.map(_without_autograph(lambda element, _: element))
+    return pairs.map(without_autograph(lambda element, _: element))

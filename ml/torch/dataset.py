@@ -12,15 +12,16 @@ from ndspark.ml.data.batches import padding
 from ndspark.ml.data.dataframes import TableOrDataFrame
 from ndspark.ml.data.loader import TableLoader
 from ndspark.ml.data.options import LoaderOptions, whole_number
+from ndspark.ml.data.sampling import peeks
 from ndspark.ml.data.sampling.shards import EpochShard
 from ndspark.ml.data.sampling.state_format import PassPosition, SavedState
-from ndspark.ml.torch import tensors
+from ndspark.ml.torch import data_loaders, tensors
+from ndspark.ml.torch.ranks import RankChoice
 from ndspark.ml.torch.shared import SharedPassState
 from ndspark.ml.trainers import CallingTrainer
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
-_WHOLE_TABLE = {"rank": 0, "world_size": 1}
 _state_ids = itertools.count(1)
 
 
@@ -60,11 +61,11 @@ class Dataset(torch.utils.data.IterableDataset):
         if transform is not None and not callable(transform):
             raise UserError(f"transform is {transform!r}, expected a function of one row.")
         self._transform = transform
-        # These two dicts have the keys "rank" and "world_size", and the user's come first.
-        self._group_ranks = _process_group_ranks() or _WHOLE_TABLE
-        self._user_ranks = {k: settings[k] for k in _WHOLE_TABLE if settings.get(k) is not None}
-        options = LoaderOptions.from_arguments(arguments, **(self._group_ranks | self._user_ranks))
-        self._loader = TableLoader(uri, options)
+        self._ranks = RankChoice(settings)
+        self._loader = TableLoader(
+            uri, LoaderOptions.from_arguments(arguments, **self._ranks.ranks)
+        )
+        self._ranks.apply(self._loader, CallingTrainer())
         if transform is not None:
             self._loader.plan.scaler.check_transform()
         # A transform may add columns, so with one the names can only be checked in each batch.
@@ -80,27 +81,32 @@ class Dataset(torch.utils.data.IterableDataset):
 
     def __len__(self) -> int:
         """Return the number of rows, or of batches, in a whole epoch of this rank."""
-        self._adapt_to_caller()
+        trainer = self._adapt_to_caller()
+        data_loaders.restart_workers_under_lightning()
         # Lightning asks for the length just before it restores its loaders from a checkpoint.
         world_size = self._loader.options.world_size
         if state := trainers.intercept_lightning_state(world_size, self._batch_size):
             self.load_state_dict(state)
-        return self._loader.steps_per_epoch(self._batch_size or 1)
+        return self._loader.epoch_length(self._batch_size, trainer)
 
     def __iter__(self) -> Iterator[Any]:
         self._trainer = self._adapt_to_caller()
         fresh = self._fresh_position(self._trainer)
         try:
+            self._ranks.check_same_epoch(self._trainer)
+            if self._discounts_peeks(self._trainer) and not fresh.epoch and torch.is_grad_enabled():
+                peeks.check_peeks_before_an_epoch(self._trainer.epoch + self._passes_as_worker)
             self._claim_pending_state(fresh.shard)
         except UserError as error:
             return _raise_at_first_row(error)
         self._shared.is_read_by_workers = fresh.shard.workers > 0
-        return self._run_pass(self._tracker.begin_pass(fresh))
+        return self._run_pass(self._tracker.begin_pass(fresh), self._trainer)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the passes that follow, in persistent workers too."""
         epoch = whole_number("epoch", epoch)
         is_from_user = not trainers.is_accelerate_setting_epoch()
+        data_loaders.correct_accelerate_remainder()
         # Accelerate counts from 0 again in a resumed run, so an epoch that the user just set stays.
         would_override_user = self._user_set_last_epoch and not is_from_user
         self._user_set_last_epoch = is_from_user
@@ -154,7 +160,7 @@ class Dataset(torch.utils.data.IterableDataset):
             self._announce_loaded_state()
             rows_per_step = (trainer.items_per_step or 1) * (self._batch_size or 1)
             trainers.correct_lightning_progress(
-                self._loader.steps_per_epoch(rows_per_step),
+                self._loader.epoch_length(rows_per_step, trainer),
                 self._tracker.steps_after_resharding(shard, rows_per_step),
             )
         self._shared.epoch = max(saved_epoch, chosen_epoch)
@@ -177,16 +183,12 @@ class Dataset(torch.utils.data.IterableDataset):
                 trainer = self._trainer
             elif fallback is not None:
                 trainer = fallback
-        self._group_ranks = _process_group_ranks() or self._group_ranks
-        ranks = self._group_ranks | self._user_ranks
-        if trainer.shards_rows and ranks["world_size"] == self._group_ranks["world_size"]:
-            ranks = _WHOLE_TABLE
-        self._loader.set_rank(**ranks)
+        self._ranks.apply(self._loader, trainer)
         return trainer
 
     def _fresh_position(self, trainer: CallingTrainer) -> PassPosition:
         """Return where this process would start a pass if no state were loaded."""
-        shard = self._loader.shard(self._batch_size)
+        shard = self._loader.shard(self._batch_size, trainer.evaluates)
         if info := torch.utils.data.get_worker_info():
             shard = replace(shard, worker=info.id, workers=info.num_workers)
         if shard.workers > 1:
@@ -194,8 +196,16 @@ class Dataset(torch.utils.data.IterableDataset):
         epoch = self._shared.epoch
         if trainer.counts_epochs:
             # A persistent worker sees the trainer only as it was at the first pass.
-            epoch = max(epoch, trainer.epoch + self._passes_as_worker)
+            count = trainer.epoch + self._passes_as_worker
+            if self._discounts_peeks(trainer):
+                count = self._shared.epochs_before(count)
+            epoch = max(epoch, count)
         return PassPosition(epoch, shard)
+
+    def _discounts_peeks(self, trainer: CallingTrainer) -> bool:
+        """Tell whether a peek on this rank would give it another order than the others have."""
+        options = self._loader.options
+        return trainer.counts_peeks and options.shuffle and options.world_size > 1
 
     def _announce_loaded_state(self) -> None:
         """Tell the workers, present and future, which state their rank's process has loaded."""
@@ -226,23 +236,37 @@ class Dataset(torch.utils.data.IterableDataset):
         else:
             self._shared.pending_state_id = 0
 
-    def _run_pass(self, position: PassPosition) -> Iterator[Any]:
+    def _run_pass(self, position: PassPosition, trainer: CallingTrainer) -> Iterator[Any]:
         self._shared.is_epoch_unstarted = False
+        pass_number = trainer.epoch + self._passes_as_worker
         if position.shard.workers:
             self._passes_as_worker += 1
-        share = position.share(self._loader.rows)
+        items = self._items(position, trainer)
+        if self._discounts_peeks(trainer):
+            rows = len(position.share(self._loader.rows)) - position.rows_done
+            first_row = peeks.first_row_that_counts(rows, self._batch_size)
+            yield from itertools.islice(items, first_row // (self._batch_size or 1))
+            if rows:
+                self._shared.count_pass(pass_number)
+        yield from items
+
+    def _items(self, position: PassPosition, trainer: CallingTrainer) -> Iterator[Any]:
+        """Yield the batches or the rows of a pass."""
         batch_size = self._batch_size or self._loader.batch_size_for_rows()
-        unread = share[position.rows_done :]
-        for batch in self._loader.batches(position.epoch, unread, batch_size, position.remaining):
+        is_split = self._loader.splits_off_last_row(position, trainer)
+        all_but_last = len(position.share(self._loader.rows)) - 1
+        for batch, rows in self._loader.pass_batches(position, batch_size, trainer):
             if self._batch_size:
                 batch = self._finish_batch(batch)
-                self._tracker.advance(position, min(batch_size, len(share) - position.rows_done))
+                self._tracker.advance(position, rows)
                 yield batch
                 continue
             for row in tensors.split_rows(batch, self._loader.column_specs()):
                 if self._transform:
                     row = self._transform(row)
                 self._tracker.advance(position, 1)
+                if is_split and position.rows_done == all_but_last:
+                    data_loaders.end_batch_after_this_row()
                 yield row
 
     def _finish_batch(self, batch: Any) -> Any:
@@ -256,7 +280,7 @@ class Dataset(torch.utils.data.IterableDataset):
             to_pad = {name: tensors.to_arrays(batch[name]) for name in self._fills if name in batch}
             batch = padding.pad_batch(batch | to_pad, self._fills)
         batch = tensors.to_tensors(batch)
-        _check_dispatchable(self._trainer, batch)
+        data_loaders.check_dispatchable(self._trainer, batch)
         return batch
 
 
@@ -265,7 +289,7 @@ def collate(rows: Sequence[Any]) -> Any:
     dataset = getattr(torch.utils.data.get_worker_info(), "dataset", None)
     trainer = dataset._trainer if isinstance(dataset, Dataset) else trainers.calling_trainer()
     batch = tensors.collate_rows(rows)
-    _check_dispatchable(trainer, batch)
+    data_loaders.check_dispatchable(trainer, batch)
     return batch
 
 
@@ -273,17 +297,3 @@ def _raise_at_first_row(error: UserError) -> Iterator[Any]:
     """Put off an error: one raised in `__iter__` would kill a persistent worker, and be lost."""
     raise error
     yield  # This makes the function a generator.
-
-
-def _check_dispatchable(trainer: CallingTrainer, batch: Any) -> None:
-    if trainer.dispatches_batches and (name := tensors.find_list_of_tensors(batch)):
-        raise UserError(
-            f"column {name!r} is a list of rows, and Accelerate would cut each row as if it were "
-            "a batch. Leave this loader out of prepare(): each process then reads its own rows."
-        )
-
-
-def _process_group_ranks() -> dict[str, int] | None:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return None
-    return {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}

@@ -47,7 +47,10 @@ class SharedPassState:
     is_epoch_unstarted = _SharedInteger(2)
     # The id of the state that the rank's process has loaded for the next pass, or 0.
     pending_state_id = _SharedInteger(3)
-    _FIRST_WORKER_SLOT = 4
+    # Under Fabric, the number of passes that were more than a peek, and above those bits the number
+    # of the pass after the latest of them. They are one integer, so that they change together.
+    _counted_passes = _SharedInteger(4)
+    _FIRST_WORKER_SLOT = 5
 
     def __init__(self) -> None:
         self._snapshot = [0] * (self._FIRST_WORKER_SLOT + _MAX_WORKERS)
@@ -69,6 +72,15 @@ class SharedPassState:
         That number lets a later pass with more workers see that the state has been used.
         """
         return self.tensor[self._FIRST_WORKER_SLOT :]
+
+    def epochs_before(self, pass_number: int) -> int:
+        """Return how many of the passes before this one were more than a peek."""
+        following_pass, count = divmod(self._counted_passes, 2**32)
+        return count - 1 if following_pass == pass_number + 1 else count
+
+    def count_pass(self, pass_number: int) -> None:
+        """Note that a pass is more than a peek. Each of its workers may do so."""
+        self._counted_passes = (pass_number + 1) * 2**32 + self.epochs_before(pass_number) + 1
 
     def take_snapshot(self) -> None:
         """Copy the values out of shared memory, for a process that is about to start."""

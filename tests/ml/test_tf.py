@@ -217,3 +217,55 @@ def test_torch_and_tensorflow_in_one_process(from_table, table):
         from_table(table, batch_size=50), Dataset(table, batch_size=50), strict=True
     ):
         np.testing.assert_array_equal((ours["x"] * 2).numpy(), (theirs["x"] * 2).numpy())
+
+
+@pytest.fixture(scope="module")
+def with_tokens(tmp_path_factory):
+    columns = {"id": range(103), "tokens": [[7] * (n % 3) for n in range(103)]}
+    return write(tmp_path_factory.mktemp("t") / "t", columns)
+
+
+@pytest.mark.parametrize("columns", [["id"], ["id", "tokens"]], ids=["dense", "ragged"])
+@pytest.mark.parametrize("batch_size", [None, 2, 8])
+def test_a_peek_keeps_a_rank_in_step(from_table, with_tokens, columns, batch_size):
+    settings = {"shuffle": True, "batch_size": batch_size, "columns": columns, "world_size": 2}
+    first, second = (from_table(with_tokens, rank=rank, **settings) for rank in range(2))
+    reader = Reader(with_tokens, shuffle=True)
+    for epoch in range(2):
+        reader.set_epoch(epoch)
+        assert ids_of(first.take(2)) == ids_of(first.take(2))
+        assert ids_of(first.take(len(first))) + ids_of(second) == ids_of(reader)[:102]
+
+
+def test_ranks_train_on_parts_of_epochs_but_not_on_peeks_alone(tf, from_table, table):
+    long, short = (from_table(table, batch_size=2, shuffle=True, world_size=2) for _ in range(2))
+    assert ids_of(long.take(16)) != ids_of(long.take(16))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Keep one iterator"):
+        for _ in range(12):
+            list(short.take(15))
+
+
+def test_a_state_knows_of_the_epoch_that_a_peek_used_up(from_table, table):
+    dataset = from_table(table, batch_size=10, shuffle=True)
+    next(iter(dataset))  # as Keras does, to build its model
+    for passes in range(2):
+        whole, state = ids_of(dataset), dataset.state_dict(11 * passes + 3)
+        assert ids_of(from_table(table, batch_size=10, shuffle=True, state=state)) == whole[30:]
+
+
+@pytest.mark.parametrize("columns", [["id"], ["id", "tokens"]], ids=["dense", "ragged"])
+def test_keras_predicts_and_evaluates_every_row_across_ranks(tf, from_table, with_tokens, columns):
+    def share(rank, **settings):
+        dataset = from_table(with_tokens, columns=columns, rank=rank, world_size=2, **settings)
+        return dataset.map(lambda row: (tf.cast(row["id"], tf.float32), row["id"] * 0))
+
+    model = tf.keras.Sequential([tf.keras.layers.Identity()])
+    model.compile(loss=lambda _, ids: tf.reduce_max(ids), run_eagerly=True)
+    for size in (17, 40):  # 51 rows are three whole batches of 17
+        shares = [share(rank, batch_size=size).prefetch(1) for rank in range(2)]
+        assert [n for s in shares for n in model.predict(s, verbose=0)] == list(range(103))
+        assert [sum(len(ids) for ids, _ in s) for s in shares] == [51, 51]  # as in training
+    assert model.evaluate(share(1, batch_size=60), verbose=0) == 102
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Pass remainder='uneven'"):
+        model.predict(share(0).batch(8), verbose=0)
+    assert len(model.predict(share(0, remainder="uneven").batch(8), verbose=0)) == 52

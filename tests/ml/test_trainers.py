@@ -12,6 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from ndspark.ml.data import Reader
 from ndspark.ml.data.sampling import shards
 from ndspark.ml.torch import Dataset
+from ndspark.spark_ext import UserError
 from tests.ml.data.tables import ids_of, numbered
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -113,6 +114,63 @@ def test_lightning_resumes_on_other_ranks_and_workers(table, fit, tmp_path, rank
     rows = [n for seen in first for n in seen[0][:12]] + [n for seen in second for n in seen[0]]
     assert len(set(rows)) == len(rows) > 29 - ranks[1]
     assert {len(seen[epoch]) for seen in second for epoch in (1, 2)} == {29 // ranks[1]}
+
+
+@pytest.mark.parametrize("way", ["batches", "rows", "workers", "Reader"])
+@pytest.mark.parametrize(("ranks", "size"), [(4, 7), (2, 2), (3, 4), (4, 1)])
+def test_lightning_evaluates_every_row_in_equal_steps(table, way, ranks, size):
+    import pytorch_lightning as pl
+
+    class Module(pl.LightningModule):
+        def predict_step(self, batch):
+            steps[-1].append(batch["id"].tolist())
+
+        test_step = validation_step = predict_step
+
+    def loader(**settings):
+        if way == "Reader":
+            return Reader(table, batch_size=size, **settings)
+        if way == "batches":
+            return DataLoader(Dataset(table, batch_size=size, **settings), None)
+        return DataLoader(Dataset(table, **settings), size, num_workers=2 * (way == "workers"))
+
+    trainer, steps = pl.Trainer(accelerator="cpu", barebones=True), []
+    for rank, stage in zip(range(ranks), ["test", "validate", "predict", "predict"], strict=False):
+        steps.append([])
+        getattr(trainer, stage)(Module(), loader(rank=rank, world_size=ranks))
+    batches = [batch for of_rank in steps for batch in of_rank]
+    assert sorted(n for batch in batches for n in batch) == EVERY_ROW
+    assert max(map(len, batches)) == size
+    assert len(set(map(len, steps))) == 1 or size == 1  # A step of one row cannot be split.
+    steps.append([])
+    trainer.test(Module(), loader(world_size=ranks, remainder="drop"))
+    assert sum(map(len, steps[-1])) == 29 // ranks
+
+
+def test_a_peek_before_fit_leaves_no_workers_in_the_first_epoch(table, fit):
+    dataset = Dataset(table, batch_size=6, shuffle=True)
+    loader = DataLoader(dataset, None, num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    assert fit(loader) == orders(table)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_peek_under_fabric_keeps_a_rank_in_step(table, workers):
+    from lightning_fabric import Fabric
+
+    def loader(rank):
+        dataset = Dataset(table, shuffle=True, rank=rank, world_size=2)
+        plain = DataLoader(dataset, 2, num_workers=workers, persistent_workers=bool(workers))
+        return Fabric(accelerator="cpu").setup_dataloaders(plain)
+
+    first, second = loader(0), loader(1)
+    for order in orders(table).values():
+        next(iter(first))
+        assert ids_of(first) + ids_of(second) == order[:28]
+    only_peeked = loader(0)
+    with pytest.raises(UserError, match="Keep one iterator"):
+        for _ in range(12):
+            next(iter(only_peeked))
 
 
 def test_fabric_counts_epochs(table):

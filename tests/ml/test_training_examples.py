@@ -119,6 +119,18 @@ def test_two_processes_of_lightning_see_all_but_the_remainder(with_torch):
     assert len(first) == len(set(first)) == len(set(second)) == ROWS - 1 and first != second
 
 
+def test_two_processes_evaluate_every_row_once(with_torch):
+    for first, second in with_torch[1]["Lightning, validating"].values():
+        assert sorted(first + second) == list(range(ROWS))
+    for first, second in with_torch[1]["Trainer.predict"].values():
+        assert first == second == list(range(ROWS))
+
+
+def test_a_rank_with_another_seed_is_refused(with_torch):
+    accepted, refused = sorted(with_torch[1]["seeds"]["by rank"])
+    assert accepted == "accepted" and "Give all ranks the same seed" in refused
+
+
 @pytest.mark.parametrize(
     ("example", "rows"), [("accelerate", 641), ("transformers", 641), ("lightning", None)]
 )

@@ -41,6 +41,12 @@ class EpochShard:
         unit = self.batch_size or _unit_for_rows(len(of_rank), workers)
         return contiguous_share(of_rank, self.worker, workers, unit)
 
+    def is_a_step_short(self, rows: int, rows_per_step: int) -> bool:
+        """Tell whether this rank takes a step less than others, and can split one to make it up."""
+        own = len(self.rank_share(rows))
+        is_shorter = own < len(replace(self, rank=0).rank_share(rows))
+        return is_shorter and own > 0 and rows_per_step > 1 and own % rows_per_step == 0
+
     def dropped_rows(self, rows: int) -> int:
         return rows % self.world_size if self.drops_remainder else 0
 

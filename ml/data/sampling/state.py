@@ -45,18 +45,22 @@ class PassTracker:
             self.discard_loaded_state()
 
     def begin_pass(self, fresh: PassPosition) -> PassPosition:
-        self._current = self.resume_position(fresh.shard) or fresh
+        position = self.resume_position(fresh.shard) or fresh
         self.discard_loaded_state()
-        return self._current
+        self.advance(position, 0)
+        return position
 
     def advance(self, position: PassPosition, rows: int) -> None:
         """Count rows as given out.
 
         Their pass becomes the current one again, since a trainer may call `set_epoch` after it has
-        made its iterator.
+        made its iterator. But an evaluation that keeps the remainder never replaces a pass of
+        training, which is the one that a checkpoint must resume.
         """
         position.rows_done += rows
-        self._current = position
+        current = self._current
+        if position.shard.drops_remainder or current is None or not current.shard.drops_remainder:
+            self._current = position
 
     def state_dict(self, fresh: PassPosition) -> dict[str, Any]:
         """Return the loaded position as a state, or else the current pass's, or else `fresh`."""

@@ -61,6 +61,7 @@ def to_state(
     state = {
         "version": 1,
         **_describe_setup(table, options),
+        "remainder": "drop" if shard.drops_remainder else "uneven",
         "rank": shard.rank,
         "world_size": shard.world_size,
         "batch_size": shard.batch_size,
@@ -114,7 +115,7 @@ def _describe_setup(table: TableIdentity, options: LoaderOptions) -> dict[str, A
         "shuffle": options.shuffle,
         "seed": options.seed,
         "memory_mb": options.memory_mb,
-        "remainder": options.remainder,
+        "remainder": options.remainder or "drop",
     }
     if options.part:
         setup["part"] = list(options.part)

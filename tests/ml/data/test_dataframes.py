@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 import os
+import random
 import signal
 
 import numpy as np
@@ -75,3 +76,58 @@ def test_what_a_kill_or_a_failure_leaves_is_removed(spark, tmp_path):
     with pytest.raises(UserError, match=r"or a Spark DataFrame, found pandas\.DataFrame"):
         Reader(pd.DataFrame({"id": [0]}))
     assert ids_of(Reader(spark.range(3), columns=["id"], filter=pc.field("id") > 0)) == [1, 2]
+
+
+def coin():
+    return F.udf(lambda: random.random() < 0.5, "boolean").asNondeterministic()()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda df: df.orderBy(F.rand()), "at random"),
+        (lambda df: df.sample(0.5), "at random"),
+        (lambda df: df.withColumn("u", F.expr("uuid()")).where("u < '8'"), "at random"),
+        (lambda df: df.where(coin()), "at random"),
+        (lambda df: df.orderBy(F.rand()).localCheckpoint(), "checkpoint"),
+        (lambda df: df.repartition(3), "no fixed order"),
+        (lambda df: df.orderBy("label"), "no fixed order"),
+        (lambda df: df.orderBy("label").withColumn("label", F.col("id")), "no fixed order"),
+        (lambda df: df.repartition(3).limit(9).orderBy("id"), "no fixed order"),
+        (lambda df: df.orderBy("id").groupBy("label").count(), "no fixed order"),
+    ],
+)
+def test_ranks_are_refused_a_frame_that_they_may_compute_differently(
+    spark, tmp_path, change, message
+):
+    df = change(spark.range(0, 30, 1, 2).withColumn("label", F.col("id") % 3))
+    with pytest.raises(UserError, match=f"{message}.* write_table"):
+        Reader(df, world_size=2, cache=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda df: df.withColumn("noise", F.rand()),
+        lambda df: df.sample(fraction=0.999, seed=1).orderBy(F.rand(7)),
+        lambda df: df.repartition(3).orderBy(F.desc("label"), "id"),
+        lambda df: df.where(F.udf(lambda n: n >= 0, "boolean")("id")),
+    ],
+)
+def test_ranks_share_out_a_frame_that_they_compute_alike(spark, tmp_path, change):
+    def share(rank):
+        df = change(spark.range(0, 30, 1, 2).withColumn("label", F.col("id") % 3))
+        return ids_of(Reader(df, shuffle=True, rank=rank, world_size=2, cache=tmp_path))
+
+    assert sorted(share(0) + share(1)) == list(range(30))
+
+
+def test_every_loader_refuses_but_one_process_is_free(spark, tmp_path):
+    from ndspark.ml.tf import from_table
+
+    df = spark.range(30).orderBy(F.rand())
+    alone = Reader(df, cache=tmp_path)
+    assert sorted(ids_of(alone)) == list(range(30))
+    for loader in (Dataset, from_table):
+        with pytest.raises(UserError, match="at random"):
+            list(loader(df, world_size=2, cache=tmp_path))

@@ -25,6 +25,9 @@ datasets = {
     "ragged": rows(["id", "tokens"], batch_size=12, pad=["tokens"]),
     "ranks given": rows(batch_size=12, **own),
 }
+if rank == 0:
+    for dataset in datasets.values():
+        next(iter(dataset))  # A peek on one worker must not shift its epochs.
 datasets = {name: strategy.experimental_distribute_dataset(d) for name, d in datasets.items()}
 
 

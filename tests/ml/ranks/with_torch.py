@@ -78,6 +78,28 @@ for name, checkpoint in [("Trainer", None), ("Trainer, resumed", "run/checkpoint
     )
     Trainer(model, settings, train_dataset=rows(), callbacks=[model]).train(checkpoint)
 
+
+class Echo(torch.nn.Linear):
+    def forward(self, id):
+        return {"id": id}
+
+
+for dispatches in (True, False):
+    settings = TrainingArguments(
+        "run",
+        per_device_eval_batch_size=6,
+        accelerator_config={"dispatch_batches": dispatches},
+        use_cpu=True,
+    )
+    found = Trainer(Echo(1, 1), settings).predict(Dataset(table, columns=["id"])).predictions
+    seen["Trainer.predict"][f"dispatches={dispatches}"] = found.tolist()
+
+try:
+    next(iter(Dataset(table, columns=["tokens"], shuffle=True, seed=rank)))
+    seen["seeds"]["by rank"] = "accepted"
+except UserError as error:
+    seen["seeds"]["by rank"] = str(error)
+
 sys.path.insert(0, examples)
 example("transformers", "example")
 example("accelerate")
@@ -92,10 +114,24 @@ class Module(pl.LightningModule):
         seen["Lightning"][self.current_epoch] += batch["id"].tolist()
         return self.weight.sum()
 
+    def validation_step(self, batch, _):
+        seen["Lightning, validating"][self.current_epoch] += batch["id"].tolist()
+        self.log("rows", float(len(batch["id"])), on_step=True, sync_dist=True, batch_size=1)
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-pl.Trainer(max_epochs=2, devices=2, barebones=True).fit(Module(), DataLoader(rows(), 6))
+# The shorter share is a whole number of batches, so the longer one has a batch more.
+validation = DataLoader(rows(), len(rows()))
+trainer = pl.Trainer(
+    max_epochs=2,
+    devices=2,
+    logger=False,
+    enable_checkpointing=False,
+    enable_progress_bar=False,
+    num_sanity_val_steps=0,
+)
+trainer.fit(Module(), DataLoader(rows(), 6), validation)
 example("lightning", "--devices", "2")
 Path(f"{rank}.json").write_text(json.dumps(seen))
