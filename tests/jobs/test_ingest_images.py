@@ -152,6 +152,12 @@ def test_large_labels_keep_their_value(tmp_path, label):
     assert (found, type(found)) == (label, type(label))
 
 
+def test_a_list_takes_the_flags_and_escapes_of_any_csv(tmp_path):
+    assert entries(tmp_path, 'path,label\n"a \\"b\\".png",1') == [('a "b".png', 1)]
+    options = CsvOptions(delimiter=":", escape="none", skip_rows=1)
+    assert entries(tmp_path, 'file\npath:label\n"a.png:1', options=options) == [('"a.png', 1)]
+
+
 def test_labels_taken_as_names(tmp_path):
     found = entries(tmp_path, "path,label\nx.png,a\ny.png,7\nz.png,A", labels_are_names=True)
     assert found == [("x.png", 2), ("y.png", 0), ("z.png", 1)]

@@ -89,7 +89,7 @@ CLEAN = {"text": ["good, very", "café"], "score": [1200.5, 2.0]}
         ("a.tsv", 'text\tscore\r\n"good, very"\t1200.5\r\ncafé\t2\r\n'),
         ("a.csv", 'text,score\r\n"good, very",1200.5,\n  \ncafé,2\r\n'),
         ("a.csv", 'Our reviews\ntext,score\n"good, very",1200.5\ncafé,2\n'),
-        ("a.tsv", '"text"\t"score"\n"good, very"\t1200.5\n"café"\t2\n'),
+        ("a.tsv", 'Ours\n\n"text"\t"score"\n"good, very"\t1200.5\n"café"\t2\n'),
         ("a.CSV.GZ", gzip.compress("text|score\ngood, very|1200.5\ncafé|2".encode())),
         ("a.tsv.bz2", bz2.compress("text\tscore\rgood, very\t1200.5\rcafé\t2".encode())),
         ("[a]*'.csv", 'text,score\n"good, very",1200.5\ncafé,2\n'),
@@ -208,6 +208,7 @@ def test_json_lines_keep_their_values(read):
         ("a.csv", "a,b\nx,1\ncut sho", "line 3: 1 values for 2 columns"),
         ("a.csv", "text\nhello, you\nbye, now\n", "line 2: 2 values for 1 columns"),
         ("a.csv", "the full text\nhello, you\nbye, now\n", "line 2: 2 values for 1 columns"),
+        ("a.csv", "x,2024-01-02\ny,2024-01-03\n", "no header.*--names"),
         ("a.csv", "a,b\n", "no rows"),
         ("a.csv", "", "no rows"),
         ("a.txt", "", "no rows"),
@@ -312,6 +313,10 @@ def test_what_is_ambiguous_is_refused_with_the_flag_that_settles_it(
 )
 def test_the_rest_of_a_file_settles_what_one_value_cannot(read, content, expected):
     assert read("a.csv", content) == expected
+
+
+def test_a_stray_carriage_return_in_a_tsv_is_text(read):
+    assert read("a.tsv", "a\tb\r\r\nx\ry\t1\r\r\n") == {"a": ["x\ry"], "b": [1]}
 
 
 def test_skip_rows_replaces_the_search_for_a_title(read):

@@ -178,13 +178,14 @@ def _head(source: str, dialect: splitting.Dialect) -> list[splitting.Record]:
 def _find_header(source: str, path_column: str | None, options: CsvOptions) -> _CsvHeader:
     """Find the first row that names the column of paths."""
     dialect = find_delimiter(source, options, is_list=True)
+    dialect = dialect._replace(escape=options.escape or dialect.escape)
     head = _head(source, dialect)
     for index, (line, row) in enumerate(head):
         cells = [cell.strip() for cell in row]
         header = list(options.names) or cells
         if _find_column(header, path_column, _PATH_NAMES) is not None:
             # With `--names`, this row may be data.
-            last_line = line + sum(map(reading.count_lines, row)) if header == cells else line - 1
+            last_line = splitting.last_line((line, row), dialect) if header == cells else line - 1
             return _CsvHeader(header, dialect._replace(skip_lines=last_line))
         if any(map(is_image, cells)):
             # The data has begun with no header. That is clear only for `path` or `path,label`.

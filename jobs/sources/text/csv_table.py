@@ -20,6 +20,7 @@ from ndspark.spark_ext.errors import UserError
 _HEAD_ROWS = 30  # The header is looked for among so many first rows.
 # This matches a short phrase that starts with a letter, other than a float's special values.
 _NAME = re.compile(r"(?!(?i:nan|inf|infinity)$)[^\W\d][\w ]{0,30}")
+_DATA = re.compile(r"\d{4}-\d\d-\d\d|(?i:true|false)$")  # Above its like, this is no name.
 
 
 class CsvTable(TextSource):
@@ -118,17 +119,18 @@ class CsvTable(TextSource):
                 f"the header of {path} may be line {line} or line {below[0][0]}. Give the number "
                 "of lines above it with --skip-rows."
             )
-        header = names or _checked_header(path, line, cells)
+        first_row = below[0][1] if below and not names else []
+        header = names or _checked_header(path, line, cells, first_row)
         if self._header and header != self._header:
             raise UserError(
                 f"{path} starts with {', '.join(header):.200}, but an earlier part with "
                 f"{', '.join(self._header):.200}. If the parts have no header, pass --names A,B,..."
             )
         self._header = header
-        for name, cell in zip(header, head[1][1] if head[1:] and not names else [], strict=False):
+        for name, cell in zip(header, first_row, strict=False):
             if is_image(cell.strip()):
                 self._notes.append(f"Column {name!r} is text. For pictures, pass --path-column.")
-        return line + sum(map(reading.count_lines, cells)) if has_header else line - 1
+        return splitting.last_line(head[0], dialect) if has_header else line - 1
 
     def _skip_title(self, head: list[Record]) -> list[Record]:
         """Drop the rows at the top that fill only the first column, if they must be a title."""
@@ -136,14 +138,15 @@ class CsvTable(TextSource):
         if not start:
             return head
         title = head[0][1]
-        # With no header, a title could be a row of data, so only an empty row below it marks one.
-        is_title = not _has_content(head[start - 1][1])
-        if not self._options.names:
-            is_title |= len(title[0].split()) > 2 or (len(title) > 1 and start == 1)
-            is_title &= (
-                len(title) > 1 or not self._dialect.spaced
-            )  # The rows may be sentences that hold commas.
-            is_title |= _is_header(head[start:]) and (start == 1 or " " in title[0])
+        has_gap = not _has_content(head[start - 1][1])
+        if self._options.names:  # With no header, a title could be a row of data.
+            is_title = has_gap
+        elif _is_header(head[start:]):
+            is_title = has_gap or start == 1 or " " in title[0]
+        elif len(title) > 1:  # A spreadsheet has filled the row with delimiters.
+            is_title = has_gap or start == 1 or len(title[0].split()) > 2
+        else:  # With spaces after the commas, this may be one column of sentences.
+            is_title = (has_gap or len(title[0].split()) > 2) and not self._dialect.spaced
         if not is_title:
             return head
         self._notes.append(f"Passed over the title above line {head[start][0]}: {title[0]!r:.80}")
@@ -200,7 +203,7 @@ def _has_content(cells: list[str]) -> bool:
     return any(map(str.strip, cells))
 
 
-def _checked_header(path: str, line: int, cells: list[str]) -> list[str]:
+def _checked_header(path: str, line: int, cells: list[str], first_row: list[str]) -> list[str]:
     """Return the names in a row, or refuse it if it looks like data."""
     if len(cells) > MAX_COLUMNS:
         raise UserError(
@@ -211,9 +214,12 @@ def _checked_header(path: str, line: int, cells: list[str]) -> list[str]:
     numbers = list(filter(values.is_number, header))
     # Eight or more numbers that count up, like indices or years, are the header of a matrix.
     start = int(numbers[0]) if len(numbers) >= 8 and re.fullmatch(r"\d{1,4}", numbers[0]) else None
-    if numbers and (start is None or numbers != [str(start + n) for n in range(len(numbers))]):
+    if start is not None and numbers == [str(start + step) for step in range(len(numbers))]:
+        numbers = []
+    pairs = zip(header, first_row, strict=False)
+    if data := numbers or [name for name, cell in pairs if _DATA.match(name) and _DATA.match(cell)]:
         raise UserError(
-            f"{path} seems to have no header: line {line} holds the number {numbers[0]}. Name its "
+            f"{path} seems to have no header: line {line} holds the value {data[0]}. Name its "
             f"{len(header)} columns with --names A,B,... If that line is the header, give its own "
             "names. If it is a title, pass --skip-rows."
         )

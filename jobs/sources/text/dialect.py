@@ -12,9 +12,11 @@ from ndspark.spark_ext.errors import UserError
 
 _SEP_LINE = re.compile(r'"?sep=([,;\t|])"?[,;\t]*[\r\n]')  # A spreadsheet may start with `sep=;`.
 _QUOTED_IN_LINE = re.compile(rf"(^|\t){QUOTED[DOUBLED]}(\t|$)")
+_TSV_TITLE = re.compile(r'([^\t"\r\n]*\t*\r?\n)+(?=.*\t)')  # People add it, and do not quote it.
 _BARE = r'[^"SEP\r\n]*'
 # Within quotes, Spark puts a backslash before each quote and each backslash.
 _SPARK_WRITER = rf'{_BARE}|"(?:[^"\\]|\\["\\])*"'
+_NO_BACKSLASH = rf'{_BARE}|"[^"\\]*"'
 # Each of these matches any value as one kind of program writes it to a TSV file. Python quotes only
 # what it must, a spreadsheet also quotes commas or semicolons, and R quotes all text.
 _TSV_WRITERS = (
@@ -52,16 +54,15 @@ def find_delimiter(source: str, options: CsvOptions, *, is_list: bool = False) -
         delimiter = _best_delimiter(source, sample, len(options.names), may_have_title)
     delimiter = delimiter or default
     first_row = next((row for row in lines if delimiter in row), "")
-    spaced = delimiter != "\t" and 0 < first_row.count(delimiter) == first_row.count(
-        delimiter + " "
-    )
-    return Dialect(delimiter, spaced=spaced or is_list, skip_lines=skip_lines)
+    is_spaced = 0 < first_row.count(delimiter) == first_row.count(delimiter + " ")
+    spaced = is_list or (is_spaced and delimiter != "\t")
+    return Dialect(delimiter, spaced=spaced, skip_lines=skip_lines)
 
 
 def _best_delimiter(source: str, sample: str, name_count: int, may_have_title: bool) -> str | None:
     """Return the delimiter that gives the most rows one same width, or is beside most quotes."""
     scores = {}
-    for delimiter in filter(sample.__contains__, ",;\t|"):
+    for delimiter in (mark for mark in ",;\t|" if mark in sample):
         records = splitting.split_rows((1, sample), Dialect(delimiter, spaced=True))
         rows = [cells for _, cells in itertools.islice(records, 200) if cells] or [[]]
         count, width = max((count, width) for width, count in Counter(map(len, rows)).items())
@@ -90,9 +91,12 @@ def find_escape(sources: Sequence[str], dialect: Dialect, *, is_tsv: bool) -> st
             return False
         return True
 
-    blocks = itertools.chain.from_iterable(map(reading.read_blocks, sources))
-    may_be_escaped = any(BACKSLASH in text for _, text in blocks) and all_match(_SPARK_WRITER)
-    if may_be_escaped and not all_match(rf'{_BARE}|"[^"\\]*"'):
+    found = {mark for source in sources for mark in reading.find_marks(source, '"\\')}
+    if '"' not in found:
+        return NO_QUOTING if is_tsv else DOUBLED
+    if is_tsv and (title := _TSV_TITLE.match(reading.read_sample(sources[0], dialect.skip_lines))):
+        dialect = dialect._replace(skip_lines=dialect.skip_lines + title[0].count("\n"))
+    if BACKSLASH in found and all_match(_SPARK_WRITER) and not all_match(_NO_BACKSLASH):
         if all_match(f"{_BARE}|{QUOTED[DOUBLED]}"):
             raise UserError(
                 f"{sources[0]}: the backslashes in quoted values may be escapes or text. If they "

@@ -3,6 +3,7 @@
 import io
 import posixpath
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import pyarrow as pa
 
@@ -33,24 +34,27 @@ def read_blocks(
     With `any_ending`, a lone carriage return ends a line. Otherwise it is part of the text, unless
     the file has no line feeds, and then it becomes one.
     """
-    try:
-        with pa.input_stream(files.open_file(source), split_suffix(source)[1]) as stream:
-            buffered = io.BufferedReader(stream, 2**16)
-            start = buffered.peek()
-            newline = "" if any_ending else None if b"\r" in start and b"\n" not in start else "\n"
-            # Invalid bytes become lone surrogates, so that the error can name their line.
-            file = io.TextIOWrapper(buffered, "utf-8-sig", "surrogateescape", newline)
-            line = 1
-            while line <= skip_lines and (text := file.readline(MAX_LINE_LENGTH + 1)):
-                _check_block(source, line, text)
-                line += 1
-            while text := file.read(length) + file.readline(MAX_LINE_LENGTH + 1):
-                _check_block(source, line, text)
-                has_ending = text.endswith("\n") or (any_ending and text.endswith("\r"))
-                yield line, text if has_ending else text + "\n"
-                line += count_lines(text)
-    except OSError as error:
-        raise UserError(f"cannot read {source}: {error}") from None
+    with _open(source) as buffered:
+        start = buffered.peek()
+        newline = "" if any_ending else None if b"\r" in start and b"\n" not in start else "\n"
+        # Invalid bytes become lone surrogates, so that the error can name their line.
+        file = io.TextIOWrapper(buffered, "utf-8-sig", "surrogateescape", newline)
+        line = 1
+        while line <= skip_lines and (text := file.readline(MAX_LINE_LENGTH + 1)):
+            _check_block(source, line, text)
+            line += 1
+        while text := file.read(length) + file.readline(MAX_LINE_LENGTH + 1):
+            _check_block(source, line, text)
+            has_ending = text.endswith("\n") or (any_ending and text.endswith("\r"))
+            yield line, text if has_ending else text + "\n"
+            line += count_lines(text)
+
+
+def find_marks(source: str, marks: str) -> set[str]:
+    """Return those of some ASCII characters that a file holds."""
+    with _open(source) as file:
+        blocks = iter(lambda: file.read(BLOCK_LENGTH), b"")
+        return {mark for block in blocks for mark in marks if mark.encode() in block}
 
 
 def read_sample(source: str, skip_lines: int = 0) -> str:
@@ -79,6 +83,15 @@ def is_valid_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+@contextmanager
+def _open(source: str) -> Iterator[io.BufferedReader]:
+    try:
+        with pa.input_stream(files.open_file(source), split_suffix(source)[1]) as stream:
+            yield io.BufferedReader(stream, 2**16)
+    except OSError as error:  # This is also how a compressed file shows that it is damaged.
+        raise UserError(f"cannot read {source}: {error}") from None
 
 
 def _check_block(source: str, line: int, text: str) -> None:

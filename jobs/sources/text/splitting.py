@@ -81,6 +81,12 @@ def split_rows(block: Block, dialect: Dialect) -> Iterator[Record]:
         line = first_line + reader.line_num
 
 
+def last_line(record: Record, dialect: Dialect) -> int:
+    """Return the number of the line on which a row ends."""
+    endings = re.findall(r"\r\n?|\n", " ".join(record[1]))
+    return record[0] + (0 if dialect.escape == NO_QUOTING else len(endings))
+
+
 def split_columns(text: str, dialect: Dialect, width: int) -> list[pa.Array] | None:
     """Split a block into columns at once, or return None if it has irregular or empty rows."""
     quote = False if dialect.escape == NO_QUOTING else '"'
