@@ -17,9 +17,9 @@ from pyspark.sql import types as T
 from ndspark.jobs.resuming.keys import StoredRows, join_on_key
 from ndspark.jobs.resuming.same_job import HOW_TO_REPLACE
 from ndspark.ml.feeding.independence import (
-    _QUANTISED_TOLERANCE,
+    QUANTISED_TOLERANCE,
     RoundingBehaviour,
-    _relative_difference,
+    relative_difference,
 )
 from ndspark.ml.graph.editing.traversal import model_nodes
 from ndspark.ml.scoring.predictions import ERROR_COLUMN, PredictionColumns
@@ -39,7 +39,7 @@ def tolerance_of(model: onnx.ModelProto, provider: str | None) -> float:
         return math.inf
     is_on_cpu = provider in (None, "CPUExecutionProvider")
     return (
-        _TOLERANCE if is_on_cpu and not RoundingBehaviour.of(model).rounds else _QUANTISED_TOLERANCE
+        _TOLERANCE if is_on_cpu and not RoundingBehaviour.of(model).rounds else QUANTISED_TOLERANCE
     )
 
 
@@ -100,7 +100,7 @@ def _comparing_udf(data_type: T.DataType, tolerance: float) -> Callable[..., Col
             if new is None or old is None:
                 flags.append(new is not old)
             else:
-                flags.append(_relative_difference(new, old, typical) > tolerance)
+                flags.append(relative_difference(new, old, typical) > tolerance)
         return pa.array(flags, pa.bool_())
 
     return arrow_udf(differ, T.BooleanType())

@@ -13,14 +13,14 @@ is an input or an output of a graph. The rows take this path:
 1. `routing` decides, once, which column feeds what. A column may feed an input of the model
    directly. Or it goes first through the tokeniser or the image preprocessing that the model's card
    holds, or through a graph that the user gave as `pre`.
-2. Each cell becomes a tensor. `raw` does that for texts and pictures, `preprocessing` runs the
-   `pre` graph, and `cells` converts all else. `decoders` adds the inputs that a language model
-   needs beside its tokens, such as an empty key-value cache.
-3. `batching` groups rows of one shape, sorts texts by length, pads them, and stacks each group into
-   a `batch.Batch`. That changes the rows' order, so a batch records which rows it holds.
-   `batch_sizes` says how large a batch is by default.
-4. The batches are run. `compress` runs them itself. Scoring uses `running`, which also checks, by
-   `independence`, that a row gets the same outputs in a batch as alone, or else runs it alone.
+2. Each cell becomes a tensor. `raw` does that for texts and pictures, `token_ids` completes texts
+   that are tokenised already, `preprocessing` runs the `pre` graph, and `cells` converts all else.
+   `decoders` adds the inputs that a language model needs beside its tokens, such as an empty cache.
+3. `batching` groups rows of one shape, pads texts where it may, and stacks each group into a
+   `batch.Batch`. That changes the rows' order, so a batch records which rows it holds.
+   `batch_sizes` says how large a batch is by default, and `fixed_sizes` how large it may be.
+4. The batches are run. `compress` runs them itself. Scoring uses `running`, which runs each row
+   alone unless the graph shows that rows stay apart, and `independence` finds that they do.
 5. `gathering` splits the outputs into rows, trims the padding and restores the order. The model's
    task then post-processes them. For an embedder's pair of texts, see `pairs`.
 

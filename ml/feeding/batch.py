@@ -1,7 +1,7 @@
 """A batch of model inputs, with what is needed to turn its outputs back into rows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ class RowFacts:
     words: np.ndarray | None = None  # For a list of words, the index of each token's word, or -1.
     cut: bool = False  # Whether the text was truncated at the model's limit.
     real: np.ndarray | None = None  # For a cell of token ids, which of `tokens` are not padding.
+    trimmed: tuple[int, int] = (0, 0)  # How many of `tokens`, at each end, the model was not fed.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,13 @@ class Batch:
     fixed_size: int = 1
     """The batch size that the export fixed, or 1 if it fixed none."""
 
+    batch_axes: Mapping[str, int] = field(default_factory=dict)
+    """For each feed that does not have its rows on the first axis, the axis that has them."""
+
+    def rows_first(self, name: str) -> np.ndarray:
+        """Return one input's feed, with its batch axis in front."""
+        return move_axis(self.feeds[name], self.batch_axes.get(name, 0), 0)
+
     @property
     def real(self) -> np.ndarray:
         """A flag for each row of the feeds, which is false for filler rows."""
@@ -69,18 +77,19 @@ class Batch:
         size = size or self.fixed_size
         if not self.stacked or len(self.mask) == size == 1:
             return self
-        copies = np.full(size, index)
-        feeds = {name: tensor[copies] for name, tensor in self.feeds.items()}
-        mask = self.mask[copies]
-        mask[1:] = False  # The other copies are filler rows.
         row = slice(index, index + 1)
+        feeds = {name: repeated(self.rows_first(name)[row], size) for name in self.feeds}
+        mask = np.zeros((size, *self.mask.shape[1:]), bool)
+        mask[0] = self.mask[index]  # The other copies are filler rows.
         lengths = None if self.lengths is None else self.lengths[row]
         width = self.width
         if trim and lengths is not None and self.trimmable_inputs:
             width = max(int(lengths[0]), 1)  # Models fail on a text of no tokens.
             mask = mask[:, :width]
             for name in self.trimmable_inputs:
-                feeds[name] = np.ascontiguousarray(feeds[name][:, :width])
+                feeds[name] = feeds[name][:, :width]
+        for name, axis in self.batch_axes.items():
+            feeds[name] = move_axis(feeds[name], 0, axis)
         return replace(
             self,
             feeds=feeds,
@@ -90,3 +99,13 @@ class Batch:
             lengths=lengths,
             width=width,
         )
+
+
+def repeated(row: np.ndarray, size: int) -> np.ndarray:
+    """Return a batch of one row as `size` copies of it, which take no memory of their own."""
+    return row if size == 1 else np.broadcast_to(row, (size, *row.shape[1:]))
+
+
+def move_axis(tensor: np.ndarray, source: int, destination: int) -> np.ndarray:
+    """Move an axis. NumPy takes longer to move none than a tiny model takes to run."""
+    return tensor if source == destination else np.moveaxis(tensor, source, destination)

@@ -1,7 +1,7 @@
 """Group rows of tensors into batches.
 
 Rows of different shapes go into different batches. The exception is sequences such as tokens, which
-are padded to one length if the model has a mask to ignore the padding by, or takes a fixed length.
+are padded if the model takes a fixed length, or has a mask and `shares_padding` allows it.
 """
 
 from collections import defaultdict
@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ndspark.ml.feeding import batch_sizes
-from ndspark.ml.feeding.batch import Batch, RowFacts
+from ndspark.ml.feeding import batch_sizes, fixed_sizes
+from ndspark.ml.feeding.batch import Batch, RowFacts, move_axis
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.binding import Port
-from ndspark.ml.graph.running.rows import Rows, lacks_batch_axis
+from ndspark.ml.graph.running.rows import InputAxes, Rows
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.numeric.padding import stack_padded
 
@@ -47,7 +47,7 @@ class _InputPadding(NamedTuple):
 class Batcher:
     """Makes the batches for one graph's inputs. It can be pickled."""
 
-    ports: Sequence[Port]
+    inputs: InputAxes
 
     column_names: Mapping[str, str]
     """For each input, the column that an error about it should name."""
@@ -69,6 +69,10 @@ class Batcher:
 
     _ragged_inputs: set[str] = field(default_factory=set)
     """The inputs whose cells have so far differed in shape. Only `strict` tracks them."""
+
+    def __post_init__(self) -> None:
+        self.ports = self.inputs.batch_first
+        fixed_sizes.check_ports(self.ports, padded=self.pad_values)
 
     def batches(
         self, cells: Mapping[str, Rows], size: int | None, facts: Sequence[RowFacts] = ()
@@ -105,12 +109,14 @@ class Batcher:
         for port in self.ports:
             if port.name in self.pad_values:
                 continue
-            if any(lacks_batch_axis(port, shape) for shape in _cell_shapes(cells[port.name])):
+            shapes = _cell_shapes(cells[port.name])
+            if any(self.inputs.lacks_batch_axis(port.name, shape) for shape in shapes):
                 self.unbatched_inputs.add(port.name)
 
     def _is_whole_input(self, port: Port, cell: np.ndarray) -> bool:
         """Say whether a cell is fed to an input as it is, with no batch axis."""
-        return port.name in self.unbatched_inputs and port.takes(np.shape(cell))
+        name = port.name
+        return name in self.unbatched_inputs and self.inputs.ports[name].takes(np.shape(cell))
 
     def _min_padded_length(self, port: Port, cell: np.ndarray) -> int | None:
         """Return the least length to pad an input to, or None if it must not be padded.
@@ -119,13 +125,12 @@ class Batcher:
         in any case. `cell` is an example of the input.
         """
         has_mask = any(map(is_mask, self.ports))
-        free_length = 0 if has_mask and self.shares_padding else None
         declared_length = port.shape[1] if port.shape and len(port.shape) == 2 else None
         fixed_length = declared_length if isinstance(declared_length, int) else None
         if port.name in self.pad_values:
             if fixed_length is not None:
                 return fixed_length
-            return free_length
+            return 0 if has_mask else None
 
         # Tensors that come from a table are padded only in a strict sample.
         is_empty_cache = 0 in np.shape(cell)[1:]
@@ -135,7 +140,7 @@ class Batcher:
         may_be_short = has_mask or port.name in self._ragged_inputs
         if fixed_length is not None and np.ndim(cell) == 1 and holds_tokens and may_be_short:
             return fixed_length
-        return free_length
+        return 0 if has_mask else None
 
     def _group_by_shape(
         self, cells: Mapping[str, Rows], min_lengths: Mapping[str, int]
@@ -147,7 +152,8 @@ class Batcher:
             return [np.arange(len(cells[self.ports[0].name]))]
         layouts = []
         for name in listed:
-            first_compared_axis = 1 if name in min_lengths else 0
+            may_differ = name in min_lengths and (self.shares_padding or min_lengths[name] > 0)
+            first_compared_axis = 1 if may_differ else 0
             layouts.append([(cell.dtype, cell.shape[first_compared_axis:]) for cell in cells[name]])
         groups = defaultdict(list)
         for index, row_layout in enumerate(zip(*layouts, strict=True)):
@@ -196,6 +202,10 @@ class Batcher:
         size = fixed_size or len(rows)
         if len(batched) < len(self.ports) and size > 1:
             raise no_batch_axis_error(size)
+        if self.inputs.doubt and len(batched) == len(self.ports):
+            raise UserError(self.inputs.doubt)
+        if size > len(rows):
+            fixed_sizes.check_filling(size, [cells[port.name][rows[0]] for port in batched])
 
         feeds = {}
         paddings = {}
@@ -214,9 +224,13 @@ class Batcher:
             for name, other in paddings.items()
             if padding and min_lengths[name] == 0 and np.array_equal(other.lengths, padding.lengths)
         ]
+        mask = self._make_mask(feeds, batched, np.arange(size) < len(rows), padding)
+        batch_axes = {port.name: axis for port in batched if (axis := self.inputs.axes[port.name])}
+        for name, axis in batch_axes.items():
+            feeds[name] = move_axis(feeds[name], 0, axis)
         return Batch(
             feeds=feeds,
-            mask=self._make_mask(feeds, batched, np.arange(size) < len(rows), padding),
+            mask=mask,
             rows=rows,
             facts=[facts[row] for row in rows] if facts else [_NO_FACTS] * len(rows),
             lengths=padding.lengths[: len(rows)] if padding else None,
@@ -224,6 +238,7 @@ class Batcher:
             trimmable_inputs=tuple(trimmable),
             stacked=bool(batched),
             fixed_size=fixed_size or 1,
+            batch_axes=batch_axes,
         )
 
     def _pad(self, name: str, values: Rows, min_length: int) -> tuple[Rows, _InputPadding | None]:

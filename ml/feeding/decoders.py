@@ -12,18 +12,18 @@ import numpy as np
 
 from ndspark.ml.feeding.batching import is_mask
 from ndspark.ml.graph.model.binding import Port
+from ndspark.ml.graph.running.batch_axes import CACHE_NAME
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.spark_ext.errors import UserError
 
 POSITION_IDS = "position_ids"
 _ATTENTION_MASK = "attention_mask"
-_CACHE_NAME = re.compile("past|present|cache", re.IGNORECASE)
 _ENCODER_CACHE_NAME = re.compile("encoder|cross", re.IGNORECASE)
 
 
 def is_switch(port: Port) -> bool:
     """Say whether an input is a flag, such as `use_cache_branch`, that turns the cache on."""
-    return port.dtype == bool and port.shape == (1,) and bool(_CACHE_NAME.search(port.name))
+    return port.dtype == bool and port.shape == (1,) and bool(CACHE_NAME.search(port.name))
 
 
 def caches(ports: Sequence[Port], inputs: Sequence[Port]) -> list[Port]:
@@ -33,7 +33,7 @@ def caches(ports: Sequence[Port], inputs: Sequence[Port]) -> list[Port]:
     """
     if _find_token_input(inputs) is None:
         return []
-    return [port for port in ports if _is_tensor(port, "f", 4) and _CACHE_NAME.search(port.name)]
+    return [port for port in ports if _is_tensor(port, "f", 4) and CACHE_NAME.search(port.name)]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from ndspark.ml.feeding import decoders, gathering, raw
+from ndspark.ml.feeding import decoders, gathering, raw, token_ids
 from ndspark.ml.feeding.batch import Batch, RowFacts
 from ndspark.ml.feeding.batch_sizes import TINY_MODEL_BYTES
 from ndspark.ml.feeding.batching import Batcher, is_mask
@@ -20,7 +20,8 @@ from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.binding import Inputs, Port
 from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.ml.graph.running import axes
-from ndspark.ml.graph.running.rows import Rows
+from ndspark.ml.graph.running.rows import InputAxes, Rows
+from ndspark.ml.hub import card_checks
 from ndspark.ml.hub.card import Card
 from ndspark.ml.tasks.inference import UnknownTask
 from ndspark.spark_ext.errors import UserError
@@ -44,7 +45,7 @@ class Feeder:
     """The column for each exposed input. `routing` explains that term."""
 
     ports: list[Port]
-    """The graph's own inputs."""
+    """The graph's own inputs, each with its batch axis in front."""
 
     outputs: dict[str, axes.Output]
     """The graph's own outputs."""
@@ -70,9 +71,12 @@ class Feeder:
     ) -> None:
         self.label = label
         self._strict = strict
-        self.ports = required_inputs(model)
+        own_ports = required_inputs(model)
+        layout, outputs, self.retrial = axes.analyse_model(model)
+        input_axes = InputAxes(own_ports, layout)
+        self.ports = input_axes.batch_first
         if strict:
-            _check_batch_axis_is_first(self.ports)
+            _check_batch_axis_is_first(input_axes)
 
         self.card = Card.of(model)
         task = self.card.task if self.card else None
@@ -82,18 +86,27 @@ class Feeder:
         output_ports = binding.model_outputs(model)
         routing = InputRouting.of(self.ports, self.card, pre, columns, inputs, output_ports)
         self.routing = routing
+        ports_by_name = {port.name: port for port in self.ports}
+        if routing.text:
+            card_checks.check_text_fits(routing.text, model, ports_by_name)
+        if routing.image:
+            card_checks.check_image_fits(routing.image, ports_by_name)
         self.columns = routing.bind(columns, inputs, label)
         self.pre = PreprocessingGraph(pre, routing.pre_matches, self.columns) if pre else None
         self.batcher = Batcher(
-            self.ports,
+            input_axes,
             self._column_names_for_errors(),
             tiny_model=count_bytes(model) < TINY_MODEL_BYTES,
             pad_values=self._pad_values(),
             strict=strict,
-            shares_padding=not (self.card and self.card.text and self.card.text.never_pad),
+            shares_padding=False,
         )
+        # Nothing short of running a row alone shows that a mask hides all of its padding. But a
+        # causal model never looks at what follows, and a sample has few texts of equal length.
+        if strict or self.task.causal:
+            self.allow_padding()
 
-        self.outputs = self._analyse_outputs(model)
+        self.outputs = self._with_token_axes(outputs)
         self.paired = self.task.compares_text_pairs and len(routing.text_inputs) == 2
         self._pair_scoring = describe_pair_scoring(self.task, self.outputs)
         self.results = self._pair_scoring.results if self.paired else self.outputs
@@ -102,6 +115,11 @@ class Feeder:
             output.name: output.type.sequence_type.elem_type.map_type.key_type
             for output in model.graph.output
         }
+
+    def allow_padding(self) -> None:
+        """Let texts of different lengths share a batch, unless the card forbids that."""
+        text = self.card.text if self.card else None
+        self.batcher.shares_padding = not (text and text.never_pad)
 
     def _column_names_for_errors(self) -> dict[str, str]:
         """Return, for each input of the graph, the column that it comes from."""
@@ -127,9 +145,8 @@ class Feeder:
             pad_values[decoders.POSITION_IDS] = 0
         return pad_values
 
-    def _analyse_outputs(self, model: onnx.ModelProto) -> dict[str, axes.Output]:
-        """Describe each output, with the axes on which padding may have to be trimmed."""
-        outputs = axes.analyse(model)
+    def _with_token_axes(self, outputs: dict[str, axes.Output]) -> dict[str, axes.Output]:
+        """Add to the outputs' free axes those on which a fixed length's padding is trimmed."""
         text_inputs = self.routing.text.inputs if self.routing.text else ()
         token_ports = [port for port in self.ports if is_mask(port) or port.name in text_inputs]
         if any(port.shape and isinstance(port.shape[-1], int) for port in token_ports):
@@ -165,9 +182,10 @@ class Feeder:
         others = self._prepare_all_but_text(columns)
         texts = [columns[name] for name in self.routing.text_inputs]
         if not self.paired:
-            return self._batches_with_text(others, texts, size)
-        first = self._batches_with_text(others, texts[:1], size)
-        second = self._batches_with_text(others, texts[1:], size)
+            given = {name: columns[name] for name in self.routing.token_inputs}
+            return self._batches_with_text(others, self._tokens(texts, given), size)
+        first = self._batches_with_text(others, self._tokens(texts[:1], {}), size)
+        second = self._batches_with_text(others, self._tokens(texts[1:], {}), size)
         return first + [replace(batch, side=1) for batch in second]
 
     def _prepare_all_but_text(self, columns: Mapping[str, RawColumn]) -> PreparedRows:
@@ -196,14 +214,26 @@ class Feeder:
                     return PreparedRows(cells, [RowFacts(size=np.shape(cell)[:2]) for cell in rows])
         return PreparedRows(cells, [])
 
+    def _tokens(
+        self, texts: Sequence[RawColumn], given: Mapping[str, RawColumn]
+    ) -> PreparedRows | None:
+        """Tokenise the texts, if any. Token ids are completed instead, by the `given` columns."""
+        prep = self.routing.text
+        if prep is None:
+            return None
+        if len(texts) > 1 or not all(map(token_ids.is_token_ids, texts[0].rows)):
+            return raw.tokenize(prep, texts)
+        may_trim = not (self.routing.direct or self.pre)  # Those may have a value for each token.
+        rows, causal = texts[0].rows, self.task.causal
+        return token_ids.complete(prep, rows, given, causal=causal, may_trim=may_trim)
+
     def _batches_with_text(
-        self, others: PreparedRows, texts: Sequence[RawColumn], size: int | None
+        self, others: PreparedRows, tokens: PreparedRows | None, size: int | None
     ) -> list[Batch]:
-        """Add the tokens of `texts`, if any, and a decoder's inputs to `others`, and batch them."""
+        """Add the `tokens`, if any, and a decoder's inputs to `others`, and batch them."""
         routing = self.routing
         cells, facts = others
-        if routing.text:
-            tokens = raw.tokenize(routing.text, texts, causal=self.task.causal)
+        if tokens:
             cells = cells | tokens.cells
             facts = tokens.facts
             if others.facts:
@@ -225,10 +255,14 @@ class Feeder:
             return {SCORE: self.task.pair_score(first, second).astype(np.float32)}
         names = results[0] if results else ()
         outputs = {name: gathering.gather(batches, self.outputs[name], results) for name in names}
-        if not (self.has_task and outputs):
+        if not (self.card and outputs):
             return outputs
-        photo_sizes = [facts.size for facts in self.facts(batches)]
-        return dict(self.task.postprocess(outputs, photo_sizes))
+        facts = self.facts(batches)
+        for name, rows in outputs.items():
+            outputs[name] = gathering.with_trimmed_tokens(rows, self.outputs[name], facts)
+        if not self.has_task:
+            return outputs
+        return dict(self.task.postprocess(outputs, [of_row.size for of_row in facts]))
 
     def _gather_side(
         self, batches: Sequence[Batch], results: Sequence[RunResult], side: int
@@ -264,12 +298,11 @@ def required_inputs(model: onnx.ModelProto) -> list[Port]:
     return ports
 
 
-def _check_batch_axis_is_first(ports: Sequence[Port]) -> None:
-    """Refuse an input on which a later axis, and not the first, is named as the batch."""
-    for port in ports:
-        is_named_batch = ["batch" in str(dim).lower() for dim in port.shape or ()]
-        if any(is_named_batch) and not is_named_batch[0]:
+def _check_batch_axis_is_first(inputs: InputAxes) -> None:
+    """Refuse an input on which a later axis, and not the first, counts rows."""
+    for name, port in inputs.ports.items():
+        if inputs.axes[name] or inputs.doubt:
             raise UserError(
-                f"the model's input {port.name!r} takes {port}, and rows can only be fed "
+                f"the model's input {name!r} takes {port}, and rows can only be fed "
                 "along the first axis. Export it with the batch first, or give no data."
             )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.ml.feeding.batch import Batch
+from ndspark.ml.feeding.batch import Batch, RowFacts, move_axis, repeated
 from ndspark.ml.graph.model.binding import shape_text
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
@@ -29,6 +29,7 @@ def split_rows(batch: Batch, output: Output, value: Any) -> Rows:
     size = len(batch.mask)
     if size == 1 and not (batch.stacked and output.has_rows):
         return [value]  # With no batch axis, the whole value belongs to the one row.
+    value = rows_first(output, value)
     shape = (len(value),) if isinstance(value, list) else value.shape
     _check_batch_axis(output, shape, size)
     rows = value[: len(batch.rows)]
@@ -41,6 +42,36 @@ def split_rows(batch: Batch, output: Output, value: Any) -> Rows:
         kept = tuple(slice(length if axis in padded_axes else None) for axis in later_axes)
         trimmed.append(row[kept])
     return trimmed
+
+
+def with_trimmed_tokens(rows: Rows, output: Output, facts: Sequence[RowFacts]) -> Rows:
+    """Put zeros where pad tokens were not fed, so that an output lines up with its row's tokens."""
+    if not output.free or not any(sum(of_row.trimmed) for of_row in facts):
+        return rows
+    padded = []
+    for row, of_row in zip(rows, facts, strict=True):
+        fed = np.size(of_row.tokens) - sum(of_row.trimmed)
+        widths = [
+            of_row.trimmed if axis in output.free and size == fed else (0, 0)
+            for axis, size in enumerate(np.shape(row), start=1)
+        ]
+        padded.append(np.pad(row, widths))
+    return padded
+
+
+def rows_first(output: Output, value: Any) -> Any:
+    """Return an output's value for a batch, with the batch axis in front."""
+    return move_axis(value, output.batch_axis, 0) if output.batch_axis else value
+
+
+def as_copies_of(output: Output, value: Any, row: int) -> Any:
+    """Return an output's value as if all rows had that of `row`. It holds only that row's data."""
+    if isinstance(value, list):
+        return value[row : row + 1] * len(value)
+    rows = rows_first(output, value)
+    if not rows.ndim or len(rows) <= max(row, 1):
+        return value
+    return move_axis(repeated(rows[row : row + 1].copy(), len(rows)), 0, output.batch_axis)
 
 
 def _check_batch_axis(output: Output, shape: tuple[int, ...], size: int) -> None:

@@ -1,8 +1,8 @@
-"""Check that rows are independent: that a row gets the same outputs in a batch as it does alone.
+"""Check on real rows that a row gets the same outputs in a batch as it does alone.
 
-Rows *leak* into each other if a model's first axis is really time, if it normalises over the batch,
-or if it ignores its attention mask. A graph does not show all of that, so a few rows are run both
-ways. Some difference is only rounding, and `RoundingBehaviour` says how much of it to expect.
+A trial of the graph has shown by then that no row's data reaches another. What is left to find are
+effects that every batch has: padding that a mask does not hide, or a row's place in a fixed batch.
+Some difference is only rounding, and `RoundingBehaviour` says how much of it to expect.
 """
 
 import json
@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from ndspark.ml.feeding.batch import Batch
-from ndspark.ml.feeding.gathering import RunResult, split_rows
+from ndspark.ml.feeding.gathering import RunResult, as_copies_of, split_rows
 from ndspark.ml.graph.editing.traversal import model_nodes, tensors
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
@@ -25,8 +25,7 @@ NOISE_KEY = "ndspark.batch_noise"
 
 # These tolerances are relative L2 differences.
 _FLOAT32_TOLERANCE = 1e-4  # Float32 sums in another order stay far below this.
-_QUANTISED_TOLERANCE = 0.1  # One value that rounds the other way can move the outputs this far.
-_NOISE_MARGIN = 3  # A model may differ by this many times the noise that it declares.
+QUANTISED_TOLERANCE = 0.1  # One value that rounds the other way can move the outputs this far.
 
 _NOISE_BATCH_SIZE = 16
 _TYPICAL_NORM_ROWS = 64  # The rows of a batch from which an output's typical size is taken.
@@ -52,20 +51,15 @@ class RoundingBehaviour:
     rounds: bool = False
     """Whether it rounds coarsely, as a quantised model or one in half floats does."""
 
-    shares_scales: bool = False
-    """Whether it quantises with one scale for a whole batch, and declares no `noise`."""
-
     noise: float | None = None
-    """The `batch_noise` that its metadata declares."""
+    """The `batch_noise` that its metadata declares, for those who run it in batches elsewhere."""
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> "RoundingBehaviour":
         operators = {node.op_type for node in model_nodes(model)}
         quantised = any(part in name for name in operators for part in _ROUNDING_NAME_PARTS)
         rounds = quantised or any(tensor.data_type in _HALF_FLOATS for tensor in tensors(model))
-        dynamic = any(name.startswith("DynamicQuantize") for name in operators)
-        noise = _declared_noise(model)
-        return cls(rounds=rounds, shares_scales=dynamic and noise is None, noise=noise)
+        return cls(rounds=rounds, noise=_declared_noise(model))
 
 
 def _declared_noise(model: onnx.ModelProto) -> float | None:
@@ -95,9 +89,9 @@ class IndependenceCheck:
     def are_independent(self, rows: Sequence[int], rounding: RoundingBehaviour) -> bool:
         """Say whether these rows differ from their runs alone by no more than rounding explains."""
         difference = self.difference_from_alone(rows)
-        if difference <= max(_FLOAT32_TOLERANCE, _NOISE_MARGIN * (rounding.noise or 0)):
+        if difference <= _FLOAT32_TOLERANCE:
             return True
-        if not (rounding.rounds and difference <= _QUANTISED_TOLERANCE):
+        if not (rounding.rounds and difference <= QUANTISED_TOLERANCE):
             return False
         # onnxruntime chooses kernels by a batch's shape, and their last bit can flip a rounding.
         # A batch of the same shape gets the same kernels, so there only a leak changes a row.
@@ -117,10 +111,10 @@ class IndependenceCheck:
             batch_rows = split_rows(self.batch, output, value)
             other_value = other_result[name]
             if position:  # Only the first row of `other` counts as real, so bring that one there.
-                other_value = _rotate_to_front(other_value, position)
+                other_value = as_copies_of(output, other_value, position)
             other_row = split_rows(other, output, other_value)[0]
             neighbours = batch_rows[:_TYPICAL_NORM_ROWS]
-            differences.append(_relative_difference(batch_rows[row], other_row, neighbours))
+            differences.append(relative_difference(batch_rows[row], other_row, neighbours))
         return max(differences)
 
 
@@ -141,12 +135,6 @@ def batch_noise(run: RunFunction, feeder: _BatchSource, cells: Mapping[str, Rows
     return max(differences)
 
 
-def _rotate_to_front(rows: Any, position: int) -> Any:
-    if isinstance(rows, list):
-        return rows[position:] + rows[:position]
-    return np.roll(rows, -position, axis=0)
-
-
 def _as_array(value: Any) -> np.ndarray:
     """Return a row's output, which may be a map, as an array. Numbers become float64."""
     array = np.asarray(list(value.values()) if isinstance(value, dict) else value)
@@ -157,7 +145,7 @@ def _finite_norm(array: np.ndarray) -> float:
     return float(np.linalg.norm(array[np.isfinite(array)]))
 
 
-def _relative_difference(value: Any, reference: Any, neighbours: Rows) -> float:
+def relative_difference(value: Any, reference: Any, neighbours: Rows) -> float:
     """Return the L2 distance between two outputs for one row, over the norm of the reference.
 
     It is infinite if their shapes or their strings differ. NaN counts as equal to NaN.

@@ -41,8 +41,16 @@ class RowPlan:
         for name in outputs:
             if name not in feeder.results:
                 raise unknown("model output", name, feeder.results)
-        runner = BatchRunner(feeder.ports, feeder.outputs_needed_for(outputs), rounding, batch_size)
+        runner = BatchRunner(
+            feeder.ports, feeder.outputs_needed_for(outputs), rounding, feeder.retrial, batch_size
+        )
         return cls(feeder, [feeder.results[name] for name in outputs], runner)
+
+    def use_accelerator(self) -> None:
+        """Adapt to an execution provider other than the CPU."""
+        self.runner.allow_rounding()  # An accelerator chooses its precision by a batch's shape.
+        if self.runner.batch_size:
+            self.feeder.allow_padding()  # Texts of one length would seldom fill such a batch.
 
     def run(
         self, session: ort.InferenceSession, cells: Mapping[str, Rows]
@@ -65,7 +73,11 @@ class RowPlan:
     def state(self) -> dict[str, Any]:
         """Return what the rows so far have shown about the model, ready for JSON."""
         graphs = [
-            {"row_by_row": runner.row_by_row, "unbatched_inputs": sorted(batcher.unbatched_inputs)}
+            {
+                "row_by_row": runner.row_by_row,
+                "rows_stay_apart": runner.rows_stay_apart,
+                "unbatched_inputs": sorted(batcher.unbatched_inputs),
+            }
             for runner, batcher in self._graphs()
         ]
         return {"stacked": self.stacked, "graphs": graphs}
@@ -75,6 +87,7 @@ class RowPlan:
         self.stacked = state["stacked"]
         for (runner, batcher), graph in zip(self._graphs(), state["graphs"], strict=True):
             runner.row_by_row = graph["row_by_row"]
+            runner.rows_stay_apart = graph["rows_stay_apart"]
             batcher.unbatched_inputs = set(graph["unbatched_inputs"])
 
     def _graphs(self) -> list[tuple[BatchRunner, Batcher]]:

@@ -13,7 +13,7 @@ from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.feeding.running import BatchRunner
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.running import axes, runtime
-from ndspark.ml.graph.running.rows import Rows
+from ndspark.ml.graph.running.rows import InputAxes, Rows
 
 
 @functools.lru_cache(maxsize=4)
@@ -33,17 +33,20 @@ class PreprocessingGraph:
     def __init__(
         self, pre: onnx.ModelProto, matches: Sequence[tuple[str, str]], columns: Mapping[str, str]
     ) -> None:
-        self.ports = binding.model_inputs(pre)
         self.serialized = pre.SerializeToString()
         self._matches = matches
         _open_session(self.serialized)  # This refuses a graph that cannot run, before a job starts.
-        outputs = axes.analyse(pre)
+        layout, outputs, retrial = axes.analyse_model(pre)
         used_outputs = {name: outputs[name] for name, _ in matches}
-        self.batcher = Batcher(self.ports, columns, tiny_model=True)
+        self.batcher = Batcher(
+            InputAxes(binding.model_inputs(pre), layout), columns, tiny_model=True
+        )
+        self.ports = self.batcher.ports
         self.runner = BatchRunner(
             self.ports,
             used_outputs,
             RoundingBehaviour.of(pre),
+            retrial,
             description="the preprocessing graph",
         )
 

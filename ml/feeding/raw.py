@@ -1,7 +1,6 @@
 """Turn raw texts and pictures into tensors, with the preprocessing that a model's card holds."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,10 +27,8 @@ class PreparedRows(NamedTuple):
     facts: list[RowFacts]  # It has an entry for each row, or none if nothing was learned.
 
 
-def tokenize(prep: TextPrep, columns: Sequence[RawColumn], *, causal: bool = False) -> PreparedRows:
-    """Tokenise one column, or two as pairs. A column of token ids is taken as it is."""
-    if len(columns) == 1 and all(map(_is_token_ids, columns[0].rows)):
-        return _from_token_ids(prep, columns[0].rows, causal)
+def tokenize(prep: TextPrep, columns: Sequence[RawColumn]) -> PreparedRows:
+    """Tokenise one column, or two as pairs."""
     texts = [_as_texts(column) for column in columns]
     encoded = prep.encode(*texts)
     has_word_lists = any(not isinstance(text, str) for text in texts[0])
@@ -56,41 +53,6 @@ def prepare_pictures(prep: ImagePrep, column: RawColumn) -> PreparedRows:
         for name in tensors:
             tensors[name].append(row[name])
     return PreparedRows(dict(tensors), facts)
-
-
-def _is_token_ids(cell: Any) -> bool:
-    if isinstance(cell, np.ndarray):
-        return cell.ndim == 1 and cell.dtype.kind in "iu"
-    return isinstance(cell, list) and bool(cell) and all(isinstance(n, Integral) for n in cell)
-
-
-def _from_token_ids(prep: TextPrep, rows: Rows, causal: bool) -> PreparedRows:
-    """Add the mask and the token types to rows that are tokenised already, and may be padded."""
-    token_ids = [np.asarray(cell) for cell in rows]
-    tensors: dict[str, Rows] = {}
-    for name in prep.inputs:
-        if name != "attention_mask":
-            tensors[name] = [np.full(len(row), 0) for row in token_ids]
-        elif causal:
-            # A decoder does not look ahead at the padding, and its pad token is often a real one.
-            tensors[name] = [np.full(len(row), 1) for row in token_ids]
-        else:
-            tensors[name] = _mask_padding(prep, token_ids)
-    tensors["input_ids"] = token_ids
-    return PreparedRows(tensors, [RowFacts(tokens=row) for row in token_ids])
-
-
-def _mask_padding(prep: TextPrep, token_ids: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Return an attention mask for each row, which hides the pad tokens at the row's end."""
-
-    def unpadded_length(row: np.ndarray) -> int:
-        return len(np.trim_zeros(row != prep.pads["input_ids"], "b"))
-
-    # Some tokenisers end every text with the token that also pads. That one is not padding.
-    examples = prep.encode(["", "a"]).cells["input_ids"]
-    end_tokens = min(len(row) - unpadded_length(row) for row in examples)
-    masks = [np.arange(len(row)) < unpadded_length(row) + end_tokens for row in token_ids]
-    return [mask.astype(np.int64) for mask in masks]
 
 
 def _as_texts(column: RawColumn) -> list[Any]:

@@ -71,6 +71,9 @@ class InputRouting:
     text_inputs: tuple[str, ...]
     """The exposed inputs that go to the tokeniser: none, one, or two for a pair."""
 
+    token_inputs: tuple[str, ...]
+    """The exposed inputs that go with a text's column if it holds token ids, such as their mask."""
+
     image: ImagePrep | None
     """The image preprocessing, if it is used."""
 
@@ -98,8 +101,10 @@ class InputRouting:
         computed: set[str] = set()  # The graph's inputs that take no column of their own.
 
         text, text_inputs = _route_text(card, remaining, columns, inputs)
+        token_inputs = _token_inputs(text, text_inputs, columns, inputs)
         if text:
             exposed += [Port(name, np.dtype(object), ("N",)) for name in text_inputs]
+            exposed += [Port(name, np.dtype(np.int64), ("N", "tokens")) for name in token_inputs]
             computed.update(text.inputs)
         image, image_input = _route_image(card, remaining, columns, inputs)
         if image and image_input:
@@ -119,6 +124,7 @@ class InputRouting:
             pre_matches=matches,
             text=text,
             text_inputs=text_inputs,
+            token_inputs=token_inputs,
             image=image,
             image_input=image_input,
             decoder_inputs=decoder_inputs,
@@ -164,7 +170,29 @@ def _route_text(
     if first is None:
         return None, ()
     is_pair = _TEXT_PAIR in _named_inputs(inputs) or (not inputs and _TEXT_PAIR in columns)
-    return replace(card.text, pads=pads), (first, _TEXT_PAIR) if is_pair else (first,)
+    # A text is cut to the length that the export fixed, if that is below the card's limit.
+    limits = [card.text.limit, *(ports["input_ids"].shape or ())[1:]]
+    limit = min((one for one in limits if isinstance(one, int)), default=None)
+    return replace(card.text, pads=pads, limit=limit), (first, _TEXT_PAIR) if is_pair else (first,)
+
+
+def _token_inputs(
+    text: TextPrep | None, text_inputs: Sequence[str], columns: Sequence[str], inputs: Inputs
+) -> tuple[str, ...]:
+    """Return the tokeniser's further inputs that have a column beside what may be token ids."""
+    if not text or len(text_inputs) != 1:
+        return ()
+    (name,) = text_inputs
+    chosen = inputs.get(name, name) if isinstance(inputs, Mapping) else inputs or name
+    # If the table has token ids other than those chosen, its masks belong to those.
+    owns_columns = chosen == "input_ids" or (chosen != "text" and "input_ids" not in columns)
+    offered = {
+        *(columns if owns_columns else ()),
+        *(_named_inputs(inputs) if name != "text" else ()),
+    }
+    # A mask also says which tokens count, so it is of use to a model that takes none.
+    wanted = ("attention_mask", *(set(text.inputs) & {"token_type_ids"}))
+    return tuple(one for one in wanted if one in offered and one != chosen)
 
 
 def _route_image(

@@ -9,15 +9,13 @@ import onnxruntime as ort
 
 from ndspark.ml.feeding.batch import Batch
 from ndspark.ml.feeding.batching import no_batch_axis_error
-from ndspark.ml.feeding.gathering import RunResult, split_rows
+from ndspark.ml.feeding.gathering import RunResult, as_copies_of, split_rows
 from ndspark.ml.feeding.independence import IndependenceCheck, RoundingBehaviour, RunFunction
 from ndspark.ml.graph.model import binding
-from ndspark.ml.graph.running.axes import Output
+from ndspark.ml.graph.running.axes import Output, Retrial
 from ndspark.spark_ext.errors import UserError
 
 _ROWS_IN_FIRST_CHECK = 4  # Each later check takes one row.
-# A user who gives a dynamically quantised model a batch size accepts this much batch noise.
-_ACCEPTED_NOISE = 0.1
 
 
 @dataclass
@@ -27,25 +25,15 @@ class BatchRunner:
     ports: Sequence[binding.Port]
     outputs: Mapping[str, Output]  # Only these outputs are computed.
     rounding: RoundingBehaviour
+    retrial: Retrial | None
     batch_size: int | None = None  # This is the user's choice. See `effective_batch_size`.
     description: str = "the model"  # Warnings call the graph this.
     row_by_row: bool = False  # It is set once rows are known to affect each other.
+    rows_stay_apart: bool = False  # It is set once the graph has shown that they do not.
 
     _varied_batches: int = 0  # How many batches so far had rows that differ.
     _checked_equal_rows: bool = False
     _checked_padding: bool = False
-
-    def __post_init__(self) -> None:
-        if not self.rounding.shares_scales or self.effective_batch_size == 1:
-            return
-        cause = f"{self.description} is dynamically quantised, with one scale for a whole batch"
-        if self.batch_size is None:
-            self.row_by_row = True
-            effect = "each row runs alone. Give a batch size to accept the noise."
-        else:
-            self.rounding = replace(self.rounding, noise=_ACCEPTED_NOISE)
-            effect = "with this batch size a row's outputs depend a little on the others."
-        warnings.warn(f"{cause}, so {effect}", stacklevel=1)
 
     def allow_rounding(self) -> None:
         """Tolerate as much difference between batch sizes as in a quantised model."""
@@ -74,12 +62,31 @@ class BatchRunner:
         fixed_size = max(batch.fixed_size for batch in batches)
         if fixed_size > 1 and self._has_unbatched_output:
             raise no_batch_axis_error(fixed_size)
+        shared = next((batch for batch in batches if len(batch.rows) > 1), None)
+        if shared and not (self.row_by_row or self.rows_stay_apart):
+            self._check_graph(shared)
         if not self.row_by_row:
             results = self._try_batches(run_once, batches, fixed_size)
             if results is not None:
                 return batches, results
         singles = [batch.only(row) for batch in batches for row in range(len(batch.rows))]
-        return singles, [run_once(single.feeds) for single in singles]
+        results = (run_once(single.feeds) for single in singles)
+        if fixed_size == 1:
+            return singles, list(results)
+        # Each row has filled a batch, and the outputs of all those copies would fill the memory.
+        return singles, [
+            {name: as_copies_of(self.outputs[name], value, 0) for name, value in result.items()}
+            for result in results
+        ]
+
+    def _check_graph(self, batch: Batch) -> None:
+        """Let rows share a batch such as this one only if the graph shows that they stay apart."""
+        cause = next((output.mixed_by for output in self.outputs.values() if output.mixed_by), None)
+        shapes = {name: tensor.shape for name, tensor in batch.feeds.items()}
+        if not cause or (self.retrial and self.retrial.keeps_rows_apart(shapes, self.outputs)):
+            self.rows_stay_apart = True
+        else:
+            self._run_rows_alone(f"may let rows affect each other at its {cause}")
 
     def _try_batches(
         self, run_once: RunFunction, batches: list[Batch], fixed_size: int
@@ -107,12 +114,12 @@ class BatchRunner:
         rows = self._choose_rows_to_check(batch)
         check = IndependenceCheck(run_once, self.outputs, batch, result)
         if rows and not check.are_independent(rows, self.rounding):
-            self.row_by_row = True
-            warnings.warn(
-                f"{self.description} gives a row other outputs in a batch than alone, so each row "
-                "runs alone. Its first axis may not count rows, or it may not mask padding.",
-                stacklevel=1,
-            )
+            self._run_rows_alone("gives a row other outputs in a batch than alone")
+
+    def _run_rows_alone(self, reason: str) -> None:
+        self.row_by_row = True
+        message = f"{self.description} {reason}, so each row runs alone, which is slower."
+        warnings.warn(message, stacklevel=1)
 
     def _choose_rows_to_check(self, batch: Batch) -> list[int]:
         """Choose rows of the 1st, 2nd, 4th, 8th ... batch, and the first row that was padded."""
@@ -140,5 +147,5 @@ def _all_rows_equal(batch: Batch) -> bool:
     # Comparing two rows first is much cheaper, and nearly always settles it.
     return all(
         np.all(tensor[0] == tensor[last]) and np.all(tensor == tensor[:1])
-        for tensor in batch.feeds.values()
+        for tensor in map(batch.rows_first, batch.feeds)
     )

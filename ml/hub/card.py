@@ -4,16 +4,15 @@ It is one JSON object in the ONNX metadata, under `KEY`. It holds data and never
 """
 
 import json
-from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import onnx
-import PIL.Image
 
 from ndspark.ml import tasks
-from ndspark.ml.hub.pixels import RULES, ImagePrep
-from ndspark.ml.hub.text import FIELDS, TextPrep
+from ndspark.ml.hub.card_checks import check_values
+from ndspark.ml.hub.pixels import ImagePrep
+from ndspark.ml.hub.text import TextPrep
 from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError
 
@@ -65,9 +64,11 @@ class Card:
         try:
             fields = _lists_to_tuples(json.loads(entry.value))
             version = fields.pop("version")
+            if type(version) is not int or version < 1:
+                raise ValueError(f"version is {version!r:.60}, expected a whole number from 1")
             if version <= VERSION:
                 return cls._from_fields(**fields)
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise UserError(
                 f"the model's {KEY} metadata is damaged ({error}). Export the model again."
             ) from None
@@ -78,21 +79,14 @@ class Card:
 
     @classmethod
     def _from_fields(cls, task: Any, text: Any = None, image: Any = None, **others: Any) -> "Card":
-        """Build a card from its stored fields. One that is missing or unknown raises an error."""
+        """Build a card from its stored fields. One that is missing, unknown or wrong raises."""
         card = cls(
             task,
-            text=TextPrep(**text) if text else None,
-            image=ImagePrep(**_lists_to_tuples(image)) if image else None,
+            text=None if text is None else TextPrep(**text),
+            image=None if image is None else ImagePrep(**_lists_to_tuples(image)),
             **others,
         )
-        _check_known(card.task_name, [*tasks.names(), None])
-        _check_known(card.problem, tasks.problems())
-        if card.text:
-            for name in card.text.pads:
-                _check_known(name, FIELDS)
-        if card.image:
-            _check_known(card.image.rule, RULES)
-            _check_known(card.image.resample, [kind.name.lower() for kind in PIL.Image.Resampling])
+        check_values(card)
         return card
 
     def write(self, model: onnx.ModelProto) -> None:
@@ -120,8 +114,3 @@ def _lists_to_tuples(fields: dict[str, Any]) -> dict[str, Any]:
     return {
         name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
     }
-
-
-def _check_known(value: Any, known: Collection[Any]) -> None:
-    if value not in known:
-        raise ValueError(f"{value!r} is unknown")

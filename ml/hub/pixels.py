@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import PIL.Image
 
+from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.types.pixels import MAX_PIXELS, check_size
+
 Size = tuple[int, int]  # height, width
 
 RULES = ("none", "exact", "shortest", "between", "within", "cover", "inside")  # see `ImagePrep`
@@ -125,26 +128,29 @@ class ImagePrep:
         height, width = self.resized(picture.height, picture.width)
         resample = PIL.Image.Resampling[self.resample.upper()]
         if self.crop is None:
-            return picture.resize((width, height), resample)
+            check_size(width, height, f"a picture of {picture.width} × {picture.height}, resized,")
+            return _resize(picture, (width, height), resample)
         crop_height, crop_width = self.crop
         top = self._crop_offset(height, crop_height)
         left = self._crop_offset(width, crop_width)
-        if crop_height > height or crop_width > width:
-            canvas = PIL.Image.new(picture.mode, (crop_width, crop_height), self.fill or 0)
-            canvas.paste(picture.resize((width, height), resample), (-left, -top))
-            return canvas
-        right = left + crop_width
-        bottom = top + crop_height
-        if height * width <= _MAX_AREA_OVER_CROP * crop_height * crop_width:
-            return picture.resize((width, height), resample).crop((left, top, right, bottom))
-        # A long, thin picture could take gigabytes once resized, so resample only the crop's part.
-        source_box = (
-            left * picture.width / width,
-            top * picture.height / height,
-            right * picture.width / width,
-            bottom * picture.height / height,
-        )
-        return picture.resize((crop_width, crop_height), resample, source_box)
+        # This is the part of the resized picture that the crop shows.
+        x0, x1 = max(left, 0), min(left + crop_width, width)
+        y0, y1 = max(top, 0), min(top + crop_height, height)
+        if height * width <= min(_MAX_AREA_OVER_CROP * crop_height * crop_width, MAX_PIXELS):
+            part = _resize(picture, (width, height), resample).crop((x0, y0, x1, y1))
+        else:  # A long, thin picture could take gigabytes once resized, so resample only that part.
+            source_box = (
+                x0 * picture.width / width,
+                y0 * picture.height / height,
+                x1 * picture.width / width,
+                y1 * picture.height / height,
+            )
+            part = picture.resize((x1 - x0, y1 - y0), resample, source_box)
+        if part.size == (crop_width, crop_height):
+            return part
+        canvas = PIL.Image.new(picture.mode, (crop_width, crop_height), self.fill or 0)
+        canvas.paste(part, (x0 - left, y0 - top))
+        return canvas
 
     def _crop_offset(self, length: int, crop_length: int) -> int:
         """Return where the centre crop starts on one axis: below 0 if it passes the picture."""
@@ -165,6 +171,16 @@ class ImagePrep:
         return pixels
 
 
+def _resize(
+    picture: PIL.Image.Image, size: tuple[int, int], resample: PIL.Image.Resampling
+) -> PIL.Image.Image:
+    """Resize to this width and height. Pillow may widen first, which a tall strip cannot afford."""
+    width, height = size
+    if width * picture.height > MAX_PIXELS:
+        picture = picture.resize((picture.width, height), resample)
+    return picture.resize(size, resample)
+
+
 def _size_between(height: int, width: int, shortest: int, longest: int) -> Size:
     """Scale the shorter side to `shortest`, or less if the longer side would pass `longest`."""
     short, long = sorted((height, width))
@@ -182,5 +198,10 @@ def _size_between(height: int, width: int, shortest: int, longest: int) -> Size:
 def _pad_picture(array: np.ndarray, size: Size) -> np.ndarray:
     """Add zeros at the end of the last two axes, up to `size`."""
     height, width = array.shape[-2:]
+    if height > size[0] or width > size[1]:
+        raise UserError(
+            f"a picture is {width} × {height} pixels once resized, and the model's preprocessing "
+            f"pads to only {size[1]} × {size[0]}. Crop it or make it smaller first."
+        )
     channel_axes = [(0, 0)] * (array.ndim - 2)
     return np.pad(array, [*channel_axes, (0, size[0] - height), (0, size[1] - width)])

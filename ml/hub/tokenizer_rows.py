@@ -7,10 +7,11 @@ back the spaces between them, and a long text or list is shortened.
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from ndspark.ml.hub.tokenizer_shortening import Shortener
-from ndspark.ml.hub.tokenizer_versions import RowTokens, Text, load_tokenizer
+from ndspark.ml.hub.tokenizer_versions import RowTokens, Text, library_errors, load_tokenizer
 from ndspark.spark_ext.errors import UserError
 
 # WordPiece has this setting, which tokenizers 1 does not show.
@@ -69,10 +70,13 @@ class RowEncoder:
     def _reads_spaces(self) -> bool:
         """Whether a word has other tokens after a space than alone, as with byte pairs."""
         ids = self.tokenizer.ids
-        return any(
-            ids(f" {word}") != ids(word) and ids(f"{word} {word}") != 2 * ids(word)
-            for word in ("a", "the")
-        )
+        # A tokeniser of whole words fails on these if it has neither them nor an unknown token.
+        with suppress(UserError), library_errors("the model's tokeniser failed"):
+            return any(
+                ids(f" {word}") != ids(word) and ids(f"{word} {word}") != 2 * ids(word)
+                for word in ("a", "the")
+            )
+        return False
 
     def _with_spaces(self, text: Text) -> Text:
         """Put a space before each word, as transformers does with `add_prefix_space=True`."""

@@ -1,22 +1,29 @@
-"""Work out from a graph whether each output has one entry for each row of a batch.
+"""Work out from a graph how each output relates to the rows of a batch.
 
 Running the model cannot settle that: a detector may happen to find as many boxes as the batch has
-rows. So this runs shape inference with unusual input sizes, and sees where those sizes come out.
+rows, and one rare row may change its neighbours' results. So this asks a `trial` of the graph.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
 import onnx
-from onnx import inliner, shape_inference
+from onnx import helper, inliner
 from onnx.external_data_helper import uses_external_data
 
 from ndspark.ml.graph.editing.traversal import body_nodes, node_reads, subgraphs, tensors
 from ndspark.ml.graph.model.binding import Port, model_inputs, model_outputs
 from ndspark.ml.graph.model.weights import Weights
-
-_TRIAL_BATCH_SIZE = 1009  # This is a prime, which no other axis is likely to have as its size.
-_TRIAL_AXIS_SIZE = 224  # This is for all other free axes, and suits most models of pictures.
+from ndspark.ml.graph.running.batch_axes import (
+    BatchLayout,
+    batch_first,
+    find_layout,
+    main_input,
+    try_axes,
+)
+from ndspark.ml.graph.running.trial.values import FREE_BATCH_SIZE, RowAxis
 
 # For each operator, the inputs whose values, and not just shapes, decide the size of its result.
 _SIZE_DECIDING_INPUTS = {
@@ -33,46 +40,126 @@ _FILTERS = ("NonZero", "NonMaxSuppression", "Compress")
 class Output:
     """How one output of a model relates to the rows of a batch."""
 
-    port: Port
+    port: Port  # Here, as in the fields below, the batch axis is moved to the front.
     rank: int | None
     has_rows: bool  # whether its first axis is the batch axis
-    alone: bool  # whether each row needs a run of its own
+    alone: bool  # whether it can only be split into rows if each has a run of its own
     free: tuple[int, ...] = ()  # the later axes that may grow with an input's, as tokens do
+    batch_axis: int = 0  # where the model itself has the batch axis
+    mixed_by: str | None = None  # the first node at which rows may affect each other, if any
+
+
+@dataclass(frozen=True)
+class Retrial:
+    """A second trial, for a graph whose rows seemed to mix at the sizes that were guessed for it.
+
+    Many exports declare an axis as free, and yet work at only one size, which a batch then shows.
+    """
+
+    graph: bytes
+    input_axes: Mapping[str, int]
+
+    def keeps_rows_apart(
+        self, shapes: Mapping[str, tuple[int, ...]], outputs: Mapping[str, Output]
+    ) -> bool:
+        """Say whether rows stay apart in these outputs, in a batch whose feeds have `shapes`."""
+        model = onnx.ModelProto.FromString(self.graph)
+        inputs = {value.name: value for value in model.graph.input}
+        for port in model_inputs(model):
+            axis = self.input_axes[port.name]
+            dims: list[int | None] = list(shapes[port.name])
+            dims[axis] = batch_first(port, axis).fixed_batch
+            element_type = inputs[port.name].type.tensor_type.elem_type
+            inputs[port.name].type.CopyFrom(helper.make_tensor_type_proto(element_type, dims))
+        values = try_axes(model, self.input_axes).trial.outputs
+        return all(
+            not values[name].mixed_by and values[name].rows == RowAxis(output.batch_axis)
+            for name, output in outputs.items()
+        )
+
+
+class ModelAxes(NamedTuple):
+    """How the rows of a batch go into a model, and come out of it."""
+
+    layout: BatchLayout
+    outputs: dict[str, Output]
+    retrial: Retrial | None
 
 
 def analyse(outline: onnx.ModelProto) -> dict[str, Output]:
-    """Describe each output, for a model whose inputs' first axis counts rows."""
-    inputs = model_inputs(outline)
-    # The batch axis is read from the first input with two axes or more, or else with one.
-    main_input = max(inputs, key=lambda port: min(len(port.shape or ()), 2))
-    batch_size = main_input.fixed_batch or _TRIAL_BATCH_SIZE
-    batch_dim = main_input.shape[0] if main_input.shape else None
-    trial = _infer_trial_shapes(outline, batch_size)
-    data_dependent = _values_with_data_dependent_shapes(trial.graph, {port.name for port in inputs})
-
-    outputs = {}
-    for declared, inferred in zip(model_outputs(outline), model_outputs(trial), strict=True):
-        shape = declared.shape if inferred.shape is None else inferred.shape
-        first_size = inferred.fixed_batch or declared.fixed_batch
-        declares_batch = batch_dim is not None and (declared.shape or ())[:1] == (batch_dim,)
-        depends_on_data = declared.name in data_dependent
-        if shape == () or first_size is not None:
-            has_rows = first_size == batch_size or (first_size == 1 and declares_batch)
-            # In a detector's [N, K, 4], the other rows of a batch would have a say in K.
-            has_unknown_size = not all(isinstance(dim, int) for dim in (shape or ())[1:])
-            can_run_one_row = batch_size in (1, _TRIAL_BATCH_SIZE)
-            rows_interfere = depends_on_data and has_unknown_size and can_run_one_row
-            alone = first_size != batch_size or rows_interfere
-        else:  # Shape inference could not find the size of the first axis.
-            alone = depends_on_data
-            has_rows = declares_batch or not alone
-        rank = None if shape is None else len(shape)
-        free_axes = _free_axes(declared, inferred, inputs)
-        outputs[declared.name] = Output(declared, rank, has_rows, alone, free_axes)
-    return outputs
+    """Describe each output."""
+    return analyse_model(outline).outputs
 
 
-def _free_axes(declared: Port, inferred: Port, inputs: list[Port]) -> tuple[int, ...]:
+def analyse_model(outline: onnx.ModelProto) -> ModelAxes:
+    """Find each input's batch axis, and describe each output."""
+    # Inlining copies a model several times, and a trial needs only its small tensors.
+    if not any(map(uses_external_data, tensors(outline))):
+        outline = Weights().outline(outline)
+    model = inliner.inline_local_functions(outline)
+    _sort_nodes(model.graph)
+    layout = find_layout(model)
+    inputs = [batch_first(port, layout.axes[port.name]) for port in model_inputs(model)]
+    data_dependent = _values_with_data_dependent_shapes(model.graph, set(layout.axes))
+    outputs = {
+        port.name: _describe(port, inputs, layout, port.name in data_dependent)
+        for port in model_outputs(model)
+    }
+    has_guessed_sizes = any(
+        port.shape is None or not all(isinstance(dim, int) for dim in port.shape[1:])
+        for port in inputs
+    )
+    if layout.trial.keeps_rows_apart or not has_guessed_sizes:
+        return ModelAxes(layout, outputs, None)
+    return ModelAxes(layout, outputs, Retrial(model.SerializeToString(), layout.axes))
+
+
+def _describe(port: Port, inputs: list[Port], layout: BatchLayout, depends_on_data: bool) -> Output:
+    """Describe one output. `depends_on_data` says that the inputs' contents may size it."""
+    value = layout.trial.outputs[port.name]
+    batch_size = layout.trial.batch_size
+    axis = _batch_axis(port, inputs, layout)
+    declared = batch_first(port, axis)
+    inferred = batch_first(replace(port, shape=None if port.dtype is None else value.shape), axis)
+    shape = declared.shape if inferred.shape is None else inferred.shape
+    first_size = inferred.fixed_batch or declared.fixed_batch
+    batch_dims = (main_input(inputs).shape or ())[:1]
+    declares_batch = any(batch_dims) and (declared.shape or ())[:1] == batch_dims
+    if shape == () or first_size is not None:
+        has_rows = first_size == batch_size or (first_size == 1 and declares_batch)
+        # In a detector's [N, K, 4], the other rows of a batch would have a say in K.
+        has_unknown_size = not all(isinstance(dim, int) for dim in (shape or ())[1:])
+        can_run_one_row = batch_size in (1, FREE_BATCH_SIZE)
+        rows_interfere = depends_on_data and has_unknown_size and can_run_one_row
+        alone = first_size != batch_size or rows_interfere
+    else:  # The trial could not find the size of the first axis.
+        alone = depends_on_data or (value.rows is not None and value.rows != RowAxis(axis))
+        has_rows = declares_batch or not alone
+    rank = None if shape is None else len(shape)
+    free_axes = _free_axes(declared, inferred, inputs, layout.free_size)
+    return Output(declared, rank, has_rows, alone, free_axes, axis, value.mixed_by)
+
+
+def _batch_axis(port: Port, inputs: list[Port], layout: BatchLayout) -> int:
+    """Return the axis along which an output is split into rows.
+
+    A model that takes its rows first, and can take one alone, is only ever split along the first.
+    If its output has the rows elsewhere, each row runs alone and gets all of it.
+    """
+    main, trial = main_input(inputs), layout.trial
+    if not layout.axes[main.name] and trial.batch_size in (1, FREE_BATCH_SIZE):
+        return 0
+    value = trial.outputs[port.name]
+    if value.rows and value.dims[value.rows.axis] == trial.batch_size:
+        return value.rows.axis
+    name = main.shape[0] if main.shape else None
+    dims = port.shape or ()
+    return dims.index(name) if isinstance(name, str) and name in dims else 0
+
+
+def _free_axes(
+    declared: Port, inferred: Port, inputs: list[Port], trial_size: int
+) -> tuple[int, ...]:
     """Return the axes of an output, after the first, whose size follows that of an input's axis."""
     input_dims = {dim for port in inputs for dim in (port.shape or ())[1:] if isinstance(dim, str)}
     rank = len(declared.shape or inferred.shape or ())
@@ -84,34 +171,13 @@ def _free_axes(declared: Port, inferred: Port, inputs: list[Port]) -> tuple[int,
             continue
         # A last axis of unknown size could count classes, but axis 1 of three is taken for tokens.
         may_be_tokens = axis == 1 and rank > 2 and not isinstance(inferred_dim, int)
-        if declared_dim in input_dims or inferred_dim == _TRIAL_AXIS_SIZE or may_be_tokens:
+        if declared_dim in input_dims or inferred_dim == trial_size or may_be_tokens:
             axes.append(axis)
     return tuple(axes)
 
 
-def _infer_trial_shapes(model: onnx.ModelProto, batch_size: int) -> onnx.ModelProto:
-    """Return a copy with the shapes that follow from the trial sizes, whatever was declared."""
-    # Shape inference copies a model several times, and needs only its small tensors.
-    if not any(map(uses_external_data, tensors(model))):
-        model = Weights().outline(model)
-    trial = inliner.inline_local_functions(model)
-    _sort_nodes(trial.graph)
-    del trial.graph.value_info[:]
-    for value in trial.graph.output:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
-    for value in trial.graph.input:
-        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-            if dim.dim_value <= 0:
-                dim.dim_value = batch_size if axis == 0 else _TRIAL_AXIS_SIZE
-    try:
-        return shape_inference.infer_shapes(trial, data_prop=True)
-    except shape_inference.InferenceError:
-        return trial
-
-
 def _sort_nodes(graph: onnx.GraphProto) -> None:
-    """Put the nodes in running order, which shape inference needs and onnxruntime does not."""
+    """Put the nodes in running order, which a trial needs and onnxruntime does not."""
     nodes = list(graph.node)
     producers = {name: index for index, node in enumerate(nodes) for name in node.output}
     predecessors = {

@@ -78,8 +78,6 @@ def test_token_ids_that_are_padded_already_give_what_their_texts_give():
     outputs, _ = feed_and_run(models.text("embed"), {"t": padded})
     expected = [TABLE[ids(text)].mean(0) for text in texts]
     np.testing.assert_allclose(outputs["embedding"], expected, atol=1e-6)
-    _, batches = feed_and_run(models.text("language"), {"t": padded})
-    assert all(batch.feeds["attention_mask"].all() for batch in batches)
 
 
 def test_a_text_of_no_tokens_gives_no_logits():

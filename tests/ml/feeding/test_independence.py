@@ -9,7 +9,12 @@ import pytest
 from onnxruntime import quantization
 
 from ndspark.ml.feeding.feeder import Feeder
-from ndspark.ml.feeding.independence import NOISE_KEY, RoundingBehaviour, batch_noise
+from ndspark.ml.feeding.independence import (
+    NOISE_KEY,
+    IndependenceCheck,
+    RoundingBehaviour,
+    batch_noise,
+)
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.running import runtime
 from tests.ml.feeding import models
@@ -35,17 +40,6 @@ def run_each_alone(model, rows, copies=1):
     """Return each row's output from bare onnxruntime, in a batch of `copies` of that row."""
     session = runtime.make_session(model)
     return [session.run(None, {"x": np.stack([row] * copies)})[0][0] for row in rows]
-
-
-def batch_dependent_model(by, rounded=False):
-    """Return a model whose outputs shift with the batch's size, as a kernel's last bit might."""
-    last = "Round(z)" if rounded else "Identity(z)"
-    return parsed(
-        f"""{HEAD} {{ n = Shape<end = 1>(x) f = Cast<to = 1>(n) d = Mul(f, by) k = Mul(x, big)
-        z = Add(k, d) r = {last} y = Div(r, big) }}""",
-        by=np.float32(by),
-        big=np.float32(20),
-    )
 
 
 @pytest.mark.parametrize(
@@ -75,18 +69,33 @@ def test_a_leak_is_found_after_equal_rows_and_in_a_fixed_batch():
         np.testing.assert_array_equal(outputs, run_each_alone(model, rows, copies))
 
 
-def test_a_model_that_ignores_its_mask_gets_no_padding():
-    weight = "all = GreaterOrEqual(attention_mask, attention_mask) real = Cast<to = 1>(all)"
-    texts = models.sentences(30)
-    with pytest.warns(UserWarning, match="may not mask padding"):
-        outputs, _ = score(models.text("embed", weight=weight), texts, output="embedding")
+IGNORES_MASK = "all = GreaterOrEqual(attention_mask, attention_mask) real = Cast<to = 1>(all)"
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_a_model_that_ignores_its_mask_gets_no_padding(size):
+    texts = models.sentences(60)
+    model = models.text("embed", weight=IGNORES_MASK)
+    outputs, largest_batch = score(model, texts, size, output="embedding")
     expected = [models.TABLE[models.ids(text)].mean(0) for text in texts]
     np.testing.assert_allclose(outputs, expected, atol=1e-6)
+    assert largest_batch > 1
+
+
+def test_padding_for_an_accelerator_is_checked():
+    texts = models.sentences(30)
+    model = models.text("embed", weight=IGNORES_MASK)
+    plan = RowPlan.of(Feeder(model, ["c"]), ["embedding"], RoundingBehaviour.of(model), 8)
+    plan.use_accelerator()
+    with pytest.warns(UserWarning, match="other outputs in a batch than alone"):
+        outputs, _ = plan.run(runtime.make_session(model), {"c": texts})
+    expected = [models.TABLE[models.ids(text)].mean(0) for text in texts]
+    np.testing.assert_allclose(outputs["embedding"], expected, atol=1e-6)
 
 
 def test_a_preprocessing_graph_may_not_leak_either():
     pre = parsed(HEAD + "{ m = ReduceMax(x) y = Div(x, m) }")
-    with pytest.warns(UserWarning, match="the preprocessing graph gives"):
+    with pytest.warns(UserWarning, match="the preprocessing graph may let rows"):
         outputs, largest_batch = score(parsed(HEAD + "{ y = Neg(x) }"), X, pre=pre)
     np.testing.assert_allclose(outputs, -X / X.max((1, 2), keepdims=True), rtol=1e-6)
     assert largest_batch == len(X)
@@ -110,35 +119,29 @@ def dynamic(tmp_path):
     return onnx.load(tmp_path / "int8.onnx")
 
 
-def test_dynamic_quantisation_runs_alone_unless_a_batch_size_accepts_it(dynamic):
-    with pytest.warns(UserWarning, match="dynamically quantised.*each row runs alone"):
-        outputs, _ = score(dynamic, X)
-    np.testing.assert_array_equal(outputs, run_each_alone(dynamic, X))
-    with pytest.warns(UserWarning, match="depend a little"):
-        assert score(dynamic, X, 8)[1] == 8
-    assert score(dynamic, X, 1)[1] == 1
-
-
-def test_measured_noise_keeps_a_model_batched_until_it_is_exceeded():
-    model = batch_dependent_model(0.001)
-    session = runtime.make_session(model)
+@pytest.mark.parametrize("size", [None, 8])
+def test_dynamic_quantisation_runs_alone_whatever_its_declared_noise(dynamic, size):
+    session = runtime.make_session(dynamic)
     noise = batch_noise(
-        lambda f: {"y": session.run(None, f)[0]}, Feeder(model, ["x"]), {"x": X[:8]}
+        lambda feeds: {"y": session.run(None, feeds)[0]}, Feeder(dynamic, ["x"]), {"x": X[:8]}
     )
-    norms = np.linalg.norm(X[:8].reshape(8, -1), axis=1)
-    assert noise == pytest.approx(7 * 0.001 / 20 * 12**0.5 / np.median(norms), rel=0.01)
-    entry = model.metadata_props.add(key=NOISE_KEY)
-    entry.value = json.dumps({"version": 1, "relative": noise})
-    assert score(model, X, 8)[1] == 8
-    with pytest.warns(UserWarning, match="each row runs alone"):
-        assert score(model, X, 40)[1] == 1
+    assert 1e-3 < noise < 0.5
+    dynamic.metadata_props.add(key=NOISE_KEY, value=json.dumps({"version": 1, "relative": noise}))
+    assert RoundingBehaviour.of(dynamic).noise == noise
+    with pytest.warns(UserWarning, match="DynamicQuantizeLinear.*each row runs alone"):
+        outputs, _ = score(dynamic, X, size)
+    np.testing.assert_array_equal(outputs, run_each_alone(dynamic, X))
 
 
 def test_roundings_that_flip_with_the_batchs_shape_are_no_leak():
-    model = batch_dependent_model(0.02, rounded=True)
-    outputs, largest_batch = score(model, X, 8)
-    assert largest_batch == 8
-    assert 0.04 < np.abs(outputs - np.array(run_each_alone(model, X))).max() < 0.06
+    def run(feeds):  # Its results shift with the batch's size, as a kernel's last bit might.
+        return {"y": np.round(20 * feeds["x"] + 0.02 * len(feeds["x"])) / 20}
+
+    feeder = Feeder(parsed(HEAD + "{ y = Neg(x) }"), ["x"])
+    batch = feeder.batches({"x": X}, 8)[0]
+    check = IndependenceCheck(run, feeder.outputs, batch, run(batch.feeds))
+    assert check.are_independent(range(8), RoundingBehaviour(rounds=True))
+    assert not check.are_independent(range(8), RoundingBehaviour(rounds=False))
 
 
 def test_nan_and_outputs_near_zero_raise_no_alarm():
