@@ -23,7 +23,7 @@ from ndspark.ml.tasks import SingleLabelClassification, Task
 from ndspark.spark_ext.errors import UserError
 
 KEY = "ndspark.card"
-VERSION = 1
+VERSION = 2
 CardJson = dict[str, Any]
 
 # These are the fields of a card that says nothing of its outputs. "problem" has its default.
@@ -65,7 +65,8 @@ def merged(
     if not meaning and not any(preprocessing.values()):
         return None
     source = _agreed_value([card.get("source") for card in cards])
-    return _dump(cards[0] | preprocessing | _NO_MEANING | (meaning or {}) | {"source": source})
+    origin = {"source": source, "version": max(card["version"] for card in cards)}
+    return _dump(cards[0] | preprocessing | _NO_MEANING | (meaning or {}) | origin)
 
 
 def rename(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
@@ -85,14 +86,14 @@ def _parse(text: str, label: str) -> CardJson:
     """Read a stored card. `label` is what an error calls its model."""
     try:
         card = json.loads(text)
-        if card["version"] == VERSION:
+        if card["version"] in range(1, VERSION + 1):
             _preprocessing_for(card, {})  # It reads the nested fields, and so finds any damage.
             return card
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise UserError(f"the {KEY} metadata of {label} is damaged. Export it again.") from None
     raise UserError(
         f"the {KEY} metadata of {label} has version {card['version']}, and this ndspark reads "
-        f"{VERSION}. Upgrade ndspark."
+        f"up to {VERSION}. Upgrade ndspark."
     )
 
 

@@ -138,7 +138,7 @@ def test_the_preprocessing_follows_a_renamed_input_or_goes():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"version": 2}', "Upgrade"), ("[]", "damaged"), ('{"version": 1, "image": 3}', "damaged")],
+    [('{"version": 3}', "Upgrade"), ("[]", "damaged"), ('{"version": 1, "image": 3}', "damaged")],
 )
 def test_a_card_that_cannot_be_read_is_never_passed_on(text, message):
     unread = exported()
