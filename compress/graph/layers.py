@@ -62,6 +62,11 @@ class Layer:
         return self.taps * self.inputs
 
     @property
+    def is_depthwise(self) -> bool:
+        """Whether it is a convolution that filters each of its input channels alone."""
+        return self.groups > 1 and self.inputs == 1
+
+    @property
     def is_wide(self) -> bool:
         """Whether its patches are too long for a covariance, so its outputs' is taken instead."""
         return self.kind != "table" and self.patch_size > self.max_patch_size

@@ -1,4 +1,4 @@
-"""Bring any export to one form: flat, with weights as initialisers, and with batch norm folded."""
+"""Bring any export to one form: flat, unfused, with stored weights, and with batch norm folded."""
 
 import numpy as np
 import onnx
@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx import inliner
 from onnx_ir.passes import common
 
-from ndspark.compress.graph import branching, storage
+from ndspark.compress.graph import branching, storage, unblocking, unfusing
 from ndspark.compress.graph.editor import NetworkEditor
 from ndspark.compress.graph.network import Network, NetworkNode
 from ndspark.compress.graph.partial import PartialSession
@@ -20,7 +20,9 @@ _REARRANGING = {"Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze"}
 
 def prepare(model: onnx.ModelProto, opset: int = _OLDEST_OPSET) -> Network:
     """Return an equivalent network with at least this opset. The model is not changed."""
-    return _fold_batch_norms(_fold_rearranged_weights(flatten(model, opset)))
+    network = flatten(model, max(opset, unblocking.least_opset(model)))
+    network = unfusing.unfuse(unblocking.unblock(network))
+    return _fold_batch_norms(_fold_rearranged_weights(network))
 
 
 def flatten(model: onnx.ModelProto, opset: int = _OLDEST_OPSET) -> Network:

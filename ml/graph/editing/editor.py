@@ -132,10 +132,17 @@ class GraphEditor:
         self._rename(old, self._unused_name(f"{name}/replaced"))
         self._rename(new, name)
 
+    def bypass(self, name: str) -> None:
+        """Let the readers of a value, which is no graph output, read its node's first input."""
+        source = self.node(name).inputs[0]
+        assert source is not None
+        self._values[name].replace_all_uses_with(source)
+        self._values[name] = source
+
     def insert_after(
         self, name: str, build: Callable[[str], str], readers: Collection[str] | None = None
-    ) -> None:
-        """Pass a value through new nodes on the way to its readers.
+    ) -> str:
+        """Pass a value through new nodes on the way to its readers, and return their result.
 
         `build` gets the value's name, adds the nodes and returns the name of their result.
         `readers` limits the change to the nodes with these first outputs. Without it, a graph
@@ -154,6 +161,7 @@ class GraphEditor:
             # The two values swap names, so that the graph's output keeps its own.
             self._rename(old, name_of(new))
             self._rename(new, name)
+        return name_of(new)
 
     def finish(self) -> None:
         """Remove unused nodes and initialisers, and forget inner shapes, which may have changed."""

@@ -1,7 +1,7 @@
 """Raise a model's opset without changing what it computes, or name the operator that prevents it.
 
-ONNX's version converter does most of the work, but it changes the meaning of two operators without
-a warning. This module corrects one of them, Resize, and refuses the other, GroupNormalization.
+ONNX's version converter does most of the work, but it changes the meaning of three operators
+without a warning. This module corrects Resize, and refuses GroupNormalization and Dropout's mask.
 """
 
 import re
@@ -100,6 +100,8 @@ def _convert(model: onnx.ModelProto, old: int, new: int, label: str) -> onnx.Mod
     changed = changed_operators(model, old, new)
     if "GroupNormalization" in changed and old < 21 <= new:
         raise refusal("GroupNormalization has a scale for each group, not for each channel")
+    if "Dropout" in changed and old < 12 and _reads_a_dropout_mask(model):
+        raise refusal("Dropout gives a mask, whose type and values depend on the opset")
     try:
         if model.functions:  # The converter does not look inside local functions.
             model = inliner.inline_local_functions(model, convert_version=True)
@@ -114,6 +116,18 @@ def _convert(model: onnx.ModelProto, old: int, new: int, label: str) -> onnx.Mod
     if old == 10 and "Resize" in changed:
         _restore_resize_rounding(converted.graph, {})
     return converted
+
+
+def _reads_a_dropout_mask(model: onnx.ModelProto) -> bool:
+    masks = {
+        name
+        for node in model_nodes(model)
+        if node.op_type == "Dropout"
+        for name in node.output[1:]
+        if name
+    }
+    read = {name for node in model_nodes(model) for name in node.input}
+    return not masks.isdisjoint(read | {value.name for value in model.graph.output})
 
 
 def _separate_captured_softmaxes(model: onnx.ModelProto) -> None:

@@ -72,3 +72,28 @@ def test_a_refusal_names_the_operator_and_the_way_out():
     message = "from opset 11 to 14: its Resize is at fault .* Export it again with opset 14"
     with pytest.raises(UserError, match=message):
         upgrade_opset(original, 14)
+
+
+@pytest.mark.parametrize(
+    ("old", "body"),
+    [
+        (11, "y = Softmax(x)"),
+        (11, "y = LogSoftmax<axis=2>(x)"),
+        (11, "y = Hardmax<axis=-2>(x)"),
+        (9, 'y = Upsample<mode="linear">(x, s)'),
+        (9, "y = Upsample(x, s)"),
+        (10, 'y = Resize<mode="linear">(x, s)'),
+        (10, "y = MaxPool<kernel_shape=[3, 3], strides=[4, 4], ceil_mode=1>(x)"),
+        (11, "a, y = Split<axis=1>(x)"),
+        (7, "y = Clip<min=0.0>(x)"),
+        (7, "y = Pad<pads=[0, 0, 1, 2, 0, 0, 1, -1], value=1.5>(x)"),
+    ],
+)
+def test_operators_whose_definitions_changed_keep_their_meaning(old, body):
+    assert_upgrades_exactly(model(body, IMAGE, RESULT, opset=old, s=GROWS), 19, x=X)
+
+
+def test_a_dropout_whose_mask_is_read_is_refused():
+    original = model("z, mask = Dropout(x) y = Cast<to=1>(mask)", opset=10)
+    with pytest.raises(UserError, match="Dropout gives a mask"):
+        upgrade_opset(original, 14)
