@@ -26,6 +26,7 @@ class ChannelRanges:
         self._axis = axis
         self._positions = 0
         self._samples: list[np.ndarray] = []
+        self._sample_channels: list[np.ndarray] = []
         self._rows = 0
         # For each channel, its peaks in the two rows where they are highest, in rising order.
         self._top_row_peaks = np.zeros((0, 1), np.float32)
@@ -60,6 +61,7 @@ class ChannelRanges:
             self.mean_square = self.mean_square + np.float32(share) * gap
         self.mean_square_peak += share * (other.mean_square_peak - self.mean_square_peak)
         self._samples += other._samples
+        self._sample_channels += other._sample_channels
         self._add_row_peaks(other._top_row_peaks, other._rows)
         return self
 
@@ -84,6 +86,11 @@ class ChannelRanges:
         """A random sample of the values of all channels."""
         return np.concatenate(self._samples) if self._samples else self.low.copy()
 
+    @property
+    def sampled_channels(self) -> np.ndarray:
+        """The channel of each of the `sampled_values`."""
+        return np.concatenate(self._sample_channels) if self._samples else np.zeros(1, int)
+
     def _add_positions(self, values: np.ndarray) -> None:
         """Add unpadded values that have their channels last."""
         position_axes = tuple(range(values.ndim - 1))
@@ -103,7 +110,9 @@ class ChannelRanges:
                 self.mean_square_peak += peak_excess / self._positions
         random = np.random.default_rng(self._positions)
         chosen = random.integers(values.size, size=_SAMPLED_VALUES_PER_BATCH)
-        self._samples.append(values.ravel("K")[chosen])  # The order in memory needs no copy.
+        indices = np.unravel_index(chosen, values.shape)
+        self._samples.append(values[indices])
+        self._sample_channels.append(indices[-1].astype(np.int32))
 
     def _add_row_peaks(self, peaks: np.ndarray, rows: int) -> None:
         if self._rows:

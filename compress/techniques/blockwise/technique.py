@@ -77,7 +77,7 @@ class QuantiseInBlocks(Quantise):
     def offer(self, site: Site, evidence: Evidence) -> Offer:
         assert evidence.statistics
         (layer,) = site.layers
-        plain_offer = super().offer(site, evidence)
+        plain_offer = Offer(super().offer(site, evidence).estimates)  # Runs would take too long.
         if not can_pack(evidence.network, layer):
             return plain_offer
         weight = read_matrix(evidence.network, layer)

@@ -26,7 +26,10 @@ from ndspark.compress.techniques.quantize.activations import (
     clipping_params,
     min_max_params,
 )
+from ndspark.compress.techniques.quantize.channel_groups import ChannelGroup
+from ndspark.compress.techniques.quantize.divisors import group_params
 from ndspark.compress.techniques.quantize.noise import NoiseModel, smoothquant_params
+from ndspark.compress.techniques.quantize.regions import IntegerRegions
 from ndspark.compress.techniques.quantize.rounding import Int8Weight
 
 _PATCHES_PER_DIMENSION = 6  # A covariance is estimated from so many patches for each of its rows.
@@ -54,11 +57,12 @@ class CalibrationResult:
 
 @dataclass(frozen=True)
 class _TensorWork:
-    """All that is calibrated from the statistics of one tensor, which is the work of one task."""
+    """One task's work: to calibrate a tensor, or a group of them that share their divisors."""
 
-    tensor: str
-    formats: Mapping[Layer, str]  # the layers that read it, with the names of their formats
-    is_in_region: bool  # whether the tensor needs parameters of its own, for an integer region
+    tensors: Sequence[str]
+    formats: Mapping[Layer, str]  # the layers that read them, with the names of their formats
+    region_floors: Mapping[str, float]  # those that need parameters, for an integer region
+    group: ChannelGroup | None
 
     @property
     def weight_size(self) -> int:
@@ -68,19 +72,20 @@ class _TensorWork:
 def calibrate(
     network: Network,
     formats: Mapping[Layer, str],
-    region_tensors: Sequence[str],
+    regions: IntegerRegions,
+    groups: Sequence[ChannelGroup],
     max_integer: int,
     fitting: Fitting,
 ) -> CalibrationResult:
-    """Round the layers that have these integer formats, and find these tensors' parameters."""
+    """Round the layers that have these integer formats, and find the regions' parameters."""
     workspace = replace(fitting.workspace, network=fitting.runner.broadcast(network))
     rows = workspace.row_counts.influence
-    if region_tensors:  # The model has convolutions, where each row has many positions.
+    if regions.range_sources:  # The model has convolutions, where each row has many positions.
         rows //= 2
     rows = min(max(rows, _MIN_ROWS), workspace.rows.count)
 
     result = CalibrationResult()
-    for job in _split_into_jobs(_work_by_tensor(network, formats, region_tensors)):
+    for job in _split_into_jobs(_work_by_tensor(network, formats, regions, groups)):
         tasks = [_statistics_task(workspace, work, max_integer) for work in job]
         parts = collect_and_run(fitting.runner, workspace, tasks, rows, _PATCHES_PER_DIMENSION, {})
         for part in parts:
@@ -90,17 +95,26 @@ def calibrate(
 
 
 def _work_by_tensor(
-    network: Network, formats: Mapping[Layer, str], region_tensors: Sequence[str]
+    network: Network,
+    formats: Mapping[Layer, str],
+    regions: IntegerRegions,
+    groups: Sequence[ChannelGroup],
 ) -> list[_TensorWork]:
-    """Group the work by the tensor whose statistics it needs, in running order."""
+    """Group the work by the tensors whose statistics it needs, in running order."""
     readers: dict[str, dict[Layer, str]] = defaultdict(dict)
     for layer, format_name in formats.items():
         readers[layer.sources[0]][layer] = format_name
-    tensors = dict.fromkeys([*readers, *region_tensors])
-    return [
-        _TensorWork(tensor, readers[tensor], tensor in region_tensors)
-        for tensor in sorted(tensors, key=lambda name: network.activations[name])
-    ]
+    region_tensors = dict.fromkeys(regions.range_sources.values())
+
+    def work(tensors: Sequence[str], group: ChannelGroup | None = None) -> _TensorWork:
+        its_formats = {layer: name for one in tensors for layer, name in readers[one].items()}
+        floors = {name: regions.floor(name) for name in tensors if name in region_tensors}
+        return _TensorWork(tensors, its_formats, floors, group)
+
+    grouped = {name for group in groups for name in group.tensors}
+    alone = [name for name in dict.fromkeys([*readers, *region_tensors]) if name not in grouped]
+    all_work = [work([name]) for name in alone] + [work(one.tensors, one) for one in groups]
+    return sorted(all_work, key=lambda one: network.activations[one.tensors[0]])
 
 
 def _split_into_jobs(all_work: Sequence[_TensorWork]) -> list[list[_TensorWork]]:
@@ -122,11 +136,9 @@ def _statistics_task(
     workspace: Workspace, work: _TensorWork, max_integer: int
 ) -> StatisticsTask[CalibrationResult]:
     layers = list(work.formats)
-    channel_axes: dict[str, int | None] = {}
-    if any(layer.kind == "matrix" for layer in layers):
-        channel_axes[work.tensor] = -1
-    elif work.is_in_region:
-        channel_axes[work.tensor] = None  # One range for the whole tensor is enough.
+    # Without divisors, one range for a whole tensor is enough.
+    channel_axes = dict.fromkeys(work.region_floors, 1 if work.group else None)
+    channel_axes |= {layer.sources[0]: -1 for layer in layers if layer.kind == "matrix"}
     request = StatisticsRequest([layer for layer in layers if not layer.is_wide], channel_axes)
     effort = sum(layer.patch_size * (layer.patch_size + 2 * layer.outputs) for layer in layers)
     run = functools.partial(_calibrate_tensor, workspace, work, max_integer)
@@ -143,12 +155,12 @@ def _calibrate_tensor(
     network = workspace.network.open()
     (statistics,) = answers
     result = CalibrationResult()
-    if work.is_in_region:
-        ranges = statistics.ranges[work.tensor]
-        if work.tensor in network.outputs:  # The model's own outputs are never clipped.
-            result.tensors[work.tensor] = min_max_params(ranges.low, ranges.high)
-        else:
-            result.tensors[work.tensor] = clipping_params(ranges)
+    result.tensors.update(_region_params(network, work, statistics.ranges))
+    input_divisors = {
+        layer: result.tensors[part.tensors[0]].smoothing
+        for part in (work.group.parts if work.group else ())
+        for layer in part.readers
+    }
 
     # Matrices that read the tensor in one format share a QuantizeLinear, and so its parameters.
     params_by_format: dict[str, QuantisationParams | None] = {}
@@ -156,12 +168,28 @@ def _calibrate_tensor(
         if layer.kind == "matrix" and format_name not in params_by_format:
             sharing = [other for other, name in work.formats.items() if name == format_name]
             params_by_format[format_name] = _matrix_input_params(
-                network, sharing, format_name, statistics.ranges[work.tensor], max_integer
+                network, sharing, format_name, statistics.ranges[layer.sources[0]], max_integer
             )
         moments = statistics.moments.get(layer.name)
-        params = params_by_format.get(format_name)
-        result.layers[layer.name] = _round_layer(network, layer, moments, params, max_integer)
+        params = params_by_format[format_name] if layer.kind == "matrix" else None
+        smoothing = params.smoothing if params else input_divisors.get(layer)
+        rounded, bias_shift = _round_layer(network, layer, moments, smoothing, max_integer)
+        result.layers[layer.name] = CalibratedLayer(rounded, bias_shift, params)
     return result
+
+
+def _region_params(
+    network: Network, work: _TensorWork, ranges: Mapping[str, ChannelRanges]
+) -> dict[str, QuantisationParams]:
+    if work.group:
+        return group_params(work.group, ranges)
+    params = {}
+    for tensor, floor in work.region_floors.items():
+        if tensor in network.outputs:  # The model's own outputs are never clipped.
+            params[tensor] = min_max_params(ranges[tensor].low, ranges[tensor].high)
+        else:
+            params[tensor] = clipping_params(ranges[tensor], floor=floor)
+    return params
 
 
 def _matrix_input_params(
@@ -188,24 +216,28 @@ def _round_layer(
     network: Network,
     layer: Layer,
     moments: Moments | None,
-    params: QuantisationParams | None,
+    divisors: np.ndarray | None,
     max_integer: int,
-) -> CalibratedLayer:
-    """Round a layer's weight, by GPTQ where its inputs' moments allow that."""
+) -> tuple[Int8Weight, np.ndarray]:
+    """Round a layer's weight, by GPTQ where its inputs' moments allow that, and shift its bias.
+
+    The rounded weight is multiplied by the `divisors` of the input's channels.
+    """
     weight = layer.read_weight(network).reshape(layer.groups, layer.outputs, -1)
-    smoothing = np.ones(1, np.float32)
-    if params is not None and params.smoothing is not None:
-        smoothing = params.smoothing
+    max_integer = rounding.max_integer_for(layer, max_integer)
+    smoothing = np.ones((1, 1, 1), np.float32)
+    if divisors is not None:  # (channels,) -> (groups, 1, taps * inputs)
+        smoothing = np.tile(divisors.reshape(layer.groups, 1, -1), layer.taps)
     if moments is None or layer.patch_size < _MIN_GPTQ_INPUTS:
         rounded = rounding.round_to_nearest(weight * smoothing, max_integer)
     else:
         covariance = moments.covariance(bool(layer.bias))
         if smoothing.size > 1:
-            covariance /= smoothing * smoothing[:, None]
+            covariance /= smoothing * smoothing.mT
         rounded = rounding.round_by_gptq(weight * smoothing, max_integer, covariance, layer.taps)
 
     if moments is None:
         bias_shift = np.zeros((layer.groups, layer.outputs), np.float32)
     else:
         bias_shift = moments.bias_shift(weight - rounded.dequantise() / smoothing)
-    return CalibratedLayer(rounded, bias_shift, params)
+    return rounded, bias_shift

@@ -25,7 +25,7 @@ class LayerFormat(NamedTuple):
 FORMATS = {
     # The input's scale and zero point are fixed by calibration.
     "static": LayerFormat("int8", "int8, static", 1, 0, 9, 0.3),
-    # The same for a matrix whose input channels are first rescaled by SmoothQuant.
+    # The same, but each input channel is first divided by a factor, which the weights take up.
     "smoothed": LayerFormat("int8", "int8, static, outliers smoothed", 1, 4, 9, 0.33),
     # A matrix's input gets a scale for each position, such as a token, while the model runs.
     "dynamic": LayerFormat("int8", "int8, a scale for each position", 1, 0, 5, 0.4),

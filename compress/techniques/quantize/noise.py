@@ -46,20 +46,24 @@ class NoiseModel:
         """The loss if the layer's whole output were lost."""
         return float(np.vdot(self._input_importance, self.mean_squares))
 
-    def weight_loss(self, max_integer: int, smoothing: np.ndarray | float = 1.0) -> float:
+    def weight_loss(self, max_integer: int, smoothing: np.ndarray | None = None) -> float:
         """Return the loss of rounding each weight to the nearest integer."""
         groups, outputs, taps, _ = self.weight.shape
-        smoothed_weight = (self.weight * smoothing).reshape(groups, outputs, -1)
+        divisors = self._by_group(1.0 if smoothing is None else smoothing)
+        smoothed_weight = (self.weight * divisors[:, None, None]).reshape(groups, outputs, -1)
         variances = channel_scales(smoothed_weight, max_integer) ** 2 / 12  # (groups, outputs)
-        patch_energy = taps * (self.mean_squares / smoothing**2).sum(axis=1, keepdims=True)
+        patch_energy = taps * (self.mean_squares / divisors**2).sum(axis=1, keepdims=True)
         return float(np.vdot(self.importance, variances * patch_energy))
 
-    def static_loss(self, params: QuantisationParams, max_integer: int) -> float:
-        """Return the loss of integer arithmetic, with these parameters for the input."""
-        smoothing = 1.0 if params.smoothing is None else params.smoothing
-        variances = (params.scale * smoothing) ** 2 / 12 + params.clipping_error
-        weight_loss = self.weight_loss(max_integer, smoothing)
-        return self._input_loss(variances) + _LEFT_BY_GPTQ * weight_loss
+    def static_loss(
+        self, params: QuantisationParams, max_integer: int, inherited: np.ndarray | float = 0.0
+    ) -> float:
+        """Return the loss of integer arithmetic, with these parameters for the input.
+
+        `inherited` is the variance of the noise that each input channel already has.
+        """
+        weight_loss = self.weight_loss(max_integer, params.smoothing)
+        return self._input_loss(params.variances + inherited) + _LEFT_BY_GPTQ * weight_loss
 
     def dynamic_loss(self, ranges: ChannelRanges, max_integer: int) -> float:
         """Return the loss of integer arithmetic, where each position's peak sets its own scale."""
@@ -68,7 +72,13 @@ class NoiseModel:
 
     def _input_loss(self, variances: np.ndarray | float) -> float:
         # A channel that is so small that it rounds to zero loses no more than itself.
-        return float(np.vdot(self._input_importance, np.minimum(variances, self.mean_squares)))
+        errors = np.minimum(self._by_group(variances), self.mean_squares)
+        return float(np.vdot(self._input_importance, errors))
+
+    def _by_group(self, values: np.ndarray | float) -> np.ndarray:
+        """Lay out a value for each input channel, or one for all, as `(groups, inputs)`."""
+        by_channel = np.broadcast_to(np.asarray(values, np.float32), self.mean_squares.size)
+        return by_channel.reshape(self.mean_squares.shape)
 
     @functools.cached_property
     def _input_importance(self) -> np.ndarray:

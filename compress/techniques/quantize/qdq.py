@@ -4,6 +4,7 @@ The layer itself stays a float operator. If all its inputs come from DequantizeL
 convolution its result goes to QuantizeLinear, onnxruntime replaces them all with an integer kernel.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,13 @@ import onnx_ir as ir
 
 from ndspark.compress.graph.editor import NetworkEditor, set_constants
 from ndspark.compress.graph.layers import Layer
-from ndspark.compress.techniques.quantize.activations import QuantisationParams
+from ndspark.compress.techniques.quantize.activations import UINT8_MAX, QuantisationParams
 from ndspark.compress.techniques.quantize.calibration import CalibratedLayer
+from ndspark.compress.techniques.quantize.gating import GatedActivation
+from ndspark.ml.graph.editing.ir_nodes import name_of
 
 _MAX_INTEGER_BIAS = 2**30  # This leaves half of int32's range for the sum of products.
+_GATE = QuantisationParams(scale=1 / UINT8_MAX, zero_point=0)  # for values from 0 to 1
 
 
 class QdqBuilder:
@@ -55,6 +59,14 @@ class QdqBuilder:
         zero_point = self.constant(params.zero_point, np.uint8)
         return [self.node("QuantizeLinear", tensor, scale, zero_point), scale, zero_point]
 
+    def dequantise(self, integers: str, params: QuantisationParams) -> str:
+        zero_point = self.constant(params.zero_point, np.uint8)
+        return self.node("DequantizeLinear", integers, self.constant(params.scale), zero_point)
+
+    def round_trip(self, tensor: str, params: QuantisationParams) -> str:
+        """Add a QuantizeLinear and its DequantizeLinear."""
+        return self.node("DequantizeLinear", *self.quantise(tensor, params))
+
     def dequantised_weight(
         self, layer: Layer, values: np.ndarray, scales: np.ndarray, output_axis: int
     ) -> str:
@@ -79,34 +91,90 @@ class QdqBuilder:
 
 
 def write_convolution(
-    builder: QdqBuilder, layer: Layer, calibrated: CalibratedLayer, input_params: QuantisationParams
+    builder: QdqBuilder,
+    layer: Layer,
+    calibrated: CalibratedLayer,
+    input_params: QuantisationParams,
+    result_params: QuantisationParams,
 ) -> None:
     """Give a Conv an integer weight and bias. `write_tensor` quantises its input and its result."""
     editor, network = builder.editor, builder.network
     (use,) = layer.uses
+    divisors = np.float32(1) if result_params.smoothing is None else result_params.smoothing
     shifted_bias = layer.shifted_bias(network, calibrated.bias_shift)
     set_constants(shifted_bias, editor)
     editor.move_before(use.result)
-    scales = calibrated.weight.scales
+    scales = calibrated.weight.scales.ravel() / divisors
     values = layer.to_stored_layout(calibrated.weight.values)
     editor.set_input(use.result, 1, builder.dequantised_weight(layer, values, scales, 0))
 
     conv = network.producers[use.result]
     if len(conv.input) > 2 and conv.input[2] in network.constants:
-        bias = shifted_bias.get(conv.input[2], network.array(conv.input[2]))
-        if integer_bias := builder.dequantised_bias(bias, scales, input_params):
-            editor.set_input(use.result, 2, integer_bias)
+        bias = shifted_bias.get(conv.input[2], network.array(conv.input[2])) / divisors
+        integer_bias = builder.dequantised_bias(bias, scales, input_params)
+        editor.set_input(use.result, 2, integer_bias or builder.constant(bias))
+
+
+def write_gated_activation(
+    builder: QdqBuilder, activation: GatedActivation, divisors: np.ndarray | None
+) -> list[str]:
+    """Write a hard-swish or SiLU with integer kernels. Return the results of its source's readers.
+
+    The source's channels are stored divided by `divisors`, and the result's will be too.
+    """
+    builder.editor.move_before(activation.result)
+    source = argument = activation.source
+    readers = [activation.result]
+    if activation.is_hard or divisors is not None:
+        factors = np.rint(UINT8_MAX * (1.0 if divisors is None else divisors))
+        restoring = builder.dequantise(builder.constant(factors, np.uint8), _GATE)
+        readers.append(builder.node("Mul", source, restoring))
+        ramp = QuantisationParams(2 * activation.saturation / UINT8_MAX, 128)
+        integers = builder.quantise(readers[-1], ramp)[0]
+        # Those integers rise from 0 to 255 just where a hard sigmoid rises from 0 to 1.
+        argument = builder.dequantise(integers, _GATE if activation.is_hard else ramp)
+    gate = argument
+    if not activation.is_hard:
+        readers.append(builder.node("Sigmoid", argument))
+        gate = builder.round_trip(readers[-1], _GATE)
+    builder.editor.replace_value(activation.result, builder.node("Mul", source, gate))
+    return readers
+
+
+def write_entry(
+    builder: QdqBuilder,
+    tensor: str,
+    params: QuantisationParams,
+    divisors: np.ndarray | None,
+    readers: Collection[str],
+) -> None:
+    """Quantise and dequantise a float tensor, for the nodes with the results `readers`."""
+
+    def enter(source: str) -> str:
+        if divisors is not None:
+            source = builder.node("Mul", source, builder.constant(1 / divisors))
+        return builder.round_trip(source, params)
+
+    builder.editor.insert_after(tensor, enter, readers)
 
 
 def write_tensor(
-    builder: QdqBuilder, tensor: str, params: QuantisationParams, readers: list[str] | None
+    builder: QdqBuilder,
+    tensor: str,
+    params: QuantisationParams,
+    divisors: np.ndarray | None,
+    integer_results: Collection[str],
 ) -> None:
-    """Quantise and dequantise a tensor, for the nodes with the results `readers`, or for all."""
-
-    def round_trip(source: str) -> str:
-        return builder.node("DequantizeLinear", *builder.quantise(source, params))
-
-    builder.editor.insert_after(tensor, round_trip, readers)
+    """Quantise and dequantise an integer node's result. Float readers get it undivided."""
+    editor = builder.editor
+    readers = {name_of(use.node.outputs[0]) for use in editor.value(tensor).uses()}
+    float_readers = readers.difference(integer_results)
+    dequantised = editor.insert_after(tensor, lambda source: builder.round_trip(source, params))
+    if divisors is not None and float_readers:
+        factors = builder.constant(divisors)
+        editor.insert_after(
+            dequantised, lambda source: builder.node("Mul", source, factors), float_readers
+        )
 
 
 def prevent_integer_kernel(builder: QdqBuilder, result: str) -> None:

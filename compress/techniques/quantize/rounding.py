@@ -9,9 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
+from ndspark.compress.graph.layers import Layer
 from ndspark.compress.techniques.quantize import gptq
 
 INT8_MAX = 127
+# The largest integer weight that every CPU can multiply by. Without VNNI, x86 adds pairs of
+# products in 16 bits, which larger weights would overflow.
+SAFE_MAX = 63
 
 _MAX_GPTQ_INPUTS = 1200  # A longer patch is rounded in parts, as time grows with this squared.
 _DAMPING = 0.01  # of the median input's variance, added to a covariance's diagonal
@@ -26,6 +30,22 @@ class Int8Weight:
 
     def dequantise(self) -> np.ndarray:
         return self.values * self.scales[..., None]
+
+
+def max_integer_for(layer: Layer, max_integer: int) -> int:
+    """A depthwise kernel widens its products before it adds them, so it can use all 8 bits."""
+    return INT8_MAX if layer.is_depthwise and layer.outputs == 1 else max_integer
+
+
+def round_to_float16(weight: np.ndarray) -> tuple[np.ndarray, np.float32]:
+    """Return float16 values, and the power of two by which they give the weight.
+
+    float16 has all its digits only from 6e-5 to 65,504. So the largest weight is brought near the
+    top of that range, which keeps the digits of weights that are up to 5e8 times as small.
+    """
+    _, exponent = np.frexp(max(weight.max(), -weight.min()))
+    scale = np.ldexp(np.float32(1), max(exponent - 15, np.finfo(np.float32).minexp))
+    return (weight / scale).astype(np.float16), scale
 
 
 def channel_scales(weight: np.ndarray, max_integer: int) -> np.ndarray:

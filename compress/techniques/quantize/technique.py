@@ -4,13 +4,14 @@
 """
 
 import functools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ndspark.compress.analysis.offers import Evidence, Offer, SensitivityCurve
-from ndspark.compress.analysis.ranges import ChannelRanges
 from ndspark.compress.analysis.statistics import StatisticsRequest
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.footprint import (
@@ -27,11 +28,15 @@ from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.techniques.base import Fitting, Option, Pick, Technique, WorkingModel
 from ndspark.compress.techniques.quantize import conversion
-from ndspark.compress.techniques.quantize.activations import clipping_params, min_max_params
+from ndspark.compress.techniques.quantize.channel_groups import find_channel_groups
+from ndspark.compress.techniques.quantize.choices import layers_before_choices
 from ndspark.compress.techniques.quantize.equalisation import equalise
 from ndspark.compress.techniques.quantize.formats import FORMATS
-from ndspark.compress.techniques.quantize.noise import NoiseModel, smoothquant_params
-from ndspark.compress.techniques.quantize.rounding import INT8_MAX, channel_scales
+from ndspark.compress.techniques.quantize.losses import Surroundings, integer_losses, storage_losses
+from ndspark.compress.techniques.quantize.noise import NoiseModel
+from ndspark.compress.techniques.quantize.regions import after_clamp, find_regions
+from ndspark.compress.techniques.quantize.rounding import INT8_MAX, SAFE_MAX
+from ndspark.compress.techniques.quantize.weight_only import simulate_int8_weight
 from ndspark.spark_ext.errors import UserError
 
 # Where no gradient gives a layer's influence, losing its whole output is taken to cost this much.
@@ -40,13 +45,15 @@ ASSUMED_WHOLE_LOSS = 0.25
 # A user who asks for a precision wants it used. This is the loss that they are taken to accept for
 # saving all of the model's time and size, and each layer gets its share.
 _WORTH = 0.1
-# The largest integer weight that every CPU can multiply by. Without VNNI, x86 adds pairs of
-# products in 16 bits, which larger weights would overflow.
-_SAFE = 63
 # Converting the type and layout of all that the layers read and write would take this share of the
 # model's time. A float convolution among integer ones causes its part of that.
 _CONVERSION_TIME = 0.5
-_FLOAT16_ERROR = 1e-7  # the squared error of rounding to float16, relative to the value's square
+# Undoing its input's divisors for a gated activation takes this share of a convolution's time.
+_UNDIVIDING_TIME = 0.15
+# A layer upsets a later choice if a run loses this many times what was predicted. A format is then
+# worth nothing if it loses more than the second number, which is an error of about 3%.
+_UPSETTING_FACTOR = 10
+_MOST_LOSS_BY_CHOICES = 1e-3
 
 
 class Quantise(Technique):
@@ -80,15 +87,20 @@ class Quantise(Technique):
                 f"and the model has none that can be rounded.{why}"
             )
         layers = [layer for layer in working.free if layer.itemsize <= 4]
-        return [Site(self.name, layer.name, (layer,), covariances=False) for layer in layers], []
+        around = _surroundings(working.network, layers)
+        return [
+            Site(self.name, layer.name, (layer,), covariances=False, detail=around[layer.name])
+            for layer in layers
+        ], []
 
     def request(self, site: Site) -> StatisticsRequest:
-        """Ask for the range of each of the layer's input channels."""
+        """Ask for the range of each of the layer's input channels, and of those around it."""
         (layer,) = site.layers
         if layer.kind == "table":
             return StatisticsRequest()
         channel_axis = 1 if layer.kind == "conv" else -1
-        return StatisticsRequest(tensors={layer.sources[0]: channel_axis})
+        names = [layer.sources[0], *site.detail.tensors]
+        return StatisticsRequest(tensors=dict.fromkeys(names, channel_axis))
 
     def offer(self, site: Site, evidence: Evidence) -> Offer:
         assert evidence.statistics
@@ -102,21 +114,22 @@ class Quantise(Technique):
         ranges = evidence.statistics.ranges.get(layer.sources[0])
         noise = NoiseModel.of(layer, weight, ranges, importance)
 
-        if layer.kind == "table":
-            losses = {"weights": _table_loss(noise)}
-        else:
-            losses = {"weights": noise.weight_loss(INT8_MAX)}
-        overflows_float16 = np.abs(weight).max() > np.finfo(np.float16).max
-        if layer.itemsize > 2 and not overflows_float16:
-            losses["float16"] = noise.whole_loss * _FLOAT16_ERROR
-        if ranges and conversion.can_run_in_integers(evidence.network, layer):
-            losses |= _integer_losses(layer, noise, ranges)
+        losses = storage_losses(layer, noise)
+        if ranges and site.detail.can_run_in_integers:
+            losses |= integer_losses(layer, noise, evidence.statistics.ranges, site.detail)
 
         loss_scale = 1.0
         if not influence:  # Then the loss goes by the share of the layer's output that is wrong.
             whole_loss = noise.whole_loss if noise.whole_loss else 1
             loss_scale = ASSUMED_WHOLE_LOSS / whole_loss
-        return Offer({(name,): loss * loss_scale for name, loss in losses.items()})
+        estimates: dict[Candidate, float] = {
+            (name,): loss * loss_scale for name, loss in losses.items()
+        }
+        if not site.detail.is_before_a_choice:
+            return Offer(estimates)
+        # No estimate sees a choice change, so one format is run, which corrects them all.
+        simulate = functools.partial(simulate_int8_weight, layer, weight)
+        return Offer(estimates, {("weights",): simulate}, {"predicted": estimates[("weights",)]})
 
     def smallest(self, site: Site) -> list[Candidate]:
         (layer,) = site.layers
@@ -132,13 +145,17 @@ class Quantise(Technique):
         (layer,) = site.layers
         time_share = _time_share(layer, working.layers, working.costs)
         size_share = share_of_weights(layer, working.layers)
+        predicted = curve.facts.get("predicted", math.inf)
+        upsets_a_choice = curve.measured.get(("weights",), 0) > _UPSETTING_FACTOR * predicted
         options = [Option(None, 0.0)]
         for candidate, loss in curve.losses.items():
             (name,) = candidate
             if self.allows(name):
-                time_saved = time_share * (1 - FORMATS[name].relative_time)
+                time_saved = time_share * (1 - _relative_time(name, site.detail))
                 size_saved = size_share * (1 - FORMATS[name].weight_bytes / layer.itemsize)
-                options.append(Option(candidate, loss, _WORTH * (time_saved + size_saved) / 2))
+                worth = _WORTH * (time_saved + size_saved) / 2
+                is_worthless = upsets_a_choice and loss > _MOST_LOSS_BY_CHOICES
+                options.append(Option(candidate, loss, 0.0 if is_worthless else worth))
         return options
 
     def footprint(self, site: Site, candidate: Candidate) -> Footprint:
@@ -160,13 +177,14 @@ class Quantise(Technique):
 
     def finish(self, network: Network, picks: Sequence[Pick], fitting: Fitting | None) -> Network:
         formats = chosen_formats(network, picks)
+        integer_layers = set(conversion.integer_layers(network, formats))
         for layer, name in formats.items():
             # A factor may be unable to run in integers, although the layer that it came from could.
-            if FORMATS[name].is_integer and not conversion.can_run_in_integers(network, layer):
+            if FORMATS[name].is_integer and layer not in integer_layers:
                 formats[layer] = "weights"
         if fitting is None:
             return conversion.convert_shape_only(network, formats)
-        max_integer = INT8_MAX if self.asked.vnni else _SAFE
+        max_integer = INT8_MAX if self.asked.vnni else SAFE_MAX
         return conversion.convert(network, formats, max_integer, fitting)
 
 
@@ -204,22 +222,34 @@ def _count_values_moved(layer: Layer, costs: Costs) -> int:
     return costs.count_values([name for use in layer.uses for name in (use.source, use.result)])
 
 
-def _table_loss(noise: NoiseModel) -> float:
-    """Return the loss of rounding a table to int8, with a scale for each of its rows."""
-    row_scales = channel_scales(noise.weight[:, :, 0].mT, INT8_MAX)
-    return float(np.mean(row_scales**2) * noise.importance.sum() / 12)
+def _relative_time(format_name: str, around: Surroundings) -> float:
+    if format_name == "smoothed" and around.source_group:
+        return (
+            FORMATS["static"].relative_time + _UNDIVIDING_TIME * around.source_group.has_activation
+        )
+    return FORMATS[format_name].relative_time
 
 
-def _integer_losses(layer: Layer, noise: NoiseModel, ranges: ChannelRanges) -> dict[str, float]:
-    """Return the loss of each integer format that a layer can take.
-
-    An offer must not depend on the user's options, so this assumes that there is no VNNI.
-    """
-    if layer.kind == "conv":
-        return {"static": noise.static_loss(clipping_params(ranges), _SAFE)}
-    # A matrix's largest inputs are never clipped, since in a transformer they matter most.
-    return {
-        "static": noise.static_loss(min_max_params(ranges.low, ranges.high), _SAFE),
-        "smoothed": noise.static_loss(smoothquant_params([noise], ranges, _SAFE), _SAFE),
-        "dynamic": noise.dynamic_loss(ranges, _SAFE),
-    }
+def _surroundings(network: Network, layers: Sequence[Layer]) -> dict[str, Surroundings]:
+    """Return what lies around each of these layers, by its name."""
+    in_integers = conversion.integer_layers(network, layers)
+    convolutions = [layer for layer in in_integers if layer.kind == "conv"]
+    groups = find_channel_groups(network, convolutions, find_regions(network, convolutions))
+    by_reader = {layer: group for group in groups for layer in group.readers}
+    by_start = {group.tensors[0]: group for group in groups}
+    before_choices = layers_before_choices(network, layers)
+    found = {}
+    for layer in layers:
+        around = Surroundings(layer in in_integers, layer.name in before_choices)
+        result = after_clamp(network, layer.uses[0].result)
+        # Beside a group, a convolution often stays in float, and so cannot answer for the rounding
+        # of the tensor that it reads.
+        if layer in convolutions and (layer in by_reader or result in by_start):
+            around = replace(
+                around,
+                source_group=by_reader.get(layer),
+                result_group=by_start.get(result),
+                rounded_result=result,
+            )
+        found[layer.name] = around
+    return found

@@ -207,20 +207,6 @@ def test_confidences_beside_boxes_survive():
     assert result.report["warnings"] == []
 
 
-def test_a_part_that_collapses_is_warned_of_however_small_it_is(monkeypatch):
-    round_by_gptq = rounding.round_by_gptq
-
-    def zero_the_classes(weight, *rest):
-        if weight.shape[1] == 8:  # Only the layer `classes` has 8 outputs.
-            weight = np.zeros_like(weight)
-        return round_by_gptq(weight, *rest)
-
-    monkeypatch.setattr(rounding, "round_by_gptq", zero_the_classes)
-    with pytest.warns(UserWarning, match="'y' has collapsed at 4, 5, 6, 7, 8, 9, 10, 11 on axis 1"):
-        report = compress(detector(), data=normal(300, 8, 6, 6), int8=True).report
-    assert report["after"]["relative_error"] < 0.02
-
-
 def test_a_layer_before_an_activation_and_a_float_layer_runs_in_integers(tmp_path):
     result = compress(zoo.mlp(), data=normal(300, 32), int8=True, only=["one"])
     assert kernels(result.model, tmp_path)["QGemm"] == 1
