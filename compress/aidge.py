@@ -8,8 +8,8 @@ import onnx
 
 from ndspark.compress import pipeline
 from ndspark.compress.analysis.scorers import EvalFunc
-from ndspark.compress.api import Result
 from ndspark.compress.options import CompressionOptions, check_share
+from ndspark.compress.result import Result
 from ndspark.spark_ext.errors import UserError
 
 _LEAVE = -1  # In place of a share, this leaves a layer as it is.
@@ -55,12 +55,15 @@ class Compressor:
     def compress(
         self, model: onnx.ModelProto, eval_func: EvalFunc | None = None, **options: Any
     ) -> Result:
-        """Compress the model in place. It takes `compress`'s options, and returns its result."""
+        """Compress the model in place. It takes `compress`'s options, and returns its result.
+
+        If that raises `CompressionFailed`, the model is left as it was.
+        """
         if not isinstance(model, onnx.ModelProto):
             raise UserError("Compressor changes a ModelProto in place. For a file, use compress().")
         options = dict(eval_func=eval_func, methods=["factorise"], **self._layer_options, **options)
-        ((compressed, report),) = pipeline.run(
+        (result,) = pipeline.run(
             model, [self._keep], CompressionOptions.of(options), of_layers=True
         )
-        model.CopyFrom(compressed)
-        return Result(model, report)
+        model.CopyFrom(result.model)
+        return Result(model, result.report)

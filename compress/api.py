@@ -1,36 +1,17 @@
 """`compress` and `sweep`: the whole job, from a model to results."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
-
-import onnx
 
 from ndspark.compress import pipeline
 from ndspark.compress.analysis.scorers import EvalFunc
 from ndspark.compress.execution.runner import Progress
 from ndspark.compress.graph.example import InputShapes
 from ndspark.compress.options import CompressionOptions
-from ndspark.compress.report.html import render
+from ndspark.compress.result import Result
 from ndspark.ml.graph.model import binding, loading
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
-
-
-@dataclass(frozen=True)
-class Result:
-    """The compressed model, and a report of plain data that `json.dumps` takes."""
-
-    model: onnx.ModelProto = field(repr=False)
-    report: dict[str, Any] = field(repr=False)
-
-    def __repr__(self) -> str:
-        before = self.report["before"]["parameters"]
-        after = self.report["after"]["parameters"]
-        return f"<Result: {before:,} parameters to {after:,}>"
-
-    def _repr_html_(self) -> str:
-        return render(self.report)
 
 
 def compress(
@@ -69,8 +50,11 @@ def compress(
 
     `max_drop`, in place of `keep`, gives the cheapest model within that many points of `metric`.
     `methods` are "prune" and "factorise", by default both. `precision` lists "int8", "int4" or
-    "float16", and with nothing else to reach only quantises. `vnni` allows full 8-bit weights.
+    "float16", and with nothing else to reach only quantises. Layers then stay in float where
+    int8 or float16 would cost more than about a point. `vnni` allows full 8-bit weights.
     `distill` trains the result to match this model, on that many rows of `data`.
+
+    If the result has collapsed or misses its latency, `CompressionFailed` is raised, and holds it.
 
     `data` is a table's URI or a DataFrame, which run on Spark, or arrays. With neither data nor
     an `eval_func`, ranks are chosen from the weights alone. `model` is not changed. Any other
@@ -80,8 +64,8 @@ def compress(
     del keywords["model"], keywords["keep"], keywords["unknown"]
     options = CompressionOptions.of(keywords | unknown)
     keeps = [] if keep is None else [keep]
-    ((compressed, report),) = pipeline.run(model, keeps, options)
-    return Result(compressed, report)
+    (result,) = pipeline.run(model, keeps, options)
+    return result
 
 
 def sweep(model: loading.ModelSource, keeps: Iterable[float | str], **options: Any) -> list[Result]:
@@ -90,5 +74,4 @@ def sweep(model: loading.ModelSource, keeps: Iterable[float | str], **options: A
         keeps = list(keeps)
     if not isinstance(keeps, list) or not keeps:
         raise UserError(f"keeps is {keeps!r}, expected a list of one share or more.")
-    results = pipeline.run(model, keeps, CompressionOptions.of(options))
-    return [Result(compressed, report) for compressed, report in results]
+    return pipeline.run(model, keeps, CompressionOptions.of(options))

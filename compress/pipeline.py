@@ -18,8 +18,8 @@ from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.trial import Trial
 from ndspark.compress.progress import JobProgress
-from ndspark.compress.report import facts
 from ndspark.compress.report.assembling import report
+from ndspark.compress.result import CompressionFailed, Result, ResultWarning
 from ndspark.compress.stages.analyse import analyse, int8_baseline_task
 from ndspark.compress.stages.connect import connect
 from ndspark.compress.stages.distil import training_setup
@@ -34,19 +34,16 @@ from ndspark.ml import graph
 from ndspark.ml.graph.model import linked, loading
 
 
-class ResultWarning(UserWarning):
-    """A result was made, but something is wrong with it. The report has the same warning."""
-
-
 def run(
     model: loading.ModelSource,
     keeps: Sequence[Any],
     options: CompressionOptions,
     *,
     of_layers: bool = False,
-) -> list[tuple[onnx.ModelProto, facts.Facts]]:
-    """Return a model and a report for each of `keeps`, or a single pair if there is no `keep`.
+) -> list[Result]:
+    """Return a result for each of `keeps`, or a single one if there is no `keep`.
 
+    If any has failed, raise `CompressionFailed`, but only once all are finished.
     `of_layers` makes `keep` a share of the layers that may change, and not of the whole model.
     """
     keeps = options.check_keeps(keeps)
@@ -92,11 +89,14 @@ def run(
     progress.finish()
 
     reports = report(options, keeps, techniques, reference, sampled, analysis, outcome, timings)
-    for result in outcome.results:
-        for warning in result.warnings:
+    models = [_whole_model(trial, loaded, options) for trial in outcome.results]
+    results = [Result(*pair) for pair in zip(models, reports, strict=True)]
+    if any(trial.failures for trial in outcome.results):
+        raise CompressionFailed(results)
+    for trial in outcome.results:
+        for warning in trial.warnings:
             warnings.warn(warning, ResultWarning, stacklevel=3)
-    models = [_whole_model(result, loaded, options) for result in outcome.results]
-    return list(zip(models, reports, strict=True))
+    return results
 
 
 def _whole_model(

@@ -39,13 +39,16 @@ _FIGURE_ROWS = (
 
 
 def summary(report: Report) -> list[RenderableType]:
-    """Return what to print for a result. The caller prints its warnings, on stderr."""
+    """Return what to print for a result. The caller prints its warnings and failures."""
+    on_stderr = [*report["failures"], *report["warnings"]]
     return [
+        report["headline"],
+        *(["This result has failed."] if report["failures"] else []),
         _figures_table(report),
         *_describe_changes(report),
         *_describe_fitting(report),
         *_describe_measurements(report),
-        *(note for note in report["notes"] if note not in report["warnings"]),
+        *(note for note in report["notes"] if note not in on_stderr),
     ]
 
 

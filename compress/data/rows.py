@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,6 +28,17 @@ class Chunk:
 
 
 @dataclass(frozen=True)
+class _SomeCells:
+    """A handle on some of the rows that another handle has."""
+
+    cells: Broadcast[Cells]
+    rows: slice
+
+    def open(self) -> Cells:
+        return {name: column[self.rows] for name, column in self.cells.open().items()}
+
+
+@dataclass(frozen=True)
 class Sample:
     """`count` rows in random order, so that any run of them is a random sample too."""
 
@@ -49,6 +60,21 @@ class Sample:
                 remaining -= len(batch.rows)
                 if remaining <= 0:
                     return
+
+    def first(self, rows: int, chunk_size: int) -> "Sample":
+        """Return the first rows. Each of this sample's chunks but the last has `chunk_size`."""
+        return self._between(0, min(rows, self.count), chunk_size)
+
+    def last(self, rows: int, chunk_size: int) -> "Sample":
+        return self._between(max(self.count - rows, 0), self.count, chunk_size)
+
+    def _between(self, start: int, stop: int, chunk_size: int) -> "Sample":
+        chunks = []
+        for index in range(start // chunk_size, math.ceil(stop / chunk_size)):
+            chunk, offset = self.chunks[index], index * chunk_size
+            rows = slice(max(start - offset, 0), stop - offset)
+            chunks.append(replace(chunk, cells=_SomeCells(chunk.cells, rows)))
+        return Sample(tuple(chunks), stop - start)
 
     def split(self, parts: int) -> list["Sample"]:
         """Share the chunks out among at most so many samples, whose counts are approximate."""

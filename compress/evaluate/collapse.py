@@ -4,8 +4,6 @@ An overall error can hide this. In a detector's output, for example, the confide
 been rounded to zero, while the boxes beside them, which are far larger numbers, are right.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from ndspark.compress.graph.patches import unpadded_positions
@@ -54,22 +52,29 @@ def merge_sums(sums: SliceSums, more: SliceSums) -> None:
             total += addend
 
 
-def describe_collapses(sums: SliceSums) -> Iterator[str]:
-    """Yield a warning for each output that has collapsed."""
-    reported = set()
+def collapsed_places(sums: SliceSums) -> dict[str, str]:
+    """Return the outputs that have collapsed, each with the words for where, unless all over."""
+    places: dict[str, str] = {}
     for (name, axis), output_sums in sums.items():
         slice_count = output_sums.shape[1]
         collapsed = _collapsed_slices(output_sums)
-        if name in reported or len(collapsed) <= _TOLERATED_SLICES * slice_count:
+        if name in places or len(collapsed) <= _TOLERATED_SLICES * slice_count:
             continue
-        reported.add(name)
-        where = ""
+        places[name] = ""
         if len(collapsed) < slice_count:
             listed = ", ".join(map(str, collapsed[:_LISTED_SLICES]))
             if len(collapsed) > _LISTED_SLICES:
                 listed += " and more"
-            where = f" at {listed} on axis {axis}"
-        yield f"The output {name!r} has collapsed{where}: it no longer follows the original's."
+            places[name] = f" at {listed} on axis {axis}"
+    return places
+
+
+def describe(output: str, place: str, *, is_finite: bool = True) -> str:
+    if not is_finite:
+        return (
+            f"The output {output!r} has collapsed: it has NaN or infinity, unlike the original's."
+        )
+    return f"The output {output!r} has collapsed{place}: it no longer follows the original's."
 
 
 def _slice_axes(port: Port, shape: tuple[int, ...]) -> list[int]:

@@ -12,8 +12,9 @@ import numpy as np
 
 from ndspark.compress.analysis.shards import MAX_SHARDS
 from ndspark.compress.data.rows import Chunk, Sample
-from ndspark.compress.evaluate import collapse
 from ndspark.compress.evaluate.judged_output import JudgedOutput
+from ndspark.compress.evaluate.measures.base import Measure, OutputLoss
+from ndspark.compress.evaluate.output_losses import OutputSums
 from ndspark.compress.evaluate.reference import run_batches
 from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
 from ndspark.compress.execution.broadcast import Broadcast
@@ -65,12 +66,14 @@ class QualityCheck:
     evaluator_gives_rmse: bool = False  # The labels are values and no metric was named.
     stable_outputs: Sequence[Port] = ()  # the float outputs that can be compared entry by entry
     spill_prefix: str | None = None  # With this, the reference's outputs are kept for reuse.
+    measures: Sequence[Measure] = ()  # These estimate the loss of every output, without labels.
 
     @property
     def output_names(self) -> list[str]:
         names = [self.output.name] if self.output else []
         names += self.evaluator.outputs if self.evaluator else []
         names += [port.name for port in self.stable_outputs]
+        names += [name for measure in self.measures for name in measure.outputs]
         return list(dict.fromkeys(names))
 
     @property
@@ -97,7 +100,13 @@ class Quality:
 
     before: Figures
     after: Figures
-    collapsed: list[str]  # a sentence for each output that no longer follows the reference's
+    collapsed: Sequence[str]  # a sentence for each output that no longer follows the reference's
+    losses: Sequence[OutputLoss]
+
+    @property
+    def worst_loss(self) -> OutputLoss | None:
+        """The loss that is largest beside its limit."""
+        return max(self.losses, key=lambda loss: loss.points / loss.limit, default=None)
 
 
 def measure_quality(
@@ -123,14 +132,14 @@ class _Observations:
     """What has been seen of both models on some rows. Those of different rows merge."""
 
     sums: Counter[str] = field(default_factory=Counter)  # for the cosine and the relative error
-    parts: collapse.SliceSums = field(default_factory=dict)
+    outputs: OutputSums = field(default_factory=OutputSums)
     pairs: dict[str, list[tuple[ChunkObservation, ChunkObservation]]] = field(
         default_factory=dict
     )  # by metric
 
     def merged(self, other: "_Observations") -> "_Observations":
         self.sums.update(other.sums)
-        collapse.merge_sums(self.parts, other.parts)
+        self.outputs.merge(other.outputs)
         for name, pairs in other.pairs.items():
             self.pairs.setdefault(name, []).extend(pairs)
         return self
@@ -183,14 +192,15 @@ def _observe_chunk(
 ) -> None:
     """Add one chunk's rows to `seen`. `before` and `after` are the models' outputs by batch."""
     for batch, old, new in zip(batches, before, after, strict=True):
-        for port in check.stable_outputs:
-            collapse.add_batch(seen.parts, port, old[port.name], new[port.name], batch.mask)
+        seen.outputs.add_batch(check.measures, check.stable_outputs, old, new, batch)
         if check.output is not None:
             _observe_output(seen, check, check.output, batch, old, new)
     if check.evaluator is not None:
         feeder = chunk.feeder.open()
         labels = chunk.cells.open().get(feeder.label or "")
         reference = check.evaluator.observe(feeder, batches, before, labels)
+        if seen.outputs.not_finite:  # Metrics refuse NaN, and the model has failed anyway.
+            return
         model = check.evaluator.observe(feeder, batches, after, labels)
         seen.pairs.setdefault(_METRIC, []).append((reference, model))
 
@@ -263,7 +273,9 @@ def _quality(check: QualityCheck, totals: Mapping[str, _Observations]) -> Qualit
     if "agreement" in sides:
         drop = drop_between(check.similarities["agreement"], *sides["agreement"])
         before["agreement"], after["agreement"] = 100.0, 100 - drop.drop
-    if check.evaluator is not None and _METRIC in sides:
+    if check.evaluator is not None and seen.outputs.not_finite:
+        drop = None
+    elif check.evaluator is not None and _METRIC in sides:
         for figures, observed in zip((before, after), sides[_METRIC], strict=True):
             figures["value"] = value = check.evaluator.points(check.evaluator.value(observed))
             figures["accuracy"] = value if check.evaluator.name == "accuracy" else None
@@ -273,7 +285,8 @@ def _quality(check: QualityCheck, totals: Mapping[str, _Observations]) -> Qualit
     if drop is not None:
         before["drop"], after["drop"], after["drop_error"] = 0.0, drop.drop, _standard_error(drop)
         after["drop_low"], after["drop_high"] = drop.low, drop.high
-    return Quality(_finite(before), _finite(after), list(collapse.describe_collapses(seen.parts)))
+    collapsed, losses = seen.outputs.collapses(check.measures), seen.outputs.losses(check.measures)
+    return Quality(_finite(before), _finite(after), collapsed, losses)
 
 
 def _standard_error(drop: Drop) -> float:

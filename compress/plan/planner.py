@@ -3,7 +3,7 @@
 A plan is the index of one option for each site.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ndspark.compress.analysis.offers import SensitivityCurve
 from ndspark.compress.graph.footprint import Change, Footprint, Site
@@ -67,6 +67,13 @@ class Planner:
 
     def cheapest_within_loss(self, loss: float) -> Plan:
         return self.allocation.bracket(lambda plan: self.loss(plan) > loss)[0]
+
+    def only_at(self, plan: Plan, sites: Collection[Site]) -> Plan:
+        """Return a plan that makes the same changes at these sites, and leaves all the others."""
+        return tuple(
+            index if site in sites else [option.candidate for option in offered].index(None)
+            for (site, offered), index in zip(self.options.items(), plan, strict=True)
+        )
 
     def chosen(self, plan: Plan) -> dict[Site, Option]:
         """Return the option that a plan chooses for each site."""

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ndspark.compress.evaluate.quality import Figures
+from ndspark.compress.evaluate.measures.base import OutputLoss
+from ndspark.compress.evaluate.quality import Figures, Quality
 from ndspark.compress.graph.network import Network
 from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.techniques.base import Pick
@@ -29,21 +30,34 @@ class Trial:
     cost: float  # in the budget's own unit
     before: Figures
     after: Figures
-    collapsed: Sequence[str] = ()  # warnings about outputs that no longer follow the reference's
-    search_warnings: Sequence[str] = ()  # warnings about a budget or a drop that was not met
+    collapsed: Sequence[str] = ()  # sentences on outputs that no longer follow the reference's
+    losses: Sequence[OutputLoss] = ()  # of every output, estimated without labels
+    timing_spread: float = 0.0  # by what share its slowest timing exceeded its fastest
+    missed_latency: str | None = None  # a sentence, if it is slower than noise can explain
+    warnings: Sequence[str] = ()  # These say why it is larger or slower than was asked for.
     notes: Sequence[str] = ()
     refitted: Sequence[str] = ()
     fitted: FittedModel | None = None  # It is kept only for distillation, as it takes memory.
     confirmation: Figures | None = None  # its drop on rows that took no part in choosing it
     distillation: Figures | None = None  # what training did, whether or not that was kept
+    returned_to_float: Sequence[str] = ()  # the layers that lost too much when they were quantised
+    is_original: bool = False  # It is the user's own file.
 
     @property
     def is_int8_baseline(self) -> bool:
         return self.plan is None
 
     @property
-    def warnings(self) -> list[str]:
-        return [*self.collapsed, *self.search_warnings]
+    def quality(self) -> Quality:
+        return Quality(self.before, self.after, self.collapsed, self.losses)
+
+    @property
+    def failures(self) -> list[str]:
+        """The reasons why it is no success, each with the way out."""
+        failures = list(self.collapsed)
+        if failures:
+            failures[-1] += " Keep more of the model, give more data, or distill."
+        return [*failures, self.missed_latency] if self.missed_latency else failures
 
     def with_warning(self, warning: str) -> "Trial":
-        return replace(self, search_warnings=(*self.search_warnings, warning))
+        return replace(self, warnings=(*self.warnings, warning))

@@ -1,5 +1,7 @@
 """Search for the plan that loses least within a budget. This is what `keep` asks for."""
 
+from dataclasses import replace
+
 from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.plan.budgets import Budget
 from ndspark.compress.plan.search import Search
@@ -57,19 +59,27 @@ def within_budget(
         if plan == planner.cheapest and search.cost(plan) > limit:
             break
         if budget.is_timed and (edge := _back_from_cliff(search, plan)) != plan:
-            return _stop_at_cliff(search, budget, edge, plan)
+            return _stop_at_cliff(search, budget, limit, edge, plan)
         trial = search.build(plan)
         if trial.cost <= limit:
             return trial
         if budget.is_timed and (trial.cost < _TIMING_NOISE * limit or fits_so_far > 0):
-            return trial.with_warning(
-                f"It was timed at {trial.cost / limit - 1:.1%} over the budget, after a dry run "
-                "that was within it. Timings on this machine vary by that much."
-            )
+            return judge_latency(trial, limit)
         search.costs[plan] = trial.cost
         aim *= limit / trial.cost * margin
     least = min(search.costs.values()) / margin
     raise unreachable(keep, budget, (least - fixed_cost) / whole)
+
+
+def judge_latency(trial: Trial, limit: float) -> Trial:
+    """Mark a model that is slower than the limit: as failed, unless noise can explain that."""
+    if trial.cost <= limit:
+        return trial
+    timed = f"It was timed at {trial.cost / limit - 1:.1%} over the budget"
+    if trial.cost <= (_TIMING_NOISE + trial.timing_spread) * limit:
+        return trial.with_warning(f"{timed}, which is within the noise of this machine's timings.")
+    advice = "Ask for less than you need, or run the job again when the machine is idle."
+    return replace(trial, missed_latency=f"{timed}, which is more than noise. {advice}")
 
 
 def _retimed_plan(search: Search, aim: float, limit: float) -> Plan:
@@ -140,8 +150,11 @@ def _back_from_cliff(search: Search, plan: Plan) -> Plan:
     return plan
 
 
-def _stop_at_cliff(search: Search, budget: Budget, edge: Plan, wanted: Plan) -> Trial:
+def _stop_at_cliff(search: Search, budget: Budget, limit: float, edge: Plan, wanted: Plan) -> Trial:
+    """Stop on purpose. It is a failure only if the fitted model is far slower than its dry run."""
     trial = search.build(edge)
+    if trial.cost > (_TIMING_NOISE + trial.timing_spread + _CLIFF_SLOWDOWN) * search.cost(edge):
+        trial = judge_latency(trial, limit)
     loss_ratio = search.planner.loss(wanted) / (search.planner.loss(edge) or 1e-9)
     saved = max(1 - search.cost(wanted) / search.cost(edge), 0)
     return trial.with_warning(

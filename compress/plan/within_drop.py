@@ -36,15 +36,19 @@ def within_drop(
     confirm: Confirm,
     held_out_rows: int,
     int8_baseline: Trial | None,
+    uncut: Callable[[], Trial],
 ) -> Trial:
-    """Return the cheapest model that is confirmed to lose at most `points`, after `tries` fits."""
+    """Return the cheapest model that is confirmed to lose at most `points`, after `tries` fits.
+
+    If none is, `uncut` gives the model to fall back on.
+    """
     least_failed_loss = _close_in(search, points, tries)
     candidates = [
         trial
         for trial in search.trials.values()
         if _passes_choosing(trial, points) and _loss(search, trial) < least_failed_loss
     ]
-    if int8_baseline and _passes_choosing(int8_baseline, points) and not int8_baseline.warnings:
+    if int8_baseline and _passes_choosing(int8_baseline, points):
         candidates.append(int8_baseline)
     candidates.sort(key=lambda trial: trial.cost)
 
@@ -65,7 +69,7 @@ def within_drop(
             has_spare_turn and _is_too_cautious(search, candidates[0], loss, plan)
         ):
             candidates.insert(0, search.build(plan))
-    return _unconfirmed(search, points, confirm, held_out_rows)
+    return _unconfirmed(search, uncut(), points, confirm, held_out_rows)
 
 
 def cheaper_by_training(
@@ -99,7 +103,7 @@ def _close_in(search: Search, points: float, tries: int) -> float:
         if len(search.trials) == tries or failing < _CLOSE_ENOUGH * passing:
             break
         plan = planner.cheapest_within_loss(loss)
-        upper = _upper_drop(search.build(plan).after, _CHOOSING_ERRORS)
+        upper = _choosing_drop(search.build(plan))
         if upper > points:
             failing = planner.loss(plan)
         elif plan == planner.cheapest:
@@ -129,7 +133,7 @@ def _train_deeper_cuts(
         else:
             tried.add(plan)
             trial = search.trials[plan] = train(search.build(plan))
-            upper = _upper_drop(trial.after, _CHOOSING_ERRORS)
+            upper = _choosing_drop(trial)
             factor = _step(points, upper)
             if upper <= points:
                 passing = loss
@@ -140,15 +144,17 @@ def _train_deeper_cuts(
     return passed
 
 
-def _unconfirmed(search: Search, points: float, confirm: Confirm, held_out_rows: int) -> Trial:
-    """Return the model that loses least, with a warning that says how many rows would do."""
-    trial = _with_confirmation(search, search.build_least_loss(), confirm)
+def _unconfirmed(
+    search: Search, uncut: Trial, points: float, confirm: Confirm, held_out_rows: int
+) -> Trial:
+    """Return the uncut model, with a warning that says how many rows would confirm a cut."""
+    trial = _with_confirmation(search, uncut, confirm)
     assert trial.confirmation is not None
     drop = ((trial.after["drop"] or 0) + (trial.confirmation["drop"] or 0)) / 2
     if drop > points:
         raise UserError(
             f"no model is within {points} points: the largest loses {drop:.2f}. "
-            "Raise max_drop, or leave out int8 and force."
+            "Raise max_drop, or leave out precision and force."
         )
     warning = f"{held_out_rows} held-out rows confirm no smaller model within {points} points."
     needed = _rows_needed(search, points, held_out_rows)
@@ -193,11 +199,24 @@ def _loss(search: Search, trial: Trial) -> float:
 
 
 def _passes_choosing(trial: Trial, points: float) -> bool:
-    return _upper_drop(trial.after, _CHOOSING_ERRORS) <= points
+    return _choosing_drop(trial) <= points
+
+
+def _choosing_drop(trial: Trial) -> float:
+    """Return the drop that the search goes by. The metric sees one output, but all must hold."""
+    if trial.collapsed:
+        return math.inf
+    judged = trial.losses[0].output if trial.losses else None
+    of_others = [
+        loss.points / loss.limit
+        for loss in trial.losses
+        if loss.counts_answers and loss.output != judged
+    ]
+    return max([_upper_drop(trial.after, _CHOOSING_ERRORS), *of_others])
 
 
 def _is_confirmed(trial: Trial, points: float) -> bool:
-    return _upper_drop(trial.confirmation, _CONFIRMING_ERRORS) <= points
+    return not trial.collapsed and _upper_drop(trial.confirmation, _CONFIRMING_ERRORS) <= points
 
 
 def _upper_drop(figures: Figures | None, standard_errors: float) -> float:

@@ -8,6 +8,7 @@ from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.options import CompressionOptions, Keep
 from ndspark.compress.report import facts, notes
 from ndspark.compress.report.facts import Facts
+from ndspark.compress.report.headline import headline
 from ndspark.compress.report.layers import LayerReporter
 from ndspark.compress.stages.analyse import Analysis
 from ndspark.compress.stages.sample import SampledModel
@@ -53,6 +54,8 @@ def report(
         one |= layers.facts(result)
         one |= facts.result_facts(result, one["sites"], prevented_fusions, vnni=asked.vnni)
         one |= facts.curve_facts(result, results, search, budget.whole)
-        one["notes"] = [*result.warnings, *notes.result_notes(result, one, options), *job_notes]
+        one["headline"] = headline(result, one["metric"])
+        one["notes"] = [*result.failures, *result.warnings]
+        one["notes"] += [*notes.result_notes(result, one, options), *job_notes]
         reports.append(one)
     return reports

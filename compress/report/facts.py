@@ -95,6 +95,7 @@ def result_facts(
     model = result.model.model
     # A site's entry has the key "needs" only if its int8 format needs VNNI.
     needs_vnni = vnni if result.is_int8_baseline else any("needs" in site for site in sites)
+    is_ours = not (result.is_int8_baseline or result.is_original)
     return {
         "before": dict(result.before),
         "after": dict(result.after),
@@ -104,8 +105,15 @@ def result_facts(
         "batch_noise": RoundingBehaviour.of(model).noise,
         "cpus": "x86 with VNNI, or ARM" if needs_vnni else "any x86 or ARM",
         "onnxruntime_only": [op for op in operator_counts(model) if _is_onnxruntimes_own(op)],
-        "fusions_prevented": [] if result.is_int8_baseline else list(prevented_fusions),
-        "warnings": result.warnings,
+        "fusions_prevented": list(prevented_fusions) if is_ours else [],
+        "output_losses": [
+            {key: getattr(loss, key) for key in ("output", "measure", "points", "limit")}
+            for loss in result.losses
+        ],
+        "returned_to_float": list(result.returned_to_float),
+        "is_original": result.is_original,
+        "failures": result.failures,
+        "warnings": list(result.warnings),
     }
 
 

@@ -48,6 +48,7 @@ def render(report: Report) -> str:
     title = _title(report)
     sections = [
         heading(title, level=1),
+        paragraph(report["headline"]),
         paragraph(" ".join([_request(report), *_conditions(report)])),
         *map(paragraph, report["notes"]),
         heading("Before and after"),
@@ -71,7 +72,7 @@ def _title(report: Report) -> str:
         title = f"{before['parameters'] / max(after['parameters'], 1):.1f}× fewer parameters"
     if after["speedup"]:
         title += f", {after['speedup']:.1f}× the speed"
-    return title
+    return f"Failed: {title}" if report["failures"] else title
 
 
 def _budget_noun(report: Report) -> str:

@@ -125,7 +125,7 @@ def distil(
     if ours.plan is None or fitted is None or not fitted.picks:
         return otherwise
     with fitter.runner.timings.stage("distill"):
-        notes = []
+        notes = list(ours.notes)
         if rounded_precision and (obstacle := distiller.setup.obstacle(fitted.final)):
             notes.append(
                 f"It was not trained through {rounded_precision}'s rounding, as {obstacle}"
@@ -146,7 +146,9 @@ def distil(
         return replace(otherwise, distillation=facts)
     return replace(
         trained,
-        search_warnings=ours.search_warnings,
+        warnings=ours.warnings,
+        missed_latency=ours.missed_latency,
+        returned_to_float=ours.returned_to_float,
         notes=notes,
         distillation=facts,
     )
@@ -210,6 +212,8 @@ def _train_phase(
 
 def _is_no_worse(trained: Trial, other: Trial) -> bool:
     """Say whether the trained model is at least as good by the figures that the user reads."""
+    if bool(trained.collapsed) != bool(other.collapsed):
+        return not trained.collapsed
     new, old = trained.after, other.after
     # A metric is coarse, so it counts only where it is worse by more than its standard error.
     if _exceeds(new["drop"], old["drop"], new["drop_error"] or 0.0):

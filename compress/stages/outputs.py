@@ -7,10 +7,14 @@ from collections.abc import Mapping, Sequence
 from ndspark.compress.analysis.score import ScoredTensor, choose_scored_tensors, selected_by_value
 from ndspark.compress.data.sampling import SampledRows
 from ndspark.compress.evaluate.judged_output import JudgedOutput, choose_judged_output, sample_clues
+from ndspark.compress.evaluate.measures.base import Measure
+from ndspark.compress.evaluate.measures.choosing import MeasureChooser, with_noise
+from ndspark.compress.evaluate.output_losses import as_arrays
 from ndspark.compress.evaluate.reference import run_batches
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.stages.load import LoadedModel
+from ndspark.compress.stages.working_model import draws_random_numbers
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.ml.graph.running import axes, runtime
@@ -38,8 +42,7 @@ def interpret(
     scored_tensors = choose_scored_tensors(
         network, loaded.layers, batch, feeder.task, options.score
     )
-    outline = Weights().outline(loaded.reference.model.model)
-    model = ModelInfo(outline, axes.analyse(outline))
+    model = _model_info(loaded)
     judged = choose_judged_output(
         model,
         sample_clues(
@@ -56,6 +59,33 @@ def interpret(
         network, loaded.layers, batch, judged.task, options.score, all_logits=labels_show_logits
     )
     return scored_tensors, judged
+
+
+def _model_info(loaded: LoadedModel) -> ModelInfo:
+    outline = Weights().outline(loaded.reference.model.model)
+    return ModelInfo(outline, axes.analyse(outline))
+
+
+def choose_measures(
+    loaded: LoadedModel, rows: SampledRows, answers: Sequence[Tensors], judged: JudgedOutput | None
+) -> list[Measure]:
+    """Return what estimates the loss of each output without labels."""
+    network, batches = loaded.network, rows.first_batches
+    pairs = list(zip(map(as_arrays, answers), batches, strict=True))
+    measures = MeasureChooser(
+        _model_info(loaded),
+        pairs,
+        judged,
+        task_is_known=rows.feeder.has_task or bool(judged and judged.from_labels),
+        selected=selected_by_value(network, network.activations),
+        probed_shapes=rows.probed_shapes,
+    ).measures()
+    if not draws_random_numbers(network):
+        return measures
+    # A new session may repeat its random numbers, so this one runs the batches twice.
+    session = runtime.low_memory_session(loaded.reference.model.model, threads=1)
+    twice = list(run_batches(session, network.main_outputs, [*batches, *batches]))
+    return with_noise(measures, pairs, list(map(as_arrays, twice[len(batches) :])))
 
 
 def _made_from_logits(network: Network, scored_tensors: Sequence[ScoredTensor]) -> set[str]:

@@ -126,13 +126,16 @@ def _with_rows(
     evaluator, gives_rmse = outputs.choose_evaluator(
         loaded, rows, answers, judged, options, label_names
     )
+    measures = outputs.choose_measures(loaded, rows, answers, judged)
+    random_outputs = {measure.output for measure in measures if measure.noise}
     check = QualityCheck(
         runner.broadcast(loaded.reference.model),
         judged,
         evaluator,
         gives_rmse,
-        stable_outputs,
+        [port for port in stable_outputs if port.name not in random_outputs],
         outputs.spill_prefix(loaded.network, rows),
+        measures,
     )
     if options.max_drop and not check.measures_a_drop:
         raise UserError(

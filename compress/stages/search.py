@@ -12,11 +12,12 @@ from ndspark.compress.plan.budgets import Budget, CostBaseline
 from ndspark.compress.plan.planner import Planner
 from ndspark.compress.plan.search import Search
 from ndspark.compress.plan.trial import Trial
-from ndspark.compress.plan.within_budget import within_budget
+from ndspark.compress.plan.within_budget import judge_latency, within_budget
 from ndspark.compress.plan.within_drop import cheaper_by_training, within_drop
 from ndspark.compress.stages.analyse import Analysis
 from ndspark.compress.stages.distil import distil, make_distiller
 from ndspark.compress.stages.fit import dry_run, fit, slow_fusions
+from ndspark.compress.stages.guard import QualityGuard
 from ndspark.compress.stages.plan import cost_limit
 from ndspark.compress.stages.verify import Verifier
 from ndspark.compress.techniques.applying import Fitter
@@ -77,11 +78,42 @@ def search(
     may_be_result = asked.allows_int8_baseline and not options.controls_layers
     contender = int8_baseline if may_be_result else None
     tried = Search(planner, lambda picks: dry_run(picks, fitter, budget), fit_and_verify)
+    # With `force` or int4, the user has chosen the size, and no layer may go back to float.
+    guard = None
+    if asked.precision and not (asked.int4 or options.force):
+        guard = QualityGuard(tried, fitter, verifier, options.max_drop)
     if options.max_drop:
-        results = [_for_drop(tried, options.max_drop, contender, verifier, train)]
-    else:
+        results = [_for_drop(tried, options.max_drop, contender, verifier, guard, train)]
+    elif keeps:
         results = _for_keeps(tried, keeps, budget, options, contender, train, of_layers=of_layers)
+    elif guard is not None:
+        results = [_for_precision(tried, contender, guard, train)]
+    else:
+        results = [_finish(tried.build_least_loss(), contender, math.inf, train)]
     return SearchOutcome(results, tried, int8_baseline, fusions)
+
+
+def _for_precision(
+    search: Search, int8_baseline: Trial | None, guard: QualityGuard, train: Distil | None
+) -> Trial:
+    """Return the model with the most quantised layers that keeps the original's quality."""
+    ours = search.build_least_loss()
+    best = _finish(ours, int8_baseline, math.inf, train)
+    if guard.passes(best):
+        return best
+    if best.model is not ours.model and guard.passes(ours):
+        return ours
+    safe = guard.with_layers_in_float(ours)
+    if int8_baseline is not None:
+        is_preferred = safe.is_original or _is_faster(int8_baseline, safe)
+        if is_preferred and guard.passes(int8_baseline):
+            return int8_baseline
+    if train is None or safe.is_original:
+        return safe
+    trained = train(safe, safe, math.inf)
+    if trained.model is safe.model or guard.passes(trained):
+        return trained
+    return replace(safe, distillation={**(trained.distillation or {}), "kept": False})
 
 
 def _for_drop(
@@ -89,12 +121,20 @@ def _for_drop(
     points: float,
     int8_baseline: Trial | None,
     verifier: Verifier,
+    guard: QualityGuard | None,
     train: Distil | None,
 ) -> Trial:
     """Return the cheapest model within `max_drop`."""
     tries = 4 if verifier.original_macs > _HEAVY_MACS else 6
     confirm = verifier.confirm
-    trial = within_drop(search, points, tries, confirm, verifier.held_out_rows, int8_baseline)
+
+    def uncut() -> Trial:
+        trial = search.build_least_loss()
+        return trial if guard is None or guard.passes(trial) else guard.with_layers_in_float(trial)
+
+    trial = within_drop(
+        search, points, tries, confirm, verifier.held_out_rows, int8_baseline, uncut
+    )
     if train is None:
         return trial
     return cheaper_by_training(
@@ -112,14 +152,7 @@ def _for_keeps(
     *,
     of_layers: bool,
 ) -> list[Trial]:
-    """Return a model for each of `keeps`. With none, return the model that loses least."""
-
-    def finish(ours: Trial, limit: float) -> Trial:
-        best = _better(ours, int8_baseline, limit)
-        return best if train is None else train(ours, best, limit)
-
-    if not keeps:
-        return [finish(search.build_least_loss(), math.inf)]
+    """Return a model for each of `keeps`."""
     baseline = budget.baseline
     whole, fixed_cost = budget.whole, 0.0
     if of_layers:
@@ -132,14 +165,31 @@ def _for_keeps(
         is_remembered = train is not None and budget.is_timed
         entry = _plan_entry(search, keep, baseline, options) if is_remembered else None
         if entry and (saved := baseline.cache.get(entry)):
-            ours = replace(search.build(tuple(saved["plan"])), search_warnings=saved["warnings"])
+            ours = search.build(tuple(saved["plan"]))
+            # A plan that stopped at a cliff is held to the latency that it had then.
+            ours = judge_latency(ours, max(limit, saved.get("cost", 0)))
+            ours = replace(ours, warnings=saved["warnings"] or ours.warnings)
         else:
             ours = within_budget(search, budget, keep, limit, whole, fixed_cost)
-            if entry:
+            if entry and not ours.missed_latency:
                 plan = [int(index) for index in ours.plan or ()]
-                baseline.cache.put(entry, {"plan": plan, "warnings": ours.search_warnings})
-        results.append(finish(ours, limit))
+                baseline.cache.put(
+                    entry, {"plan": plan, "warnings": ours.warnings, "cost": ours.cost}
+                )
+        results.append(_finish(ours, int8_baseline, limit, train))
     return results
+
+
+def _finish(ours: Trial, int8_baseline: Trial | None, limit: float, train: Distil | None) -> Trial:
+    """Return the best of our model, its trained form and the int8 baseline."""
+    best = _better(ours, int8_baseline, limit)
+    return best if train is None else train(ours, best, limit)
+
+
+def _is_faster(trial: Trial, other: Trial) -> bool:
+    """Say whether a model is clearly the faster of the two. Timings under 1 ms are unreliable."""
+    other_time = other.after["latency_ms"]
+    return other_time > 1 and trial.after["latency_ms"] < _CLEARLY_BETTER * other_time
 
 
 def _plan_entry(
@@ -157,8 +207,10 @@ def _plan_entry(
 
 def _better(ours: Trial, int8_baseline: Trial | None, limit: float) -> Trial:
     """Return the int8 baseline if it meets the limit and is clearly better, and else our model."""
-    if int8_baseline is None or int8_baseline.cost > limit or int8_baseline.warnings:
+    if int8_baseline is None or int8_baseline.cost > limit or int8_baseline.collapsed:
         return ours
+    if ours.failures:
+        return int8_baseline
     its_error, our_error = int8_baseline.after["relative_error"], ours.after["relative_error"]
     if its_error is None or not our_error:
         return ours
@@ -168,5 +220,5 @@ def _better(ours: Trial, int8_baseline: Trial | None, limit: float) -> Trial:
     # With a limit that both meet, only the error counts. With none, it must be no slower.
     is_fast_enough = limit < math.inf or (timing_is_reliable and time_ratio <= 1)
     is_more_accurate = error_ratio < _CLEARLY_BETTER and is_fast_enough
-    is_faster = timing_is_reliable and time_ratio < _CLEARLY_BETTER and error_ratio <= 1
+    is_faster = _is_faster(int8_baseline, ours) and error_ratio <= 1
     return int8_baseline if is_more_accurate or is_faster else ours

@@ -1,5 +1,6 @@
 """Run a finished model, as it will be saved, beside the reference, and measure both."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
 
@@ -11,17 +12,22 @@ from ndspark.compress.evaluate.int8_baseline import Int8Baseline
 from ndspark.compress.evaluate.latency import Stopwatch
 from ndspark.compress.evaluate.quality import Figures, Quality, measure_quality
 from ndspark.compress.evaluate.reference import Reference
+from ndspark.compress.evaluate.without_data import collapses_on_noise
 from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.plan.budgets import Budget, CostBaseline, PlannedModel
 from ndspark.compress.plan.trial import FittedModel, Trial
+from ndspark.compress.stages.outputs import stable_outputs
 from ndspark.compress.stages.sample import EvaluationSet
+from ndspark.compress.stages.working_model import draws_random_numbers
 from ndspark.ml.graph.model import linked
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.graph.model.linked import LinkedModel
 from ndspark.ml.graph.running import runtime
 from ndspark.spark_ext.errors import UserError
+
+_KEPT_SCORE = 0.9  # With this share of its `eval_func` left, a model is not tried on noise.
 
 
 @dataclass(frozen=True)
@@ -70,19 +76,30 @@ class Verifier:
             planned = PlannedModel(original, lambda: original, model)
             return self._measure(None, planned, self.baseline.macs)
 
+    def verify_original(self, plan: Plan) -> Trial:
+        """Measure the user's own file as a result. `plan` is the one that changes nothing."""
+        with self.runner.timings.stage("evaluate"):
+            original = self.baseline.original
+            planned = PlannedModel(
+                original, lambda: original, copy.copy(self.reference.model.model)
+            )
+            return replace(self._measure(plan, planned, self.baseline.macs), is_original=True)
+
     def confirm(self, trial: Trial) -> Figures:
         """Measure a trial's drop again, on rows that took no part in choosing it."""
         rows = self.evaluation.confirming
-        with self.runner.timings.stage("evaluate"):
-            after = self._quality(trial.model, rows, "confirming").after
+        after = self.quality(trial.model, rows, "confirming").after
         drop_keys = ("drop", "drop_error", "drop_low", "drop_high")
         return {"rows": rows.count, **{key: after[key] for key in drop_keys}}
 
     def _measure(self, plan: Plan | None, planned: PlannedModel, macs: int | None) -> Trial:
         model = planned.linked
-        quality = self._quality(model, self.evaluation.held_out, "held")
+        quality = self.quality(model, self.evaluation.held_out, "held")
         scores = self._user_scores(model)
-        latencies = self._latencies(model, decides_budget=self.budget.is_timed and plan is not None)
+        shares = self._relative_times(
+            model, decides_budget=self.budget.is_timed and plan is not None
+        )
+        latencies = self._latencies(shares)
         before = {
             "parameters": self.reference.parameters,
             "macs": self.baseline.macs,
@@ -103,13 +120,31 @@ class Verifier:
             cost = self.budget.whole / after["speedup"]
         else:
             cost = self.budget.cost(planned)
-        return Trial(plan, model, cost, before, after, collapsed=tuple(quality.collapsed))
+        collapsed = quality.collapsed or self._collapses_without_rows(model, *scores)
+        spread = max(shares) / min(shares) - 1 if shares else 0.0
+        return Trial(plan, model, cost, before, after, collapsed, quality.losses, spread)
 
-    def _quality(self, model: LinkedModel, rows: Sample, rows_name: str) -> Quality:
+    def quality(self, model: LinkedModel, rows: Sample, rows_name: str) -> Quality:
+        """Compare a model with the reference. One name must always stand for the same rows."""
         self.progress("Evaluating", 0, 1)
-        quality = measure_quality(self.evaluation.check, model, rows, rows_name, self.runner)
+        with self.runner.timings.stage("evaluate"):
+            quality = measure_quality(self.evaluation.check, model, rows, rows_name, self.runner)
         self.progress("Evaluating", 1, 1)
         return quality
+
+    def _collapses_without_rows(
+        self, model: LinkedModel, original_score: float | None, score: float | None
+    ) -> list[str]:
+        """In a job with no rows, try the model on noise, unless the user's score vouches for it."""
+        original = self.baseline.original
+        if self.held_out_rows or self.stopwatch is None or draws_random_numbers(original):
+            return []
+        if original_score is not None and score is not None:
+            least_score = original_score - (1 - _KEPT_SCORE) * abs(original_score)
+            if score >= least_score:
+                return []
+        outputs = [port.name for port in stable_outputs(original)]
+        return collapses_on_noise(self.reference.model, model, self.stopwatch.feeds, outputs)
 
     def _user_scores(self, model: LinkedModel) -> tuple[float | None, float | None]:
         """Return what the user's `eval_func` gives the original and this model."""
@@ -118,15 +153,21 @@ class Verifier:
         score = self.user_score.score_in_task(self.runner, model)
         return self.user_score.original_score, score if math.isfinite(score) else None
 
-    def _latencies(self, model: LinkedModel, *, decides_budget: bool) -> tuple[Figures, Figures]:
-        stopwatch = self.stopwatch
-        if stopwatch is None:
+    def _relative_times(self, model: LinkedModel, *, decides_budget: bool) -> list[float]:
+        """Time a model, as a share of the original's time. There are no timings without shapes."""
+        if self.stopwatch is None:
             runtime.check_loads(model.model)  # Nothing else may have run it.
-            return {"latency_ms": None, "speedup": None}, {"latency_ms": None, "speedup": None}
+            return []
         # Executors may still be using the CPU, and a chance miss of the budget costs a whole fit.
         # So where the budget depends on it, take the best of three timings.
-        share = min(stopwatch.relative_time(model.model) for _ in range(3 if decides_budget else 1))
-        milliseconds = 1e3 * stopwatch.reference_seconds
+        return [
+            self.stopwatch.relative_time(model.model) for _ in range(3 if decides_budget else 1)
+        ]
+
+    def _latencies(self, shares: list[float]) -> tuple[Figures, Figures]:
+        if self.stopwatch is None:
+            return {"latency_ms": None, "speedup": None}, {"latency_ms": None, "speedup": None}
+        share, milliseconds = min(shares), 1e3 * self.stopwatch.reference_seconds
         return (
             {"latency_ms": milliseconds, "speedup": 1.0},
             {"latency_ms": milliseconds * share, "speedup": 1 / share},

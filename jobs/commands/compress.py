@@ -4,19 +4,23 @@ import json
 import posixpath
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from ndspark import compress
 from ndspark.compress.options import size_in_bytes
-from ndspark.compress.pipeline import ResultWarning
 from ndspark.compress.report.html import render
+from ndspark.compress.result import ResultWarning
 from ndspark.jobs import compress_summary, judging, options, output
 from ndspark.ml.graph.model import loading
 from ndspark.ml.metrics.metric import Metric
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.spark.sessions import submitted
+
+_FAILED_EXIT_CODE = 3
 
 # The types of an optional flag, and of one that may be repeated.
 Text = str | None
@@ -108,24 +112,47 @@ def command(
         # Spark starts only once the model and the columns have been checked.
         "spark": lambda: options.start_spark(master, *tables, light=True),
     }
-    with output.progress() as progress, warnings.catch_warnings():
-        warnings.simplefilter("ignore", ResultWarning)  # They are printed below.
+    with output.progress() as progress:
         if keeps:
-            results = compress.sweep(model, keeps, progress=progress, **settings)
+            results = results_of(
+                lambda: compress.sweep(model, keeps, progress=progress, **settings)
+            )
         else:
-            results = [compress.compress(model, progress=progress, **settings)]
+            results = results_of(lambda: [compress.compress(model, progress=progress, **settings)])
     _save_and_show(results, models, reports, as_json)
+    conclude(results, as_json)
+
+
+def results_of(job: Callable[[], list[compress.Result]]) -> list[compress.Result]:
+    """Run a job, and return its results even if some have failed. `conclude` says what is wrong."""
+    with warnings.catch_warnings(action="ignore", category=ResultWarning):
+        try:
+            return job()
+        except compress.CompressionFailed as failure:
+            return failure.results
+
+
+def conclude(results: list[compress.Result], as_json: bool) -> None:
+    """Print the results' warnings and failures, and exit as a failed gate does if any failed."""
+    has_failed = any(result.report["failures"] for result in results)
+    # spark-submit joins stderr to stdout, where the JSON, which has all of this, must stand alone.
+    if not (as_json and submitted()):
+        for result in results:
+            for warning in result.report["warnings"]:
+                print(f"warning: {warning}", file=sys.stderr)
+        if has_failed:
+            print(f"error: {compress.CompressionFailed(results)}", file=sys.stderr)
+    if has_failed:
+        raise typer.Exit(_FAILED_EXIT_CODE)
 
 
 def _save_and_show(
     results: list[compress.Result], models: list[str], reports: list[str], as_json: bool
 ) -> None:
-    """Write each result to its paths, and print its warnings and its summary."""
+    """Write each result to its paths, and print its summary."""
     facts, text = [], []
     for index, result in enumerate(results):
         written = save(result, models[index], reports[index] if reports else None)
-        for warning in result.report["warnings"]:
-            print(f"warning: {warning}", file=sys.stderr)
         facts.append({**result.report, "out": models[index]})
         text += [*compress_summary.summary(result.report), *written]
     output.show(facts[0] if len(facts) == 1 else {"results": facts}, as_json, *text)

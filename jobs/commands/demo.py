@@ -10,7 +10,7 @@ import typer
 from ndspark import compress
 from ndspark.compress.options import check_share
 from ndspark.jobs import compress_summary, options, output
-from ndspark.jobs.commands.compress import save
+from ndspark.jobs.commands.compress import conclude, results_of, save
 from ndspark.jobs.sources.arrays import NumpyFile
 from ndspark.spark_ext import files, write_table
 from ndspark.spark_ext.storage.targets import check_target
@@ -54,11 +54,11 @@ def command(
         write_table(NumpyFile(scaled_sample).to_dataframe(spark), table, mode=mode)
         progress("Writing the table", 1, 1)
         model = _DEMO_FOLDER / "fashion_resnet14.onnx"
-        result = compress.compress(
-            model, data=table, label="label", spark=spark, progress=progress, **goal
-        )
+        goal |= {"data": table, "label": "label", "spark": spark, "progress": progress}
+        (result,) = results_of(lambda: [compress.compress(model, **goal)])
     written = save(result, out, report)
     output.show(result.report, as_json, *compress_summary.summary(result.report), *written)
+    conclude([result], as_json)
 
 
 def _save_scaled_sample(path: str) -> None:

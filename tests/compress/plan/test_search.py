@@ -42,7 +42,7 @@ def searched(tried, confirmed):
     search = Search(planner, None, build)
     for step in tried:
         search.build((step,))
-    return within_drop(search, 1, len(tried), confirm, 1000, None).plan[0]
+    return within_drop(search, 1, len(tried), confirm, 1000, None, None).plan[0]
 
 
 @pytest.mark.parametrize(
