@@ -6,7 +6,7 @@ It is fitted on rows, with low rank alone and then with pruning too. The last re
 import tempfile
 
 from benchmarks.common import MODEL
-from benchmarks.compress_common import test_accuracy, training_rows
+from benchmarks.compress_common import results_of, test_accuracy, training_rows
 from ndspark.compress import compress, sweep
 
 
@@ -24,8 +24,9 @@ def main():
     print(f"original: {test_accuracy(MODEL):.2f}")
     with tempfile.TemporaryDirectory() as cache:
         options = {"data": training_rows(), "label": "label", "cache": cache}
+        keeps = [0.4, 0.2, 0.1, 0.05]
         for methods in (["factorise"], None):
-            for result in sweep(MODEL, [0.4, 0.2, 0.1, 0.05], methods=methods, **options):
+            for result in results_of(sweep, MODEL, keeps, methods=methods, **options):
                 print_result(result)
     print_result(compress(MODEL, keep=0.25))
 

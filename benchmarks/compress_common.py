@@ -9,18 +9,34 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import PeakMemory, fashion, scaled
+from ndspark.compress import CompressionFailed
 from ndspark.ml.graph.running.runtime import make_session
+
+FAILED_RESULT = 3
 
 
 def ndspark(*arguments):
-    """Run the command. Return its JSON, its seconds, and the peak MB of each kind of process."""
+    """Run the command. Return its JSON, its seconds, and the peak MB of each kind of process.
+
+    A result that has collapsed or missed its latency is still measured. The command says so.
+    """
     command = [Path(sys.executable).with_name("ndspark"), *map(str, arguments), "--json"]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as job, PeakMemory(job.pid) as memory:
         output = job.stdout.read()
-    if job.returncode:
+    if job.returncode not in (0, FAILED_RESULT):
         raise SystemExit(job.returncode)
     return json.loads(output), time.perf_counter() - start, memory.peaks
+
+
+def results_of(job, *arguments, **options):
+    """Call `compress` or `sweep`, and return a list of the results, even of those that failed."""
+    try:
+        results = job(*arguments, **options)
+    except CompressionFailed as failure:
+        print(failure, file=sys.stderr)
+        return failure.results
+    return results if isinstance(results, list) else [results]
 
 
 def ingest(table, **columns):

@@ -13,7 +13,7 @@ from functools import partial
 import ndspark as nd
 from benchmarks import other_tools
 from benchmarks.common import MODEL
-from benchmarks.compress_common import ingest, ndspark, test_accuracy, training_rows
+from benchmarks.compress_common import ingest, ndspark, results_of, test_accuracy, training_rows
 from benchmarks.compress_pretrained import INT8_LATENCY, CompressionCase, measure_case, repeat
 from benchmarks.pretrained import PretrainedModel, argument_parser, start_spark
 from ndspark.compress import compress
@@ -57,9 +57,9 @@ def distil_in_process(keep, rows, seed):
     import torch
 
     options = {"keep": float(keep), "data": training_rows(), "label": "label", "seed": seed}
-    undistilled = compress(MODEL, **options)
+    (undistilled,) = results_of(compress, MODEL, **options)
     start = time.perf_counter()
-    result = compress(MODEL, distill=rows, **options)
+    (result,) = results_of(compress, MODEL, distill=rows, **options)
     figures = {
         "seconds": time.perf_counter() - start,
         "test": test_accuracy(result.model),
@@ -72,9 +72,11 @@ def distil_in_process(keep, rows, seed):
 def compare_steps(rows, seed):
     """Compare a deep cut at once with two shallower ones that share the same rows of training."""
     options = {"data": training_rows(), "label": "label", "seed": seed}
-    at_once = compress(MODEL, keep=0.02, distill=rows, **options)
-    halfway = compress(MODEL, keep=0.06, distill=rows // 3, **options)
-    in_steps = compress(halfway.model, keep=1 / 3, distill=rows - rows // 3, **options)
+    (at_once,) = results_of(compress, MODEL, keep=0.02, distill=rows, **options)
+    (halfway,) = results_of(compress, MODEL, keep=0.06, distill=rows // 3, **options)
+    (in_steps,) = results_of(
+        compress, halfway.model, keep=1 / 3, distill=rows - rows // 3, **options
+    )
     results = {"at once": at_once, "halfway": halfway, "in steps": in_steps}
     return {name: test_accuracy(result.model) for name, result in results.items()}
 

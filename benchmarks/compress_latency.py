@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from benchmarks.common import MODEL
-from benchmarks.compress_common import stage_seconds, test_accuracy, training_rows
+from benchmarks.compress_common import results_of, stage_seconds, test_accuracy, training_rows
 from ndspark.compress import sweep
 from ndspark.compress.evaluate.int8_baseline import quantize
 from ndspark.ml.graph.running.runtime import make_session
@@ -36,7 +36,9 @@ def median_milliseconds(models, images):
 def main(int8, keeps):
     rows = training_rows()
     original = onnx.load(MODEL)
-    results = sweep(original, keeps, budget="latency", int8=int8, data=rows, label="label")
+    results = results_of(
+        sweep, original, keeps, budget="latency", int8=int8, data=rows, label="label"
+    )
     models = {"int8 baseline": quantize(original, [{"image": rows["image"][:128]}], vnni=False)}
     models |= {keep: result.model for keep, result in zip(keeps, results, strict=True)}
     times = median_milliseconds({"original": original, **models}, rows["image"][:32])

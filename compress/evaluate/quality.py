@@ -105,8 +105,11 @@ class Quality:
 
     @property
     def worst_loss(self) -> OutputLoss | None:
-        """The loss that is largest beside its limit."""
-        return max(self.losses, key=lambda loss: loss.points / loss.limit, default=None)
+        """The loss that is largest beside its limit. An output's first measure says most."""
+        firsts = list({loss.output: loss for loss in reversed(self.losses)}.values())
+        over_limit = [loss for loss in self.losses if loss.points > loss.limit]
+        candidates = [loss for loss in firsts if loss in over_limit] or over_limit or firsts
+        return max(candidates, key=lambda loss: loss.points / loss.limit, default=None)
 
 
 def measure_quality(

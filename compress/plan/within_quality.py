@@ -21,7 +21,8 @@ from ndspark.compress.plan.trial import Trial
 Layers = Sequence[int]  # the indices of some of the quantised layers, in the graph's order
 
 _TARGET = 0.75  # Aim at this share of the limit, so that the choice holds on other rows too.
-_MOST_SPLITS = 12
+_NEGLIGIBLE = 0.03  # as a share of the limit
+_MOST_SPLITS = 24
 _MOST_TRIALS = 8
 _MOST_CONFIRMATIONS = 3
 
@@ -79,9 +80,12 @@ def _blame(predicted: np.ndarray, rough_loss: Callable[[Layers], float]) -> np.n
         if sum(groups[group] for group in divisible) <= _TARGET / 2:
             break
         worst = max(divisible, key=groups.__getitem__)
-        del groups[worst]
-        middle = len(worst) // 2
-        groups |= {half: rough_loss(half) for half in (worst[:middle], worst[middle:])}
+        first, second = worst[: len(worst) // 2], worst[len(worst) // 2 :]
+        groups[first] = rough_loss(first)
+        rest = groups.pop(worst) - groups[first]
+        # Large losses do not add up. But where one half has none, the other needs no experiment.
+        is_one_sided = math.isfinite(rest) and min(groups[first], abs(rest)) < _NEGLIGIBLE
+        groups[second] = max(rest, 0) if is_one_sided else rough_loss(second)
     losses = np.zeros(len(predicted))
     for group, loss in groups.items():
         weights = predicted[group] + predicted[group].mean() / 4 + 1e-30
@@ -106,10 +110,12 @@ def _next_trial(
     low, high = _bracket(measured, too_few, len(expected) - 1, target)
     if high - low <= 1:
         return None
+    if high in measured and low in measured:
+        return (low + high) // 2
     scale = 1.0
     if measured:  # The latest trial shows how far the expectations are off.
         latest = next(reversed(measured))
-        scale = max(measured[latest], target / 4) / max(expected[latest], 1e-12)
+        scale = measured[latest] / max(expected[latest], 1e-12)
     guess = int(np.argmax(scale * expected <= target))
     if guess >= high and high in measured:
         return None

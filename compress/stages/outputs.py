@@ -128,7 +128,7 @@ def choose_evaluator(
         task=task,
     )
     # Let it refuse the labels now, not later.
-    evaluator.observe(feeder, rows.first_batches, answers, labels)
+    evaluator.check([evaluator.observe(feeder, rows.first_batches, answers, labels)])
     return evaluator, gives_rmse
 
 

@@ -31,7 +31,7 @@ from ndspark.spark_ext.errors import UserError
 
 # Raise this when a change to a technique, the score or the timing changes what is measured. It is
 # part of every key in the cache, so older entries are then measured again.
-MEASUREMENT_VERSION = 4
+MEASUREMENT_VERSION = 5
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from ndspark.compress import CompressionFailed, compress
 from ndspark.ml.graph.running.runtime import make_session
 
 
@@ -29,6 +30,14 @@ def build(text, opset=17, dtype=np.float32, **weights):
 
 def run(model, feeds):
     return make_session(model, threads=1).run(None, dict(feeds))
+
+
+def even_if_failed(model, **options):
+    """Compress a model, for a test whose cut is so deep that the result may collapse."""
+    try:
+        return compress(model, **options)
+    except CompressionFailed as failure:
+        return failure.results[0]
 
 
 def normal(*shape, seed=0):

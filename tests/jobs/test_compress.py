@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.compress import zoo
+from tests.compress.test_failures import full_rank
 from tests.ml.metrics.measuring import drop
 
 RAW = np.random.default_rng(0).integers(256, size=(400, 32), dtype=np.uint8)
@@ -56,6 +57,16 @@ def test_the_printed_interval_is_that_of_compare(spark, cli, folder):
     expected = drop("accuracy", np.eye(2)[labels], np.eye(2)[answers], labels)
     assert (after["drop_low"], after["drop_high"]) == pytest.approx((expected.low, expected.high))
     assert f"(95% interval: {-expected.high:+.2f} to {-expected.low:+.2f})" in printed
+
+
+def test_a_sweep_with_a_collapse_writes_every_result_and_exits_3(cli, folder):
+    onnx.save(full_rank(), "full.onnx")
+    outcome = cli("compress", "full.onnx", "--keep", "0.03,0.95", "--out", "small.onnx")
+    assert outcome.code == 3 and outcome.out.startswith("Loss: ")
+    assert "error: the result for keep 0.03 has failed" in outcome.err
+    assert "keep 0.95" not in outcome.err
+    small, large = (zoo.parameters(onnx.load(f"small-{keep}.onnx")) for keep in (0.03, 0.95))
+    assert small < large
 
 
 def test_a_blind_sweep_with_layer_controls(cli, folder):

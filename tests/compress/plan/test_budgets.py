@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ndspark.compress import compress, sweep
+from ndspark.compress import CompressionFailed, compress, sweep
 from ndspark.compress.evaluate import kernels, latency
 from ndspark.compress.stages.verify import Verifier
 from ndspark.compress.techniques.quantize import technique as quantising
@@ -72,9 +72,18 @@ def test_a_latency_budget_is_spent_though_kernels_alone_seem_three_times_as_fast
 def test_a_fitted_model_that_stays_slower_than_its_dry_run_is_fitted_only_twice(clock, monkeypatch):
     verify = Verifier.verify
     monkeypatch.setattr(Verifier, "verify", lambda *given: replace(verify(*given), cost=6e6))
-    with pytest.warns(UserWarning, match="over the budget"):
-        report = compress(MODEL, keep=0.95, budget="latency", data=X).report
-    assert len(report["curve"]) == 2
+    with pytest.raises(CompressionFailed, match="over the budget, which is more") as caught:
+        compress(MODEL, keep=0.95, budget="latency", data=X)
+    assert len(caught.value.results[0].report["curve"]) == 2
+
+
+def test_a_latency_that_is_missed_within_the_noise_is_a_success_that_says_so(clock, monkeypatch):
+    verify, limit = Verifier.verify, 0.95 * clock(MODEL) * 1e3
+    monkeypatch.setattr(
+        Verifier, "verify", lambda *given: replace(verify(*given), cost=1.02 * limit)
+    )
+    with pytest.warns(UserWarning, match="2.0% over the budget, which is within the noise"):
+        assert compress(MODEL, keep=0.95, budget="latency", data=X).report["failures"] == []
 
 
 def test_a_lucky_dry_run_costs_no_second_fit(clock, monkeypatch):
