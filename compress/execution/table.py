@@ -15,7 +15,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, DataType, StringType, StructType
 
-from ndspark.ml.evaluation.label_scan import distinct_labels
+from ndspark.ml.evaluation.label_scan import stored_names
 from ndspark.ml.scoring.columns import decode
 from ndspark.spark_ext import convert, files, kinds
 from ndspark.spark_ext.arrays import NDArrayType
@@ -101,14 +101,8 @@ class TableSource:
         return {name: kinds.restored(self._schema[name].dataType) for name in names}
 
     def class_names(self, label: str) -> Mapping[int, str] | None:
-        """Return the name of each class number, if the table has them.
-
-        A table may have them in a column `category`, or inside labels that are lists of objects.
-        """
-        is_list = isinstance(self._schema[label].dataType, ArrayType)
-        if "category" in self.columns or is_list:
-            return distinct_labels(self._frame, label).stored
-        return None
+        """Return the name of each class number, if the table has them."""
+        return stored_names(self._frame, label)
 
     def _fetch(
         self, frame: DataFrame, names: list[str], keys: list[int], image_columns: Collection[str]

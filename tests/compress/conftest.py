@@ -32,7 +32,8 @@ def spoil(monkeypatch):
 
         def faulty(fitter, network, picks):
             picked = {pick.site.layers[0].weight for pick in picks}
-            changed = {name: change(network.array(name)) for name in picked & set(weights)}
+            spoilt = picked & set(weights) & set(network.constants)
+            changed = {name: change(network.array(name)) for name in spoilt}
             network = apply_edits(network, functools.partial(set_constants, changed))
             return finish(fitter, network, picks)
 

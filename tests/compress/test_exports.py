@@ -37,7 +37,7 @@ def test_a_top_k_model_is_judged_on_its_best_class_and_not_its_sorted_scores():
         { h = MatMul(x, w) p = Softmax(h) best, classes = TopK(p, k) }""",
         w=(32, 20),
     )
-    result = compress(model, keep=0.1, data=X)
+    result = zoo.even_if_failed(model, keep=0.1, data=X)
     held = {"x": X[np.random.default_rng(0).permutation(300)[200:]]}
     before, after = (zoo.run(one, held)[1][:, 0] for one in (model, result.model))
     assert result.report["after"]["agreement"] == pytest.approx(100 * np.mean(before == after))

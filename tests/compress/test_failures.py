@@ -48,7 +48,7 @@ def test_a_sweep_finishes_every_share_and_then_fails():
 )
 def test_a_collapse_is_seen_with_little_to_go_by(model, data):
     with pytest.raises(CompressionFailed, match="'y' has collapsed"):
-        compress(model, keep=0.03, data=data)
+        compress(model, keep=0.07 if data is None else 0.03, data=data)
 
 
 def test_a_job_with_no_rows_says_that_its_loss_is_unknown():

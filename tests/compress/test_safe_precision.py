@@ -100,7 +100,7 @@ def test_an_output_that_gives_only_its_class_counts(spoil):
 
 def test_nan_on_a_few_rows_is_never_accepted(spoil):
     """The root is of a sum of squares, until the fault makes one of their weights negative."""
-    spoil(lambda weight: np.where(np.arange(32)[:, None] == 0, np.float32(-3), weight), "wb")
+    spoil(lambda weight: np.where(np.arange(32)[:, None] == 0, np.float32(-8), weight), "wb")
     model = build(
         """g (float[N, 32] x) => (float[N, 8] y) {
             h = MatMul(x, w) s = Mul(h, h) b = MatMul(s, wb) y = Sqrt(b) }""",

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy.special import expit, log_softmax, softmax
-from sklearn.metrics import f1_score, r2_score
+from sklearn.metrics import r2_score
 
 from ndspark.compress.evaluate.measures.classes import ClassRegret, LabelRegret, PerplexityRise
 from ndspark.compress.evaluate.measures.objects import ObjectRegret, UnmatchedEntries
@@ -59,13 +59,13 @@ def test_rare_tags_are_not_drowned_by_the_background_and_padding_does_not_count(
     assert points(ClassRegret("y", 1, False), *as_pixels) == pytest.approx(25)
 
 
-def test_the_regret_of_labels_follows_their_f1():
+def test_the_regret_of_labels_is_the_mistakes_that_are_added_for_each_true_label():
     old = 4 * normal(20_000, 12) - 4
     new = old + 2 * normal(20_000, 12, seed=2)
     labels = np.random.default_rng(1).random(old.shape) < expit(old)
-    before, after = (f1_score(labels, one > 0, average="micro") for one in (old, new))
-    lost = 100 * (before - after)
-    assert lost < points(LabelRegret("y", -1, False), old, new) < 2.5 * lost
+    added = ((new > 0) != labels).sum() - ((old > 0) != labels).sum()
+    expected = 100 * added / np.maximum((old > 0).sum(1), 1).sum()
+    assert points(LabelRegret("y", -1, False), old, new) == pytest.approx(expected, abs=1)
 
 
 def test_the_rise_in_perplexity():
