@@ -61,7 +61,7 @@ class RowEncoder:
         """Tokenise a text, or a pair of texts."""
         if pair is not None and isinstance(text, str) != isinstance(pair, str):
             raise UserError("a pair must be two texts or two lists of words, found one of each.")
-        texts = [self._with_spaces(one) for one in (text, pair) if one is not None]
+        texts = [text] if pair is None else [text, pair]
         parts = self._shorten_row(texts)
         tokens, cut = self.tokenizer.encode(parts[0].text, None if pair is None else parts[1].text)
         return TokenizedRow(tokens, cut, parts)
@@ -78,44 +78,49 @@ class RowEncoder:
             )
         return False
 
-    def _with_spaces(self, text: Text) -> Text:
-        """Put a space before each word, as transformers does with `add_prefix_space=True`."""
-        if isinstance(text, str) or not self._reads_spaces:
-            return text
-        unspaced = (" ", *self._added_tokens)
-        return [f" {word}" if word and not word.startswith(unspaced) else word for word in text]
+    def _spaced(self, word: str) -> str:
+        """Put a space before a word, as transformers does with `add_prefix_space=True`."""
+        needs_space = self._reads_spaces and word[:1] not in ("", " ")
+        return f" {word}" if needs_space and not word.startswith(self._added_tokens) else word
+
+    def _whole(self, text: Text) -> _KeptText:
+        return _KeptText(text if isinstance(text, str) else [self._spaced(word) for word in text])
 
     def _shorten_row(self, texts: Sequence[Text]) -> list[_KeptText]:
         """Shorten one text or two, leaving enough to show that the row was cut."""
         if self._limit is None:
-            return [_KeptText(text) for text in texts]
+            return [self._whole(text) for text in texts]
         room = self._limit - self.tokenizer.special_token_count(len(texts) == 2)
         if room < 1:
             raise UserError(f"the model's limit of {self._limit} tokens leaves no room for a text.")
         parts = [self._shorten(text, room + 1) for text in texts]
-        is_whole = all(part.text is text for part, text in zip(parts, texts, strict=True))
-        if is_whole or len(texts) == 1 or room % 2 == 0:
+        if len(texts) == 1 or room % 2 == 0 or not any(self._is_long(t, room + 1) for t in texts):
             return parts
         # If two texts must share an odd number of tokens, the longer gets the odd one. So it must
         # still be the longer once it is shortened.
-        counts = [sum(self._token_counts(part.text)) for part in parts]
+        counts = [self._count(part.text) for part in parts]
         if min(counts) > room // 2:
             longer = self._which_is_longer(texts)
             parts[longer] = self._shorten(texts[longer], max(room, counts[1 - longer]) + 1)
         return parts
 
+    def _is_long(self, text: Text, keep: int) -> bool:
+        if self._shortener.is_long(len(text), keep):
+            return True
+        return not isinstance(text, str) and self._shortener.is_long(sum(map(len, text)), keep)
+
     def _shorten(self, text: Text, keep: int) -> _KeptText:
         shortener = self._shortener
         if isinstance(text, str):
             return _KeptText(shortener.shorten(text, keep))
-        if not shortener.is_long(len(text) + sum(map(len, text)), keep):
-            return _KeptText(text)
+        if not self._is_long(text, keep):
+            return self._whole(text)
         count = functools.cache(lambda word: len(self.tokenizer.ids(word)))
         words = {}
         total = 0
         indices = range(len(text))
         for index in reversed(indices) if shortener.from_end else indices:
-            word = shortener.shorten(text[index], keep)
+            word = shortener.shorten(self._spaced(text[index]), keep)
             if count(word):
                 words[index] = word
                 total += count(word)
@@ -124,8 +129,11 @@ class RowEncoder:
         kept = sorted(words)
         return _KeptText([words[index] for index in kept], kept)
 
+    def _count(self, kept: Text) -> int:
+        return sum(map(len, map(self.tokenizer.ids, [kept] if isinstance(kept, str) else kept)))
+
     def _token_counts(self, text: Text) -> Iterator[int]:
-        for word in [text] if isinstance(text, str) else text:
+        for word in [text] if isinstance(text, str) else map(self._spaced, text):
             yield from self._shortener.token_counts(word)
 
     def _which_is_longer(self, texts: Sequence[Text]) -> int:
