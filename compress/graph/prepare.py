@@ -15,6 +15,7 @@ from ndspark.ml.graph.model import binding, maps
 from ndspark.spark_ext.errors import UserError
 
 _OLDEST_OPSET = 7  # onnxruntime runs nothing older.
+_LEAST_FLOAT16_SPAN = 16  # Weights that are so many times below the largest must keep their digits.
 _REARRANGING = {"Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze"}
 
 
@@ -135,29 +136,45 @@ def _can_fold(network: Network, layer: NetworkNode, norm: NetworkNode) -> bool:
     if layer.op_type == "MatMul":
         # Batch norm scales axis 1, which holds a MatMul's output channels only if it has two axes.
         result_type = network.infer_types().get(layer.output[0])
-        return result_type is not None and len(result_type.shape.dim) == 2
-    return True
+        if result_type is None or len(result_type.shape.dim) != 2:
+            return False
+    return not _leaves_its_range(network, layer, norm)
+
+
+def _folded_weight(
+    network: Network, layer: NetworkNode, norm: NetworkNode
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return in float64 a layer's weight times the norm's gain for each channel, and that gain."""
+    scale, variance = (network.array(norm.input[index]).astype(np.float64) for index in (1, 4))
+    gain = scale / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
+    weight = network.array(layer.input[1])
+    has_outputs_first = layer.op_type == "Conv" or layer.attributes.get("transB")
+    gain_shape = [-1] + [1] * (weight.ndim - 1) if has_outputs_first else [-1]
+    return weight * gain.reshape(gain_shape), gain
+
+
+def _leaves_its_range(network: Network, layer: NetworkNode, norm: NetworkNode) -> bool:
+    """Say whether a float16 weight would overflow or lose its digits, if a norm were folded in."""
+    if network.constants[layer.input[1]].dtype != ir.DataType.FLOAT16:
+        return False
+    folded, _ = _folded_weight(network, layer, norm)
+    limits = np.finfo(np.float16)
+    return not limits.smallest_normal * _LEAST_FLOAT16_SPAN < np.abs(folded).max() < limits.max
 
 
 def _fold_batch_norm(editor: NetworkEditor, layer: NetworkNode, norm: NetworkNode) -> None:
     """Replace a layer and its batch norm with one layer that has a scaled weight and a new bias."""
     network = editor.network
     source, weight_name = layer.input[:2]
-    scale, offset, mean, variance = (
-        network.array(name).astype(np.float64) for name in norm.input[1:]
-    )
-    gain = scale / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
+    offset, mean = (network.array(name).astype(np.float64) for name in norm.input[2:4])
+    weight, gain = _folded_weight(network, layer, norm)
+    editor.set_constant(weight_name, weight)
 
     attributes = dict(layer.attributes)
-    weight = network.array(weight_name)
-    has_outputs_first = layer.op_type == "Conv" or attributes.get("transB")
-    gain_shape = [-1] + [1] * (weight.ndim - 1) if has_outputs_first else [-1]
-    editor.set_constant(weight_name, weight * gain.reshape(gain_shape))
-
     beta = attributes.pop("beta", 1.0)
     has_bias = len(layer.input) > 2 and layer.input[2]
     old_bias = network.array(layer.input[2]) * beta if has_bias else 0.0
-    bias = ((old_bias - mean) * gain + offset).astype(weight.dtype)
+    bias = ((old_bias - mean) * gain + offset).astype(network.array(weight_name).dtype)
     bias_name = editor.add_constant(f"{norm.output[0]}/folded_bias", bias)
 
     editor.move_before(layer.output[0])

@@ -9,14 +9,18 @@ loss that is predicted from the variance of its rounding errors, so a sensitive 
 
 Three published methods reduce the error. GPTQ rounds the weights of one input after another, and
 lets the later ones make up for the errors so far. The other two help where one scale must serve
-channels of very different sizes. SmoothQuant divides a matrix's large input channels by factors
-that its weights take up. Cross-layer equalisation does the like between convolutions, where the
-layer before can absorb the division.
+channels of very different sizes. SmoothQuant divides a layer's large input channels by factors that
+its weights take up. Cross-layer equalisation does the like between convolutions, where the layer
+before can absorb the division.
 
-- `technique` offers each layer the `formats`, with losses from `noise`, which also has SmoothQuant.
+- `technique` offers each layer the `formats`. Their `losses` follow from its `surroundings` and
+  from `noise`, which also has SmoothQuant for matrices.
 - `equalisation` rewrites the float model before anything is measured.
 - `conversion` applies the chosen formats. It has `regions` choose the tensors that stay in 8 bits,
   and `calibration` find their parameters and round the weights.
+- `channel_groups` finds the tensors whose channels get `divisors`.
+- `gating` recognises hard-swish, SiLU and squeeze-and-excitation, and `choices` finds the operators
+  that turn a small error into a large one.
 - `activations`, `rounding` and `gptq` have the arithmetic.
 - `qdq`, `matrices` and `weight_only` write the nodes.
 """

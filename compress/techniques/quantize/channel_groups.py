@@ -73,14 +73,16 @@ def find_channel_groups(
             groups[result] = tracer.trace(result, layer.groups * layer.outputs, layer)
 
     def is_uneven(start: str, group: ChannelGroup) -> bool:
-        has_gate = group.gate or start in regions.floors
-        return bool(has_gate or _follows_depthwise(network, start) or _has_depthwise(group.readers))
+        has_gate = group.gate is not None or start in regions.floors
+        feeds_depthwise = any(layer.is_depthwise for layer in group.readers)
+        return has_gate or feeds_depthwise or _follows_depthwise(network, start)
 
     return [group for start, group in groups.items() if group and is_uneven(start, group)]
 
 
-def _has_depthwise(layers: Sequence[Layer]) -> bool:
-    return any(layer.is_depthwise for layer in layers)
+def feeds_a_matrix(network: Network, tensor: str) -> bool:
+    """Say whether a matrix product reads a tensor, and so takes its last axis for the channels."""
+    return any(node.op_type in ("MatMul", "Gemm") for node in network.readers.get(tensor, ()))
 
 
 def _follows_depthwise(network: Network, tensor: str) -> bool:
@@ -136,15 +138,13 @@ class _GroupTracer:
         regions = self.regions
         tensors, readers, products = [start], [], []
         for tensor in tensors:  # The loop goes on to the tensors that it appends.
-            if tensor in self.network.outputs:
+            if tensor in self.network.outputs or feeds_a_matrix(self.network, tensor):
                 return None, []
             if tensor in regions.gated:
                 tensors.append(regions.gated[tensor].result)
                 continue
             for node in self.network.readers.get(tensor, ()):
                 result = node.output[0]
-                if node.op_type in ("MatMul", "Gemm"):  # Their channels are on another axis.
-                    return None, []
                 if result in self.convolutions:
                     readers.append(self.convolutions[result])
                 elif result not in regions.integer_results:

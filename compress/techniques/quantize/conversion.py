@@ -33,7 +33,7 @@ from ndspark.compress.techniques.quantize.rounding import SAFE_MAX, round_to_nea
 # A shape-only model may have any values, as long as it runs on the kernels that a real one would.
 # Like a real one, a range within [0, 6] lets onnxruntime drop a ReLU or ReLU6 after a convolution.
 _PLACEHOLDER_TENSOR_PARAMS = QuantisationParams(scale=0.02, zero_point=0)
-_MAX_COLOURS = 4
+_MAX_COLOURS = 4  # A convolution with so few input channels is taken to read a picture.
 
 
 def integer_layers(network: Network, layers: Iterable[Layer]) -> list[Layer]:

@@ -1,7 +1,7 @@
-"""Recognise the activations that multiply a value by a gate: hard-swish, SiLU and their relatives.
+"""Recognise what multiplies values by a gate: hard-swish, SiLU, and squeeze-and-excitation.
 
-Exporters spell them in many ways, from one node to five. So a run of elementwise nodes is evaluated
-on a grid of numbers, and recognised by the function that it computes.
+Exporters spell the two activations in many ways. So a run of elementwise nodes is evaluated on a
+grid of numbers, and recognised by the function that it computes.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,7 @@
 """Predict what each format would lose in one layer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,24 +18,7 @@ from ndspark.compress.techniques.quantize.rounding import (
     max_integer_for,
     round_to_float16,
 )
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What lies around a layer, if all the layers that can compute in integers do."""
-
-    can_run_in_integers: bool
-    is_before_a_choice: bool = False
-    source_group: ChannelGroup | None = None
-    result_group: ChannelGroup | None = None
-    rounded_result: str | None = None  # given if its rounding counts toward the layer's loss
-
-    @property
-    def tensors(self) -> list[str]:
-        """The tensors whose channels' ranges the losses depend on, besides the layer's input."""
-        groups = [group for group in (self.source_group, self.result_group) if group]
-        names = [name for group in groups for name in group.calibrated_tensors]
-        return [*names, self.rounded_result] if self.rounded_result else names
+from ndspark.compress.techniques.quantize.surroundings import Surroundings
 
 
 def storage_losses(layer: Layer, noise: NoiseModel) -> dict[str, float]:
@@ -82,9 +65,9 @@ def _convolution_losses(
     losses = {}
     for name in ("static", "smoothed"):
         params = group_params(group, ranges, divided=name == "smoothed")
-        # A tensor without parameters of its own only rearranges the last one before it.
-        earlier = group.tensors[: group.tensors.index(source) + 1]
-        rounded = [tensor for tensor in earlier if tensor in params][-1]
+        rounded = source
+        if source not in params:  # It only pads or rearranges a tensor that has parameters.
+            rounded = next(part.main[-1] for part in group.parts if source in part.tensors)
         inherited = inherited_noise(group, rounded, ranges, params)
         losses[name] = noise.static_loss(params[rounded], max_integer, inherited)
     return losses

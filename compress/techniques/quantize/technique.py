@@ -6,7 +6,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,14 +27,12 @@ from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.techniques.base import Fitting, Option, Pick, Technique, WorkingModel
 from ndspark.compress.techniques.quantize import conversion
-from ndspark.compress.techniques.quantize.channel_groups import find_channel_groups
-from ndspark.compress.techniques.quantize.choices import layers_before_choices
 from ndspark.compress.techniques.quantize.equalisation import equalise
 from ndspark.compress.techniques.quantize.formats import FORMATS
-from ndspark.compress.techniques.quantize.losses import Surroundings, integer_losses, storage_losses
+from ndspark.compress.techniques.quantize.losses import integer_losses, storage_losses
 from ndspark.compress.techniques.quantize.noise import NoiseModel
-from ndspark.compress.techniques.quantize.regions import after_clamp, find_regions
 from ndspark.compress.techniques.quantize.rounding import INT8_MAX, SAFE_MAX
+from ndspark.compress.techniques.quantize.surroundings import Surroundings, find_surroundings
 from ndspark.compress.techniques.quantize.weight_only import simulate_int8_weight
 from ndspark.spark_ext.errors import UserError
 
@@ -87,7 +84,7 @@ class Quantise(Technique):
                 f"and the model has none that can be rounded.{why}"
             )
         layers = [layer for layer in working.free if layer.itemsize <= 4]
-        around = _surroundings(working.network, layers)
+        around = find_surroundings(working.network, layers)
         return [
             Site(self.name, layer.name, (layer,), covariances=False, detail=around[layer.name])
             for layer in layers
@@ -223,33 +220,8 @@ def _count_values_moved(layer: Layer, costs: Costs) -> int:
 
 
 def _relative_time(format_name: str, around: Surroundings) -> float:
-    if format_name == "smoothed" and around.source_group:
-        return (
-            FORMATS["static"].relative_time + _UNDIVIDING_TIME * around.source_group.has_activation
-        )
-    return FORMATS[format_name].relative_time
-
-
-def _surroundings(network: Network, layers: Sequence[Layer]) -> dict[str, Surroundings]:
-    """Return what lies around each of these layers, by its name."""
-    in_integers = conversion.integer_layers(network, layers)
-    convolutions = [layer for layer in in_integers if layer.kind == "conv"]
-    groups = find_channel_groups(network, convolutions, find_regions(network, convolutions))
-    by_reader = {layer: group for group in groups for layer in group.readers}
-    by_start = {group.tensors[0]: group for group in groups}
-    before_choices = layers_before_choices(network, layers)
-    found = {}
-    for layer in layers:
-        around = Surroundings(layer in in_integers, layer.name in before_choices)
-        result = after_clamp(network, layer.uses[0].result)
-        # Beside a group, a convolution often stays in float, and so cannot answer for the rounding
-        # of the tensor that it reads.
-        if layer in convolutions and (layer in by_reader or result in by_start):
-            around = replace(
-                around,
-                source_group=by_reader.get(layer),
-                result_group=by_start.get(result),
-                rounded_result=result,
-            )
-        found[layer.name] = around
-    return found
+    """Return a format's time as a share of float32's. Most divisors of convolutions are free."""
+    if format_name != "smoothed" or around.source_group is None:
+        return FORMATS[format_name].relative_time
+    undividing_time = _UNDIVIDING_TIME if around.source_group.has_activation else 0
+    return FORMATS["static"].relative_time + undividing_time

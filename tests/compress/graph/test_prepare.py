@@ -39,3 +39,19 @@ def test_an_operator_that_cannot_be_upgraded_is_refused_with_the_way_out():
     model = resizing_model(resize, opset=11, roi=[], s=[1, 1, 2, 2])
     with pytest.raises(UserError, match=r"its Resize is at fault .* Export it again with opset 14"):
         compress(model, data=IMAGES, int8=True)
+
+
+@pytest.mark.parametrize(("size", "gain", "norms"), [(1, 2, 0), (300, 1000, 1), (1e-3, 1e-4, 1)])
+def test_a_batch_norm_is_folded_only_if_float16_holds_the_weights(size, gain, norms):
+    ones = np.ones(8, np.float16)
+    model = zoo.build(
+        """g (float16[N, 3, 10, 10] x) => (float16[N, 8, 10, 10] y) {
+            a = Conv(x, w) y = BatchNormalization(a, gain, zero, zero, one) }""",
+        w=np.float16(zoo.normal(8, 3, 1, 1) * size),
+        gain=ones * np.float16(gain),
+        zero=ones * 0,
+        one=ones,
+    )
+    network = prepare(model)
+    assert [node.op_type for node in network.nodes].count("BatchNormalization") == norms
+    assert all(np.isfinite(array).all() for array in zoo.stored(network.to_model()).values())

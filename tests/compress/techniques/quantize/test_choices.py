@@ -38,6 +38,7 @@ def test_layers_before_a_choice_keep_it_and_later_ones_are_in_int8(choice, tmp_p
     result = compress(model, data=ROWS, int8=True)
     assert kernels(result.model, tmp_path)["QLinearConv"] == 1
     assert error(result, model, NEW_ROWS) < 0.05
+    assert result.report["returned_to_float"] == []
 
 
 def test_a_final_choice_is_made_from_floats_and_leaves_earlier_layers_in_int8():
@@ -67,6 +68,7 @@ def test_float16_keeps_the_digits_of_weights_outside_its_range(size):
     result = compress(model, data=normal(200, 32), precision=["float16"])
     assert [layer["precision"] for layer in result.report["layers"]] == ["float16"] * 2
     assert error(result, model, {"x": normal(50, 32, seed=1)}) < 1e-3
+    assert result.report["returned_to_float"] == []
 
 
 def test_weights_that_span_more_than_float16_does_stay_in_float32():
@@ -80,6 +82,7 @@ def test_weights_that_span_more_than_float16_does_stay_in_float32():
     result = compress(model, data=x, precision=["float16"])
     assert [layer["precision"] for layer in result.report["layers"]] == [None, "float16"]
     assert error(result, model, {"x": x}) < 1e-3
+    assert result.report["returned_to_float"] == []
 
 
 @pytest.mark.parametrize("size", [1e-20, 1e-7, 1e12])

@@ -28,6 +28,7 @@ ROWS, NEW_ROWS = normal(120, 8, 6, 6), {"x": normal(40, 8, 6, 6, seed=1)}
 def block(activation, excites=True, outputs=""):
     """Return an inverted residual block, in which two channels of 16 are 60 times the others."""
     sizes = np.float32([6] * 2 + [0.1] * 14)[:, None, None, None]
+    later_sizes = np.float32([0.4] * 14 + [4] * 2)[:, None, None, None]
     excitation = """p = ReduceMean<axes=[2, 3]>(d) q = Conv(p, w3) r = Relu(q) s = Conv(r, w4)
         gate = HardSigmoid(s) e = Mul(d, gate)"""
     return build(
@@ -38,11 +39,11 @@ def block(activation, excites=True, outputs=""):
             {excitation if excites else ""} y = Conv({"e" if excites else "d"}, w5) }}""",
         w1=normal(16, 8, 1, 1) / 3 * sizes,
         b1=normal(16) * sizes.ravel() / 4,
-        w2=normal(16, 1, 3, 3) / 3 / sizes * sizes[::-1],
-        b2=normal(16, seed=1) * sizes[::-1].ravel() / 4,
+        w2=normal(16, 1, 3, 3) / 3 / sizes * later_sizes,
+        b2=normal(16, seed=1) * later_sizes.ravel() / 4,
         w3=normal(4, 16, 1, 1) / 4,
         w4=normal(16, 4, 1, 1) / 4,
-        w5=normal(8, 16, 1, 1) / sizes[::-1].reshape(1, 16, 1, 1),
+        w5=normal(8, 16, 1, 1) / later_sizes.reshape(1, 16, 1, 1),
     )
 
 
@@ -53,7 +54,8 @@ def test_a_block_with_uneven_channels_stays_accurate_on_integer_kernels(activati
     found = kernels(result.model, tmp_path)
     assert found["QLinearConv"] == 3 and found["QLinearGlobalAveragePool"] == 1
     assert found["QuantizeLinear"] == 2  # for the input and the gate
-    assert error(result, model, NEW_ROWS) < 0.08
+    assert error(result, model, NEW_ROWS) < 0.05
+    assert result.report["returned_to_float"] == []
     assert not any(node.domain for node in result.model.graph.node)
     onnx.checker.check_model(result.model, full_check=True)
 
@@ -63,14 +65,15 @@ def test_divisors_end_at_a_layer_in_float(skipped):
     model = block("SiLU")
     result = compress(model, data=ROWS, int8=True, skip=[skipped])
     assert any("smoothed" in (site["choice"] or "") for site in result.report["sites"])
-    assert error(result, model, NEW_ROWS) < 0.08
+    assert error(result, model, NEW_ROWS) < 0.05
+    assert result.report["returned_to_float"] == []
 
 
 def test_an_inner_tensor_that_is_also_an_output_keeps_its_values():
     model = block("HardSwish", outputs=", float[N, 16, 6, 6] b")
     found = zoo.run(compress(model, data=ROWS, int8=True).model, NEW_ROWS)
     for values, expected in zip(found, zoo.run(model, NEW_ROWS), strict=True):
-        assert zoo.relative_error(values, expected) < 0.08
+        assert zoo.relative_error(values, expected) < 0.05
 
 
 @pytest.mark.parametrize("format_name", ["static", "smoothed"])
