@@ -65,7 +65,9 @@ def command(
         OptionalText, typer.Option(help="The folder that image paths start from.")
     ] = None,
     path_column: Annotated[OptionalText, typer.Option(help="The CSV's column of paths.")] = None,
-    label_column: Annotated[OptionalText, typer.Option(help="The CSV's column of labels.")] = None,
+    label_column: Annotated[
+        OptionalText, typer.Option(help="The column of labels in a CSV or a folder's metadata.")
+    ] = None,
     label_names: Annotated[bool, typer.Option("--label-names", help="Labels are names.")] = False,
     embed: Annotated[bool, typer.Option("--embed", help="Store bytes, not URIs.")] = False,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Omit corrupt images.")] = False,

@@ -63,7 +63,7 @@ _ACCEPTED_FLAGS = {
     SourceKind.JSON_LINES: {"columns"},
     SourceKind.PARQUET: {"columns"},
     SourceKind.TEXT: {"names"},
-    SourceKind.IMAGE_FOLDER: _IMAGE_FLAGS,
+    SourceKind.IMAGE_FOLDER: _IMAGE_FLAGS | _LABEL_FLAGS,
     SourceKind.IMAGE_CSV: _IMAGE_FLAGS | _DIALECT_FLAGS | _LABEL_FLAGS | {"images", "path_column"},
     SourceKind.COCO: _IMAGE_FLAGS | {"images"},
 }
@@ -140,7 +140,9 @@ def _open_image_lister(
     if kind is SourceKind.COCO:
         return CocoFile(source, flags.images)
     if kind is SourceKind.IMAGE_FOLDER:
-        return ImageFolder(source)
+        return ImageFolder(
+            source, label_column=flags.label_column, labels_are_names=flags.label_names
+        )
     return ImageCsv(
         source,
         flags.images,

@@ -393,6 +393,14 @@ def test_a_list_of_images_is_told_from_a_table(tmp_path, content, is_images):
     )
 
 
+def test_a_folder_of_images_takes_the_flags_for_labels(tmp_path):
+    (tmp_path / "a.png").write_bytes(Image.from_array(noise(2, 2)).data)
+    (tmp_path / "metadata.csv").write_text("file_name,kind\na.png,7\n")
+    flags = SourceFlags(label_column="kind", label_names=True)
+    source = open_source(str(tmp_path), None, flags, None, numbered=False)
+    assert source._lister.listing({}, {}).facts["classes"] == {"7": 0}
+
+
 def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(rows):
         (path := tmp_path / "a.tsv").write_text("a\tb\n" + f'"{"word " * 200}""x"\t1\n' * rows)

@@ -2,14 +2,14 @@
 
 import itertools
 import posixpath
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pyspark.sql import types as T
 
 from ndspark.jobs.sources.image_names import is_image
 from ndspark.jobs.sources.images import labels
+from ndspark.jobs.sources.images.columns import LABEL_NAMES, PATH_NAMES, find_column, unused_name
 from ndspark.jobs.sources.images.listing import Entry, ImageListing
 from ndspark.jobs.sources.text import reading, splitting
 from ndspark.jobs.sources.text.dialect import CsvOptions, find_delimiter, find_escape
@@ -17,12 +17,6 @@ from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.types import pixels
 
-# These are the usual names of the two columns, the most telling first.
-_PATH_NAMES = (
-    *("path", "filepath", "imagepath", "imgpath", "filename", "file"),
-    *("imagefile", "imagename", "image", "img", "uri"),
-)
-_LABEL_NAMES = ("label", "labels", "class", "classname", "category", "target")
 _HEAD_ROWS = 30  # The header is looked for in so many rows, as a title may stand above it.
 _MAX_FILES_PROBED = 5
 _PROBE_BYTES = 2**24
@@ -61,8 +55,8 @@ class ImageCsv:
         dialect = self._header.dialect
         escape = options.escape or find_escape([self._source], dialect, is_tsv=False)
         self._dialect = dialect._replace(escape=escape)
-        self._path_index = _find_column(self._header.names, path_column, _PATH_NAMES)
-        self._label_index = _find_column(self._header.names, label_column, _LABEL_NAMES)
+        self._path_index = find_column(self._header.names, path_column, PATH_NAMES)
+        self._label_index = find_column(self._header.names, label_column, LABEL_NAMES)
         self._other_columns = {
             index: name
             for index, name in enumerate(self._header.names)
@@ -96,11 +90,8 @@ class ImageCsv:
         fields = T.StructType(list(encoding.fields)).add("path", "string")
         other_columns = {}
         for index, name in self._other_columns.items():
-            taken = {existing.lower() for existing in ("image", *fields.names)}
-            while name.lower() in taken:
-                name += "_"
-            fields.add(name, "string")
-            other_columns[index] = name
+            other_columns[index] = unused_name(name, fields)
+            fields.add(other_columns[index], "string")
         advice = " If the paths start elsewhere, pass --images. If they are only text, --as table."
         entries = self._entries(encoding, other_columns)
         return ImageListing(entries, fields, {"classes": encoding.classes}, advice=advice)
@@ -140,7 +131,7 @@ def lists_images(source: str, options: CsvOptions) -> bool:
         header = _find_header(source, None, options)
     except UserError:
         return False
-    path_index = _find_column(header.names, None, _PATH_NAMES)
+    path_index = find_column(header.names, None, PATH_NAMES)
     cells = (_cell(row, path_index).strip() for _, row in _head(source, header.dialect))
     paths = [cell.replace("\\", "/") for cell in cells if cell]
     if all(path.startswith(("http://", "https://")) for path in paths):  # We fetch no web address.
@@ -183,7 +174,7 @@ def _find_header(source: str, path_column: str | None, options: CsvOptions) -> _
     for index, (line, row) in enumerate(head):
         cells = [cell.strip() for cell in row]
         header = list(options.names) or cells
-        if _find_column(header, path_column, _PATH_NAMES) is not None:
+        if find_column(header, path_column, PATH_NAMES) is not None:
             # With `--names`, this row may be data.
             last_line = splitting.last_line((line, row), dialect) if header == cells else line - 1
             return _CsvHeader(header, dialect._replace(skip_lines=last_line))
@@ -204,20 +195,3 @@ def _find_header(source: str, path_column: str | None, options: CsvOptions) -> _
 def _cell(row: list[str], index: int | None) -> str:
     """Return a row's value, or "" if the row is too short or there is no such column."""
     return row[index] if index is not None and index < len(row) else ""
-
-
-def _find_column(header: list[str], chosen: str | None, usual_names: Sequence[str]) -> int | None:
-    """Return the index of the column that the user chose, or else of the first usual name.
-
-    Case, spaces and punctuation are ignored, so `File Name` is `filename`.
-    """
-    keys = [_comparable(name) for name in header]
-    candidates = [chosen] if chosen else usual_names
-    for key in map(_comparable, candidates):
-        if key in keys:
-            return keys.index(key)
-    return None
-
-
-def _comparable(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()

@@ -168,16 +168,6 @@ def _label_text(cell: str | None) -> str:
     return (cell or "").strip()
 
 
-def holds_parquet_and_no_images(source: str) -> bool:
-    has_parquet = False
-    for path in walk_visible_files(files.normalize(source)):
-        if is_image(path):
-            return False
-        if path.endswith(".parquet"):
-            has_parquet = True
-    return has_parquet
-
-
 def walk_visible_files(top: str, prefix: str = "", ancestors: Folders = ()) -> Iterator[str]:
     """Yield the relative path of each file below `top` that is not hidden, in sorted order.
 
