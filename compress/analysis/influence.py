@@ -33,6 +33,7 @@ _MIN_SHARDS = 16
 _RANDOM_STREAM = 1  # It keeps these random numbers apart from the other stages' with the same seed.
 
 _DAMPING = 0.05  # It is added to the diagonal, whose mean is 1, so that no direction is free.
+_MIN_GROUP_SHARE = 1e-3  # of the mean group's importance, for one that the rows left idle
 _MAX_POOLED_SHARE = 0.5  # Rows are far fewer than positions, so their means are less certain.
 
 Arrays = dict[str, np.ndarray]  # an influence as it is cached. It is empty if the layer has none.
@@ -247,13 +248,18 @@ def _influence_from(sums: GradientSums) -> Influence | None:
     is_full = matrix.ndim == 3
     diagonal = np.einsum("gii->gi", matrix) if is_full else matrix  # This is a view.
     mean_diagonal = diagonal.mean(axis=1, keepdims=True)
-    if not (np.isfinite(matrix).all() and mean_diagonal.all()):
+    if not (np.isfinite(matrix).all() and mean_diagonal.any()):
         return None
+    # Each group is damped by its own size, since a depthwise layer's differ by orders of magnitude.
+    overall_mean = mean_diagonal.mean()
+    mean_diagonal = np.maximum(mean_diagonal, _MIN_GROUP_SHARE * overall_mean)
     matrix /= mean_diagonal[..., None] if is_full else mean_diagonal
     damping = _DAMPING
     if is_full:  # The fewer samples there are for each output, the less the matrix is trusted.
         damping += 0.5 * matrix.shape[1] / sums.positions
     diagonal += np.float32(damping)
+    group_shares = mean_diagonal / overall_mean
+    matrix *= group_shares[..., None] if is_full else group_shares
 
     positions_per_row = sums.positions / sums.rows
     weighting = _position_weighting(sums, positions_per_row)

@@ -202,11 +202,7 @@ def _mean_relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.nd
 
 
 def _record_batch_noise(model: onnx.ModelProto, session: InferenceSession, rows: Sample) -> None:
-    """Note in a dynamically quantised model how far a row's outputs depend on its batch.
-
-    One scale spans the whole batch. Without this note, `predict` would take that dependence for a
-    fault, and run each row alone.
-    """
+    """Note in a dynamically quantised model how far a row's outputs depend on its batch."""
     names = [port.name for port in session.get_outputs()]
     chunk = rows.chunks[0]
 

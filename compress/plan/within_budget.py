@@ -16,6 +16,7 @@ _MOST_RETIMINGS = 4
 
 _TIMED_MARGIN = 0.98  # Aim this far under a latency, so that it holds when it is timed again.
 _TIMING_NOISE = 1.04  # A model that is timed within this factor of the limit is not fitted again.
+_MOST_NOISE = 1.08  # One that is slower than this, plus the spread of its own timings, has failed.
 
 # If a model that is 7% slower has a third of the loss, it is preferred, unless the loss is slight.
 _CLIFF_SLOWDOWN, _CLIFF_LOSS_RATIO, _SLIGHT_LOSS = 0.07, 3.0, 0.02
@@ -76,7 +77,7 @@ def judge_latency(trial: Trial, limit: float) -> Trial:
     if trial.cost <= limit:
         return trial
     timed = f"It was timed at {trial.cost / limit - 1:.1%} over the budget"
-    if trial.cost <= (_TIMING_NOISE + trial.timing_spread) * limit:
+    if trial.cost <= (_MOST_NOISE + trial.timing_spread) * limit:
         return trial.with_warning(f"{timed}, which is within the noise of this machine's timings.")
     advice = "Ask for less than you need, or run the job again when the machine is idle."
     return replace(trial, missed_latency=f"{timed}, which is more than noise. {advice}")
@@ -153,7 +154,7 @@ def _back_from_cliff(search: Search, plan: Plan) -> Plan:
 def _stop_at_cliff(search: Search, budget: Budget, limit: float, edge: Plan, wanted: Plan) -> Trial:
     """Stop on purpose. It is a failure only if the fitted model is far slower than its dry run."""
     trial = search.build(edge)
-    if trial.cost > (_TIMING_NOISE + trial.timing_spread + _CLIFF_SLOWDOWN) * search.cost(edge):
+    if trial.cost > (_MOST_NOISE + trial.timing_spread + _CLIFF_SLOWDOWN) * search.cost(edge):
         trial = judge_latency(trial, limit)
     loss_ratio = search.planner.loss(wanted) / (search.planner.loss(edge) or 1e-9)
     saved = max(1 - search.cost(wanted) / search.cost(edge), 0)

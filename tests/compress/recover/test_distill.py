@@ -145,12 +145,13 @@ def test_a_killed_run_resumes_from_its_checkpoint(tmp_path, monkeypatch):
     assert compress(MODEL, **options).report["distillation"]["phases"][0]["resumed_at"] == 0
 
 
-@pytest.mark.filterwarnings("ignore::ndspark.compress.pipeline.ResultWarning")
+@pytest.mark.filterwarnings("ignore::ndspark.compress.result.ResultWarning")
 def test_a_resumed_run_keeps_the_plan_that_timings_chose(tmp_path, monkeypatch):
     graph = """g (float[N, 256] x) => (float[N, 256] y) {
         a = MatMul(x, w) b = Relu(a) y = MatMul(b, v) }"""
     model = zoo.build(graph, w=zoo.normal(256, 512) / 16, v=zoo.normal(512, 256) / 22)
     options = {"keep": 0.7, "budget": "latency", "data": zoo.normal(200, 256), "distill": 300}
+    monkeypatch.setattr("ndspark.compress.plan.within_budget._MOST_NOISE", np.inf)
     first = compress(model, cache=tmp_path, **options)
     monkeypatch.setattr(search, "within_budget", lambda *_: pytest.fail("it searched again"))
     second = compress(model, cache=tmp_path, **options)
