@@ -50,7 +50,7 @@ def with_trimmed_tokens(rows: Rows, output: Output, facts: Sequence[RowFacts]) -
         return rows
     padded = []
     for row, of_row in zip(rows, facts, strict=True):
-        fed = np.size(of_row.tokens) - sum(of_row.trimmed)
+        fed = (0 if of_row.tokens is None else len(of_row.tokens)) - sum(of_row.trimmed)
         widths = [
             of_row.trimmed if axis in output.free and size == fed else (0, 0)
             for axis, size in enumerate(np.shape(row), start=1)

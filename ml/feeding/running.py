@@ -70,13 +70,13 @@ class BatchRunner:
             if results is not None:
                 return batches, results
         singles = [batch.only(row) for batch in batches for row in range(len(batch.rows))]
-        results = (run_once(single.feeds) for single in singles)
+        runs = (run_once(single.feeds) for single in singles)
         if fixed_size == 1:
-            return singles, list(results)
+            return singles, list(runs)
         # Each row has filled a batch, and the outputs of all those copies would fill the memory.
         return singles, [
             {name: as_copies_of(self.outputs[name], value, 0) for name, value in result.items()}
-            for result in results
+            for result in runs
         ]
 
     def _check_graph(self, batch: Batch) -> None:

@@ -14,7 +14,7 @@ from onnx import helper
 
 from ndspark.ml.graph.model.binding import Dim, Port, model_inputs
 from ndspark.ml.graph.running.trial.values import FREE_BATCH_SIZE, RowAxis, TrialValue
-from ndspark.ml.graph.running.trial.walk import Trial, run_trial
+from ndspark.ml.graph.running.trial.walk import GraphTrial, run_trial
 
 CACHE_NAME = re.compile("past|present|cache", re.IGNORECASE)
 
@@ -33,7 +33,7 @@ class BatchLayout:
     """The batch axis of each input, and the trial of a batch that is fed along those."""
 
     axes: Mapping[str, int]
-    trial: Trial
+    trial: GraphTrial
     free_size: int  # What the trial took for the size of the other free axes.
 
     doubt: str | None = None
@@ -92,7 +92,7 @@ def _doubt(port: Port) -> str:
     )
 
 
-def _has_rows(trial: Trial) -> bool:
+def _has_rows(trial: GraphTrial) -> bool:
     return trial.batch_size == 1 or any(output.rows for output in trial.outputs.values())
 
 

@@ -21,6 +21,7 @@ WEIGHTS = {name: RNG.uniform(size=shape).astype(np.float32) for name, shape in F
     "s1": 1,
     "zero": [0],
     "one": [1],
+    "pair": [2],
     "last": [-1],
     "far": [-9999],
     "flat": [-1, 4],
@@ -82,6 +83,8 @@ def assert_as_if_alone(body, signature="N,3,4", axis=0, copies=1):
         COUNT + "back = Neg(numbers) y = Gather(x, back)",
         "m = ReduceMax<keepdims = 0>(x) flag = Greater(m, two) " + BRANCHES,
         COUNT + "flag = Equal(count, s1) " + BRANCHES,
+        "best = ArgMax<axis = 1, keepdims = 0>(x) m = SoftmaxCrossEntropyLoss(x, best) "
+        "y = Mul(x, m)",
         SCAN % ("zero", 0, 0),
         LOOP % "Softmax<axis = 0>",
     ],
@@ -108,6 +111,10 @@ def test_rows_that_may_mix_run_alone(body):
         COUNT + "r = Flatten(x) best = ArgMax<axis = 1>(r) own = Unsqueeze(numbers, one) "
         "at = Concat<axis = 1>(own, best) y = GatherND(r, at)",
         "width = Shape<start = 2>(x) flag = Equal(width, one) " + BRANCHES,
+        "n = Shape<end = 1>(x) lengths = Expand(pair, n) "
+        "y = ReverseSequence<batch_axis = 0, time_axis = 1>(x, lengths)",
+        "best = ArgMax<axis = 1, keepdims = 0>(x) "
+        'y = SoftmaxCrossEntropyLoss<reduction = "none">(x, best)',
         SCAN % ("one", 1, 1),
         LOOP % "Softmax",
     ],

@@ -204,6 +204,11 @@ def _picked_features(step: Step, slot: int, axis: int) -> int | None:
     return _rank(step) - 1 if axis == 0 else None
 
 
+def _reverse_sequence(step: Step, slot: int, axis: int) -> int | None:
+    batch_axis = step.attribute("batch_axis", 1)
+    return batch_axis if axis == (0 if slot else batch_axis) else None
+
+
 def _string_normalizer(step: Step, slot: int, axis: int) -> int | None:
     return None if step.attribute("stopwords") else axis
 
@@ -220,7 +225,7 @@ RULES: dict[str, Rule] = {
         Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal RegexFullMatch Relu Round Selu
         Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum Swish Tan Tanh
         ThresholdedRelu Where Xor ort.BiasGelu ort.FastGelu ort.Gelu ort.QLinearAdd ort.QLinearMul
-        ort.QuickGelu""",
+        ort.QuickGelu Expm1 Log1p""",
         _broadcast,
     ),
     **_for_each(
@@ -262,7 +267,9 @@ RULES: dict[str, Rule] = {
     **_for_each("FeatureVectorizer", lambda step, slot, axis: 0 if axis == 0 else None),
     **_for_each("Gather ort.GatherBlockQuantized", _gather),
     **_for_each("Gemm ort.FusedGemm", _gemm(1, 2)),
-    **_for_each("GridSample MaxUnpool", _first_axis(0, 1)),
+    **_for_each(
+        "GridSample MaxUnpool NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", _first_axis(0, 1)
+    ),
     **_for_each("Hardmax LogSoftmax Softmax ort.QLinearSoftmax", _softmax),
     **_for_each("LpNormalization TopK", _along(-1)),
     **_for_each("MatMul MatMulInteger", _matmul(0, 1)),
@@ -278,6 +285,7 @@ RULES: dict[str, Rule] = {
     "OneHot": _one_hot,
     "Pad": _across(_padded_axes),
     "QLinearMatMul": _matmul(0, 3),
+    "ReverseSequence": _reverse_sequence,
     "ScatterND": _scatter_nd,
     "Slice": _across(_sliced_axes),
     "Split": _along(0),

@@ -13,7 +13,7 @@ Scope = MutableMapping[str, TrialValue]
 
 
 @dataclass
-class Trial:
+class GraphTrial:
     """What a trial found."""
 
     opsets: dict[str, int]
@@ -28,10 +28,12 @@ class Trial:
         return not any(output.mixed_by for output in self.outputs.values())
 
 
-def run_trial(model: onnx.ModelProto, inputs: Mapping[str, TrialValue], batch_size: int) -> Trial:
+def run_trial(
+    model: onnx.ModelProto, inputs: Mapping[str, TrialValue], batch_size: int
+) -> GraphTrial:
     """Follow the rows of `inputs` through a model, which has sorted nodes and no functions."""
     opsets = {one.domain.removesuffix("ai.onnx"): one.version for one in model.opset_import}
-    trial = Trial(opsets, batch_size, {})
+    trial = GraphTrial(opsets, batch_size, {})
     results = _walk(trial, model.graph, dict(inputs))
     for output, value in zip(model.graph.output, results, strict=True):
         is_sequence = value.type is not None and value.type.HasField("sequence_type")
@@ -41,7 +43,7 @@ def run_trial(model: onnx.ModelProto, inputs: Mapping[str, TrialValue], batch_si
     return trial
 
 
-def _walk(trial: Trial, graph: onnx.GraphProto, scope: Scope) -> list[TrialValue]:
+def _walk(trial: GraphTrial, graph: onnx.GraphProto, scope: Scope) -> list[TrialValue]:
     """Return a graph's outputs. `scope` has its inputs, and gains its other values."""
     for tensor in graph.initializer:
         scope[tensor.name] = shapes.stored_value(tensor)
@@ -59,7 +61,7 @@ def _walk(trial: Trial, graph: onnx.GraphProto, scope: Scope) -> list[TrialValue
     return [scope.get(output.name) or TrialValue() for output in graph.output]
 
 
-def _take_step(trial: Trial, step: Step, scope: Scope) -> None:
+def _take_step(trial: GraphTrial, step: Step, scope: Scope) -> None:
     if step.operator == "If":
         step.outputs = _through_branches(trial, step, scope)
     elif step.operator in ("Loop", "Scan"):
@@ -84,7 +86,7 @@ def _steered_by_batch(step: Step, values: Sequence[TrialValue]) -> str | None:
     return None
 
 
-def _through_branches(trial: Trial, step: Step, scope: Scope) -> list[TrialValue]:
+def _through_branches(trial: GraphTrial, step: Step, scope: Scope) -> list[TrialValue]:
     """Both branches must keep the rows apart, since other sizes may take the other one."""
     condition = step.inputs[0]
     branches = [
@@ -109,7 +111,7 @@ def _through_branches(trial: Trial, step: Step, scope: Scope) -> list[TrialValue
     return outputs
 
 
-def _through_loop(trial: Trial, step: Step, scope: Scope) -> list[TrialValue]:
+def _through_loop(trial: GraphTrial, step: Step, scope: Scope) -> list[TrialValue]:
     """One pass stands for all, if it leaves each state with the shape and the rows that it had."""
     body = step.attribute("body")
     if step.operator == "Loop":
