@@ -4,7 +4,7 @@ Each origin can name its revision, which is the key of the cache of exports, and
 only when asked. It fetches settings and weights alone: never code, and never a pickle.
 """
 
-import fnmatch
+import glob
 import hashlib
 import os
 import re
@@ -19,26 +19,18 @@ from typing import Any, Protocol
 from pyarrow import fs
 
 from ndspark.ml.graph.model import loading
+from ndspark.ml.hub import model_files
+from ndspark.ml.hub.library_messages import first_line, redacted_logs
+from ndspark.ml.hub.model_files import GRAPHS
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, require
-
-GRAPHS = ("model.onnx", "onnx/model.onnx")  # where a repository without weights keeps its ONNX
-
-# Patterns of the files that are fetched. Settings include vocabularies, and a graph's pattern
-# includes its external data.
-_SETTING_FILES = ("*.json", "*.txt", "*.model", "*.spm")
-_WEIGHT_FILES = ("*.safetensors",)
-_GRAPH_FILES = tuple(f"{name}*" for name in GRAPHS)
-# Hidden files, earlier checkpoints, and copies of the model in other formats.
-_IGNORED_FILES = (".*", "checkpoint-*/*", "coreml/*", "openvino/*", "original/*", "consolidated*")
 
 _MODEL_MARKERS = ("config.json", "modules.json", "MLmodel", *GRAPHS)  # A model's folder has one.
 _MLFLOW_SCHEMES = ("models:/", "runs:/")
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.@-]*")  # ORG/NAME, or ORG/NAME@REVISION
 _COMMIT_HASH = re.compile("[0-9a-f]{40}")
-_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_ONLY_ONNX_FROM_MLFLOW = "and ndspark unpickles nothing. Log the model with mlflow.onnx.log_model."
 _READ_BYTES = 4 * 2**20
-_MAX_MESSAGE_LENGTH = 240
 
 
 class Origin(Protocol):
@@ -94,24 +86,12 @@ def names_model(name: str) -> bool:
     return any(files.exists(files.join(name, marker)) for marker in _MODEL_MARKERS)
 
 
-def first_line(error: BaseException) -> str:
-    """Return the start of another library's error message, which may run to pages."""
-    lines = _TERMINAL_COLOUR.sub("", str(error)).strip().splitlines()
-    if not lines:
-        return type(error).__name__
-    return lines[0][:_MAX_MESSAGE_LENGTH].rstrip(". ")
-
-
 def _sha256(location: str) -> str:
     with files.open_file(location) as file:
         digest = hashlib.sha256()
         while chunk := file.read(_READ_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 class OnnxFile:
@@ -134,40 +114,64 @@ class FolderOrigin:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def _model_files(self, weights: bool) -> dict[str, fs.FileInfo]:
-        """Return the files to fetch, by their paths within the folder."""
-        listing = {
+    @cached_property
+    def _listing(self) -> dict[str, fs.FileInfo]:
+        """The folder's files, by their paths within it."""
+        return {
             name: info
             for name, info in files.walk(self.name).items()
-            if info.is_file and not _matches(name, _IGNORED_FILES)
+            if info.is_file and not model_files.matches(name, model_files.IGNORED)
         }
-        patterns: tuple[str, ...]
-        if "MLmodel" in listing:
-            patterns = _GRAPH_FILES
-        elif not weights:
-            patterns = _SETTING_FILES
-        elif any(_matches(name, _WEIGHT_FILES) for name in listing):
-            patterns = _SETTING_FILES + _WEIGHT_FILES
-        else:
-            patterns = _SETTING_FILES + _GRAPH_FILES
-        return {name: info for name, info in listing.items() if _matches(name, patterns)}
+
+    @property
+    def _graph(self) -> str | None:
+        """The path of the ONNX file that stands for the model, if one does."""
+        return model_files.find_graph(GRAPHS if "MLmodel" in self._listing else self._listing)
+
+    def _model_files(self, weights: bool) -> list[str]:
+        """Return the paths of the files to fetch, other than a graph's external data."""
+        patterns: tuple[str, ...] = model_files.SETTINGS
+        if "MLmodel" in self._listing:
+            if GRAPHS[0] not in self._listing:
+                raise UserError(f"{self.name} holds no ONNX, {_ONLY_ONNX_FROM_MLFLOW}")
+            patterns = (GRAPHS[0],)
+        elif weights:
+            patterns += (self._graph,) if self._graph else model_files.WEIGHTS
+        return [name for name in self._listing if model_files.matches(name, patterns)]
+
+    def _data_files(self, folder: str) -> list[str]:
+        """Return the paths of the external data that the graph, as it is in `folder`, names."""
+        if self._graph is None:
+            return []
+        named = model_files.data_files(self._graph, files.join(folder, self._graph))
+        return [name for name in named if name in self._listing]
 
     @cached_property
     def revision(self) -> str:
-        listing = self._model_files(weights=True)
+        names = self._model_files(weights=True)
         if files.is_remote(self.name):
-            # Hashing remote files would download them, which the cache is there to avoid.
-            return str([(info.path, info.size, info.mtime_ns) for info in listing.values()])
-        return str([(name, _sha256(info.path)) for name, info in listing.items()])
+            # Reading remote files would download them, which the cache is there to avoid. Without
+            # reading a graph, any file may hold its external data.
+            infos = [self._listing[name] for name in (self._listing if self._graph else names)]
+            return str([(info.path, info.size, info.mtime_ns) for info in infos])
+        names += self._data_files(self.name)
+        return str([(name, _sha256(self._listing[name].path)) for name in names])
 
     def fetch(self, folder: Path, *, weights: bool = True) -> None:
-        for name, info in self._model_files(weights).items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if files.is_remote(self.name):
-                filesystem = files.filesystem(self.name)[0]
-                fs.copy_files(info.path, str(folder / name), source_filesystem=filesystem)
-            else:
-                (folder / name).symlink_to(info.path)
+        names = self._model_files(weights)
+        for name in names:
+            self._fetch_file(name, folder)
+        if self._graph in names:
+            for name in set(self._data_files(str(folder))) - set(names):
+                self._fetch_file(name, folder)
+
+    def _fetch_file(self, name: str, folder: Path) -> None:
+        source, target = self._listing[name].path, folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if files.is_remote(self.name):
+            fs.copy_files(source, str(target), source_filesystem=files.filesystem(self.name)[0])
+        else:
+            target.symlink_to(source)
 
 
 class HubOrigin:
@@ -192,10 +196,13 @@ class HubOrigin:
         return f"hf:{self._repo}@{self.commit}"
 
     def fetch(self, folder: Path, *, weights: bool = True) -> None:
-        patterns = _SETTING_FILES + _WEIGHT_FILES if weights else _SETTING_FILES
+        patterns = model_files.SETTINGS + (model_files.WEIGHTS if weights else ())
         snapshot = self._download(self.commit, patterns)
-        if weights and not any(snapshot.rglob(_WEIGHT_FILES[0])):
-            self._download(self.commit, _SETTING_FILES + _GRAPH_FILES)
+        if weights and not any(map(model_files.is_model_weights, files.walk(snapshot))):
+            self._download(self.commit, GRAPHS)
+            if graph := model_files.find_graph(files.walk(snapshot)):
+                data_files = model_files.data_files(graph, str(snapshot / graph))
+                self._download(self.commit, [graph, *map(glob.escape, data_files)])
         FolderOrigin(str(snapshot)).fetch(folder, weights=weights)
 
     def _download(self, revision: str | None, patterns: Sequence[str], quiet: bool = False) -> Path:
@@ -205,12 +212,12 @@ class HubOrigin:
 
         show_progress = not quiet and sys.stderr.isatty()
         try:
-            with nullcontext() if show_progress else disable_progress_bars():
+            with redacted_logs(), nullcontext() if show_progress else disable_progress_bars():
                 snapshot = snapshot_download(
                     self._repo,
                     revision=revision,
                     allow_patterns=list(patterns),
-                    ignore_patterns=list(_IGNORED_FILES),
+                    ignore_patterns=list(model_files.IGNORED),
                 )
             return Path(snapshot)
         except errors.HFValidationError:
@@ -256,7 +263,8 @@ class MlflowOrigin:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         mlflow = require("mlflow", "mlflow")
         try:
-            yield mlflow
+            with redacted_logs():
+                yield mlflow
         except UserError:
             raise
         except Exception as error:  # Each of MLflow's stores has exceptions of its own.
@@ -272,8 +280,8 @@ class MlflowOrigin:
             metadata = mlflow.models.Model.load(self.name)
         if "onnx" not in metadata.flavors:
             raise UserError(
-                f"{self.name} holds no ONNX, only {', '.join(metadata.flavors)}, and ndspark "
-                "unpickles nothing. Log the model with mlflow.onnx.log_model."
+                f"{self.name} holds no ONNX, only {', '.join(metadata.flavors)}, "
+                + _ONLY_ONNX_FROM_MLFLOW
             )
         return metadata
 
@@ -294,4 +302,9 @@ class MlflowOrigin:
             path = Path(downloaded, graph_file)
             if not path.resolve().is_relative_to(Path(scratch).resolve()):
                 raise UserError(f"{self.name} names a file outside itself: {graph_file!r}.")
+            if not graph_file:  # A bare file comes without its external data.
+                parent, _, graph_name = self.name.rpartition("/")
+                for name in model_files.data_files(graph_name, str(path)):
+                    target = str((path.parent / name).parent)
+                    mlflow.artifacts.download_artifacts(f"{parent}/{name}", dst_path=target)
             loading.save_model(loading.load_model(path), folder / GRAPHS[0])

@@ -77,6 +77,8 @@ def _describe_text(prep: TextPrep) -> str:
         steps.append(f"cut at {prep.limit:,}")
     if prep.prompt:
         steps.append(f"after the prompt {prep.prompt!r}")
+    if prep.never_pad:
+        steps.append("never padded")
     return ", ".join(steps)
 
 

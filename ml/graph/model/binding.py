@@ -65,6 +65,11 @@ def dtype_text(dtype: np.dtype) -> str:
     return "string" if dtype.kind in "OU" else dtype.name
 
 
+def list_ports(ports: Iterable[Port]) -> str:
+    """Name each port with its type and shape, for a message."""
+    return ", ".join(f"{port.name} ({port})" for port in ports)
+
+
 def shape_text(shape: Sequence[Dim] | None) -> str:
     """Return a shape as messages show it, such as `[N, 3, ?]`."""
     if shape is None:

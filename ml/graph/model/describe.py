@@ -24,19 +24,6 @@ def final_node(graph: onnx.GraphProto, output: str) -> onnx.NodeProto | None:
     return node
 
 
-def gives_probabilities(graph: onnx.GraphProto, output: str) -> bool:
-    """Say whether an output comes from a softmax, a sigmoid or their like in scikit-learn."""
-    node = final_node(graph, output)
-    if node is None:
-        return False
-    if node.op_type in ("Softmax", "Sigmoid", "TreeEnsembleClassifier"):
-        return True
-    texts = {attribute.name: attribute.s for attribute in node.attribute}
-    if node.op_type == "Normalizer":
-        return texts.get("norm") == b"L1"
-    return texts.get("post_transform") in (b"SOFTMAX", b"LOGISTIC")
-
-
 def count_parameters(model: onnx.ModelProto) -> int:
     """Count the elements of the stored tensors, in Constant nodes and subgraphs too.
 

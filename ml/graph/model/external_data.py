@@ -26,6 +26,11 @@ def external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
     return filter(uses_external_data, tensors(model))
 
 
+def locations(model: onnx.ModelProto) -> set[str]:
+    """Return the paths, from the model's own folder, of the files that hold its tensors."""
+    return {get_reference(tensor).get("location", "") for tensor in external_tensors(model)}
+
+
 def get_reference(tensor: TensorProto) -> dict[str, str]:
     """Return an external tensor's entries, such as `location`, `offset` and `length`."""
     return {entry.key: entry.value for entry in tensor.external_data}

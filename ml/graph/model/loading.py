@@ -25,7 +25,7 @@ def parse_model(source: ModelSource) -> tuple[onnx.ModelProto, str | None]:
     """Return a checked model with its external data still unread, and its file if it has one."""
     if not isinstance(source, onnx.ModelProto | bytes | str | os.PathLike):
         raise UserError(f"expected an ONNX model or its path, found {type(source).__name__}.")
-    model = source if isinstance(source, onnx.ModelProto) else _decode(source)
+    model = source if isinstance(source, onnx.ModelProto) else decode(source)
     refuse_damage(model, label_of(source))
     if isinstance(source, onnx.ModelProto | bytes):
         return model, None
@@ -34,7 +34,8 @@ def parse_model(source: ModelSource) -> tuple[onnx.ModelProto, str | None]:
     return model, model_file
 
 
-def _decode(source: bytes | str | os.PathLike[str]) -> onnx.ModelProto:
+def decode(source: bytes | str | os.PathLike[str]) -> onnx.ModelProto:
+    """Return a model as it is stored, without checking it or looking for its external data."""
     data = source if isinstance(source, bytes) else files.read_bytes(source)
     try:
         model = onnx.ModelProto.FromString(data)

@@ -2,6 +2,7 @@
 
 `build` fetches the source, and finds the library that saved it. That library's module, such as
 `from_transformers`, loads it as a torch model and works out its card. `trace` then turns it into
-ONNX, and `check` compares the result with the original. A source that is ONNX already is not
-traced: `foreign` just gives it a card.
+ONNX, once `rewrites` has replaced what tracing cannot follow, and `check` compares the result with
+what the library gives a user. A source that is ONNX already is not traced: `foreign` gives it a
+card, and the positions and the pooling that it lacks.
 """

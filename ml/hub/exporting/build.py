@@ -16,9 +16,13 @@ import onnx
 from ndspark.ml.graph.model import loading
 from ndspark.ml.hub import origins
 from ndspark.ml.hub.exporting import foreign
-from ndspark.ml.hub.exporting.checkpoint import Checkpoint, ExportWarning
-from ndspark.ml.tasks import Task
+from ndspark.ml.hub.exporting.checkpoint import Checkpoint
+from ndspark.ml.hub.library_messages import first_line
+from ndspark.ml.tasks import Embedding, Task
 from ndspark.spark_ext.errors import UserError, require
+from ndspark.spark_ext.redaction import redact
+
+_DATA_DEPENDENT_ERROR = "GuardOnDataDependentSymNode"  # Importing the class would import torch.
 
 
 def from_origin(
@@ -34,9 +38,10 @@ def from_origin(
         _quiet_with_short_errors(origin.name),
     ):
         if checkpoint.graph:
-            if foreign.has_preprocessing(checkpoint) and preprocessor_files is None:
-                preprocessor_files = checkpoint
-            return foreign.add_card(loading.load_model(checkpoint.graph), task, preprocessor_files)
+            model = loading.load_model(checkpoint.graph)
+            if preprocessor_files is None and foreign.has_preprocessing(checkpoint):
+                return foreign.add_card(model, task, checkpoint, is_own_folder=True)
+            return foreign.add_card(model, task, preprocessor_files)
         checkpoint.check()
         for module in ("torch", "onnxscript", checkpoint.library):
             require(module, "hub")
@@ -44,7 +49,13 @@ def from_origin(
 
         # Each library has a module from_LIBRARY in this package, with a function `load`.
         loader = importlib.import_module(f"{__package__}.from_{checkpoint.library}")
-        model, card = trace.export(loader.load(checkpoint, task, preprocessor_files))
+        loaded = loader.load(checkpoint, task, preprocessor_files)
+        embeds_text = isinstance(loaded.card.task, Embedding) and loaded.card.text
+        if embeds_text and preprocessor_files and preprocessor_files.is_sentence_embedder:
+            from ndspark.ml.hub.exporting import sentence_parts
+
+            loaded = sentence_parts.lend_to(loaded, preprocessor_files)
+        model, card = trace.export(loaded)
     replace(card, source=origin.revision if is_on_hub else None).write(model)
     return model
 
@@ -77,45 +88,41 @@ def _fetch_preprocessor(origin: origins.Origin | None) -> Iterator[Checkpoint | 
         yield None
         return
     with _fetch(origin, weights=False) as settings:
-        if not settings.has("modules.json"):
-            yield settings
-            return
-    # That file marks a sentence-transformers model, which can only be loaded whole.
-    with _fetch(origin) as checkpoint:
-        yield checkpoint
+        yield settings
 
 
 @contextmanager
 def _quiet_with_short_errors(name: str) -> Iterator[None]:
     """Silence the libraries, which log pages even on success, and cut any error to one line.
 
-    Only our own warnings, of the class `ExportWarning`, are passed on. `name` is that of the model.
+    `name` is that of the model.
     """
     if sys.stderr.isatty():
-        print(f"Exporting {name}", file=sys.stderr)
+        print(redact(f"Exporting {name}"), file=sys.stderr)
     disabled_level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with (
-            warnings.catch_warnings(record=True) as caught,
+            warnings.catch_warnings(action="ignore"),
             redirect_stdout(io.StringIO()),
             redirect_stderr(io.StringIO()),
         ):
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("always", ExportWarning)
             yield
     except UserError as error:
         raise UserError(f"cannot export {name}: {error}") from None
     except Exception as error:  # A model's own code may raise anything.
         cause = _root_cause(error)
+        if type(cause).__name__ == _DATA_DEPENDENT_ERROR:
+            raise UserError(
+                f"cannot export {name}: its code branches on the values of its inputs, which "
+                "tracing cannot follow. Make its ONNX with another tool, and give that file "
+                "this model's preprocessing with --preprocessor."
+            ) from error
         raise UserError(
-            f"cannot export {name}: {type(cause).__name__}: {origins.first_line(cause)}."
+            f"cannot export {name}: {type(cause).__name__}: {first_line(cause)}."
         ) from error
     finally:
         logging.disable(disabled_level)
-    for warning in caught:
-        if warning.category is ExportWarning:
-            warnings.warn(f"{name}: {warning.message}", stacklevel=1)
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -1,11 +1,13 @@
-"""Check a model before it is traced, and check its export against it afterwards.
+"""Check a model before it is traced, and check its export against its library afterwards.
 
 Tracing records one path through the model's code. So the export is tried on other batch sizes,
-lengths and picture sizes than it was traced with.
+lengths and picture sizes than it was traced with. What a text should give is what the library
+gives a user for that text alone.
 """
 
-import warnings
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,19 +17,23 @@ import torch
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import samples
-from ndspark.ml.hub.exporting.checkpoint import ExportWarning
+from ndspark.ml.hub.exporting.differences import Arrays, match_detections, relative_difference
 from ndspark.ml.hub.exporting.loaded import ExportableModel
+from ndspark.ml.hub.exporting.samples import Row
 from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError
 
-Arrays = dict[str, np.ndarray]
+Run = Callable[[Arrays], Arrays]
 
 # Each tolerance is a share of an output's largest value.
 _FLOAT32_TOLERANCE = 1e-3  # Float32 arithmetic in another order stays well within this.
 _PIXEL_TOLERANCE = 3e-2  # This allows for pixels that two libraries round differently.
 
-_SAME_DETECTION_DISTANCE = 1e-4  # Two detections are the same if box and score are this close.
-_MAX_UNMATCHED_DETECTIONS = 0.05  # Near ties may change this share of a model's detections.
+# The longest text that is checked grows toward the limit while it stays within both of these costs.
+_MAX_TENSOR_ELEMENTS = 2**26
+_MAX_MULTIPLICATIONS = 2**38
+_MEDIUM_WORDS = 100  # This text pads a short one past the window of most local attention.
+_SHORTEST_TEXT = "a"  # Its padding lies within reach of a convolution at the first token.
 _MAX_WEIGHTS_LISTED = 4
 
 
@@ -53,8 +59,7 @@ def check_source(loaded: ExportableModel, feed: Arrays, outputs: Arrays) -> None
         ids = feed["input_ids"].copy()
         ids[:, 1:] = ids[::-1, 1:]  # Each row keeps its first token, and gets another row's rest.
         changed_output = next(iter(run_source(loaded, feed | {"input_ids": ids}).values()))
-        if warning := task.check_context(main_output, changed_output):
-            warnings.warn(warning, ExportWarning, stacklevel=1)
+        task.check_context(main_output, changed_output)
 
 
 def _not_finite_error(missing_weights: Sequence[str], task: Task) -> UserError:
@@ -69,105 +74,152 @@ def _not_finite_error(missing_weights: Sequence[str], task: Task) -> UserError:
     )
 
 
-def check_export(model: onnx.ModelProto, loaded: ExportableModel) -> None:
-    """Refuse an export whose outputs differ from its source's, for one row or a padded batch."""
+def library_outputs(loaded: ExportableModel) -> dict[Row, Arrays]:
+    """Return what the library gives each sample text or pair alone. A vision model has none."""
+    if not loaded.card.text:
+        return {}
+    rows = [_longest_row(loaded), *(row for batch in _text_batches(loaded) for row in batch)]
+    # The longest go first, because BigBird gives up its sparse attention for good on a short text.
+    rows.sort(key=lambda row: _token_count(loaded.card, row), reverse=True)
+    return {row: _reference(loaded, row) for row in rows}
+
+
+def checked_length(loaded: ExportableModel) -> int:
+    """Return about how many tokens the longest text that is checked has."""
     card = loaded.card
-    task = card.task
-    assert task is not None
+    assert card.text and card.task
+    if card.text.limit is None:
+        return samples.LONG_LENGTH
+    modules = loaded.model.modules()
+    config: Any = next(module.config for module in modules if hasattr(module, "config"))
+    heads = getattr(config.get_text_config(), "num_attention_heads", 1)
+    weights = sum(weight.numel() for weight in loaded.model.parameters())
+    affordable = min(
+        math.isqrt(_MAX_TENSOR_ELEMENTS // int(np.max(heads))),  # attention's scores
+        _MAX_TENSOR_ELEMENTS // (card.text.vocabulary if card.task.causal else 1),  # logits
+        _MAX_MULTIPLICATIONS // weights,
+    )
+    return min(card.text.limit, max(affordable, samples.LONG_LENGTH))
+
+
+def check_traced_length(loaded: ExportableModel, longest: float) -> None:
+    """Refuse a model whose code branches at `longest` tokens, if no check reaches that far."""
+    assert loaded.card.text
+    limit = loaded.card.text.limit or math.inf
+    # Slicing a table of positions ends the traced range one token short of the table's length.
+    if checked_length(loaded) <= longest < limit - 1:
+        raise UserError(
+            f"its code takes another path past {longest:,.0f} tokens, which tracing cannot follow. "
+            f"Set model_max_length to {longest:.0f} in its tokenizer_config.json, so that longer "
+            "texts are cut."
+        )
+
+
+def _longest_row(loaded: ExportableModel) -> Row:
+    card = loaded.card
+    assert card.text and card.task
+    length = checked_length(loaded)
+    text = samples.long_text(length)  # A word is at least one token, so this reaches any limit.
+    if length != card.text.limit:
+        uncut = replace(card, text=replace(card.text, limit=None))
+        text = samples.long_text(math.ceil(length * length / _token_count(uncut, text)))
+    return (samples.TEXTS[0], text) if card.task.takes_text_pairs else text
+
+
+def _text_batches(loaded: ExportableModel) -> list[Sequence[Row]]:
+    """Return batches whose rows differ in length, and so are padded."""
+    assert loaded.card.task
+    texts = samples.TEXTS
+    medium = samples.long_text(_MEDIUM_WORDS)
+    batches: list[Sequence[Row]] = []
+    if not loaded.pairs_only:
+        batches.append([*texts[:3], texts[4], _SHORTEST_TEXT, medium])
+    if loaded.card.task.takes_text_pairs:
+        batches.append([texts[:2], texts[3:], (texts[1], medium), (_SHORTEST_TEXT,) * 2])
+    return batches
+
+
+def _token_count(card: Card, row: Row) -> int:
+    return int(samples.feed(card, [row])["input_ids"].shape[1])
+
+
+def _reference(loaded: ExportableModel, row: Any) -> Arrays:
+    return {name: value.numpy() for name, value in loaded.reference(row).items()}
+
+
+def check_export(
+    model: onnx.ModelProto, loaded: ExportableModel, expected: dict[Row, Arrays]
+) -> Card:
+    """Refuse an export that differs from its source, and return the card to score it with.
+
+    `expected` is the result of `library_outputs`.
+    """
     session = runtime.make_session(model)
     names = [output.name for output in model.graph.output]
 
-    def run_and_compare(rows: Sequence[Any]) -> Arrays:
-        feed = samples.feed(card, rows)
-        outputs = dict(zip(names, session.run(names, feed), strict=True))
-        where = f"inputs of shape {next(iter(feed.values())).shape}"
-        _check_close(outputs, run_source(loaded, feed), task, _FLOAT32_TOLERANCE, where)
-        return outputs
+    def run(feed: Arrays) -> Arrays:
+        return dict(zip(names, session.run(names, feed), strict=True))
 
-    batch, row, other_batches = _sample_rows(card, task)
-    batch_outputs = run_and_compare(batch)
-    row_outputs = run_and_compare([row])
-    for rows in other_batches:
-        run_and_compare(rows)
-    if not task.finds_boxes:  # For a detector, one rounded pixel may change which boxes are best.
-        reference = {name: value.numpy() for name, value in loaded.reference(row).items()}
-        tolerance = _FLOAT32_TOLERANCE if card.text else _PIXEL_TOLERANCE
-        _check_close(row_outputs, reference, task, tolerance, "the library's own inputs")
-    if card.text:
-        _warn_if_padding_matters(batch_outputs, batch.index(row), row_outputs)
-
-
-def _sample_rows(card: Card, task: Task) -> tuple[Sequence[Any], Any, list[Sequence[Any]]]:
-    """Return raw rows to try: a batch of three sizes, one row to run alone, and further batches.
-
-    For a text model, that one row is the shortest of the batch, and so the most padded in it.
-    """
+    card = loaded.card
     if not card.text:
-        pictures = [samples.picture(*size) for size in samples.SIZES]
-        return pictures[::2], pictures[1], []
-    other_batches: list[Sequence[Any]] = [[samples.LONG]]
-    if task.takes_text_pairs:
-        other_batches.append([samples.TEXTS[:2], samples.TEXTS[2:4]])  # Each row is a pair.
-    return samples.TEXTS[:3], samples.TEXTS[1], other_batches
+        _check_pictures(run, loaded)
+        return card
+    # One row's output may be a single number near 0, so all the rows set the scale.
+    scale = max(np.abs(value).max() for row in expected.values() for value in row.values())
+    for row, outputs in expected.items():
+        feed = samples.feed(card, [row])
+        _check_close(run(feed), outputs, _FLOAT32_TOLERANCE, _describe(feed), scale)
+    never_pad = False
+    for batch in _text_batches(loaded):
+        feed = samples.feed(card, batch)
+        outputs = run(feed)
+        if not _rows_are_as_alone(outputs, [expected[row] for row in batch], scale):
+            # Either the trace is wrong, or padding changes the source's outputs too.
+            source_outputs = run_source(loaded, feed)
+            _check_close(outputs, source_outputs, _FLOAT32_TOLERANCE, _describe(feed), scale)
+            never_pad = "attention_mask" in card.inputs  # With no mask, no row is padded anyway.
+    return replace(card, text=replace(card.text, never_pad=never_pad))
+
+
+def _rows_are_as_alone(batch: Arrays, rows: Sequence[Arrays], scale: float) -> bool:
+    """Say whether each row of a padded batch has the outputs that `rows` give it alone."""
+    for index, alone in enumerate(rows):
+        for name, value in alone.items():
+            without_padding = tuple(slice(size) for size in value.shape)
+            in_batch = batch[name][index : index + 1][without_padding]
+            if relative_difference(in_batch, value, scale) > _FLOAT32_TOLERANCE:
+                return False
+    return True
+
+
+def _check_pictures(run: Run, loaded: ExportableModel) -> None:
+    card = loaded.card
+    assert card.task
+    pictures = [samples.picture(*size) for size in samples.SIZES]
+    for batch in (pictures[::2], pictures[1:2]):
+        feed = samples.feed(card, batch)
+        outputs, expected = run(feed), run_source(loaded, feed)
+        if card.task.finds_boxes:
+            outputs = match_detections(outputs, expected)
+        _check_close(outputs, expected, _FLOAT32_TOLERANCE, _describe(feed))
+    if not card.task.finds_boxes:  # For a detector, one rounded pixel may change the best boxes.
+        expected = _reference(loaded, pictures[1])
+        _check_close(outputs, expected, _PIXEL_TOLERANCE, "the library's own inputs")
+
+
+def _describe(feed: Arrays) -> str:
+    return f"inputs of shape {next(iter(feed.values())).shape}"
 
 
 def _check_close(
-    exported: Arrays, expected: Arrays, task: Task, tolerance: float, where: str
+    exported: Arrays, expected: Arrays, tolerance: float, where: str, scale: float = 0
 ) -> None:
     """Refuse an export whose outputs are not as expected. `where` describes the inputs."""
-    if task.finds_boxes and exported["boxes"].shape == expected["boxes"].shape:
-        exported = _match_detections(exported, expected)
-    difference, name = _largest_difference(exported, expected)
-    if not difference <= tolerance:  # Written this way, it refuses NaN too.
-        raise UserError(
-            f"on {where}, the export's {name} differ from the source's by {difference:.2g} of "
-            "their size. Its code probably depends on the input in a way that tracing cannot "
-            "follow."
-        )
-
-
-def _warn_if_padding_matters(batch_outputs: Arrays, row: int, alone: Arrays) -> None:
-    """Warn if a row of a padded batch has other outputs than it has `alone`."""
-    in_batch = {}
-    for name, value in batch_outputs.items():
-        without_padding = tuple(slice(size) for size in alone[name].shape)
-        in_batch[name] = value[row : row + 1][without_padding]
-    difference, _ = _largest_difference(in_batch, alone)
-    if difference > _FLOAT32_TOLERANCE:
-        warnings.warn(
-            f"padding changes this model's outputs by {difference:.2g} of their size, in its "
-            "source too. Score it with a batch size of 1 for results that are the same each time.",
-            ExportWarning,
-            stacklevel=1,
-        )
-
-
-def _largest_difference(actual: Arrays, expected: Arrays) -> tuple[float, str]:
-    """Return the largest difference, as a share of its output's largest value, and that output."""
-    differences = [(0.0, "")]
     for name, value in expected.items():
-        if actual[name].shape != value.shape or not np.isfinite(actual[name]).all():
-            return np.inf, name
-        scale = np.abs(value).max() + 1e-6
-        differences.append((np.abs(actual[name] - value).max() / scale, name))
-    return max(differences)
-
-
-def _match_detections(exported: Arrays, expected: Arrays) -> Arrays:
-    """Put the export's detections in the source's order, so that they can be compared.
-
-    A near tie may swap two detections, change a label, or change which one is the last to be kept.
-    So if only a few have no match, they are replaced by the source's.
-    """
-    ours = np.dstack([exported["boxes"], exported["scores"]])  # (photos, detections, 5)
-    theirs = np.dstack([expected["boxes"], expected["scores"]])
-    distances = np.abs(theirs[:, :, None] - ours[:, None]).max(-1)  # (photos, theirs, ours)
-    nearest = distances.argmin(-1)
-    photos = np.arange(len(nearest))[:, None]
-    matched = {name: value[photos, nearest] for name, value in exported.items()}
-    too_far = distances.min(-1) > _SAME_DETECTION_DISTANCE
-    unmatched = too_far | (matched["labels"] != expected["labels"])
-    if unmatched.mean() <= _MAX_UNMATCHED_DETECTIONS:
-        for name, value in matched.items():
-            value[unmatched] = expected[name][unmatched]
-    return matched
+        difference = relative_difference(exported[name], value, scale)
+        if difference > tolerance:
+            raise UserError(
+                f"on {where}, the export's {name} differ from the source's by {difference:.2g} of "
+                "their size. Its code probably depends on the input in a way that tracing cannot "
+                "follow."
+            )

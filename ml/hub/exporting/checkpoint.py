@@ -1,11 +1,12 @@
 """A model's folder: which library saved it, and whether it loads without running its code."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ndspark.ml.hub.origins import GRAPHS
+from ndspark.ml.hub.model_files import GRAPHS, is_model_weights
 from ndspark.spark_ext.errors import UserError
 
 # The end of each message that refuses a model because it needs code of its own.
@@ -14,12 +15,11 @@ _NO_PICKLES = (
     "ndspark does not unpickle .bin, .pt or .pth files, as that can run code. "
     "If you trust them, load the model yourself and save it as safetensors."
 )
+SENTENCE_SETTINGS = "config_sentence_transformers.json"
+_OLD_ACTIVATION_KEY = "sbert_ce_default_activation_function"
+_TORCH_LAYERS = "torch.nn."
 # The sentence-transformers modules that have weights, by the end of their class path.
 _MODULES_WITH_WEIGHTS = (".Dense", ".LayerNorm", ".Transformer", ".WeightedLayerPooling")
-
-
-class ExportWarning(UserWarning):
-    """A warning about an export. It is shown, while other libraries' warnings are silenced."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +43,72 @@ class Checkpoint:
             raise UserError(f"its {name} is not JSON ({error}).") from None
 
     @property
+    def has_weights(self) -> bool:
+        """Whether the folder has safetensors other than those of the layers after an encoder."""
+        paths = self.folder.rglob("*.safetensors")
+        return any(is_model_weights(path.relative_to(self.folder).as_posix()) for path in paths)
+
+    @property
+    def modules(self) -> list[dict[str, Any]]:
+        """The `type` and the `path` of each module of a sentence-transformers model."""
+        return list(self.read("modules.json"))
+
+    @property
+    def encoder(self) -> "Checkpoint":
+        """The folder of the transformers model, which sentence-transformers may keep apart."""
+        if not self.modules:
+            return self
+        first = self.modules[0]
+        if not first["type"].endswith(".Transformer"):
+            raise UserError(
+                f"its first module is {first['type']}, and ndspark needs a Transformer."
+            )
+        return Checkpoint(self._module_folder(first["path"]), self.name)
+
+    @property
+    def is_sentence_embedder(self) -> bool:
+        """Whether sentence-transformers saved the model as a SentenceTransformer."""
+        model_type = self.read(SENTENCE_SETTINGS).get("model_type")
+        return bool(self.modules) and model_type in (None, "SentenceTransformer")
+
+    @property
+    def is_reranker(self) -> bool:
+        """Whether sentence-transformers saved the model as a CrossEncoder."""
+        if self.read(SENTENCE_SETTINGS).get("model_type") == "CrossEncoder":
+            return True
+        # Its older versions left only a mark in the classifier's own settings.
+        config = self.read()
+        is_classifier = "ForSequenceClassification" in str(config.get("architectures"))
+        is_marked = "sentence_transformers" in config or config.get(_OLD_ACTIVATION_KEY)
+        return bool(is_classifier and is_marked and not self.modules)
+
+    @property
+    def activation(self) -> str | None:
+        """The class path of the function that a CrossEncoder names for its scores, if any."""
+        config = self.encoder.read()
+        path = (
+            self.read(SENTENCE_SETTINGS).get("activation_fn")
+            or config.get("sentence_transformers", {}).get("activation_fn")
+            or config.get(_OLD_ACTIVATION_KEY)
+        )
+        if path and not path.startswith(_TORCH_LAYERS):
+            raise UserError(f"it names the activation {path}, {NO_CODE}.")
+        return path or None
+
+    @property
     def graph(self) -> Path | None:
         """The folder's ONNX file, if it has one and has no safetensors to export from."""
-        if any(self.folder.rglob("*.safetensors")):
+        if self.has_weights:
             return None
         return next((self.folder / name for name in GRAPHS if self.has(name)), None)
 
     @property
     def library(self) -> str:
         """The library that saved the model: "sentence_transformers", "timm" or "transformers"."""
-        model_type = self.read("config_sentence_transformers.json").get("model_type")
-        modules = self.read("modules.json")
-        if modules and model_type in (None, "SentenceTransformer"):
+        if self.is_reranker or self.is_sentence_embedder:
             return "sentence_transformers"
-        # A CrossEncoder with a single module is an ordinary transformers classifier.
-        if len(modules) > 1:
+        if len(self.modules) > 1:
+            model_type = self.read(SENTENCE_SETTINGS)["model_type"]
             raise UserError(f"it is a {model_type}, which fits none of ndspark's tasks.")
         return "timm" if "architecture" in self.read() else "transformers"
 
@@ -70,25 +121,36 @@ class Checkpoint:
                 "it has no config.json. Expected what transformers, sentence-transformers or "
                 "timm saves, or a model.onnx."
             )
-        if not any(self.folder.rglob("*.safetensors")):
+        if not self.has_weights:
             raise UserError(f"it has no weights in safetensors. {_NO_PICKLES}")
         for index in self.folder.rglob("*.safetensors.index.json"):
             for shard in self.read(str(index)).get("weight_map", {}).values():
                 if not shard.endswith(".safetensors"):
                     raise UserError(f"{index.name} names the weights {shard!r}. {_NO_PICKLES}")
-        for module in self.read("modules.json"):
+        self.check_modules(self.modules)
+
+    def check_modules(self, modules: Iterable[dict[str, Any]]) -> None:
+        """Raise a `UserError` if one of these `modules` would need a pickle or foreign code."""
+        for module in modules:
             self._check_module(module["type"], module["path"])
+
+    def _module_folder(self, path: str) -> Path:
+        if not (self.folder / path).resolve().is_relative_to(self.folder.resolve()):
+            raise UserError(f"its modules.json names a folder outside it: {path!r}.")
+        return self.folder / path
 
     def _check_module(self, class_path: str, path: str) -> None:
         """Check one module of a sentence-transformers model, whose files are under `path`."""
         if not class_path.startswith("sentence_transformers."):
             raise UserError(f"its modules.json names the class {class_path}, {NO_CODE}.")
-        if not (self.folder / path).resolve().is_relative_to(self.folder.resolve()):
-            raise UserError(f"its modules.json names a folder outside it: {path!r}.")
-        module = Checkpoint(self.folder / path)
+        module = Checkpoint(self._module_folder(path))
         # A Dense module imports its activation by the name in its settings.
         activation = module.read().get("activation_function", "")
-        if class_path.endswith(".Dense") and activation and not activation.startswith("torch.nn."):
+        if (
+            class_path.endswith(".Dense")
+            and activation
+            and not activation.startswith(_TORCH_LAYERS)
+        ):
             raise UserError(f"its module {path} names the activation {activation}, {NO_CODE}.")
         has_weights = any(module.folder.glob("*.safetensors"))
         if class_path.endswith(_MODULES_WITH_WEIGHTS) and not has_weights:

@@ -5,90 +5,129 @@ The preprocessing is borrowed from a *preprocessor*: a checkpoint, or a model th
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import onnx
 
 from ndspark.ml.graph.model import loading
-from ndspark.ml.graph.model.binding import Port, model_inputs, model_outputs, shape_text
+from ndspark.ml.graph.model.binding import Port, list_ports, model_inputs, model_outputs, shape_text
 from ndspark.ml.hub.card import Card
-from ndspark.ml.hub.exporting import pictures, tokens
+from ndspark.ml.hub.exporting import foreign_inputs, foreign_outputs, pictures, tokens
 from ndspark.ml.hub.exporting.checkpoint import Checkpoint
-from ndspark.ml.hub.exporting.foreign_outputs import fit_outputs, list_ports
 from ndspark.ml.hub.pixels import ImagePrep
-from ndspark.ml.hub.text import TextPrep
-from ndspark.ml.tasks import Task
+from ndspark.ml.tasks import Embedding, Task
 from ndspark.spark_ext.errors import UserError, require
 
 if TYPE_CHECKING:  # That module imports torch, which a task alone does not need.
-    from ndspark.ml.hub.exporting.loaded import ExportableModel
+    from ndspark.ml.hub.exporting.sentence_parts import SentenceParts
+
+
+@dataclass(frozen=True)
+class _Borrowed:
+    """What a preprocessor lends to a graph."""
+
+    card: Card
+    """The card that the preprocessor's own model has, or would have if it were exported."""
+
+    sentence_parts: SentenceParts | None = None
+    first_position: int = 0
+
+    knows_positions: bool = True
+    """Whether the card's limit takes account of how many positions the model has."""
 
 
 def has_preprocessing(checkpoint: Checkpoint) -> bool:
     """Say whether a checkpoint has the files of a tokeniser or of image preprocessing."""
     is_timm = "architecture" in checkpoint.read()  # timm keeps its preprocessing in config.json.
-    return is_timm or tokens.present(checkpoint) or pictures.present(checkpoint)
+    has_modules = bool(checkpoint.modules)  # Its tokeniser may be in a module's folder.
+    return is_timm or has_modules or tokens.present(checkpoint) or pictures.present(checkpoint)
 
 
 def add_card(
-    model: onnx.ModelProto, task: Task | None, preprocessor: Checkpoint | None
+    model: onnx.ModelProto,
+    task: Task | None,
+    preprocessor: Checkpoint | None,
+    *,
+    is_own_folder: bool = False,
 ) -> onnx.ModelProto:
     """Return the model with this task and preprocessing added to any card that it has.
 
-    `model` itself may be changed. Its graph changes only where the task needs other outputs.
+    `model` itself may be changed. Its graph changes only where the task needs other outputs, or
+    where it takes positions. `is_own_folder` says that `preprocessor` is the model's own folder.
     """
     if task is None and preprocessor is None:
         return model
     card = Card.of(model) or Card(None)
-    sentence_model = None
+    had_task = card.task is not None
+    parts = None
     if preprocessor is not None:
-        borrowed, sentence_model = _read_preprocessor(preprocessor, model)
-        text = _fit_text(borrowed.text, model) if borrowed.text else None
-        image = _fit_image(borrowed.image, model) if borrowed.image else None
-        if card.task is None and _has_same_outputs(model, borrowed, task):
-            card = replace(borrowed, source=None)  # It takes the task and the classes too.
-        card = replace(card, text=text, image=image)
+        borrowed = _read_preprocessor(preprocessor, model)
+        parts = borrowed.sentence_parts
+        if is_own_folder and parts and task is None and not had_task:
+            task = borrowed.card.task  # The folder says that this graph is to be pooled.
+        card = _lend(borrowed, card, model, task)
     if task is not None:
         if card.task_name not in (None, task.name):
             raise UserError(
                 f"the task is {task.name!r}, but it was exported for {card.task_name!r}."
             )
         card = replace(card, task_name=task.name)
-        model = fit_outputs(model, task, sentence_model)
+    is_reranker = parts is not None and parts.checkpoint.is_reranker
+    if isinstance(task, Embedding):
+        pooling = None if is_reranker or had_task else parts
+        model = foreign_outputs.fit_embedding(model, pooling, always_pool=is_own_folder)
+    elif task is not None:
+        model = foreign_outputs.fit_outputs(model, task)
+    if parts and is_reranker and not had_task and card.task_name == parts.card.task_name:
+        model = foreign_outputs.add_activation(model, parts)
     card.write(model)
     return model
 
 
-def _read_preprocessor(
-    preprocessor: Checkpoint, model: onnx.ModelProto
-) -> tuple[Card, ExportableModel | None]:
-    """Return the card that the preprocessor's own model has, or would have if it were exported.
+def _lend(borrowed: _Borrowed, card: Card, model: onnx.ModelProto, task: Task | None) -> Card:
+    """Return the card with the borrowed preprocessing, and make `model` take just what it feeds."""
+    text = foreign_inputs.fit_text(borrowed.card.text, model) if borrowed.card.text else None
+    image = _fit_image(borrowed.card.image, model) if borrowed.card.image else None
+    if text and card.text:  # Padding changes a graph's outputs whichever tokeniser feeds it.
+        text = replace(text, never_pad=text.never_pad or card.text.never_pad)
+    if card.task is None and _has_same_outputs(model, borrowed.card, task):
+        card = replace(borrowed.card, source=None)  # It takes the task and the classes too.
+    final_task = task or card.task
+    is_decoder = final_task is not None and final_task.causal  # Scoring feeds it its positions.
+    if text and not is_decoder and foreign_inputs.lacks_only_positions(model, text):
+        foreign_inputs.compute_positions(model, borrowed.first_position)
+    if text and not borrowed.knows_positions:
+        text = foreign_inputs.fit_limit(text, model)
+    return replace(card, text=text, image=image)
 
-    A sentence-transformers model is returned too, since `model` may need its pooling.
-    """
+
+def _read_preprocessor(preprocessor: Checkpoint, model: onnx.ModelProto) -> _Borrowed:
     if not has_preprocessing(preprocessor):
         card = Card.of(loading.parse_model(preprocessor.graph)[0]) if preprocessor.graph else None
         if not card or not card.inputs:
             raise UserError(f"{preprocessor.name} has no tokeniser and no image preprocessing.")
-        return card, None
+        return _Borrowed(card)
     for module in ("torch", preprocessor.library):
         require(module, "hub")
     # Each of these modules imports its library, so only the one that is needed is loaded.
-    if preprocessor.library == "sentence_transformers":
-        from ndspark.ml.hub.exporting import from_sentence_transformers
-
-        preprocessor.check()
-        sentence_model = from_sentence_transformers.load(preprocessor, None, None)
-        return sentence_model.card, sentence_model
     if preprocessor.library == "timm":
         from ndspark.ml.hub.exporting import from_timm
 
-        return from_timm.read_card(preprocessor), None
+        return _Borrowed(from_timm.read_card(preprocessor))
     from ndspark.ml.hub.exporting import from_transformers
 
     input_names = [port.name for port in model_inputs(model)]
-    return from_transformers.read_card(preprocessor, input_names), None
+    first, count = 0, None
+    if "input_ids" in input_names:
+        first, count = from_transformers.read_positions(preprocessor.encoder)
+    parts = None
+    if preprocessor.library == "sentence_transformers":
+        from ndspark.ml.hub.exporting.sentence_parts import SentenceParts
+
+        parts = SentenceParts.read(preprocessor, input_names, count)
+    card = parts.card if parts else from_transformers.read_card(preprocessor, input_names, count)
+    return _Borrowed(card, parts, first, from_transformers.has_bare_model(preprocessor.encoder))
 
 
 def _has_same_outputs(model: onnx.ModelProto, borrowed: Card, asked: Task | None) -> bool:
@@ -110,38 +149,6 @@ def _has_same_outputs(model: onnx.ModelProto, borrowed: Card, asked: Task | None
     if port is None or port.shape is None or len(port.shape) != task.output_rank:
         return False
     return borrowed.classes is None or port.shape[task.class_axis] == len(borrowed.classes)
-
-
-def _fit_text(prep: TextPrep, model: onnx.ModelProto) -> TextPrep:
-    """Return the tokeniser's settings for the inputs and the length that this model takes."""
-    ports = {port.name: port for port in model_inputs(model)}
-    if "input_ids" not in ports:
-        raise UserError(
-            f"a tokeniser feeds input_ids, and its inputs are: {list_ports(ports.values())}. "
-            "Rename them with ndspark.ml.graph.rename."
-        )
-    _check_vocabulary(prep, model)
-    shape = ports["input_ids"].shape
-    fixed_length = shape[-1] if shape and isinstance(shape[-1], int) else None
-    pads = {"attention_mask": 0, "token_type_ids": 0} | prep.pads
-    return replace(
-        prep,
-        pads={name: pads[name] for name in ports if name in pads},
-        limit=tokens.limit(prep.limit, fixed_length),
-    )
-
-
-def _check_vocabulary(prep: TextPrep, model: onnx.ModelProto) -> None:
-    """Refuse a tokeniser that has more tokens than the model's embedding table has rows."""
-    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        if node.op_type == "Gather" and node.input[1] == "input_ids" and node.input[0] in shapes:
-            rows = shapes[node.input[0]][0]
-            if rows < prep.vocabulary:
-                raise UserError(
-                    f"it embeds {rows:,} tokens, and the tokeniser has {prep.vocabulary:,}. "
-                    "Name the tokeniser that it was trained with."
-                )
 
 
 def _fit_image(prep: ImagePrep, model: onnx.ModelProto) -> ImagePrep:

@@ -1,18 +1,18 @@
-"""Load a sentence-transformers model for export: its encoder, its pooling and any later layers."""
+"""Load a sentence-transformers model for export: an embedder, or a CrossEncoder that reranks."""
 
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import onnx
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ndspark.ml.hub.card import Card
-from ndspark.ml.hub.exporting import from_transformers, samples, tokens, trace
+from ndspark.ml.hub.exporting import from_transformers, samples, sentence_parts, tokens
 from ndspark.ml.hub.exporting.checkpoint import Checkpoint
 from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
-from ndspark.ml.hub.text import FIELDS
-from ndspark.ml.tasks import Embedding, Task
+from ndspark.ml.hub.exporting.samples import Row
+from ndspark.ml.hub.text import FIELDS, TextPrep
+from ndspark.ml.tasks import Embedding, SingleLabelClassification, Task
 from ndspark.spark_ext.errors import UserError
 
 _UNLIMITED_LENGTH = 10**30  # transformers writes "no limit" as a number of this size.
@@ -21,66 +21,79 @@ _UNLIMITED_LENGTH = 10**30  # transformers writes "no limit" as a number of this
 def load(
     checkpoint: Checkpoint, task: Task | None, preprocessor: Checkpoint | None
 ) -> ExportableModel:
-    """Load the model as an embedder. Any other task is refused, and so is a preprocessor."""
-    if task is not None and not isinstance(task, Embedding):
+    """Load the model for the one task that it has."""
+    is_reranker = checkpoint.is_reranker
+    if is_reranker and _needs_only_its_network(checkpoint, task, preprocessor):
+        return from_transformers.load(checkpoint.encoder, task, preprocessor)
+    own_task = SingleLabelClassification.name if is_reranker else Embedding.name
+    if task is not None and task.name != own_task:
         raise UserError(
-            f"the task is {task.name!r}, and a sentence-transformers model can only embed."
+            f"the task is {task.name!r}, and this sentence-transformers model can only {own_task}."
         )
     if preprocessor is not None:
         raise UserError(
             "a sentence-transformers model has its tokeniser. Leave out --preprocessor."
         )
-    model, missing_weights = _load_model(checkpoint)
-    encoder = model[0].auto_model
-    limit = tokens.limit(model.max_seq_length, tokens.positions(encoder))
-    model.max_seq_length = limit or _UNLIMITED_LENGTH
-    prompt = model.prompts.get(model.default_prompt_name) or ""
+    return _load_reranker(checkpoint) if is_reranker else _load_embedder(checkpoint)
 
-    def tokenize(text: str) -> Any:
-        return model.preprocess([text], prompt=prompt or None)
 
-    example = tokenize(samples.TEXTS[0])
-    prep = tokens.describe(
-        model.tokenizer,
-        tokenize,
-        inputs=from_transformers.accepted_inputs(encoder, example),
-        limit=tokens.limit(model.max_seq_length),
-        prompt=prompt,
-        pairs=False,
-    )
-    # Beside the tokens, the modules get values that no text changes, such as the prompt's length.
-    constants = {name: value for name, value in example.items() if name not in FIELDS}
+def _needs_only_its_network(
+    reranker: Checkpoint, task: Task | None, preprocessor: Checkpoint | None
+) -> bool:
+    """Say whether the user wants a reranker's encoder, or lends a plain classifier a tokeniser."""
+    if isinstance(task, Embedding):
+        return True
+    is_plain = not reranker.modules and str(reranker.activation).endswith(".Identity")
+    return is_plain and preprocessor is not None
+
+
+def _load_embedder(checkpoint: Checkpoint) -> ExportableModel:
+    model, missing_weights = _load_model(SentenceTransformer, checkpoint)
+    text, constants = _describe_text(model, samples.TEXTS[0])
 
     def run(inputs: Tensors) -> Tensors:
-        modules = list(model)
-        if "token_embeddings" in inputs:  # `pooling_graph` feeds these, and skips the encoder.
-            modules = modules[1:]
-        features = {**constants, **inputs}
-        for module in modules:
-            features = module(features)
-        embedding = features["sentence_embedding"]
+        embedding = model({**constants, **inputs})["sentence_embedding"]
         if model.truncate_dim:
             embedding = embedding[:, : model.truncate_dim]
         return {"embedding": embedding}
 
-    def reference(text: str) -> Tensors:
-        return {"embedding": torch.as_tensor(model.encode([text], show_progress_bar=False))}
+    def reference(row: str) -> Tensors:
+        return {"embedding": torch.as_tensor(model.encode([row], show_progress_bar=False))}
 
-    return ExportableModel(Card(Embedding.name, text=prep), model, run, reference, missing_weights)
+    return ExportableModel(Card(Embedding.name, text=text), model, run, reference, missing_weights)
 
 
-def _load_model(checkpoint: Checkpoint) -> tuple[Any, tuple[str, ...]]:
-    """Return the SentenceTransformer, and the names of the encoder's weights that it lacks."""
-    first_module = checkpoint.read("modules.json")[0]
-    if not first_module["type"].endswith(".Transformer"):
-        raise UserError(
-            f"its first module is {first_module['type']}, and ndspark needs a Transformer."
-        )
-    encoder_files = Checkpoint(checkpoint.folder / first_module["path"])
+def _load_reranker(checkpoint: Checkpoint) -> ExportableModel:
+    activation = sentence_parts.load_activation(checkpoint)  # It refuses one that is not torch's.
+    model, missing_weights = _load_model(CrossEncoder, checkpoint)
+    text, constants = _describe_text(model, samples.TEXTS[:2])
+    network = model[0].auto_model
+    from_transformers.agree_on_pad_token(network.config, text)
+    if len(model) > 1:  # Later modules give the scores, so the network's class names do not apply.
+        activation = model.activation_fn
+        settings = {"id2label": {index: f"LABEL_{index}" for index in range(model.num_labels)}}
+    else:
+        settings = network.config.to_dict()
+    card = replace(from_transformers.make_card(SingleLabelClassification(), settings), text=text)
+
+    def run(inputs: Tensors) -> Tensors:
+        return {"logits": activation(model({**constants, **inputs})["scores"])}
+
+    def reference(pair: Row) -> Tensors:
+        scores = model.predict([pair], show_progress_bar=False)
+        return {"logits": torch.as_tensor(scores).reshape(1, -1)}
+
+    weights = model if len(model) > 1 else network
+    return ExportableModel(card, weights, run, reference, missing_weights, pairs_only=True)
+
+
+def _load_model(model_class: Any, checkpoint: Checkpoint) -> tuple[Any, tuple[str, ...]]:
+    """Return the library's model, and the names of the encoder's weights that it lacks."""
+    encoder_files = checkpoint.encoder
     from_transformers.check_built_in(encoder_files)
     if not tokens.present(encoder_files):
-        raise UserError("it has no tokeniser. Save the whole SentenceTransformer again.")
-    model = SentenceTransformer(
+        raise UserError(f"it has no tokeniser. Save the whole {model_class.__name__} again.")
+    model = model_class(
         str(checkpoint.folder),
         device="cpu",
         trust_remote_code=False,
@@ -94,13 +107,27 @@ def _load_model(checkpoint: Checkpoint) -> tuple[Any, tuple[str, ...]]:
     return model, missing
 
 
-def pooling_graph(loaded: ExportableModel) -> onnx.ModelProto:
-    """Trace all that follows the encoder. It takes `token_embeddings` and `attention_mask`."""
-    features = loaded.model[0].get_embedding_dimension()
-    rows, length = 2, 30  # Any sizes above 1 will do, since both axes stay free.
-    example = {
-        "token_embeddings": np.ones((rows, length, features), np.float32),
-        "attention_mask": np.ones((rows, length), np.int64),
-    }
-    axes = {name: {0: "batch", 1: "length"} for name in example}
-    return trace.trace(loaded.model, loaded.run, example, axes, ["embedding"])
+def _describe_text(model: Any, example_row: Row) -> tuple[TextPrep, Tensors]:
+    """Return the model's text preprocessing, and what its modules get beside the tokens.
+
+    Those are values that no text changes, such as the prompt's length.
+    """
+    encoder = model[0].auto_model
+    length = sentence_parts.chosen_length(model[0].processing_kwargs) or model.max_seq_length
+    limit = tokens.limit(length, tokens.positions(encoder))
+    model.max_seq_length = limit or _UNLIMITED_LENGTH
+    prompt = model.prompts.get(model.default_prompt_name) or ""
+
+    def tokenize(row: Row) -> Any:
+        return model.preprocess([row], prompt=prompt or None)
+
+    example = tokenize(example_row)
+    text = tokens.describe(
+        model.tokenizer,
+        tokenize,
+        inputs=from_transformers.accepted_inputs(encoder, example),
+        limit=limit,
+        prompt=prompt,
+        pairs=isinstance(example_row, tuple),
+    )
+    return text, {name: value for name, value in example.items() if name not in FIELDS}

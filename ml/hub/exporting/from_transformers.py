@@ -7,6 +7,7 @@ tables in `transformers_heads`, and they show what a checkpoint was saved for, a
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from transformers.models.auto import modeling_auto
 
 from ndspark.ml import tasks
 from ndspark.ml.hub.card import Card
-from ndspark.ml.hub.exporting import detection, pictures, tokens
+from ndspark.ml.hub.exporting import detection, embeddings, pictures, tokens
 from ndspark.ml.hub.exporting.checkpoint import NO_CODE, Checkpoint
 from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
 from ndspark.ml.hub.text import TextPrep
@@ -25,6 +26,7 @@ from ndspark.ml.tasks import (
     Regression,
     SingleLabelClassification,
     Task,
+    TokenClassification,
 )
 from ndspark.spark_ext.errors import UserError
 
@@ -32,6 +34,8 @@ from ndspark.spark_ext.errors import UserError
 LOADING_OPTIONS = {"use_safetensors": True, "dtype": torch.float32, "attn_implementation": "eager"}
 
 _PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
+# The classes with these endings give embeddings, but stand in none of transformers' tables.
+_EMBEDDER_CLASSES = ("WithProjection", "ContextEncoder", "TextModel", "VisionModel")
 _DEFAULT_CHANNELS = 3
 
 ConfigJson = dict[str, Any]  # This is the content of a config.json.
@@ -54,7 +58,10 @@ def load(
     text = image = decode_boxes = None
     if model.main_input_name == "input_ids":
         text, preprocess = _text_preprocessing(model, preprocessor)
-        _agree_on_pad_token(model, config, text, task)
+        if isinstance(task, SingleLabelClassification):
+            agree_on_pad_token(config, text)
+        elif isinstance(task, TokenClassification):
+            tokens.check_words(text, preprocess)
     elif model.main_input_name == "pixel_values":
         takes_mask = "pixel_mask" in accepted_inputs(model, ["pixel_mask"])
         channels = getattr(config, "num_channels", _DEFAULT_CHANNELS)
@@ -63,15 +70,16 @@ def load(
             decode_boxes = detection.decoder(pictures.load(preprocessor), image)
     else:
         raise UserError(f"it takes {model.main_input_name}, and ndspark prepares text and images.")
-    card = replace(_make_card(task, config.to_dict()), text=text, image=image)
+    card = replace(make_card(task, config.to_dict()), text=text, image=image)
+    embed = embeddings.reader(model) if isinstance(task, Embedding) else None
 
     def run(inputs: Tensors) -> Tensors:
         outputs = model(**inputs)
-        if isinstance(task, Embedding):
-            return {"embedding": _embedding(model, outputs)}
+        if embed:
+            return {"embedding": embed(outputs, inputs)}
         if decode_boxes:
             return decode_boxes(outputs)
-        return {"logits": outputs.logits}
+        return {"logits": outputs["logits"]}
 
     def reference(row: Any) -> Tensors:
         return run({name: value for name, value in preprocess(row).items() if name in card.inputs})
@@ -79,20 +87,43 @@ def load(
     return ExportableModel(card, model, run, reference, missing_weights)
 
 
-def read_card(checkpoint: Checkpoint, input_names: list[str]) -> Card:
-    """Return the card for a graph that has these inputs, from a checkpoint's settings alone."""
+def read_card(checkpoint: Checkpoint, input_names: list[str], positions: int | None) -> Card:
+    """Return the card for a graph with these inputs and positions, from the settings alone."""
     config = checkpoint.read()
-    card = _make_card(_saved_task(config), config)
+    card = make_card(_saved_task(config), config)
     takes_text = "input_ids" in input_names and tokens.present(checkpoint)
     if pictures.present(checkpoint) and not takes_text:
         channels = config.get("num_channels", _DEFAULT_CHANNELS)
         image, _ = pictures.of_checkpoint(checkpoint, channels, masked=False)
         return replace(card, image=image)
     tokenizer = tokens.load(checkpoint)
-    limit = tokens.limit(tokenizer.model_max_length, config.get("max_position_embeddings"))
+    limit = tokens.limit(tokenizer.model_max_length, positions)
     tokenize = tokens.caller(tokenizer, limit)
     text = tokens.describe(tokenizer, tokenize, inputs=["input_ids", *input_names], limit=limit)
+    if isinstance(card.task, SingleLabelClassification):
+        agree_on_pad_token(SimpleNamespace(**config), text)
     return replace(card, text=text)
+
+
+def has_bare_model(checkpoint: Checkpoint) -> bool:
+    """Say whether transformers has the bare model that the checkpoint's settings describe."""
+    config = checkpoint.read()
+    return config.get("model_type") in modeling_auto.MODEL_MAPPING_NAMES and not config.get(
+        "auto_map"
+    )
+
+
+def read_positions(checkpoint: Checkpoint) -> tuple[int, int | None]:
+    """Return a model's first position and how many tokens it has positions for, if that is known.
+
+    Only the checkpoint's settings are read.
+    """
+    if not has_bare_model(checkpoint):
+        return 0, checkpoint.read().get("max_position_embeddings")
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    with torch.device("meta"):  # The weights have shapes, and take no memory.
+        model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+    return tokens.first_position(model), tokens.positions(model)
 
 
 def check_built_in(checkpoint: Checkpoint) -> None:
@@ -145,6 +176,10 @@ def _architecture(config: ConfigJson) -> str:
 def _model_classes(task: Task, config: ConfigJson) -> list[str]:
     """Name the classes of transformers that do a task for this type of model."""
     classes: list[str] = []
+    architecture = _architecture(config)
+    is_embedder = architecture.endswith(_EMBEDDER_CLASSES) and hasattr(transformers, architecture)
+    if is_embedder and isinstance(task, Embedding):
+        classes.append(architecture)
     for head in task.transformers_heads:
         table = f"MODEL_{head}_MAPPING_NAMES" if head else "MODEL_MAPPING_NAMES"
         names = getattr(modeling_auto, table).get(config.get("model_type"), ())
@@ -188,7 +223,7 @@ def _choose_class_and_task(config: ConfigJson, asked: Task | None) -> tuple[Any,
     return getattr(transformers, class_name), task
 
 
-def _make_card(task: Task | None, config: ConfigJson) -> Card:
+def make_card(task: Task | None, config: ConfigJson) -> Card:
     """Return a card with the task and the class names, and as yet no preprocessing."""
     if task is None:
         return Card(None)
@@ -223,20 +258,11 @@ def _text_preprocessing(model: Any, source: Checkpoint) -> tuple[TextPrep, Calla
     return tokens.describe(tokenizer, tokenize, inputs=inputs, limit=limit), tokenize
 
 
-def _agree_on_pad_token(model: Any, config: Any, text: TextPrep, task: Task) -> None:
-    """Change the model's pad token or the card's, so that they are the same where that matters.
+def agree_on_pad_token(config: Any, text: TextPrep) -> None:
+    """Pad a classifier's texts with the pad token of its settings, if they have one.
 
     A decoder that classifies reads its last token, which it finds by looking for the pad token.
     """
-    if getattr(config, "pad_token_id", None) is None:
-        config.pad_token_id = model.config.pad_token_id = text.pads["input_ids"]
-    elif isinstance(task, SingleLabelClassification):
-        text.pads["input_ids"] = config.pad_token_id
-
-
-def _embedding(model: Any, outputs: Any) -> Any:
-    """Return the first token's vector, or the pooled one for an image model with no class token."""
-    has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
-    if model.main_input_name == "input_ids" or has_class_token:
-        return outputs.last_hidden_state[:, 0]
-    return outputs.pooler_output.flatten(1)
+    pad_token = getattr(config, "pad_token_id", None)
+    if pad_token is not None and pad_token >= 0:
+        text.pads["input_ids"] = pad_token

@@ -25,7 +25,11 @@ class ExportableModel:
     """The function to trace. It takes the export's inputs, and returns its outputs."""
 
     reference: Callable[[Any], Tensors]
-    """Returns the same outputs for one raw text or picture, by the library's own preprocessing."""
+    """Returns the same outputs for one raw text, pair or picture, by the call that a user of the
+    library makes. It is called only before `rewrites` changes the model."""
 
     missing_weights: tuple[str, ...] = ()
     """The weights that the checkpoint lacks. They are set to NaN, so that any use of them shows."""
+
+    pairs_only: bool = False
+    """Whether `reference` takes pairs of texts and no single text, as a reranker does."""

@@ -130,6 +130,8 @@ def of_transformers(processor: Any, channels: int, masked: bool) -> tuple[ImageP
         on_white="convert_rgb" in steps and _turns_transparency_white(processor),
         pad_to=_height_and_width(settings.get("pad_size")) if "pad" in steps else None,
         mask="pixel_mask" if masked else None,
+        # Older checkpoints name this setting without "do_".
+        reduce_labels="reduce_labels" in steps or bool(settings.get("reduce_labels")),
     )
     candidates = _resize_candidates(unresized, settings) if "resize" in steps else [unresized]
     for prep in candidates:

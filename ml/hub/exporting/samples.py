@@ -9,6 +9,8 @@ import PIL.Image
 from ndspark.ml.hub.card import Card
 from ndspark.spark_ext.numeric.padding import stack_padded
 
+Row = str | tuple[str, ...]  # a text, or a pair of texts
+
 # They differ in length, and the third and fifth show how a tokeniser treats unusual characters
 # and the names of special tokens.
 TEXTS = (
@@ -18,9 +20,15 @@ TEXTS = (
     "It wasn't the film that I had hoped for",
     "the [SEP] and </s> are special tokens",
 )
-LONG = "one more day of rain in the old town " * 70  # longer than most models' limit
+WORDS = ("one", "more", "day", "of", "rain", "in", "the", "old", "town", "Ada", "runs", "home")
+LONG_LENGTH = 1024  # A model that takes this many tokens is always tried on them.
 SIZES = ((375, 500), (333, 251), (97, 130), (200, 641), (256, 256))  # height, width
 _NOISE = 40  # the most that noise changes a sample picture's pixel by
+
+
+def long_text(word_count: int) -> str:
+    """Return a repeatable text. Its words are in random order, so no stretch stands for another."""
+    return " ".join(np.random.default_rng(0).choice(WORDS, word_count))
 
 
 def picture(height: int, width: int) -> PIL.Image.Image:

@@ -9,14 +9,15 @@ import numpy as np
 
 from ndspark.ml.hub.exporting import samples
 from ndspark.ml.hub.exporting.checkpoint import NO_CODE, Checkpoint
+from ndspark.ml.hub.exporting.samples import Row
 from ndspark.ml.hub.text import FIELDS, TextPrep
 from ndspark.spark_ext.errors import UserError
 
-Row = str | tuple[str, ...]  # a text, or a pair of texts
 Tokenize = Callable[[Any], Any]  # a library's function from one `Row` to model inputs by name
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model", "*.spm")
 _NO_LIMIT = 10**9  # transformers gives a model with no length limit a limit above this.
+_MAX_SAMPLE_WORDS = 2**14
 
 
 def present(checkpoint: Checkpoint) -> bool:
@@ -42,11 +43,24 @@ def load(checkpoint: Checkpoint) -> Any:
 
 def positions(model: Any) -> int | None:
     """Return how many tokens a torch model has position embeddings for, or None if unknown."""
-    for name, module in model.named_modules():
-        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None):
-            # Models such as RoBERTa number their positions from just after the padding index.
-            return int(len(module.weight) - module.padding_idx - 1)
+    if table := _offset_position_table(model):
+        return len(table.weight) - first_position(model)
     return getattr(model.config, "max_position_embeddings", None)
+
+
+def first_position(model: Any) -> int:
+    """Return the position that a torch model gives a text's first token."""
+    table = _offset_position_table(model)
+    return int(table.padding_idx) + 1 if table else 0
+
+
+def _offset_position_table(model: Any) -> Any:
+    """Return the table of a model such as RoBERTa, whose positions follow the padding index."""
+    for name, module in model.named_modules():
+        is_table = name.endswith("position_embeddings") and hasattr(module, "weight")
+        if is_table and getattr(module, "padding_idx", None) is not None:
+            return module
+    return None
 
 
 def limit(*limits: int | None) -> int | None:
@@ -87,9 +101,10 @@ def describe(
         cut_side=tokenizer.truncation_side,
         prompt=prompt,
     )
-    rows: list[Row] = [*samples.TEXTS, samples.LONG]
+    long = samples.long_text(min(limit or _NO_LIMIT, _MAX_SAMPLE_WORDS) + 1)
+    rows: list[Row] = [*samples.TEXTS, long]
     if pairs:
-        rows += [samples.TEXTS[:2], (samples.TEXTS[3], samples.LONG)]
+        rows += [samples.TEXTS[:2], (samples.TEXTS[3], long), (long, samples.TEXTS[3])]
     expected = [tokenize(row) for row in rows]
     # A library may strip a text or lower its case before the tokeniser sees it, so try each way.
     for strip, lower in ((False, False), (True, False), (False, True), (True, True)):
@@ -103,11 +118,27 @@ def describe(
     )
 
 
-def caller(tokenizer: Any, limit: int | None) -> Tokenize:
-    """Return the function with which transformers tokenises a text or a pair."""
+def check_words(prep: TextPrep, tokenize: Tokenize) -> None:
+    """Refuse a tokeniser under which a list of words gets other tokens than its sentence does.
+
+    The sentence may start with a space, as it does when RoBERTa is trained on lists of words.
+    """
+    sentence = " ".join(samples.WORDS)
+    ids = prep.encode([list(samples.WORDS)]).cells["input_ids"][0]
+    expected = [np.ravel(tokenize(lead + sentence)["input_ids"]) for lead in ("", " ")]
+    if not any(np.array_equal(ids, one) for one in expected):
+        raise UserError(
+            "its tokeniser gives a list of words other tokens than the sentence that they make, "
+            "so its labels would not line up with words. Name another with --preprocessor."
+        )
+
+
+def caller(tokenizer: Any, limit: int | None, prompt: str = "", lower: bool = False) -> Tokenize:
+    """Return the function with which transformers tokenises a text or a pair after a prompt."""
 
     def tokenize(row: Row) -> Any:
-        texts = _texts_of(row)
+        first, *second = _texts_of(row)
+        texts = [text.lower() if lower else text for text in (prompt + first, *second)]
         return tokenizer(*texts, truncation=bool(limit), max_length=limit, return_tensors="pt")
 
     return tokenize

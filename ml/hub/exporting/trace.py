@@ -12,7 +12,7 @@ import torch
 from onnx_ir.passes import common
 
 from ndspark.ml.hub.card import Card
-from ndspark.ml.hub.exporting import check, samples
+from ndspark.ml.hub.exporting import check, rewrites, samples
 from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
 
 # This opset has Gelu. Later ones add Attention, which quantisers do not handle.
@@ -42,11 +42,26 @@ def export(loaded: ExportableModel) -> tuple[onnx.ModelProto, Card]:
     """Trace a model, check the result against the original, and return it with its card."""
     example, axes = _example_batch(loaded.card)
     with torch.no_grad():
+        expected = check.library_outputs(loaded)
+        rewrites.make_traceable(loaded.model)
         outputs = check.run_source(loaded, example)
         check.check_source(loaded, example, outputs)
-        model = trace(loaded.model, loaded.run, example, axes, list(outputs))
-        check.check_export(model, loaded)
-    return model, loaded.card
+        program = _record(loaded.model, loaded.run, example, axes, list(outputs))
+        if loaded.card.text:
+            check.check_traced_length(loaded, _longest_traced_text(program))
+        model = _to_proto(program)
+        return model, check.check_export(model, loaded, expected)
+
+
+def _longest_traced_text(program: Any) -> float:
+    """Return the most tokens for which the model's code takes the path that was traced."""
+    exported = program.exported_program
+    first_input = exported.graph_signature.user_inputs[0]
+    placeholder = next(node for node in exported.graph.nodes if node.name == first_input)
+    length = placeholder.meta["val"].shape[-1]
+    if isinstance(length, int):
+        return length
+    return float(exported.range_constraints[length.node.expr].upper)
 
 
 def _example_batch(card: Card) -> tuple[dict[str, np.ndarray], Axes]:
@@ -76,7 +91,17 @@ def trace(
 
     None of `axes` may have size 1 in `example`, because torch would then fix it at that size.
     """
-    program = torch.onnx.export(
+    return _to_proto(_record(model, run, example, axes, outputs))
+
+
+def _record(
+    model: Any,
+    run: Callable[[Tensors], Tensors],
+    example: dict[str, np.ndarray],
+    axes: Axes,
+    outputs: list[str],
+) -> Any:
+    return torch.onnx.export(
         _PositionalModule(model, run, list(example)).eval(),
         ([torch.from_numpy(value) for value in example.values()],),
         dynamic_shapes=([axes[name] for name in example],),
@@ -85,6 +110,9 @@ def trace(
         opset_version=OPSET,
         verbose=False,
     )
+
+
+def _to_proto(program: Any) -> onnx.ModelProto:
     traced = program.model
     _name_nodes_by_module(traced.graph)
     common.CommonSubexpressionEliminationPass()(traced)

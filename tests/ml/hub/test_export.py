@@ -109,9 +109,8 @@ def test_embeddings_have_the_sources_prompt_limit_and_pooling(tmp_path):
     bare = graph.rename(first, {hidden: "last_hidden_state"})
     pooled = nd.export(bare, task="embed", preprocessor=tmp_path / "model")
     assert_allclose(run(pooled, TEXTS)["embedding"], expected, atol=1e-5)
-    with pytest.warns(UserWarning, match="its first token"):
-        unpooled = nd.export(bare, task="embed", preprocessor=tmp_path / "encoder")
-    assert_allclose(run(unpooled, TEXTS)["embedding"], states[:, 0], atol=1e-5)
+    with pytest.raises(nd.UserError, match="nothing says how they are pooled"):
+        nd.export(bare, task="embed", preprocessor=tmp_path / "encoder")
 
     (tmp_path / "model/2_Dense/model.safetensors").rename(
         tmp_path / "model/2_Dense/pytorch_model.bin"

@@ -1,13 +1,16 @@
 """Names of models: files, folders, the hub and MLflow."""
 
+import logging
 import os
+import traceback
 
+import numpy as np
 import onnx
 import pytest
 from huggingface_hub import constants
 
 from ndspark import UserError, export
-from ndspark.ml.hub import origins
+from ndspark.ml.hub import library_messages, origins
 from ndspark.ml.hub.sources import resolve
 from tests.ml.hub.server import REPO, serving
 
@@ -17,6 +20,21 @@ def model():
     return onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["" : 20]> g (float[n] x) => (float[n] y) {y = Neg(x)}'
     )
+
+
+WEIGHTS = np.arange(600, dtype=np.float32)  # onnx keeps a tensor apart only if it is over 1 kB.
+
+
+def with_weights():
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 20]> g (float[n] x) => (float[n] y) {y = Mul(x, w)}'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "w"))
+    return model
+
+
+def weights_of(model):
+    return onnx.numpy_helper.to_array(model.graph.initializer[0])
 
 
 @pytest.fixture
@@ -43,6 +61,36 @@ def test_a_folders_revision_follows_its_weights_and_not_its_logs(tmp_path):
 
     assert revision("model.safetensors", "a") == revision("optimizer.pt", "b")
     assert revision("model.safetensors", "a") != revision("model.safetensors", "b")
+
+
+def test_external_data_of_any_name_is_fetched_and_is_part_of_the_revision(hub, tmp_path):
+    (tmp_path / "m/onnx").mkdir(parents=True)
+    graph, data = tmp_path / "m/onnx/model.onnx", tmp_path / "m/onnx/weights.bin"
+    onnx.save(with_weights(), graph, save_as_external_data=True, location=data.name)
+    hub.push(
+        {f"onnx/{file.name}": file.read_bytes() for file in (graph, data)} | {"config.json": b"{}"}
+    )
+    for source in (tmp_path / "m", f"hf:{REPO}"):
+        np.testing.assert_array_equal(weights_of(export(source)), WEIGHTS)
+    data.write_bytes((-WEIGHTS).tobytes())
+    np.testing.assert_array_equal(weights_of(export(tmp_path / "m")), -WEIGHTS)
+
+
+def test_an_endpoints_password_is_in_no_log_line_and_no_error(hub, monkeypatch, caplog):
+    hub.stop()
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url.replace("//", "//user:dummy-password@"))
+    caplog.set_level(logging.DEBUG)
+    with pytest.raises(UserError, match=r"\*\*\*@127") as caught:
+        resolve(f"hf:{REPO}")
+    assert "dummy-password" not in "".join(traceback.format_exception(caught.value))
+
+    error = OSError(
+        "x" * 220 + " http://user:dummy-password@host/a?X-Amz-Signature=dummy-signature"
+    )
+    with library_messages.redacted_logs():
+        logging.getLogger("client").warning("Retrying: %s", error, exc_info=error)
+    assert "Retrying" in caplog.text
+    assert "dummy" not in caplog.text + library_messages.first_line(error)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +150,11 @@ def test_mlflow_gives_onnx_and_nothing_pickled(model, cli, tmp_path, monkeypatch
         for name, operator in (("first", "Neg"), ("second", "Abs")):
             model.graph.node[0].op_type = operator
             mlflow.onnx.log_model(model, name=name, registered_model_name="m", pip_requirements=[])
+        mlflow.onnx.log_model(
+            with_weights(), name="large", registered_model_name="large", pip_requirements=[]
+        )
+        mlflow.onnx.save_model(with_weights(), "saved", pip_requirements=[])
+        mlflow.log_artifacts("saved", "copied")
         onnx.save(model, "bare.onnx")
         mlflow.log_artifact("bare.onnx")
         mlflow.log_dict({"flavors": {"sklearn": {"pickled_model": "m.pkl"}}}, "other/MLmodel")
@@ -109,6 +162,8 @@ def test_mlflow_gives_onnx_and_nothing_pickled(model, cli, tmp_path, monkeypatch
     expected = {"models:/m/1": "Neg", "models:/m/latest": "Abs"}
     expected |= {f"{runs}/first": "Neg", f"{runs}/bare.onnx": "Abs"}
     assert {uri: export(uri).graph.node[0].op_type for uri in expected} == expected
+    for source in ("saved", "models:/large/1", f"{runs}/large", f"{runs}/copied/model.onnx"):
+        np.testing.assert_array_equal(weights_of(export(source)), WEIGHTS)
     assert cli("inspect", "models:/m/2", "--json").json["operators"] == {"Abs": 1}
     with pytest.raises(UserError, match="holds no ONNX, only sklearn"):
         export(f"{runs}/other")
