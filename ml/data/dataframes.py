@@ -76,8 +76,9 @@ def temporary_table(df: DataFrame, options: LoaderOptions) -> TemporaryTable:
             raise UserError(f"{name} is for a table, but the source is a DataFrame. Leave it out.")
     root = files.join(cache_folder() if options.cache is None else options.cache, "frames")
     columns = _needed_columns(options)
+    known = set(df.columns)
     for name in columns:
-        if name not in df.columns:
+        if name not in known:
             raise unknown("column", name, df.columns)
     for table in list(_live_tables.values()):
         if table.can_serve(df, columns, root):

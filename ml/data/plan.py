@@ -27,6 +27,7 @@ from ndspark.ml.data.sampling.balance import ClassBalancer, GroupLabels
 from ndspark.ml.data.sampling.selection import RowSelection
 from ndspark.spark_ext import conform, files, kinds
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.storage import class_names
 from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.storage.table import DataFile, Table
 from ndspark.spark_ext.versions import to_arrow_type
@@ -87,6 +88,7 @@ def open_plan(uri: files.Location, options: LoaderOptions, is_temporary: bool = 
     scaler = AnnotationScaler(columns, options)
     selection = RowSelection(table, readable, options)
     data_files = [file for file in table.files if selection.may_match(file)]
+    _check_class_numbers(replace(table, files=tuple(data_files)), [*columns, *selection.columns])
     cache = None if is_temporary else _open_cache(table, options)
 
     def plan_file(file: DataFile) -> _FilePlan:
@@ -126,6 +128,16 @@ def _fingerprint(table: Table, file_plans: list[_FilePlan], with_names: bool) ->
 def _checksum_of_rows(source: sources.FileSource, footer: bytes) -> int:
     """Return a checksum of all but the footer, whose lists each JVM writes in another order."""
     return page_headers.crc_of_range(source.read, range(source.file.size - len(footer)), step=2**23)
+
+
+def _check_class_numbers(table: Table, columns: Sequence[LoaderColumn]) -> None:
+    """Refuse a column whose numbers stand for other classes in some file."""
+    labelled = {path[0] for path in class_names.by_path(table.schema)}
+    names = labelled & {column.name for column in columns}
+    if names and table.format == "parquet":
+        for name, error in class_names.conflicts(table).items():
+            if name in names:
+                raise UserError(error)
 
 
 def _open_cache(table: Table, options: LoaderOptions) -> BlockCache | None:

@@ -34,12 +34,16 @@ class _BlockReader:
         # Each is listed under its pass and the row at which its next block starts.
         self.open_iterators: dict[tuple[DatasetPass, int], Iterator[_Block]] = {}
 
-    def begin_pass(self) -> np.ndarray:
-        """Return the fields of a new pass, its rows in blocks, and its batches after those."""
+    def begin_pass(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the requests of a new pass: for its blocks, and for any batch after those."""
         self.open_iterators.clear()
         begun = self._schedule.begin_pass()
         in_blocks, last_batch = self._schedule.positions(begun)
-        return np.array([*begun, len(in_blocks), bool(last_batch)], np.int64)
+        starts = np.arange(0, len(in_blocks), self._block_rows)
+        starts = np.union1d(starts, self._schedule.first_row_that_counts)
+        requests = np.empty((len(starts), 3), np.int64)
+        requests[:, :2], requests[:, 2] = begun, starts
+        return requests[starts < len(in_blocks)], requests[: 1 if last_batch else 0]
 
     def read_block(self, request: np.ndarray) -> _Block:
         *fields, start = request.tolist()
@@ -79,32 +83,33 @@ def dense_dataset(
     """Return a dataset of batches, or of rows if `batch_size` is None, that are cut from blocks."""
     reader = _BlockReader(schedule, signature, block_rows)
     block_specs = [specs.dense_batch_spec(column) for column in tf.nest.flatten(signature)]
+    # A longer last batch must bypass `rebatch`. Without one, it is faster outside `flat_map`.
+    has_last_batch = batch_size is not None and schedule.keeps_more_in_evaluation
+
+    def cut_up(blocks: tf.data.Dataset) -> tf.data.Dataset:
+        if batch_size is None:
+            return blocks.unbatch()
+        return blocks if batch_size == block_rows else blocks.rebatch(batch_size)
+
+    def read(requests: tf.Tensor, function: Callable) -> tf.data.Dataset:
+        @without_autograph
+        def answer(request: tf.Tensor) -> dict:
+            dtypes = [spec.dtype for spec in block_specs]
+            tensors = tf.nest.flatten(tf.numpy_function(function, [request], dtypes))
+            for tensor, spec in zip(tensors, block_specs, strict=True):
+                tensor.set_shape(spec.shape)
+            return tf.nest.pack_sequence_as(signature, tensors)
+
+        requests.set_shape([None, 3])
+        return tf.data.Dataset.from_tensor_slices(requests).map(answer)
 
     @without_autograph
     def one_pass(_: tf.Tensor) -> tf.data.Dataset:
-        begun = tf.reshape(tf.numpy_function(reader.begin_pass, [], tf.int64), [4])
-        epoch, is_evaluation, rows, last_batches = tf.unstack(begun)
-
-        def read(starts: tf.data.Dataset, function: Callable) -> tf.data.Dataset:
-            @without_autograph
-            def block_at(start: tf.Tensor) -> dict:
-                request = tf.stack([epoch, is_evaluation, start])
-                dtypes = [spec.dtype for spec in block_specs]
-                tensors = tf.nest.flatten(tf.numpy_function(function, [request], dtypes))
-                for tensor, spec in zip(tensors, block_specs, strict=True):
-                    tensor.set_shape(spec.shape)
-                return tf.nest.pack_sequence_as(signature, tensors)
-
-            return starts.map(block_at)
-
-        starts = _block_starts(rows, block_rows, schedule.first_row_that_counts)
-        blocks = read(starts, reader.read_block)
-        if batch_size is None:
+        for_blocks, for_last_batch = tf.numpy_function(reader.begin_pass, [], [tf.int64] * 2)
+        blocks = read(for_blocks, reader.read_block)
+        if not has_last_batch:
             return blocks
-        batches = blocks if batch_size == block_rows else blocks.rebatch(batch_size)
-        return batches.concatenate(
-            read(tf.data.Dataset.range(last_batches), reader.read_last_batch)
-        )
+        return cut_up(blocks).concatenate(read(for_last_batch, reader.read_last_batch))
 
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # The loader reads ahead already.
@@ -112,12 +117,4 @@ def dense_dataset(
     dataset = tf.data.Dataset.range(1).flat_map(one_pass).with_options(options)
     # TensorFlow keeps the functions above for ever, and with them the iterators' threads.
     weakref.finalize(dataset, reader.open_iterators.clear)
-    return dataset.unbatch() if batch_size is None else dataset
-
-
-def _block_starts(rows: tf.Tensor, block_rows: int, cut: int) -> tf.data.Dataset:
-    """Return the multiples of `block_rows` below `rows`, with `cut` among them."""
-    before = tf.data.Dataset.range(0, cut, block_rows)
-    at_cut = tf.data.Dataset.range(cut, tf.minimum(rows, cut + 1))
-    after = tf.data.Dataset.range((cut // block_rows + 1) * block_rows, rows, block_rows)
-    return before.concatenate(at_cut).concatenate(after)
+    return dataset if has_last_batch else cut_up(dataset)

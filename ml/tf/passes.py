@@ -56,9 +56,10 @@ class PassSchedule:
         self._counted_epochs: list[int] = []  # those of the passes that were more than a peek
         self._uncounted_passes = 0
         evaluation_shard = loader.shard(batch_size, evaluates=True)
-        self._evaluation_positions = None  # unless they differ from those of training
-        if not resumed and shard.dropped_rows(loader.rows) and not evaluation_shard.drops_remainder:
-            self._evaluation_positions = evaluation_shard.share(loader.rows)
+        self._evaluation_positions = evaluation_shard.share(loader.rows)
+        self.keeps_more_in_evaluation = not self.is_resumed and (
+            evaluation_shard.dropped_rows(loader.rows) < shard.dropped_rows(loader.rows)
+        )
 
     def begin_pass(self) -> DatasetPass:
         if self._is_exhausted:
@@ -93,7 +94,7 @@ class PassSchedule:
 
     def positions(self, begun: DatasetPass) -> tuple[range, range]:
         """Return the positions that a pass cuts into batches, and any that form one more batch."""
-        if not begun.is_evaluation or self._evaluation_positions is None:
+        if not (begun.is_evaluation and self.keeps_more_in_evaluation):
             return self._positions, range(0)
         last_start = (self.steps - 1) * self._rows_per_step
         return self._evaluation_positions[:last_start], self._evaluation_positions[last_start:]
@@ -129,7 +130,7 @@ class PassSchedule:
 
     def _check_evaluation(self) -> None:
         """Refuse to lose rows, if there is no last batch for them to join."""
-        if self._evaluation_positions is not None and not (self._batch_size and self.steps):
+        if self.keeps_more_in_evaluation and not (self._batch_size and self.steps):
             raise UserError(
                 f"Keras is evaluating or predicting, but {self._loader.options.world_size} ranks "
                 f"cannot share {self._loader.rows} rows evenly, and this dataset drops the rest. "

@@ -42,8 +42,8 @@ class RankChoice:
             self._was_compared = True
             difference = loader.compare_copies()
             self._refusal = difference.refusal
-            if is_whole_group and not self._refusal and _process_group_ranks():
-                self._refusal = _compare_with_group(loader, difference.in_values)
+            if is_whole_group and not self._refusal and (store := _process_group_store()):
+                self._refusal = _compare_with_group(store, loader, difference.in_values)
 
     def check_same_epoch(self, trainer: CallingTrainer) -> None:
         """Refuse a pass if the ranks would share out different rows, or a different order."""
@@ -57,7 +57,12 @@ def _process_group_ranks() -> dict[str, int] | None:
     return {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
 
 
-def _compare_with_group(loader: TableLoader, has_random_values: bool) -> str | None:
+def _process_group_store() -> Any:
+    group = torch.distributed.group.WORLD if torch.distributed.is_available() else None
+    return None if group is None else group.get_group_store()
+
+
+def _compare_with_group(store: Any, loader: TableLoader, has_random_values: bool) -> str | None:
     """Say how this rank's epoch differs from that of the first rank to open the same source.
 
     The first leaves a note in the group's store. Nobody waits, so a rank may open a table alone.
@@ -77,7 +82,6 @@ def _compare_with_group(loader: TableLoader, has_random_values: bool) -> str | N
         orders.append(ours)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # A store may outlive its workers.
     key = f"ndspark/{attempt}/{source}/{orders.index(ours)}"
-    store = torch.distributed.distributed_c10d._get_default_store()
     theirs = store.compare_set(key, "", ours).decode()
     if theirs == ours:
         return None

@@ -238,11 +238,11 @@ def test_a_peek_keeps_a_rank_in_step(from_table, with_tokens, columns, batch_siz
 
 
 def test_ranks_train_on_parts_of_epochs_but_not_on_peeks_alone(tf, from_table, table):
-    long, short = (from_table(table, batch_size=2, shuffle=True, world_size=2) for _ in range(2))
-    assert ids_of(long.take(16)) != ids_of(long.take(16))
+    long, short = (from_table(table, batch_size=1, shuffle=True, world_size=2) for _ in range(2))
+    assert ids_of(long.take(32)) != ids_of(long.take(32))
     with pytest.raises(tf.errors.InvalidArgumentError, match="Keep one iterator"):
         for _ in range(12):
-            list(short.take(15))
+            list(short.take(3))
 
 
 def test_a_state_knows_of_the_epoch_that_a_peek_used_up(from_table, table):

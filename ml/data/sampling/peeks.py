@@ -7,7 +7,7 @@ only once it has got further than a peek and its prefetching do.
 
 from ndspark.spark_ext.errors import UserError
 
-_STEPS_THAT_COUNT = 16
+_STEPS_THAT_COUNT = 32  # A parallel `map` of tf.data may read 16 ahead, and a `prefetch` some more.
 _ASSUMED_BATCH_SIZE = 256  # for single rows, which the caller batches
 _MAX_PEEKS_BEFORE_AN_EPOCH = 10
 

@@ -192,3 +192,14 @@ def test_what_costs_time_for_every_column_is_not_done_for_each(tmp_path, monkeyp
     table = {"id": range(4)} | {f"x{n}": pictures(range(4)) for n in range(100)}
     batch = only(write(tmp_path / "t", table), filter=pc.field("id") > 1)
     assert len(columns.rows(batch)) == 2 and len(calls) < 30
+
+
+def test_files_that_number_their_classes_differently_are_refused(tmp_path):
+    for number, names in enumerate([["cat", "dog"], ["dog", "cat"]]):
+        features = {"label": {"_type": "ClassLabel", "names": names}}
+        metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+        rows = pa.table({"id": [number], "label": [0]}, metadata=metadata)
+        pq.write_table(rows, tmp_path / f"{number}.parquet")
+    with pytest.raises(UserError, match="0 is 'dog', but it is 'cat'"):
+        Reader(tmp_path)
+    assert next(iter(Reader(tmp_path, columns=["id"])))["id"].tolist() == [0, 1]
