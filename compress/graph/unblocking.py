@@ -100,7 +100,7 @@ def _add_standard_form(
         return source
     if node.op_type == "Upsample":
         no_region = editor.add_constant("roi", np.zeros(0, np.float32))
-        scales = editor.add_constant("scales", np.float32(attributes["scales"]))
+        scales = editor.add_constant("scales", np.array(attributes["scales"], np.float32))
         return editor.add_node(
             "Resize",
             [source, no_region, scales],

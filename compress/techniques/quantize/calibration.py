@@ -228,7 +228,8 @@ def _round_layer(
     smoothing = np.ones((1, 1, 1), np.float32)
     if divisors is not None:  # (channels,) -> (groups, 1, taps * inputs)
         smoothing = np.tile(divisors.reshape(layer.groups, 1, -1), layer.taps)
-    if moments is None or layer.patch_size < _MIN_GPTQ_INPUTS:
+    # GPTQ would take a depthwise layer's channels one by one, and gains little on 8 bits.
+    if moments is None or layer.patch_size < _MIN_GPTQ_INPUTS or layer.is_depthwise:
         rounded = rounding.round_to_nearest(weight * smoothing, max_integer)
     else:
         covariance = moments.covariance(bool(layer.bias))

@@ -108,3 +108,11 @@ def test_depthwise_kernels_take_eight_bits_without_overflow(tmp_path):
     assert kernels(result.model, tmp_path)["QLinearConv"] == 1
     assert max(a.max() for a in zoo.stored(result.model).values() if a.dtype == np.int8) == 127
     assert error(result, model, {"x": x}) < 0.01
+
+
+@pytest.mark.parametrize("options", [{"keep": 0.8}, {"distill": 64}], ids=["cut", "trained"])
+def test_a_block_in_integers_can_also_be(options, tmp_path):
+    model = block("HardSwish")
+    result = compress(model, data=ROWS, int8=True, **options)
+    assert kernels(result.model, tmp_path)["QLinearMul"]
+    assert error(result, model, NEW_ROWS) < (0.4 if "keep" in options else 0.05)
