@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.ml.evaluation.labels import declared_names, is_annotations
-from ndspark.ml.metrics.reading.class_mapping import LabelNames
+from ndspark.ml.metrics.reading.label_names import LabelNames, UnpairedNames
 from ndspark.ml.scoring.columns import decode
 from ndspark.ml.scoring.peeking import first_row, first_rows
 from ndspark.spark_ext import ImageType, convert
@@ -58,9 +58,9 @@ def distinct_labels(df: DataFrame, label: str) -> DistinctLabels:
     names = {row[0]: row.category for row in named}
     if of_annotations:  # A COCO file may leave an id unnamed, or give one name to several.
         names_the_labels = len(names) == len(named)
-    else:  # Unless numbers and names pair up one to one, `category` is about something else.
+    else:
         names_the_labels = len(rows) == len(values) == len(set(names.values()))
-    return DistinctLabels(values, names if names_the_labels else {})
+    return DistinctLabels(values, names if names_the_labels else UnpairedNames(map(tuple, named)))
 
 
 def stored_names(df: DataFrame, label: str) -> LabelNames:

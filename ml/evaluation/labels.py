@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.metrics.reading.class_mapping import DeclaredNames
+from ndspark.ml.metrics.reading.label_names import DeclaredNames
 from ndspark.ml.metrics.reading.pixels import label_array
 from ndspark.ml.scoring.columns import decode, feed
 from ndspark.spark_ext import ImageType, convert, kinds

@@ -22,7 +22,7 @@ from ndspark.ml.metrics.kinds.classification import ClassificationMetric
 from ndspark.ml.metrics.kinds.confusion import ConfusionMatrix
 from ndspark.ml.metrics.metric import Metric, metrics_by_name
 from ndspark.ml.metrics.model_info import ModelInfo
-from ndspark.ml.metrics.reading.class_mapping import LabelNames
+from ndspark.ml.metrics.reading.label_names import LabelNames
 from ndspark.ml.scoring.scorer import Model
 from ndspark.ml.tasks import Task
 from ndspark.spark_ext import kinds

@@ -21,7 +21,7 @@ from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.metrics.accumulator import ALL_ROWS
 from ndspark.ml.metrics.catalog import MetricCategory
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping
-from ndspark.ml.metrics.reading.name_matching import stated_numbers
+from ndspark.ml.metrics.reading.numerals import stated_numbers
 from ndspark.ml.scoring.columns import feed
 from ndspark.ml.scoring.peeking import first_row
 from ndspark.ml.scoring.scorer import Scorer

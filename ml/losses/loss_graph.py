@@ -50,7 +50,7 @@ def graph_for(loss: Loss, output: Port, **options: Any) -> onnx.ModelProto:
 
 
 def graph_for_scale(
-    function: Traced, output: Port, scale: Scale, **options: Any
+    function: Traced, output: Port, scale: Scale, /, **options: Any
 ) -> onnx.ModelProto:
     """Do what `graph_for` does, but take no softmax or sigmoid of what is a probability already.
 

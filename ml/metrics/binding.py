@@ -23,8 +23,9 @@ from ndspark.ml.metrics.kinds.loss import LossOperands, MeanLoss
 from ndspark.ml.metrics.metric import Metric
 from ndspark.ml.metrics.model_info import ModelInfo
 from ndspark.ml.metrics.reading.box_matching import BoxMatcher
-from ndspark.ml.metrics.reading.class_mapping import ClassMapping, LabelNames
+from ndspark.ml.metrics.reading.class_mapping import ClassMapping
 from ndspark.ml.metrics.reading.classes import ClassReader
+from ndspark.ml.metrics.reading.label_names import LabelNames
 from ndspark.spark_ext.errors import UserError, unknown
 
 _DEFAULT_CALIBRATION_BINS = 15

@@ -7,13 +7,9 @@ from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.annotations import AnnotationReader
 from ndspark.ml.metrics.reading.box_frames import RESIZED_FRAMES, BoxFrame
 from ndspark.ml.metrics.reading.boxes import BoxReader
-from ndspark.ml.metrics.reading.class_mapping import (
-    NO_LABEL,
-    ClassMapping,
-    DeclaredNames,
-    LabelNames,
-)
+from ndspark.ml.metrics.reading.class_mapping import NO_LABEL, ClassMapping
 from ndspark.ml.metrics.reading.classes import ClassReader
+from ndspark.ml.metrics.reading.label_names import DeclaredNames, LabelNames
 from ndspark.ml.metrics.reading.name_matching import Classes
 from ndspark.ml.metrics.settings import (
     BOX_OUTPUT_SETTINGS,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from pyspark.sql import functions as F
 
+from ndspark.compress.execution.table import TableSource
 from ndspark.jobs.sources.images.folder import ImageFolder
 from ndspark.ml.inference import Metric, evaluate
 from ndspark.spark_ext import UserError, read_table, write_table
@@ -168,6 +169,7 @@ def test_class_names_survive_appends_and_never_mix(spark, cli, tmp_path):
     same = parsed("(float[N,3] x) => (float[N,3] scores) { scores = Identity(x) }")
     found = evaluate(rows, same, label="y", metrics=Metric("accuracy", classes="a,b,c"))
     assert found == {"accuracy": 1, "rows": 9, "skipped": 2}
+    assert TableSource(rows, rows.schema).class_names("y") == dict(enumerate("cba"))
 
 
 def test_a_table_that_numbers_its_categories_otherwise_is_not_appended(spark, cli, tmp_path):

@@ -125,7 +125,7 @@ def _with_category(table: pa.Table, footer: pq.FileMetaData) -> pa.Table:
     if "label" not in names or "category" in names or not pa.types.is_integer(table["label"].type):
         return table
     schema = class_names.with_hub_names(T.StructType().add("label", "long"), footer)
-    classes = dict(enumerate(class_names.of_field(schema["label"]) or ()))
+    classes: dict[int | None, str] = dict(enumerate(class_names.of_field(schema["label"]) or ()))
     if not classes:
         return table
     numbers = [number if number in classes else None for number in table["label"].to_pylist()]

@@ -134,7 +134,7 @@ class MeanAveragePrecision(RankingMetric):
         """Return a class's average precision and its weight, and then its `box_numbering.Votes`."""
         columns = _BoxColumns(*contributions.values.T)
         object_count = columns.object_count.sum()
-        votes = box_numbering.Votes.count(columns.found_as)
+        votes = box_numbering.Votes.of(columns.found_as)
         if not object_count:
             return 0.0, 0.0, *votes
         total = 0.0

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ndspark.ml.metrics.reading.box_matching import IOU_50, IOU_THRESHOLDS, MatchedPhoto
-from ndspark.ml.metrics.reading.class_mapping import HOW_TO_MATCH_NUMBERS, ClassMapping
+from ndspark.ml.metrics.reading.class_mapping import ClassMapping
+from ndspark.ml.metrics.reading.name_matching import HOW_TO_MATCH_NUMBERS
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.numeric.boxes import pairwise_iou
 
@@ -23,7 +24,7 @@ class Votes(NamedTuple):
     for_winner: int
 
     @classmethod
-    def count(cls, found_as: np.ndarray) -> "Votes":
+    def of(cls, found_as: np.ndarray) -> "Votes":
         """Count the classes that `classes_found_as` gave for this class."""
         classes, counts = np.unique(found_as[~np.isnan(found_as)], return_counts=True)
         if not len(classes):

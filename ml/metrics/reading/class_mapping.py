@@ -13,34 +13,22 @@ import numpy as np
 
 from ndspark.ml.metrics.arrays import is_text
 from ndspark.ml.metrics.reading.class_predictions import NO_ANSWER
+from ndspark.ml.metrics.reading.label_names import DeclaredNames, LabelNames, UnpairedNames
 from ndspark.ml.metrics.reading.name_matching import (
+    HOW_TO_MATCH_NUMBERS,
     HOW_TO_NAME,
     Classes,
     are_same_in_order,
     first_few,
     matching_classes,
-    stated_numbers,
     unmatched_error,
 )
+from ndspark.ml.metrics.reading.numerals import fit_to_classes, numbers_by_name, stated_numbers
 from ndspark.spark_ext.errors import UserError
 
-# The name that a table stores for each of its own class numbers.
-LabelNames = Mapping[int, str]
-
 NO_LABEL = -100  # torch and transformers give this label to whatever counts for nothing.
-HOW_TO_MATCH_NUMBERS = (
-    "If the table's numbers are the model's own, say so with --set match=numbers."
-)
 # A model with this many times the table's classes was hardly trained with the table's numbers.
 _SUSPICIOUS_CLASS_RATIO = 5
-
-
-class DeclaredNames(dict[int, str]):
-    """The names that a column declares for its numbers, as Hugging Face's `ClassLabel` does.
-
-    Some of these classes may not occur. A list of such labels is a list of classes, and never a 0
-    or 1 for each class. The label -1 means that there is none.
-    """
 
 
 @dataclass(frozen=True)
@@ -83,6 +71,9 @@ class ClassMapping:
         by_number = cls(classes, match_numbers=match == "numbers")
         if by_number.match_numbers or not label_names:
             return by_number
+        if isinstance(label_names, UnpairedNames):
+            _check_categories_agree(classes or (), label_names)
+            return by_number
         if gives_text:
             return by_number._by_name(label_names)
         if by_number.has_ids or (classes and are_same_in_order(classes, label_names)):
@@ -93,11 +84,11 @@ class ClassMapping:
             return by_number._by_name(label_names)
         if of_boxes:
             ids = {label: label for label in label_names}
-            return by_number._renumbered(_fit_to_classes(ids, class_count) or ids)
+            return by_number._renumbered(fit_to_classes(ids, class_count) or ids)
         if class_count and not (stated and match == "names"):
             _check_numbers_are_plausible(label_names, class_count)
         if stated is not None:
-            return by_number._renumbered(_numbers_by_name(label_names, stated, class_count, match))
+            return by_number._renumbered(numbers_by_name(label_names, stated, class_count, match))
         if isinstance(label_names, DeclaredNames) and class_count in (None, len(label_names)):
             return cls(tuple(label_names.values()))  # The model's classes take the table's names.
         return by_number
@@ -119,7 +110,7 @@ class ClassMapping:
         classes = self.classes or ()
         if stated is None or any(matching_classes(classes, name) for name in label_names.values()):
             return False
-        numbers = _fit_to_classes(stated, len(classes))
+        numbers = fit_to_classes(stated, len(classes))
         return numbers is not None and (0 in numbers.values() or match == "names")
 
     def _renumbered(self, numbers: Mapping[int, int]) -> "ClassMapping":
@@ -230,47 +221,18 @@ def check_class_range(
     raise UserError(message)
 
 
-def _fit_to_classes(numbers: dict[int, int], class_count: int | None) -> dict[int, int] | None:
-    """Return the model's class for each label's number, or None if the numbers cannot be its own.
-
-    If there is one for each class, but they count from 1 or have gaps, they are taken in order.
-    """
-    distinct = sorted(set(numbers.values()))
-    if class_count is None:
-        return numbers if distinct[0] == 0 else None
-    if distinct[0] >= 0 and distinct[-1] < class_count:
-        return numbers
-    if len(distinct) != class_count:
-        return None
-    places = {number: place for place, number in enumerate(distinct)}
-    return {label: places[number] for label, number in numbers.items()}
-
-
-def _numbers_by_name(
-    label_names: LabelNames, stated: dict[int, int], class_count: int | None, match: str | None
-) -> dict[int, int]:
-    """Return the model's class for each label whose name is a numeral, or refuse if in doubt."""
-    own = {label: label for label in label_names}
-    by_name = _fit_to_classes(stated, class_count)
-    if match == "names":
-        return by_name or stated
-    if stated == own:
-        if class_count is None and sorted(own) == list(range(1, len(own) + 1)):
+def _check_categories_agree(classes: Classes, names: UnpairedNames) -> None:
+    """Refuse to go by the numbers if every category is a class of the model, but not theirs."""
+    matches = [matching_classes(classes, name) for _, name in names.pairs]
+    if not all(matches):
+        return
+    for (label, name), numbers in zip(names.pairs, matches, strict=True):
+        if label not in numbers:
             raise UserError(
-                f"the table's classes are 1 to {len(own)}, and nothing shows whether the model "
-                "counts from 0 or from 1. If from 0, list the table's numbers in order, with "
-                f"--set classes=1,2,3 or classes=FILE.txt. {HOW_TO_MATCH_NUMBERS}"
+                f"a row has the label {label} and the category {name!r}, which is the model's "
+                f"class {numbers[0]}, and the two columns do not pair up. To go by the names, "
+                f"pass --label category. {HOW_TO_MATCH_NUMBERS}"
             )
-        return by_name or own
-    if by_name is None or by_name == own:
-        return own
-    # A model that was trained on this table has its numbers, and any other has those of the names.
-    label = next(label for label in sorted(own) if by_name[label] != label)
-    raise UserError(
-        f"the table gives the number {label} to the class named {label_names[label]!r}, so the "
-        f"model may know it as {label} or as {by_name[label]}. If the names are the model's "
-        f"numbers, say so with --set match=names. {HOW_TO_MATCH_NUMBERS}"
-    )
 
 
 def _check_numbers_are_plausible(label_names: LabelNames, class_count: int) -> None:

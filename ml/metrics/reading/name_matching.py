@@ -14,7 +14,9 @@ from ndspark.spark_ext.errors import UserError
 Classes = tuple[Any, ...]
 
 HOW_TO_NAME = "give the model's classes in order, with --set classes=A,B,C or classes=FILE.txt"
-_NUMERAL = re.compile(r"(?:LABEL_)?(-?[0-9]{1,18})")
+HOW_TO_MATCH_NUMBERS = (
+    "If the table's numbers are the model's own, say so with --set match=numbers."
+)
 
 
 def matching_classes(classes: Classes, name: str) -> list[int]:
@@ -43,17 +45,6 @@ def are_same_in_order(classes: Classes, names: Mapping[int, str]) -> bool:
         if number not in matches and (matches or not is_cut_short):
             return False
     return True
-
-
-def stated_numbers(names: Mapping[int, str]) -> dict[int, int] | None:
-    """Return the number that each label's name states, if all are like `10`, `007` or `LABEL_3`."""
-    numbers = {}
-    for label, name in names.items():
-        match = _NUMERAL.fullmatch(name)
-        if match is None:
-            return None
-        numbers[label] = int(match[1])
-    return numbers
 
 
 def unmatched_error(classes: Classes, label: Any, advice: str) -> UserError:

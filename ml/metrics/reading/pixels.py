@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ndspark.ml.metrics.arrays import is_text
-from ndspark.ml.metrics.reading.class_mapping import HOW_TO_MATCH_NUMBERS
 from ndspark.ml.metrics.reading.class_predictions import AlignedRow
+from ndspark.ml.metrics.reading.name_matching import HOW_TO_MATCH_NUMBERS
 from ndspark.spark_ext import Image
 from ndspark.spark_ext.errors import UserError
 

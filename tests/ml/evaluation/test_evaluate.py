@@ -151,10 +151,9 @@ def test_texts_by_their_models_task(spark, tmp_path):
     tagger = models.text("tokens")
     replace(Card.of(tagger), classes=tags).write(tagger)
     predicted = [[tags[i] for i in models.TABLE[models.ids(text)[1:]].argmax(1)] for text in first]
+    predicted = [row + ["O"] * len(tags[kept:]) for row, tags in zip(predicted, true, strict=True)]
     found = evaluate(texts, tagger, label="tags", inputs="words")
-    assert found["entity_f1"] == pytest.approx(
-        seqeval.f1_score([t[:kept] for t in true], predicted)
-    )
+    assert found["entity_f1"] == pytest.approx(seqeval.f1_score(true, predicted))
 
 
 def test_masks_through_a_preprocessing_graph_with_a_corrupt_photo(spark, tmp_path):

@@ -10,7 +10,7 @@ from ndspark.ml.feeding.batch import RowFacts
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.metrics.predictions import Predictions
-from ndspark.ml.metrics.reading.class_mapping import DeclaredNames
+from ndspark.ml.metrics.reading.label_names import DeclaredNames, UnpairedNames
 from ndspark.spark_ext.errors import UserError
 from tests.ml.metrics.measuring import bound, measured
 
@@ -61,11 +61,17 @@ def test_a_perfect_model_scores_one(stored, answers, more):
         (np.eye(3), folders(1, 2), named("a", "b", "c"), "'001' is none of"),
         (np.eye(3), declared("a", "x", "c"), named("a", "b", "c"), "'x' is none of"),
         (np.arange(3), folders(1, 2, 3), {}, "counts from 0 or from 1"),
+        (np.eye(3), UnpairedNames([(0, "a"), (0, "b")]), named("a", "b", "c"), "--label category"),
     ],
 )
 def test_an_ambiguous_numbering_is_refused(outputs, stored, more, message):
     with pytest.raises(UserError, match=message):
         measured("accuracy", outputs, np.ones(3, int), stored=stored, **more)
+
+
+def test_a_category_that_is_about_something_else_is_passed_over():
+    stored = UnpairedNames([(0, "books"), (1, "books"), (1, "a")])
+    assert measured("accuracy", np.eye(2), np.arange(2), stored=stored, **named("a", "b")) == 1
 
 
 def test_a_declared_class_that_never_occurs_need_not_be_the_models():
