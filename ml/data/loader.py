@@ -93,8 +93,9 @@ class TableLoader:
     def shard(self, batch_size: int | None = None, evaluates: bool = False) -> EpochShard:
         """Return this rank's shard, for a pass with no worker processes."""
         options = self.options
-        default = "uneven" if evaluates and options.world_size > 1 else "drop"
-        drops_remainder = (options.remainder or default) == "drop"
+        drops_remainder = options.remainder != "uneven"
+        if options.remainder == "drop" and evaluates and options.world_size > 1:
+            drops_remainder = False
         return EpochShard(options.rank, options.world_size, drops_remainder, batch_size)
 
     def epoch_length(self, batch_size: int | None, trainer: CallingTrainer) -> int:

@@ -30,7 +30,7 @@ class LoaderOptions:
     seed: int = 0
     rank: int = 0
     world_size: int = 1
-    remainder: str | None = None
+    remainder: str = "drop"
     version: int | None = None
     memory_mb: float = 256
     verify: bool = True
@@ -87,8 +87,11 @@ class LoaderOptions:
         self.rank = whole_number("rank", self.rank)
         if self.rank >= self.world_size:
             raise UserError(f"rank is {self.rank}, expected 0 to {self.world_size - 1}.")
-        if self.remainder not in (None, "drop", "uneven"):
-            raise UserError(f"remainder is {self.remainder!r}, expected 'drop' or 'uneven'.")
+        if self.remainder not in ("drop", "always_drop", "uneven"):
+            raise UserError(
+                f"remainder is {self.remainder!r}, expected 'drop' or 'uneven', or 'always_drop' "
+                "to drop rows in evaluation too."
+            )
 
     def _check_part(self) -> None:
         _check_column_name("key", self.key)

@@ -24,8 +24,8 @@ class Reader:
     - `filter`: a pyarrow expression, over any of the table's columns.
     - `shuffle`, `seed`: a shuffled order is a function of the seed and the epoch.
     - `rank`, `world_size`: which share of each epoch to read.
-    - `remainder`: "drop" gives all ranks as many rows, and "uneven" keeps every row. By default
-      rows are dropped, unless a trainer is validating, testing or predicting.
+    - `remainder`: "drop" gives all ranks as many rows, unless a trainer is evaluating or
+      predicting. "always_drop" does so then too, and "uneven" always keeps every row.
     - `version`: of a Delta table, by default the latest now.
     - `memory_mb`: bounds the rows held at once. Half are being mixed, and half read ahead.
     - `verify`: check each page against its checksum, where the file has them.
@@ -51,7 +51,7 @@ class Reader:
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
-        remainder: str | None = None,
+        remainder: str = "drop",
         version: int | None = None,
         memory_mb: float = LoaderOptions.memory_mb,
         pad: padding.PadOption = None,

@@ -143,7 +143,7 @@ def test_lightning_evaluates_every_row_in_equal_steps(table, way, ranks, size):
     assert max(map(len, batches)) == size
     assert len(set(map(len, steps))) == 1 or size == 1  # A step of one row cannot be split.
     steps.append([])
-    trainer.test(Module(), loader(world_size=ranks, remainder="drop"))
+    trainer.test(Module(), loader(world_size=ranks, remainder="always_drop"))
     assert sum(map(len, steps[-1])) == 29 // ranks
 
 

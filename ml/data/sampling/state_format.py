@@ -115,7 +115,7 @@ def _describe_setup(table: TableIdentity, options: LoaderOptions) -> dict[str, A
         "shuffle": options.shuffle,
         "seed": options.seed,
         "memory_mb": options.memory_mb,
-        "remainder": options.remainder or "drop",
+        "remainder": "uneven" if options.remainder == "uneven" else "drop",
     }
     if options.part:
         setup["part"] = list(options.part)
