@@ -61,11 +61,11 @@ def test_the_printed_interval_is_that_of_compare(spark, cli, folder):
 
 def test_a_sweep_with_a_collapse_writes_every_result_and_exits_3(cli, folder):
     onnx.save(full_rank(), "full.onnx")
-    outcome = cli("compress", "full.onnx", "--keep", "0.03,0.95", "--out", "small.onnx")
+    outcome = cli("compress", "full.onnx", "--keep", "0.07,0.95", "--out", "small.onnx")
     assert outcome.code == 3 and outcome.out.startswith("Loss: ")
-    assert "error: the result for keep 0.03 has failed" in outcome.err
+    assert "error: the result for keep 0.07 has failed" in outcome.err
     assert "keep 0.95" not in outcome.err
-    small, large = (zoo.parameters(onnx.load(f"small-{keep}.onnx")) for keep in (0.03, 0.95))
+    small, large = (zoo.parameters(onnx.load(f"small-{keep}.onnx")) for keep in (0.07, 0.95))
     assert small < large
 
 

@@ -46,7 +46,7 @@ def angles(model, x):
 
 
 def test_predict_gives_its_answer(df):
-    found = [row.angle[0] for row in nd.predict(df, exported()).orderBy("id").collect()]
+    found = [row.angle for row in nd.predict(df, exported()).orderBy("id").collect()]
     raw = angles(network(), X[:200])
     assert raw.min() < 0
     np.testing.assert_allclose(found, raw % (2 * np.pi), atol=1e-5)
