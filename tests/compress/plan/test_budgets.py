@@ -116,7 +116,7 @@ def test_a_latency_budget_stops_at_a_cliff(clock):
 
 
 def test_the_int8_baseline_is_the_result_when_it_is_better(monkeypatch):
-    monkeypatch.setattr(quantising, "_SAFE", 1)
+    monkeypatch.setattr(quantising, "SAFE_MAX", 1)
     monkeypatch.setattr(quantising, "_WORTH", 1e6)
     result = compress(MODEL, keep=0.5, budget="bytes", data=X, int8=True)
     assert result.report["is_plain_int8"]
