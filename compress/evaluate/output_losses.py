@@ -35,7 +35,7 @@ class OutputSums:
             name for name in before if _lost_finite_values(before[name], after[name], batch)
         )
         with np.errstate(all="ignore"):
-            sums = [measure.observe(before, after, batch) for measure in measures]
+            sums = [_observe(measure, before, after, batch) for measure in measures]
         self._add(dict(enumerate(sums)))
         first_measures = {measure.output: measure for measure in reversed(measures)}
         for port in stable_outputs:
@@ -77,6 +77,12 @@ def as_arrays(outputs: Mapping[str, Any]) -> Tensors:
         else:
             arrays[name] = np.concatenate([np.ravel(part) for part in output or [()]])
     return arrays
+
+
+def _observe(measure: Measure, before: Tensors, after: Tensors, batch: Batch) -> np.ndarray:
+    if measure.needs_equal_shapes and before[measure.output].shape != after[measure.output].shape:
+        return np.nan * measure.observe(before, before, batch)
+    return measure.observe(before, after, batch)
 
 
 def _lost_finite_values(old: np.ndarray, new: np.ndarray, batch: Batch) -> bool:

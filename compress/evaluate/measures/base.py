@@ -35,6 +35,9 @@ class Measure(ABC):
 
     counts_answers: ClassVar[bool] = False
 
+    needs_equal_shapes: ClassVar[bool] = True
+    """Whether all is lost if the two outputs differ in shape."""
+
     collapse_points: ClassVar[float] = 50.0
     """An output that loses so many points no longer follows the reference's."""
 

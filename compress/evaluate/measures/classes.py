@@ -157,6 +157,7 @@ class ChangedAnswers(Measure):
     best_first: bool = False  # The output lists the top classes, so its first is the answer.
 
     name = "agreement"
+    needs_equal_shapes = False
     counts_answers = True
     collapse_points = 40.0  # A constant still agrees on half the rows, if there are two classes.
 
@@ -171,7 +172,12 @@ class ChangedAnswers(Measure):
         if old.shape != new.shape:
             return np.array([old.size, old.size])
         counted = unpadded_positions(old.shape, batch.mask)
-        return np.array([(old != new)[counted].sum(), counted.sum()])
+        old, new = old[counted], new[counted]
+        answers: float = len(old)
+        if answers > len(batch.rows):  # They are of tokens or pixels, so leave out the background.
+            background = np.unique(old, return_counts=True)[1].max()
+            answers = max(answers - background, _LEAST_FOREGROUND * answers)
+        return np.array([min((old != new).sum(), answers), answers])
 
 
 def _log(shares: np.ndarray) -> np.ndarray:

@@ -2,26 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 from ndspark.compress.evaluate.measures.base import Measure
 from ndspark.compress.graph.network import Tensors
 from ndspark.ml.feeding.feeder import Batch
-from ndspark.spark_ext.numeric.boxes import pairwise_iou
+from ndspark.ml.metrics.reading.best_matches import best_matches
+from ndspark.ml.metrics.reading.boxes import CONFIDENT_SCORE, Detections
 
-_CONFIDENT_SCORE = 0.5
-_LEAST_IOU = 0.5
 _MOST_ENTRIES = 256  # of a row, that are looked for in the other model's
-
-
-class _Objects(NamedTuple):
-    """What a detector finds in one photo."""
-
-    boxes: np.ndarray
-    scores: np.ndarray
-    labels: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -33,9 +23,10 @@ class ObjectRegret(Measure):
     """
 
     has_labels: bool
-    threshold: float = _CONFIDENT_SCORE
+    threshold: float = CONFIDENT_SCORE
 
     name = "detection"
+    needs_equal_shapes = False
     counts_answers = True
 
     @property
@@ -49,40 +40,29 @@ class ObjectRegret(Measure):
         usual_best = np.quantile(best_scores, 0.75) if best_scores else 0
         if not usual_best > 0:
             return self
-        return replace(self, threshold=min(_CONFIDENT_SCORE, 0.7 * float(usual_best)))
+        return replace(self, threshold=min(CONFIDENT_SCORE, 0.7 * float(usual_best)))
 
     def observe(self, before: Tensors, after: Tensors, batch: Batch) -> np.ndarray:
         regret = found = 0.0
         for old, new in zip(self._photos(before, batch), self._photos(after, batch), strict=True):
             is_found = old.scores >= self.threshold
-            new_scores, overlaps = _best_matches(old, is_found, new)
+            new_scores, overlaps = best_matches(old, is_found, new)
             of_loss = np.minimum(old.scores[is_found] / self.threshold - 1, 1)
             regret += np.where(new_scores < self.threshold, of_loss, (1 - overlaps) ** 2).sum()
-            old_scores, _ = _best_matches(new, new.scores >= self.threshold, old)
+            old_scores, _ = best_matches(new, new.scores >= self.threshold, old)
             # An invented object costs no more than the new model's own confidence in it.
             confidence = new.scores[new.scores >= self.threshold] / self.threshold - 1
             regret += np.minimum(1 - old_scores / self.threshold, confidence).clip(0, 1).sum()
             found += max(is_found.sum(), 1)
         return np.array([regret, found])
 
-    def _photos(self, tensors: Tensors, batch: Batch) -> Iterator[_Objects]:
+    def _photos(self, tensors: Tensors, batch: Batch) -> Iterator[Detections]:
         rows = len(batch.mask)
         scores = tensors["scores"].reshape(rows, -1).astype(float)
         boxes = tensors[self.output].reshape(*scores.shape, 4).astype(float)
         labels = tensors["labels"].reshape(scores.shape) if self.has_labels else scores * 0
         for row in range(len(batch.rows)):
-            yield _Objects(boxes[row], scores[row], labels[row])
-
-
-def _best_matches(
-    objects: _Objects, chosen: np.ndarray, others: _Objects
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each chosen object, return the best score and overlap of the others that match it."""
-    boxes = objects.boxes[chosen]
-    overlaps = pairwise_iou(boxes, others.boxes)
-    overlaps[(boxes[:, None] == others.boxes).all(-1)] = 1  # Even a box with no area is itself.
-    matches = (overlaps >= _LEAST_IOU) & (objects.labels[chosen, None] == others.labels)
-    return (matches * others.scores).max(1, initial=0), (matches * overlaps).max(1, initial=0)
+            yield Detections(boxes[row], scores[row], labels[row])
 
 
 @dataclass(frozen=True)
@@ -97,6 +77,7 @@ class UnmatchedEntries(Measure):
     deviations: tuple[float, ...] = (1.0,)
 
     name = "matched entries"
+    needs_equal_shapes = False
 
     def fitted(self, answers: list[tuple[Tensors, Batch]]) -> "UnmatchedEntries":
         entries = np.concatenate([row for one in answers for row in self._rows(*one)])

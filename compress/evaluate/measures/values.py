@@ -60,8 +60,6 @@ class UnexplainedVariance(Measure):
     def observe(self, before: Tensors, after: Tensors, batch: Batch) -> np.ndarray:
         """Return each channel's count, sum, sum of squares and squared error, `(4, channels)`."""
         old, new = before[self.output], after[self.output]
-        if old.shape != new.shape:
-            new = np.full_like(old, np.nan)
         by_row = old.ndim <= 2 and self.channel_axis is not None
         counted = unpadded_positions(old.shape, batch.real if by_row else batch.mask)
         counted = counted & np.isfinite(old)

@@ -5,7 +5,12 @@ import pytest
 from scipy.special import expit, log_softmax, softmax
 from sklearn.metrics import r2_score
 
-from ndspark.compress.evaluate.measures.classes import ClassRegret, LabelRegret, PerplexityRise
+from ndspark.compress.evaluate.measures.classes import (
+    ChangedAnswers,
+    ClassRegret,
+    LabelRegret,
+    PerplexityRise,
+)
 from ndspark.compress.evaluate.measures.objects import ObjectRegret, UnmatchedEntries
 from ndspark.compress.evaluate.measures.values import UnexplainedVariance
 from ndspark.compress.evaluate.output_losses import as_arrays
@@ -57,6 +62,7 @@ def test_rare_tags_are_not_drowned_by_the_background_and_padding_does_not_count(
     assert points(ClassRegret("y", -1, False), old, new, mask) == pytest.approx(25)
     as_pixels = [np.moveaxis(one[:, :40], -1, 1).reshape(100, 3, 5, 8) for one in (old, new)]
     assert points(ClassRegret("y", 1, False), *as_pixels) == pytest.approx(25)
+    assert points(ChangedAnswers("y"), tags, changed, mask) == pytest.approx(25)
 
 
 def test_the_regret_of_labels_is_the_mistakes_that_are_added_for_each_true_label():
