@@ -21,7 +21,7 @@ from ndspark.spark_ext.storage.table import Table
 from ndspark.spark_ext.versions import arrow_udf
 
 _READING_THREADS = 8  # for each task, since a store answers slowly
-_RARE_NUMBER = -127  # Any number would give the same hashes. A rare one gives them sooner.
+_RARE_NUMBER = -127  # Every signed type has it, and few vectors do.
 
 
 def hash_column_names(other_columns: Collection[str]) -> tuple[str, str]:
@@ -131,11 +131,10 @@ def _parts(value: Column, data_type: T.DataType) -> list[Column]:
     size = F.array_size(value)
     if not isinstance(item_type, T.NumericType):
         return [size, F.transform(value, lambda item: F.xxhash64(*_parts(item, item_type)))]
-    # `transform` is slow on long vectors. `array_contains` is fast, and false only with no nulls.
+    # Spark generates no code for a query with `transform`, so vectors go without. `array_contains`
+    # is false only for a vector with no null, and then the nulls' places need not be spelled out.
     has_no_null = ~F.array_contains(value, F.lit(_RARE_NUMBER).try_cast(item_type))
-    null_places = F.filter(
-        F.transform(value, lambda item, index: F.when(item.isNull(), index)), F.isnotnull
-    )
+    null_places = F.array_join(value.cast("array<boolean>").cast("array<string>"), "", "null")
     return [size, value, F.when(has_no_null, None).otherwise(null_places)]
 
 

@@ -1,8 +1,9 @@
 """Compare the source's keys and inputs with the output's, at less cost than a join.
 
-A join shuffles every key, which takes longer than a small model does. So the keys are first hashed
-into buckets, and each side's count and checksum are taken for every bucket. Only the keys of
-buckets that differ are then compared one by one. The others need just one checksum of their inputs.
+A join shuffles every key, which takes longer than a small model does. So checksums settle most
+rows. Often the output is simply the source up to some key, and one checksum of each table shows it.
+Otherwise the keys are hashed into buckets, with a checksum for each, and only the keys of buckets
+that differ are compared one by one.
 """
 
 from dataclasses import dataclass
@@ -47,6 +48,8 @@ def compare_keys(df: DataFrame, key: str, stored: StoredRows | None) -> KeyCompa
     """Compare a source with its output, if it has one yet. Refuse null and repeated keys."""
     buckets, source_range = None, F.lit(True)
     if stored and stored.has_unique_keys:
+        if comparison := _compare_as_prefix(df, key, stored):
+            return comparison
         buckets, source_range = _compare_buckets(df, stored.df, key)
 
     rows = _side(df, key, True, stored.record.source_cells() if stored else F.lit(0))
@@ -66,6 +69,30 @@ def compare_keys(df: DataFrame, key: str, stored: StoredRows | None) -> KeyCompa
         new_rows = join_on_key(df.where(may_be_new), stored_keys, key, "left_anti")
     # An aggregate over no rows is null.
     return KeyComparison(new_rows, found.new or 0, found.shared or 0, bool(found.cells_differ))
+
+
+def _compare_as_prefix(df: DataFrame, key: str, stored: StoredRows) -> KeyComparison | None:
+    """Compare an output that has exactly the source's keys up to its last, or else return None.
+
+    A job that was stopped leaves such an output, and so does a source whose new keys count on.
+    """
+    if not isinstance(df.schema[key].dataType, T.IntegralType):
+        return None
+    keys = convert.column(key)
+
+    def checksum(rows: DataFrame, *values: Column) -> Row:
+        totals = F.max(keys), F.count("*"), F.bit_xor(F.xxhash64(keys, *values))
+        return rows.agg(*totals).collect()[0]
+
+    stored_keys = checksum(stored.df)
+    last, count, _ = stored_keys
+    shared = df.where(keys <= last)
+    if last is None or tuple(checksum(shared)) != tuple(stored_keys):
+        return None
+    added = compare_keys(df.where((keys > last) | keys.isNull()), key, None)
+    now = checksum(shared, stored.record.source_cells())
+    before = checksum(stored.df, stored.record.stored_cells())
+    return KeyComparison(added.new_rows, added.new_count, count, tuple(now) != tuple(before))
 
 
 def join_on_key(rows: DataFrame, keys: DataFrame, key: str, how: str) -> DataFrame:

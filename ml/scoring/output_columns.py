@@ -9,8 +9,9 @@ from onnx import TensorProto, inliner, shape_inference
 from pyspark.sql import types as T
 
 from ndspark.ml.feeding.plan import RowPlan
-from ndspark.ml.graph.model.binding import Dim, model_inputs, model_outputs
+from ndspark.ml.graph.model.binding import Port, model_inputs, model_outputs
 from ndspark.ml.graph.running.axes import Output
+from ndspark.ml.graph.running.batch_axes import batch_first
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.spark_ext import NDArrayType, cells
 from ndspark.spark_ext.errors import UserError
@@ -42,13 +43,14 @@ def unit_axes(outline: onnx.ModelProto, outputs: Sequence[Output]) -> dict[str, 
     candidates = [output for output in outputs if _may_be_one_value(output)]
     if not candidates:
         return {}
-    inferred = _infer_output_shapes(outline)
+    inferred = _infer_outputs(outline)
     input_axes = {dim for port in model_inputs(outline) for dim in port.shape or () if dim}
     axes = {}
     for output in candidates:
         unknown = (None,) * (output.rank or 0)
         name = output.port.name
-        dims = zip(inferred.get(name) or unknown, output.port.shape or unknown, strict=False)
+        shape = batch_first(inferred[name], output.batch_axis).shape if name in inferred else None
+        dims = zip(shape or unknown, output.port.shape or unknown, strict=False)
         sizes = [
             found if isinstance(found, int) or found in input_axes else declared
             for found, declared in dims
@@ -62,7 +64,7 @@ def _may_be_one_value(output: Output) -> bool:
     return bool(output.rank) and all(size == 1 for size in sizes)
 
 
-def _infer_output_shapes(outline: onnx.ModelProto) -> dict[str, tuple[Dim, ...] | None]:
+def _infer_outputs(outline: onnx.ModelProto) -> dict[str, Port]:
     model = inliner.inline_local_functions(outline)  # This makes a copy.
     del model.graph.value_info[:]
     for value in model.graph.output:
@@ -72,7 +74,7 @@ def _infer_output_shapes(outline: onnx.ModelProto) -> dict[str, tuple[Dim, ...] 
         inferred = shape_inference.infer_shapes(model, data_prop=True)
     except shape_inference.InferenceError:
         return {}
-    return {port.name: port.shape for port in model_outputs(inferred)}
+    return {port.name: port for port in model_outputs(inferred)}
 
 
 def column_type(plan: RowPlan, output: Output, unit_axes: set[int]) -> T.DataType:

@@ -118,7 +118,7 @@ class Model:
         """Send the model's files to the executors, and return what a task needs to run them."""
         register(spark)
         if options.provider not in (None, "CPUExecutionProvider"):
-            plan.runner.allow_rounding()  # An accelerator chooses its precision by a batch's shape.
+            plan.use_accelerator()
         shipped_files = tuple(ship.ship_file(spark, path) for path in self.files)
         # The plan holds the inputs and the `pre` graph already, so they need not be pickled twice.
         return Scorer(shipped_files, plan, replace(options, inputs=None, pre=None))

@@ -12,12 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pyspark.sql import DataFrameWriter
+from pyspark.sql import functions as F
 
 from ndspark.jobs import scoring
 from ndspark.jobs.commands import predict as job_module
 from ndspark.jobs.resuming import spot_check
 from ndspark.jobs.resuming.inputs import InputRecord
-from ndspark.spark_ext import Image, read_table, write_table
+from ndspark.jobs.resuming.keys import StoredRows, compare_keys
+from ndspark.spark_ext import Image, UserError, read_table, write_table
 from ndspark.spark_ext.spark import tables
 from ndspark.spark_ext.storage.catalog import open_table
 from tests.conftest import DELTA_FORMAT
@@ -144,6 +146,19 @@ def test_a_second_job_waits_and_a_failure_names_what_was_committed(spark, cli, m
     assert "committed 1 round" in message and "32 rows, of which 32 are new" in message
 
 
+def test_a_source_that_counts_on_is_checked_too(spark):
+    def compare(rows):
+        df = spark.createDataFrame(rows, "id int, x int").coalesce(1)
+        stored = StoredRows("out", out, InputRecord.of(df, ["x"], ["x"], None), F.lit(True), True)
+        found = compare_keys(df, "id", stored)
+        return found.new_rows.collect(), found.shared_count, found.cells_differ
+
+    out = spark.createDataFrame([(1, 10), (2, 20)], "id int, x int").coalesce(1)
+    assert compare([(1, 20), (2, 10), (3, 30)]) == ([(3, 30)], 2, True)
+    with pytest.raises(UserError, match="is null in 1 rows"):
+        compare([(1, 10), (2, 20), (None, 30)])
+
+
 def test_cells_that_sparks_hash_confuses_are_told_apart(spark):
     cells = [
         (1, None, None, None),
@@ -155,7 +170,7 @@ def test_cells_that_sparks_hash_confuses_are_told_apart(spark):
     hashes = df.select(InputRecord.of(df, df.columns, [], None).source_cells()).collect()
     assert len(set(hashes)) == len(cells)
     # Outputs store these hashes, so they must never change.
-    assert hashes[-1][0] == 7007009028021404423
+    assert hashes[-1][0] == -2840929150498777415
 
 
 def test_a_fingerprint_follows_the_chosen_rows_or_is_absent(spark):

@@ -34,6 +34,7 @@ def rows(spark):
         ("(float[N,3] x) => (int64[N,1] y) { y = ArgMax<axis = 1>(x) }", T.LongType()),
         ("(float[N,1] x) => (bool[N,1] y) { y = IsNaN(x) }", T.BooleanType()),
         ("(string[N,1] x) => (string[N,1] y) { y = Identity(x) }", T.StringType()),
+        ("(float[T,batch,1] x) => (float[T,batch,1] y) { y = Neg(x) }", NDArrayType()),
         ("(float[1,2] x) => (float[1,2] y) { y = Neg(x) }", NDArrayType()),
         ("(float[N,T,1] x) => (float[N,T,1] y) { y = Neg(x) }", NDArrayType()),
         ("(float[N,T] x) => (float[N,1] y) { y = Neg(x) }", NDArrayType()),
