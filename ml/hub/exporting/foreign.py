@@ -31,7 +31,9 @@ class _Borrowed:
     """The card that the preprocessor's own model has, or would have if it were exported."""
 
     sentence_parts: SentenceParts | None = None
-    first_position: int = 0
+
+    first_position: int | None = None
+    """The number of a row's first position, such as RoBERTa's 2. Only a configuration tells it."""
 
     knows_positions: bool = True
     """Whether the card's limit takes account of how many positions the model has."""
@@ -96,6 +98,11 @@ def _lend(borrowed: _Borrowed, card: Card, model: onnx.ModelProto, task: Task | 
     final_task = task or card.task
     is_decoder = final_task is not None and final_task.causal  # Scoring feeds it its positions.
     if text and not is_decoder and foreign_inputs.lacks_only_positions(model, text):
+        if borrowed.first_position is None:
+            raise UserError(
+                "it takes position_ids, and an exported file does not say where they start. "
+                "As the preprocessor, name the model's own folder or its name on the hub."
+            )
         foreign_inputs.compute_positions(model, borrowed.first_position)
     if text and not borrowed.knows_positions:
         text = foreign_inputs.fit_limit(text, model)

@@ -118,3 +118,10 @@ def test_a_projection_is_preferred_to_the_hidden_states():
 def test_no_output_is_guessed(task, output, cause):
     with pytest.raises(nd.UserError, match=cause):
         nd.export(encoder(output), task=task)
+
+
+def test_an_exported_file_cannot_say_where_positions_start(tmp_path):
+    checkpoints.tokenizer().save_pretrained(tmp_path)
+    onnx.save(nd.export(encoder(), preprocessor=tmp_path), tmp_path / "exported.onnx")
+    with pytest.raises(nd.UserError, match="does not say where they start"):
+        nd.export(encoder(), preprocessor=tmp_path / "exported.onnx")
