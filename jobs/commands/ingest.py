@@ -1,11 +1,12 @@
 """`ndspark ingest`: read files, or another table, into a table."""
 
 import functools
+import os
 import re
 from typing import Annotated, Any, Literal
 
 import typer
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
@@ -13,11 +14,12 @@ from ndspark.jobs import options, output
 from ndspark.jobs.sources.detect import SourceFlags, open_source
 from ndspark.jobs.sources.parquet import ExistingTable
 from ndspark.jobs.sources.source import ROW_NUMBER
-from ndspark.spark_ext import convert, write_table
+from ndspark.jobs.sources.text.source import TextSource
+from ndspark.spark_ext import convert, files, write_table
 from ndspark.spark_ext.errors import UserError, unknown
-from ndspark.spark_ext.spark import named, tables
+from ndspark.spark_ext.spark import named, sessions, tables
 from ndspark.spark_ext.storage.table import Table
-from ndspark.spark_ext.storage.targets import check_names, check_target
+from ndspark.spark_ext.storage.targets import WriteTarget, check_names, check_target
 
 _MODES = ("error", "append", "overwrite")
 OptionalText = str | None
@@ -100,26 +102,48 @@ def command(
     # The source is checked before the JVM starts, unless it is a table in Spark's catalog.
     catalog_session = start_spark(source) if named.is_name(source) else None
     reader = open_source(source, read_as, flags, catalog_session, numbered=bool(id_column))
-    # Spark itself reads a source that is a table, so the session needs its connectors too.
-    spark = start_spark(source) if isinstance(reader, ExistingTable) else start_spark()
-    # New class numbers and ids follow from the table, so no other write may come in between.
-    with tables.turn(spark, table):
-        target = tables.planned(spark, table, format, mode)
-        rows = reader.read(spark, target.appends_to)
-        df = _select_columns(rows.df, flags.columns)
-        if id_column:
-            df = _with_id(df, id_column, _next_id(spark, target.appends_to, id_column))
-        df = df.drop(ROW_NUMBER)
-        write_table(df, table, format=format, mode=mode)
-    facts = {
-        "table": target.uri,
-        "format": target.format,
-        "columns": df.columns,
-        "rows": rows.count,
-        **rows.facts,
-        "notes": rows.notes,
-    }
+    facts = None
+    if isinstance(reader, TextSource) and _is_local_folder(table, master):
+        with tables.turn(None, table):
+            target = check_target(table, format, mode)
+            if target.format == "parquet" and not target.appends_to:
+                facts = _write_locally(reader, target, flags.columns, id_column)
+    if facts is None:
+        # Spark itself reads a source that is a table, so the session needs its connectors too.
+        spark = start_spark(source) if isinstance(reader, ExistingTable) else start_spark()
+        # New class numbers and ids follow from the table, so no other write may come in between.
+        with tables.turn(spark, table):
+            target = tables.planned(spark, table, format, mode)
+            rows = reader.read(spark, target.appends_to)
+            chosen = _choose_columns(rows.df.columns, flags.columns, id_column)
+            values = {name: convert.column(name) for name in chosen}
+            if id_column:
+                first_id = _next_id(spark, target.appends_to, id_column)
+                values[id_column] = (F.col(ROW_NUMBER) + first_id).alias(id_column)
+            df = rows.df.select(*values.values())
+            write_table(df, table, format=format, mode=mode)
+        facts = {"columns": df.columns, "rows": rows.count, **rows.facts, "notes": rows.notes}
+    facts = {"table": target.uri, "format": target.format, **facts}
     output.show(facts, as_json, *_summary(facts))
+
+
+def _is_local_folder(table: str, master: str | None) -> bool:
+    """Tell whether a table is a folder on this machine, and no cluster is meant to write it."""
+    # Only Spark can tell whether a bare name with a dot is also that of a table in its catalog.
+    if named.is_name(table) or ("." in table and "/" not in table) or files.is_remote(table):
+        return False
+    master = master or os.environ.get("SPARK_REMOTE") or "local"
+    return sessions.is_local_master(master) and not sessions.submitted()
+
+
+def _write_locally(
+    reader: TextSource, target: WriteTarget, columns: tuple[str, ...], id_column: str | None
+) -> dict[str, Any]:
+    """Write a new Parquet table with no JVM, and return what to report of it."""
+    rows = reader.read_locally({})
+    chosen = _choose_columns(rows.schema.names, columns, id_column)
+    rows.write(target, chosen)
+    return {"columns": list(chosen), "rows": rows.count, "notes": rows.notes}
 
 
 def _parse_delimiter(text: str | None) -> str | None:
@@ -133,16 +157,21 @@ def _parse_delimiter(text: str | None) -> str | None:
     return text
 
 
-def _select_columns(df: DataFrame, columns: tuple[str, ...]) -> DataFrame:
-    """Keep the columns that `--columns` names, or else all, and the rows' numbers."""
-    check_names(df.columns)
-    if not columns:
-        return df
-    for name in columns:
-        if name not in df.columns:
-            raise unknown("column", name, df.drop(ROW_NUMBER).columns)
-    kept = [*columns, ROW_NUMBER] if ROW_NUMBER in df.columns else columns
-    return df.select(*map(convert.column, kept))
+def _choose_columns(
+    available: list[str], wanted: tuple[str, ...], id_column: str | None
+) -> dict[str, str]:
+    """Map each column of the table to the source's. `wanted` is `--columns`, or empty for all."""
+    check_names(available)
+    names = [name for name in available if name != ROW_NUMBER]
+    for name in wanted:
+        if name not in names:
+            raise unknown("column", name, names)
+    chosen = {name: name for name in wanted or names}
+    if not id_column:
+        return chosen
+    if id_column.lower() in map(str.lower, chosen):
+        raise UserError(f"the source already has a column {id_column!r}. Give --id another name.")
+    return {id_column: ROW_NUMBER, **chosen}
 
 
 def _next_id(spark: SparkSession, table: Table | None, name: str) -> int:
@@ -154,12 +183,6 @@ def _next_id(spark: SparkSession, table: Table | None, name: str) -> int:
         raise UserError(f"--id numbers a bigint column, but the table's {name!r} is {type_name}.")
     [(last,)] = tables.scan(spark, table).select(F.max(convert.column(name))).collect()
     return 0 if last is None else int(last) + 1
-
-
-def _with_id(df: DataFrame, name: str, start: int) -> DataFrame:
-    if name.lower() in map(str.lower, df.columns):
-        raise UserError(f"the source already has a column {name!r}. Give --id another name.")
-    return df.select((F.col(ROW_NUMBER) + start).alias(name), "*")
 
 
 def _summary(facts: dict[str, Any]) -> list[str]:

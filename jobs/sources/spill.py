@@ -43,12 +43,15 @@ class SpillFile:
         """Spill one column, with a batch for each chunk of texts."""
         return cls(([pa.array(chunk, pa.string())] for chunk in chunks), column_count=1)
 
-    def batches(self) -> Iterator[list[pa.Array]]:
-        """Yield the text columns of each batch, in this process."""
+    @property
+    def task_count(self) -> int:
+        """The number of shares to write the rows in, each of which becomes a file."""
+        return min(self.batch_count, math.ceil(self._byte_count / _TASK_BYTES))
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """Yield each batch in this process."""
         with pa.OSFile(self._file.name) as file:
-            reader = pa.ipc.open_file(file)
-            for index in range(self.batch_count):
-                yield reader.get_batch(index).columns[:-1]
+            yield from map(pa.ipc.open_file(file).get_batch, range(self.batch_count))
 
     def map(
         self,
@@ -67,8 +70,7 @@ class SpillFile:
                 reader = pa.ipc.open_file(file)
                 yield from transform(reader.get_batch(index) for index in indices)
 
-        if not task_count:
-            task_count = min(self.batch_count, math.ceil(self._byte_count / _TASK_BYTES))
+        task_count = task_count or self.task_count
         return spark.range(self.batch_count, numPartitions=task_count).mapInArrow(task, schema)
 
     def to_dataframe(

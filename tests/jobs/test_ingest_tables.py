@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ndspark.jobs.commands import ingest
-from ndspark.jobs.sources import spill
+from ndspark.jobs.sources import local_rows, spill
 from ndspark.jobs.sources.text import json_schema
 from ndspark.spark_ext import Image, read_table
 from tests.conftest import DELTA_FORMAT
@@ -68,9 +68,42 @@ def test_each_flag_for_a_csv_has_its_effect(spark, cli, tmp_path):
 def test_ids_follow_the_lines_over_many_tasks(spark, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(spill, "_TASK_BYTES", 1000)
     monkeypatch.setattr(spill.sessions, "is_local", lambda spark: False)  # so the file is shipped
+    monkeypatch.setattr(local_rows, "_ROW_GROUP_BYTES", 1000)
     (tmp_path / "a.txt").write_text("".join(f"{n}\n" for n in range(20_000)))
-    assert cli("ingest", tmp_path / "a.txt", tmp_path / "t", "--id", "id").code == 0
-    assert rows(spark, tmp_path / "t") == [(n, str(n)) for n in range(20_000)]
+    arguments = ["ingest", tmp_path / "a.txt", tmp_path / "t", "--id=id", "--mode=append"]
+    assert cli(*arguments).code == 0  # The driver writes a new table.
+    parts = [pq.read_table(part) for part in sorted((tmp_path / "t").glob("*.parquet"))]
+    assert (len(parts), pa.concat_tables(parts)["id"].to_pylist()) == (3, list(range(20_000)))
+    assert cli(*arguments).code == 0  # Spark appends to it.
+    assert rows(spark, tmp_path / "t") == [(n, str(n % 20_000)) for n in range(40_000)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "a.csv",
+            "a.b,n,x,ok,day,at,zoned,none\n"
+            "é,1,nan,true,1200-01-02,1200-01-02 03:04:05.000006,2024-01-02T03:04+01:00,\n"
+            ",,-0.0,,,,1200-01-02T03:04Z,\n",
+        ),
+        ("a.jsonl", '{"v": [[1.5], [], null], "o": {"k": [{"j": true}]}, "e": {}, "l": []}\n{}'),
+    ],
+)
+def test_a_table_written_with_no_jvm_is_the_one_that_spark_writes(
+    spark, cli, tmp_path, monkeypatch, name, content
+):
+    (source := tmp_path / name).write_text(content)
+    with monkeypatch.context() as patch:
+        patch.setattr(ingest, "_is_local_folder", lambda table, master: False)
+        assert cli("ingest", source, tmp_path / "spark", "--id=id").code == 0
+    monkeypatch.setattr(ingest.options, "start_spark", lambda *_, **__: pytest.fail("a JVM"))
+    for mode, code in [("error", 0), ("error", 2), ("overwrite", 0)]:
+        assert cli("ingest", source, tmp_path / "t", "--id=id", f"--mode={mode}").code == code
+    expected, found = (read_table(spark, tmp_path / table) for table in ("spark", "t"))
+    assert found.schema == expected.schema
+    as_text = "to_json(struct(*)) AS row"  # In Python, a NaN would not equal itself.
+    assert found.selectExpr(as_text).collect() == expected.selectExpr(as_text).collect()
 
 
 def test_json_at_the_limit_of_nesting_is_stored(spark, cli, tmp_path):

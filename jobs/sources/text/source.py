@@ -8,7 +8,8 @@ import pyarrow as pa
 from pyspark.sql import SparkSession
 from pyspark.sql import types as T
 
-from ndspark.jobs.sources.source import SourceRows, column_types
+from ndspark.jobs.sources.local_rows import LocalRows
+from ndspark.jobs.sources.source import ROW_NUMBER, SourceRows, column_types
 from ndspark.jobs.sources.spill import SpillFile
 from ndspark.jobs.sources.text.parts import Part
 from ndspark.jobs.sources.text.values import ColumnProfile
@@ -49,10 +50,17 @@ class TextSource(ABC):
 
     def to_arrow(self, types: dict[str, T.DataType]) -> pa.Table:
         """Return all the rows in this process. `types` are kept if they hold the values."""
-        fields, convert, _ = self._conversion_with_keys(types)
-        names = [field.name for field in fields]
-        batches = (pa.record_batch(convert(texts), names) for texts in self._spill.batches())
-        return pa.Table.from_batches(batches)
+        return pa.Table.from_batches(self.read_locally(types).batches).drop_columns(ROW_NUMBER)
+
+    def read_locally(self, types: dict[str, T.DataType]) -> LocalRows:
+        """Return the rows as a stream in this process, with no use of Spark."""
+        fields, convert, notes = self._conversion_with_keys(types)
+        schema = T.StructType(fields).add(ROW_NUMBER, "long")
+        columns = (batch.columns for batch in self._spill.batches())
+        batches = (
+            pa.record_batch([*convert(texts), rows], schema.names) for *texts, rows in columns
+        )
+        return LocalRows(schema, batches, self._spill.row_count, self._spill.task_count, notes)
 
     def _all_batches(self, parts: Sequence[Part]) -> Iterator[list[pa.Array]]:
         for path, partition in parts:
