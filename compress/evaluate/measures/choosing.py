@@ -25,6 +25,8 @@ from ndspark.ml.tasks.inference import UnknownTask, infer_task
 # The points of variance that an output may lose. They are an error of a tenth of its deviation, and
 # of a twentieth for a picture, where a tenth would be plain to see.
 _VALUE_POINTS, _PICTURE_POINTS = 1.0, 0.25
+# A long vector is of scores or features. It may lose what an embedding does at a cosine of 0.99.
+_LONG_VECTOR, _LONG_VECTOR_POINTS = 100, 2.0
 # Logits that only seem to choose one class may be a yes or no each, so all must roughly hold.
 _GUESSED_LOGIT_POINTS = 4.0
 
@@ -89,7 +91,9 @@ class MeasureChooser:
             return [regret, self._variance(name, values, _GUESSED_LOGIT_POINTS, by_worst=False)]
         if values.ndim > 3:
             return [self._variance(name, values, _PICTURE_POINTS, by_worst=False)]
-        return [self._variance(name, values, _VALUE_POINTS, by_worst=True)]
+        is_long_vector = values.ndim == 2 and values.shape[1] >= _LONG_VECTOR
+        points = _LONG_VECTOR_POINTS if is_long_vector else _VALUE_POINTS
+        return [self._variance(name, values, points, by_worst=True)]
 
     def _task_of(self, name: str) -> tuple[Task, bool]:
         """Return an output's task, and whether it is more than a guess."""
