@@ -116,6 +116,7 @@ def entries(tmp_path, content, **options):
         'My list, 2024\n\n"label"\t"image_path"\n3.0\t"a 1.png"\n\tb.png',
         "sep=,\r,path , label,\r0, a 1.png , 3,\r1,b.png\r",
         "a 1.png,3\nb.png,\n",
+        "Photos\npath;label\na 1.png;3\nb.png;\n",
         'path,label,note\n"a 1.png" , "3" , a "best" shot\nb.png,,"two\nlines"\n',
     ],
 )

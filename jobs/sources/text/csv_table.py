@@ -2,25 +2,20 @@
 
 import itertools
 import posixpath
-import re
 from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
 from pyspark.sql import types as T
 
 from ndspark.jobs.sources.image_names import is_image
-from ndspark.jobs.sources.text import reading, splitting, values
+from ndspark.jobs.sources.text import header, reading, splitting, values
 from ndspark.jobs.sources.text.dialect import CsvOptions, find_delimiter, find_escape
 from ndspark.jobs.sources.text.parts import Part
-from ndspark.jobs.sources.text.reading import MAX_COLUMNS
 from ndspark.jobs.sources.text.source import Conversion, TextSource
-from ndspark.jobs.sources.text.splitting import Record
+from ndspark.jobs.sources.text.splitting import Record, has_content
 from ndspark.spark_ext.errors import UserError
 
 _HEAD_ROWS = 30  # The header is looked for among so many first rows.
-# This matches a short phrase that starts with a letter, other than a float's special values.
-_NAME = re.compile(r"(?!(?i:nan|inf|infinity)$)[^\W\d][\w ]{0,30}")
-_DATA = re.compile(r"\d{4}-\d\d-\d\d|(?i:true|false)$")  # Above its like, this is no name.
 
 
 class CsvTable(TextSource):
@@ -101,56 +96,40 @@ class CsvTable(TextSource):
         head = list(itertools.islice(splitting.split_rows(block, self._dialect), _HEAD_ROWS))
         names = list(self._options.names)
         if not _is_spark_part(path):
-            head = list(itertools.dropwhile(lambda row: not _has_content(row[1]), head))
-            head = self._skip_title(head) if self._options.skip_rows is None else head
+            head = list(itertools.dropwhile(lambda row: not has_content(row[1]), head))
+            length = header.title_length(head, has_header=not names, spaced=self._dialect.spaced)
+            if length and self._options.skip_rows is None:
+                title, head = head[0][1][0], head[length:]
+                self._notes.append(f"Passed over the title above line {head[0][0]}: {title!r:.80}")
         if not head:
             return dialect.skip_lines
         line, cells = head[0]
-        has_header = not names or _repeats_names(cells, names)
-        if not has_header and self._options.skip_rows is None and _is_header(head, min_rows=2):
+        has_header = not names or header.repeats_names(cells, names)
+        may_guess = self._options.skip_rows is None
+        if may_guess and not has_header and header.starts_with_names(head, min_rows=2):
             raise UserError(
                 f"--names is for a file with no header, but line {line} of {path} has names above "
                 "numbers. Leave --names out. If that line is data, pass --skip-rows 0."
             )
-        below = [row for row in head[1:] if _has_content(row[1])]
-        is_set_apart = below and (not all(cells) or below[0] != head[1])
-        if not names and self._options.skip_rows is None and is_set_apart and _is_header(below, 2):
+        below = [row for row in head[1:] if has_content(row[1])]
+        is_set_apart = below and (not all(cells) or below[0] != head[1] or self._dialect.spaced)
+        if may_guess and not names and is_set_apart and header.starts_with_names(below, 2):
             raise UserError(
                 f"the header of {path} may be line {line} or line {below[0][0]}. Give the number "
                 "of lines above it with --skip-rows."
             )
         first_row = below[0][1] if below and not names else []
-        header = names or _checked_header(path, line, cells, first_row)
-        if self._header and header != self._header:
+        names = names or header.checked_names(path, line, cells, first_row)
+        if self._header and names != self._header:
             raise UserError(
-                f"{path} starts with {', '.join(header):.200}, but an earlier part with "
+                f"{path} starts with {', '.join(names):.200}, but an earlier part with "
                 f"{', '.join(self._header):.200}. If the parts have no header, pass --names A,B,..."
             )
-        self._header = header
-        for name, cell in zip(header, first_row, strict=False):
+        self._header = names
+        for name, cell in zip(names, first_row, strict=False):
             if is_image(cell.strip()):
                 self._notes.append(f"Column {name!r} is text. For pictures, pass --path-column.")
         return splitting.last_line(head[0], dialect) if has_header else line - 1
-
-    def _skip_title(self, head: list[Record]) -> list[Record]:
-        """Drop the rows at the top that fill only the first column, if they must be a title."""
-        start = next((i for i, (_, cells) in enumerate(head) if _has_content(cells[1:])), 0)
-        if not start:
-            return head
-        title = head[0][1]
-        has_gap = not _has_content(head[start - 1][1])
-        if self._options.names:  # With no header, a title could be a row of data.
-            is_title = has_gap
-        elif _is_header(head[start:]):
-            is_title = has_gap or start == 1 or " " in title[0]
-        elif len(title) > 1:  # A spreadsheet has filled the row with delimiters.
-            is_title = has_gap or start == 1 or len(title[0].split()) > 2
-        else:  # With spaces after the commas, this may be one column of sentences.
-            is_title = (has_gap or len(title[0].split()) > 2) and not self._dialect.spaced
-        if not is_title:
-            return head
-        self._notes.append(f"Passed over the title above line {head[start][0]}: {title[0]!r:.80}")
-        return head[start:]
 
     def _batches(self, path: str) -> Iterator[list[pa.Array]]:
         dialect = self._dialect._replace(skip_lines=self._skip_lines[path])
@@ -177,11 +156,11 @@ class CsvTable(TextSource):
         min_width = max((index + 1 for index, name in enumerate(self._header) if name), default=0)
         keeps_nulls = width == 1 or _is_spark_part(path)
         for line, cells in records:
-            if not cells or not (keeps_nulls or _has_content(cells)):
+            if not cells or not (keeps_nulls or has_content(cells)):
                 self._empty_rows += 1
             elif len(cells) == width:
                 yield cells
-            elif len(cells) >= min_width and not _has_content(cells[width:]):
+            elif len(cells) >= min_width and not has_content(cells[width:]):
                 yield (cells + [""] * width)[:width]
             else:
                 advice = f"and quote those that hold {self._dialect.delimiter!r}."
@@ -197,49 +176,3 @@ class CsvTable(TextSource):
 def _is_spark_part(path: str) -> bool:
     """Tell whether Spark wrote a file, which then has no title, and whose empty rows are data."""
     return posixpath.basename(path).startswith("part-")
-
-
-def _has_content(cells: list[str]) -> bool:
-    return any(map(str.strip, cells))
-
-
-def _checked_header(path: str, line: int, cells: list[str], first_row: list[str]) -> list[str]:
-    """Return the names in a row, or refuse it if it looks like data."""
-    if len(cells) > MAX_COLUMNS:
-        raise UserError(
-            f"{path} has {len(cells):,} columns; the limit is {MAX_COLUMNS:,}. "
-            "Save a matrix as .npy."
-        )
-    header = [" ".join(cell.split()) for cell in cells]
-    numbers = list(filter(values.is_number, header))
-    # Eight or more numbers that count up, like indices or years, are the header of a matrix.
-    start = int(numbers[0]) if len(numbers) >= 8 and re.fullmatch(r"\d{1,4}", numbers[0]) else None
-    if start is not None and numbers == [str(start + step) for step in range(len(numbers))]:
-        numbers = []
-    pairs = zip(header, first_row, strict=False)
-    if data := numbers or [name for name, cell in pairs if _DATA.match(name) and _DATA.match(cell)]:
-        raise UserError(
-            f"{path} seems to have no header: line {line} holds the value {data[0]}. Name its "
-            f"{len(header)} columns with --names A,B,... If that line is the header, give its own "
-            "names. If it is a title, pass --skip-rows."
-        )
-    return header
-
-
-def _repeats_names(cells: list[str], names: Sequence[str]) -> bool:
-    """Tell whether a row is a header with the names of `--names`, or with blanks for some."""
-    pairs = zip(cells, names, strict=False)
-    is_same = all(cell.strip().lower() in ("", name.lower()) for cell, name in pairs)
-    return is_same and len(cells) == len(names) and _has_content(cells)
-
-
-def _is_header(head: list[Record], min_rows: int = 1) -> bool:
-    """Tell whether the first row has no number, and has a name above a column of numbers."""
-    rows = [head[0][1], *(cells for _, cells in head[1:] if _has_content(cells))]
-    if len(rows) <= min_rows or any(map(values.is_number, rows[0])):
-        return False
-    names = ((cell.strip(), below) for cell, *below in zip(*rows, strict=False))
-    return any(
-        _NAME.fullmatch(name) and name not in values.MISSING and all(map(values.is_number, below))
-        for name, below in names
-    )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ndspark.jobs.sources.text import reading, splitting
+from ndspark.jobs.sources.text.header import title_length
 from ndspark.jobs.sources.text.splitting import BACKSLASH, DOUBLED, NO_QUOTING, QUOTED, Dialect
 from ndspark.spark_ext.errors import UserError
 
@@ -48,10 +49,8 @@ def find_delimiter(source: str, options: CsvOptions, *, is_list: bool = False) -
     default = "," if reading.split_suffix(source)[0] == "csv" else "\t"
     lines = sample.splitlines()[bool(sep_line) :] or [""]
     if not delimiter and len(options.names) != 1 and (default == "," or "\t" not in sample):
-        # One word at the top is the header of a single column, whatever the rows below it hold.
-        looks_titled = len(lines[0].split()) != 1 or not all(map(str.strip, lines[:5]))
-        may_have_title = is_list or (default == "," and looks_titled and options.skip_rows is None)
-        delimiter = _best_delimiter(source, sample, len(options.names), may_have_title)
+        may_have_title = default == "," and options.skip_rows is None
+        delimiter = _best_delimiter(source, sample, len(options.names), may_have_title, is_list)
     delimiter = delimiter or default
     first_row = next((row for row in lines if delimiter in row), "")
     is_spaced = 0 < first_row.count(delimiter) == first_row.count(delimiter + " ")
@@ -59,14 +58,20 @@ def find_delimiter(source: str, options: CsvOptions, *, is_list: bool = False) -
     return Dialect(delimiter, spaced=spaced, skip_lines=skip_lines)
 
 
-def _best_delimiter(source: str, sample: str, name_count: int, may_have_title: bool) -> str | None:
+def _best_delimiter(
+    source: str, sample: str, name_count: int, may_have_title: bool, is_list: bool
+) -> str | None:
     """Return the delimiter that gives the most rows one same width, or is beside most quotes."""
     scores = {}
     for delimiter in (mark for mark in ",;\t|" if mark in sample):
         records = splitting.split_rows((1, sample), Dialect(delimiter, spaced=True))
-        rows = [cells for _, cells in itertools.islice(records, 200) if cells] or [[]]
+        head = list(itertools.islice(records, 200))
+        rows = [cells for _, cells in head if cells] or [[]]
         count, width = max((count, width) for width, count in Counter(map(len, rows)).items())
-        if len(rows[0]) > 1 or (width > 1 and may_have_title):
+        # One word right above more rows is the header of a single column, unless it is a title.
+        is_one_word = len("".join(rows[0]).split()) == 1 and all(cells for _, cells in head[:5])
+        is_titled = may_have_title and (not is_one_word or title_length(head))
+        if len(rows[0]) > 1 or (width > 1 and (is_titled or is_list)):
             quotes = sample.count(delimiter + '"') + sample.count('"' + delimiter)
             share = count / len(rows) if width > 1 else 0
             scores[delimiter] = (width == name_count, share, quotes, delimiter == "\t")

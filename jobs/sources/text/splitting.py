@@ -81,6 +81,10 @@ def split_rows(block: Block, dialect: Dialect) -> Iterator[Record]:
         line = first_line + reader.line_num
 
 
+def has_content(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
+
+
 def last_line(record: Record, dialect: Dialect) -> int:
     """Return the number of the line on which a row ends."""
     endings = re.findall(r"\r\n?|\n", " ".join(record[1]))
