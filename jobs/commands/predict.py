@@ -107,6 +107,7 @@ def command(
                 job = KeyedJob(
                     key=key,
                     target=target,
+                    source_fingerprint=source["source_fingerprint"],
                     copied=copied,
                     new_columns=new_columns,
                     expressions=expressions,

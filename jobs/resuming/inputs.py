@@ -46,8 +46,11 @@ class InputRecord:
     file_column: str | None
     """The output's column of the files' hashes, if it has one."""
 
-    is_complete: bool
-    """Whether every change to an input would show. An existing output cannot gain a column."""
+    misses_cells: bool
+    """Whether some input's cells are not on record. An existing output cannot gain a column."""
+
+    misses_files: bool
+    """Whether the source names images by URI, whose bytes are not on record."""
 
     @classmethod
     def of(
@@ -67,7 +70,8 @@ class InputRecord:
             fields=[field for field in fields if has_cells or field.name in columns],
             cell_column=cell_column if has_cells else None,
             file_column=file_column if has_files else None,
-            is_complete=(has_cells or not needs_cells) and (has_files or not needs_files),
+            misses_cells=needs_cells and not has_cells,
+            misses_files=needs_files and not has_files,
         )
 
     def new_columns(self) -> list[Column]:

@@ -41,6 +41,7 @@ class KeyedJob:
 
     key: str
     target: WriteTarget
+    source_fingerprint: str | None
     copied: Sequence[str]
     new_columns: PredictionColumns
     expressions: Sequence[Column]  # These compute the new columns from the source.
@@ -88,12 +89,14 @@ class KeyedJob:
         if _is_parquet_in_store(out):
             replacing.finish_killed_writes(out.uri)
         records = same_job.provenance_records(out, self.copied)
+        fingerprints = {origin.get("source_fingerprint") for origin in records.values()}
         return StoredRows(
             uri=out.uri,
             df=tables.scan(spark, out),
             record=record,
             has_result=convert.column(next(iter(records))).isNotNull(),
             has_unique_keys=all(origin.get("key") == self.key for origin in records.values()),
+            has_same_source=None not in fingerprints and fingerprints == {self.source_fingerprint},
         )
 
     def _check_results(
@@ -104,8 +107,8 @@ class KeyedJob:
         score: Callable[[DataFrame], DataFrame],
     ) -> None:
         keys.check_inputs(df, self.key, stored, found.cells_differ)
-        if not stored.record.is_complete:
-            spot_check.check_sample(
+        if stored.record.misses_cells or stored.record.misses_files:
+            spot_check.check_results(
                 df,
                 self.key,
                 stored,

@@ -32,6 +32,7 @@ class StoredRows:
     record: InputRecord
     has_result: Column  # It is false for a row that failed, or that had a null input.
     has_unique_keys: bool  # It is true if a job with this key wrote it, and so checked them.
+    has_same_source: bool = False  # It is true if it recorded the source's present fingerprint.
 
 
 @dataclass(frozen=True)

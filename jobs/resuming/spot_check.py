@@ -1,7 +1,7 @@
-"""Check an output that has no full record of its inputs, by scoring some of its rows again.
+"""Check an output that has no full record of its inputs, by scoring its rows again.
 
 That is an output which release 0.2 or a job without `--key` began, if it lacks an input column or
-its images are named by URI.
+its images are named by URI. A sample is enough only if the source is the one that it recorded.
 """
 
 import math
@@ -43,7 +43,7 @@ def tolerance_of(model: onnx.ModelProto, provider: str | None) -> float:
     )
 
 
-def check_sample(
+def check_results(
     df: DataFrame,
     key: str,
     stored: StoredRows,
@@ -53,8 +53,16 @@ def check_sample(
     new_columns: PredictionColumns,
     tolerance: float,
 ) -> None:
-    """Refuse an output if a sample of the keys that it shares with `df` now gets other results."""
-    stride = math.ceil(shared_count / _SAMPLE_ROWS)
+    """Refuse an output if the keys that it shares with `df` now get other results."""
+    stride = 1
+    if stored.has_same_source and not stored.record.misses_files:
+        stride = math.ceil(shared_count / _SAMPLE_ROWS)
+    elif shared_count > _SAMPLE_ROWS:
+        warnings.warn(
+            f"{stored.uri} has no full record of its inputs, so {shared_count:,} of its rows are "
+            "scored again to check them. Start it again with --overwrite to spare later runs that.",
+            stacklevel=1,
+        )
     # The count is hashed too, so that a growing output has other keys checked by each run.
     is_sampled = F.pmod(F.xxhash64(convert.column(key), F.lit(shared_count)), F.lit(stride)) == 0
     names = list(new_columns.column_names.values())
@@ -79,13 +87,6 @@ def check_sample(
         raise UserError(
             f"{stored.uri} holds results for other inputs: of {checked:,} keys that were scored "
             f"again, {changed:,} gave other results, such as {key} = {first!r}. {HOW_TO_REPLACE}"
-        )
-    if stride > 1:
-        warnings.warn(
-            f"{stored.uri} has no full record of its inputs, so {checked:,} of its rows were "
-            "scored again, and agreed. To check every row from now on, start it again with "
-            "--overwrite.",
-            stacklevel=1,
         )
 
 
