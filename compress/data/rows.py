@@ -13,6 +13,7 @@ from ndspark.ml.graph.running.rows import Rows
 Cells = Mapping[str, Rows]  # the raw values of some rows, by column
 
 _HEAVY_MACS = 5e7  # A model with more MACs in a row gets a larger allowance for its gradients.
+_MAX_BATCH_VALUES = 2**28  # They take 1 GiB in float32.
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,12 @@ class RowCounts:
     score: int = 0  # to run each candidate on
 
     @classmethod
-    def affordable(cls, macs: int) -> "RowCounts":
-        """Return the counts for a model with so many MACs in a row. Each has its own allowance."""
+    def affordable(cls, macs: int, values: int = 0) -> "RowCounts":
+        """Return the counts for a model with so many MACs in a row. Each has its own allowance.
+
+        `values` is the size of all of a row's activations. A mobile network's are large for its
+        MACs.
+        """
 
         def rows(allowed_macs: float, fewest: int, most: int) -> int:
             """Return the rows that the allowance pays for, rounded down to a power of two."""
@@ -111,9 +116,12 @@ class RowCounts:
         influence = rows(4e10, 32, 1024)
         if macs > _HEAVY_MACS:
             influence = max(influence, rows(3e11, 16, 512))
+        # Back-propagation holds all the activations of a batch, so a heavy model's is small.
+        batch = max(rows(2e10, 1, 32), rows(8e10, 1, 4))
+        while batch > 4 and batch * values > _MAX_BATCH_VALUES:
+            batch //= 2
         return cls(
-            # Back-propagation holds all the activations of a batch, so a heavy model's is small.
-            batch=max(rows(2e10, 1, 32), rows(8e10, 1, 4)),
+            batch=batch,
             chunk=rows(1e11, 16, 256),
             fit=rows(1.2e12, 256, 4096),
             held_out=rows(6e11, 128, 2048),

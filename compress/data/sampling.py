@@ -82,7 +82,8 @@ def draw_sample(
     probe_batches = varied_batches(typical_row, network.input_ports)
     shapes = probing.probe_shapes(network, typical_row, probe_batches)
     costs = Costs.from_shapes(network, shapes[0])
-    counts = _choose_row_counts(costs, layers, available, options)
+    affordable = RowCounts.affordable(costs.total_macs, costs.count_values(network.activations))
+    counts = _choose_row_counts(affordable, costs, layers, available, options)
 
     # Many exports name a batch axis and yet take only one row. Only the first probe ran on those.
     takes_batches = len(shapes) > 1 or binding.fixed_batch(network.input_ports)
@@ -161,10 +162,13 @@ def _median_row(feeder: Feeder, rows: Sequence[Row]) -> Tensors:
 
 
 def _choose_row_counts(
-    costs: Costs, layers: Sequence[Layer], available: int, options: SampleOptions
+    affordable: RowCounts,
+    costs: Costs,
+    layers: Sequence[Layer],
+    available: int,
+    options: SampleOptions,
 ) -> RowCounts:
     """Decide how many of the available rows to fit on, and how many to hold out."""
-    affordable = RowCounts.affordable(costs.total_macs)
     fit = options.rows or min(_rows_needed_to_fit(costs, layers), affordable.fit)
     held_out = options.held_out_rows(affordable.held_out)
     if fit + held_out > available:

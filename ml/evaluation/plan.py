@@ -61,7 +61,7 @@ class EvaluationPlan:
         if options.by is not None:
             slices.check_slice_column(schema, options.by)
         self.options = options
-        self.models = [Model(source) for source in sources]
+        self.models = [Model(source, is_temporary=True) for source in sources]
         self.model_names = [
             os.fspath(source) if isinstance(source, str | os.PathLike) else None
             for source in sources

@@ -48,9 +48,14 @@ class Model:
     `outline` is its graph without the large weights. `files` is a private copy of the whole model,
     so that a lazy DataFrame still scores with it if the user's file changes. The copy is deleted
     with this object.
+
+    The executors' copies last as long as the session, since a lazy DataFrame may run at any time.
+    `is_temporary` says that no job outlives this object, so that their space can be given back.
     """
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, *, is_temporary: bool = False) -> None:
+        self._is_temporary = is_temporary
+        self._loans: list[ship.Loan] = []
         proto, source_path = loading.parse_model(resolve(source))
         weights = Weights()
         self.outline = weights.outline(proto, source_path)
@@ -119,9 +124,16 @@ class Model:
         register(spark)
         if options.provider not in (None, "CPUExecutionProvider"):
             plan.use_accelerator()
-        shipped_files = tuple(ship.ship_file(spark, path) for path in self.files)
+        shipped_files = tuple(self._ship(spark, path) for path in self.files)
         # The plan holds the inputs and the `pre` graph already, so they need not be pickled twice.
         return Scorer(shipped_files, plan, replace(options, inputs=None, pre=None))
+
+    def _ship(self, spark: SparkSession, path: Path) -> ship.ShippedFile:
+        if not self._is_temporary:
+            return ship.ship_file(spark, path)
+        loan = ship.lend_file(spark, path)
+        self._loans.append(loan)
+        return loan.file
 
 
 def _remove_folder(folder: str, owner_pid: int) -> None:
