@@ -1,16 +1,34 @@
-"""Try each dialect on a CSV or TSV file, and refuse the file if two read it equally well."""
+"""Have DuckDB find a file's delimiter, check its quoting, and refuse what can be read two ways."""
 
+import glob
 import itertools
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any, NamedTuple
 
 from ndspark.jobs.sources.text import reading, splitting
 from ndspark.jobs.sources.text.header import title_length
-from ndspark.jobs.sources.text.splitting import BACKSLASH, DOUBLED, NO_QUOTING, QUOTED, Dialect
+from ndspark.jobs.sources.text.reading import SAMPLE_LENGTH
+from ndspark.jobs.sources.text.splitting import (
+    BACKSLASH,
+    DOUBLED,
+    NO_QUOTING,
+    QUOTED,
+    Dialect,
+    Record,
+)
 from ndspark.spark_ext.errors import UserError
 
+_DUCKDB_SETTINGS: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "threads": 1,
+}
+# With `ignore_errors` the first row sets the width. With `null_padding`, a title may be narrower.
+_SNIFF = "SELECT Delimiter, len(Columns) FROM sniff_csv(?, comment='', all_varchar=true, {}=true)"
 _SEP_LINE = re.compile(r'"?sep=([,;\t|])"?[,;\t]*[\r\n]')  # A spreadsheet may start with `sep=;`.
 _QUOTED_IN_LINE = re.compile(rf"(^|\t){QUOTED[DOUBLED]}(\t|$)")
 _TSV_TITLE = re.compile(r'([^\t"\r\n]*\t*\r?\n)+(?=.*\t)')  # People add it, and do not quote it.
@@ -46,11 +64,15 @@ def find_delimiter(source: str, options: CsvOptions, *, is_list: bool = False) -
     delimiter = options.delimiter
     if sep_line := _SEP_LINE.match(sample):
         delimiter, skip_lines = delimiter or sep_line[1], skip_lines + 1
-    default = "," if reading.split_suffix(source)[0] == "csv" else "\t"
+    is_csv = reading.split_suffix(source)[0] == "csv"
     lines = sample.splitlines()[bool(sep_line) :] or [""]
-    if not delimiter and len(options.names) != 1 and (default == "," or "\t" not in sample):
-        may_have_title = default == "," and options.skip_rows is None
-        delimiter = _best_delimiter(source, sample, len(options.names), may_have_title, is_list)
+    # There is a choice only if the file holds another delimiter than the one its suffix suggests.
+    has_choice = re.search(r"[;\t|]", sample) if is_csv else "\t" not in sample
+    default = "," if is_csv else "\t"
+    if not delimiter and len(options.names) != 1 and has_choice:
+        may_have_title = is_csv and options.skip_rows is None
+        delimiter = _sniff(sample, may_have_title, is_list) or default
+        _check_no_rival(source, sample, delimiter, len(options.names))
     delimiter = delimiter or default
     first_row = next((row for row in lines if delimiter in row), "")
     is_spaced = 0 < first_row.count(delimiter) == first_row.count(delimiter + " ")
@@ -58,31 +80,44 @@ def find_delimiter(source: str, options: CsvOptions, *, is_list: bool = False) -
     return Dialect(delimiter, spaced=spaced, skip_lines=skip_lines)
 
 
-def _best_delimiter(
-    source: str, sample: str, name_count: int, may_have_title: bool, is_list: bool
-) -> str | None:
-    """Return the delimiter that gives the most rows one same width, or is beside most quotes."""
-    scores = {}
-    for delimiter in (mark for mark in ",;\t|" if mark in sample):
-        records = splitting.split_rows((1, sample), Dialect(delimiter, spaced=True))
-        head = list(itertools.islice(records, 200))
-        rows = [cells for _, cells in head if cells] or [[]]
-        count, width = max((count, width) for width, count in Counter(map(len, rows)).items())
-        # One word right above more rows is the header of a single column, unless it is a title.
-        is_one_word = len("".join(rows[0]).split()) == 1 and all(cells for _, cells in head[:5])
-        is_titled = may_have_title and (not is_one_word or title_length(head))
-        if len(rows[0]) > 1 or (width > 1 and (is_titled or is_list)):
-            quotes = sample.count(delimiter + '"') + sample.count('"' + delimiter)
-            share = count / len(rows) if width > 1 else 0
-            scores[delimiter] = (width == name_count, share, quotes, delimiter == "\t")
-    best = [delimiter for delimiter in scores if scores[delimiter] == max(scores.values())]
-    # The commas may be those of a name, as in `price, EUR`, and of the decimals below it.
+def _sniff(sample: str, may_have_title: bool, is_list: bool) -> str | None:
+    """Return the delimiter that DuckDB finds, or None if the file has a single column."""
+    import duckdb  # This takes 0.15 s, which a file with only commas need not spend.
+
+    # DuckDB takes only one kind of line ending, and would count the commas of `4,5` and `so, too`.
+    text = re.sub(r"\r\n?", "\n", re.sub(r", |(?<=\d),(?=\d)", ".", sample[:SAMPLE_LENGTH]))
+    with duckdb.connect(config=_DUCKDB_SETTINGS) as db, NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(text.encode())
+        path = glob.escape(file.name)
+        [(delimiter, width)] = db.execute(_SNIFF.format("ignore_errors"), [path]).fetchall()
+        if width > 1:
+            return str(delimiter)
+        [(delimiter, _)] = db.execute(_SNIFF.format("null_padding"), [path]).fetchall()
+    # In one column of sentences, DuckDB would take all rows above a stray semicolon for a title.
+    rows = _first_rows(sample, delimiter) or [(1, [])]
+    is_table = 2 * sum(len(cells) > 1 for _, cells in rows) >= sum(bool(cells) for _, cells in rows)
+    is_one_word = len("".join(rows[0][1]).split()) == 1 and all(cells for _, cells in rows[:5])
+    is_titled = may_have_title and (not is_one_word or title_length(rows))
+    return delimiter if is_table and (is_titled or is_list) else None
+
+
+def _check_no_rival(source: str, sample: str, delimiter: str, name_count: int) -> None:
+    """Refuse a file if another delimiter gives all rows one width, beside as many quotes."""
+    # Beside semicolons, commas may be those of a name, as in `price, EUR`, and of decimals.
     header, _, below = sample.partition("\n")
-    if best == [",", ";"] and not re.search(r",\S", header) and not re.search(r"\D,|,\D", below):
-        return ";"
-    if len(best) > 1:
-        raise UserError(f"{source} splits at {best[0]!r} as well as {best[1]!r}. Pass --delimiter.")
-    return best[0] if best else None
+    has_decimal_commas = not re.search(r",\S", header) and not re.search(r"\D,|,\D", below)
+    quotes = {mark: sample.count(mark + '"') + sample.count('"' + mark) for mark in ",;\t|"}
+    for rival in ",;\t|".replace(delimiter, ""):
+        widths = {len(cells) for _, cells in _first_rows(sample, rival) if cells}
+        is_even = len(widths) == 1 and widths != {1} and name_count in (0, *widths)
+        is_excused = delimiter == ";" and rival == "," and has_decimal_commas
+        if is_even and not is_excused and quotes[rival] >= quotes[delimiter]:
+            raise UserError(f"{source} may split at {delimiter!r} or {rival!r}. Pass --delimiter.")
+
+
+def _first_rows(sample: str, delimiter: str) -> list[Record]:
+    rows = splitting.split_rows((1, sample), Dialect(delimiter, spaced=True))
+    return list(itertools.islice(rows, 200))
 
 
 def find_escape(sources: Sequence[str], dialect: Dialect, *, is_tsv: bool) -> str:
