@@ -71,7 +71,7 @@ def find_delimiter(source: str, options: CsvOptions, *, is_list: bool = False) -
     default = "," if is_csv else "\t"
     if not delimiter and len(options.names) != 1 and has_choice:
         may_have_title = is_csv and options.skip_rows is None
-        delimiter = _sniff(sample, may_have_title, is_list) or default
+        delimiter = _sniff(source, sample, may_have_title, is_list) or default
         _check_no_rival(source, sample, delimiter, len(options.names))
     delimiter = delimiter or default
     first_row = next((row for row in lines if delimiter in row), "")
@@ -80,7 +80,7 @@ def find_delimiter(source: str, options: CsvOptions, *, is_list: bool = False) -
     return Dialect(delimiter, spaced=spaced, skip_lines=skip_lines)
 
 
-def _sniff(sample: str, may_have_title: bool, is_list: bool) -> str | None:
+def _sniff(source: str, sample: str, may_have_title: bool, is_list: bool) -> str | None:
     """Return the delimiter that DuckDB finds, or None if the file has a single column."""
     import duckdb  # This takes 0.15 s, which a file with only commas need not spend.
 
@@ -89,10 +89,15 @@ def _sniff(sample: str, may_have_title: bool, is_list: bool) -> str | None:
     with duckdb.connect(config=_DUCKDB_SETTINGS) as db, NamedTemporaryFile() as file:
         Path(file.name).write_bytes(text.encode())
         path = glob.escape(file.name)
-        [(delimiter, width)] = db.execute(_SNIFF.format("ignore_errors"), [path]).fetchall()
-        if width > 1:
-            return str(delimiter)
-        [(delimiter, _)] = db.execute(_SNIFF.format("null_padding"), [path]).fetchall()
+        try:
+            [(delimiter, width)] = db.execute(_SNIFF.format("ignore_errors"), [path]).fetchall()
+            if width > 1:
+                return str(delimiter)
+            [(delimiter, _)] = db.execute(_SNIFF.format("null_padding"), [path]).fetchall()
+        except duckdb.Error:
+            raise UserError(
+                f"cannot tell what separates the values of {source}. Pass --delimiter."
+            ) from None
     # In one column of sentences, DuckDB would take all rows above a stray semicolon for a title.
     rows = _first_rows(sample, delimiter) or [(1, [])]
     is_table = 2 * sum(len(cells) > 1 for _, cells in rows) >= sum(bool(cells) for _, cells in rows)
