@@ -61,7 +61,7 @@ def unblock(network: Network) -> Network:
 def _block_size() -> int:
     """Ask onnxruntime for this CPU's. The file does not say, and is only right where they agree."""
     session = runtime.make_session(onnx.parser.parse_model(_PROBE), threads=1)
-    pixels = np.broadcast_to(np.float32([0, 1]), (1, 64, 1, 2))
+    pixels = np.broadcast_to(np.array([0, 1], np.float32), (1, 64, 1, 2))
     (reordered,) = session.run(None, {"x": np.ascontiguousarray(pixels)})
     return int(np.argmax(reordered))  # All of a block's first pixels come before its second ones.
 
