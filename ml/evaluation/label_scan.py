@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from ndspark.ml.evaluation import lost_names
 from ndspark.ml.evaluation.labels import declared_names, is_annotations
 from ndspark.ml.metrics.reading.label_names import LabelNames, UnpairedNames
 from ndspark.ml.scoring.columns import decode
@@ -37,7 +38,7 @@ def distinct_labels(df: DataFrame, label: str) -> DistinctLabels:
     A column may declare the names itself. Ingest stores a class's name in `category`, beside its
     number in `label`.
     """
-    declared = declared_names(df.schema[label])
+    declared = _column_names(df, label)
     of_annotations = is_annotations(df.schema[label].dataType)
     if of_annotations:
         df = _one_row_per_annotation(df, label)
@@ -65,11 +66,17 @@ def distinct_labels(df: DataFrame, label: str) -> DistinctLabels:
 
 def stored_names(df: DataFrame, label: str) -> LabelNames:
     """Return the name of each class number. The rows are read only if the names are among them."""
-    if declared := declared_names(df.schema[label]):
+    if declared := _column_names(df, label):
         return declared
     if is_annotations(df.schema[label].dataType) or _has_category(df, label):
         return distinct_labels(df, label).stored
     return {}
+
+
+def _column_names(df: DataFrame, label: str) -> LabelNames:
+    """Return the names that the column declares, or that it declared in its files."""
+    declared = declared_names(df.schema[label])
+    return declared if declared or _has_category(df, label) else lost_names.recover(df, label)
 
 
 def _has_category(df: DataFrame, label: str) -> bool:

@@ -49,6 +49,15 @@ def with_hub_names(schema: T.StructType, footer: pq.FileMetaData) -> T.StructTyp
     return _annotated(schema, features) if features else schema
 
 
+def in_file(file: DataFile, schema: T.StructType) -> dict[Path, list[str]]:
+    """Return the names that a file declares. `schema` is for a file that records none itself."""
+    footer = file.footer()
+    with blame_table_file(file.uri):
+        if recorded := (footer.metadata or {}).get(schemas.SPARK_SCHEMA):
+            schema = schemas.from_json(json.loads(recorded))
+        return by_path(with_hub_names(schema, footer))
+
+
 def check_append(schema: T.StructType, table: Table) -> None:
     """Refuse new rows in which a number stands for another class than in the table."""
     declared = by_path(table.schema)
@@ -66,18 +75,11 @@ def conflicts(table: Table) -> dict[str, str]:
     declared = by_path(table.schema)
     if not declared:
         return {}
-
-    def read(file: DataFile) -> dict[Path, list[str]]:
-        footer = file.footer()
-        with blame_table_file(file.uri):
-            recorded = (footer.metadata or {}).get(schemas.SPARK_SCHEMA)
-            schema = schemas.from_json(json.loads(recorded)) if recorded else table.schema
-            return by_path(with_hub_names(schema, footer))
-
     errors = {}
     with ThreadPoolExecutor(16) as pool:
-        for file, in_file in zip(table.files, pool.map(read, table.files), strict=True):
-            for path, names in in_file.items():
+        found = pool.map(lambda file: in_file(file, table.schema), table.files)
+        for file, names_by_path in zip(table.files, found, strict=True):
+            for path, names in names_by_path.items():
                 if difference := _difference(names, declared.get(path, names)):
                     errors[path[0]] = (
                         f"in column {'.'.join(path)!r} of {file.uri}, {difference} in the table's "

@@ -9,6 +9,7 @@ from pyspark.sql import functions as F
 
 from ndspark.compress.execution.table import TableSource
 from ndspark.jobs.sources.images.folder import ImageFolder
+from ndspark.ml.evaluation.label_scan import stored_names
 from ndspark.ml.inference import Metric, evaluate
 from ndspark.spark_ext import UserError, read_table, write_table
 from ndspark.spark_ext.errors import explain_spark_errors
@@ -170,6 +171,20 @@ def test_class_names_survive_appends_and_never_mix(spark, cli, tmp_path):
     found = evaluate(rows, same, label="y", metrics=Metric("accuracy", classes="a,b,c"))
     assert found == {"accuracy": 1, "rows": 9, "skipped": 2}
     assert TableSource(rows, rows.schema).class_names("y") == dict(enumerate("cba"))
+
+
+def test_names_that_spark_dropped_hold_while_the_numbers_are_the_files(spark, tmp_path):
+    pets(tmp_path / "my pets/0.parquet", "cba", "bbac")
+    rows = spark.read.parquet(str(tmp_path / "my pets"))
+    same = parsed("(float[N,3] x) => (float[N,3] scores) { scores = Identity(x) }")
+    metric = Metric("accuracy", classes="a,b,c")
+    for y in (F.col("y").cast("int"), 2 - F.col("y")):
+        assert evaluate(rows.withColumn("y", y), same, label="y", metrics=metric)["accuracy"] == 1
+    assert stored_names(rows.where("y > 0"), "ys") == dict(enumerate("cba"))
+    with pytest.raises(UserError, match="0 is 'c', which is the model's class 2"):
+        evaluate(rows.union(rows), same, label="y", metrics=metric)
+    by_name = Metric("accuracy", classes="a,b,c", match="names")
+    assert evaluate(rows.union(rows), same, label="y", metrics=by_name)["accuracy"] == 1
 
 
 def test_a_table_that_numbers_its_categories_otherwise_is_not_appended(spark, cli, tmp_path):

@@ -13,7 +13,12 @@ import numpy as np
 
 from ndspark.ml.metrics.arrays import is_text
 from ndspark.ml.metrics.reading.class_predictions import NO_ANSWER
-from ndspark.ml.metrics.reading.label_names import DeclaredNames, LabelNames, UnpairedNames
+from ndspark.ml.metrics.reading.label_names import (
+    DeclaredNames,
+    LabelNames,
+    UnpairedNames,
+    UnprovenNames,
+)
 from ndspark.ml.metrics.reading.name_matching import (
     HOW_TO_MATCH_NUMBERS,
     HOW_TO_NAME,
@@ -73,6 +78,9 @@ class ClassMapping:
             return by_number
         if isinstance(label_names, UnpairedNames):
             _check_categories_agree(classes or (), label_names)
+            return by_number
+        if isinstance(label_names, UnprovenNames) and match != "names":
+            _check_files_agree(classes or (), label_names)
             return by_number
         if gives_text:
             return by_number._by_name(label_names)
@@ -232,6 +240,18 @@ def _check_categories_agree(classes: Classes, names: UnpairedNames) -> None:
                 f"a row has the label {label} and the category {name!r}, which is the model's "
                 f"class {numbers[0]}, and the two columns do not pair up. To go by the names, "
                 f"pass --label category. {HOW_TO_MATCH_NUMBERS}"
+            )
+
+
+def _check_files_agree(classes: Classes, names: UnprovenNames) -> None:
+    """Refuse to go by the numbers if the table's files number a class unlike the model."""
+    for label, name in names.items():
+        numbers = matching_classes(classes, name)
+        if numbers and label not in numbers:
+            raise UserError(
+                f"in the table's files {label} is {name!r}, which is the model's class "
+                f"{numbers[0]}, but the column has lost its names. If it still has the files' "
+                f"numbers, say so with --set match=names. {HOW_TO_MATCH_NUMBERS}"
             )
 
 

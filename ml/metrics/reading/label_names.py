@@ -13,6 +13,10 @@ class DeclaredNames(dict[int, str]):
     """
 
 
+class UnprovenNames(dict[int, str]):
+    """The names that a column has in its files, where the user may since have renumbered it."""
+
+
 class UnpairedNames(dict[int, str]):
     """The values of a column `category` that does not pair up one to one with the labels.
 

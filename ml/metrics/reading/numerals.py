@@ -7,6 +7,7 @@ from ndspark.ml.metrics.reading.name_matching import HOW_TO_MATCH_NUMBERS
 from ndspark.spark_ext.errors import UserError
 
 _NUMERAL = re.compile(r"(?:LABEL_)?(-?[0-9]{1,18})")
+_FIRST_NUMBER = re.compile(r"[0-9]{1,18}")
 
 
 def stated_numbers(names: LabelNames) -> dict[int, int] | None:
@@ -15,9 +16,26 @@ def stated_numbers(names: LabelNames) -> dict[int, int] | None:
     for label, name in names.items():
         match = _NUMERAL.fullmatch(name)
         if match is None:
-            return None
+            return _numbers_out_of_order(names)
         numbers[label] = int(match[1])
     return numbers
+
+
+def _numbers_out_of_order(names: LabelNames) -> dict[int, int] | None:
+    """Return the numbers in names such as `class_10` or `10_dog`, if sorting as text mixed them up.
+
+    They must count the classes, from 0 or from 1. Any other number may just be part of a name.
+    """
+    numbers = {}
+    for label, name in sorted(names.items()):
+        match = _FIRST_NUMBER.search(name)
+        if match is None:
+            return None
+        numbers[label] = int(match[0])
+    found = list(numbers.values())
+    counts_classes = sorted(found) in (list(range(len(found))), list(range(1, len(found) + 1)))
+    is_sorted_as_text = [names[label] for label in numbers] == sorted(names.values())
+    return numbers if counts_classes and is_sorted_as_text and found != sorted(found) else None
 
 
 def fit_to_classes(numbers: dict[int, int], class_count: int | None) -> dict[int, int] | None:

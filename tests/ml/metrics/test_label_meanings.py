@@ -45,6 +45,9 @@ def named(*classes):
         (folders(1, 2, 10), [0, 2, 1], named("1", "10", "2")),
         ({0: "1", 1: "10", 2: "2"}, [0, 2, 1], {"match": "names"}),
         ({0: "1", 1: "10", 2: "2"}, [0, 1, 2], {"match": "numbers"}),
+        ({0: "1_cat", 1: "2_dog", 2: "3_ant"}, [0, 1, 2], {}),
+        ({0: "a380", 1: "b52", 2: "c130"}, [0, 1, 2], {}),
+        (declared("3 stars", "2 stars", "1 star"), [0, 1, 2], {}),
     ],
 )
 def test_a_perfect_model_scores_one(stored, answers, more):
@@ -54,10 +57,18 @@ def test_a_perfect_model_scores_one(stored, answers, more):
     assert loss == pytest.approx(sk.log_loss(answers, softmax(logits, 1), labels=range(3)), 1e-5)
 
 
+def test_the_numbers_within_names_can_be_matched():
+    stored = dict(enumerate(sorted(f"class_{n}" for n in range(12))))
+    logits = np.eye(12, dtype="f4")[[int(name[6:]) for name in stored.values()]]
+    assert measured("accuracy", logits, np.arange(12), stored=stored, match="names") == 1
+
+
 @pytest.mark.parametrize(
     ("outputs", "stored", "more", "message"),
     [
         (np.eye(3), {0: "1", 1: "10", 2: "2"}, {}, "number 1 to the class named '10'.*match=names"),
+        (np.eye(12), dict(enumerate(sorted(f"c_{n}" for n in range(12)))), {}, "named 'c_10'"),
+        (np.eye(12), dict(enumerate(sorted(f"{n + 1}_a" for n in range(12)))), {}, "named '10_a'"),
         (np.eye(3), folders(1, 2), named("a", "b", "c"), "'001' is none of"),
         (np.eye(3), declared("a", "x", "c"), named("a", "b", "c"), "'x' is none of"),
         (np.arange(3), folders(1, 2, 3), {}, "counts from 0 or from 1"),
