@@ -2,11 +2,14 @@
 
 import fnmatch
 import posixpath
+import re
 from collections.abc import Collection, Sequence
 
 from ndspark.ml.graph.model import external_data, loading
 
 GRAPHS = ("model.onnx", "onnx/model.onnx")  # where a repository without weights keeps its ONNX
+_ANY_GRAPH = re.compile(r"(onnx/)?[^/]+\.onnx")
+CONFIGS = ("config.json", "modules.json")  # A folder that a library saved has one of these.
 
 # sentence-transformers keeps the small layers after its encoder in folders such as 2_Dense.
 _LAYER_WEIGHTS = "[1-9]*_*/*.safetensors"
@@ -27,10 +30,17 @@ def is_model_weights(name: str) -> bool:
 
 
 def find_graph(names: Collection[str]) -> str | None:
-    """Return the ONNX file among these paths, unless they include weights to export from."""
+    """Return the ONNX file among these paths, unless they include weights to export from.
+
+    Beside a model's settings, a lone file may have any name, such as `model_quantized.onnx`.
+    """
     if any(map(is_model_weights, names)):
         return None
-    return next((name for name in GRAPHS if name in names), None)
+    usual = [name for name in GRAPHS if name in names]
+    if usual or not any(name in names for name in CONFIGS):
+        return next(iter(usual), None)
+    others = [name for name in names if _ANY_GRAPH.fullmatch(name)]
+    return others[0] if len(others) == 1 else None
 
 
 def data_files(graph_name: str, location: str) -> list[str]:

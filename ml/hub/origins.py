@@ -25,7 +25,7 @@ from ndspark.ml.hub.model_files import GRAPHS
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, require
 
-_MODEL_MARKERS = ("config.json", "modules.json", "MLmodel", *GRAPHS)  # A model's folder has one.
+_MODEL_MARKERS = (*model_files.CONFIGS, "MLmodel", *GRAPHS)  # A model's folder has one.
 _MLFLOW_SCHEMES = ("models:/", "runs:/")
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.@-]*")  # ORG/NAME, or ORG/NAME@REVISION
 _COMMIT_HASH = re.compile("[0-9a-f]{40}")
@@ -136,7 +136,7 @@ class FolderOrigin:
                 raise UserError(f"{self.name} holds no ONNX, {_ONLY_ONNX_FROM_MLFLOW}")
             patterns = (GRAPHS[0],)
         elif weights:
-            patterns += (self._graph,) if self._graph else model_files.WEIGHTS
+            patterns += (glob.escape(self._graph),) if self._graph else model_files.WEIGHTS
         return [name for name in self._listing if model_files.matches(name, patterns)]
 
     def _data_files(self, folder: str) -> list[str]:
@@ -161,7 +161,7 @@ class FolderOrigin:
         names = self._model_files(weights)
         for name in names:
             self._fetch_file(name, folder)
-        if self._graph in names:
+        if any(name.endswith(".onnx") for name in names):
             for name in set(self._data_files(str(folder))) - set(names):
                 self._fetch_file(name, folder)
 

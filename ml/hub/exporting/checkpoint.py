@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ndspark.ml.hub.model_files import GRAPHS, is_model_weights
+from ndspark.ml.hub.model_files import find_graph, is_model_weights
 from ndspark.spark_ext.errors import UserError
 
 # The end of each message that refuses a model because it needs code of its own.
@@ -45,8 +45,11 @@ class Checkpoint:
     @property
     def has_weights(self) -> bool:
         """Whether the folder has safetensors other than those of the layers after an encoder."""
-        paths = self.folder.rglob("*.safetensors")
-        return any(is_model_weights(path.relative_to(self.folder).as_posix()) for path in paths)
+        return any(map(is_model_weights, self._paths))
+
+    @property
+    def _paths(self) -> list[str]:
+        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*")]
 
     @property
     def modules(self) -> list[dict[str, Any]]:
@@ -98,9 +101,8 @@ class Checkpoint:
     @property
     def graph(self) -> Path | None:
         """The folder's ONNX file, if it has one and has no safetensors to export from."""
-        if self.has_weights:
-            return None
-        return next((self.folder / name for name in GRAPHS if self.has(name)), None)
+        name = find_graph(self._paths)
+        return self.folder / name if name else None
 
     @property
     def library(self) -> str:
@@ -122,7 +124,10 @@ class Checkpoint:
                 "timm saves, or a model.onnx."
             )
         if not self.has_weights:
-            raise UserError(f"it has no weights in safetensors. {_NO_PICKLES}")
+            raise UserError(
+                f"it has no weights in safetensors. {_NO_PICKLES} If it has several ONNX files, "
+                "pass one of them as the model, and this as its --preprocessor."
+            )
         for index in self.folder.rglob("*.safetensors.index.json"):
             for shard in self.read(str(index)).get("weight_map", {}).values():
                 if not shard.endswith(".safetensors"):

@@ -9,6 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from ndspark.ml.hub.exporting import rewrites
 from ndspark.ml.hub.exporting.loaded import Tensors
 from ndspark.ml.hub.exporting.names import CLASS_TOKEN, PROJECTION_NAMES
+from ndspark.spark_ext.errors import UserError
 
 Embed = Callable[[Any, Tensors], Any]  # from a model's outputs and inputs to (rows, features)
 
@@ -19,6 +20,12 @@ def reader(model: Any) -> Embed:
     That is the vector that the model itself projects or pools. Failing that, it is the state of
     the token that sees the whole input: an encoder's first, or a decoder's last.
     """
+    if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):
+        raise UserError(
+            f"a {type(model).__name__} takes a text and a picture together. Load one of its two "
+            "encoders, as CLIPTextModelWithProjection or CLIPVisionModelWithProjection do, and "
+            "save that."
+        )
     is_text = model.main_input_name == "input_ids"
     has_first_token = is_text or any(CLASS_TOKEN in name for name, _ in model.named_parameters())
     skips_pooler = has_first_token and _has_pretraining_pooler(model)

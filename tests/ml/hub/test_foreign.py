@@ -38,10 +38,10 @@ def encoder(output="last_hidden_state"):
     )
 
 
-def replace_weights(folder, graph):
+def replace_weights(folder, graph, name="model.onnx"):
     (folder / "model.safetensors").unlink()
     (folder / "onnx").mkdir()
-    onnx.save(graph, folder / "onnx/model.onnx")
+    onnx.save(graph, folder / "onnx" / name)
 
 
 def test_a_sentence_folder_with_only_onnx_embeds_as_it_did_with_weights(tmp_path):
@@ -76,10 +76,16 @@ def test_a_reranker_folder_with_only_onnx_has_its_prompt_and_its_sigmoid(tmp_pat
         scores=WORDS[:, 0],
         axes=[1],
     )
-    replace_weights(tmp_path / "ranker", graph)
+    replace_weights(tmp_path / "ranker", graph, "model_quantized.onnx")
     total = WORDS[checkpoints.tokenizer()("the cat: a", "b c").input_ids, 0].sum()
     found = run(nd.export(tmp_path / "ranker"), [("a", "b c")])["logits"]
     assert_allclose(found, [[1 / (1 + np.exp(-total))]], atol=1e-6)
+
+    onnx.save(graph, tmp_path / "ranker/model_O3.onnx")
+    with pytest.raises(nd.UserError, match="several ONNX files, pass one"):
+        nd.export(tmp_path / "ranker")
+    chosen = nd.export(tmp_path / "ranker/model_O3.onnx", preprocessor=tmp_path / "ranker")
+    assert_allclose(run(chosen, [("a", "b c")])["logits"], found)
 
 
 def test_roberta_counts_positions_from_after_its_pad_token(tmp_path):
@@ -96,6 +102,14 @@ def test_roberta_counts_positions_from_after_its_pad_token(tmp_path):
 def test_the_graph_shows_its_limit_where_no_settings_do(tmp_path):
     checkpoints.tokenizer().save_pretrained(tmp_path)
     assert Card.of(nd.export(encoder(), preprocessor=tmp_path)).text.limit == len(POSITIONS)
+
+
+def test_a_model_of_two_encoders_is_refused_with_the_way_out(tmp_path):
+    text, vision = {"vocab_size": len(VOCABULARY), **SMALL}, {"image_size": 32, **SMALL}
+    tf.CLIPModel(tf.CLIPConfig(text_config=text, vision_config=vision)).save_pretrained(tmp_path)
+    checkpoints.tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(nd.UserError, match="Load one of its two encoders"):
+        nd.export(tmp_path)
 
 
 def test_a_projection_is_preferred_to_the_hidden_states():
