@@ -207,6 +207,11 @@ class Feeder:
             if self._strict:
                 check_finite(images.cells[routing.image.input], f"column {column.name!r}")
             return PreparedRows(cells | images.cells, images.facts)
+        if self.card and self.card.image:
+            ports = {port.name: port for port in self.ports}
+            for port in routing.direct:
+                if is_picture(columns[port.name].rows[0]):
+                    card_checks.check_image_is_not_skipped(self.card.image, ports, port)
         if self.has_task:
             # A graph may take a photo's pixels as they are, and its task still needs their size.
             for rows in tensors.values():

@@ -134,6 +134,8 @@ def _check_image_steps(image: ImagePrep) -> None:
         raise ValueError(f"image.size is {image.size}, expected {_SIZE.text}")
     if (255 * image.scale + max(map(abs, image.mean))) / min(image.std) > float(_FLOAT32.max):
         raise ValueError("image.scale, image.mean and image.std give pixels past float32's range")
+    if image.scale / max(image.std) < float(_FLOAT32.smallest_normal):
+        raise ValueError("image.scale and image.std give pixels that float32 cannot tell apart")
     unpadded = image.crop or (image.size if image.rule == "exact" else (0, 0))
     if image.pad_to and any(np.greater(unpadded, image.pad_to)):
         raise ValueError(f"image.pad_to is {image.pad_to}, expected at least {unpadded}")
@@ -181,6 +183,15 @@ def check_image_fits(prep: ImagePrep, ports: Mapping[str, Port]) -> None:
     port = ports[prep.input]
     if not (port.takes(shape) or port.takes(shape[1:])):
         raise _misfit(f"it gives pixels {shape_text(shape)}, and the input {port.name!r} is {port}")
+
+
+def check_image_is_not_skipped(prep: ImagePrep, ports: Mapping[str, Port], fed: Port) -> None:
+    """Refuse to give raw pictures to the float input `fed` because `prep` names a missing one."""
+    if prep.input not in ports and np.dtype(fed.dtype or object).kind == "f":
+        raise _misfit(
+            f"it prepares pictures for {prep.input!r}, which is no input, so {fed.name!r} would "
+            "get them unprepared"
+        )
 
 
 def _misfit(cause: str) -> UserError:

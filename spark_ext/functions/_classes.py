@@ -60,7 +60,7 @@ def _classes_in_card(model: Any) -> Any:
     try:
         metadata = {entry.key: entry.value for entry in model.metadata_props}
         card = json.loads(metadata[_CARD_KEY])
-        if card["version"] <= _CARD_VERSION and card["classes"]:
+        if card["version"] <= _CARD_VERSION and isinstance(card["classes"], list):
             return card["classes"]
     except (ValueError, TypeError, KeyError, RecursionError):
         pass  # The card is missing or damaged.

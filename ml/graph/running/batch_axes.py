@@ -63,7 +63,8 @@ def find_layout(model: onnx.ModelProto) -> BatchLayout:
 
     first_dim = _dim(main, 0)
     is_named = _BATCH_NAME.search(str(_dim(main, layout.axes[main.name])))
-    is_settled = bool(is_named or _is(_SHORT_BATCH_NAME, first_dim))
+    counts_steps = (main.shape or ())[:2] == ("N", "B")  # N before B is a sequence's length.
+    is_settled = bool(is_named or (_is(_SHORT_BATCH_NAME, first_dim) and not counts_steps))
     for axes in itertools.islice(_other_axes(ports, layout.axes), _MAX_TRIALS):
         dim = _dim(main, axes[main.name])
         moves_main = axes[main.name] != layout.axes[main.name]

@@ -147,6 +147,11 @@ def test_a_sequence_first_model_takes_rows_on_its_batch_axis(signature, copies, 
     assert assert_as_if_alone(LSTM + end, signature, 1, copies) == largest_batch
 
 
+@pytest.mark.parametrize(("signature", "axis"), [("N,B,4", 1), ("B,N,4", 0)])
+def test_b_counts_rows_where_n_counts_steps(signature, axis):
+    assert_as_if_alone("y = CumSum(x, s0)", signature, axis)
+
+
 def test_a_sequence_first_model_whose_rows_mix_runs_them_alone():
     body = LSTM + "s = Squeeze(o, one) m = ReduceMax(s) y = Div(s, m)"
     assert assert_as_if_alone(body, "?,?,4", axis=1) == 1

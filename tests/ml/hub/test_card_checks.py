@@ -93,6 +93,17 @@ def test_a_card_that_does_not_fit_is_refused_before_any_row(section, name, value
         Feeder(with_field(model, section, name, value), ["c"])
 
 
+def test_pictures_are_not_fed_raw_because_the_card_names_another_input():
+    model = with_field(models.detector(), "image", "input", "pixels")
+    with pytest.raises(UserError, match="'pixels', which is no input"):
+        Feeder(model, ["c"]).batches({"c": [PIL.Image.new("RGB", (4, 4))]})
+
+
+def test_a_scale_that_makes_all_pixels_equal_is_refused():
+    with pytest.raises(UserError, match="cannot tell apart"):
+        Card.of(with_field(models.detector(), "image", "scale", 1e-60))
+
+
 def test_a_fixed_length_too_large_to_pad_to_is_refused():
     with pytest.raises(UserError, match="1,048,576 tokens"):
         Feeder(models.text("embed", f"N,{2**24}"), ["c"])
