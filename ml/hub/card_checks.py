@@ -179,7 +179,8 @@ def embedding_rows(model: onnx.ModelProto, name: str) -> int | None:
 
 def check_image_fits(prep: ImagePrep, ports: Mapping[str, Port]) -> None:
     """Refuse a preprocessing whose pixels can never have the shape that the model takes."""
-    shape = ("batch", len(prep.mean), *(prep.shape or ("height", "width")))
+    sides: tuple[int | str, ...] = prep.shape or ("height", "width")
+    shape: tuple[int | str, ...] = ("batch", len(prep.mean), *sides)
     port = ports[prep.input]
     if not (port.takes(shape) or port.takes(shape[1:])):
         raise _misfit(f"it gives pixels {shape_text(shape)}, and the input {port.name!r} is {port}")
