@@ -54,20 +54,25 @@ class InputRecord:
 
     @classmethod
     def of(
-        cls, df: DataFrame, inputs: Collection[str], columns: Collection[str], out: Table | None
+        cls,
+        df: DataFrame,
+        inputs: Collection[str],
+        copied: Collection[str],
+        computed: Collection[str],
+        out: Table | None,
     ) -> "InputRecord":
         """Describe the existing output `out`, or else the one that a job on `df` will begin.
 
-        `columns` are the output's copied and computed ones.
+        A `computed` column may have the name of an input that is not `copied`.
         """
         fields = [df.schema[name] for name in sorted(set(inputs))]
-        needs_cells = any(field.name not in columns for field in fields)
+        needs_cells = any(field.name not in copied for field in fields)
         needs_files = _names_files(df, fields)
-        cell_column, file_column = hash_column_names(columns)
+        cell_column, file_column = hash_column_names([*copied, *computed])
         has_cells = cell_column in out.schema.names if out else needs_cells
         has_files = file_column in out.schema.names if out else needs_files
         return cls(
-            fields=[field for field in fields if has_cells or field.name in columns],
+            fields=[field for field in fields if has_cells or field.name in copied],
             cell_column=cell_column if has_cells else None,
             file_column=file_column if has_files else None,
             misses_cells=needs_cells and not has_cells,

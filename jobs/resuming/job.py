@@ -54,8 +54,8 @@ class KeyedJob:
         """Bring the output up to date with `df`. Every refusal comes before the first commit."""
         spark, out = df.sparkSession, self.target.appends_to
         feeder = self.new_columns.plan.feeder
-        columns = [*self.copied, *self.new_columns.all_column_names]
-        record = InputRecord.of(df, feeder.columns.values(), columns, out)
+        computed = self.new_columns.all_column_names
+        record = InputRecord.of(df, feeder.columns.values(), self.copied, computed, out)
         selected = [*map(convert.column, self.copied), *self.expressions, *record.new_columns()]
 
         def score(rows: DataFrame) -> DataFrame:

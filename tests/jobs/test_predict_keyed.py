@@ -70,6 +70,15 @@ def test_rows_without_a_result_are_replaced_and_other_changes_refused(spark, cli
     assert open_table("out").rows == 6
 
 
+def test_an_output_may_take_the_name_of_an_input_that_is_not_copied(spark, cli):
+    job = [*JOB, "--columns", "id", "--output", "y=x"]
+    put({0: [1, 2]})
+    assert cli(*job).json["columns"] == ["id", "x", "error", "input_hash"]
+    put({0: [1, 2], 1: [3, 4]})
+    assert cli(*job).json["added"] == 1
+    assert sorted(row.x for row in read_table(spark, "out").collect()) == [21, 43]
+
+
 def test_photos_are_known_by_their_bytes_and_failed_ones_are_retried(spark, cli, tmp_path):
     def paint(number, shade):
         Image.from_array(np.full((1, 1, 3), shade, np.uint8), f"{number}.bmp")
@@ -149,7 +158,9 @@ def test_a_second_job_waits_and_a_failure_names_what_was_committed(spark, cli, m
 def test_a_source_that_counts_on_is_checked_too(spark):
     def compare(rows):
         df = spark.createDataFrame(rows, "id int, x int").coalesce(1)
-        stored = StoredRows("out", out, InputRecord.of(df, ["x"], ["x"], None), F.lit(True), True)
+        stored = StoredRows(
+            "out", out, InputRecord.of(df, ["x"], ["x"], [], None), F.lit(True), True
+        )
         found = compare_keys(df, "id", stored)
         return found.new_rows.collect(), found.shared_count, found.cells_differ
 
@@ -167,7 +178,7 @@ def test_cells_that_sparks_hash_confuses_are_told_apart(spark):
         *[(1, 1, [None, -127.0], m) for m in (None, [[1], [2, 3]], [[1, 2], [3]], [[1, 2, 3]])],
     ]
     df = spark.createDataFrame(cells, "a int, b int, v array<float>, m array<array<int>>")
-    hashes = df.select(InputRecord.of(df, df.columns, [], None).source_cells()).collect()
+    hashes = df.select(InputRecord.of(df, df.columns, [], [], None).source_cells()).collect()
     assert len(set(hashes)) == len(cells)
     # Outputs store these hashes, so they must never change.
     assert hashes[-1][0] == -2840929150498777415
