@@ -4,6 +4,7 @@ A mask knows its own size, so it is simply resized too. A box or a point is scal
 photo was, which is known only once that has been decoded.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,13 @@ from ndspark.spark_ext.errors import UserError, unknown
 from ndspark.spark_ext.types import pixels, resizing
 
 _ANNOTATION_KINDS = ("box2d", "point", "mask")
+# Plain numbers with such a name are coordinates, in a layout that nothing records.
+_BOX = r"(.*[._])?(b|bounding)?box(es)?"
+_VECTOR_NAME = re.compile(rf"{_BOX}|(.*[._])?(keypoints|landmarks)", re.IGNORECASE)
+_EDGE_NAME = re.compile(
+    rf"{_BOX}[._]([xy]\d?|left|top)|({_BOX}_|.*\.)?[xy]_?(min|max)", re.IGNORECASE
+)
+_LARGEST_SHARE = 2  # A box that is given in shares of its photo may reach a little beyond it.
 _WAYS_OUT = (
     "Map each column that is to be scaled to its photo's, as in scale_boxes={'boxes': 'image'}, "
     "or pass scale_boxes=False to keep the stored coordinates."
@@ -77,6 +85,7 @@ class AnnotationScaler:
         self._option = options.scale_boxes
         self._scaled_columns: list[str] = []
         self._coordinates_by_photo: dict[_Place, list[_Place]] = {}
+        self._plain_coordinates: list[_Place] = []
         if options.image_size is None or options.scale_boxes is False:
             return
         places = [p for c in wanted for p in _places(c.decode_as or c.data_type, (c.name,))]
@@ -86,6 +95,8 @@ class AnnotationScaler:
         if photo_columns is not None:
             _check_names(photo_columns, annotations, photos)
             annotations = [place for place in annotations if place.path[0] in photo_columns]
+        else:
+            self._plain_coordinates = list(filter(_holds_plain_coordinates, places))
         self._scaled_columns = list(dict.fromkeys(place.path[0] for place in annotations))
         for place in annotations:
             if place.is_in_map:
@@ -114,6 +125,8 @@ class AnnotationScaler:
 
     def scale(self, batch: dict[str, Any]) -> None:
         """Scale a batch's boxes and points in place, and leave only the pixels of its photos."""
+        for place in self._plain_coordinates:
+            _refuse_pixels(batch, place)
         for photo, places in self._coordinates_by_photo.items():
             _, scales = _split_off_scales(batch, photo.path)
             for place in places:
@@ -152,9 +165,11 @@ def _places(
     lists: tuple[tuple[str, ...], ...] = (),
     is_in_map: bool = False,
 ) -> Iterator[_Place]:
-    """Yield the place of each UDT within a type."""
+    """Yield the place of each UDT and each number within a type."""
     if kind := "image" if isinstance(data_type, ImageDecoder) else kinds.kind_of(data_type):
         yield _Place(kind, data_type, path, lists, is_in_map)
+    elif isinstance(data_type, T.IntegralType | T.FloatType | T.DoubleType):
+        yield _Place("number", data_type, path, lists, is_in_map)
     elif isinstance(data_type, T.StructType):
         for field in data_type:
             yield from _places(field.dataType, (*path, field.name), lists, is_in_map)
@@ -162,6 +177,26 @@ def _places(
         yield from _places(data_type.elementType, path, (*lists, path), is_in_map)
     elif isinstance(data_type, T.MapType):
         yield from _places(data_type.valueType, path, lists, is_in_map=True)
+
+
+def _holds_plain_coordinates(place: _Place) -> bool:
+    """Go by the name. A lone number that is named like boxes, as `num_boxes` is, counts them."""
+    if place.kind not in ("number", "ndarray") or place.is_in_map:
+        return False
+    name = ".".join(place.path)
+    is_vector = place.kind == "ndarray" or place.path in place.lists
+    return bool(_EDGE_NAME.fullmatch(name) or (is_vector and _VECTOR_NAME.fullmatch(name)))
+
+
+def _refuse_pixels(batch: dict[str, Any], place: _Place) -> None:
+    """Refuse plain coordinates, unless they are shares of the photo, which stay true."""
+    for values, _ in _pair_with_scales(batch, place.path, None):
+        if np.any(values > _LARGEST_SHARE):
+            raise UserError(
+                f"{place} seems to hold pixel coordinates as plain numbers, which image_size "
+                "cannot scale with their photo. Store them as Box2d or Point, or leave the column "
+                "out, or pass scale_boxes=False to keep the stored coordinates."
+            )
 
 
 def _check_names(

@@ -157,3 +157,24 @@ def test_what_has_no_known_scale_is_refused(tmp_path):
     settings = {"scale_boxes": {"box": "image", "at": "image"}, "image_size": SIZE}
     (batch,) = Reader(path, filter=pc.field("image").is_valid(), **settings)
     assert batch["box"].tolist() == [FRAMED] and batch["at"].tolist() == [[1, 1, 1]]
+
+
+def test_pixel_coordinates_in_plain_numbers_are_not_left_behind(tmp_path):
+    rows = {
+        "image": [scene(2, 3)[0]] * 2,
+        "objects": [{"bbox": [[18.0, 16, 36, 8], None], "area": [288, 0]}, None],
+        "people": [[], [{"keypoints": [18, None, 2]}]],
+        "boxes": np.array([[FRAMED]] * 2),
+        "xmin": [0, 18],
+        "gt_boxes": [[[0.25, 0.5, 0.75, 1.01]], []],
+        "face_box": [{"x": 18, "y": 16}] * 2,
+        "num_boxes": [7, 0],
+    }
+    path = write(tmp_path / "t", rows, {"image": ImageType()})
+    for name in ("objects", "people", "boxes", "xmin", "face_box"):
+        with pytest.raises(UserError, match=f"'{name}.* pixel coordinates as plain numbers"):
+            list(Reader(path, columns=["image", name], image_size=SIZE))
+    (batch,) = Reader(path, columns=["image", "gt_boxes", "num_boxes"], image_size=SIZE)
+    assert batch["gt_boxes"][0].tolist() == rows["gt_boxes"][0]
+    (batch,) = Reader(path, image_size=SIZE, scale_boxes=False)
+    assert batch["boxes"].tolist() == [[FRAMED]] * 2
