@@ -4,6 +4,8 @@ An overall error can hide this. In a detector's output, for example, the confide
 been rounded to zero, while the boxes beside them, which are far larger numbers, are right.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 
 from ndspark.compress.graph.patches import unpadded_positions
@@ -52,13 +54,18 @@ def merge_sums(sums: SliceSums, more: SliceSums) -> None:
             total += addend
 
 
-def collapsed_places(sums: SliceSums) -> dict[str, str]:
-    """Return the outputs that have collapsed, each with the words for where, unless all over."""
+def collapsed_places(sums: SliceSums, on_one_scale: Collection[str]) -> dict[str, str]:
+    """Return the outputs that have collapsed, each with the words for where, unless all over.
+
+    In the outputs `on_one_scale`, a slice counts by its variance. An unused class or an idle
+    feature may then go flat.
+    """
     places: dict[str, str] = {}
     for (name, axis), output_sums in sums.items():
         slice_count = output_sums.shape[1]
         collapsed = _collapsed_slices(output_sums)
-        if name in places or len(collapsed) <= _TOLERATED_SLICES * slice_count:
+        weights = _variances(output_sums) if name in on_one_scale else np.ones(slice_count)
+        if name in places or weights[collapsed].sum() <= _TOLERATED_SLICES * weights.sum():
             continue
         places[name] = ""
         if len(collapsed) < slice_count:
@@ -88,12 +95,18 @@ def _slice_axes(port: Port, shape: tuple[int, ...]) -> list[int]:
     return axes or [_WHOLE_OUTPUT]
 
 
+def _variances(sums: np.ndarray) -> np.ndarray:
+    """Return the variance of each slice of the original."""
+    mean, mean_square = sums[1:3] / np.maximum(sums[0], 1)
+    return np.nan_to_num(mean_square - mean**2, posinf=0).clip(min=0)
+
+
 def _collapsed_slices(sums: np.ndarray) -> np.ndarray:
     """Return the slices that have gone flat, or are further off than the original varies."""
     counts = sums[0]
     with np.errstate(all="ignore"):
-        mean, mean_square, new_mean, new_mean_square, squared_error = sums[1:] / counts
-        variance = mean_square - mean**2
+        mean_square, new_mean, new_mean_square, squared_error = sums[2:] / counts
+        variance = _variances(sums)
         varies = variance > 1e-12 * np.nanmax(mean_square, initial=0)
         is_flat = new_mean_square - new_mean**2 < _FLAT_VARIANCE * variance
         # These are negated below, so that an error of NaN counts as large.

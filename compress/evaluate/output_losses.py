@@ -59,7 +59,8 @@ class OutputSums:
     def collapses(self, measures: Sequence[Measure]) -> list[str]:
         """Return a sentence for each output that no longer follows the reference's."""
         places = {loss.output: "" for loss in self.losses(measures) if loss.has_collapsed}
-        places |= collapse.collapsed_places(self.slices)
+        on_one_scale = {measure.output for measure in measures if measure.has_one_scale}
+        places |= collapse.collapsed_places(self.slices, on_one_scale)
         return [
             collapse.describe(name, places.get(name, ""), is_finite=name not in self.not_finite)
             for name in sorted({*places, *self.not_finite})

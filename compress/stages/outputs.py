@@ -4,6 +4,8 @@ import math
 import uuid
 from collections.abc import Mapping, Sequence
 
+from onnx import TensorProto
+
 from ndspark.compress.analysis.score import ScoredTensor, choose_scored_tensors, selected_by_value
 from ndspark.compress.data.sampling import SampledRows
 from ndspark.compress.evaluate.judged_output import JudgedOutput, choose_judged_output, sample_clues
@@ -22,6 +24,11 @@ from ndspark.ml.metrics.local_evaluator import LocalEvaluator
 from ndspark.ml.metrics.model_info import ModelInfo
 
 _MOST_SPILLED_VALUES = 2**18  # If a row's outputs are larger, they are computed for each trial.
+_KEEPING_MEANING = {
+    *("Cast", "QuantizeLinear", "Clip", "Identity", "Slice"),
+    *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "DepthToSpace"),
+}
+_FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
 def run_reference(loaded: LoadedModel, rows: SampledRows) -> list[Tensors]:
@@ -78,6 +85,7 @@ def choose_measures(
         judged,
         task_is_known=rows.feeder.has_task or bool(judged and judged.from_labels),
         selected=selected_by_value(network, network.activations),
+        rounded=_cast_from_floats(network),
         probed_shapes=rows.probed_shapes,
     ).measures()
     if not draws_random_numbers(network):
@@ -86,6 +94,21 @@ def choose_measures(
     session = runtime.low_memory_session(loaded.reference.model.model, threads=1)
     twice = list(run_batches(session, network.main_outputs, [*batches, *batches]))
     return with_noise(measures, pairs, list(map(as_arrays, twice[len(batches) :])))
+
+
+def _cast_from_floats(network: Network) -> set[str]:
+    """Return the integer outputs that are floats, rounded and perhaps rearranged."""
+    ports = map(Port.of, network.interface.output)
+    integers = [port.name for port in ports if port.dtype is not None and port.dtype.kind in "iu"]
+    types = network.infer_types() if integers else {}
+    rounded = set()
+    for output in integers:
+        source = output
+        while (node := network.producers.get(source)) and node.op_type in _KEEPING_MEANING:
+            source = node.input[0]
+        if source in types and types[source].elem_type in _FLOAT_TYPES:
+            rounded.add(output)
+    return rounded
 
 
 def _made_from_logits(network: Network, scored_tensors: Sequence[ScoredTensor]) -> set[str]:

@@ -72,6 +72,14 @@ def test_only_the_harmful_layers_return_to_float(spoil, output, card):
     assert "2 layers were returned to float" in " ".join(result.report["notes"])
 
 
+def test_a_large_bias_does_not_hide_what_a_regressor_loses(spoil):
+    spoil(noisy, "wb")
+    model = two_heads("c = Constant<value_float=0.3>() y = Add(b, c)")  # `b` varies by 0.0003.
+    result = compress(model, data=X, int8=True)
+    found, expected = outputs(result, model, 1)
+    assert ((found - expected) ** 2).mean() < 0.01 * expected.var(0).min()
+
+
 def two_heads(second="y = Identity(b)", kind="float[N, 4]"):
     return build(
         f"""g (float[N, 32] x) => (float[N, 10] logits, {kind} y) {{

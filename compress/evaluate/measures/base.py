@@ -38,6 +38,9 @@ class Measure(ABC):
     needs_equal_shapes: ClassVar[bool] = True
     """Whether all is lost if the two outputs differ in shape."""
 
+    has_one_scale: ClassVar[bool] = False
+    """Whether the output's parts compete or add up, so that each matters as much as it varies."""
+
     collapse_points: ClassVar[float] = 50.0
     """An output that loses so many points no longer follows the reference's."""
 

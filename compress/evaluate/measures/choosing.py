@@ -29,6 +29,7 @@ _VALUE_POINTS, _PICTURE_POINTS = 1.0, 0.25
 _LONG_VECTOR, _LONG_VECTOR_POINTS = 100, 2.0
 # Logits that only seem to choose one class may be a yes or no each, so all must roughly hold.
 _GUESSED_LOGIT_POINTS = 4.0
+_MOST_GRADES = 16  # Rounded numbers with so few different values are judged as classes.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class MeasureChooser:
     judged: JudgedOutput | None
     task_is_known: bool  # The card or the labels gave the judged output's task.
     selected: Collection[str]  # the outputs whose entries are chosen or sorted by value
+    rounded: Collection[str]  # the integer outputs that are cast from floats
     probed_shapes: Sequence[Mapping[str, Shape]]
 
     def measures(self) -> list[Measure]:
@@ -76,6 +78,8 @@ class MeasureChooser:
             has_vectors = values.ndim > 1 and self._is_fixed(name, values.ndim - 1)
             has_vectors &= values.ndim > 2 or len(values) != len(self.answers[0][1].mask)
             return [UnmatchedEntries(name, has_vectors).fitted(self.answers)]
+        if self._holds_quantities(name):
+            return [self._plain_values(name, values)]
         if not is_float:
             return [] if self._repeats_scores(name) else [ChangedAnswers(name)]
         task, is_known = self._task_of(name)
@@ -89,11 +93,21 @@ class MeasureChooser:
             if is_known or regret.holds_probabilities:
                 return [regret]
             return [regret, self._variance(name, values, _GUESSED_LOGIT_POINTS, by_worst=False)]
+        return [self._plain_values(name, values)]
+
+    def _holds_quantities(self, name: str) -> bool:
+        """Say whether an output's integers are amounts, as a picture's are, and not classes."""
+        if name not in self.rounded:
+            return False
+        seen = np.concatenate([tensors[name].ravel() for tensors, _ in self.answers])
+        return len(np.unique(seen)) > _MOST_GRADES
+
+    def _plain_values(self, name: str, values: np.ndarray) -> Measure:
         if values.ndim > 3:
-            return [self._variance(name, values, _PICTURE_POINTS, by_worst=False)]
+            return self._variance(name, values, _PICTURE_POINTS, by_worst=False)
         is_long_vector = values.ndim == 2 and values.shape[1] >= _LONG_VECTOR
         points = _LONG_VECTOR_POINTS if is_long_vector else _VALUE_POINTS
-        return [self._variance(name, values, points, by_worst=True)]
+        return self._variance(name, values, points, by_worst=True)
 
     def _task_of(self, name: str) -> tuple[Task, bool]:
         """Return an output's task, and whether it is more than a guess."""
@@ -103,10 +117,12 @@ class MeasureChooser:
 
     def _regret(self, name: str, values: np.ndarray, task: Task) -> ClassRegret:
         """Return the regret of one class among several, or else of each score's yes or no."""
-        axis = None
-        if values.ndim > 1:
-            axis = 1 if values.ndim > 3 else -1  # A map of pixels has its classes first.
         seen = [tensors[name] for tensors, _ in self.answers]
+        axis = None
+        if task.labels_each_position and values.ndim > 3:
+            axis = 1
+        elif values.ndim > 1:
+            axis = _class_axis(values)
         if axis is None or values.shape[axis] == 1 or task.multi_label:
             in_unit_range = all(((one >= 0) & (one <= 1)).all() for one in seen)
             return LabelRegret(name, axis, in_unit_range).fitted(self.answers)
@@ -117,7 +133,7 @@ class MeasureChooser:
 
     def _variance(self, name: str, values: np.ndarray, points: float, *, by_worst: bool) -> Measure:
         """Channels lie on the second axis or the last. If both are fixed, take the shorter."""
-        axes = {1} if values.ndim > 3 else {1, values.ndim - 1}
+        axes = {_channel_axis(values.shape)} if values.ndim > 3 else {1, values.ndim - 1}
         fixed = [axis for axis in axes if 0 < axis < values.ndim and self._is_fixed(name, axis)]
         axis = min(fixed, key=lambda axis: values.shape[axis], default=None)
         return UnexplainedVariance(name, axis, points, by_worst).fitted(self.answers)
@@ -141,6 +157,20 @@ class MeasureChooser:
             if has_classes and all(_is_argmax(one[name], one[other]) for one, _ in self.answers):
                 return True
         return False
+
+
+def _class_axis(scores: np.ndarray) -> int:
+    """Return the axis along which the scores sum to one, or else the usual one for their shape."""
+    usual = _channel_axis(scores.shape) if scores.ndim > 3 else scores.ndim - 1
+    for axis in (usual, 1, scores.ndim - 1):
+        if probabilities.are_probabilities(np.moveaxis(scores, axis, -1)):
+            return axis
+    return usual
+
+
+def _channel_axis(shape: Sequence[int]) -> int:
+    """A map of pixels has its channels first, unless its last axis is far the shortest."""
+    return len(shape) - 1 if 2 * shape[-1] <= min(shape[1:-1]) else 1
 
 
 def _is_argmax(classes: np.ndarray, scores: np.ndarray) -> bool:

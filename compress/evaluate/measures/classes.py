@@ -35,6 +35,8 @@ class _ScoresMeasure(Measure):
     class_axis: int | None  # With None, a position has a single score.
     holds_probabilities: bool
 
+    has_one_scale = True
+
     def linearised(self, values: np.ndarray) -> np.ndarray:
         """Take log-odds. A rare class's probability owes all its variance to one or two rows."""
         if not self.holds_probabilities:

@@ -11,7 +11,9 @@ from ndspark.ml.feeding.feeder import Batch
 from ndspark.ml.metrics.kinds.similarity import output_cosine
 
 _FEW_CHANNELS = 16  # Up to so many, each may be a quantity of its own, such as a price.
-_LEAST_VARIANCE = 1e-5  # A constant is taken to vary by this share of its square.
+# These are shares of a channel's mean square. One that varies by less than the first is a constant
+# but for float32's rounding, and is taken to vary by the second.
+_ROUNDING_VARIANCE, _CONSTANTS_VARIANCE = 1e-10, 1e-5
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class CosineDistance(Measure):
     """One less the mean cosine between each embedding and the reference's."""
 
     name = "cosine"
+    has_one_scale = True
 
     @property
     def limit(self) -> float:
@@ -40,9 +43,7 @@ class UnexplainedVariance(Measure):
 
     channel_axis: int | None
     allowed_points: float
-    judges_worst_channel: (
-        bool  # It applies where the channels are few. Otherwise their mean counts.
-    )
+    judges_worst_channel: bool  # Where the channels are many, their mean counts anyway.
     # The sums of some other rows. With them, a variance is known however few rows are judged.
     known_sums: np.ndarray | None = field(default=None, compare=False)
 
@@ -77,7 +78,9 @@ class UnexplainedVariance(Measure):
         squared_errors = sums[3] / np.maximum(sums[0], 1)
         counts, totals, squares, _ = sums if self.known_sums is None else sums + self.known_sums
         means, mean_squares = totals / np.maximum(counts, 1), squares / np.maximum(counts, 1)
-        variances = np.maximum(mean_squares - means**2, _LEAST_VARIANCE * mean_squares)
+        variances = mean_squares - means**2
+        is_constant = variances <= _ROUNDING_VARIANCE * mean_squares
+        variances = np.where(is_constant, _CONSTANTS_VARIANCE * mean_squares, variances)
         if len(variances) > _FEW_CHANNELS:  # Among many features, some are all but unused.
             variances = np.maximum(variances, np.median(variances))
         # A channel that is always zero has no scale of its own.

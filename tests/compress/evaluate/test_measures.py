@@ -84,7 +84,7 @@ def test_the_rise_in_perplexity():
 
 
 def test_each_value_is_judged_on_its_own_scale():
-    old = normal(500, 3) * [1e4, 1, 1e-6] + [0, 100, 0]
+    old = normal(500, 3) * [1e4, 1, 1e-6] + [0, 3000, 0]
     new = old + normal(500, 3, seed=2) * [1, 0.1, 3e-7]
     unexplained = 100 * (1 - r2_score(old, new, multioutput="raw_values"))
     for by_worst, expected in ((True, unexplained.max()), (False, unexplained.mean())):
