@@ -79,7 +79,7 @@ def test_bad_rows_are_counted_and_a_graph_runs_first(cli, spark, tmp_path):
     job = ["predict", tmp_path / "model.onnx", "--pre", tmp_path / "pre.onnx", "--input", "photo"]
     outcome = cli(*job, "--data", tmp_path / "t", "--out", tmp_path / "out", "--errors", "null")
     assert "could not be scored: 2." in outcome.out
-    assert "warning: the model gives a row other outputs in a batch" in outcome.err
+    assert "rows affect each other at its ReduceMax node" in outcome.err
     rows = pq.read_table(tmp_path / "out").sort_by("id").to_pydict()
     assert rows["y"] == [0, 24, None, None, 240]
     assert "corrupt" in rows["error"][2]
