@@ -57,7 +57,7 @@ def in_memory_type(stored: pa.DataType, data_type: T.DataType) -> pa.DataType:
     That is the file's own type as far as possible. But Arrow must be able to take and concatenate
     its rows, so dictionaries, views and most extension types become plain ones.
     """
-    if isinstance(data_type, T.VariantType):
+    if data_type.typeName() == "variant":  # Spark 3.5 has no class for it.
         return variants.WHOLE_TYPE
     if isinstance(stored, pa.FixedShapeTensorType):
         return stored
