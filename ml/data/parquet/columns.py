@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 from pyspark.sql import types as T
 
-from ndspark.spark_ext import columns, kinds, variants
+from ndspark.spark_ext import columns, kinds, variants, versions
 from ndspark.spark_ext.conform import is_list
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.versions import to_arrow_type
@@ -46,8 +46,10 @@ class LoaderColumn:
 def with_variant_types(data_type: T.DataType) -> T.DataType:
     """Find the shredded variants of a file that lacks Spark's record of its types."""
     if isinstance(data_type, T.StructType) and variants.has_shredded_fields(data_type.names):
-        is_variant = data_type["metadata"].dataType == T.BinaryType()
-        return T.VariantType() if is_variant else data_type
+        if data_type["metadata"].dataType != T.BinaryType():
+            return data_type
+        versions.check_spark()  # The loaders otherwise work beside Spark 3.5, which lacks the type.
+        return T.VariantType()
     return kinds.map_children(data_type, with_variant_types)
 
 
