@@ -34,16 +34,17 @@ class CompressionFailed(UserError):
 
     def __init__(self, results: Sequence[Result]) -> None:
         self.results = list(results)
-        super().__init__(self.results)  # Unpickling passes these arguments to `__init__` again.
-
-    def __str__(self) -> str:
         sentences = []
         for result in self.results:
             if failures := result.report["failures"]:
                 keep = result.report["keep"]
                 subject = "the result" if keep is None else f"the result for keep {keep}"
                 sentences += [f"{subject} has failed.", *failures]
-        return " ".join(sentences)
+        super().__init__(" ".join(sentences))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickle from the results. By default, `__init__` would be given the message."""
+        return type(self), (self.results,), self.__dict__
 
 
 class ResultWarning(UserWarning):

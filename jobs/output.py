@@ -10,6 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 # A bar's time left is estimated over this period. Rich's 30 seconds can be less than one step.
 _SPEED_ESTIMATE_SECONDS = 3600
+FAILED_EXIT_CODE = 3  # The job ran to its end, but its result failed a gate or has collapsed.
 
 
 @contextmanager

@@ -13,8 +13,6 @@ from ndspark.ml.evaluation.gate import gating_metrics
 from ndspark.ml.evaluation.plan import MODEL_ROLES, EvaluationPlan
 from ndspark.ml.evaluation.tables import comparison_tables
 
-_GATE_FAILED_EXIT_CODE = 3
-
 
 def command(
     baseline: scoring.ModelFile,
@@ -56,7 +54,7 @@ def command(
     output.show(facts, as_json, *_summary(comparison))
     judging.write_report(report, comparison)
     if comparison.passed is False:
-        raise typer.Exit(_GATE_FAILED_EXIT_CODE)
+        raise typer.Exit(output.FAILED_EXIT_CODE)
 
 
 def _summary(comparison: Comparison) -> Iterator[RenderableType]:

@@ -20,8 +20,6 @@ from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark.sessions import submitted
 
-_FAILED_EXIT_CODE = 3
-
 # The types of an optional flag, and of one that may be repeated.
 Text = str | None
 Texts = list[str] | None
@@ -143,7 +141,7 @@ def conclude(results: list[compress.Result], as_json: bool) -> None:
         if has_failed:
             print(f"error: {compress.CompressionFailed(results)}", file=sys.stderr)
     if has_failed:
-        raise typer.Exit(_FAILED_EXIT_CODE)
+        raise typer.Exit(output.FAILED_EXIT_CODE)
 
 
 def _save_and_show(

@@ -24,7 +24,6 @@ from ndspark.spark_ext.storage.table import Table
 from ndspark.spark_ext.storage.targets import WriteTarget
 
 _MAX_BROADCAST_KEYS = 1_000_000
-_UNCHANGED = " The table is as it was before."  # A failed write may end its message so.
 
 
 class KeyedCounts(NamedTuple):
@@ -180,7 +179,8 @@ class KeyedJob:
                 raise
             note = self._describe_commits(spark, len(commits), rows_before)
             if isinstance(error, UserError | OSError):
-                raise UserError(f"{str(error).replace(_UNCHANGED, '')}\n{note}") from None
+                cause = str(error).replace(tables.UNCHANGED_NOTE, "")
+                raise UserError(f"{cause}\n{note}") from None
             print(note, file=sys.stderr)
             raise
 

@@ -18,6 +18,7 @@ from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.storage.table import Table
 
 _READ_RETRIES = 3
+UNCHANGED_NOTE = " The table is as it was before."  # A failed write may end its message so.
 
 
 def write_table(
@@ -131,7 +132,7 @@ def _explain_jvm_errors() -> Iterator[None]:
 
 def _explanation(error: str) -> str | None:
     if "No space left on device" in error:
-        return "the disk is full. The table is as it was before."
+        return f"the disk is full.{UNCHANGED_NOTE}"
     # Hadoop writes "Mkdirs failed to create file:/the/folder (exists=false, ...)".
     if match := re.search(r"Mkdirs failed to create (\S{0,200})", error):
         return (

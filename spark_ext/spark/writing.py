@@ -13,10 +13,9 @@ from ndspark.spark_ext.errors import UserError, unknown
 from ndspark.spark_ext.spark import blobs, failed_writes, named, saving, scans, sessions, ship
 from ndspark.spark_ext.spark.overrides import override_settings
 from ndspark.spark_ext.storage import class_names, commit, parquet_folder, schemas, targets
+from ndspark.spark_ext.storage.partitions import NULL_NAME
 from ndspark.spark_ext.storage.table import Table
 from ndspark.spark_ext.storage.targets import WriteTarget
-
-_NULL_PARTITION = b"__HIVE_DEFAULT_PARTITION__"  # what a folder's name has in place of null
 
 
 def write(
@@ -82,10 +81,10 @@ def _checking_partition_values(rows: DataFrame, partitions: tuple[str, ...]) -> 
         if not isinstance(field.dataType, T.StringType | T.BinaryType):
             continue
         value = convert.column(field.name)
-        is_lost = value.cast("binary").isin(b"", _NULL_PARTITION) | ~F.is_valid_utf8(value)
+        is_lost = value.cast("binary").isin(b"", NULL_NAME.encode()) | ~F.is_valid_utf8(value)
         refusal = scans.failing_column(
             f"the partition column {field.name!r} has a value that Spark cannot keep in a folder's "
-            f"name: it is empty, is {_NULL_PARTITION.decode()}, or is not UTF-8. Replace such "
+            f"name: it is empty, is {NULL_NAME}, or is not UTF-8. Replace such "
             "values, as with nullif(column, '') for empty ones, or partition by another column."
         )
         guarded = F.when(is_lost, refusal.cast(field.dataType)).otherwise(value)

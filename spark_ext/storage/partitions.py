@@ -12,7 +12,7 @@ from pyspark.sql import types as T
 
 from ndspark.spark_ext.errors import UserError
 
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+NULL_NAME = "__HIVE_DEFAULT_PARTITION__"  # A folder's name has this in place of null.
 _INTEGER = re.compile(r"[+-]?\d{1,60}", re.ASCII)
 # This is Java's syntax for a double, which may end in a letter, as in 1.5d.
 _DOUBLE = re.compile(r"[+-]?(NaN|Infinity|(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?[dDfF]?)", re.ASCII)
@@ -49,7 +49,7 @@ def in_path(uri: str, name: str) -> dict[str, str | None]:
                 f"{uri} is not a table: its folder {folder!r} is not a partition. "
                 "Name the folder of one table, or move that one out."
             )
-        values[unescape(column)] = None if text == _NULL else text
+        values[unescape(column)] = None if text == NULL_NAME else text
     return values
 
 

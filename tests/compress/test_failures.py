@@ -99,21 +99,10 @@ def test_aidges_interface_leaves_the_model_as_it_was():
 
 
 def test_a_part_that_collapses_is_a_failure_however_small_it_is(spoil):
-    detector = build(
-        """g (float[N, 8, 6, 6] x) => (float[N, 12, 36] y)
-        <int64[3] s = {0, 12, 36}, float side = {640}> {
-            a = Conv<pads=[1, 1, 1, 1]>(x, w) r = Relu(a)
-            box = Conv(r, wb) unit = Sigmoid(box) pixels = Mul(unit, side)
-            classes = Conv(r, wc) chances = Sigmoid(classes)
-            both = Concat<axis=1>(pixels, chances) y = Reshape(both, s) }""",
-        w=normal(16, 8, 3, 3) / 8,
-        wb=normal(4, 16, 1, 1) / 4,
-        wc=normal(8, 16, 1, 1, seed=1) / 4,
-    )
     spoil(np.zeros_like, "wc")
     message = "'y' has collapsed at 4, 5, 6, 7, 8, 9, 10, 11 on axis 1"
     with pytest.raises(CompressionFailed, match=message) as caught:
-        compress(detector, keep=1, data=normal(300, 8, 6, 6), precision=["float16"])
+        compress(zoo.detector(), keep=1, data=normal(300, 8, 6, 6), precision=["float16"])
     assert caught.value.results[0].report["after"]["relative_error"] < 0.02
 
 

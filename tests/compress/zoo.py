@@ -151,3 +151,18 @@ def sentences(count=300):
     random = np.random.default_rng(0)
     ids = [random.integers(1, 100, random.integers(3, 12)) for _ in range(count)]
     return {"ids": ids, "attention_mask": [np.ones_like(row) for row in ids]}
+
+
+def detector():
+    """Boxes in pixels and confidences from 0 to 1, side by side in one output."""
+    return build(
+        """g (float[N, 8, 6, 6] x) => (float[N, 12, 36] y)
+        <int64[3] s = {0, 12, 36}, float side = {640}> {
+            a = Conv<pads=[1, 1, 1, 1]>(x, w) r = Relu(a)
+            box = Conv(r, wb) unit = Sigmoid(box) pixels = Mul(unit, side)
+            classes = Conv(r, wc) chances = Sigmoid(classes)
+            both = Concat<axis=1>(pixels, chances) y = Reshape(both, s) }""",
+        w=normal(16, 8, 3, 3) / 8,
+        wb=normal(4, 16, 1, 1) / 4,
+        wc=normal(8, 16, 1, 1, seed=1) / 4,
+    )

@@ -72,7 +72,7 @@ def find_delimiter(source: str, options: CsvOptions, *, is_list: bool = False) -
     if not delimiter and len(options.names) != 1 and has_choice:
         may_have_title = is_csv and options.skip_rows is None
         delimiter = _sniff(source, sample, may_have_title, is_list) or default
-        _check_no_rival(source, sample, delimiter, len(options.names))
+        _check_unambiguous(source, sample, delimiter, len(options.names))
     delimiter = delimiter or default
     first_row = next((row for row in lines if delimiter in row), "")
     is_spaced = 0 < first_row.count(delimiter) == first_row.count(delimiter + " ")
@@ -106,18 +106,18 @@ def _sniff(source: str, sample: str, may_have_title: bool, is_list: bool) -> str
     return delimiter if is_table and (is_titled or is_list) else None
 
 
-def _check_no_rival(source: str, sample: str, delimiter: str, name_count: int) -> None:
+def _check_unambiguous(source: str, sample: str, delimiter: str, name_count: int) -> None:
     """Refuse a file if another delimiter gives all rows one width, beside as many quotes."""
     # Beside semicolons, commas may be those of a name, as in `price, EUR`, and of decimals.
     header, _, below = sample.partition("\n")
     has_decimal_commas = not re.search(r",\S", header) and not re.search(r"\D,|,\D", below)
     quotes = {mark: sample.count(mark + '"') + sample.count('"' + mark) for mark in ",;\t|"}
-    for rival in ",;\t|".replace(delimiter, ""):
-        widths = {len(cells) for _, cells in _first_rows(sample, rival) if cells}
+    for other in ",;\t|".replace(delimiter, ""):
+        widths = {len(cells) for _, cells in _first_rows(sample, other) if cells}
         is_even = len(widths) == 1 and widths != {1} and name_count in (0, *widths)
-        is_excused = delimiter == ";" and rival == "," and has_decimal_commas
-        if is_even and not is_excused and quotes[rival] >= quotes[delimiter]:
-            raise UserError(f"{source} may split at {delimiter!r} or {rival!r}. Pass --delimiter.")
+        is_excused = delimiter == ";" and other == "," and has_decimal_commas
+        if is_even and not is_excused and quotes[other] >= quotes[delimiter]:
+            raise UserError(f"{source} may split at {delimiter!r} or {other!r}. Pass --delimiter.")
 
 
 def _first_rows(sample: str, delimiter: str) -> list[Record]:

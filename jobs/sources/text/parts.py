@@ -7,6 +7,7 @@ from urllib.parse import unquote
 from ndspark.jobs.sources.text.reading import split_suffix
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.storage.partitions import NULL_NAME
 
 # This gives the format of a text file by its suffix.
 FORMATS = {
@@ -17,7 +18,6 @@ FORMATS = {
     "ndjson": "json",
     "txt": "txt",
 }
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class Part(NamedTuple):
@@ -47,7 +47,7 @@ def list_parts(folder: str, paths: Iterable[str]) -> list[Part]:
             continue
         pairs = (name.split("=", 1) for name in path.split("/")[:-1] if "=" in name)
         partition = {
-            unquote(key): "" if value == _NULL_PARTITION else unquote(value) for key, value in pairs
+            unquote(key): "" if value == NULL_NAME else unquote(value) for key, value in pairs
         }
         parts.append(Part(files.join(folder, path), partition))
         if _layout(parts[-1]) != _layout(parts[0]):

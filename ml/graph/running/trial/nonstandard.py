@@ -9,7 +9,7 @@ from dataclasses import replace
 from onnx import TensorProto, helper
 
 from ndspark.ml.graph.running.trial import shapes
-from ndspark.ml.graph.running.trial.values import Shape, Step, TrialValue
+from ndspark.ml.graph.running.trial.values import Shape, Step, TrialValue, for_operators
 
 _FLOAT = TensorProto.FLOAT
 Inference = Callable[[Step], list[TrialValue]]
@@ -112,13 +112,9 @@ def _words(step: Step) -> list[TrialValue]:
     return [TrialValue.of_tensor(TensorProto.STRING, (*step.inputs[0].dims, None))]
 
 
-def _for_each(operators: str, inference: Inference) -> dict[str, Inference]:
-    return dict.fromkeys(operators.split(), inference)
-
-
 _WINDOW = ("auto_pad", "ceil_mode", "dilations", "group", "kernel_shape", "pads", "strides")
 _INFERENCES: dict[str, Inference] = {
-    **_for_each(
+    **for_operators(
         """Imputer LayerNormalization SimplifiedLayerNormalization GroupNormalization
         MeanVarianceNormalization StringNormalizer
         ort.BiasGelu ort.FastGelu ort.Gelu ort.QLinearLeakyRelu
@@ -126,12 +122,12 @@ _INFERENCES: dict[str, Inference] = {
         ort.SkipLayerNormalization ort.SkipSimplifiedLayerNormalization""",
         _like_first,
     ),
-    **_for_each("Normalizer Scaler ort.DequantizeLinear", _floats_like_first),
-    **_for_each("LinearRegressor SVMRegressor TreeEnsembleRegressor", _regression),
-    **_for_each("LinearClassifier SVMClassifier TreeEnsembleClassifier", _classification),
-    **_for_each("ort.GroupQueryAttention ort.MultiHeadAttention", _attention),
-    **_for_each("ort.MatMulBnb4 ort.MatMulNBits", _packed_product),
-    **_for_each("ort.QLinearAdd ort.QLinearMul", _like("Add", slice(0, 4, 3))),
+    **for_operators("Normalizer Scaler ort.DequantizeLinear", _floats_like_first),
+    **for_operators("LinearRegressor SVMRegressor TreeEnsembleRegressor", _regression),
+    **for_operators("LinearClassifier SVMClassifier TreeEnsembleClassifier", _classification),
+    **for_operators("ort.GroupQueryAttention ort.MultiHeadAttention", _attention),
+    **for_operators("ort.MatMulBnb4 ort.MatMulNBits", _packed_product),
+    **for_operators("ort.QLinearAdd ort.QLinearMul", _like("Add", slice(0, 4, 3))),
     "ArrayFeatureExtractor": _picked_features,
     "ZipMap": _maps,
     "ort.Attention": _packed_attention,

@@ -7,7 +7,7 @@ the result's axis of rows, or None if the node computes across that axis.
 from collections.abc import Callable, Iterable
 
 from ndspark.ml.graph.running.trial.row_numbers import axis_of_own_rows
-from ndspark.ml.graph.running.trial.values import Step
+from ndspark.ml.graph.running.trial.values import Step, for_operators
 
 Rule = Callable[[Step, int, int], int | None]
 
@@ -213,12 +213,8 @@ def _string_normalizer(step: Step, slot: int, axis: int) -> int | None:
     return None if step.attribute("stopwords") else axis
 
 
-def _for_each(operators: str, rule: Rule) -> dict[str, Rule]:
-    return dict.fromkeys(operators.split(), rule)
-
-
 RULES: dict[str, Rule] = {
-    **_for_each(
+    **for_operators(
         """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
         BitwiseXor Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Expand Floor Gelu Greater
         GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log
@@ -228,13 +224,13 @@ RULES: dict[str, Rule] = {
         ort.QuickGelu Expm1 Log1p""",
         _broadcast,
     ),
-    **_for_each(
+    **for_operators(
         """Binarizer CastLike CategoryMapper DequantizeLinear Dropout DynamicQuantizeLinear Imputer
         LabelEncoder OneHotEncoder QuantizeLinear Scaler SequenceAt ort.DequantizeLinear
         ort.QLinearLeakyRelu ort.QLinearSigmoid ort.QuantizeLinear ort.Tokenizer""",
         _same_axis,
     ),
-    **_for_each(
+    **for_operators(
         """AveragePool Col2Im Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool
         GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization LinearClassifier
         LinearRegressor LpPool LRN MaxPool Normalizer QLinearConv SpaceToDepth STFT SVMClassifier
@@ -242,38 +238,42 @@ RULES: dict[str, Rule] = {
         ZipMap ort.QLinearAveragePool ort.QLinearGlobalAveragePool""",
         _first_axis(0),
     ),
-    **_for_each(
+    **for_operators(
         """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
         ReduceSum ReduceSumSquare""",
         _across(_reduced_axes),
     ),
-    **_for_each(
+    **for_operators(
         """Attention RotaryEmbedding ort.Attention ort.EmbedLayerNormalization
         ort.GroupQueryAttention ort.MultiHeadAttention ort.RotaryEmbedding""",
         _attention,
     ),
-    **_for_each(
+    **for_operators(
         """LayerNormalization RMSNormalization SimplifiedLayerNormalization ort.MatMulBnb4
         ort.MatMulNBits""",
         _along(-1, onward=True),
     ),
-    **_for_each(
+    **for_operators(
         "ort.SkipLayerNormalization ort.SkipSimplifiedLayerNormalization", _along(-1, slice(2))
     ),
-    **_for_each("ArgMax ArgMin SplitToSequence", _across(lambda step: [step.attribute("axis", 0)])),
-    **_for_each("Concat GatherElements ScatterElements ort.QLinearConcat", _along(0, slice(None))),
-    **_for_each("CumProd CumSum", _across(lambda step: step.integers("axis", 1, ()))),
-    **_for_each("Det Trilu", _across(lambda step: [-2, -1])),
-    **_for_each("FeatureVectorizer", lambda step, slot, axis: 0 if axis == 0 else None),
-    **_for_each("Gather ort.GatherBlockQuantized", _gather),
-    **_for_each("Gemm ort.FusedGemm", _gemm(1, 2)),
-    **_for_each(
+    **for_operators(
+        "ArgMax ArgMin SplitToSequence", _across(lambda step: [step.attribute("axis", 0)])
+    ),
+    **for_operators(
+        "Concat GatherElements ScatterElements ort.QLinearConcat", _along(0, slice(None))
+    ),
+    **for_operators("CumProd CumSum", _across(lambda step: step.integers("axis", 1, ()))),
+    **for_operators("Det Trilu", _across(lambda step: [-2, -1])),
+    **for_operators("FeatureVectorizer", lambda step, slot, axis: 0 if axis == 0 else None),
+    **for_operators("Gather ort.GatherBlockQuantized", _gather),
+    **for_operators("Gemm ort.FusedGemm", _gemm(1, 2)),
+    **for_operators(
         "GridSample MaxUnpool NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", _first_axis(0, 1)
     ),
-    **_for_each("Hardmax LogSoftmax Softmax ort.QLinearSoftmax", _softmax),
-    **_for_each("LpNormalization TopK", _along(-1)),
-    **_for_each("MatMul MatMulInteger", _matmul(0, 1)),
-    **_for_each("CenterCropPad Resize Tile Upsample", _across(_resized_axes)),
+    **for_operators("Hardmax LogSoftmax Softmax ort.QLinearSoftmax", _softmax),
+    **for_operators("LpNormalization TopK", _along(-1)),
+    **for_operators("MatMul MatMulInteger", _matmul(0, 1)),
+    **for_operators("CenterCropPad Resize Tile Upsample", _across(_resized_axes)),
     **dict.fromkeys(RECURRENT, _recurrent),
     "ArrayFeatureExtractor": _picked_features,
     "BatchNormalization": _batch_norm,

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx
@@ -12,6 +12,13 @@ Shape = tuple[int | None, ...]
 
 FREE_BATCH_SIZE = 1009  # This is a prime, which no other axis is likely to have as a factor.
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+
+_Entry = TypeVar("_Entry")
+
+
+def for_operators(names: str, entry: _Entry) -> dict[str, _Entry]:
+    """Give each of these operators, whose names are parted by white space, the same table entry."""
+    return dict.fromkeys(names.split(), entry)
 
 
 class RowAxis(NamedTuple):

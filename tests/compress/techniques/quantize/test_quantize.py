@@ -185,24 +185,10 @@ def test_a_skipped_layer_stays_in_float_bit_for_bit():
     assert [layer["precision"] for layer in result.report["layers"]] == ["int8", None, "int8"]
 
 
-def detector():
-    return build(
-        """g (float[N, 8, 6, 6] x) => (float[N, 12, 36] y)
-        <int64[3] s = {0, 12, 36}, float side = {640}> {
-            a = Conv<pads=[1, 1, 1, 1]>(x, w) r = Relu(a)
-            box = Conv(r, wb) unit = Sigmoid(box) pixels = Mul(unit, side)
-            classes = Conv(r, wc) chances = Sigmoid(classes)
-            both = Concat<axis=1>(pixels, chances) y = Reshape(both, s) }""",
-        w=normal(16, 8, 3, 3) / 8,
-        wb=normal(4, 16, 1, 1) / 4,
-        wc=normal(8, 16, 1, 1, seed=1) / 4,
-    )
-
-
 def test_confidences_beside_boxes_survive():
     x = normal(300, 8, 6, 6)
-    result = compress(detector(), data=x, int8=True)
-    found, expected = (zoo.run(one, {"x": x})[0][:, 4:] for one in (result.model, detector()))
+    result = compress(zoo.detector(), data=x, int8=True)
+    found, expected = (zoo.run(one, {"x": x})[0][:, 4:] for one in (result.model, zoo.detector()))
     assert zoo.relative_error(found, expected) < 0.02
     assert result.report["warnings"] == []
 
