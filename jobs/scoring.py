@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from ndspark.jobs import options
-from ndspark.ml.scoring.options import ScoringOptions
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import named, tables
 from ndspark.spark_ext.storage.table import Table

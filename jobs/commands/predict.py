@@ -13,8 +13,8 @@ from ndspark.jobs import options, output, scoring
 from ndspark.jobs.resuming import same_job, spot_check
 from ndspark.jobs.resuming.job import KeyedJob
 from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.scoring.cut_texts import count_cut_texts
-from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.predictions import ERROR_COLUMN, PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext import convert, files, write_table

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.metrics.metric import Metrics
-from ndspark.ml.scoring.options import ScoringOptions
 
 
 @dataclass(frozen=True, kw_only=True)

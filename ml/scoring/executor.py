@@ -10,11 +10,11 @@ import numpy as np
 import onnxruntime as ort
 import pyarrow as pa
 
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.scoring.chunks import Chunks
 from ndspark.ml.scoring.columns import Types, decode
-from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.scored import ScoredChunk
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import ship

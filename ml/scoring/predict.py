@@ -2,9 +2,9 @@
 
 from pyspark.sql import DataFrame
 
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
-from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.predictions import Outputs, PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.convert import check_frame

@@ -13,11 +13,11 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
 from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.scoring import output_columns
 from ndspark.ml.scoring.columns import Types, feed
 from ndspark.ml.scoring.executor import Scorer
-from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.scored import ScoredChunk
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError, unknown

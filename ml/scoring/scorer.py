@@ -16,6 +16,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from ndspark.ml.feeding.feeder import Feeder, required_inputs
 from ndspark.ml.feeding.independence import RoundingBehaviour
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.editing.traversal import tensors
 from ndspark.ml.graph.model import loading
@@ -27,7 +28,6 @@ from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.sources import resolve
 from ndspark.ml.scoring import dry_run
 from ndspark.ml.scoring.executor import MODEL_FILE_NAMES, Scorer
-from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.spark_ext import files, register
 from ndspark.spark_ext.spark import ship
 

@@ -7,12 +7,12 @@ import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.routing import InputRouting
 from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.hub.sources import resolve
 from ndspark.ml.scoring.columns import Types, decoding_type
-from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.predictions import Outputs, PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError

@@ -25,10 +25,10 @@ from pyspark.ml.util import (
 )
 from pyspark.sql import DataFrame, SparkSession
 
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.scoring.executor import MODEL_FILE_NAMES
-from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.predict import add_predictions
 from ndspark.ml.scoring.predictions import Outputs
 from ndspark.ml.scoring.scorer import Model

@@ -9,8 +9,8 @@ from pyspark.sql import types as T
 
 from ndspark.ml.evaluation.chunk_scoring import ChunkScorer
 from ndspark.ml.evaluation.labels import LabelDecoder
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.scoring.executor import Scorer
-from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.spark.ship import ShippedFile
 from tests.ml.scoring.rows import SAME

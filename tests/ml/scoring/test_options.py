@@ -6,8 +6,8 @@ from dataclasses import asdict
 import pytest
 
 from ndspark.jobs.commands import predict as predict_job
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.inference import OnnxModel, compare, evaluate, predict, register_model
-from ndspark.ml.scoring.options import ScoringOptions
 
 
 @pytest.mark.parametrize(

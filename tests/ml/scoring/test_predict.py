@@ -5,9 +5,9 @@ import onnx
 import pytest
 from pyspark.sql import functions as F
 
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.graph.model import weights
 from ndspark.ml.inference import predict
-from ndspark.ml.scoring.options import ScoringOptions
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext import UserError
 from tests.ml.scoring.rows import NULL, PIXELS, RNG, SAME, X, model

@@ -1,12 +1,14 @@
 """The options that every way of running a model over a table shares."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
-from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.errors import UserError, unknown
+
+LONG_TEXTS = ("cut", "mean", "chunks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +47,26 @@ class ScoringOptions:
     provider: str | None = None
     """An onnxruntime execution provider. By default it is the CPU's."""
 
+    threshold: float = 0.5
+    """The probability that a label or an object must pass to be part of an answer."""
+
+    prefix: str | None = None
+    """What is put before each text, in place of the model's default prompt."""
+
+    long_texts: str = "cut"
+    """What becomes of a text past the model's limit: one of `LONG_TEXTS`."""
+
+    candidate_labels: Sequence[str] | None = None
+    """The classes among which an entailment model chooses, as a zero-shot classifier."""
+
+    template: str | None = None
+    """The hypothesis for each candidate label, in which `{}` stands for the label."""
+
     def __post_init__(self) -> None:
+        if not 0 <= self.threshold <= 1:
+            raise UserError(f"the threshold is {self.threshold}, expected a number from 0 to 1.")
+        if self.long_texts not in LONG_TEXTS:
+            raise unknown("way to read long texts", self.long_texts, LONG_TEXTS)
         if self.errors not in ("raise", "null"):
             raise UserError(f"errors is {self.errors!r}, expected 'raise' or 'null'.")
         if self.batch_size is not None and self.batch_size < 1:
