@@ -1,0 +1,71 @@
+"""How every report names a model and its data, and shows a size, a latency and a point."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ndspark.spark_ext.redaction import redact
+
+LATENCY = "Latency per row"
+_MAX_COLUMNS_NAMED = 8
+
+
+def model_name(source: Any, exported_from: str | None = None) -> str:
+    """Name a model as the user gave it, without the secrets in its address.
+
+    One that is in memory has no name, but its card may say what it was `exported_from`.
+    """
+    if isinstance(source, str | os.PathLike):
+        return redact(os.fspath(source))
+    if exported_from:
+        return f"a model in memory, exported from {redact(exported_from)}"
+    return "a model in memory"
+
+
+def data_name(data: Any, *, version: int | None = None, where: str | None = None) -> str:
+    """Name a table without the secrets in its address, or describe a DataFrame or arrays.
+
+    `version` and `where` say which of a table's rows were read.
+    """
+    if isinstance(data, str | os.PathLike):
+        name = redact(os.fspath(data))
+        if version is not None:
+            name += f", version {version}"
+        return name if where is None else f"{name}, where {redact(where)}"
+    if isinstance(data, Mapping):
+        return f"arrays in memory ({_listed(list(data))})"
+    if hasattr(data, "columns"):
+        return f"a DataFrame ({_listed(list(data.columns))})"
+    return "an array in memory"
+
+
+def _listed(columns: Sequence[Any]) -> str:
+    text = ", ".join(map(str, columns[:_MAX_COLUMNS_NAMED]))
+    others = len(columns) - _MAX_COLUMNS_NAMED
+    return f"{text} and {others:,} more" if others > 0 else text
+
+
+def format_size(size: float) -> str:
+    """Show a number of bytes in decimal units, as `--keep 25MB` reads them."""
+    for unit, unit_size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= unit_size:
+            return f"{_three_digits(size / unit_size)} {unit}"
+    return f"{size:.0f} bytes"
+
+
+def format_latency(milliseconds: float) -> str:
+    """Show the time for one row. It is always in milliseconds, so that reports can be compared."""
+    return f"{_three_digits(milliseconds)} ms"
+
+
+def _three_digits(number: float) -> str:
+    """Round to three significant digits, but keep a whole number whole, and write no exponent."""
+    exponent = int(f"{number:.2e}".partition("e")[2])
+    return f"{number:,.{max(2 - exponent, 0)}f}"
+
+
+def define_point(metric: str, *, is_relative: bool) -> str:
+    """Say what a point of a metric is. A loss or a perplexity is relative, as it has no top."""
+    if is_relative:
+        return f"A point of {metric} is 1% of its value before the change, as from 2.00 to 2.02."
+    return f"A point of {metric} is 0.01, or one percentage point, as from 0.93 to 0.92."
