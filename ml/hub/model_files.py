@@ -1,11 +1,13 @@
 """Choose which files of a model's folder are fetched: its settings and weights, and never code."""
 
 import fnmatch
+import hashlib
 import posixpath
 import re
 from collections.abc import Collection, Sequence
 
 from ndspark.ml.graph.model import external_data, loading
+from ndspark.spark_ext import files
 
 GRAPHS = ("model.onnx", "onnx/model.onnx")  # where a repository without weights keeps its ONNX
 _ANY_GRAPH = re.compile(r"(onnx/)?[^/]+\.onnx")
@@ -18,6 +20,7 @@ SETTINGS = ("*.json", "*.txt", "*.model", "*.spm", _LAYER_WEIGHTS)
 WEIGHTS = ("*.safetensors",)
 # Hidden files, earlier checkpoints, and copies of the model in other formats.
 IGNORED = (".*", "checkpoint-*/*", "coreml/*", "openvino/*", "original/*", "consolidated*")
+_READ_BYTES = 4 * 2**20
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
@@ -52,3 +55,12 @@ def data_files(graph_name: str, location: str) -> list[str]:
     paths = map(posixpath.normpath, sorted(external_data.locations(loading.decode(location))))
     folder = posixpath.dirname(graph_name)
     return [posixpath.join(folder, path) for path in paths if not path.startswith(("/", ".."))]
+
+
+def sha256(location: str) -> str:
+    """Return the hash of a file's content."""
+    with files.open_file(location) as file:
+        digest = hashlib.sha256()
+        while chunk := file.read(_READ_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()

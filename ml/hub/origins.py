@@ -5,32 +5,28 @@ only when asked. It fetches settings and weights alone: never code, and never a 
 """
 
 import glob
-import hashlib
 import os
 import re
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from pyarrow import fs
 
-from ndspark.ml.graph.model import loading
 from ndspark.ml.hub import model_files
 from ndspark.ml.hub.library_messages import first_line, redacted_logs
+from ndspark.ml.hub.mlflow_origin import ONLY_ONNX_FROM_MLFLOW, MlflowOrigin
 from ndspark.ml.hub.model_files import GRAPHS
 from ndspark.spark_ext import files
-from ndspark.spark_ext.errors import UserError, require
+from ndspark.spark_ext.errors import UserError
 
 _MODEL_MARKERS = (*model_files.CONFIGS, "MLmodel", *GRAPHS)  # A model's folder has one.
 _MLFLOW_SCHEMES = ("models:/", "runs:/")
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.@-]*")  # ORG/NAME, or ORG/NAME@REVISION
 _COMMIT_HASH = re.compile("[0-9a-f]{40}")
-_ONLY_ONNX_FROM_MLFLOW = "and ndspark unpickles nothing. Log the model with mlflow.onnx.log_model."
-_READ_BYTES = 4 * 2**20
 
 
 class Origin(Protocol):
@@ -86,14 +82,6 @@ def names_model(name: str) -> bool:
     return any(files.exists(files.join(name, marker)) for marker in _MODEL_MARKERS)
 
 
-def _sha256(location: str) -> str:
-    with files.open_file(location) as file:
-        digest = hashlib.sha256()
-        while chunk := file.read(_READ_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
 class OnnxFile:
     """The `Origin` of one ONNX file, such as an export whose preprocessing is reused."""
 
@@ -102,7 +90,7 @@ class OnnxFile:
 
     @cached_property
     def revision(self) -> str:
-        return _sha256(self.name)
+        return model_files.sha256(self.name)
 
     def fetch(self, folder: Path, *, weights: bool = True) -> None:
         (folder / GRAPHS[0]).write_bytes(files.read_bytes(self.name))
@@ -133,7 +121,7 @@ class FolderOrigin:
         patterns: tuple[str, ...] = model_files.SETTINGS
         if "MLmodel" in self._listing:
             if GRAPHS[0] not in self._listing:
-                raise UserError(f"{self.name} holds no ONNX, {_ONLY_ONNX_FROM_MLFLOW}")
+                raise UserError(f"{self.name} holds no ONNX, {ONLY_ONNX_FROM_MLFLOW}")
             patterns = (GRAPHS[0],)
         elif weights:
             patterns += (glob.escape(self._graph),) if self._graph else model_files.WEIGHTS
@@ -155,7 +143,7 @@ class FolderOrigin:
             infos = [self._listing[name] for name in (self._listing if self._graph else names)]
             return str([(info.path, info.size, info.mtime_ns) for info in infos])
         names += self._data_files(self.name)
-        return str([(name, _sha256(self._listing[name].path)) for name in names])
+        return str([(name, model_files.sha256(self._listing[name].path)) for name in names])
 
     def fetch(self, folder: Path, *, weights: bool = True) -> None:
         names = self._model_files(weights)
@@ -246,65 +234,3 @@ def _explain_failed_request(error: BaseException, endpoint: str) -> str:
         f"the hub at {endpoint} cannot be reached ({first_line(error)}), and the model is not in "
         "its cache. Check the network and HF_ENDPOINT, or pass a folder that holds the model"
     )
-
-
-class MlflowOrigin:
-    """The `Origin` of an ONNX model in MLflow.
-
-    MLflow only downloads the files. Letting it load them could unpickle code.
-    """
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    @contextmanager
-    def _mlflow(self) -> Iterator[Any]:
-        """Import MLflow, and turn whatever it raises within the block into a `UserError`."""
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        mlflow = require("mlflow", "mlflow")
-        try:
-            with redacted_logs():
-                yield mlflow
-        except UserError:
-            raise
-        except Exception as error:  # Each of MLflow's stores has exceptions of its own.
-            raise UserError(
-                f"cannot get {self.name} from MLflow: {first_line(error)}. "
-                "Check the name and MLFLOW_TRACKING_URI."
-            ) from None
-
-    @cached_property
-    def _metadata(self) -> Any:
-        """The content of the logged model's MLmodel file."""
-        with self._mlflow() as mlflow:
-            metadata = mlflow.models.Model.load(self.name)
-        if "onnx" not in metadata.flavors:
-            raise UserError(
-                f"{self.name} holds no ONNX, only {', '.join(metadata.flavors)}, "
-                + _ONLY_ONNX_FROM_MLFLOW
-            )
-        return metadata
-
-    @property
-    def revision(self) -> str:
-        if self.name.endswith(".onnx"):
-            # A bare file has no id and can be logged again under its name, so hash its content.
-            with tempfile.TemporaryDirectory() as folder:
-                self.fetch(Path(folder))
-                return _sha256(f"{folder}/{GRAPHS[0]}")
-        return f"mlflow:{self._metadata.model_uuid}:{self._metadata.utc_time_created}"
-
-    def fetch(self, folder: Path, *, weights: bool = True) -> None:
-        # The name is that of an ONNX file, or of a folder whose metadata names the file.
-        graph_file = "" if self.name.endswith(".onnx") else self._metadata.flavors["onnx"]["data"]
-        with self._mlflow() as mlflow, tempfile.TemporaryDirectory() as scratch:
-            downloaded = mlflow.artifacts.download_artifacts(self.name, dst_path=scratch)
-            path = Path(downloaded, graph_file)
-            if not path.resolve().is_relative_to(Path(scratch).resolve()):
-                raise UserError(f"{self.name} names a file outside itself: {graph_file!r}.")
-            if not graph_file:  # A bare file comes without its external data.
-                parent, _, graph_name = self.name.rpartition("/")
-                for name in model_files.data_files(graph_name, str(path)):
-                    target = str((path.parent / name).parent)
-                    mlflow.artifacts.download_artifacts(f"{parent}/{name}", dst_path=target)
-            loading.save_model(loading.load_model(path), folder / GRAPHS[0])

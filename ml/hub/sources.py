@@ -19,7 +19,7 @@ from ndspark.spark_ext.caches import cache_folder
 from ndspark.spark_ext.errors import UserError
 
 # This is part of every cache key. Raise it when the same source would now export differently.
-_EXPORTER_VERSION = 2
+_EXPORTER_VERSION = 3
 
 
 def export(

@@ -31,11 +31,8 @@ def fit_text(prep: TextPrep, model: onnx.ModelProto) -> TextPrep:
     shape = ports["input_ids"].shape
     fixed_length = shape[-1] if shape and isinstance(shape[-1], int) else None
     pads = {"attention_mask": 0, "token_type_ids": 0} | prep.pads
-    return replace(
-        prep,
-        pads={name: pads[name] for name in ports if name in pads},
-        limit=tokens.limit(prep.limit, fixed_length),
-    )
+    prep = replace(prep, pads={name: pads[name] for name in ports if name in pads})
+    return tokens.with_limit(prep, tokens.limit(prep.limit, fixed_length))
 
 
 def _check_vocabulary(prep: TextPrep, model: onnx.ModelProto) -> None:
@@ -124,4 +121,4 @@ def fit_limit(prep: TextPrep, model: onnx.ModelProto) -> TextPrep:
     if not fails(length) or fails(_SHORT_LENGTH):
         return prep
     first_failure = bisect.bisect_left(range(length), True, lo=_SHORT_LENGTH, key=fails)
-    return replace(prep, limit=first_failure - 1)
+    return tokens.with_limit(prep, first_failure - 1)

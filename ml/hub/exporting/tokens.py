@@ -68,6 +68,24 @@ def limit(*limits: int | None) -> int | None:
     return min((int(n) for n in limits if n and 0 < n < _NO_LIMIT), default=None)
 
 
+def with_limit(prep: TextPrep, length: int | None) -> TextPrep:
+    """Return `prep` with this limit, written into its tokenizer.json too.
+
+    ndspark reads only `limit`. The other copy is for those who serve the model without ndspark.
+    """
+    truncation = None
+    if length is not None:
+        truncation = {
+            "direction": prep.cut_side.capitalize(),
+            "max_length": length,
+            "strategy": "LongestFirst",
+            "stride": 0,
+        }
+    definition = json.loads(prep.tokenizer) | {"padding": None, "truncation": truncation}
+    tokenizer = json.dumps(definition, separators=(",", ":"), ensure_ascii=False)
+    return replace(prep, tokenizer=tokenizer, limit=length)
+
+
 def describe(
     tokenizer: Any,
     tokenize: Tokenize,
@@ -87,20 +105,18 @@ def describe(
             f"its tokeniser, {type(tokenizer).__name__}, is written in Python, and an export "
             "can carry only those of the tokenizers library."
         )
-    definition = json.loads(tokenizer.backend_tokenizer.to_str())
-    definition |= {"padding": None, "truncation": None}
     pads = {
         "input_ids": _pad_id(tokenizer),
         "attention_mask": 0,
         "token_type_ids": tokenizer.pad_token_type_id,
     }
-    base = TextPrep(
-        tokenizer=json.dumps(definition, separators=(",", ":"), ensure_ascii=False),
+    described = TextPrep(
+        tokenizer=tokenizer.backend_tokenizer.to_str(),
         pads={name: pads[name] for name in FIELDS if name in inputs},
-        limit=limit,
         cut_side=tokenizer.truncation_side,
         prompt=prompt,
     )
+    base = with_limit(described, limit)
     long = samples.long_text(min(limit or _NO_LIMIT, _MAX_SAMPLE_WORDS) + 1)
     rows: list[Row] = [*samples.TEXTS, long]
     if pairs:

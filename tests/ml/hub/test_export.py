@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import timm
+import tokenizers
 import torch
 import transformers as tf
 from numpy.testing import assert_allclose
@@ -64,6 +65,9 @@ def test_a_classifier_is_exported_once_and_reads_texts_and_pairs(tmp_path, cli):
     assert {"input_ids", "label"} < {port["name"] for port in joined.json["inputs"]}
 
     card = Card.of(model)
+    stored = tokenizers.Tokenizer.from_str(card.text.tokenizer)
+    assert stored.encode(TEXTS[3]).ids == tokens(TEXTS[3]).input_ids[0].tolist()
+    assert card.text.encode(TEXTS).cut.tolist() == [False, False, False, True]
     del model.metadata_props[:]
     assert Card.of(nd.export(model, preprocessor=folder)) == card
     assert Card.of(nd.export(model, preprocessor=out)) == card
