@@ -12,6 +12,7 @@ from typing import Any, TextIO, cast
 import typer
 
 from ndspark.jobs import commands
+from ndspark.jobs.help_text import JobCommand
 from ndspark.jobs.stopping import stop_on_signals
 from ndspark.spark_ext.errors import UserError, explain_spark_errors
 from ndspark.spark_ext.redaction import redact
@@ -23,7 +24,12 @@ def application(arguments: Sequence[str]) -> typer.Typer:
 
     Importing a job can be slow, so one that will not run is not imported.
     """
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # Typer's own panels would show each flag's Python type.
+    )
     # Without a callback, Typer would make a lone job the whole program, and not expect its name.
     app.callback(help="From a Spark table of tensors to a small, fast model.")(lambda: None)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
@@ -31,7 +37,8 @@ def application(arguments: Sequence[str]) -> typer.Typer:
         names = [arguments[0]]
     for name in names:
         module = importlib.import_module(f"{commands.__name__}.{name}")
-        app.command(name)(module.command)
+        summary = module.command.__doc__.partition("\n")[0]
+        app.command(name, cls=JobCommand, short_help=summary)(module.command)
     return app
 
 

@@ -1,14 +1,17 @@
 """What `ndspark inspect` shows of a model. `ndspark export` prints the same description."""
 
+import posixpath
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import onnx
 
 from ndspark.jobs import output
+from ndspark.ml import wording
 from ndspark.ml.graph import to_python, to_svg, to_text
 from ndspark.ml.graph.composing.compose import check_usable
-from ndspark.ml.graph.model import describe, loading
+from ndspark.ml.graph.model import describe, external_data, loading
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.ml.hub import summary
 from ndspark.ml.hub.card import Card
@@ -27,6 +30,14 @@ def describe_with_card(model: onnx.ModelProto) -> tuple[dict[str, Any], str]:
     if card is None:
         return facts, text
     return facts | summary.as_json(card), "\n".join([*summary.as_lines(card), text])
+
+
+def with_size(facts: dict[str, Any], text: str, paths: Iterable[str]) -> tuple[dict[str, Any], str]:
+    """Add to a model's description the size of its files, as `compress` and `compare` give it."""
+    size = sum(files.info(path).size or 0 for path in paths)
+    return facts | {
+        "file_bytes": size
+    }, f"{text}\n{describe.line('size', wording.format_size(size))}"
 
 
 def inspect_model(
@@ -57,7 +68,12 @@ def inspect_model(
 
 
 def _show(path: str, view: str | None, out: str | None, as_json: bool) -> None:
-    facts, text = describe_with_card(loading.load_outline(path, Weights()))
+    model, model_file = loading.parse_model(path)
+    assert model_file is not None
+    folder = posixpath.dirname(model_file)
+    paths = [model_file, *(files.join(folder, name) for name in external_data.locations(model))]
+    facts, text = with_size(*describe_with_card(Weights().outline(model, model_file)), paths)
+    del model  # A view reads the file again, and a large model should not be in memory twice.
     if view is None:
         output.show(facts, as_json, text)
         return

@@ -19,7 +19,10 @@ from ndspark.spark_ext.storage import catalog
 
 Master = Annotated[
     str | None,
-    typer.Option(help="Spark master, or sc://HOST for Spark Connect. By default all local cores."),
+    typer.Option(
+        metavar="URL",
+        help="Spark master, or sc://HOST for Spark Connect. By default all local cores.",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing output.")]

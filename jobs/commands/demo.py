@@ -20,13 +20,17 @@ OptionalText = str | None
 
 
 def command(
-    keep: Annotated[float | None, typer.Option(help="Keep this share of the parameters.")] = None,
+    keep: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Keep this share of the parameters.")
+    ] = None,
     table: Annotated[
         OptionalText, typer.Option(help="Keep the table here. A cluster needs one.")
     ] = None,
-    out: Annotated[OptionalText, typer.Option(help="Write the compressed model here.")] = None,
+    out: Annotated[
+        OptionalText, typer.Option(metavar="FILE", help="Write the compressed model here.")
+    ] = None,
     report: Annotated[
-        OptionalText, typer.Option(help="Write a report: .html, or else .json.")
+        OptionalText, typer.Option(metavar="FILE", help="Write a report: .html, or else .json.")
     ] = None,
     master: options.Master = None,
     overwrite: options.Overwrite = False,

@@ -39,13 +39,14 @@ def command(
     ] = None,
     mode: Annotated[str, typer.Option(help="error, append or overwrite.")] = "error",
     read_as: Annotated[
-        OptionalText, typer.Option("--as", help="table or images, if in doubt.")
+        OptionalText, typer.Option("--as", metavar="KIND", help="table or images, if in doubt.")
     ] = None,
     names: Annotated[
-        OptionalList, typer.Option(help="The columns of a file with no header: A,B.")
+        OptionalList, typer.Option(metavar="A,B", help="The columns of a file with no header.")
     ] = None,
     delimiter: Annotated[
-        OptionalText, typer.Option(help="The character between a CSV's values, or tab.")
+        OptionalText,
+        typer.Option(metavar="CHARACTER", help="The character between a CSV's values, or tab."),
     ] = None,
     escape: Annotated[
         Literal['"', "\\", "none"] | None,
@@ -58,13 +59,13 @@ def command(
         int | None, typer.Option(min=0, help="The number of lines above a CSV's header.")
     ] = None,
     id_column: Annotated[
-        OptionalText, typer.Option("--id", help="Number the rows in this column.")
+        OptionalText, typer.Option("--id", metavar="COLUMN", help="Number the rows in this column.")
     ] = None,
     columns: Annotated[
-        OptionalList, typer.Option(help="The columns or arrays to take: A,B.")
+        OptionalList, typer.Option(metavar="A,B", help="The columns or arrays to take.")
     ] = None,
     images: Annotated[
-        OptionalText, typer.Option(help="The folder that image paths start from.")
+        OptionalText, typer.Option(metavar="FOLDER", help="The folder that image paths start from.")
     ] = None,
     path_column: Annotated[OptionalText, typer.Option(help="The CSV's column of paths.")] = None,
     label_column: Annotated[

@@ -16,10 +16,14 @@ from ndspark.spark_ext.storage import catalog
 
 
 def command(
-    path: Annotated[str, typer.Argument(metavar="TABLE|MODEL")],
+    path: Annotated[
+        str, typer.Argument(metavar="TABLE|MODEL", help="A table's folder, table:NAME, or a model.")
+    ],
     version: Annotated[int | None, typer.Option(help="A past version of a Delta table.")] = None,
     view: Annotated[str | None, typer.Option(help="Show a model: text, svg or python.")] = None,
-    out: Annotated[str | None, typer.Option(help="Write the view to this file.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the view to this file.")
+    ] = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:

@@ -4,13 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 from ndspark.ml import tasks
-from ndspark.ml.graph.model.describe import printable
+from ndspark.ml.graph.model.describe import line, printable
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.hub.text import TextPrep
 
 _MAX_CLASSES_SHOWN = 10
-_LABEL_WIDTH = 11  # This lines up with the description of the graph that follows.
 
 # The wording of each `ImagePrep.rule`, to be filled in with its `size`.
 _RESIZE_WORDING = {
@@ -61,7 +60,7 @@ def as_lines(card: Card) -> list[str]:
         rows["image"] = _describe_image(card.image)
     if card.classes:
         rows["classes"] = _describe_classes(card.classes)
-    return [label.ljust(_LABEL_WIDTH) + text for label, text in rows.items()]
+    return [line(label, text) for label, text in rows.items()]
 
 
 def _describe_classes(names: tuple[str, ...]) -> str:

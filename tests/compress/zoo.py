@@ -54,7 +54,8 @@ def stored(model):
 
 
 def parameters(model):
-    return sum(array.size for array in stored(model).values() if array.dtype.kind == "f")
+    arrays = stored(model).values()
+    return sum(array.size for array in arrays if array.dtype.kind == "f" and array.ndim)
 
 
 def layers(result):

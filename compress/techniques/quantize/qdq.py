@@ -34,6 +34,7 @@ class QdqBuilder:
         return self.editor.add_node(op_type, inputs, f"{float_name}/int8", **attributes)
 
     def constant(self, array: Any, dtype: type = np.float32) -> str:
+        """Add a scale, a zero point or an int32 bias. Counts of parameters know it by its name."""
         return self.editor.add_constant("int8", np.asarray(array, dtype))
 
     def integer_weight(self, layer: Layer, values: np.ndarray) -> str:
@@ -111,8 +112,10 @@ def write_convolution(
     conv = network.producers[use.result]
     if len(conv.input) > 2 and conv.input[2] in network.constants:
         bias = shifted_bias.get(conv.input[2], network.array(conv.input[2])) / divisors
-        integer_bias = builder.dequantised_bias(bias, scales, input_params)
-        editor.set_input(use.result, 2, integer_bias or builder.constant(bias))
+        stored = builder.dequantised_bias(bias, scales, input_params)
+        if stored is None:
+            stored = editor.add_constant(f"{conv.input[2]}/divided", np.asarray(bias, np.float32))
+        editor.set_input(use.result, 2, stored)
 
 
 def write_gated_activation(

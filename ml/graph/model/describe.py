@@ -7,7 +7,8 @@ from typing import Any
 import onnx
 from onnx import TensorProto
 
-from ndspark.ml.graph.editing.traversal import model_nodes, tensors
+from ndspark.ml.graph.editing.traversal import bodies, model_nodes, tensors
+from ndspark.ml.graph.model import quantised
 from ndspark.ml.graph.model.binding import Port, dtype_text, model_inputs, model_outputs
 
 # ONNX packs the types whose names contain these words, with this many bits for each element.
@@ -25,18 +26,32 @@ def final_node(graph: onnx.GraphProto, output: str) -> onnx.NodeProto | None:
 
 
 def count_parameters(model: onnx.ModelProto) -> int:
-    """Count the elements of the stored tensors, in Constant nodes and subgraphs too.
+    """Count the stored weights and biases, in Constant nodes and subgraphs too.
 
-    Indices and shapes (int64), flags and strings are not parameters.
+    This is the count that every command and report gives. It leaves out indices and shapes (int64),
+    flags, strings, single numbers such as an epsilon, and the scales and zero points of
+    quantisation. So rounding a model's weights does not change it.
     """
-    structural = (TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
-    parameters = (tensor for tensor in tensors(model) if tensor.data_type not in structural)
-    count = sum(math.prod(tensor.dims) for tensor in parameters)
-    for node in model_nodes(model):
-        if node.op_type == "Constant":  # It may hold plain floats in place of a tensor.
+    nodes = model_nodes(model)
+    count = sum(map(_count_values, tensors(model)))
+    graphs = [body for body in bodies(model) if isinstance(body, onnx.GraphProto)]
+    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    for node in nodes:
+        if node.op_type == "Constant":
             for attribute in node.attribute:
-                count += 1 if attribute.HasField("f") else len(attribute.floats)
+                count += len(attribute.floats)  # It may hold plain floats in place of a tensor.
+                if attribute.HasField("t"):
+                    stored.update(dict.fromkeys(node.output, attribute.t))
+    for name, weights in quantised.weights_held(nodes, stored).items():
+        if name in stored:
+            count += weights - _count_values(stored[name])
     return count
+
+
+def _count_values(tensor: TensorProto) -> int:
+    """Count a tensor's elements, unless its type or its lack of axes shows that it is no weight."""
+    is_structural = tensor.data_type in (TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
+    return 0 if is_structural or not tensor.dims else math.prod(tensor.dims)
 
 
 def tensor_bytes(tensor: TensorProto) -> int:
@@ -107,10 +122,15 @@ def summary(model: onnx.ModelProto) -> str:
         *(("input", _port_text(port)) for port in model_inputs(model)),
         *(("output", _port_text(port)) for port in model_outputs(model)),
         ("opsets", f"{opsets} (IR version {facts['ir_version']})"),
-        ("parameters", f"{facts['parameters']:,} ({facts['bytes']:,} bytes)"),
+        ("parameters", f"{facts['parameters']:,}"),
         ("nodes", f"{facts['nodes']:,} ({operators})"),
     ]
-    return "\n".join(f"{label:<11}{text}" for label, text in rows)
+    return "\n".join(line(label, text) for label, text in rows)
+
+
+def line(label: str, text: str) -> str:
+    """Return one line of a model's description, with its text in the same column as the others'."""
+    return f"{label:<11}{text}"
 
 
 def _port_text(port: Port) -> str:

@@ -61,7 +61,7 @@ def model(request):
 def test_parameters_count_constants_and_subgraphs():
     assert describe(onnx.load(REFERENCE))["parameters"] == 694_922
     facts = describe(branching())
-    assert facts["parameters"] == 2 + 2 + 1
+    assert facts["parameters"] == 2 + 2  # A single number, as in the branch, is no parameter.
     assert facts["operators"]["LeakyRelu"] == facts["operators"]["Add"] == 1
 
 
