@@ -12,8 +12,8 @@ from onnxruntime import InferenceSession, SessionOptions
 
 import ndspark as nd
 from benchmarks.compress_common import ndspark
+from ndspark.ml.answering.decoding import decode
 from ndspark.ml.feeding.feeder import Feeder
-from ndspark.ml.scoring.columns import decode
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, DataType, StringType, StructType
 
+from ndspark.ml.answering.decoding import decode
 from ndspark.ml.evaluation.label_scan import stored_names
-from ndspark.ml.scoring.columns import decode
 from ndspark.spark_ext import convert, files, kinds
 from ndspark.spark_ext.arrays import NDArrayType
 from ndspark.spark_ext.errors import explain_spark_errors

@@ -12,10 +12,11 @@ from pyspark.sql import types as T
 from ndspark.jobs import options, output, scoring
 from ndspark.jobs.resuming import same_job, spot_check
 from ndspark.jobs.resuming.job import KeyedJob
+from ndspark.ml.answering.choosing import ERROR_COLUMN
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.scoring.cut_texts import count_cut_texts
-from ndspark.ml.scoring.predictions import ERROR_COLUMN, PredictionColumns
+from ndspark.ml.scoring.predictions import PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext import convert, files, write_table
 from ndspark.spark_ext.errors import UserError

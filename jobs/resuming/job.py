@@ -14,8 +14,9 @@ from ndspark.jobs import output
 from ndspark.jobs.resuming import keys, rounds, same_job, spot_check
 from ndspark.jobs.resuming.inputs import InputRecord
 from ndspark.jobs.resuming.keys import StoredRows
+from ndspark.ml.answering.choosing import ERROR_COLUMN
 from ndspark.ml.scoring.cut_texts import count_cut_texts
-from ndspark.ml.scoring.predictions import ERROR_COLUMN, PredictionColumns
+from ndspark.ml.scoring.predictions import PredictionColumns
 from ndspark.spark_ext import convert, files
 from ndspark.spark_ext.errors import UserError, explain_spark_errors
 from ndspark.spark_ext.spark import named, tables

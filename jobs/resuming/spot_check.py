@@ -16,13 +16,14 @@ from pyspark.sql import types as T
 
 from ndspark.jobs.resuming.keys import StoredRows, join_on_key
 from ndspark.jobs.resuming.same_job import HOW_TO_REPLACE
+from ndspark.ml.answering.choosing import ERROR_COLUMN
 from ndspark.ml.feeding.independence import (
     QUANTISED_TOLERANCE,
     RoundingBehaviour,
     relative_difference,
 )
 from ndspark.ml.graph.editing.traversal import model_nodes
-from ndspark.ml.scoring.predictions import ERROR_COLUMN, PredictionColumns
+from ndspark.ml.scoring.predictions import PredictionColumns
 from ndspark.spark_ext import columns, convert
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.versions import arrow_udf

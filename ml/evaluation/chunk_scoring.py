@@ -9,6 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ndspark.ml.answering.chunks import Chunks
+from ndspark.ml.answering.decoding import Types
+from ndspark.ml.answering.scored import ScoredChunk
 from ndspark.ml.evaluation.labels import LabelDecoder
 from ndspark.ml.evaluation.partial_result import PartialResult
 from ndspark.ml.evaluation.plan import naming_the_model
@@ -16,9 +19,6 @@ from ndspark.ml.evaluation.slices import slice_numbers
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.metrics.arrays import photo_size
 from ndspark.ml.metrics.predictions import Predictions
-from ndspark.ml.scoring.chunks import Chunks
-from ndspark.ml.scoring.columns import Types
-from ndspark.ml.scoring.scored import ScoredChunk
 from ndspark.ml.scoring.scorer import Scorer
 from ndspark.ml.tasks.base import PhotoSize
 

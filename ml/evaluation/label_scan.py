@@ -8,10 +8,10 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from ndspark.ml.answering.decoding import decode
 from ndspark.ml.evaluation import lost_names
 from ndspark.ml.evaluation.labels import declared_names, is_annotations
 from ndspark.ml.metrics.reading.label_names import LabelNames, UnpairedNames
-from ndspark.ml.scoring.columns import decode
 from ndspark.ml.scoring.peeking import first_row, first_rows
 from ndspark.spark_ext import ImageType, convert
 from ndspark.spark_ext.errors import UserError

@@ -9,10 +9,11 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from ndspark.ml.answering.decoding import decode
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.metrics.reading.label_names import DeclaredNames
 from ndspark.ml.metrics.reading.pixels import label_array
-from ndspark.ml.scoring.columns import decode, feed
+from ndspark.ml.scoring.columns import feed
 from ndspark.spark_ext import ImageType, convert, kinds
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.storage import class_names

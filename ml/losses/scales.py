@@ -1,8 +1,8 @@
 """Tell from a model's graph whether an output holds probabilities, or their logarithms."""
 
-import enum
-
 import onnx
+
+from ndspark.ml.tasks.probabilities import Scale
 
 # Each of these copies, moves, selects, rounds or averages the values of its first input.
 _KEEP_THE_SCALE = {
@@ -15,14 +15,6 @@ _JOIN_THEIR_INPUTS = {"Concat", "Mean", "Max", "Min"}
 _GIVE_PROBABILITIES = {"Softmax", "Sigmoid", "HardSigmoid", "TreeEnsembleClassifier"}
 _TAKE_LOGITS = {"Softmax", "LogSoftmax", "SoftmaxCrossEntropyLoss", "Sigmoid", "Exp"}
 _MAX_STEPS = 64  # The search goes back no further than so many nodes.
-
-
-class Scale(enum.Enum):
-    """What a graph shows its scores to be."""
-
-    UNKNOWN = "logits, for all that the graph shows"
-    PROBABILITIES = "probabilities"
-    LOG_PROBABILITIES = "log-probabilities"
 
 
 def scale_of(model: onnx.ModelProto, output: str) -> Scale:

@@ -7,10 +7,11 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from ndspark.ml.answering.decoding import Types, decode
 from ndspark.ml.feeding import raw
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.hub.text import TextPrep
-from ndspark.ml.scoring.columns import Types, decode, feed
+from ndspark.ml.scoring.columns import feed
 from ndspark.spark_ext.errors import UserError
 
 _MAX_SPECIAL_TOKENS = 8

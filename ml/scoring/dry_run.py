@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from ndspark.ml.scoring.columns import Types, decode
+from ndspark.ml.answering.decoding import Types, decode
 from ndspark.ml.scoring.executor import Scorer
 from ndspark.ml.scoring.peeking import first_rows
 from ndspark.spark_ext.errors import UserError, explain_spark_errors

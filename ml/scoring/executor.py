@@ -2,21 +2,18 @@
 
 import functools
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnxruntime as ort
 import pyarrow as pa
 
+from ndspark.ml.answering.decoding import Types, decode
+from ndspark.ml.answering.scored import Decoder, ScoredChunk, score_chunk
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.running import runtime
-from ndspark.ml.scoring.chunks import Chunks
-from ndspark.ml.scoring.columns import Types, decode
-from ndspark.ml.scoring.scored import ScoredChunk
-from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import ship
 
 MODEL_FILE_NAMES = ("model.onnx", "model.onnx.data")
@@ -40,59 +37,15 @@ class Scorer:
         """Return this worker's session, which has a thread for each of the task's cores."""
         return _open_session(self.shipped_files, ship.task_cores(), self.options.provider)
 
-    def score_batches(
-        self, batches: Iterable[Sequence[pa.Array]], types: Types
-    ) -> Iterator[ScoredChunk]:
-        """Score a task's Arrow batches, and yield the result of each chunk."""
-        chunks = Chunks(self.plan)
-        for batch in batches:
-            for arrays in chunks.of(batch):
-                scored = self.score(arrays, types)
-                if scored.valid.any():
-                    decoded = [*scored.outputs.values(), *scored.cells.values()]
-                    chunks.learn(decoded, scored.prepared)
-                yield scored
+    def decoder(self, types: Types) -> Decoder:
+        """Return the function that decodes a chunk, which has an array for each of `types`."""
+        return functools.partial(decode, types=types, pictures=self.plan.feeder.pictures)
 
     def score(self, arrays: Sequence[pa.Array], types: Types) -> ScoredChunk:
-        """Score one chunk, which has an array for each column of `types`.
-
-        If bad rows are skipped, a chunk that fails is halved until each bad row stands alone.
-        """
+        """Score one chunk, which has an array for each column of `types`."""
         session = self.session()  # A model that cannot load is an error, whatever the rows.
-        count = len(arrays[0])
-        try:
-            return self._score_or_raise(session, arrays, types)
-        except UserError as error:
-            if not self.options.skips_bad_rows:
-                raise
-            if count == 1:
-                return ScoredChunk.empty(1, self._output_names, types, str(error))
-        first_half = self.score([array[: count // 2] for array in arrays], types)
-        second_half = self.score([array[count // 2 :] for array in arrays], types)
-        return first_half.followed_by(second_half)
-
-    def _score_or_raise(
-        self, session: ort.InferenceSession, arrays: Sequence[pa.Array], types: Types
-    ) -> ScoredChunk:
-        count = len(arrays[0])
-        cells, valid = decode(arrays, types, self.plan.feeder.pictures)
-        if valid is None:
-            valid = np.ones(count, bool)
-        elif not valid.any():
-            return ScoredChunk.empty(count, self._output_names, types)
-        outputs, batches = self.plan.run(session, cells)
-        return ScoredChunk(
-            valid=valid,
-            outputs={name: outputs[name] for name in self._output_names},
-            cells=cells,
-            facts=self.plan.facts(batches),
-            errors={},
-            prepared=sum(tensor.nbytes for batch in batches for tensor in batch.feeds.values()),
-        )
-
-    @property
-    def _output_names(self) -> list[str]:
-        return [output.port.name for output in self.plan.outputs]
+        skips = self.options.skips_bad_rows
+        return score_chunk(self.plan, session, arrays, self.decoder(types), skips_bad_rows=skips)
 
 
 @functools.lru_cache(maxsize=8)

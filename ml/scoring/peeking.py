@@ -8,7 +8,8 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ndspark.ml.scoring.columns import Types, decode, feed
+from ndspark.ml.answering.decoding import Types, decode
+from ndspark.ml.scoring.columns import feed
 from ndspark.spark_ext import convert
 
 _LARGE_ROW_BYTES = 2**22

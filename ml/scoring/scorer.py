@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +14,7 @@ from typing import NamedTuple
 from onnx.external_data_helper import uses_external_data
 from pyspark.sql import DataFrame, SparkSession
 
-from ndspark.ml.feeding.feeder import Feeder, required_inputs
-from ndspark.ml.feeding.independence import RoundingBehaviour
+from ndspark.ml.answering.outline import ModelOutline
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.editing.traversal import tensors
@@ -23,8 +22,6 @@ from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.graph.model.weights import ONE_FILE_BYTES, Weights
-from ndspark.ml.graph.running import axes
-from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.sources import resolve
 from ndspark.ml.scoring import dry_run
 from ndspark.ml.scoring.executor import MODEL_FILE_NAMES, Scorer
@@ -42,12 +39,11 @@ class FilePiece(NamedTuple):
     data: bytes
 
 
-class Model:
+class Model(ModelOutline):
     """A model that the driver has read and can send to executors. Reading it needs no Spark.
 
-    `outline` is its graph without the large weights. `files` is a private copy of the whole model,
-    so that a lazy DataFrame still scores with it if the user's file changes. The copy is deleted
-    with this object.
+    `files` is a private copy of the whole model, so that a lazy DataFrame still scores with it if
+    the user's file changes. The copy is deleted with this object.
 
     The executors' copies last as long as the session, since a lazy DataFrame may run at any time.
     `is_temporary` says that no job outlives this object, so that their space can be given back.
@@ -58,9 +54,7 @@ class Model:
         self._loans: list[ship.Loan] = []
         proto, source_path = loading.parse_model(resolve(source))
         weights = Weights()
-        self.outline = weights.outline(proto, source_path)
-        self.inputs = required_inputs(self.outline)
-        self.card = Card.of(self.outline)
+        super().__init__(weights.outline(proto, source_path))
 
         folder = tempfile.mkdtemp(prefix="ndspark-")
         weakref.finalize(self, _remove_folder, folder, os.getpid())
@@ -76,10 +70,6 @@ class Model:
             self.files = [graph_file]
 
     @functools.cached_property
-    def outputs(self) -> dict[str, axes.Output]:
-        return axes.analyse(self.outline)
-
-    @functools.cached_property
     def sha256(self) -> str:
         """The hash of the model's file, together with its weights if they are stored apart."""
         digest = hashlib.sha256()
@@ -93,23 +83,6 @@ class Model:
             with path.open("rb") as file:
                 while data := file.read(size):
                     yield FilePiece(index, file.tell() - len(data), data)
-
-    def make_feeder(
-        self, columns: Sequence[str], options: ScoringOptions, *, label: str | None = None
-    ) -> Feeder:
-        """Decide which of a table's columns feed the model.
-
-        The `label` column feeds it only if `options.inputs` names it. `options.pre` is a graph that
-        runs before the model.
-        """
-        pre = None if options.pre is None else loading.load_model(resolve(options.pre))
-        return Feeder(self.outline, columns, options.inputs, label=label, pre=pre)
-
-    def make_plan(self, feeder: Feeder, outputs: Iterable[str], options: ScoringOptions) -> RowPlan:
-        """Plan how to compute these outputs, which must be among the feeder's `results`."""
-        return RowPlan.of(
-            feeder, list(outputs), RoundingBehaviour.of(self.outline), options.batch_size
-        )
 
     def make_scorer(self, df: DataFrame, plan: RowPlan, options: ScoringOptions) -> Scorer:
         """Send the model to the executors, and adjust the plan by a dry run on the first rows."""

@@ -6,14 +6,15 @@ from dataclasses import replace
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
+from ndspark.ml.answering.choosing import Outputs
+from ndspark.ml.answering.decoding import Types, decoding_type
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.routing import InputRouting
 from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.hub.sources import resolve
-from ndspark.ml.scoring.columns import Types, decoding_type
-from ndspark.ml.scoring.predictions import Outputs, PredictionColumns
+from ndspark.ml.scoring.predictions import PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.functions._udt_inference import with_inferred_udts
@@ -34,18 +35,26 @@ def register_model(
     provider: str | None = None,
     pre: ModelSource | None = None,
     errors: str = "raise",
+    threshold: float = 0.5,
+    prefix: str | None = None,
+    long_texts: str = "cut",
+    candidate_labels: Sequence[str] | None = None,
+    template: str | None = None,
 ) -> None:
     """Make `SELECT name(column) FROM t` run the model, as `predict` would.
 
     The function takes one argument for each input, in the model's order, or one text or image.
     `inputs` names the arguments in another order, or as `["text", "text_pair"]` for a pair. It
-    returns the output, or a struct if there are several or `errors` is "null". The name of one of
-    Spark's own functions is refused.
+    returns the output, or a struct if there are several or `errors` is "null". It gives an answer,
+    such as `prediction`, only if `outputs` names it. The name of one of Spark's own functions is
+    refused.
     """
     options = ScoringOptions.from_arguments(locals())
     scoring_model = Model(model)
     feeder, arguments = _bind_arguments(scoring_model, options)
-    new_columns = PredictionColumns.of(scoring_model, feeder, outputs, [], options)
+    new_columns = PredictionColumns.of(
+        scoring_model, feeder, outputs, [], options, adds_answers=False
+    )
     scorer = scoring_model.send_to_executors(spark, new_columns.plan, options)
     _check_name(spark, name)
 

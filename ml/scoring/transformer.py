@@ -8,7 +8,7 @@ import functools
 import itertools
 import posixpath
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,12 @@ from pyspark.ml.util import (
 )
 from pyspark.sql import DataFrame, SparkSession
 
+from ndspark.ml.answering.choosing import Outputs
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.scoring.executor import MODEL_FILE_NAMES
 from ndspark.ml.scoring.predict import add_predictions
-from ndspark.ml.scoring.predictions import Outputs
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError
 
@@ -55,6 +55,8 @@ def _param(name: str) -> Param[Any]:
 class OnnxModel(Transformer, MLReadable["OnnxModel"], MLWritable):
     """A Transformer that adds a model's outputs as columns. Its parameters are `predict`'s.
 
+    It adds an answer, such as `prediction`, only if `outputs` names it.
+
     Saving it stores the model itself, so it loads where the model's file or hub is out of reach.
     """
 
@@ -67,6 +69,11 @@ class OnnxModel(Transformer, MLReadable["OnnxModel"], MLWritable):
     batch_size = _param("batch_size")
     provider = _param("provider")
     errors = _param("errors")
+    threshold = _param("threshold")
+    prefix = _param("prefix")
+    long_texts = _param("long_texts")
+    candidate_labels = _param("candidate_labels")
+    template = _param("template")
 
     _keeps_arrays = False
 
@@ -80,6 +87,11 @@ class OnnxModel(Transformer, MLReadable["OnnxModel"], MLWritable):
         provider: str | None = None,
         pre: ModelSource | None = None,
         errors: str = "raise",
+        threshold: float = 0.5,
+        prefix: str | None = None,
+        long_texts: str = "cut",
+        candidate_labels: Sequence[str] | None = None,
+        template: str | None = None,
     ) -> None:
         arguments = locals()
         super().__init__()
@@ -94,7 +106,9 @@ class OnnxModel(Transformer, MLReadable["OnnxModel"], MLWritable):
         arguments = self._predict_arguments()
         options = ScoringOptions.from_arguments(arguments)
         model, outputs = arguments["model"], arguments.get("outputs")
-        return add_predictions(dataset, model, outputs, options, keeps_arrays=self._keeps_arrays)
+        return add_predictions(
+            dataset, model, outputs, options, adds_answers=False, keeps_arrays=self._keeps_arrays
+        )
 
     def write(self) -> MLWriter:
         """Return a writer, whose `save(path)` stores the parameters and the model."""

@@ -11,7 +11,7 @@ from ndspark.ml.tasks.detection import Detection
 from ndspark.ml.tasks.embedding import Embedding
 from ndspark.ml.tasks.language import LanguageModelling
 from ndspark.ml.tasks.multi_label import MultiLabelClassification
-from ndspark.ml.tasks.regression import Regression
+from ndspark.ml.tasks.regression import Regression, SigmoidRegression
 from ndspark.ml.tasks.segmentation import Segmentation
 from ndspark.ml.tasks.single_label import SingleLabelClassification
 from ndspark.ml.tasks.tokens import TokenClassification
@@ -21,6 +21,7 @@ TASKS: list[Task] = [
     SingleLabelClassification(),
     MultiLabelClassification(),
     Regression(),
+    SigmoidRegression(),
     TokenClassification(),
     Segmentation(),
     Embedding(),

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ndspark.ml.tasks import probabilities
+from ndspark.ml.tasks.answers import AnswerColumn, AnswerSetup, ChunkOutputs, best_class
 from ndspark.ml.tasks.probabilities import Reading
 from ndspark.ml.tasks.smooth_losses import SmoothLoss, SoftmaxDivergence, SquaredError
 
@@ -95,6 +97,18 @@ class Task:
         """
         return outputs
 
+    def answer_columns(self, setup: AnswerSetup) -> list[AnswerColumn]:
+        """Return the plain columns that `predict` adds beside the model's outputs, if any."""
+        return []
+
+    def answer_sources(self, setup: AnswerSetup) -> tuple[str, ...]:
+        """Return the outputs that `answer` reads."""
+        return (setup.output,)
+
+    def answer(self, chunk: ChunkOutputs, setup: AnswerSetup) -> dict[str, pa.Array]:
+        """Return an Arrow array for each of `answer_columns`, with an entry for each row."""
+        raise NotImplementedError
+
     def pair_score(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Return a score for each pair of texts from their outputs, if `compares_text_pairs`."""
         raise NotImplementedError
@@ -126,9 +140,9 @@ class Task:
 
     def describe(self, output: np.ndarray, class_names: Sequence[str] | None) -> str:
         """Word one row's answer for a report, from its output in the `comparable` form."""
-        shares = np.exp(probabilities.log_softmax(output))
-        best = int(shares.argmax())
-        return f"{class_name(best, class_names)} ({shares[best]:.0%})"
+        names, confidences = best_class(output[None], AnswerSetup("", class_names))
+        name, confidence = names[0].as_py(), confidences[0].as_py()
+        return "not a number" if name is None else f"{name} ({confidence:.0%})"
 
     def smooth_loss(self, holds_logits: bool) -> SmoothLoss:
         """Return the loss against the original's output that compression and distillation lower.
@@ -136,10 +150,3 @@ class Task:
         `holds_logits` says whether the graph or the labels show the output to be logits.
         """
         return SoftmaxDivergence() if holds_logits else SquaredError()
-
-
-def class_name(number: int, class_names: Sequence[str] | None) -> str:
-    """Return a class's name, or its number as text if it has none."""
-    if class_names and number < len(class_names):
-        return str(class_names[number])
-    return str(number)

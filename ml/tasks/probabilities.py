@@ -1,5 +1,6 @@
 """Arithmetic on class scores, which may be probabilities or logits, along the last axis."""
 
+import enum
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +12,34 @@ Reading = tuple[str, ...]
 
 _LOWEST_LOGIT = -1e30  # It stands in for minus infinity, which masks a class.
 _LOWEST_PROBABILITY = 1e-38  # It is about float32's smallest, and keeps a logarithm finite.
+
+
+class Scale(enum.Enum):
+    """What a graph shows its scores to be."""
+
+    UNKNOWN = "logits, for all that the graph shows"
+    PROBABILITIES = "probabilities"
+    LOG_PROBABILITIES = "log-probabilities"
+
+
+def of_classes(scores: np.ndarray, scale: Scale) -> np.ndarray:
+    """Return the probability of each class, where just one is right. NaN stays NaN."""
+    if scale is not Scale.UNKNOWN:
+        return _from_known_scale(scores, scale)
+    return np.exp(log_softmax(np.minimum(scores.astype(np.float64), -_LOWEST_LOGIT)))
+
+
+def of_labels(scores: np.ndarray, scale: Scale) -> np.ndarray:
+    """Return the probability of each label, where each is a yes or no of its own."""
+    if scale is not Scale.UNKNOWN:
+        return _from_known_scale(scores, scale)
+    with np.errstate(over="ignore"):  # A very low logit gives infinity, and so a probability of 0.
+        return 1 / (1 + np.exp(-scores.astype(np.float64)))
+
+
+def _from_known_scale(scores: np.ndarray, scale: Scale) -> np.ndarray:
+    doubles = scores.astype(np.float64)
+    return doubles if scale is Scale.PROBABILITIES else np.exp(doubles)
 
 
 def are_probabilities(scores: np.ndarray) -> bool:

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from pyspark.sql import types as T
 
+from ndspark.ml.answering import output_columns
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.inference import OnnxModel, predict, register_model
-from ndspark.ml.scoring import output_columns
 from ndspark.ml.scoring.predictions import PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext import NDArrayType, UserError

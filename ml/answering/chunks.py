@@ -1,9 +1,9 @@
-"""Cut Spark's Arrow batches into chunks that are still small once they are decoded and scored."""
+"""Cut batches of rows into chunks that are still small once they are decoded and scored."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.model import binding
@@ -19,7 +19,7 @@ _MAX_GROWTH = 32  # A chunk has at most this many times the rows of the one befo
 class Chunks:
     """Cuts batches into chunks, and sizes each chunk by the memory that the last one took.
 
-    An Arrow batch's own size says little, since a short URI may stand for a large picture. Within
+    A batch's own size says little, since a short URI may stand for a large picture. Within
     the limit, chunks should be large, so that a text finds others of its length to be batched with.
     """
 
@@ -30,18 +30,21 @@ class Chunks:
         self._max_rows = _FEW_ROWS if feeder.task.large_outputs else _MAX_ROWS
         self._rows = min(self._max_rows, _FEW_ROWS if feeder.pictures else _FIRST_ROWS)
 
-    def of(self, arrays: Sequence[pa.Array]) -> Iterator[list[pa.Array]]:
-        """Yield the chunks of one Arrow batch. Call `learn` after each, to size the next."""
+    def of(self, arrays: Sequence[Any]) -> Iterator[list[Any]]:
+        """Yield the chunks of one batch. Call `learn` after each, to size the next.
+
+        The batch has an Arrow array, or any other sequence of cells, for each column.
+        """
         start = 0
         while start < len(arrays[0]):
             whole_batches = max(self._rows // self._batch_size, 1)
             rows = whole_batches * self._batch_size
-            yield [array.slice(start, rows) for array in arrays]
+            yield [array[start : start + rows] for array in arrays]
             start += rows
 
-    def learn(self, decoded: Sequence[Rows], fed_bytes: int = 0) -> None:
-        """Size the next chunk from the last one's cells and outputs, and the bytes of its feeds."""
-        total_bytes = sum(map(_count_bytes, decoded)) + fed_bytes
+    def learn(self, decoded: Sequence[Rows], other_bytes: int = 0) -> None:
+        """Size the next chunk from the last one's cells and outputs, and all else that it took."""
+        total_bytes = sum(map(_count_bytes, decoded)) + other_bytes
         rows_that_fit = _CHUNK_BYTES * len(decoded[0]) // max(total_bytes, 1) + 1
         self._rows = min(_MAX_GROWTH * self._rows, self._max_rows, rows_that_fit)
 

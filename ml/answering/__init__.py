@@ -1,0 +1,13 @@
+"""Turn rows into the columns that `predict` adds, with no Spark session and no DataFrame.
+
+`ModelOutline` plans how to feed a model with `ml.feeding`. `NewColumns` then chooses the new
+columns: the model's outputs, the `answers` that its task reads from them, `cut` and `error`.
+
+To compute them, it cuts the rows into `chunks` that fit in memory, and has each one `scored`, bad
+rows included. `decoding` turns Arrow arrays into cells, and `output_columns` turns outputs into
+Arrow arrays.
+
+`ml.scoring` does this in Spark's tasks, and `ml.serving` in the user's own process.
+"""
+
+__all__: list[str] = []

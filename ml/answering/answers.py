@@ -1,0 +1,94 @@
+"""Work out from a model's graph and card which answers it has, and how to read them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import onnx
+import pyarrow as pa
+
+from ndspark.ml.answering import output_columns
+from ndspark.ml.answering.scored import ScoredChunk
+from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.graph.model.describe import final_node
+from ndspark.ml.graph.running.axes import Output
+from ndspark.ml.losses.scales import scale_of
+from ndspark.ml.tasks import Task
+from ndspark.ml.tasks.answers import AnswerColumn, AnswerSetup, ChunkOutputs
+from ndspark.ml.tasks.probabilities import Scale
+
+_DECIDING_OPERATORS = ("ArgMax", "Greater", "GreaterOrEqual")
+
+
+@dataclass(frozen=True)
+class AnswerReader:
+    """The answers that one model can give. It has none if its card names no task."""
+
+    task: Task
+    setup: AnswerSetup = field(default_factory=lambda: AnswerSetup(""))
+    columns: Mapping[str, AnswerColumn] = field(default_factory=dict)
+    text_column: str | None = None
+
+    @classmethod
+    def of(cls, outline: onnx.ModelProto, feeder: Feeder, threshold: float) -> "AnswerReader":
+        task = feeder.task
+        output = _find_output(outline, feeder) if feeder.has_task else None
+        if output is None:
+            return cls(task)
+        name = output.port.name
+        last_node = final_node(outline.graph, name)
+        operator = last_node.op_type if last_node else None
+        classes = feeder.card.classes if feeder.card else None
+        setup = AnswerSetup(
+            name,
+            classes,
+            scale=scale_of(outline, name),
+            width=_width(outline, output),
+            is_decided=operator in _DECIDING_OPERATORS or not _holds(output, "f"),
+            gives_class_numbers=operator == "ArgMax",
+            threshold=threshold,
+        )
+        if not set(task.answer_sources(setup)) <= set(feeder.results):
+            return cls(task)
+        columns = {column.name: column for column in task.answer_columns(setup)}
+        texts = [feeder.columns[name] for name in feeder.routing.text_inputs]
+        return cls(task, setup, columns, texts[0] if texts else None)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The model's outputs that the answers are read from."""
+        return self.task.answer_sources(self.setup)
+
+    def read(self, scored: ScoredChunk) -> dict[str, pa.Array]:
+        """Return each answer for a chunk's valid rows, of which there must be at least one."""
+        texts = scored.cells[self.text_column] if self.text_column else []
+        return self.task.answer(ChunkOutputs(scored.outputs, scored.facts, texts), self.setup)
+
+
+def _find_output(outline: onnx.ModelProto, feeder: Feeder) -> Output | None:
+    """Return the output that does the task, or None if several could.
+
+    It has the task's name for it, unless the model was renamed or merged with another graph.
+    """
+    if named := feeder.results.get(feeder.task.outputs[0]):
+        return named
+    numeric = [output for output in feeder.results.values() if _holds(output, "fiub")]
+    scores = [o for o in numeric if _holds(o, "f") and o.rank in (None, feeder.task.output_rank)]
+    shares = [o for o in scores if scale_of(outline, o.port.name) is Scale.PROBABILITIES]
+    return next((found[0] for found in (numeric, scores, shares) if len(found) == 1), None)
+
+
+def _holds(output: Output, dtype_kinds: str) -> bool:
+    return output.port.dtype is not None and output.port.dtype.kind in dtype_kinds
+
+
+def _width(outline: onnx.ModelProto, output: Output) -> int | None:
+    """Return how many values each row has, if the graph shows that."""
+    if output.rank is None:
+        return None
+    unit_axes = output_columns.unit_axes(outline, [output]).get(output.port.name, set())
+    if unit_axes.issuperset(range(1, output.rank)):
+        return 1
+    row_shape = (output.port.shape or (None, None))[1:]
+    sizes = [size for size in row_shape if isinstance(size, int)]
+    return math.prod(sizes) if len(sizes) == len(row_shape) else None
