@@ -26,6 +26,15 @@ def column(name: str) -> Column:
     return F.col(_in_backticks(name))
 
 
+def failing_column(message: str) -> Column:
+    """Return a column that raises an error only in a query that uses it.
+
+    The text imitates a Python traceback, so that `errors.explain_spark_errors` turns it into a
+    `UserError`.
+    """
+    return F.raise_error(f"\n{UserError.__module__}.UserError: {message}\n\n").cast("string")
+
+
 def check_frame(df: object) -> None:
     """Refuse a value that is not a Spark DataFrame, or a Spark that is not supported."""
     versions.check_spark()

@@ -1,4 +1,4 @@
-"""Column functions for arrays, boxes, images, video and scores. `register` adds them to SQL."""
+"""Column functions for arrays, boxes, media, scores and parts. `register` adds them to SQL."""
 
 # Each module holds the public functions first, and then the kernels that run on the executors.
 # `_kernels` explains what a kernel is.
@@ -32,6 +32,7 @@ from ndspark.spark_ext.functions._images import (
     to_image,
 )
 from ndspark.spark_ext.functions._nms import nms
+from ndspark.spark_ext.functions._parts import part
 from ndspark.spark_ext.functions._scores import (
     argmax,
     cosine,
@@ -65,6 +66,7 @@ __all__ = [
     "l2_normalize",
     "nms",
     "numpy_to_image",
+    "part",
     "reshape",
     "resize",
     "shape",

@@ -8,12 +8,21 @@ from contextlib import contextmanager, suppress
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
 
-from ndspark.spark_ext.functions import _arrays, _boxes, _classes, _images, _nms, _scores, _videos
+from ndspark.spark_ext.functions import (
+    _arrays,
+    _boxes,
+    _classes,
+    _images,
+    _nms,
+    _parts,
+    _scores,
+    _videos,
+)
 from ndspark.spark_ext.functions._kernels import Kernel
 from ndspark.spark_ext.versions import register_udf
 
 # Every `Kernel` at the top level of these modules becomes a SQL function.
-_MODULES = (_arrays, _boxes, _classes, _images, _nms, _scores, _videos)
+_MODULES = (_arrays, _boxes, _classes, _images, _nms, _parts, _scores, _videos)
 _PREFIX = "nd_"
 
 

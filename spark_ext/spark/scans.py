@@ -11,7 +11,6 @@ import pyarrow as pa
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
-from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.spark_ext import convert, files, kinds, versions
@@ -85,7 +84,7 @@ def scan_parquet(spark: SparkSession, table: Table, schema: T.StructType) -> Dat
 
     def final_column(field: T.StructField) -> Column:
         if field.name in unreadable:
-            return failing_column(unreadable[field.name]).alias(field.name)
+            return convert.failing_column(unreadable[field.name]).alias(field.name)
         value = convert.column(field.name)
         if field.name in looked_up:
             file_path = df.metadataColumn("_metadata")["file_path"]
@@ -160,15 +159,6 @@ def _load_listed_files(spark: SparkSession, reader: DataFrameReader, table: Tabl
         f"Spark does not find the files of {table.uri}. If it is being overwritten, read it again. "
         "Spark also skips a file whose name starts with `_` or a dot: rename such a one."
     )
-
-
-def failing_column(message: str) -> Column:
-    """Return a column that raises an error only in a query that uses it.
-
-    The text imitates a Python traceback, so that `errors.explain_spark_errors` turns it into a
-    `UserError`.
-    """
-    return F.raise_error(f"\n{UserError.__module__}.UserError: {message}\n\n").cast("string")
 
 
 def _decode_foreign(value: Column, file_type: pa.DataType, data_type: T.DataType) -> Column:

@@ -10,7 +10,7 @@ from pyspark.sql import types as T
 
 from ndspark.spark_ext import convert, files, kinds, versions
 from ndspark.spark_ext.errors import UserError, unknown
-from ndspark.spark_ext.spark import blobs, failed_writes, named, saving, scans, sessions, ship
+from ndspark.spark_ext.spark import blobs, failed_writes, named, saving, sessions, ship
 from ndspark.spark_ext.spark.overrides import override_settings
 from ndspark.spark_ext.storage import class_names, commit, parquet_folder, schemas, targets
 from ndspark.spark_ext.storage.partitions import NULL_NAME
@@ -82,7 +82,7 @@ def _checking_partition_values(rows: DataFrame, partitions: tuple[str, ...]) -> 
             continue
         value = convert.column(field.name)
         is_lost = value.cast("binary").isin(b"", NULL_NAME.encode()) | ~F.is_valid_utf8(value)
-        refusal = scans.failing_column(
+        refusal = convert.failing_column(
             f"the partition column {field.name!r} has a value that Spark cannot keep in a folder's "
             f"name: it is empty, is {NULL_NAME}, or is not UTF-8. Replace such "
             "values, as with nullif(column, '') for empty ones, or partition by another column."

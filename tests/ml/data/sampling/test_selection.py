@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from pyspark.errors import PySparkException
 from pyspark.sql import functions as F
 
 from ndspark.ml.data import Reader
 from ndspark.spark_ext import UserError
+from ndspark.spark_ext.functions import part
 from tests.ml.data.tables import ids_of, numbered, pictures, write
 
 
@@ -22,39 +24,71 @@ def test_parts_never_overlap_and_keep_their_rows_as_the_table_grows(tmp_path):
 
     numbered(tmp_path, [400, 600], row_group_size=150)
     before = parts()
-    assert sorted(n for part in before for n in part) == list(range(1000))
+    assert sorted(n for ids in before for n in ids) == list(range(1000))
     np.testing.assert_allclose(list(map(len, before)), [700, 200, 100], atol=4 * 1000**0.5 / 2)
     numbered(tmp_path, [100, 1500, 300])
-    assert [part & set(range(1000)) for part in parts()] == before
+    assert [ids & set(range(1000)) for ids in parts()] == before
 
 
-def test_a_part_is_the_one_that_sparks_hash_gives(spark, tmp_path):
-    numbers = np.random.default_rng(0).integers(-(2**63), 2**63, 200) >> np.arange(200) % 64
-    columns = {
-        "id": range(200),
-        "long": numbers,
-        "small": numbers.astype(np.int16),
-        "decimal": pa.array(map(Decimal, numbers.tolist()), pa.decimal128(38, 0)),
-        "text": ["é" * (n % 40) + str(n // 3) for n in range(200)],
-        "blob": [bytes([n]) * n for n in range(200)],
+def test_spark_selects_the_rows_of_a_part(spark, tmp_path):
+    random = np.random.default_rng(0)
+    numbers = random.integers(-(2**63), 2**63, 200) >> np.arange(200) % 64
+    numbers[:2] = -(2**63), 2**63 - 1
+    texts = ["é😀e\u0301 A"[: n % 7] * (n % 11) + str(n // 3) * (n % 5) for n in range(200)]
+    integers = ["int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"]
+    keys = {name: pa.array(numbers.astype(name)) for name in integers} | {
+        "whole": pa.array(map(Decimal, numbers.tolist()), pa.decimal128(38, 0)),
+        "words": pa.array(texts),
+        "numerals": pa.array(map(str, numbers)),
+        "blob": pa.array([random.bytes(n) for n in range(200)]),
+        "fixed": pa.array([random.bytes(3) for _ in range(200)], pa.binary(3)),
     }
-    path = write(tmp_path / "t.parquet", columns)
-    longs = {name: F.col(name).cast("long") for name in ("small", "decimal")}
-    df = spark.read.parquet(str(path)).withColumns(longs)
-    keys = ["long", "small", "decimal", "text", "blob"]
-    places = [(F.shiftrightunsigned(F.xxhash64(key), 11) / 2**53).alias(key) for key in keys]
-    rows = df.select("id", *places).collect()
-    for key in keys:
-        found = ids_of(Reader(path, columns=["id"], part=(0.25, 0.6), key=key))
-        assert found == [row.id for row in rows if 0.25 <= row[key] < 0.6]
+    is_null = np.arange(200) % 17 == 5
+    keys = {name: pc.if_else(is_null, None, values) for name, values in keys.items()}
+    path = write(tmp_path / "t.parquet", {"id": range(200), **keys})
+    bounds = {name: (random.uniform(0, 0.4), random.uniform(0.6, 1)) for name in keys}
+    bounds |= {"int8": (0, 0.3), "words": (0.7, 1)}
+    df = spark.read.parquet(str(path))
+    in_python = [part(name, *bounds[name]) for name in keys]
+    in_sql = [F.expr("part({}, {}, {})".format(name, *bounds[name])) for name in keys]
+    collated = part(F.collate("words", "UTF8_LCASE"), *bounds["words"])
+    rows = df.select(F.array(in_python), F.array(in_sql), collated).collect()
+    for index, name in enumerate(keys):
+        options = {"part": bounds[name], "key": name, "filter": pc.field(name).is_valid()}
+        ids = ids_of(Reader(path, columns=["id"], **options))
+        expected = [None if is_null[n] else n in ids for n in range(200)]
+        assert [row[0][index] for row in rows] == expected, name
+        assert [row[1][index] for row in rows] == expected, name
+    assert [row[2] for row in rows] == [row[0][list(keys).index("words")] for row in rows]
+    assert "Python" not in df.select(in_python)._jdf.queryExecution().executedPlan().toString()
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("current_timestamp()", "needs a key of whole numbers"),
+        ("1.5", "needs a key of whole numbers"),
+        (str(2**64), "past 64 bits"),
+    ],
+)
+def test_spark_refuses_the_keys_that_loaders_refuse(spark, key, message):
+    for column in (part(F.expr(key), 0, 1), F.expr(f"part({key}, 0, 1)")):
+        with pytest.raises(PySparkException, match=message):
+            spark.range(1, numPartitions=1).select(column).collect()
+
+
+@pytest.mark.parametrize("bounds", [(0.8, 0.2), (0, 80), (0, "1"), (float("nan"), 1)])
+def test_the_bounds_of_a_part_in_spark_must_rise_from_0_to_1(bounds):
+    with pytest.raises(UserError, match="two rising numbers"):
+        part("id", *bounds)
 
 
 def test_a_partition_can_be_the_key_or_the_class(tmp_path):
     for n in range(8):
         write(tmp_path / f"site={n}" / "a.parquet", {"id": range(10 * n, 11 * n + 1)})
     train, test = (
-        set(next(iter(Reader(tmp_path, part=part, key="site")))["site"])
-        for part in [(0, 0.5), (0.5, 1)]
+        set(next(iter(Reader(tmp_path, part=half, key="site")))["site"])
+        for half in [(0, 0.5), (0.5, 1)]
     )
     assert train and test and sorted([*train, *test]) == list(range(8))
     assert set(np.bincount(next(iter(Reader(tmp_path, balance="site")))["site"])) == {4, 5}
@@ -80,7 +114,7 @@ def test_a_folder_of_another_type_moves_no_row(tmp_path, newcomer):
     assert half(table, key_type="text") == as_text
 
 
-@pytest.mark.parametrize(("key", "message"), [(2**63, "past 64 bits"), ("1.5", "whole numbers")])
+@pytest.mark.parametrize(("key", "message"), [(2**64, "past 64 bits"), ("1.5", "whole numbers")])
 def test_a_decimal_key_must_fit_a_long(tmp_path, key, message):
     with pytest.raises(UserError, match=message):
         Reader(write(tmp_path / "t", {"id": [Decimal(key)]}), part=(0, 1))
