@@ -16,6 +16,7 @@ from pyspark.sql import DataFrame
 
 from ndspark.ml.data.batches import assembly, specs
 from ndspark.ml.data.batches.pipeline import BatchPipeline
+from ndspark.ml.data.classes import TableClasses
 from ndspark.ml.data.dataframes import TableOrDataFrame, TemporaryTable, temporary_table
 from ndspark.ml.data.options import LoaderOptions
 from ndspark.ml.data.parquet.loading import LoadedRows, RowGroupLoader
@@ -31,6 +32,7 @@ from ndspark.ml.data.sampling.state_format import PassPosition, TableIdentity
 from ndspark.ml.trainers import CallingTrainer
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.storage.catalog import open_table
 
 # Small batches are assembled together, in blocks of this size, to spread the cost of Python.
 _BLOCK_BYTES = 2 * 2**20
@@ -51,9 +53,13 @@ class TableLoader:
         if isinstance(source, DataFrame):
             # The table is deleted once no loader holds this reference.
             self._temporary_table = temporary_table(source, options)
-            self.plan = open_plan(self._temporary_table.uri, options, is_temporary=True)
+            table = open_table(self._temporary_table.uri)
+            self.plan = open_plan(table, options, is_temporary=True)
+            self.classes = TableClasses.of_dataframe(source, table, options.verify)
         elif isinstance(source, str | os.PathLike):
-            self.plan = open_plan(source, options)
+            table = open_table(source, options.version)
+            self.plan = open_plan(table, options)
+            self.classes = TableClasses.of_table(table, options.verify)
         else:
             raise UserError(
                 "expected a table's path or URI, or a Spark DataFrame, found "
@@ -155,6 +161,10 @@ class TableLoader:
         """Return a good batch size for a caller that hands the rows out one by one."""
         return min(self.block_rows(1), _MAX_ROWS_TO_SPLIT)
 
+    def epoch_key(self, epoch: int) -> str:
+        """Return the text that seeds all that is random in an epoch."""
+        return f"{self.options.seed}/{epoch}"
+
     def batches(
         self, epoch: int, positions: range, batch_size: int, remaining: Spans | None = None
     ) -> Iterator[dict[str, Any]]:
@@ -171,7 +181,7 @@ class TableLoader:
             for name, spec in self.column_specs().items()
             if not isinstance(spec, specs.RowSpec) or spec.is_ragged
         }
-        epoch_key = f"{self.options.seed}/{epoch}"
+        epoch_key = self.epoch_key(epoch)
         # To balance the classes, each epoch draws its own rows, which may repeat or be left out.
         draw = plan.balancer.draw(epoch_key) if plan.balancer else None
         windows = self._windows(epoch_key, draw.rows_per_group if draw else plan.live_rows)

@@ -28,7 +28,6 @@ from ndspark.ml.data.sampling.selection import RowSelection
 from ndspark.spark_ext import conform, files, kinds
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.storage import class_names
-from ndspark.spark_ext.storage.catalog import open_table
 from ndspark.spark_ext.storage.table import DataFile, Table
 from ndspark.spark_ext.versions import to_arrow_type
 
@@ -76,19 +75,19 @@ class _FilePlan:
     checksum: int
 
 
-def open_plan(uri: files.Location, options: LoaderOptions, is_temporary: bool = False) -> ReadPlan:
-    """Open a table, check its footers, and find its live rows.
+def open_plan(table: Table, options: LoaderOptions, is_temporary: bool = False) -> ReadPlan:
+    """Check a table's footers, and find its live rows.
 
     `is_temporary` marks a DataFrame's table. Its fingerprint goes by the rows alone, since the
     names and footers of its files differ each time that it is written.
     """
-    table = open_table(uri, options.version)
     readable = _readable_columns(table)
     columns = images.with_decoders(_requested_columns(table, readable, options.columns), options)
     scaler = AnnotationScaler(columns, options)
     selection = RowSelection(table, readable, options)
     data_files = [file for file in table.files if selection.may_match(file)]
-    _check_class_numbers(replace(table, files=tuple(data_files)), [*columns, *selection.columns])
+    names = [column.name for column in (*columns, *selection.columns)]
+    check_class_numbers(replace(table, files=tuple(data_files)), names)
     cache = None if is_temporary else _open_cache(table, options)
 
     def plan_file(file: DataFile) -> _FilePlan:
@@ -130,10 +129,10 @@ def _checksum_of_rows(source: sources.FileSource, footer: bytes) -> int:
     return page_headers.crc_of_range(source.read, range(source.file.size - len(footer)), step=2**23)
 
 
-def _check_class_numbers(table: Table, columns: Sequence[LoaderColumn]) -> None:
+def check_class_numbers(table: Table, column_names: Sequence[str]) -> None:
     """Refuse a column whose numbers stand for other classes in some file."""
     labelled = {path[0] for path in class_names.by_path(table.schema)}
-    names = labelled & {column.name for column in columns}
+    names = labelled & set(column_names)
     if names and table.format == "parquet":
         for name, error in class_names.conflicts(table).items():
             if name in names:

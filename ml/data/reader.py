@@ -77,6 +77,14 @@ class Reader:
         self._shard = self._loader.shard(self._batch_size)
         self._epoch = 0
 
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the classes in `label`, by number, or None if the table has no names.
+
+        They are those of the whole table, whatever `columns`, `filter` and `part` choose.
+        """
+        return self._loader.classes.names()
+
     def __len__(self) -> int:
         """Return the number of batches in a whole epoch of this rank."""
         return self._loader.epoch_length(self._batch_size, trainers.calling_trainer())

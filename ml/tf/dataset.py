@@ -1,5 +1,6 @@
 """Build a `tf.data.Dataset` over a table."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -47,7 +48,7 @@ def from_table(
 
     The dataset's `state_dict(steps)` gives the state after that many of its elements. With such a
     `state`, from any number of ranks, the dataset is the rest of that epoch, for one pass. A later
-    `epoch` comes first.
+    `epoch` comes first. The dataset's `classes` are those of `Reader`.
     """
     arguments = dict(locals())
     if batch_size is not None:
@@ -81,7 +82,16 @@ def from_table(
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(schedule.steps))
     dataset = dataset.with_options(_sharding_options(loader.options.world_size))
     dataset.state_dict = schedule.state_dict
+    dataset.__class__ = _with_classes(type(dataset))
+    dataset._table_classes = loader.classes
     return dataset
+
+
+@functools.cache
+def _with_classes(base: type) -> type:
+    """Return a subclass with the property `classes`. An attribute would have to read them now."""
+    classes = property(lambda dataset: dataset._table_classes.names())
+    return type(base.__name__, (base,), {"classes": classes})
 
 
 def _sharding_options(world_size: int) -> tf.data.Options:

@@ -1,7 +1,7 @@
 """An `IterableDataset` over a table, which follows its process group, workers and trainer."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from ndspark.ml.data.sampling.state_format import PassPosition, SavedState
 from ndspark.ml.torch import data_loaders, tensors
 from ndspark.ml.torch.ranks import RankChoice
 from ndspark.ml.torch.shared import SharedPassState
+from ndspark.ml.torch.transforms import SeededTransform
 from ndspark.ml.trainers import CallingTrainer
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
@@ -32,6 +33,9 @@ class Dataset(torch.utils.data.IterableDataset):
     one row, before batching and padding. If it meets boxes and `image_size`, `scale_boxes` must say
     whether the loader scales them. The other settings are those of `Reader`, but `rank` and
     `world_size` default to those of `torch.distributed`, when it runs.
+
+    The transform's draws from `random`, `np.random` and torch are decided by `seed`, the epoch and
+    the row. They leave the training loop's own draws as they were.
 
     Under Lightning the dataset follows the trainer's epoch. Under Accelerate and Hugging Face's
     Trainer, which share rows out themselves, it gives the whole table.
@@ -79,6 +83,14 @@ class Dataset(torch.utils.data.IterableDataset):
         self._state_of_all_workers: Mapping[str, Any] | None = None  # is set in a spawned worker
         self._user_set_last_epoch = False
 
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the classes in `label`, by number, or None if the table has no names.
+
+        They are those of the whole table, whatever `columns`, `filter` and `part` choose.
+        """
+        return self._loader.classes.names()
+
     def __len__(self) -> int:
         """Return the number of rows, or of batches, in a whole epoch of this rank."""
         trainer = self._adapt_to_caller()
@@ -115,6 +127,7 @@ class Dataset(torch.utils.data.IterableDataset):
         self._shared.epoch = epoch
         self._shared.is_read_by_workers = False
         self._shared.is_epoch_unstarted = True
+        self._shared.epoch_after_last_pass = 0
         self._tracker.set_epoch(epoch)
         if not self._tracker.has_loaded_state:
             self._shared.pending_state_id = 0
@@ -241,6 +254,7 @@ class Dataset(torch.utils.data.IterableDataset):
         pass_number = trainer.epoch + self._passes_as_worker
         if position.shard.workers:
             self._passes_as_worker += 1
+        is_whole_epoch = position.rows_done == 0 and position.remaining is None
         items = self._items(position, trainer)
         if self._discounts_peeks(trainer):
             rows = len(position.share(self._loader.rows)) - position.rows_done
@@ -249,48 +263,44 @@ class Dataset(torch.utils.data.IterableDataset):
             if rows:
                 self._shared.count_pass(pass_number)
         yield from items
+        if is_whole_epoch:
+            self._shared.note_end_of_epoch(position)
 
     def _items(self, position: PassPosition, trainer: CallingTrainer) -> Iterator[Any]:
         """Yield the batches or the rows of a pass."""
         batch_size = self._batch_size or self._loader.batch_size_for_rows()
         is_split = self._loader.splits_off_last_row(position, trainer)
         all_but_last = len(position.share(self._loader.rows)) - 1
-        for batch, rows in self._loader.pass_batches(position, batch_size, trainer):
+        transform = self._seeded_transform(position, trainer)
+        for batch, count in self._loader.pass_batches(position, batch_size, trainer):
             if self._batch_size:
-                batch = self._finish_batch(batch)
-                self._tracker.advance(position, rows)
+                if transform:
+                    rows = tensors.split_rows(batch, self._loader.column_specs())
+                    batch = tensors.collate_rows(transform.all_rows(rows))
+                batch = tensors.to_padded_tensors(batch, self._fills)
+                data_loaders.check_dispatchable(self._trainer, batch)
+                self._tracker.advance(position, count)
                 yield batch
                 continue
-            for row in tensors.split_rows(batch, self._loader.column_specs()):
-                if self._transform:
-                    row = self._transform(row)
+            rows = tensors.split_rows(batch, self._loader.column_specs())
+            for row in transform.row_by_row(rows) if transform else rows:
                 self._tracker.advance(position, 1)
                 if is_split and position.rows_done == all_but_last:
                     data_loaders.end_batch_after_this_row()
                 yield row
 
-    def _finish_batch(self, batch: Any) -> Any:
-        """Transform and pad a NumPy batch, and return it as tensors."""
-        if self._transform:
-            rows = tensors.split_rows(batch, self._loader.column_specs())
-            batch = tensors.collate_rows([self._transform(row) for row in rows])
-        if self._fills:
-            if not isinstance(batch, dict):
-                raise UserError("pad names columns, so the transform must return a dict.")
-            to_pad = {name: tensors.to_arrays(batch[name]) for name in self._fills if name in batch}
-            batch = padding.pad_batch(batch | to_pad, self._fills)
-        batch = tensors.to_tensors(batch)
-        data_loaders.check_dispatchable(self._trainer, batch)
-        return batch
-
-
-def collate(rows: Sequence[Any]) -> Any:
-    """Batch rows as torch does, but leave a column that is ragged or has a null as a list."""
-    dataset = getattr(torch.utils.data.get_worker_info(), "dataset", None)
-    trainer = dataset._trainer if isinstance(dataset, Dataset) else trainers.calling_trainer()
-    batch = tensors.collate_rows(rows)
-    data_loaders.check_dispatchable(trainer, batch)
-    return batch
+    def _seeded_transform(
+        self, position: PassPosition, trainer: CallingTrainer
+    ) -> SeededTransform | None:
+        if self._transform is None:
+            return None
+        is_training = torch.is_grad_enabled() and not trainer.evaluates
+        return SeededTransform(
+            self._transform,
+            self._loader.epoch_key(position.epoch),
+            position.unread(self._loader.rows),
+            repeats_epoch=is_training and self._shared.repeats_epoch(position),
+        )
 
 
 def _raise_at_first_row(error: UserError) -> Iterator[Any]:

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ndspark.ml.data.sampling.state_format import PassPosition
+
 _MAX_WORKERS = 1024  # The shared tensor has a fixed size. No machine runs nearly so many workers.
 
 _instances: "weakref.WeakSet[SharedPassState]" = weakref.WeakSet()
@@ -50,7 +52,9 @@ class SharedPassState:
     # Under Fabric, the number of passes that were more than a peek, and above those bits the number
     # of the pass after the latest of them. They are one integer, so that they change together.
     _counted_passes = _SharedInteger(4)
-    _FIRST_WORKER_SLOT = 5
+    # One more than the epoch of the latest pass that ended, or 0 if `set_epoch` was called since.
+    epoch_after_last_pass = _SharedInteger(5)
+    _FIRST_WORKER_SLOT = 6
 
     def __init__(self) -> None:
         self._snapshot = [0] * (self._FIRST_WORKER_SLOT + _MAX_WORKERS)
@@ -81,6 +85,17 @@ class SharedPassState:
     def count_pass(self, pass_number: int) -> None:
         """Note that a pass is more than a peek. Each of its workers may do so."""
         self._counted_passes = (pass_number + 1) * 2**32 + self.epochs_before(pass_number) + 1
+
+    def note_end_of_epoch(self, position: PassPosition) -> None:
+        if position.shard.worker == 0:
+            self.epoch_after_last_pass = position.epoch + 1
+
+    def repeats_epoch(self, position: PassPosition) -> bool:
+        """Tell whether a pass has the epoch of the one before, though the user did not choose it.
+
+        Only the first worker keeps track, since it may finish a pass before another has begun it.
+        """
+        return position.shard.worker == 0 and self.epoch_after_last_pass == position.epoch + 1
 
     def take_snapshot(self) -> None:
         """Copy the values out of shared memory, for a process that is about to start."""

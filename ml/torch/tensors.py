@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ndspark.ml.data.batches import padding
 from ndspark.ml.data.batches.assembly import array_rows
 from ndspark.ml.data.batches.specs import ColumnSpec, RowSpec
 from ndspark.spark_ext.errors import UserError
@@ -34,6 +35,16 @@ def to_tensors(value: Any) -> Any:
     if isinstance(value, Decimal):
         return torch.tensor(float(value), dtype=torch.float64)
     return to_tensors(np.array(value)) if isinstance(value, np.generic) else value
+
+
+def to_padded_tensors(batch: Any, fills: Mapping[str, Any]) -> Any:
+    """Pad the columns that `fills` names, and return the batch as tensors."""
+    if fills:
+        if not isinstance(batch, dict):
+            raise UserError("pad names columns, so the transform must return a dict.")
+        to_pad = {name: to_arrays(batch[name]) for name in fills if name in batch}
+        batch = padding.pad_batch(batch | to_pad, fills)
+    return to_tensors(batch)
 
 
 def to_arrays(value: Any) -> Any:

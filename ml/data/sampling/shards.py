@@ -107,7 +107,7 @@ def unread_positions(spans: Spans, progress: Iterable[tuple[EpochShard, int]]) -
     unread.append(range(rows - dropped, rows))
     unread = sorted((span for span in unread if span), key=lambda span: span.start)
     merged: list[range] = []
-    for span in _positions_at(spans, unread):
+    for span in positions_at(spans, unread):
         if merged and merged[-1].stop == span.start:
             merged[-1] = range(merged[-1].start, span.stop)
         else:
@@ -115,7 +115,7 @@ def unread_positions(spans: Spans, progress: Iterable[tuple[EpochShard, int]]) -
     return tuple(merged)
 
 
-def _positions_at(spans: Spans, indices: Sequence[range]) -> Iterator[range]:
+def positions_at(spans: Spans, indices: Sequence[range]) -> Iterator[range]:
     """Index into `spans` as if they were one list of positions, and yield the result as ranges."""
     starts = [0, *itertools.accumulate(map(len, spans))]
     for wanted in indices:

@@ -4,12 +4,12 @@ Users store these dicts in their checkpoints, so the keys must never change.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ndspark.ml.data.options import LoaderOptions, whole_number
-from ndspark.ml.data.sampling.shards import EpochShard, Spans, total_length
+from ndspark.ml.data.sampling.shards import EpochShard, Spans, positions_at, total_length
 from ndspark.spark_ext.errors import UserError
 
 # Version 2 adds the key "step", and version 3 adds "left" and "balance". A state is written in the
@@ -52,6 +52,11 @@ class PassPosition:
     def share(self, epoch_rows: int) -> range:
         """Return this shard's whole share, done or not, as indices into `spans`."""
         return self.shard.share(total_length(self.spans(epoch_rows)))
+
+    def unread(self, epoch_rows: int) -> Iterator[int]:
+        """Return the positions in the whole epoch of the rows that this shard has yet to give."""
+        indices = self.share(epoch_rows)[self.rows_done :]
+        return itertools.chain.from_iterable(positions_at(self.spans(epoch_rows), [indices]))
 
 
 def to_state(
