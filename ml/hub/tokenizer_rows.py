@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ndspark.ml.hub.tokenizer_shortening import Shortener
 from ndspark.ml.hub.tokenizer_versions import RowTokens, Text, library_errors, load_tokenizer
+from ndspark.ml.hub.tokenizer_words import WordFinder
 from ndspark.spark_ext.errors import UserError
 
 # WordPiece has this setting, which tokenizers 1 does not show.
@@ -49,6 +50,7 @@ class RowEncoder:
 
     def __init__(self, definition: str, limit: int | None, cut_side: str) -> None:
         self.tokenizer = load_tokenizer(definition, limit, cut_side)
+        self._definition = definition
         self._limit = limit
         self._added_tokens = tuple(self.tokenizer.added_tokens.values())
         setting = _LONGEST_WORD.search(definition)
@@ -59,12 +61,19 @@ class RowEncoder:
 
     def encode(self, text: Text, pair: Text | None) -> TokenizedRow:
         """Tokenise a text, or a pair of texts."""
-        if pair is not None and isinstance(text, str) != isinstance(pair, str):
-            raise UserError("a pair must be two texts or two lists of words, found one of each.")
-        texts = [text] if pair is None else [text, pair]
-        parts = self._shorten_row(texts)
+        parts = self._shorten_row(_texts_of_row(text, pair))
         tokens, cut = self.tokenizer.encode(parts[0].text, None if pair is None else parts[1].text)
         return TokenizedRow(tokens, cut, parts)
+
+    def encode_whole(self, text: Text, pair: Text | None) -> RowTokens:
+        """Tokenise a text or a pair, whatever the limit."""
+        texts = [self._whole(one).text for one in _texts_of_row(text, pair)]
+        return self.tokenizer.encode_whole(texts[0], None if pair is None else texts[1])
+
+    @functools.cached_property
+    def word_finder(self) -> WordFinder:
+        """Groups the tokens of a text into words."""
+        return WordFinder(self._definition, self.tokenizer)
 
     @functools.cached_property
     def _reads_spaces(self) -> bool:
@@ -151,6 +160,12 @@ class RowEncoder:
             if more is None:
                 return 1 - behind
             totals[behind] += more
+
+
+def _texts_of_row(text: Text, pair: Text | None) -> list[Text]:
+    if pair is not None and isinstance(text, str) != isinstance(pair, str):
+        raise UserError("a pair must be two texts or two lists of words, found one of each.")
+    return [text] if pair is None else [text, pair]
 
 
 load_encoder = functools.lru_cache(maxsize=8)(RowEncoder)

@@ -1,8 +1,9 @@
 """One interface to tokenizers 0.22, 0.23 and 1.0, which gives the same tokens on each.
 
 Version 0.23 is the standard, because transformers exports and checks a model with it. Version 1.0
-takes no lists of words and does not report truncation, so on it this module truncates and adds the
-special tokens itself. Where 1.0 cannot be made to give the tokens of 0.23, it raises a `UserError`.
+takes no lists of words and reports neither truncation nor offsets, so on it this module truncates,
+adds the special tokens and finds the offsets itself. Where 1.0 cannot be made to give the tokens of
+0.23, it raises a `UserError`.
 """
 
 import functools
@@ -14,6 +15,7 @@ from typing import Any, Protocol
 
 import tokenizers
 
+from ndspark.ml.hub.tokenizer_offsets import AlignmentFailed, Offsets, TokenAligner
 from ndspark.ml.hub.tokenizer_unicode import refused_characters, with_old_punctuation
 from ndspark.spark_ext.errors import UserError
 
@@ -59,6 +61,12 @@ class RowTokenizer(Protocol):
 
     def encode(self, text: Text, pair: Text | None) -> tuple[RowTokens, bool]:
         """Return the row's tokens, and whether any were cut off at the limit."""
+
+    def encode_whole(self, text: Text, pair: Text | None) -> RowTokens:
+        """Return the row's tokens, whatever the limit."""
+
+    def offsets(self, text: str, tokens: RowTokens, own: slice) -> Offsets:
+        """Return the start and the end in `text` of its `own` tokens among a whole row's."""
 
 
 def load_tokenizer(definition: str, limit: int | None, cut_side: str) -> RowTokenizer:
@@ -117,8 +125,13 @@ class _Version0Tokenizer:
         if tokens.overflowing:
             return tokens, True
         # Version 0.23 may stop reading at the limit and report no overflow.
-        whole = self._with_no_limit.encode(text, pair, is_pretokenized=is_words)
-        return tokens, len(whole) > self._limit
+        return tokens, len(self.encode_whole(text, pair).ids) > self._limit
+
+    def encode_whole(self, text: Text, pair: Text | None) -> RowTokens:
+        return self._with_no_limit.encode(text, pair, is_pretokenized=not isinstance(text, str))
+
+    def offsets(self, text: str, tokens: Any, own: slice) -> Offsets:
+        return tokens.offsets[own]
 
     @functools.cached_property
     def _with_no_limit(self) -> Any:
@@ -175,6 +188,7 @@ class _Version1Tokenizer:
         # and the texts, {"seq": "A"} and {"seq": "B"}. Any part may have a "type_id".
         processor = tokenizer.post_processor or _library.processors.TemplateProcessing()
         self._templates = json.loads(processor.__getstate__())
+        self._definition = definition
         self._limit = limit
         self._cut_side = cut_side
         self.vocabulary_size = int(self._compiled.get_vocab_size())
@@ -188,10 +202,31 @@ class _Version1Tokenizer:
         return sum(len(part.get("ids", ())) for part in template)
 
     def encode(self, text: Text, pair: Text | None) -> tuple[RowTokens, bool]:
+        return self._encode(text, pair, self._limit)
+
+    def encode_whole(self, text: Text, pair: Text | None) -> RowTokens:
+        return self._encode(text, pair, None)[0]
+
+    def offsets(self, text: str, tokens: RowTokens, own: slice) -> Offsets:
+        try:
+            return self._aligner.offsets(text, tokens.ids[own])
+        except AlignmentFailed:
+            raise _refusal(f"cannot say where the tokens of {text!r:.60} are in it") from None
+
+    @functools.cached_property
+    def _aligner(self) -> TokenAligner:
+        return TokenAligner(
+            self._definition, self.token, lambda part: load_tokenizer(part, None, "right").ids
+        )
+
+    def _encode(self, text: Text, pair: Text | None, limit: int | None) -> tuple[RowTokens, bool]:
         template = self._templates["single" if pair is None else "pair"]
         first, first_words = self._tokenize(text)
         second, second_words = self._tokenize("" if pair is None else pair)
-        keep_first, keep_second = self._lengths_to_keep(len(first), len(second), pair is not None)
+        keep_first, keep_second = len(first), len(second)
+        if limit is not None:
+            room = limit - self.special_token_count(pair is not None)
+            keep_first, keep_second = _lengths_to_keep(len(first), len(second), room)
         sequences = {
             "A": (self._cut(first, keep_first), self._cut(first_words, keep_first)),
             "B": (self._cut(second, keep_second), self._cut(second_words, keep_second)),
@@ -237,23 +272,21 @@ class _Version1Tokenizer:
                 )
         return self._compiled.encode(text, add_special_tokens=False).ids
 
-    def _lengths_to_keep(self, first: int, second: int, is_pair: bool) -> tuple[int, int]:
-        """Share the limit between two texts as the library's "longest_first" truncation does."""
-        if self._limit is None:
-            return first, second
-        room = self._limit - self.special_token_count(is_pair)
-        if first + second <= room:
-            return first, second
-        # The shorter text keeps at most half of the room, and the longer one gets the rest.
-        shorter = min(first, second, room // 2)
-        if first > second:
-            return room - shorter, shorter
-        return shorter, room - shorter
-
     def _cut(self, values: list[int], length: int) -> list[int]:
         if self._cut_side == "left":
             return values[len(values) - length :]
         return values[:length]
+
+
+def _lengths_to_keep(first: int, second: int, room: int) -> tuple[int, int]:
+    """Share the room between two texts as the library's "longest_first" truncation does."""
+    if first + second <= room:
+        return first, second
+    # The shorter text keeps at most half of the room, and the longer one gets the rest.
+    shorter = min(first, second, room // 2)
+    if first > second:
+        return room - shorter, shorter
+    return shorter, room - shorter
 
 
 def _refusal(cause: str) -> UserError:
