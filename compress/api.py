@@ -28,6 +28,7 @@ def compress(
     shape: InputShapes = None,
     data: Any = None,
     inputs: binding.Inputs = None,
+    prefix: str | None = None,
     label: str | None = None,
     rows: int | None = None,
     held_out: int | None = None,
@@ -57,7 +58,8 @@ def compress(
     If the result has collapsed or misses its latency, `CompressionFailed` is raised, and holds it.
 
     `data` is a table's URI or a DataFrame, which run on Spark, or arrays. With neither data nor
-    an `eval_func`, ranks are chosen from the weights alone. `model` is not changed. Any other
+    an `eval_func`, ranks are chosen from the weights alone. `prefix` is put before each text of
+    `data`, as in `predict`, and is not stored in the result. `model` is not changed. Any other
     keyword is refused, with its near matches.
     """
     keywords = dict(locals())  # So far these are the arguments, and most are options by that name.

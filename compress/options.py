@@ -56,6 +56,7 @@ class CompressionOptions:
     shape: InputShapes = None
     data: Any = None
     inputs: binding.Inputs = None
+    prefix: str | None = None
     label: str | None = None
     rows: int | None = None
     held_out: int | None = None
@@ -94,6 +95,7 @@ class CompressionOptions:
             self._check_needs(name, "data")
         choosing.check_combination(named, has_data=self.data is not None)
         self._check_needs("distill", "data")
+        self._check_needs("prefix", "data")
         self._check_needs("include_pre", "pre")
         self._check_needs("score_key", "eval_func")
         if not self.include_pre:

@@ -26,6 +26,10 @@ ModelFile = Annotated[
 Pre = Annotated[
     str | None, typer.Option(metavar="GRAPH", help="An ONNX graph that runs before the model.")
 ]
+Prefix = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="Put this before each text, in place of the model's prompt."),
+]
 Errors = Annotated[
     str, typer.Option(metavar="raise|null", help="End the job at a bad row, or leave it unscored.")
 ]

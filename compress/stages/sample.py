@@ -156,6 +156,8 @@ def _with_rows(
         str(scored_tensors),
         str(replace(rows.row_counts, held_out=0)),
     ]
+    if options.prefix is not None:
+        rows_key.append(options.prefix)
     cache = _cache(loaded, working, rows_key, options)
     return (
         working,

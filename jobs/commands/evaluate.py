@@ -24,6 +24,7 @@ def command(
     by: judging.By = None,
     report: judging.Report = None,
     pre: scoring.Pre = None,
+    prefix: scoring.Prefix = None,
     errors: scoring.Errors = "raise",
     columns: judging.Columns = None,
     where: scoring.Where = None,

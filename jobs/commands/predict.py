@@ -41,10 +41,32 @@ def command(
     inputs: options.Inputs = None,
     outputs: Annotated[
         list[str] | None,
-        typer.Option("--output", metavar="NAME[=COLUMN]", help="An output. By default all."),
+        typer.Option(
+            "--output", metavar="NAME[=COLUMN]", help="An output or an answer. By default all."
+        ),
     ] = None,
     columns: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="The columns to copy. By default all.")
+    ] = None,
+    threshold: Annotated[
+        float,
+        typer.Option(metavar="P", help="The probability that a label or an object must pass."),
+    ] = ScoringOptions.threshold,
+    prefix: scoring.Prefix = None,
+    long_texts: Annotated[
+        str,
+        typer.Option(
+            metavar="cut|mean|chunks",
+            help="Cut a text at the model's limit, pool its windows, or give each window.",
+        ),
+    ] = ScoringOptions.long_texts,
+    candidate_labels: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="Let an entailment model choose among these classes."),
+    ] = None,
+    template: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="The hypothesis for a candidate label, which is {}."),
     ] = None,
     pre: scoring.Pre = None,
     errors: scoring.Errors = "raise",
@@ -67,7 +89,9 @@ def command(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Run a model over a table, and write its outputs as new columns."""
+    """Run a model over a table, and write its answers and outputs as new columns."""
+    if candidate_labels is not None:
+        candidate_labels = options.parse_names(candidate_labels)
     scoring_options = scoring.options_from_flags(locals())
     if retry_errors:
         _check_can_retry(key, overwrite, scoring_options)

@@ -26,6 +26,7 @@ def compare(
     batch_size: int | None = None,
     provider: str | None = None,
     pre: ModelSource | None = None,
+    prefix: str | None = None,
     errors: str = "raise",
     by: str | None = None,
 ) -> Comparison:

@@ -25,6 +25,7 @@ def evaluate(
     batch_size: int | None = None,
     provider: str | None = None,
     pre: ModelSource | None = None,
+    prefix: str | None = None,
     errors: str = "raise",
     by: str | None = None,
 ) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def evaluate(
     (its name, a NumPy function or an ONNX graph), or an output of the model to average. A mapping
     names them. By default it is that of an exported model's task, and else accuracy.
 
-    `output` is the one to compare with the labels, if there are several. `inputs`, `pre`,
+    `output` is the one to compare with the labels, if there are several. `inputs`, `pre`, `prefix`,
     `errors`, `batch_size` and `provider` are as in `predict`. `by` adds "slices": the same figures
     for each value of that column, the worst first. In a notebook the result shows as a page.
     """
