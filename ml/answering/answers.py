@@ -1,20 +1,21 @@
 """Work out from a model's graph and card which answers it has, and how to read them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx
 import pyarrow as pa
 
 from ndspark.ml.answering import output_columns
-from ndspark.ml.answering.scored import ScoredChunk
+from ndspark.ml.feeding.batch import RowFacts
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.graph.model.describe import final_node
 from ndspark.ml.graph.running.axes import Output
-from ndspark.ml.losses.scales import scale_of
+from ndspark.ml.graph.running.rows import Rows
+from ndspark.ml.losses.scales import probability_factor, scale_of
 from ndspark.ml.tasks import Task
-from ndspark.ml.tasks.answers import AnswerColumn, AnswerSetup, ChunkOutputs
+from ndspark.ml.tasks.answers import AnswerColumn, AnswerSetup, ChunkOutputs, as_matrix
 from ndspark.ml.tasks.probabilities import Scale
 
 _DECIDING_OPERATORS = ("ArgMax", "Greater", "GreaterOrEqual")
@@ -27,7 +28,7 @@ class AnswerReader:
     task: Task
     setup: AnswerSetup = field(default_factory=lambda: AnswerSetup(""))
     columns: Mapping[str, AnswerColumn] = field(default_factory=dict)
-    text_column: str | None = None
+    factor: float | None = None  # The output is so many times probabilities, as percentages are.
 
     @classmethod
     def of(cls, outline: onnx.ModelProto, feeder: Feeder, threshold: float) -> "AnswerReader":
@@ -39,10 +40,11 @@ class AnswerReader:
         last_node = final_node(outline.graph, name)
         operator = last_node.op_type if last_node else None
         classes = feeder.card.classes if feeder.card else None
+        factor = probability_factor(outline, name)
         setup = AnswerSetup(
             name,
             classes,
-            scale=scale_of(outline, name),
+            scale=Scale.PROBABILITIES if factor else scale_of(outline, name),
             width=_width(outline, output),
             is_decided=operator in _DECIDING_OPERATORS or not _holds(output, "f"),
             gives_class_numbers=operator == "ArgMax",
@@ -51,18 +53,20 @@ class AnswerReader:
         if not set(task.answer_sources(setup)) <= set(feeder.results):
             return cls(task)
         columns = {column.name: column for column in task.answer_columns(setup)}
-        texts = [feeder.columns[name] for name in feeder.routing.text_inputs]
-        return cls(task, setup, columns, texts[0] if texts else None)
+        return cls(task, setup, columns, factor if task.answers_each_row else None)
 
     @property
     def sources(self) -> tuple[str, ...]:
         """The model's outputs that the answers are read from."""
         return self.task.answer_sources(self.setup)
 
-    def read(self, scored: ScoredChunk) -> dict[str, pa.Array]:
-        """Return each answer for a chunk's valid rows, of which there must be at least one."""
-        texts = scored.cells[self.text_column] if self.text_column else []
-        return self.task.answer(ChunkOutputs(scored.outputs, scored.facts, texts), self.setup)
+    def read(self, outputs: Mapping[str, Rows], facts: Sequence[RowFacts]) -> dict[str, pa.Array]:
+        """Return each answer for some rows, of which there must be at least one."""
+        chunk = ChunkOutputs(outputs, facts)
+        if self.factor not in (None, 1):
+            name = self.setup.output
+            chunk = ChunkOutputs({name: as_matrix(chunk, name) / self.factor}, facts)
+        return self.task.answer(chunk, self.setup)
 
 
 def _find_output(outline: onnx.ModelProto, feeder: Feeder) -> Output | None:

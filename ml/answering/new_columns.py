@@ -118,14 +118,15 @@ class NewColumns:
 
     def describe_cut_texts(self, count: int) -> str | None:
         """Return what to tell a user about this many cut texts, or None if there is nothing."""
-        if not count or not self.reports_cut_texts:
-            return None
-        return f"Texts cut at the model's limit: {count:,}."
+        message = self.cut_texts_message
+        return message.format(count) if message and count else None
 
     @property
-    def reports_cut_texts(self) -> bool:
-        """Whether cutting a text changes a new column, and no new column flags such rows."""
-        return self.plan.feeder.routing.text is not None and CUT_OUTPUT not in self.column_names
+    def cut_texts_message(self) -> str | None:
+        """The message to format with a count of cut texts. It is None if a user need not know."""
+        if self.plan.feeder.routing.text is None or CUT_OUTPUT in self.column_names:
+            return None
+        return "Texts cut at the model's limit: {:,}."
 
     def compute(
         self,
@@ -145,7 +146,7 @@ class NewColumns:
             for columns in chunks.of(batch):
                 scored = score_chunk(self.plan, session, columns, decode, skips_bad_rows=skips)
                 if scored.valid.any():
-                    answers = self.reader.read(scored) if self.answers else {}
+                    answers = self.reader.read(scored.outputs, scored.facts) if self.answers else {}
                     answer_bytes = sum(array.get_total_buffer_size() for array in answers.values())
                     decoded = [*scored.outputs.values(), *scored.cells.values()]
                     chunks.learn(decoded, scored.prepared + answer_bytes)

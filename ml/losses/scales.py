@@ -1,5 +1,7 @@
 """Tell from a model's graph whether an output holds probabilities, or their logarithms."""
 
+import math
+
 import onnx
 
 from ndspark.ml.tasks.probabilities import Scale
@@ -20,6 +22,11 @@ _MAX_STEPS = 64  # The search goes back no further than so many nodes.
 def scale_of(model: onnx.ModelProto, output: str) -> Scale:
     """Return what the nodes that compute an output show it to hold."""
     return _ScaleSearch(model).scale(output, _MAX_STEPS)
+
+
+def probability_factor(model: onnx.ModelProto, output: str) -> float | None:
+    """Return `k` if an output is `k` times probabilities, as a sum of softmaxes is."""
+    return _ScaleSearch(model).factor(output, _MAX_STEPS)
 
 
 def takes_logits(loss: onnx.ModelProto, prediction: str) -> bool:
@@ -43,6 +50,7 @@ class _ScaleSearch:
         self._model = model
         self._producers = {name: node for node in model.graph.node for name in node.output}
         self._found: dict[str, Scale] = {}
+        self._factors: dict[str, float | None] = {}
 
     def scale(self, value: str, steps: int) -> Scale:
         if value not in self._producers or not steps:
@@ -51,9 +59,31 @@ class _ScaleSearch:
             self._found[value] = self._scale_after(self._producers[value], steps - 1)
         return self._found[value]
 
+    def factor(self, value: str, steps: int) -> float | None:
+        if self._are_probabilities(value, steps):
+            return 1.0
+        return self._factors.get(value)  # The search for its scale has just found this.
+
+    def _factor_after(self, node: onnx.NodeProto, steps: int) -> float | None:
+        """Return the factor of a node that adds probabilities up, or scales them by a constant."""
+        if node.op_type in ("Add", "Sum"):
+            terms = [self.factor(name, steps) for name in node.input]
+            return None if None in terms else sum(filter(None, terms))
+        if node.op_type in ("Mul", "Div"):
+            scaled, by = node.input
+            if node.op_type == "Mul" and self._constant(by) is None:
+                scaled, by = by, scaled
+            constant = self._constant(by)
+            if constant and constant > 0 and (factor := self.factor(scaled, steps)):
+                return factor * constant if node.op_type == "Mul" else factor / constant
+        return self.factor(node.input[0], steps) if node.op_type in _KEEP_THE_SCALE else None
+
     def _scale_after(self, node: onnx.NodeProto, steps: int) -> Scale:
         operator = node.op_type
-        if _gives_probabilities(node) or self._divides_by_its_sum(node):
+        factor = self._factors[node.output[0]] = self._factor_after(node, steps)
+        if factor and math.isclose(factor, 1, rel_tol=1e-3):  # It is an ensemble's weighted mean.
+            return Scale.PROBABILITIES
+        if _gives_probabilities(node) or self._divides_by_its_sum(node) or self._is_logistic(node):
             return Scale.PROBABILITIES
         if operator == "LogSoftmax":
             return Scale.LOG_PROBABILITIES
@@ -66,7 +96,7 @@ class _ScaleSearch:
             return Scale.LOG_PROBABILITIES
         if operator == "Exp" and self.scale(node.input[0], steps) is Scale.LOG_PROBABILITIES:
             return Scale.PROBABILITIES
-        is_complement = operator == "Sub" and self._is_one(node.input[0])
+        is_complement = operator == "Sub" and self._constant(node.input[0]) == 1
         if is_complement and self._are_probabilities(node.input[1], steps):
             return Scale.PROBABILITIES
         return Scale.UNKNOWN
@@ -81,20 +111,31 @@ class _ScaleSearch:
             total is not None and total.op_type == "ReduceSum" and total.input[0] == node.input[0]
         )
 
-    def _is_one(self, value: str) -> bool:
-        """Say whether a value is the constant 1."""
+    def _is_logistic(self, node: onnx.NodeProto) -> bool:
+        """Say whether a node is `1 / (1 + exp(x))`, which is a sigmoid that is spelled out."""
+        divides_one = node.op_type == "Div" and self._constant(node.input[0]) == 1
+        if not divides_one and node.op_type != "Reciprocal":
+            return False
+        total = self._producers.get(node.input[-1])
+        if total is None or total.op_type != "Add":
+            return False
+        terms = [self._producers[name].op_type for name in total.input if name in self._producers]
+        return "Exp" in terms and 1 in map(self._constant, total.input)
+
+    def _constant(self, value: str) -> float | None:
+        """Return the number that a value is, if it is a constant with one element."""
         stored = [tensor for tensor in self._model.graph.initializer if tensor.name == value]
         node = self._producers.get(value)
+        if node is not None and node.op_type in ("Cast", "CastLike"):
+            return self._constant(node.input[0])
         if node is not None and node.op_type == "Constant":
             if node.attribute[0].name == "value_float":
-                return node.attribute[0].f == 1
+                return node.attribute[0].f
             stored = [attribute.t for attribute in node.attribute if attribute.name == "value"]
-        return any(
-            set(tensor.dims) <= {1}
-            and tensor.data_location != onnx.TensorProto.EXTERNAL
-            and onnx.numpy_helper.to_array(tensor).item() == 1
-            for tensor in stored
-        )
+        for tensor in stored:
+            if set(tensor.dims) <= {1} and tensor.data_location != onnx.TensorProto.EXTERNAL:
+                return onnx.numpy_helper.to_array(tensor).item()
+        return None
 
 
 def _gives_probabilities(node: onnx.NodeProto) -> bool:

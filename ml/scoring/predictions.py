@@ -2,13 +2,12 @@
 
 import hashlib
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from ndspark.ml.answering.choosing import ERROR_COLUMN, Outputs
@@ -19,12 +18,14 @@ from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.scoring.columns import feed
 from ndspark.ml.scoring.executor import Scorer
 from ndspark.ml.scoring.scorer import Model
+from ndspark.spark_ext.spark import counting
 from ndspark.spark_ext.versions import arrow_udf
 
 PROVENANCE_KEY = "ndspark.prediction"
 """The key in a new column's metadata under which its model and its source are recorded."""
 
-_RECORDED_OPTIONS = ("threshold", "prefix", "long_texts", "candidate_labels", "template")
+RESULT_OPTIONS = ("threshold", "prefix", "long_texts", "candidate_labels", "template")
+"""The options that change the values in the new columns, for the same model and inputs."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class PredictionColumns(NewColumns):
         provenance: dict[str, Any] = {"format": 1, "model_sha256": model.sha256}
         if feeder.pre:
             provenance["pre_sha256"] = hashlib.sha256(feeder.pre.serialized).hexdigest()
-        if changed := _changed_options(options):
+        if changed := changed_options(options):
             provenance["options"] = changed
         return replace(columns, provenance=provenance)
 
@@ -67,7 +68,8 @@ class PredictionColumns(NewColumns):
         arguments, types = feed(df, scorer.columns)
         # The fields get simple names, since a user's name may hold a dot.
         fields = [T.StructField(f"c{i}", field.dataType) for i, field in enumerate(self.schema())]
-        result = self.make_udf(scorer, lambda _: types, T.StructType(fields))(*arguments)
+        udf = self.make_udf(df.sparkSession, scorer, lambda _: types, T.StructType(fields))
+        result = udf(*arguments)
         values = [result] if len(fields) == 1 else [result[field.name] for field in fields]
         columns = []
         for value, (output, name) in zip(values, self.column_names.items(), strict=False):
@@ -79,6 +81,7 @@ class PredictionColumns(NewColumns):
 
     def make_udf(
         self,
+        spark: SparkSession,
         scorer: Scorer,
         find_types: Callable[[Sequence[pa.Array]], Types],
         struct: T.StructType,
@@ -89,30 +92,32 @@ class PredictionColumns(NewColumns):
         row. `find_types` is called with a task's first batch, and says how to decode it.
         """
         is_single = len(struct) == 1
+        message = self.cut_texts_message if self.warns_of_cut_texts else None
+        report_cut_texts = counting.warning_counter(spark, message) if message else None
 
         def predict(arguments: Iterator[pa.Array]) -> Iterator[pa.Array]:
             # Spark passes a tuple of arrays only if the UDF has several arguments.
             batches = (batch if isinstance(batch, tuple) else (batch,) for batch in arguments)
-            first = next(batches, None)
-            if first is None:
-                return
-            decode = scorer.decoder(find_types(first))
-            all_batches = itertools.chain([first], batches)
             cut_texts = 0
-            for arrays, cut in self.compute(scorer.session(), all_batches, decode, struct):
-                cut_texts += cut
-                yield arrays[0] if is_single else pa.StructArray.from_arrays(arrays, struct.names)
-            if self.warns_of_cut_texts and (message := self.describe_cut_texts(cut_texts)):
-                warnings.warn(message, stacklevel=1)
+            if first := next(batches, None):
+                decode = scorer.decoder(find_types(first))
+                all_batches = itertools.chain([first], batches)
+                for arrays, cut in self.compute(scorer.session(), all_batches, decode, struct):
+                    cut_texts += cut
+                    yield (
+                        arrays[0] if is_single else pa.StructArray.from_arrays(arrays, struct.names)
+                    )
+            if report_cut_texts:
+                report_cut_texts(cut_texts)
 
         return arrow_udf(predict, struct[0].dataType if is_single else struct)
 
 
-def _changed_options(options: ScoringOptions) -> dict[str, Any]:
-    """Return the options that decide the values and are not at their defaults, ready for JSON."""
+def changed_options(options: ScoringOptions) -> dict[str, Any]:
+    """Return those of `RESULT_OPTIONS` that are not at their defaults, ready for JSON."""
     defaults = ScoringOptions()
     changed = {}
-    for name in _RECORDED_OPTIONS:
+    for name in RESULT_OPTIONS:
         value = getattr(options, name)
         if value != getattr(defaults, name):
             changed[name] = list(value) if name == "candidate_labels" else value

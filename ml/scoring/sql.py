@@ -72,7 +72,8 @@ def register_model(
             )
         return types
 
-    register_udf(spark, name, new_columns.make_udf(scorer, find_types, new_columns.schema()))
+    udf = new_columns.make_udf(spark, scorer, find_types, new_columns.schema())
+    register_udf(spark, name, udf)
 
 
 def _check_name(spark: SparkSession, name: str) -> None:

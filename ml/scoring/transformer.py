@@ -31,6 +31,7 @@ from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.scoring.executor import MODEL_FILE_NAMES
 from ndspark.ml.scoring.predict import add_predictions
+from ndspark.ml.scoring.predictions import RESULT_OPTIONS, changed_options
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError
 
@@ -38,7 +39,9 @@ _PARAMS = ("model", "outputs", *(option.name for option in fields(ScoringOptions
 _GRAPH_PARAMS = ("model", "pre")  # These are saved as bytes, and the others as JSON.
 
 _VERSION_KEY = "ndsparkFormat"
-_VERSION = 1
+# `RESULT_OPTIONS` came with version 2. A stage that leaves them at their defaults is stored as
+# version 1, without them, so that older releases can load it.
+_VERSION = 2
 # A stage that was saved without this key gave `[N, 1]` outputs as arrays. It goes on doing so,
 # since the later stages of its Pipeline were written for those.
 _KEEPS_ARRAYS_KEY = "ndsparkKeepsArrays"
@@ -143,8 +146,13 @@ class _OnnxModelWriter(MLWriter):
             writer = writer.option("parquet.page.size.row.check.min", 1)
             writer.parquet(posixpath.join(path, "data"), mode)
             mode = "append"
-        extras = {_VERSION_KEY: _VERSION, _KEEPS_ARRAYS_KEY: self._stage._keeps_arrays}
-        DefaultParamsWriter.saveMetadata(self._stage, path, spark, extras, self._json_params)
+        changed = changed_options(ScoringOptions.from_arguments(self._json_params))
+        params = {name: v for name, v in self._json_params.items() if name not in RESULT_OPTIONS}
+        extras = {
+            _VERSION_KEY: _VERSION if changed else 1,
+            _KEEPS_ARRAYS_KEY: self._stage._keeps_arrays,
+        }
+        DefaultParamsWriter.saveMetadata(self._stage, path, spark, extras, params | changed)
 
     def _piece_rows(self) -> Iterator[tuple[str, int, int, bytes]]:
         for name, graph in self._graphs.items():

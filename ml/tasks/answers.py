@@ -72,7 +72,6 @@ class ChunkOutputs(NamedTuple):
 
     outputs: Mapping[str, Any]  # Each has an entry for each row: a stacked array, or else a list.
     facts: Sequence[Any] = ()  # These are each row's `RowFacts`, from `ml.feeding`.
-    texts: Sequence[Any] = ()  # These are the cells of the first text column, if there is one.
 
 
 def class_name(number: int, class_names: Sequence[str] | None) -> str:

@@ -170,7 +170,7 @@ def test_a_stage_saved_in_version_1_loads_and_a_newer_one_is_refused(df, tmp_pat
     stage = OnnxModel.load(str(FROZEN))
     np.testing.assert_array_equal([row.z for row in by_id(stage.transform(df))], -X)
     (metadata,) = shutil.copytree(FROZEN, tmp_path / "newer").glob("metadata/*.txt")
-    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"ndsparkFormat": 2}))
+    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"ndsparkFormat": 3}))
     with pytest.raises(UserError, match="Upgrade"):
         OnnxModel.load(str(tmp_path / "newer"))
 
