@@ -39,7 +39,7 @@ class AnswerReader:
         name = output.port.name
         last_node = final_node(outline.graph, name)
         operator = last_node.op_type if last_node else None
-        classes = feeder.card.classes if feeder.card else None
+        classes = feeder.classes
         factor = probability_factor(outline, name)
         setup = AnswerSetup(
             name,

@@ -36,7 +36,7 @@ class ModelOutline:
         runs before the model.
         """
         pre = None if options.pre is None else loading.load_model(resolve(options.pre))
-        return Feeder(self.outline, columns, options.inputs, label=label, pre=pre)
+        return Feeder.of(self.outline, columns, options, label=label, pre=pre)
 
     def make_plan(self, feeder: Feeder, outputs: Iterable[str], options: ScoringOptions) -> RowPlan:
         """Plan how to compute these outputs, which must be among the feeder's `results`."""

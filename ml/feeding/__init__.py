@@ -16,13 +16,15 @@ is an input or an output of a graph. The rows take this path:
 2. Each cell becomes a tensor. `raw` does that for texts and pictures, `token_ids` completes texts
    that are tokenised already, `preprocessing` runs the `pre` graph, and `cells` converts all else.
    `decoders` adds the inputs that a language model needs beside its tokens, such as an empty cache.
+   A row of texts may become several of the model's rows: `reading` lists the ways, and `text_setup`
+   chooses among them.
 3. `batching` groups rows of one shape, pads texts where it may, and stacks each group into a
    `batch.Batch`. That changes the rows' order, so a batch records which rows it holds.
    `batch_sizes` says how large a batch is by default, and `fixed_sizes` how large it may be.
 4. The batches are run. `compress` runs them itself. Scoring uses `running`, which runs each row
    alone unless the graph shows that rows stay apart, and `independence` finds that they do.
 5. `gathering` splits the outputs into rows, trims the padding and restores the order. The model's
-   task then post-processes them. For an embedder's pair of texts, see `pairs`.
+   task then post-processes them, and the model rows of each table row are joined.
 
 `plan.RowPlan` does steps 2 to 5 in one call, and is what scoring sends to the executors.
 """

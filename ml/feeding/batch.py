@@ -1,9 +1,12 @@
 """A batch of model inputs, with what is needed to turn its outputs back into rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
+
+from ndspark.ml.graph.running.rows import Rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +19,30 @@ class RowFacts:
     cut: bool = False  # Whether the text was truncated at the model's limit.
     real: np.ndarray | None = None  # For a cell of token ids, which of `tokens` are not padding.
     trimmed: tuple[int, int] = (0, 0)  # How many of `tokens`, at each end, the model was not fed.
+    windows: "tuple[Window, ...]" = ()  # The parts of a text that is returned as chunks.
+
+
+class Window(NamedTuple):
+    """A part of a text that fits the model's limit. `start` and `end` count characters."""
+
+    text: str
+    start: int
+    end: int
+    facts: RowFacts
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """How some rows of a table became a larger number of the model's rows. See `reading`."""
+
+    owners: np.ndarray
+    """For each of the model's rows, the index of the table's row that it came from."""
+
+    facts: list[RowFacts]
+    """Has an entry for each of the table's rows."""
+
+    join: Callable[[Mapping[str, Rows]], dict[str, Rows]]
+    """Turns the outputs for the model's rows into the results for the table's."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +65,11 @@ class Batch:
     facts: Sequence[RowFacts] = ()
     """Has an entry for each real row."""
 
-    side: int = 0
-    """Is 1 for the second texts of pairs whose two texts are embedded apart, and 0 otherwise."""
+    expansion: Expansion | None = None
+    """Is set if a table's row may be several of the model's. `rows` may then repeat an index."""
+
+    model_rows: np.ndarray | None = None
+    """With an `expansion`, the index of each real row among the model's rows."""
 
     lengths: np.ndarray | None = None
     """The length of each real row before padding, or None if no row was padded."""
@@ -95,6 +125,7 @@ class Batch:
             feeds=feeds,
             mask=mask,
             rows=self.rows[row],
+            model_rows=None if self.model_rows is None else self.model_rows[row],
             facts=self.facts[row],
             lengths=lengths,
             width=width,

@@ -89,13 +89,20 @@ def _check_batch_axis(output: Output, shape: tuple[int, ...], size: int) -> None
         )
 
 
+def facts_in_order(batches: Sequence[Batch]) -> list[RowFacts]:
+    """Return the facts of each of the model's rows, in the order that the rows came in."""
+    return list(in_order(batches, [list(batch.facts) for batch in batches]))
+
+
 def in_order(batches: Sequence[Batch], parts: Sequence[Rows]) -> Rows:
     """Join the values of several batches, and put them in the order that the rows came in.
 
     `parts` has, for each batch, a value for each real row. The result is one array if all the
     parts are arrays with rows of one shape, and otherwise a list.
     """
-    row_indices = np.concatenate([batch.rows for batch in batches])
+    row_indices = np.concatenate(
+        [batch.rows if batch.model_rows is None else batch.model_rows for batch in batches]
+    )
     is_sorted = (np.diff(row_indices) > 0).all()
     row_shapes = {part.shape[1:] if isinstance(part, np.ndarray) else None for part in parts}
     if len(row_shapes) == 1 and None not in row_shapes:

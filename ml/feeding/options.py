@@ -6,6 +6,7 @@ from typing import Any
 
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
+from ndspark.ml.tasks import zero_shot
 from ndspark.spark_ext.errors import UserError, unknown
 
 LONG_TEXTS = ("cut", "mean", "chunks")
@@ -57,7 +58,10 @@ class ScoringOptions:
     """What becomes of a text past the model's limit: one of `LONG_TEXTS`."""
 
     candidate_labels: Sequence[str] | None = None
-    """The classes among which an entailment model chooses, as a zero-shot classifier."""
+    """The classes among which an entailment model chooses, as a zero-shot classifier.
+
+    They may be given as one string, with commas between them, and are kept as a tuple.
+    """
 
     template: str | None = None
     """The hypothesis for each candidate label, in which `{}` stands for the label."""
@@ -67,6 +71,13 @@ class ScoringOptions:
             raise UserError(f"the threshold is {self.threshold}, expected a number from 0 to 1.")
         if self.long_texts not in LONG_TEXTS:
             raise unknown("way to read long texts", self.long_texts, LONG_TEXTS)
+        if not isinstance(self.prefix, str | None):
+            raise UserError(f"the prefix is {self.prefix!r:.60}, expected a text.")
+        if self.candidate_labels is not None:
+            labels = zero_shot.parse_labels(self.candidate_labels)
+            object.__setattr__(self, "candidate_labels", labels)  # The class is frozen.
+        if self.template is not None:
+            zero_shot.check_template(self.template, self.candidate_labels)
         if self.errors not in ("raise", "null"):
             raise UserError(f"errors is {self.errors!r}, expected 'raise' or 'null'.")
         if self.batch_size is not None and self.batch_size < 1:

@@ -11,6 +11,7 @@ from ndspark.ml.feeding.batching import Batcher
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.feeding.running import BatchRunner
+from ndspark.ml.feeding.whole_texts import WHOLE_TEXT, WHOLE_TEXT_OUTPUT
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.spark_ext.errors import unknown
@@ -37,14 +38,21 @@ class RowPlan:
         rounding: RoundingBehaviour,
         batch_size: int | None,
     ) -> "RowPlan":
-        """Plan to compute these `outputs`, which must be among the feeder's `results`."""
+        """Plan to compute these `outputs`, which must be among the feeder's `results`.
+
+        If the feeder `can_read_whole_texts`, they may also include `WHOLE_TEXT`.
+        """
+        offered = dict(feeder.results)
+        if WHOLE_TEXT in outputs and feeder.can_read_whole_texts:
+            feeder.read_whole_texts()
+            offered[WHOLE_TEXT] = WHOLE_TEXT_OUTPUT
         for name in outputs:
-            if name not in feeder.results:
+            if name not in offered:
                 raise unknown("model output", name, feeder.results)
         runner = BatchRunner(
             feeder.ports, feeder.outputs_needed_for(outputs), rounding, feeder.retrial, batch_size
         )
-        return cls(feeder, [feeder.results[name] for name in outputs], runner)
+        return cls(feeder, [offered[name] for name in outputs], runner)
 
     def use_accelerator(self) -> None:
         """Adapt to an execution provider other than the CPU."""

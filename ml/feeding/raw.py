@@ -29,13 +29,20 @@ class PreparedRows(NamedTuple):
 
 def tokenize(prep: TextPrep, columns: Sequence[RawColumn]) -> PreparedRows:
     """Tokenise one column, or two as pairs."""
-    texts = [_as_texts(column) for column in columns]
+    texts = [as_texts(column) for column in columns]
     encoded = prep.encode(*texts)
     has_word_lists = any(not isinstance(text, str) for text in texts[0])
     word_indices = encoded.words if has_word_lists else [None] * len(texts[0])
     rows = zip(encoded.cells["input_ids"], word_indices, encoded.cut.tolist(), strict=True)
     facts = [RowFacts(tokens=tokens, words=words, cut=cut) for tokens, words, cut in rows]
     return PreparedRows(dict(encoded.cells), facts)
+
+
+def room(prep: TextPrep, *, is_pair: bool) -> int | None:
+    """Return how many of a row's tokens are left for its texts, or None if there is no limit."""
+    if prep.limit is None:
+        return None
+    return prep.limit - prep.load().tokenizer.special_token_count(is_pair)
 
 
 def prepare_pictures(prep: ImagePrep, column: RawColumn) -> PreparedRows:
@@ -55,7 +62,7 @@ def prepare_pictures(prep: ImagePrep, column: RawColumn) -> PreparedRows:
     return PreparedRows(dict(tensors), facts)
 
 
-def _as_texts(column: RawColumn) -> list[Any]:
+def as_texts(column: RawColumn) -> list[Any]:
     """Return each cell as a string or a list of words, and refuse any other."""
     texts: list[Any] = []
     for cell in column.rows:
@@ -65,7 +72,7 @@ def _as_texts(column: RawColumn) -> list[Any]:
             texts.append(list(cell))
         else:
             raise UserError(
-                f"column {column.name!r} holds {_describe(cell)}, but the model takes a text or a "
+                f"column {column.name!r} holds {describe(cell)}, but the model takes a text or a "
                 "list of words. Choose a column of those, with --input or inputs=."
             )
     return texts
@@ -81,7 +88,7 @@ def _from_prepared_pixels(prep: ImagePrep, cell: Any, column: str) -> dict[str, 
     (tensor,) = cells.to_tensors([cell], column)
     if tensor.dtype.kind != "f":
         message = (
-            f"column {column!r} holds {_describe(cell)}, but the model takes images, their "
+            f"column {column!r} holds {describe(cell)}, but the model takes images, their "
             "files' bytes, uint8 pixels with the channels last, or floats that are "
             "prepared already."
         )
@@ -94,7 +101,7 @@ def _from_prepared_pixels(prep: ImagePrep, cell: Any, column: str) -> dict[str, 
     return row
 
 
-def _describe(cell: Any) -> str:
+def describe(cell: Any) -> str:
     """Describe a cell briefly, for an error message."""
     if cells.is_picture(cell) and not isinstance(cell, np.ndarray):
         return "an image or a file's bytes"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from ndspark.ml.feeding.decoders import DecoderInputs
+from ndspark.ml.feeding.decoders import POSITION_IDS, DecoderInputs
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.binding import Inputs, Port
 from ndspark.ml.hub.card import Card
@@ -145,6 +145,34 @@ class InputRouting:
         if label not in chosen and chosen <= set(columns):
             columns = [name for name in columns if name != label]
         return binding.bind(self.exposed_inputs, columns, inputs)
+
+    def column_names_for_errors(self, columns: Mapping[str, str]) -> dict[str, str]:
+        """Return the column that each input of the graph comes from. `bind` gives `columns`."""
+        names = {port.name: columns[port.name] for port in self.direct}
+        for output_name, input_name in self.pre_matches:
+            names[input_name] = f"{output_name}, from the preprocessing graph"
+        if self.text:
+            names |= dict.fromkeys(self.text.inputs, columns[self.text_inputs[0]])
+        if self.image and self.image_input:
+            names |= dict.fromkeys(self.image.inputs, columns[self.image_input])
+        if decoder := self.decoder_inputs:
+            names |= dict.fromkeys(decoder.names, names[decoder.token_input])
+        return names
+
+    @property
+    def pad_values(self) -> dict[str, int]:
+        """The value that pads each input that has an entry for every token of a text."""
+        if not self.text:
+            return {}
+        pad_values = dict(self.text.pads)
+        if self.decoder_inputs and POSITION_IDS in self.decoder_inputs.names:
+            pad_values[POSITION_IDS] = 0
+        return pad_values
+
+    @property
+    def takes_tensors(self) -> bool:
+        """Whether any input comes from a column of tensors, directly or by the `pre` graph."""
+        return bool(self.direct or self.pre_matches)
 
 
 def _named_inputs(inputs: Inputs) -> Collection[str]:

@@ -163,15 +163,13 @@ class LocalEvaluator:
                 "--input text_pair=B."
             )
         facts = feeder.facts(batches)
-        # The second texts of pairs have batches of their own, which repeat the same rows.
-        row_batches = [batch for batch in batches if not batch.side]
         predictions = Predictions(
             len(facts),
             outputs,
             labels,
             facts,
-            inputs=_token_inputs(feeder, row_batches),
-            sizes=_photo_sizes(feeder, row_batches),
+            inputs=_token_inputs(feeder, batches),
+            sizes=_photo_sizes(feeder, batches),
         )
         return ChunkObservation(predictions.count, self.bound_metric.observe(predictions))
 

@@ -28,7 +28,7 @@ def count_cut_texts(df: DataFrame, feeder: Feeder) -> int:
     if not all(map(_holds_text, types.values())):
         return 0  # Token ids are never cut.
     # Each group of columns is tokenised as one text, and has the limit to itself.
-    groups = [[name] for name in names] if feeder.paired else [names]
+    groups = [[name] for name in names] if feeder.task.compares_text_pairs else [names]
 
     def count_in_task(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         count = 0

@@ -1,9 +1,14 @@
 """Tiny models with cards, whose outputs are easy to work out by hand."""
 
+import pickle
+
 import numpy as np
 import onnx
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from ndspark.ml.answering.outline import ModelOutline
+from ndspark.ml.feeding.options import ScoringOptions
+from ndspark.ml.graph.running import runtime
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.hub.text import TextPrep
@@ -72,3 +77,12 @@ def detector():
     )
     Card("detect", image=ImagePrep("exact", (4, 4))).write(model)
     return model
+
+
+def run_plan(model, cells, outputs=None, **options):
+    """Return the outputs and the facts of each row, by a plan that has been pickled."""
+    outline, options = ModelOutline(model), ScoringOptions(**options)
+    feeder = outline.make_feeder(list(cells), options)
+    plan = pickle.loads(pickle.dumps(outline.make_plan(feeder, outputs or feeder.results, options)))
+    found, batches = plan.run(runtime.make_session(model), cells)
+    return found, plan.facts(batches)
