@@ -40,7 +40,7 @@ class WholeTextReader(TextReader):
             return ModelRows(rows.tokens, replace(rows.as_expansion(), join=_with_no_texts))
         self.plain.check_prefix(column)
         cells = raw.as_texts(column)
-        windowed = self.prep.windows(cells, with_cut_row=True)
+        windowed = self.prep.windows(cells)
         windows = [window.cells for text in windowed for window in text.windows]
         tokens = PreparedRows(
             {name: [window[name] for window in windows] for name in self.prep.inputs},
@@ -75,5 +75,5 @@ def _with_no_texts(outputs: Mapping[str, Rows]) -> dict[str, Rows]:
 
 def _facts_of_cut_row(cell: str | Sequence[str], text: WindowedText) -> RowFacts:
     window = text.windows[text.cut_row]
-    words = None if isinstance(cell, str) else text.words[window.positions]
+    words = None if isinstance(cell, str) else text.row.words[window.positions]
     return RowFacts(tokens=window.cells["input_ids"], words=words, cut=len(text.windows) > 1)

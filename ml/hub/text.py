@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ndspark.ml.hub.text_windows import WindowedText, WindowLayout
+from ndspark.ml.hub.text_windows import WholeRow, WindowedText, cut_into_windows
 from ndspark.ml.hub.tokenizer_rows import RowEncoder, TokenizedRow, load_encoder
-from ndspark.ml.hub.tokenizer_versions import Text, library_errors
+from ndspark.ml.hub.tokenizer_versions import RowTokens, Text, library_errors
 from ndspark.spark_ext.errors import UserError
 
 # The model inputs that a tokeniser can feed, each with the attribute of `RowTokens` that holds it.
@@ -39,7 +39,8 @@ class Encoded:
     @functools.cached_property
     def sequences(self) -> list[np.ndarray]:
         """For each row, which text of a pair each token is from, or -1 for a special token."""
-        return [_numbers(row.tokens.sequence_ids) for row in self._rows]
+        by_row = (row.tokens.sequence_ids for row in self._rows)
+        return [np.array([-1 if one is None else one for one in row], np.int64) for row in by_row]
 
 
 @dataclass(frozen=True)
@@ -92,57 +93,54 @@ class TextPrep:
         }
         return Encoded(cells, np.array([row.cut for row in rows], bool), rows)
 
-    def windows(
-        self,
-        texts: Sequence[Text],
-        pairs: Sequence[Text] | None = None,
-        *,
-        with_cut_row: bool = False,
-    ) -> list[WindowedText]:
-        """Tokenise each row whole, with offsets and words, and cut it into overlapping windows.
+    def windows(self, texts: Sequence[Text]) -> list[WindowedText]:
+        """Tokenise each text whole, with offsets and words, and cut it into overlapping windows.
 
-        Of a pair, the longer text is cut into windows, and each window repeats the other. With
-        `with_cut_row`, which is not for pairs, one window is the row that `encode` gives.
+        One of a text's windows is the row that `encode` gives.
         """
-        seconds = [None] * len(texts) if pairs is None else pairs
         with library_errors("the model's tokeniser failed"):
-            return [self._windowed(*row, with_cut_row) for row in zip(texts, seconds, strict=True)]
+            rows = [self._whole_row(text) for text in texts]
+        return [cut_into_windows(row, self.limit, self.cut_side) for row in rows]
 
-    def _windowed(self, text: Text, pair: Text | None, with_cut_row: bool) -> WindowedText:
-        encoder = self.load()
-        cleaned = [self._clean(text, self.prompt), None if pair is None else self._clean(pair, "")]
-        tokens = encoder.encode_whole(*cleaned)
+    def _whole_row(self, text: Text) -> WholeRow:
+        cleaned = self._clean(text, self.prompt)
+        tokens = self.load().encode_whole(cleaned)
         sequence_ids = tokens.sequence_ids
-        spans = [_span_of(0, sequence_ids), _span_of(1, sequence_ids)]
-        side = int(len(spans[1]) > len(spans[0]))
-        original, prompt = (pair, "") if side else (text, self.prompt)
-        span = slice(spans[side].start, spans[side].stop)
+        count = sequence_ids.count(0)
+        start = sequence_ids.index(0) if count else 0
+        span = slice(start, start + count)
+        if isinstance(text, str):
+            own_offsets, own_words = self._places_in_text(text, str(cleaned), tokens, span)
+        else:
+            own_words = np.array(tokens.word_ids[span], np.int64)
+            lengths = np.array([len(word) for word in text], np.int64)
+            ends = np.cumsum(lengths + 1) - 1
+            own_offsets = np.stack([ends - lengths, ends], 1)[own_words]
+            text = " ".join(text)
 
+        own = range(span.stop - len(own_words), span.stop)
         offsets = np.zeros((len(sequence_ids), 2), np.int64)
         words = np.full(len(sequence_ids), -1)
-        own = spans[side]
-        if isinstance(original, str):
-            found = encoder.tokenizer.offsets(cleaned[side], tokens, span)
-            words[span] = encoder.word_finder.words(cleaned[side], tokens.ids[span], found)
-            offsets[span] = np.fromiter(itertools.chain(*found), np.int64).reshape(-1, 2)
-            if prompt or self.strip or self.lower:
-                offsets[span] = self._in_original(offsets[span], prompt + original) - len(prompt)
-            if prompt:
-                # A token that reaches into the text is the text's, as is " Paris" after "query: ".
-                own = own[int(np.count_nonzero(offsets[span, 1] <= 0)) :]
-                words[: own.start] = -1
-                words[own.start : own.stop] -= words[own.start] if own else 0
-                offsets = np.maximum(offsets, 0)
-        else:
-            words[span] = tokens.word_ids[span]
-            lengths = np.array([len(word) for word in original], np.int64)
-            ends = np.cumsum(lengths + 1) - 1
-            offsets[span] = np.stack([ends - lengths, ends], 1)[words[span]]
-            original = " ".join(original)
-
-        layout = WindowLayout(self.limit, self.cut_side, spans[side], own, spans[1 - side])
+        offsets[own.start : own.stop], words[own.start : own.stop] = own_offsets, own_words
         cells = {name: np.array(getattr(tokens, FIELDS[name]), np.int64) for name in self.pads}
-        return layout.windowed(original, cells, offsets, words, side, with_cut_row)
+        return WholeRow(text, cells, offsets, words, own, start)
+
+    def _places_in_text(
+        self, text: str, cleaned: str, tokens: RowTokens, span: slice
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the offsets and the words of the tokens in `span` that follow the prompt."""
+        encoder = self.load()
+        found = encoder.tokenizer.offsets(cleaned, tokens, span)
+        words = encoder.word_finder.words(cleaned, tokens.ids[span], found)
+        offsets = np.fromiter(itertools.chain.from_iterable(found), np.int64).reshape(-1, 2)
+        if self.strip or self.lower:
+            offsets = self._in_original(offsets, self.prompt + text)
+        if not self.prompt:
+            return offsets, words
+        # A token that reaches into the text is the text's, as is " Paris" after "query: ".
+        in_prompt = np.count_nonzero(offsets[:, 1] <= len(self.prompt))
+        words = words[in_prompt:]
+        return np.maximum(offsets[in_prompt:] - len(self.prompt), 0), words - words[:1]
 
     def _in_original(self, offsets: np.ndarray, text: str) -> np.ndarray:
         """Turn offsets in what `strip` and `lower` made of a text into offsets in the text."""
@@ -171,14 +169,3 @@ class TextPrep:
         if prompt:
             raise UserError("this model puts a prompt before each text. Give it texts, not words.")
         return [word.lower() if self.lower else str(word) for word in text]
-
-
-def _numbers(values: Sequence[int | None]) -> np.ndarray:
-    return np.array([-1 if value is None else value for value in values], np.int64)
-
-
-def _span_of(sequence: int, sequence_ids: list[int | None]) -> range:
-    """Return the positions of one text's tokens in a row."""
-    count = sequence_ids.count(sequence)
-    start = sequence_ids.index(sequence) if count else 0
-    return range(start, start + count)

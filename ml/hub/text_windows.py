@@ -1,12 +1,12 @@
-"""Cut a row that is longer than a model's limit into overlapping windows, and join their outputs.
+"""Cut a text's tokens into overlapping windows that fit a model, and join the windows' outputs.
 
-The row is tokenised once, whole, and each window is a choice among its tokens: the special tokens
+The text is tokenised once, whole, and each window is a choice among its tokens: the special tokens
 and the prompt, which every window repeats, and one stretch of the text.
 """
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,39 +17,14 @@ _OVERLAP_SHARE = 8  # Neighbouring windows share an eighth of their tokens.
 _MIN_OVERLAP = 16  # They share at least this many, unless that is over half of a window.
 
 
-@dataclass(frozen=True, slots=True)
-class Window:
-    """One row for the model, which holds a stretch of a text."""
-
-    cells: dict[str, np.ndarray]
-    """The int64 array for each input of the model, not yet padded."""
-
-    positions: np.ndarray
-    """The index of each of its tokens among those of the whole row."""
-
-    stretch: range
-    """Those of `positions` that hold the text, and no special token or prompt."""
-
-    start: int
-    """The index in the text of its first character. `end` is that after its last."""
-
-    end: int
-
-    @property
-    def token_count(self) -> int:
-        """The number of the text's own tokens that it holds."""
-        return len(self.stretch)
-
-
-@dataclass(frozen=True, slots=True)
-class WindowedText:
-    """A row's tokens as if the model had no limit, and the windows in which the model reads it."""
+class WholeRow(NamedTuple):
+    """A row's tokens as if the model had no limit. Each array has an entry for each token."""
 
     text: str
     """The text as it was given. A list of words is joined with spaces."""
 
-    ids: np.ndarray
-    """All of the row's tokens, the special ones and the prompt included."""
+    cells: dict[str, np.ndarray]
+    """The int64 array for each input of the model, special tokens and the prompt included."""
 
     offsets: np.ndarray
     """Each token's start and end in `text`. In a list of words, they are those of its word."""
@@ -57,119 +32,85 @@ class WindowedText:
     words: np.ndarray
     """The number of each token's word, or -1 for a token that is not from `text`."""
 
+    own: range
+    """The positions of the tokens that are from `text`."""
+
+    prompt_start: int
+    """The position of the prompt's first token. With no prompt, it is that of the text's."""
+
+
+class Window(NamedTuple):
+    """One row for the model, which holds a stretch of a text."""
+
+    cells: dict[str, np.ndarray]  # The tokens for each input of the model, not yet padded.
+    positions: np.ndarray  # Where each of those is in the whole row.
+    stretch: range  # Those of the positions that hold the text.
+
+
+class WindowedText(NamedTuple):
+    """A whole row, and the one or more windows in which a model reads it, in the text's order."""
+
+    row: WholeRow
     windows: list[Window]
-    """At least one window, in the order of the text."""
-
-    cut_row: int = 0
-    """The index of the window that equals the truncated row, if that was asked for."""
-
-    side: int = 0
-    """Which text of a pair `text` is."""
-
-    cut: bool = False
-    """Whether the other text of a pair lost tokens, to leave room for this one."""
-
-    def join(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        """Return an output for each of `ids`, from each window's output for each of its tokens."""
-        if len(outputs) == 1:
-            return outputs[0]
-        joined = np.zeros((len(self.ids), *outputs[0].shape[1:]), outputs[0].dtype)
-        joined[self.windows[0].positions] = outputs[0]
-        for index, (before, window) in enumerate(itertools.pairwise(self.windows), 1):
-            shared = range(window.stretch.start, before.stretch.stop)
-            first = int(np.searchsorted(window.positions, shared.start))
-            output = outputs[index][first : first + window.token_count]
-            earlier = joined[shared.start : shared.stop]
-            seam = _seam(self.words[shared.start : shared.stop], earlier, output[: len(shared)])
-            joined[shared.start + seam : window.stretch.stop] = output[seam:]
-        return joined
+    cut_row: int = 0  # The index of the window that equals the row when it is cut at the limit.
 
     def scored(self, outputs: Sequence[np.ndarray]) -> ScoredText:
-        """Join the windows' outputs, and keep those of the text's own tokens."""
-        own = slice(self.windows[0].stretch.start, self.windows[-1].stretch.stop)
-        return ScoredText(self.text, self.join(outputs)[own], self.offsets[own], self.words[own])
+        """Return one output for each of the text's tokens, from each window's outputs."""
+        row = self.row
+        own = slice(row.own.start, row.own.stop)
+        scores = outputs[0] if len(outputs) == 1 else self._joined(outputs)
+        return ScoredText(row.text, scores[own], row.offsets[own], row.words[own])
+
+    def _joined(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        words = self.row.words
+        joined = np.zeros((len(words), *outputs[0].shape[1:]), outputs[0].dtype)
+        joined[self.windows[0].positions] = outputs[0]
+        neighbours = itertools.pairwise(self.windows)
+        for (before, window), output in zip(neighbours, outputs[1:], strict=True):
+            start, overlap_end = window.stretch.start, before.stretch.stop
+            of_text = output[np.searchsorted(window.positions, start) :][: len(window.stretch)]
+            shared = slice(start, overlap_end)
+            seam = _seam(words[shared], joined[shared], of_text[: overlap_end - start])
+            joined[start + seam : window.stretch.stop] = of_text[seam:]
+        return joined
 
 
-@dataclass(frozen=True, slots=True)
-class WindowLayout:
-    """Where the parts of a whole row are among its tokens, and how many a window may hold."""
+def cut_into_windows(row: WholeRow, limit: int | None, cut_side: str) -> WindowedText:
+    """Return windows of at most `limit` tokens, which between them hold all of a row's text."""
+    everything, own = np.arange(len(row.words)), row.own
+    if limit is None or len(everything) <= limit:
+        return WindowedText(row, [Window(row.cells, everything, own)])
 
-    limit: int | None
-    cut_side: str
-    prompted: range  # The text to cut into windows, with the prompt before it.
-    own: range  # That text without the prompt.
-    other: range  # The other text of a pair.
-
-    def windowed(
-        self,
-        text: str,
-        cells: dict[str, np.ndarray],
-        offsets: np.ndarray,
-        words: np.ndarray,
-        side: int,
-        with_cut_row: bool,
-    ) -> WindowedText:
-        """Cut a row into windows. `cells`, `offsets` and `words` have an entry for each token."""
-        ids, own = cells["input_ids"], self.own
-        everything = np.arange(len(ids))
-        if self.limit is None or len(ids) <= self.limit:
-            window = Window(cells, everything, own, 0, len(text))
-            return WindowedText(text, ids, offsets, words, [window], side=side)
-
-        special_count = len(ids) - len(self.prompted) - len(self.other)
-        most = (self.limit - special_count) // 2
-        lost = (
-            self.other[: len(self.other) - most] if self.cut_side == "left" else self.other[most:]
+    before, after = everything[: own.start], everything[own.stop :]
+    room = limit - len(before) - len(after)
+    if room < 1:
+        raise UserError(
+            f"the prefix and the special tokens fill the model's limit of {limit} tokens, and "
+            "leave no room for the text. Give a shorter prefix."
         )
-        lost = lost if len(self.other) > most else range(0)
-        repeated = np.delete(everything, np.r_[own.start : own.stop, lost.start : lost.stop])
-        room = self.limit - len(repeated)
-        from_left = with_cut_row and self.cut_side == "left"
-        found = _stretches(words[own.start : own.stop], room, with_cut_row and not from_left)
-        stretches = [own[start:end] for start, end in found]
-        choices = [np.union1d(repeated, stretch) for stretch in stretches]
-        if from_left:
-            # A row that is cut on the left loses its prompt first.
-            cut_off = self.prompted[: len(ids) - self.limit]
-            choices[-1] = np.delete(everything, cut_off)
-            stretches[-1] = range(max(cut_off.stop, own.start), own.stop)
 
-        windows = []
-        for positions, stretch in zip(choices, stretches, strict=True):
-            start = 0 if stretch.start == own.start else int(offsets[stretch.start, 0])
-            end = len(text) if stretch.stop == own.stop else int(offsets[stretch.stop - 1, 1])
-            own_cells = {name: cell[positions] for name, cell in cells.items()}
-            windows.append(Window(own_cells, positions, stretch, start, end))
-        cut_row = len(windows) - 1 if from_left else 0
-        return WindowedText(text, ids, offsets, words, windows, cut_row, side, bool(lost))
+    def window(stretch: range, leading: np.ndarray = before) -> Window:
+        positions = np.concatenate([leading, everything[stretch.start : stretch.stop], after])
+        cells = {name: cell[positions] for name, cell in row.cells.items()}
+        return Window(cells, positions, stretch)
+
+    bounds = _stretches(row.words[own.start : own.stop], room, fill_first=cut_side == "right")
+    windows = [window(own[start:end]) for start, end in bounds]
+    if cut_side == "right":
+        return WindowedText(row, windows)
+    # A row that is cut on the left is full, and loses its prompt first.
+    first_kept = row.prompt_start + len(everything) - limit
+    leading = np.concatenate([before[: row.prompt_start], before[first_kept:]])
+    windows[-1] = window(range(max(first_kept, own.start), own.stop), leading)
+    return WindowedText(row, windows, cut_row=len(windows) - 1)
 
 
-def _seam(words: np.ndarray, earlier: np.ndarray, later: np.ndarray) -> int:
-    """Return the token of an overlap from which on the later window's outputs are used.
-
-    Near the middle, both windows have context. If they also choose the same classes for the words
-    on both sides of the seam, it cannot split an entity that each of them sees as one.
-    """
-    middle = len(words) // 2
-    starts = np.flatnonzero(np.diff(words)) + 1
-    if earlier.ndim == 2 and len(starts) > 1:
-        agree = earlier[starts].argmax(-1) == later[starts].argmax(-1)
-        safe = starts[1:][agree[1:] & agree[:-1]]
-        starts = safe if len(safe) else starts
-    return int(starts[np.abs(starts - middle).argmin()]) if len(starts) else middle
-
-
-def _stretches(words: np.ndarray, room: int, fill_first: bool) -> list[tuple[int, int]]:
+def _stretches(words: np.ndarray, room: int, *, fill_first: bool) -> list[tuple[int, int]]:
     """Return the start and end of overlapping stretches of at most `room` tokens, that cover all.
 
     `words` has each token's word. A stretch starts and ends between two words, unless a word is
     very long. With `fill_first`, the first one has exactly `room` tokens, as a truncated row has.
     """
-    if room < 1:
-        raise UserError(
-            "the prefix and the special tokens fill the model's limit, and leave no room for the "
-            "text. Give a shorter prefix."
-        )
     overlap = min(max(room // _OVERLAP_SHARE, _MIN_OVERLAP), room // 2)
     slack = (room - overlap) // 3  # If both ends move back this far, the stretches still advance.
 
@@ -184,3 +125,25 @@ def _stretches(words: np.ndarray, room: int, fill_first: bool) -> list[tuple[int
         found.append((start, end))
         start = word_start(end - overlap)
     return [*found, (start, len(words))]
+
+
+def _seam(words: np.ndarray, earlier: np.ndarray, later: np.ndarray) -> int:
+    """Return the token of an overlap from which on the later window's outputs are used.
+
+    Near the middle, both windows have context. If they also choose the same classes for the words
+    on both sides of the seam, it cannot split an entity that each of them sees as one.
+    """
+    middle = len(words) // 2
+    starts = np.flatnonzero(np.diff(words)) + 1
+    if not len(starts):
+        return middle
+    agree = _classes(earlier[starts]) == _classes(later[starts])
+    safe = starts[1:][agree[1:] & agree[:-1]]
+    choices = safe if len(safe) else starts
+    return int(choices[np.abs(choices - middle).argmin()])
+
+
+def _classes(outputs: np.ndarray) -> np.ndarray:
+    """Return each token's class, from its scores, or from an output that is the class itself."""
+    by_token = outputs.reshape(len(outputs), -1)
+    return by_token.argmax(1) if by_token.shape[1] > 1 else by_token[:, 0]

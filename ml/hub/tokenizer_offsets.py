@@ -107,35 +107,38 @@ class TokenAligner:
         """Return the start and the end of each of a text's tokens, which have no special ones."""
         normal = self._normalised(text)
         letters, origins = normal.letters, normal.origins
+        spellings = list(map(self._spelling, ids))
+        spaces_ahead = _spaces_ahead(spellings)
         offsets = []
-        cursor = end = 0
-        for index, token_id in enumerate(ids):
-            own, before, after = self._spelling(token_id)
-            previous_end = end
-            if token_id == self._unknown and not letters.startswith(own, cursor):
+        cursor = gap_start = 0  # The gap is what lies between two tokens that have letters.
+        for index, (own, before, after) in enumerate(spellings):
+            if ids[index] == self._unknown:
                 first, cursor = self._unknown_bytes(normal, cursor, ids[index + 1 : index + 2])
                 start, end = origins[first], origins[cursor - 1] + 1
+                gap_start = end
             elif own:
                 first = letters.find(own, cursor)
                 if first < 0:
                     raise AlignmentFailed
                 cursor = first + len(own)
                 start, end = origins[first], origins[cursor - 1] + 1 + after
-                if before and not self._drops_spaces and previous_end < start:
-                    start = max(start - before, previous_end)
-            elif previous_end < origins[cursor] and not self._drops_spaces:
-                start, end = previous_end, min(previous_end + before, origins[cursor])
+                if before and not self._drops_spaces and gap_start < start:
+                    start = max(start - before, gap_start)
+                gap_start = end
+            elif gap_start < origins[cursor] and not self._drops_spaces:
+                # If the normaliser made one space of several, that stands for the last.
+                start = max(origins[cursor] - spaces_ahead[index], gap_start)
+                end = min(start + before, origins[cursor])
             else:  # The tokeniser put this space before a word, and gives it the first character.
                 start = origins[self._after_white_space(normal, cursor)]
                 end = min(start + 1, len(text))
             offsets.append((start, end))
-        return list(self._trimmed(offsets, ids)) if self._trimming else offsets
+        return list(self._trimmed(offsets, spellings)) if self._trimming else offsets
 
-    def _trimmed(self, offsets: Offsets, ids: Sequence[int]) -> Iterator[tuple[int, int]]:
+    def _trimmed(self, offsets: Offsets, spellings: list[_Spelling]) -> Iterator[tuple[int, int]]:
         """Take the spaces off each token, as a post-processor with `trim_offsets` does."""
         adds_space = self._trimming and self._trimming.get("add_prefix_space")
-        for (start, end), token_id in zip(offsets, ids, strict=True):
-            own, before, after = self._spelling(token_id)
+        for (start, end), (own, before, after) in zip(offsets, spellings, strict=True):
             if not (adds_space and start == 0 and before == 1):
                 start = min(start + before, end)
             yield start, max(end - (after if own else before), start)
@@ -150,6 +153,9 @@ class TokenAligner:
         first = last = self._after_white_space(normal, cursor)
         if first == len(normal.letters):
             raise AlignmentFailed
+        name = self._spelling(self._unknown).letters
+        if self._unknown in self._added and normal.letters.startswith(name, first):
+            return first, first + len(name)  # The text itself holds "[UNK]" or the like.
         while True:
             left = normal.character(last)
             end = last + len(left)
@@ -217,6 +223,9 @@ class TokenAligner:
             else:
                 raise AlignmentFailed
             cursor += len(form)
+            if text[start : start + size].isascii():  # What replaces a pattern stands for its end.
+                forms += [b""] * (size - 1) + [form]
+                continue
             # The characters are paired off in order, and the last takes any that are left over.
             characters = form.decode()
             forms += [characters[index : index + 1].encode() for index in range(size - 1)]
@@ -224,6 +233,14 @@ class TokenAligner:
         if cursor != len(letters):
             raise AlignmentFailed
         return forms
+
+
+def _spaces_ahead(spellings: list[_Spelling]) -> list[int]:
+    """Return for each token the number of spaces from its start to the next letter of any token."""
+    counts = [0]
+    for letters, before, _ in reversed(spellings):
+        counts.append(before if letters else before + counts[-1])
+    return counts[:0:-1]
 
 
 def _steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -61,14 +61,16 @@ class RowEncoder:
 
     def encode(self, text: Text, pair: Text | None) -> TokenizedRow:
         """Tokenise a text, or a pair of texts."""
-        parts = self._shorten_row(_texts_of_row(text, pair))
+        if pair is not None and isinstance(text, str) != isinstance(pair, str):
+            raise UserError("a pair must be two texts or two lists of words, found one of each.")
+        texts = [text] if pair is None else [text, pair]
+        parts = self._shorten_row(texts)
         tokens, cut = self.tokenizer.encode(parts[0].text, None if pair is None else parts[1].text)
         return TokenizedRow(tokens, cut, parts)
 
-    def encode_whole(self, text: Text, pair: Text | None) -> RowTokens:
-        """Tokenise a text or a pair, whatever the limit."""
-        texts = [self._whole(one).text for one in _texts_of_row(text, pair)]
-        return self.tokenizer.encode_whole(texts[0], None if pair is None else texts[1])
+    def encode_whole(self, text: Text) -> RowTokens:
+        """Tokenise a text, whatever the limit."""
+        return self.tokenizer.encode_whole(self._whole(text).text, None)
 
     @functools.cached_property
     def word_finder(self) -> WordFinder:
@@ -160,12 +162,6 @@ class RowEncoder:
             if more is None:
                 return 1 - behind
             totals[behind] += more
-
-
-def _texts_of_row(text: Text, pair: Text | None) -> list[Text]:
-    if pair is not None and isinstance(text, str) != isinstance(pair, str):
-        raise UserError("a pair must be two texts or two lists of words, found one of each.")
-    return [text] if pair is None else [text, pair]
 
 
 load_encoder = functools.lru_cache(maxsize=8)(RowEncoder)
