@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ndspark.ml.inference import compare as compare
     from ndspark.ml.inference import evaluate as evaluate
     from ndspark.ml.inference import predict as predict
+    from ndspark.ml.serving import load as load
 
 __version__ = "0.2.0"
 
@@ -23,6 +24,7 @@ _LAZY = {
     "compare": "ml.inference",
     "evaluate": "ml.inference",
     "export": "ml.hub",
+    "load": "ml.serving",
     "predict": "ml.inference",
 }
 

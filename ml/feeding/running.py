@@ -20,7 +20,7 @@ _ROWS_IN_FIRST_CHECK = 4  # Each later check takes one row.
 
 @dataclass
 class BatchRunner:
-    """Runs one graph's batches in one Spark task, and checks that the rows are independent."""
+    """Runs one graph's batches in one process, and checks that the rows are independent."""
 
     ports: Sequence[binding.Port]
     outputs: Mapping[str, Output]  # Only these outputs are computed.
@@ -34,6 +34,7 @@ class BatchRunner:
     _varied_batches: int = 0  # How many batches so far had rows that differ.
     _checked_equal_rows: bool = False
     _checked_padding: bool = False
+    _passed_first_check: bool = False  # Until then, each thread that runs a batch makes that check.
 
     def allow_rounding(self) -> None:
         """Tolerate as much difference between batch sizes as in a quantised model."""
@@ -115,6 +116,8 @@ class BatchRunner:
         check = IndependenceCheck(run_once, self.outputs, batch, result)
         if rows and not check.are_independent(rows, self.rounding):
             self._run_rows_alone("gives a row other outputs in a batch than alone")
+        elif rows and not _all_rows_equal(batch):
+            self._passed_first_check = True
 
     def _run_rows_alone(self, reason: str) -> None:
         self.row_by_row = True
@@ -135,7 +138,7 @@ class BatchRunner:
                 rows.add(last)
             return sorted(rows)
         self._varied_batches += 1
-        if self._varied_batches == 1:
+        if not self._passed_first_check:
             rows.update(np.linspace(0, last, _ROWS_IN_FIRST_CHECK).round().astype(int).tolist())
         elif self._varied_batches.bit_count() == 1:  # It is a power of two.
             rows.add(last)

@@ -1,19 +1,14 @@
 """`register_model` makes a model a function in SQL."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from ndspark.ml.answering.choosing import Outputs
 from ndspark.ml.answering.decoding import Types, decoding_type
-from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.options import ScoringOptions
-from ndspark.ml.feeding.routing import InputRouting
-from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.loading import ModelSource
-from ndspark.ml.hub.sources import resolve
 from ndspark.ml.scoring.predictions import PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.errors import UserError
@@ -51,7 +46,7 @@ def register_model(
     """
     options = ScoringOptions.from_arguments(locals())
     scoring_model = Model(model)
-    feeder, arguments = _bind_arguments(scoring_model, options)
+    feeder, arguments = scoring_model.make_argument_feeder(options)
     new_columns = PredictionColumns.of(
         scoring_model, feeder, outputs, [], options, adds_answers=False
     )
@@ -88,19 +83,3 @@ def _check_name(spark: SparkSession, name: str) -> None:
             f"{name} is built into Spark's SQL, so it cannot name a model. "
             f"Choose another name, such as {name}_model."
         )
-
-
-def _bind_arguments(model: Model, options: ScoringOptions) -> tuple[Feeder, list[str]]:
-    """Return a feeder whose columns are the function's arguments, and their names in order.
-
-    Each argument is named after the input that it feeds. Those in `options.inputs` come first.
-    """
-    if isinstance(options.inputs, str):  # As in `predict`, this is the one input, by any name.
-        arguments = [options.inputs]
-        return model.make_feeder(arguments, options), arguments
-    pre = None if options.pre is None else loading.load_model(resolve(options.pre))
-    named = {name: name for name in options.inputs or ()}
-    routing = InputRouting.of(model.inputs, model.card, pre, columns=[], inputs=named)
-    exposed = [port.name for port in routing.exposed_inputs]
-    arguments = list(dict.fromkeys([*named, *exposed]))
-    return model.make_feeder(arguments, replace(options, inputs=named, pre=pre)), arguments

@@ -142,9 +142,10 @@ def check_shared(spark: SparkSession, path: str) -> None:
 
 
 def task_cores() -> int:
-    """Return the cores that this process should use: its task's, or else all."""
-    task = TaskContext.get()
-    return task.cpus() if task else os.cpu_count() or 1
+    """Return the cores that this process should use: its task's, or else all that it may."""
+    if task := TaskContext.get():
+        return task.cpus()
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _ship_sources(spark: SparkSession, sources: dict[str, bytes]) -> None:

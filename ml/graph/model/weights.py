@@ -50,7 +50,7 @@ class Weights:
         for original, tensor in zip(tensors(model), tensors(copy), strict=True):
             if model_file is None and self._is_held(tensor):
                 continue  # The model is itself an outline from this object.
-            if _is_large(tensor):
+            if is_large(tensor):
                 # ONNX's checker does not look for a file whose name starts with "#".
                 location = f"#{len(self._held)}"
                 self._held[location] = _HeldTensor(original, model_file)
@@ -149,7 +149,8 @@ class Weights:
         return self.fill(onnx.ModelProto(graph=graph)).graph.SerializeToString()
 
 
-def _is_large(tensor: TensorProto) -> bool:
+def is_large(tensor: TensorProto) -> bool:
+    """Say whether an outline leaves a tensor's data out."""
     return tensor.data_type != TensorProto.STRING and tensor_bytes(tensor) >= _LARGE_TENSOR_BYTES
 
 
@@ -164,7 +165,7 @@ def _copy_without_large_initialisers(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = _without_field(model, "graph")
     copy.graph.CopyFrom(_without_field(model.graph, "initializer"))
     for tensor in model.graph.initializer:
-        if _is_large(tensor) and not uses_external_data(tensor):
+        if is_large(tensor) and not uses_external_data(tensor):
             copy.graph.initializer.append(external_data.without_data(tensor))
         else:
             copy.graph.initializer.append(tensor)

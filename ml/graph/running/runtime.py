@@ -1,7 +1,7 @@
 """Open onnxruntime sessions. No other module chooses a session's options.
 
-`make_session` opens a model as `predict` runs it, and whatever else runs or times a model uses it
-too. The other functions each serve one purpose that those options do not suit.
+`make_session` has the options that `predict` runs a model with, and whatever else runs or times a
+model uses it too. The other functions each serve one purpose that those options do not suit.
 """
 
 import tempfile
@@ -13,10 +13,11 @@ import onnx
 import onnxruntime as ort
 
 from ndspark.ml.graph.model import binding, linked, loading, weights
+from ndspark.ml.graph.model.buffered import BufferedModel
 from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.spark_ext.errors import UserError, unknown
 
-Runnable = onnx.ModelProto | bytes | str  # a model, its bytes, or the path of a local file
+Runnable = onnx.ModelProto | BufferedModel | bytes | str  # A string is the path of a local file.
 
 _CPU = "CPUExecutionProvider"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -26,15 +27,26 @@ _SLOW_CPU_FUSIONS = ("SkipLayerNormFusion",)
 
 
 def make_session(
-    model: Runnable, *, threads: int = 0, providers: Sequence[str] = ()
+    model: Runnable, *, threads: int = 0, providers: Sequence[str] = (), shares_cores: bool = False
 ) -> ort.InferenceSession:
-    """Open a session on `threads` cores (0 means all), or say why onnxruntime refuses the model."""
+    """Open a session on `threads` cores (0 means all), or say why onnxruntime refuses the model.
+
+    With `shares_cores`, idle threads sleep. By default they spin, which slows all other work.
+    """
     for provider in providers:
         if provider not in ort.get_available_providers():
             raise unknown("execution provider", provider, ort.get_available_providers())
-    if set(providers) <= {_CPU}:
-        return _open(model, _options(threads))
-    return _open(model, _options(threads), providers, disabled_fusions=())
+    options = _options(threads)
+    if shares_cores:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if is_cpu(providers):
+        return _open(model, options)
+    return _open(model, options, providers, disabled_fusions=())
+
+
+def is_cpu(providers: Sequence[str]) -> bool:
+    """Say whether a session with these execution providers runs on the CPU alone."""
+    return set(providers) <= {_CPU}
 
 
 def profiling_session(model: Runnable, file_prefix: str) -> ort.InferenceSession:
@@ -98,6 +110,11 @@ def _open(
 ) -> ort.InferenceSession:
     if isinstance(model, onnx.ModelProto) and linked.is_linked(model):
         options.add_session_config_entry(_DATA_FOLDER, linked.ROOT)
+    if isinstance(model, BufferedModel):
+        buffers = list(model.buffers.values())
+        options.add_external_initializers_from_files_in_memory(
+            list(model.buffers), buffers, [len(buffer) for buffer in buffers]
+        )
     with _as_bytes_or_path(model) as data:
         try:
             return ort.InferenceSession(
@@ -110,7 +127,10 @@ def _open(
 @contextmanager
 def _as_bytes_or_path(model: Runnable) -> Iterator[bytes | str]:
     """Yield the model as onnxruntime takes it: as bytes, or past 2 GB as a local file."""
-    if not isinstance(model, onnx.ModelProto):
+    if isinstance(model, BufferedModel):
+        yield model.outline.SerializeToString()
+        model.release_pages()
+    elif not isinstance(model, onnx.ModelProto):
         yield model
     elif count_bytes(model) < weights.ONE_FILE_BYTES or linked.is_linked(model):
         yield model.SerializeToString()

@@ -1,0 +1,104 @@
+"""Spread a loaded model's work over the cores.
+
+A few rows finish soonest if each operator uses all the cores. Many rows finish sooner if each core
+takes whole rows of its own, from their preprocessing on, since no core then waits for another.
+onnxruntime fixes a session's threads when it opens it, so each of the two ways has its own session.
+"""
+
+import math
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import onnxruntime as ort
+
+from ndspark.ml.feeding.plan import RowPlan
+from ndspark.ml.graph.editing.slice_pushdown import push_slices_down
+from ndspark.ml.graph.model import binding, linked
+from ndspark.ml.graph.model.buffered import BufferedModel
+from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.running.rows import Rows
+
+_PARTS_PER_THREAD = 8  # With more, the threads finish closer together, but batches are smaller.
+_MIN_PARTS_PER_THREAD = 2
+_MIN_RAW_ROWS = 8  # A part has at least this many texts or photos.
+_MIN_TENSOR_ROWS = 64  # Other rows may cost so little that handing them to a thread costs more.
+
+_Result = TypeVar("_Result")
+
+
+class Sessions:
+    """The sessions of one model. Any number of threads may use them at once."""
+
+    def __init__(self, model: BufferedModel, threads: int, provider: str | None) -> None:
+        self._model = replace(model, outline=push_slices_down(model.outline))
+        self._threads = threads
+        providers = (provider,) if provider else ()
+        self.on_cpu = runtime.is_cpu(providers)
+        self.main = runtime.make_session(
+            self._model, threads=threads, providers=providers, shares_cores=True
+        )
+        self._one_thread: ort.InferenceSession | None = None
+        self._lock = threading.Lock()
+
+    def divide(self, plan: RowPlan, columns: Sequence[Rows]) -> list[np.ndarray]:
+        """Return the rows of each part, or no parts if the rows had better run on `main`."""
+        feeder = plan.feeder
+        count = len(columns[0])
+        is_raw = feeder.routing.text or feeder.routing.image
+        size = math.ceil(count / (self._threads * _PARTS_PER_THREAD))
+        size = max(size, _MIN_RAW_ROWS if is_raw else _MIN_TENSOR_ROWS)
+        batch_size = binding.fixed_batch(feeder.ports) or plan.runner.batch_size or 1
+        size += -size % batch_size
+        if count < size * self._threads * _MIN_PARTS_PER_THREAD or not self._open_one_thread():
+            return []
+        # Texts of one length can share a batch, and the short ones fill the threads' last gaps.
+        lengths = np.zeros(count, np.int64)
+        for cells in columns:
+            if feeder.routing.text and isinstance(cells, list):
+                lengths += [len(cell) if isinstance(cell, str | list) else 0 for cell in cells]
+        return np.split(np.argsort(-lengths, kind="stable"), range(size, count, size))
+
+    def _open_one_thread(self) -> bool:
+        """Open the second session if it is of use, and say whether it is there.
+
+        It holds the weights once more, and must get the same ones as the first.
+        """
+        if self._threads == 1 or not self.on_cpu or linked.is_huge(self._model.outline):
+            return False
+        with self._lock:
+            if self._one_thread is None and not self._model.changed_file():
+                self._one_thread = runtime.make_session(self._model, threads=1)
+            return self._one_thread is not None
+
+    def side_by_side(
+        self,
+        work: Callable[[ort.InferenceSession, Iterator[np.ndarray]], _Result],
+        parts: Sequence[np.ndarray],
+    ) -> list[_Result]:
+        """Call `work` on each thread, with an iterator that gives the next part that is left."""
+        waiting = queue.SimpleQueue[np.ndarray]()
+        for part in parts:
+            waiting.put(part)
+        stopped = threading.Event()
+
+        def next_parts() -> Iterator[np.ndarray]:
+            with suppress(queue.Empty):
+                while not stopped.is_set():
+                    yield waiting.get_nowait()
+
+        def run() -> _Result:
+            try:
+                return work(self._one_thread, next_parts())
+            finally:
+                stopped.set()  # Either no part is left, or this thread has failed.
+
+        # The threads last for one call, so that none is lost if the process forks later.
+        with ThreadPoolExecutor(self._threads - 1, "ndspark") as pool:
+            others = [pool.submit(run) for _ in range(self._threads - 1)]
+            return [run(), *(other.result() for other in others)]
