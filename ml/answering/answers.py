@@ -11,9 +11,9 @@ from ndspark.ml.answering import output_columns
 from ndspark.ml.feeding.batch import RowFacts
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.graph.model.describe import final_node
+from ndspark.ml.graph.model.scales import probability_factor, scale_of
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
-from ndspark.ml.losses.scales import probability_factor, scale_of
 from ndspark.ml.tasks import Task
 from ndspark.ml.tasks.answers import AnswerColumn, AnswerSetup, ChunkOutputs, as_matrix
 from ndspark.ml.tasks.probabilities import Scale

@@ -14,10 +14,10 @@ from ndspark.ml.feeding.reading import PlainReader, TextReader, holds_floats, ma
 from ndspark.ml.feeding.routing import InputRouting
 from ndspark.ml.feeding.spans import SpanFinder
 from ndspark.ml.feeding.whole_texts import WholeTextReader
+from ndspark.ml.graph.model.scales import scale_of
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.text import TextPrep
-from ndspark.ml.losses.scales import scale_of
 from ndspark.ml.tasks import (
     Embedding,
     SingleLabelClassification,

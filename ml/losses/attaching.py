@@ -8,9 +8,9 @@ from ndspark.ml.graph import merge
 from ndspark.ml.graph.editing.traversal import declared_opset
 from ndspark.ml.graph.model import binding, loading
 from ndspark.ml.graph.model.binding import Port
+from ndspark.ml.graph.model.scales import scale_of
 from ndspark.ml.losses.loss_graph import check_takes_scale, graph_for_scale
 from ndspark.ml.losses.names import Loss, as_traced_loss
-from ndspark.ml.losses.scales import scale_of
 from ndspark.spark_ext.errors import UserError, unknown
 
 

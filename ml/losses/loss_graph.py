@@ -13,11 +13,11 @@ import onnx
 
 from ndspark.ml.graph import rename
 from ndspark.ml.graph.model.binding import Dim, Port
+from ndspark.ml.graph.model.scales import Scale, takes_logits
 from ndspark.ml.graph.tracing.function import Traced
 from ndspark.ml.graph.tracing.signature import DeclaredType, apply_declared_shapes
 from ndspark.ml.losses.builtin import cross_entropy, focal, log_loss
 from ndspark.ml.losses.names import LOGIT_LOSSES, Loss, as_traced_loss, is_builtin
-from ndspark.ml.losses.scales import Scale, takes_logits
 from ndspark.spark_ext.errors import UserError, unknown
 
 _DEFAULT_CLASS_AXIS = 1

@@ -11,9 +11,9 @@ import onnx
 from ndspark.ml.feeding.feeder import is_mask
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.describe import final_node
+from ndspark.ml.graph.model.scales import Scale, scale_of
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.hub.card import Card
-from ndspark.ml.losses.scales import Scale, scale_of
 from ndspark.ml.metrics.reading.name_matching import Classes
 from ndspark.ml.tasks import Task
 from ndspark.ml.tasks.base import PhotoSize

@@ -14,10 +14,10 @@ from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.model import binding, loading
 from ndspark.ml.graph.model.binding import Port
+from ndspark.ml.graph.model.scales import Scale
 from ndspark.ml.graph.running import axes, runtime
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.losses.loss_graph import check_takes_scale, graph_for_scale
-from ndspark.ml.losses.scales import Scale
 from ndspark.ml.metrics.arrays import is_among, is_text, stack_rows
 from ndspark.ml.metrics.kinds.means import MeanCost, row_sums_and_counts
 from ndspark.ml.metrics.predictions import Predictions
