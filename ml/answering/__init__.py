@@ -1,7 +1,8 @@
 """Turn rows into the columns that `predict` adds, with no Spark session and no DataFrame.
 
 `ModelOutline` plans how to feed a model with `ml.feeding`. `NewColumns` then chooses the new
-columns: the model's outputs, the `answers` that its task reads from them, `cut` and `error`.
+columns. Their `values` are the model's outputs and the `answers` that its task reads from them, for
+each row, or in `window_lists` for each window of its text.
 
 To compute them, it cuts the rows into `chunks` that fit in memory, and has each one `scored`, bad
 rows included. `decoding` turns Arrow arrays into cells, and `output_columns` turns outputs into

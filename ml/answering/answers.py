@@ -10,12 +10,14 @@ import pyarrow as pa
 from ndspark.ml.answering import output_columns
 from ndspark.ml.feeding.batch import RowFacts
 from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.feeding.reading import main_output
 from ndspark.ml.graph.model.describe import final_node
 from ndspark.ml.graph.model.scales import probability_factor, scale_of
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.tasks import Task
 from ndspark.ml.tasks.answers import AnswerColumn, AnswerSetup, ChunkOutputs, as_matrix
+from ndspark.ml.tasks.entities import WHOLE_TEXT
 from ndspark.ml.tasks.probabilities import Scale
 
 _DECIDING_OPERATORS = ("ArgMax", "Greater", "GreaterOrEqual")
@@ -39,18 +41,18 @@ class AnswerReader:
         name = output.port.name
         last_node = final_node(outline.graph, name)
         operator = last_node.op_type if last_node else None
-        classes = feeder.classes
         factor = probability_factor(outline, name)
         setup = AnswerSetup(
             name,
-            classes,
+            feeder.classes,
             scale=Scale.PROBABILITIES if factor else scale_of(outline, name),
             width=_width(outline, output),
             is_decided=operator in _DECIDING_OPERATORS or not _holds(output, "f"),
             gives_class_numbers=operator == "ArgMax",
             threshold=threshold,
         )
-        if not set(task.answer_sources(setup)) <= set(feeder.results):
+        offered = {*feeder.results, WHOLE_TEXT} if feeder.can_read_whole_texts else feeder.results
+        if not all(source in offered for source in task.answer_sources(setup)):
             return cls(task)
         columns = {column.name: column for column in task.answer_columns(setup)}
         return cls(task, setup, columns, factor if task.answers_each_row else None)
@@ -74,6 +76,8 @@ def _find_output(outline: onnx.ModelProto, feeder: Feeder) -> Output | None:
 
     It has the task's name for it, unless the model was renamed or merged with another graph.
     """
+    if feeder.can_read_whole_texts:  # The feeder has chosen the output to read in windows.
+        return feeder.results[main_output(feeder.task, feeder.results)]
     if named := feeder.results.get(feeder.task.outputs[0]):
         return named
     numeric = [output for output in feeder.results.values() if _holds(output, "fiub")]

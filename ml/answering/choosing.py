@@ -14,6 +14,9 @@ ERROR_COLUMN = "error"
 CUT_OUTPUT = "cut"
 """A flag that a text model gives on request, as if it were one of its outputs."""
 
+CHUNKS_OUTPUT = "chunks"
+"""The one new column if a long text is kept as chunks. The outputs and answers are its fields."""
+
 Outputs = Mapping[str, str] | Sequence[str] | str | None
 
 
@@ -38,9 +41,7 @@ def default_answers(feeder: Feeder, reader: AnswerReader, taken: Collection[str]
         if not column.by_default:
             continue
         if name in own_outputs:
-            message = (
-                f"the answer {name!r} is left out, since the model has an output so named."
-            )
+            message = f"the answer {name!r} is left out, since the model has an output so named."
             warnings.warn(message, stacklevel=2)
         elif name in taken:
             warnings.warn(
@@ -54,8 +55,10 @@ def default_answers(feeder: Feeder, reader: AnswerReader, taken: Collection[str]
     return names
 
 
-def as_column_names(outputs: Mapping[str, str] | Sequence[str] | str) -> dict[str, str]:
+def as_column_names(outputs: Outputs) -> dict[str, str]:
     """Bring any form of `predict`'s `outputs` to {output: new column}."""
+    if outputs is None:
+        return {}
     if isinstance(outputs, str):
         return {outputs: outputs}
     if isinstance(outputs, Mapping):
@@ -72,14 +75,18 @@ def check_column_names(
     for output, column in column_names.items():
         if output not in known_outputs:
             raise unknown("model output", output, known_outputs)
-        if column.lower() in taken:
-            raise UserError(
-                f"there is already a column {column!r}. Name another for the output, "
-                f"with --output {output}=COLUMN or outputs={{{output!r}: COLUMN}}."
-            )
+        check_name_is_free(output, column, taken)
         taken = taken | {column.lower()}
     if not any(output in computed for output in column_names):
         raise UserError(f"no output was chosen. The model has: {', '.join(computed)}.")
+
+
+def check_name_is_free(output: str, column: str, taken: Collection[str]) -> None:
+    if column.lower() in taken:
+        raise UserError(
+            f"there is already a column {column!r}. Name another for the output, "
+            f"with --output {output}=COLUMN or outputs={{{output!r}: COLUMN}}."
+        )
 
 
 def check_threshold(threshold: float, reader: AnswerReader, answers: Collection[str]) -> None:

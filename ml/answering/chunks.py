@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.model import binding
@@ -29,16 +31,23 @@ class Chunks:
         # Large outputs, such as a language model's, grow with the text, and the next may be longer.
         self._max_rows = _FEW_ROWS if feeder.task.large_outputs else _MAX_ROWS
         self._rows = min(self._max_rows, _FEW_ROWS if feeder.pictures else _FIRST_ROWS)
+        self._max_text_bytes = feeder.max_text_bytes
 
     def of(self, arrays: Sequence[Any]) -> Iterator[list[Any]]:
         """Yield the chunks of one batch. Call `learn` after each, to size the next.
 
         The batch has an Arrow array, or any other sequence of cells, for each column.
         """
+        # Where all of a text is read, the next rows may take any multiple of the last ones' memory.
+        text_ends = np.cumsum(sum(map(text_sizes, arrays))) if self._max_text_bytes else None
         start = 0
         while start < len(arrays[0]):
             whole_batches = max(self._rows // self._batch_size, 1)
             rows = whole_batches * self._batch_size
+            if text_ends is not None:
+                limit = (text_ends[start - 1] if start else 0) + self._max_text_bytes
+                rows_that_fit = int(np.searchsorted(text_ends, limit, side="right")) - start
+                rows = min(rows, max(rows_that_fit, 1))
             yield [array[start : start + rows] for array in arrays]
             start += rows
 
@@ -47,6 +56,15 @@ class Chunks:
         total_bytes = sum(map(_count_bytes, decoded)) + other_bytes
         rows_that_fit = _CHUNK_BYTES * len(decoded[0]) // max(total_bytes, 1) + 1
         self._rows = min(_MAX_GROWTH * self._rows, self._max_rows, rows_that_fit)
+
+
+def text_sizes(column: Any) -> np.ndarray:
+    """Return the length of each cell that is a text, and 0 for any other."""
+    if not isinstance(column, pa.Array):
+        return np.array([len(cell) if isinstance(cell, str) else 0 for cell in column], np.int64)
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        return pc.binary_length(column).fill_null(0).to_numpy().astype(np.int64)
+    return np.zeros(len(column), np.int64)
 
 
 def _count_bytes(rows: Rows) -> int:

@@ -9,15 +9,17 @@ import onnxruntime as ort
 import pyarrow as pa
 from pyspark.sql import types as T
 
-from ndspark.ml.answering import choosing, output_columns
+from ndspark.ml.answering import choosing, output_columns, window_lists
 from ndspark.ml.answering.answers import AnswerReader
-from ndspark.ml.answering.choosing import CUT_OUTPUT, ERROR_COLUMN, Outputs
+from ndspark.ml.answering.choosing import CHUNKS_OUTPUT, CUT_OUTPUT, ERROR_COLUMN, Outputs
 from ndspark.ml.answering.chunks import Chunks
 from ndspark.ml.answering.outline import ModelOutline
 from ndspark.ml.answering.scored import Decoder, ScoredChunk, score_chunk
+from ndspark.ml.answering.values import ValueColumns
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.plan import RowPlan
+from ndspark.ml.tasks.entities import WHOLE_TEXT
 from ndspark.spark_ext.versions import to_arrow_type
 
 
@@ -34,19 +36,13 @@ class NewColumns:
 
     plan: RowPlan
 
-    column_names: Mapping[str, str]
-    """The name of the new column for each output or answer that was chosen."""
+    values: ValueColumns
 
-    answers: Sequence[str]
-    """Those keys of `column_names` that are answers, and not the model's own outputs."""
-
-    reader: AnswerReader
+    chunks_column: str | None
+    """The name of the column that lists a text's windows, if `values` are only its fields."""
 
     has_error_column: bool
     """Whether bad rows are skipped, and `ERROR_COLUMN` follows the other columns."""
-
-    unit_axes: Mapping[str, set[int]]
-    """The axes of size 1 that an output's column drops, if the row has no others."""
 
     @classmethod
     def choose(
@@ -65,20 +61,37 @@ class NewColumns:
         """
         reader = AnswerReader.of(model.outline, feeder, options.threshold)
         taken = choosing.taken_names(existing_columns, options.skips_bad_rows)
-        if outputs is None:
-            outputs = list(feeder.results)
-            if adds_answers:
-                outputs += choosing.default_answers(feeder, reader, taken)
-        column_names = choosing.as_column_names(outputs)
-        choosing.check_column_names(column_names, feeder, reader, taken)
-        raw = [name for name in column_names if name in feeder.results]
-        answers = [name for name in column_names if name in reader.columns and name not in raw]
+        names = choosing.as_column_names(outputs)
+        wants_defaults = outputs is None
+        chunks_column = None
+        if feeder.gives_chunks:
+            chunks_column = names.pop(CHUNKS_OUTPUT, CHUNKS_OUTPUT)
+            choosing.check_name_is_free(CHUNKS_OUTPUT, chunks_column, taken)
+            taken = {field.name for field in window_lists.WINDOW_FIELDS}
+            wants_defaults = not names
+        if wants_defaults:
+            defaults = choosing.default_answers(feeder, reader, taken) if adds_answers else []
+            names = choosing.as_column_names([*feeder.results, *defaults])
+        choosing.check_column_names(names, feeder, reader, taken)
+        raw = [name for name in names if name in feeder.results]
+        answers = [name for name in names if name in reader.columns and name not in raw]
         choosing.check_threshold(options.threshold, reader, answers)
 
         computed = dict.fromkeys([*raw, *reader.sources] if answers else raw)
         plan = model.make_plan(feeder, computed, options)
         unit_axes = output_columns.unit_axes(model.outline, [feeder.results[name] for name in raw])
-        return cls(plan, column_names, answers, reader, options.skips_bad_rows, unit_axes)
+        values = ValueColumns(names, answers, reader, unit_axes)
+        return cls(plan, values, chunks_column, options.skips_bad_rows)
+
+    @property
+    def column_names(self) -> Mapping[str, str]:
+        """The name of the new column for each output or answer, or just that of the chunks."""
+        return {CHUNKS_OUTPUT: self.chunks_column} if self.chunks_column else self.values.names
+
+    @property
+    def answers(self) -> Sequence[str]:
+        """Those keys of `column_names` that are answers, and not the model's own outputs."""
+        return [] if self.chunks_column else self.values.answers
 
     def keeping_arrays(self, columns: Collection[str]) -> Self:
         """Return a copy in which an `[N, 1]` output stays an array, if it is among these columns.
@@ -87,10 +100,10 @@ class NewColumns:
         """
         unit_axes = {
             output: axes
-            for output, axes in self.unit_axes.items()
-            if self.column_names[output] not in columns
+            for output, axes in self.values.unit_axes.items()
+            if self.values.names[output] not in columns
         }
-        return replace(self, unit_axes=unit_axes)
+        return replace(self, values=replace(self.values, unit_axes=unit_axes))
 
     @property
     def all_column_names(self) -> list[str]:
@@ -100,21 +113,12 @@ class NewColumns:
 
     def schema(self) -> T.StructType:
         """Return the new columns' names and types. A dry run may change the types."""
-        schema = T.StructType()
-        for output, column in self.column_names.items():
-            schema.add(column, self._type_of(output))
+        fields = self.values.fields(self.plan)
+        if self.chunks_column:
+            fields = [T.StructField(self.chunks_column, window_lists.list_type(fields))]
         if self.has_error_column:
-            schema.add(ERROR_COLUMN, T.StringType())
-        return schema
-
-    def _type_of(self, output: str) -> T.DataType:
-        results = self.plan.feeder.results
-        if output in self.answers:
-            return self.reader.columns[output].data_type
-        if output in results:
-            axes = self.unit_axes.get(output, set())
-            return output_columns.column_type(self.plan, results[output], axes)
-        return T.BooleanType()  # This is `CUT_OUTPUT`.
+            fields.append(T.StructField(ERROR_COLUMN, T.StringType()))
+        return T.StructType(fields)
 
     def describe_cut_texts(self, count: int) -> str | None:
         """Return what to tell a user about this many cut texts, or None if there is nothing."""
@@ -124,9 +128,16 @@ class NewColumns:
     @property
     def cut_texts_message(self) -> str | None:
         """The message to format with a count of cut texts. It is None if a user need not know."""
-        if self.plan.feeder.routing.text is None or CUT_OUTPUT in self.column_names:
+        values = self.values
+        if self.plan.feeder.routing.text is None or CUT_OUTPUT in values.names:
             return None
-        return "Texts cut at the model's limit: {:,}."
+        if not values.answers or WHOLE_TEXT not in values.reader.sources:
+            return "Texts cut at the model's limit: {:,}."
+        if len(values.answers) == len(values.names):
+            return None
+        return (
+            "Texts cut at the model's limit: {:,}. Only raw outputs are cut, and no entity is lost."
+        )
 
     def compute(
         self,
@@ -142,38 +153,36 @@ class NewColumns:
         """
         chunks = Chunks(self.plan)
         skips = self.has_error_column
+        fields = schema.fields[: len(self.column_names)]
+        has_text = self.plan.feeder.routing.text is not None
         for batch in batches:
             for columns in chunks.of(batch):
                 scored = score_chunk(self.plan, session, columns, decode, skips_bad_rows=skips)
+                arrays = self._to_arrays(scored, fields)
                 if scored.valid.any():
-                    answers = self.reader.read(scored.outputs, scored.facts) if self.answers else {}
-                    answer_bytes = sum(array.get_total_buffer_size() for array in answers.values())
+                    # An answer or a list of windows may be far larger than the outputs seem.
+                    derived_bytes = sum(
+                        array.get_total_buffer_size()
+                        for name, array in zip(self.column_names, arrays, strict=True)
+                        if name not in scored.outputs
+                    )
                     decoded = [*scored.outputs.values(), *scored.cells.values()]
-                    chunks.learn(decoded, scored.prepared + answer_bytes)
-                    arrays = self._to_arrays(scored, answers, schema)
-                else:
-                    fields = schema.fields[: len(self.column_names)]
-                    arrays = [
-                        pa.nulls(len(scored.valid), to_arrow_type(f.dataType)) for f in fields
-                    ]
+                    chunks.learn(decoded, scored.prepared + derived_bytes)
                 if self.has_error_column:
                     reasons = map(scored.errors.get, range(len(scored.valid)))
                     arrays.append(pa.array(reasons, pa.string()))
-                has_text = self.plan.feeder.routing.text is not None
-                yield ComputedChunk(arrays, sum(f.cut for f in scored.facts) if has_text else 0)
+                cut_texts = sum(facts.cut for facts in scored.facts) if has_text else 0
+                yield ComputedChunk(arrays, cut_texts)
 
-    def _to_arrays(
-        self, scored: ScoredChunk, answers: Mapping[str, pa.Array], schema: T.StructType
-    ) -> list[pa.Array]:
-        """Return a chunk's outputs and answers, with nulls for the rows that were not scored."""
-        arrays = []
-        for output, field in zip(self.column_names, schema, strict=False):
-            if output in self.answers:
-                arrays.append(answers[output])
-            elif output in scored.outputs:
-                arrays.append(output_columns.to_arrow(scored.outputs[output], field.dataType))
-            else:
-                arrays.append(pa.array([facts.cut for facts in scored.facts], pa.bool_()))
+    def _to_arrays(self, scored: ScoredChunk, fields: Sequence[T.StructField]) -> list[pa.Array]:
+        """Return a chunk's columns but for the errors, with nulls for rows that were not scored."""
+        if not scored.valid.any():
+            return [pa.nulls(len(scored.valid), to_arrow_type(field.dataType)) for field in fields]
+        if self.chunks_column:
+            list_type = fields[0].dataType
+            arrays = [window_lists.to_arrow(self.values, scored.outputs, scored.facts, list_type)]
+        else:
+            arrays = self.values.arrays(scored.outputs, scored.facts, fields)
         if scored.valid.all():
             return arrays
         # The arrays hold only the valid rows, and `take` gives a null for a masked index.

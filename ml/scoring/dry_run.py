@@ -18,16 +18,18 @@ from ndspark.ml.answering.decoding import Types, decode
 from ndspark.ml.scoring.executor import Scorer
 from ndspark.ml.scoring.peeking import first_rows
 from ndspark.spark_ext.errors import UserError, explain_spark_errors
+from ndspark.spark_ext.spark import counting
 
 _ROWS = 8
 _BATCH_SIZE = 4
 
 
-def adjust_plan(df: DataFrame, scorer: Scorer) -> None:
+def adjust_plan(df: DataFrame, scorer: Scorer, cut_texts_message: str | None = None) -> None:
     """Score the first rows, repeat any warnings here, and change the scorer's plan to match.
 
     The rows run on an executor, which has the execution provider, and can open the images that
-    they name. A stream has no rows to try.
+    they name. A stream has no rows to try. `cut_texts_message` is for a session whose tasks cannot
+    report their own counts of cut texts.
     """
     if df.isStreaming:
         return
@@ -48,6 +50,12 @@ def adjust_plan(df: DataFrame, scorer: Scorer) -> None:
         report["warnings"].append(f"each of the first rows failed: {report['failure']}")
     for message in report["warnings"]:
         warnings.warn(message, stacklevel=2)
+    if report.get("cut") and cut_texts_message and not counting.reaches_driver(df.sparkSession):
+        warnings.warn(
+            f"{cut_texts_message.format(report['cut'])} That is among the first {len(arrays[0])} "
+            "rows, since Spark Connect cannot report the rest. The output 'cut' flags each one.",
+            stacklevel=2,
+        )
     if "state" in report:
         scorer.plan.restore(report["state"])
 
@@ -90,4 +98,4 @@ def _try_rows(scorer: Scorer, arrays: Sequence[pa.Array], types: Types) -> dict[
         session = scorer.session()  # A model that cannot load is an error, whatever the rows.
         with suppress(UserError):
             plan.runner.run(session, shared_batches)
-    return {"state": plan.state()}
+    return {"state": plan.state(), "cut": sum(facts.cut for facts in plan.facts(batches))}

@@ -8,6 +8,7 @@ from ndspark.ml.answering.choosing import Outputs
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
+from ndspark.ml.scoring import dry_run
 from ndspark.ml.scoring.predictions import PredictionColumns
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.convert import check_frame
@@ -76,5 +77,6 @@ def add_predictions(
     )
     if keeps_arrays:
         new_columns = new_columns.keeping_arrays(new_columns.all_column_names)
-    scorer = scoring_model.make_scorer(df, new_columns.plan, options)
+    scorer = scoring_model.send_to_executors(df.sparkSession, new_columns.plan, options)
+    dry_run.adjust_plan(df, scorer, new_columns.cut_texts_message)
     return df.select("*", *new_columns.expressions(df, scorer, source={}))

@@ -58,6 +58,8 @@ class PredictionColumns(NewColumns):
             provenance["pre_sha256"] = hashlib.sha256(feeder.pre.serialized).hexdigest()
         if changed := changed_options(options):
             provenance["options"] = changed
+        if columns.chunks_column:  # As `outputs`, this chooses the same column again.
+            provenance["fields"] = {**columns.column_names, **columns.values.names}
         return replace(columns, provenance=provenance)
 
     def expressions(self, df: DataFrame, scorer: Scorer, source: Mapping[str, Any]) -> list[Column]:

@@ -1,12 +1,18 @@
 """Answers from graphs that were not exported here, and the choice of the new columns."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from scipy.special import expit, softmax
 
+from ndspark.ml.answering.chunks import Chunks
+from ndspark.ml.answering.new_columns import NewColumns
+from ndspark.ml.answering.outline import ModelOutline
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.hub.card import Card
 from ndspark.spark_ext import UserError, cells
 from tests.ml.answering.columns import computed
+from tests.ml.feeding import models
 from tests.ml.feeding.models import parsed
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -142,3 +148,34 @@ def test_a_threshold_with_no_effect_is_refused():
         answers(model("y = Identity(x)"), threshold=0.9)
     with pytest.raises(UserError, match="only to the answer 'prediction'"):
         answers(model("y = Identity(x)", problem="multi_label"), X, ["y"], threshold=0.9)
+
+
+def test_outputs_name_the_chunks_and_their_fields():
+    embedder, data = models.text("embed"), {"text": ["w1 " * 30]}
+    outputs = {"chunks": "parts", "embedding": "vector"}
+    found = computed(embedder, data, outputs, ["Chunks", "vector"], long_texts="chunks")
+    assert list(found["parts"][0][0]) == ["text", "start", "end", "vector"]
+    with pytest.raises(UserError, match="--output chunks=COLUMN"):
+        computed(embedder, data, None, ["Chunks"], long_texts="chunks")
+
+
+def choose(graph, outputs=None, **options):
+    outline, options = ModelOutline(graph), ScoringOptions(**options)
+    return NewColumns.choose(outline, outline.make_feeder(["text"], options), outputs, [], options)
+
+
+def test_a_user_hears_of_cut_texts_only_if_a_column_lost_something():
+    tagger = models.text("tokens")
+    assert "entities" in computed(tagger, {"text": ["w1 " * 30]}).column_names
+    assert "no entity is lost" in choose(tagger).describe_cut_texts(2)
+    assert choose(tagger, "logits").describe_cut_texts(2) == "Texts cut at the model's limit: 2."
+    assert choose(tagger, "entities").describe_cut_texts(2) is None
+    assert choose(tagger, ["logits", "cut"]).describe_cut_texts(2) is None
+
+
+@pytest.mark.parametrize("column", [list, pa.array])
+def test_texts_that_are_read_whole_come_a_few_at_a_time(column):
+    plan = choose(models.text("embed"), long_texts="mean").plan
+    half = "x" * (plan.feeder.max_text_bytes // 2)
+    texts = column([half, None, half, "x", half * 3, "x"])
+    assert [len(rows) for (rows,) in Chunks(plan).of([texts])] == [3, 1, 1, 1]

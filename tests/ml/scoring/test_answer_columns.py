@@ -9,9 +9,12 @@ import pytest
 from onnx.utils import Extractor
 
 import ndspark as nd
+from ndspark.ml.answering.outline import ModelOutline
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.inference import OnnxModel, register_model
+from ndspark.ml.scoring.cut_texts import count_cut_texts
 from tests.ml.feeding import models
 from tests.ml.feeding.models import TABLE, ids, parsed
 
@@ -48,6 +51,25 @@ def test_answers_are_added_and_cut_texts_are_counted_on_the_driver(df):
         for _ in range(300):
             if not any(one.category is UserWarning for one in caught):
                 time.sleep(0.1)
+
+
+def test_chunks_and_a_jobs_count_of_cut_texts(spark):
+    texts = [" ".join(TEXTS), None, "w3", "w1 " * (models.LIMIT - 1)]
+    df = spark.createDataFrame([(text,) for text in texts], "text string").coalesce(1)
+    long, null, short, _ = nd.predict(df, classifier(), long_texts="chunks").collect()
+    assert (null.chunks, len(short.chunks), long.chunks[-1].end) == (
+        None,
+        1,
+        len(texts[0].rstrip()),
+    )
+    for chunk in long.chunks + short.chunks:
+        mean = TABLE[ids(chunk.text)].mean(0)
+        np.testing.assert_allclose(chunk.embedding, mean, atol=1e-6)
+        assert chunk.prediction == NAMES[mean.argmax()]
+    assert all(chunk.text == texts[0][chunk.start : chunk.end] for chunk in long.chunks)
+
+    feeder = ModelOutline(classifier()).make_feeder(["text"], ScoringOptions(prefix="w2 "))
+    assert count_cut_texts(df, feeder) == 2  # The prefix takes the last text past the limit.
 
 
 def test_sql_and_a_pipeline_give_answers_only_on_request(spark, df, tmp_path):
