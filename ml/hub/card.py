@@ -20,8 +20,8 @@ from ndspark.spark_ext.errors import UserError
 KEY = "ndspark.card"
 VERSION = 2
 
-# These fields came with version 2. Each is stored only if it is set, and a card with none of them
-# is stored as version 1, so that older releases can read every card that they would understand.
+# These fields came with version 2, as did `pooling_skips_prompt`. Each is stored only if it is set,
+# and a card with none of them is stored as version 1, so that older releases can read it.
 _VERSION_2_FIELDS = (("image", "reduce_labels"), ("text", "never_pad"))
 
 
@@ -43,6 +43,9 @@ class Card:
 
     source: str | None = None
     """The hub name and commit that it was exported from, if any."""
+
+    pooling_skips_prompt: bool = False
+    """Whether its pooling leaves out a prompt's tokens, whose number is fixed in its graph."""
 
     @property
     def task(self) -> Task | None:
@@ -101,6 +104,10 @@ class Card:
                 version = 2
             elif fields[section]:
                 del fields[section][name]
+        if self.pooling_skips_prompt:
+            version = 2
+        else:
+            del fields["pooling_skips_prompt"]
         stored = {"version": version, "task": fields.pop("task_name"), **fields}
         entry.value = json.dumps(stored, separators=(",", ":"))
 

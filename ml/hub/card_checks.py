@@ -109,6 +109,7 @@ def check_values(card: Any) -> None:
         "problem": _one_of(tasks.problems()),
         "classes": _list(_TEXT).or_null(),
         "source": _TEXT.or_null(),
+        "pooling_skips_prompt": _FLAG,
     }
     _check("", card, fields)
     if card.text:

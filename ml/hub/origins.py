@@ -193,6 +193,17 @@ class HubOrigin:
                 self._download(self.commit, [graph, *map(glob.escape, data_files)])
         FolderOrigin(str(snapshot)).fetch(folder, weights=weights)
 
+    def has_only_onnx(self) -> bool:
+        """Say whether an ONNX file stands for the model. Nothing is downloaded to find out."""
+        from huggingface_hub import list_repo_files
+
+        try:
+            with redacted_logs():
+                names = list_repo_files(self._repo, revision=self.commit)
+        except Exception:  # The hub cannot be reached, so only the cached files count.
+            names = list(files.walk(self._download(self.commit, ["config.json"], quiet=True)))
+        return model_files.find_graph(names) is not None
+
     def _download(self, revision: str | None, patterns: Sequence[str], quiet: bool = False) -> Path:
         """Download the matching files into the client's cache, and return their folder there."""
         from huggingface_hub import constants, errors, snapshot_download

@@ -6,45 +6,107 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable
+from typing import Any
 
 import onnx
 
 from ndspark.ml import tasks
-from ndspark.ml.graph.model import loading
+from ndspark.ml.graph.model import loading, other_formats
 from ndspark.ml.graph.model.loading import ModelSource
-from ndspark.ml.hub import origins
-from ndspark.ml.tasks import Task
+from ndspark.ml.hub import class_names, origins
+from ndspark.ml.hub.card import Card
+from ndspark.ml.tasks import SingleLabelClassification, Task
 from ndspark.spark_ext import files
 from ndspark.spark_ext.caches import cache_folder
-from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.errors import UserError, unknown
 
 # This is part of every cache key. Raise it when the same source would now export differently.
-_EXPORTER_VERSION = 3
+_EXPORTER_VERSION = 4
+
+TASK_NAMES = (*tasks.names(), *tasks.problems())  # what `task` may be
 
 
 def export(
-    source: ModelSource, *, task: str | None = None, preprocessor: files.Location | None = None
+    source: Any,
+    *,
+    task: str | None = None,
+    preprocessor: Any = None,
+    classes: Iterable[Any] | None = None,
+    example: Any = None,
 ) -> onnx.ModelProto:
     """Return a model as plain ONNX that carries its task, its preprocessing and its class names.
 
     `source` is "hf:ORG/NAME[@REVISION]", a folder that transformers, sentence-transformers or
-    timm saved, an ONNX file, or the `models:/` or `runs:/` URI of an ONNX model in MLflow.
+    timm saved, an ONNX file, the `models:/` or `runs:/` URI of an ONNX model in MLflow, or a torch
+    module. A module is exported with its present weights, and is left as it was. One that is not
+    from those three libraries needs a `preprocessor` or an `example`.
 
     `task` is "classify", "tokens", "segment", "embed", "language" or "detect". By default it is
-    the one that the model was saved for. `preprocessor` is a hub name, a folder or an exported
-    model to take the tokeniser or the image preprocessing from, for a source that has none.
+    the one that the model was saved for. "single_label", "multi_label" and "regression" mean
+    "classify", and also say how its scores are read.
 
-    An export is checked against its source, and cached by the source's revision or content.
-    It never runs a repository's code or unpickles its weights.
+    `preprocessor` is a hub name, a folder or an exported model to take the tokeniser or the image
+    preprocessing from. It may also be a tokeniser, an image processor, a torchvision transform,
+    or timm's data config as a dict.
+
+    `classes` names the classes, in the order of the output, and makes a model with no task a
+    classifier. `example` is one batch of a module's inputs: a tensor, an array, or a tuple or a
+    dict of them.
+
+    An export is checked against its source. That of a hub model or a folder is cached by its
+    revision or content, and never runs a repository's code or unpickles its weights.
+    Save the result with `onnx.save(model, "model.onnx")`.
     """
-    chosen_task = None if task is None else tasks.find(task)
-    if origin := origins.find(source):
-        return loading.load_model(_export_to_cache(origin, chosen_task, preprocessor))
-    if task is None and preprocessor is None:
+    if task is not None and task not in TASK_NAMES:
+        raise unknown("task", str(task), TASK_NAMES)
+    problem = task if task in tasks.problems() else None
+    classifier = SingleLabelClassification()
+    chosen_task = None if task is None else classifier if problem else tasks.find(task)
+    names = None if classes is None else class_names.read(classes)
+    if other_formats.is_exportable(source):
+        from ndspark.ml.hub.exporting import build
+
+        class_count = len(names) if names else None
+        lender = _find_preprocessor(preprocessor)
+        model = build.from_module(source, chosen_task, lender, class_count, example)
+    else:
+        if example is not None:
+            _refuse_example(source)
+        model = _export_stored(source, chosen_task, preprocessor, is_changed=names is not None)
+    if names or problem:
+        from ndspark.ml.hub.exporting import foreign
+
+        card = Card.of(model)
+        if card is None or card.task is None:
+            model = foreign.add_card(model, classifier, None)
+        class_names.write(model, names, problem)
+    return model
+
+
+def _refuse_example(source: Any) -> None:
+    if not origins.find(source):
+        loading.parse_model(source)  # It explains a checkpoint or a Keras model, which helps more.
+    raise UserError(
+        "example is for tracing a torch module, and this source is none. Leave it out, or load "
+        "the model yourself and pass the module."
+    )
+
+
+def _export_stored(
+    source: ModelSource, task: Task | None, preprocessor: Any, *, is_changed: bool
+) -> onnx.ModelProto:
+    """Export any source but a module. `is_changed` says that the caller will change the result."""
+    origin = origins.find(source)
+    if origin and isinstance(preprocessor, str | os.PathLike | None):
+        return loading.load_model(_export_to_cache(origin, task, preprocessor))
+    if not origin and task is None and preprocessor is None and not is_changed:
         return loading.load_model(source)
     from ndspark.ml.hub.exporting import build
 
-    return build.from_onnx(source, chosen_task, _find_preprocessor(preprocessor))
+    if origin:  # An object has no revision to cache by.
+        return build.from_origin(origin, task, preprocessor)
+    return build.from_onnx(source, task, _find_preprocessor(preprocessor))
 
 
 def resolve(source: ModelSource) -> ModelSource:
@@ -53,10 +115,10 @@ def resolve(source: ModelSource) -> ModelSource:
     return source if origin is None else _export_to_cache(origin, None, None)
 
 
-def _find_preprocessor(preprocessor: files.Location | None) -> origins.Origin | None:
-    """Return where a preprocessor is. Unlike a model's source, a plain ONNX file counts too."""
-    if preprocessor is None:
-        return None
+def _find_preprocessor(preprocessor: Any) -> Any:
+    """Return the origin of a preprocessor, which may be a plain ONNX file, or else the object."""
+    if not isinstance(preprocessor, str | os.PathLike):
+        return preprocessor
     return origins.find(preprocessor) or origins.OnnxFile(os.fspath(preprocessor))
 
 

@@ -5,7 +5,7 @@ import os
 import onnx
 from google.protobuf.message import DecodeError
 
-from ndspark.ml.graph.model import external_data, mapped
+from ndspark.ml.graph.model import external_data, mapped, other_formats
 from ndspark.ml.graph.model.damage import MAX_NESTING, refuse_damage
 from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.ml.graph.model.linked import LinkedModel
@@ -24,7 +24,7 @@ def label_of(source: object) -> str:
 def parse_model(source: ModelSource) -> tuple[onnx.ModelProto, str | None]:
     """Return a checked model with its external data still unread, and its file if it has one."""
     if not isinstance(source, onnx.ModelProto | bytes | str | os.PathLike):
-        raise UserError(f"expected an ONNX model or its path, found {type(source).__name__}.")
+        raise UserError(other_formats.explain_object(source))
     model = source if isinstance(source, onnx.ModelProto) else decode(source)
     refuse_damage(model, label_of(source))
     if isinstance(source, onnx.ModelProto | bytes):
@@ -40,14 +40,17 @@ def decode(source: bytes | str | os.PathLike[str]) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(data)
     except DecodeError:
-        raise UserError(
-            f"{label_of(source)} is not an ONNX model, or is cut short, "
-            f"or nests graphs past the limit of {MAX_NESTING}."
-        ) from None
+        cause = f"is cut short, or nests graphs past the limit of {MAX_NESTING}"
+        raise _not_onnx(label_of(source), data, cause) from None
     # Many other files parse as a message that is nearly empty.
     if not (model.graph.output or model.graph.node) or not model.opset_import:
-        raise UserError(f"{label_of(source)} is not an ONNX model, or is cut short.")
+        raise _not_onnx(label_of(source), data, "is cut short")
     return model
+
+
+def _not_onnx(label: str, data: bytes, other_cause: str) -> UserError:
+    advice = other_formats.explain_file(label, data)
+    return UserError(advice or f"{label} is not an ONNX model, or {other_cause}.")
 
 
 def load_model(source: ModelSource) -> onnx.ModelProto:

@@ -14,11 +14,12 @@ import numpy as np
 import onnx
 import torch
 
+from ndspark.ml.graph.model.binding import model_inputs
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.hub.card import Card
-from ndspark.ml.hub.exporting import samples
+from ndspark.ml.hub.exporting import samples, tokens
 from ndspark.ml.hub.exporting.differences import Arrays, match_detections, relative_difference
-from ndspark.ml.hub.exporting.loaded import ExportableModel
+from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
 from ndspark.ml.hub.exporting.samples import Row
 from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError
@@ -37,17 +38,26 @@ _SHORTEST_TEXT = "a"  # Its padding lies within reach of a convolution at the fi
 _MAX_WEIGHTS_LISTED = 4
 
 
+def _task(card: Card) -> Task:
+    """Return the card's task. For a plain module with none, the defaults of every task serve."""
+    return card.task or Task()
+
+
+def to_tensors(feed: Arrays) -> Tensors:
+    """Copy arrays to torch, since a module may change its inputs in place."""
+    return {name: torch.tensor(value) for name, value in feed.items()}
+
+
 def run_source(loaded: ExportableModel, feed: Arrays) -> Arrays:
     """Run the torch model on NumPy arrays."""
-    outputs = loaded.run({name: torch.from_numpy(value) for name, value in feed.items()})
+    outputs = loaded.run(to_tensors(feed))
     return {name: value.numpy() for name, value in outputs.items()}
 
 
 def check_source(loaded: ExportableModel, feed: Arrays, outputs: Arrays) -> None:
     """Refuse a model whose `outputs` for this `feed` cannot mean what its task says."""
     card = loaded.card
-    task = card.task
-    assert task is not None
+    task = _task(card)
     if not all(np.isfinite(value).all() for value in outputs.values()):
         raise _not_finite_error(loaded.missing_weights, task)
     main_output = next(iter(outputs.values()))
@@ -87,17 +97,16 @@ def library_outputs(loaded: ExportableModel) -> dict[Row, Arrays]:
 def checked_length(loaded: ExportableModel) -> int:
     """Return about how many tokens the longest text that is checked has."""
     card = loaded.card
-    assert card.text and card.task
+    assert card.text
     if card.text.limit is None:
         return samples.LONG_LENGTH
-    modules = loaded.model.modules()
-    config: Any = next(module.config for module in modules if hasattr(module, "config"))
-    heads = getattr(config.get_text_config(), "num_attention_heads", 1)
+    config = tokens.config_of(loaded.model)
+    heads = getattr(config.get_text_config(), "num_attention_heads", 1) if config else 1
     weights = sum(weight.numel() for weight in loaded.model.parameters())
     affordable = min(
         math.isqrt(_MAX_TENSOR_ELEMENTS // int(np.max(heads))),  # attention's scores
-        _MAX_TENSOR_ELEMENTS // (card.text.vocabulary if card.task.causal else 1),  # logits
-        _MAX_MULTIPLICATIONS // weights,
+        _MAX_TENSOR_ELEMENTS // (card.text.vocabulary if _task(card).causal else 1),  # logits
+        _MAX_MULTIPLICATIONS // max(weights, 1),
     )
     return min(card.text.limit, max(affordable, samples.LONG_LENGTH))
 
@@ -117,24 +126,23 @@ def check_traced_length(loaded: ExportableModel, longest: float) -> None:
 
 def _longest_row(loaded: ExportableModel) -> Row:
     card = loaded.card
-    assert card.text and card.task
+    assert card.text
     length = checked_length(loaded)
     text = samples.long_text(length)  # A word is at least one token, so this reaches any limit.
     if length != card.text.limit:
         uncut = replace(card, text=replace(card.text, limit=None))
         text = samples.long_text(math.ceil(length * length / _token_count(uncut, text)))
-    return (samples.TEXTS[0], text) if card.task.takes_text_pairs else text
+    return (samples.TEXTS[0], text) if _task(card).takes_text_pairs else text
 
 
 def _text_batches(loaded: ExportableModel) -> list[Sequence[Row]]:
     """Return batches whose rows differ in length, and so are padded."""
-    assert loaded.card.task
     texts = samples.TEXTS
     medium = samples.long_text(_MEDIUM_WORDS)
     batches: list[Sequence[Row]] = []
     if not loaded.pairs_only:
         batches.append([*texts[:3], texts[4], _SHORTEST_TEXT, medium])
-    if loaded.card.task.takes_text_pairs:
+    if _task(loaded.card).takes_text_pairs:
         batches.append([texts[:2], texts[3:], (texts[1], medium), (_SHORTEST_TEXT,) * 2])
     return batches
 
@@ -154,12 +162,7 @@ def check_export(
 
     `expected` is the result of `library_outputs`.
     """
-    session = runtime.make_session(model)
-    names = [output.name for output in model.graph.output]
-
-    def run(feed: Arrays) -> Arrays:
-        return dict(zip(names, session.run(names, feed), strict=True))
-
+    run = _runner(model)
     card = loaded.card
     if not card.text:
         _check_pictures(run, loaded)
@@ -181,6 +184,27 @@ def check_export(
     return replace(card, text=replace(card.text, never_pad=never_pad))
 
 
+def check_batches(model: onnx.ModelProto, loaded: ExportableModel, feeds: Sequence[Arrays]) -> None:
+    """Refuse an export that differs from its source on one of these batches."""
+    run = _runner(model)
+    for feed in feeds:
+        expected = run_source(loaded, feed)
+        # A batch that was made up may lie outside what the module is defined for.
+        if all(np.isfinite(value).all() for value in expected.values()):
+            _check_close(run(feed), expected, _FLOAT32_TOLERANCE, _describe(feed))
+
+
+def _runner(model: onnx.ModelProto) -> Run:
+    session = runtime.make_session(model)
+    names = [output.name for output in model.graph.output]
+
+    def run(feed: Arrays) -> Arrays:
+        inputs = {port.name: feed[port.name] for port in model_inputs(model)}
+        return dict(zip(names, session.run(names, inputs), strict=True))
+
+    return run
+
+
 def _rows_are_as_alone(batch: Arrays, rows: Sequence[Arrays], scale: float) -> bool:
     """Say whether each row of a padded batch has the outputs that `rows` give it alone."""
     for index, alone in enumerate(rows):
@@ -194,15 +218,14 @@ def _rows_are_as_alone(batch: Arrays, rows: Sequence[Arrays], scale: float) -> b
 
 def _check_pictures(run: Run, loaded: ExportableModel) -> None:
     card = loaded.card
-    assert card.task
     pictures = [samples.picture(*size) for size in samples.SIZES]
     for batch in (pictures[::2], pictures[1:2]):
         feed = samples.feed(card, batch)
         outputs, expected = run(feed), run_source(loaded, feed)
-        if card.task.finds_boxes:
+        if _task(card).finds_boxes:
             outputs = match_detections(outputs, expected)
         _check_close(outputs, expected, _FLOAT32_TOLERANCE, _describe(feed))
-    if not card.task.finds_boxes:  # For a detector, one rounded pixel may change the best boxes.
+    if not _task(card).finds_boxes:  # For a detector, one rounded pixel may change the best boxes.
         expected = _reference(loaded, pictures[1])
         _check_close(outputs, expected, _PIXEL_TOLERANCE, "the library's own inputs")
 

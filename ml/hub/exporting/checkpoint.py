@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ndspark.ml.graph.model.other_formats import EXPORT_MODULE
+from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.model_files import find_graph, is_model_weights
 from ndspark.spark_ext.errors import UserError
 
 # The end of each message that refuses a model because it needs code of its own.
 NO_CODE = "and ndspark runs no code that comes with a model"
-_NO_PICKLES = (
-    "ndspark does not unpickle .bin, .pt or .pth files, as that can run code. "
-    "If you trust them, load the model yourself and save it as safetensors."
-)
+_NO_PICKLES = "ndspark does not unpickle .bin, .pt or .pth files, as that can run code."
 SENTENCE_SETTINGS = "config_sentence_transformers.json"
 _OLD_ACTIVATION_KEY = "sbert_ce_default_activation_function"
 _TORCH_LAYERS = "torch.nn."
@@ -24,10 +23,17 @@ _MODULES_WITH_WEIGHTS = (".Dense", ".LayerNorm", ".Transformer", ".WeightedLayer
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A local folder with a model's files. `name` is what messages call the model."""
+    """A local folder with a model's files. `name` is what messages call the model.
+
+    A preprocessor may have one of the other fields in place of files: a transformers tokeniser,
+    an object that prepares pictures, or the card of an exported model.
+    """
 
     folder: Path
     name: str = ""
+    tokenizer: Any = None
+    image_transform: Any = None
+    card: Card | None = None
 
     def has(self, *names: str) -> bool:
         """Return whether the folder has any of these files."""
@@ -121,18 +127,43 @@ class Checkpoint:
         if not self.has("config.json", "modules.json"):
             raise UserError(
                 "it has no config.json. Expected what transformers, sentence-transformers or "
-                "timm saves, or a model.onnx."
+                "timm saves, or a model.onnx. For a checkpoint of your own, load it into its torch "
+                f"module and run {EXPORT_MODULE}. For a TensorFlow SavedModel, run "
+                "python -m tf2onnx.convert --saved-model FOLDER --output model.onnx."
             )
         if not self.has_weights:
             raise UserError(
-                f"it has no weights in safetensors. {_NO_PICKLES} If it has several ONNX files, "
-                "pass one of them as the model, and this as its --preprocessor."
+                f"it has no weights in safetensors. {self._pickle_advice} If it has several ONNX "
+                "files, pass one of them as the model, and this as its --preprocessor."
             )
         for index in self.folder.rglob("*.safetensors.index.json"):
             for shard in self.read(str(index)).get("weight_map", {}).values():
                 if not shard.endswith(".safetensors"):
-                    raise UserError(f"{index.name} names the weights {shard!r}. {_NO_PICKLES}")
+                    raise UserError(
+                        f"{index.name} names the weights {shard!r}. {self._pickle_advice}"
+                    )
         self.check_modules(self.modules)
+
+    @property
+    def _pickle_advice(self) -> str:
+        """Show the call with which the model's own library loads its pickled weights."""
+        is_on_hub = self.name.startswith("hf:")
+        name, revision = self.name, ""
+        if is_on_hub:
+            name, _, revision = name.removeprefix("hf:").removeprefix("//").partition("@")
+        arguments = f"{name!r}, revision={revision!r}" if revision else repr(name)
+        if self.library == "timm":
+            place = f"hf-hub:{self.name.removeprefix('hf:')}" if is_on_hub else f"local-dir:{name}"
+            call = f"timm.create_model({place!r}, pretrained=True)"
+        elif self.library == "sentence_transformers":
+            kind = "CrossEncoder" if self.is_reranker else "SentenceTransformer"
+            call = f"sentence_transformers.{kind}({arguments})"
+        else:
+            # The file chose this text, and a user may run it. So it must be a plain name.
+            saved = str(next(iter(self.read().get("architectures") or ()), ""))
+            kind = saved if saved.isidentifier() else "AutoModel"
+            call = f"transformers.{kind}.from_pretrained({arguments})"
+        return f"{_NO_PICKLES} If you trust them, run nd.export({call})."
 
     def check_modules(self, modules: Iterable[dict[str, Any]]) -> None:
         """Raise a `UserError` if one of these `modules` would need a pickle or foreign code."""
@@ -160,5 +191,6 @@ class Checkpoint:
         has_weights = any(module.folder.glob("*.safetensors"))
         if class_path.endswith(_MODULES_WITH_WEIGHTS) and not has_weights:
             raise UserError(
-                f"its module {path or class_path} has no weights in safetensors. {_NO_PICKLES}"
+                f"its module {path or class_path} has no weights in safetensors. "
+                + self._pickle_advice
             )

@@ -16,7 +16,7 @@ def relative_difference(actual: np.ndarray, expected: np.ndarray, scale: float =
     """
     if actual.shape != expected.shape:
         return np.inf
-    difference = float(np.abs(actual - expected).max())
+    difference = float(np.abs(np.subtract(actual, expected, dtype=np.float64)).max())
     if not np.isfinite(difference):
         return np.inf
     if difference <= _ROUNDING:

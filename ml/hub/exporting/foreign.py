@@ -10,12 +10,16 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from ndspark.ml.graph.model import loading
-from ndspark.ml.graph.model.binding import Port, list_ports, model_inputs, model_outputs, shape_text
+from ndspark.ml.graph.model.binding import model_inputs, model_outputs
 from ndspark.ml.hub.card import Card
-from ndspark.ml.hub.exporting import foreign_inputs, foreign_outputs, pictures, tokens
+from ndspark.ml.hub.exporting import (
+    foreign_inputs,
+    foreign_outputs,
+    foreign_pictures,
+    pictures,
+    preprocessors,
+)
 from ndspark.ml.hub.exporting.checkpoint import Checkpoint
-from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.tasks import Embedding, Task
 from ndspark.spark_ext.errors import UserError, require
 
@@ -39,13 +43,6 @@ class _Borrowed:
     """Whether the card's limit takes account of how many positions the model has."""
 
 
-def has_preprocessing(checkpoint: Checkpoint) -> bool:
-    """Say whether a checkpoint has the files of a tokeniser or of image preprocessing."""
-    is_timm = "architecture" in checkpoint.read()  # timm keeps its preprocessing in config.json.
-    has_modules = bool(checkpoint.modules)  # Its tokeniser may be in a module's folder.
-    return is_timm or has_modules or tokens.present(checkpoint) or pictures.present(checkpoint)
-
-
 def add_card(
     model: onnx.ModelProto,
     task: Task | None,
@@ -56,7 +53,8 @@ def add_card(
     """Return the model with this task and preprocessing added to any card that it has.
 
     `model` itself may be changed. Its graph changes only where the task needs other outputs, or
-    where it takes positions. `is_own_folder` says that `preprocessor` is the model's own folder.
+    where it takes positions or has its channels last. `is_own_folder` says that `preprocessor` is
+    the model's own folder.
     """
     if task is None and preprocessor is None:
         return model
@@ -79,6 +77,8 @@ def add_card(
     if isinstance(task, Embedding):
         pooling = None if is_reranker or had_task else parts
         model = foreign_outputs.fit_embedding(model, pooling, always_pool=is_own_folder)
+        if pooling:
+            card = replace(card, pooling_skips_prompt=pooling.card.pooling_skips_prompt)
     elif task is not None:
         model = foreign_outputs.fit_outputs(model, task)
     if parts and is_reranker and not had_task and card.task_name == parts.card.task_name:
@@ -90,7 +90,7 @@ def add_card(
 def _lend(borrowed: _Borrowed, card: Card, model: onnx.ModelProto, task: Task | None) -> Card:
     """Return the card with the borrowed preprocessing, and make `model` take just what it feeds."""
     text = foreign_inputs.fit_text(borrowed.card.text, model) if borrowed.card.text else None
-    image = _fit_image(borrowed.card.image, model) if borrowed.card.image else None
+    image = foreign_pictures.fit_image(borrowed.card.image, model) if borrowed.card.image else None
     if text and card.text:  # Padding changes a graph's outputs whichever tokeniser feeds it.
         text = replace(text, never_pad=text.never_pad or card.text.never_pad)
     if card.task is None and _has_same_outputs(model, borrowed.card, task):
@@ -110,11 +110,13 @@ def _lend(borrowed: _Borrowed, card: Card, model: onnx.ModelProto, task: Task | 
 
 
 def _read_preprocessor(preprocessor: Checkpoint, model: onnx.ModelProto) -> _Borrowed:
-    if not has_preprocessing(preprocessor):
-        card = Card.of(loading.parse_model(preprocessor.graph)[0]) if preprocessor.graph else None
-        if not card or not card.inputs:
-            raise UserError(f"{preprocessor.name} has no tokeniser and no image preprocessing.")
-        return _Borrowed(card)
+    if preprocessor.card:
+        return _Borrowed(preprocessor.card)
+    if not preprocessors.has_preprocessing(preprocessor):
+        raise UserError(f"{preprocessor.name} has no tokeniser and no image preprocessing.")
+    if preprocessor.image_transform is not None:
+        image, _ = pictures.of_checkpoint(preprocessor, channels=None, masked=False)
+        return _Borrowed(Card(None, image=image))
     for module in ("torch", preprocessor.library):
         require(module, "hub")
     # Each of these modules imports its library, so only the one that is needed is loaded.
@@ -156,31 +158,3 @@ def _has_same_outputs(model: onnx.ModelProto, borrowed: Card, asked: Task | None
     if port is None or port.shape is None or len(port.shape) != task.output_rank:
         return False
     return borrowed.classes is None or port.shape[task.class_axis] == len(borrowed.classes)
-
-
-def _fit_image(prep: ImagePrep, model: onnx.ModelProto) -> ImagePrep:
-    """Return the image preprocessing, pointed at the one input of this model that it fits."""
-    ports = model_inputs(model)
-    sides: tuple[int | str, ...] = prep.shape or ("height", "width")
-    shape: tuple[int | str, ...] = ("batch", len(prep.mean), *sides)
-    fitting = [port for port in ports if _is_float(port) and port.takes(shape)]
-    with_usual_name = [port for port in fitting if port.name == prep.input]
-    if with_usual_name:
-        fitting = with_usual_name
-    # Where the prepared size depends on the picture, the input must take any size.
-    if len(fitting) != 1 or (prep.shape is None and _has_fixed_side(fitting[0])):
-        raise UserError(
-            f"the preprocessor gives float32 {shape_text(shape)}, which must fit one input. "
-            f"Its inputs are: {list_ports(ports)}."
-        )
-    has_mask = any(port.name == "pixel_mask" for port in ports)
-    return replace(prep, input=fitting[0].name, mask="pixel_mask" if has_mask else None)
-
-
-def _is_float(port: Port) -> bool:
-    return port.dtype is not None and port.dtype.kind == "f"
-
-
-def _has_fixed_side(port: Port) -> bool:
-    """Say whether an input of (batch, channels, height, width) fixes its height or its width."""
-    return port.shape is not None and any(isinstance(dim, int) for dim in port.shape[2:])

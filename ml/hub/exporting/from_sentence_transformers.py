@@ -25,6 +25,34 @@ def load(
     is_reranker = checkpoint.is_reranker
     if is_reranker and _needs_only_its_network(checkpoint, task, preprocessor):
         return from_transformers.load(checkpoint.encoder, task, preprocessor)
+    _check_options(is_reranker, task, preprocessor)
+    if is_reranker:
+        activation = sentence_parts.load_activation(checkpoint)  # It must be one of torch's.
+        model, missing_weights = _load_model(CrossEncoder, checkpoint)
+        loaded = _describe_reranker(model, model.activation_fn if len(model) > 1 else activation)
+    else:
+        model, missing_weights = _load_model(SentenceTransformer, checkpoint)
+        loaded = _describe_embedder(model)
+    return replace(loaded, missing_weights=missing_weights)
+
+
+def of_module(model: Any, task: Task | None, preprocessor: Checkpoint | None) -> ExportableModel:
+    """Describe a `SentenceTransformer` or a `CrossEncoder` that is in memory."""
+    if not isinstance(model, SentenceTransformer | CrossEncoder):
+        raise UserError("it fits none of ndspark's tasks.")
+    if not isinstance(getattr(model[0], "auto_model", None), torch.nn.Module):
+        raise UserError(
+            f"its first module is a {type(model[0]).__name__}, and ndspark needs a Transformer "
+            "with the torch backend."
+        )
+    is_reranker = isinstance(model, CrossEncoder)
+    _check_options(is_reranker, task, preprocessor)
+    if is_reranker:
+        return _describe_reranker(model, model.activation_fn or torch.nn.Identity())
+    return _describe_embedder(model)
+
+
+def _check_options(is_reranker: bool, task: Task | None, preprocessor: Checkpoint | None) -> None:
     own_task = SingleLabelClassification.name if is_reranker else Embedding.name
     if task is not None and task.name != own_task:
         raise UserError(
@@ -34,7 +62,6 @@ def load(
         raise UserError(
             "a sentence-transformers model has its tokeniser. Leave out --preprocessor."
         )
-    return _load_reranker(checkpoint) if is_reranker else _load_embedder(checkpoint)
 
 
 def _needs_only_its_network(
@@ -47,8 +74,7 @@ def _needs_only_its_network(
     return is_plain and preprocessor is not None
 
 
-def _load_embedder(checkpoint: Checkpoint) -> ExportableModel:
-    model, missing_weights = _load_model(SentenceTransformer, checkpoint)
+def _describe_embedder(model: Any) -> ExportableModel:
     text, constants = _describe_text(model, samples.TEXTS[0])
 
     def run(inputs: Tensors) -> Tensors:
@@ -60,17 +86,16 @@ def _load_embedder(checkpoint: Checkpoint) -> ExportableModel:
     def reference(row: str) -> Tensors:
         return {"embedding": torch.as_tensor(model.encode([row], show_progress_bar=False))}
 
-    return ExportableModel(Card(Embedding.name, text=text), model, run, reference, missing_weights)
+    skips_prompt = any(not getattr(module, "include_prompt", True) for module in model)
+    card = Card(Embedding.name, text=text, pooling_skips_prompt=skips_prompt)
+    return ExportableModel(card, model, run, reference)
 
 
-def _load_reranker(checkpoint: Checkpoint) -> ExportableModel:
-    activation = sentence_parts.load_activation(checkpoint)  # It refuses one that is not torch's.
-    model, missing_weights = _load_model(CrossEncoder, checkpoint)
+def _describe_reranker(model: Any, activation: Any) -> ExportableModel:
     text, constants = _describe_text(model, samples.TEXTS[:2])
     network = model[0].auto_model
     from_transformers.agree_on_pad_token(network.config, text)
     if len(model) > 1:  # Later modules give the scores, so the network's class names do not apply.
-        activation = model.activation_fn
         settings = {"id2label": {index: f"LABEL_{index}" for index in range(model.num_labels)}}
     else:
         settings = network.config.to_dict()
@@ -84,7 +109,7 @@ def _load_reranker(checkpoint: Checkpoint) -> ExportableModel:
         return {"logits": torch.as_tensor(scores).reshape(1, -1)}
 
     weights = model if len(model) > 1 else network
-    return ExportableModel(card, weights, run, reference, missing_weights, pairs_only=True)
+    return ExportableModel(card, weights, run, reference, pairs_only=True)
 
 
 def _load_model(model_class: Any, checkpoint: Checkpoint) -> tuple[Any, tuple[str, ...]]:

@@ -1,11 +1,7 @@
-"""Load a transformers model for export.
-
-transformers has tables of which class gives each type of model each kind of head. A task names its
-tables in `transformers_heads`, and they show what a checkpoint was saved for, and how to load it.
-"""
+"""Load a transformers model for export."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -14,12 +10,13 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from ndspark.ml import tasks
+from ndspark.ml.hub import class_names
 from ndspark.ml.hub.card import Card
-from ndspark.ml.hub.exporting import detection, embeddings, pictures, tokens
+from ndspark.ml.hub.exporting import detection, embeddings, pictures, tokens, transformers_tasks
 from ndspark.ml.hub.exporting.checkpoint import NO_CODE, Checkpoint
 from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
-from ndspark.ml.hub.text import TextPrep
+from ndspark.ml.hub.exporting.transformers_tasks import ConfigJson
+from ndspark.ml.hub.text import FIELDS, TextPrep
 from ndspark.ml.tasks import (
     Embedding,
     MultiLabelClassification,
@@ -33,12 +30,7 @@ from ndspark.spark_ext.errors import UserError
 # Eager attention is plain MatMul and Softmax. The fused form is exported with guards for NaN.
 LOADING_OPTIONS = {"use_safetensors": True, "dtype": torch.float32, "attn_implementation": "eager"}
 
-_PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
-# The classes with these endings give embeddings, but stand in none of transformers' tables.
-_EMBEDDER_CLASSES = ("WithProjection", "ContextEncoder", "TextModel", "VisionModel")
 _DEFAULT_CHANNELS = 3
-
-ConfigJson = dict[str, Any]  # This is the content of a config.json.
 
 
 def load(
@@ -46,18 +38,25 @@ def load(
 ) -> ExportableModel:
     """Load the model for a task, by default its own. `preprocessor` replaces its preprocessing."""
     check_built_in(checkpoint)
-    model_class, task = _choose_class_and_task(checkpoint.read(), task)
+    model_class, task = transformers_tasks.choose_class_and_task(checkpoint.read(), task)
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    config.use_cache = False
-    config.return_dict = True
     model, missing_weights = load_pretrained(model_class, checkpoint, config)
     fill_with_nan(model, missing_weights)
+    loaded = describe(model, task, preprocessor or checkpoint)
+    return replace(loaded, missing_weights=missing_weights)
 
-    if preprocessor is None:
-        preprocessor = checkpoint
+
+def describe(model: Any, task: Task, preprocessor: Checkpoint) -> ExportableModel:
+    """Describe a model that has the head for this task. Its settings are changed."""
+    config = model.config
+    config.use_cache = False
+    config.return_dict = True
+    transformers_tasks.check_runs_alone(model)
     text = image = decode_boxes = None
     if model.main_input_name == "input_ids":
-        text, preprocess = _text_preprocessing(model, preprocessor)
+        text, preprocess = tokens.for_model(
+            preprocessor, tokens.positions(model), accepted_inputs(model, FIELDS)
+        )
         if isinstance(task, SingleLabelClassification):
             agree_on_pad_token(config, text)
         elif isinstance(task, TokenClassification):
@@ -69,7 +68,9 @@ def load(
         if task.finds_boxes:
             decode_boxes = detection.decoder(pictures.load(preprocessor), image)
     else:
-        raise UserError(f"it takes {model.main_input_name}, and ndspark prepares text and images.")
+        raise UserError(
+            f"it takes {model.main_input_name}, and ndspark prepares only texts and photos."
+        )
     card = replace(make_card(task, config.to_dict()), text=text, image=image)
     embed = embeddings.reader(model) if isinstance(task, Embedding) else None
 
@@ -84,13 +85,13 @@ def load(
     def reference(row: Any) -> Tensors:
         return run({name: value for name, value in preprocess(row).items() if name in card.inputs})
 
-    return ExportableModel(card, model, run, reference, missing_weights)
+    return ExportableModel(card, model, run, reference)
 
 
 def read_card(checkpoint: Checkpoint, input_names: list[str], positions: int | None) -> Card:
     """Return the card for a graph with these inputs and positions, from the settings alone."""
     config = checkpoint.read()
-    card = make_card(_saved_task(config), config)
+    card = make_card(transformers_tasks.saved_task(config), config)
     takes_text = "input_ids" in input_names and tokens.present(checkpoint)
     if pictures.present(checkpoint) and not takes_text:
         channels = config.get("num_channels", _DEFAULT_CHANNELS)
@@ -131,7 +132,8 @@ def check_built_in(checkpoint: Checkpoint) -> None:
     config = checkpoint.read()
     is_known_type = config.get("model_type") in transformers.CONFIG_MAPPING
     has_own_code = bool(config.get("auto_map"))
-    if has_own_code and not (is_known_type and hasattr(transformers, _architecture(config))):
+    is_known_class = hasattr(transformers, transformers_tasks.architecture_of(config))
+    if has_own_code and not (is_known_type and is_known_class):
         raise UserError(f"it needs the repository's own code (trust_remote_code), {NO_CODE}.")
     if not is_known_type:
         raise UserError(
@@ -167,68 +169,11 @@ def accepted_inputs(model: Any, offered: Iterable[str]) -> list[str]:
     return [name for name in inspect.signature(model.forward).parameters if name in offered]
 
 
-def _architecture(config: ConfigJson) -> str:
-    """Return the name of the class that the model was saved as, or "" if it is not recorded."""
-    architectures = config.get("architectures")
-    return str(architectures[0]) if architectures else ""
-
-
-def _model_classes(task: Task, config: ConfigJson) -> list[str]:
-    """Name the classes of transformers that do a task for this type of model."""
-    classes: list[str] = []
-    architecture = _architecture(config)
-    is_embedder = architecture.endswith(_EMBEDDER_CLASSES) and hasattr(transformers, architecture)
-    if is_embedder and isinstance(task, Embedding):
-        classes.append(architecture)
-    for head in task.transformers_heads:
-        table = f"MODEL_{head}_MAPPING_NAMES" if head else "MODEL_MAPPING_NAMES"
-        names = getattr(modeling_auto, table).get(config.get("model_type"), ())
-        classes += [names] if isinstance(names, str) else names
-    return classes
-
-
-def _saved_task(config: ConfigJson) -> Task | None:
-    """Return the task that the model was saved for. One that was only pretrained can embed."""
-    architecture = _architecture(config)
-    if not architecture or architecture.endswith(_PRETRAINING_HEADS):
-        return Embedding()
-    # A class may stand both in a task's table and in that of bare models, so Embedding comes last.
-    for task in sorted(tasks.TASKS, key=lambda task: isinstance(task, Embedding)):
-        if architecture in _model_classes(task, config):
-            return task
-    return None
-
-
-def _choose_class_and_task(config: ConfigJson, asked: Task | None) -> tuple[Any, Task]:
-    """Return the class to load the model with, and the task: the one asked for, or else its own."""
-    architecture = _architecture(config)
-    saved = _saved_task(config)
-    task = saved if asked is None else asked
-    if task is None:
-        raise UserError(
-            f"it is a {architecture}, which does none of the tasks {', '.join(tasks.names())}. "
-            "For its encoder alone, pass --task embed."
-        )
-    # Any model can embed. One with no head may be loaded with one, whose missing weights then show.
-    # But the heads of two tasks may have the same names and shapes, so the wrong one would load.
-    is_same_task = saved is not None and saved.name == task.name
-    if not (is_same_task or isinstance(task, Embedding) or isinstance(saved, Embedding)):
-        raise UserError(f"the task is {task.name!r}, but it was trained as a {architecture}.")
-    class_names = _model_classes(task, config)
-    if not class_names:
-        raise UserError(
-            f"transformers has no {config['model_type']} model for the task {task.name!r}."
-        )
-    class_name = architecture if architecture in class_names else class_names[0]
-    return getattr(transformers, class_name), task
-
-
 def make_card(task: Task | None, config: ConfigJson) -> Card:
     """Return a card with the task and the class names, and as yet no preprocessing."""
     if task is None:
         return Card(None)
-    has_classes = task.needs_labels and not isinstance(task, Embedding)
-    card = Card(task.name, _class_names(config) if has_classes else None)
+    card = Card(task.name, _class_names(config) if class_names.has_classes(task) else None)
     if task.name != SingleLabelClassification.name:
         return card
     # transformers has one head for three tasks, and its settings say which it was trained for.
@@ -247,15 +192,6 @@ def _class_names(config: ConfigJson) -> tuple[str, ...] | None:
     if all(name == f"LABEL_{index}" for index, name in names.items()):
         return None
     return tuple(names.get(index, str(index)) for index in range(max(names) + 1))
-
-
-def _text_preprocessing(model: Any, source: Checkpoint) -> tuple[TextPrep, Callable[[Any], Any]]:
-    """Return the card's form of the source's tokeniser, and transformers' own call of it."""
-    tokenizer = tokens.load(source)
-    limit = tokens.limit(tokenizer.model_max_length, tokens.positions(model))
-    tokenize = tokens.caller(tokenizer, limit)
-    inputs = accepted_inputs(model, tokenize("a"))
-    return tokens.describe(tokenizer, tokenize, inputs=inputs, limit=limit), tokenize
 
 
 def agree_on_pad_token(config: Any, text: TextPrep) -> None:

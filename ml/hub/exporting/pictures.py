@@ -1,14 +1,14 @@
 """Describe a library's image transform as an `ImagePrep`, and check on samples that they agree."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import PIL.Image
 
-from ndspark.ml.hub.exporting import samples
+from ndspark.ml.graph.model.other_formats import libraries_of
+from ndspark.ml.hub.exporting import image_steps, samples
 from ndspark.ml.hub.exporting.checkpoint import NO_CODE, Checkpoint
 from ndspark.ml.hub.pixels import ImagePrep, Size
 from ndspark.spark_ext.errors import UserError, require
@@ -26,6 +26,7 @@ _SUPPORTED_STEPS = {
     "flip_channel_order",
 }
 _LABEL_STEPS = {"convert_annotations", "reduce_labels"}  # These leave the pixels alone.
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _UNSUPPORTED_SETTINGS = ("size_divisor", "keep_aspect_ratio", "include_top")
 
 # How far our pixels may be from a library's, in steps of a uint8 pixel. Resizers round differently.
@@ -34,7 +35,9 @@ _MAX_MEAN_DIFFERENCE = 0.3
 
 
 def present(checkpoint: Checkpoint) -> bool:
-    """Return whether the checkpoint has the settings of a transformers image processor."""
+    """Return whether the checkpoint has image preprocessing, other than in timm's config.json."""
+    if checkpoint.image_transform is not None or (checkpoint.card and checkpoint.card.image):
+        return True
     if "image_processor" in checkpoint.read("processor_config.json"):
         return True
     return checkpoint.has("preprocessor_config.json")
@@ -43,10 +46,12 @@ def present(checkpoint: Checkpoint) -> bool:
 def load(checkpoint: Checkpoint) -> Any:
     """Load the checkpoint's image processor, running none of the checkpoint's code."""
     transformers = require("transformers", "hub")
-    if not present(checkpoint):
+    if "transformers" in libraries_of(checkpoint.image_transform):
+        return checkpoint.image_transform
+    if not present(checkpoint) or not checkpoint.has(*_PROCESSOR_FILES):
         raise UserError(
             f"{checkpoint.name} has no preprocessor_config.json. "
-            "Name a hub model or a folder that has it with --preprocessor."
+            "Name a hub model or a folder that has it with --preprocessor, or preprocessor=."
         )
     settings = checkpoint.read("preprocessor_config.json")
     class_name = settings.get("image_processor_type", "")
@@ -57,40 +62,79 @@ def load(checkpoint: Checkpoint) -> Any:
     )
 
 
-def of_checkpoint(checkpoint: Checkpoint, channels: int, masked: bool) -> tuple[ImagePrep, Process]:
+def of_checkpoint(
+    checkpoint: Checkpoint, channels: int | None, masked: bool
+) -> tuple[ImagePrep, Process]:
     """Describe a checkpoint's preprocessing, and return the library's own function beside it.
 
-    `channels` is how many the model takes, and `masked` says whether it takes a `pixel_mask`.
+    `channels` is how many the model takes, if known, and `masked` whether it takes a `pixel_mask`.
     """
-    if checkpoint.library != "timm":
-        return of_transformers(load(checkpoint), channels, masked)
-    timm = require("timm", "hub")
-    prep, process = of_timm(timm.create_model(f"local-dir:{checkpoint.folder}"))
+    transform = checkpoint.image_transform
+    if checkpoint.card and checkpoint.card.image:
+        prep = replace(checkpoint.card.image, input=ImagePrep.input)
+        process = _process_by(prep)
+    elif isinstance(transform, Mapping):
+        prep = image_steps.of_data_config(transform)
+        process = _process_by(prep)
+    elif "torchvision" in libraries_of(transform):
+        prep, process = of_torchvision(transform, channels)
+    elif checkpoint.library == "timm":
+        timm = require("timm", "hub")
+        prep, process = of_timm(timm.create_model(f"local-dir:{checkpoint.folder}"))
+    else:
+        return of_transformers(load(checkpoint), channels or 3, masked)
     return replace(prep, mask="pixel_mask" if masked else None), process
 
 
-def of_timm(model: Any) -> tuple[ImagePrep, Process]:
-    """Describe the transform with which timm evaluates a model."""
+def for_module(
+    module: Any, preprocessor: Checkpoint, example_shape: Sequence[int] | None
+) -> tuple[ImagePrep, Process]:
+    """Describe the preprocessing of a torch module, which may have an example of (C, H, W).
+
+    A transform that does not resize was written for pictures that all have the example's size.
+    """
+    channels = example_shape[0] if example_shape else channels_of(module)
+    prep, process = of_checkpoint(preprocessor, channels, masked=False)
+    if not example_shape or prep.rule != "none" or prep.shape:
+        return prep, process
+    _, height, width = example_shape
+
+    def resize_first(picture: PIL.Image.Image) -> Any:
+        picture = _with_channels(picture, len(prep.mean))
+        return process(picture.resize((width, height), PIL.Image.Resampling.BILINEAR))
+
+    return replace(prep, rule="exact", size=(height, width), resample="bilinear"), resize_first
+
+
+def channels_of(module: Any) -> int | None:
+    """Return the channels that a torch module's first convolution takes, if a picture has them."""
+    counts = (getattr(layer, "in_channels", None) for layer in module.modules())
+    first = next((count for count in counts if isinstance(count, int)), None)
+    return first if first in (1, 3) else None
+
+
+def _process_by(prep: ImagePrep) -> Process:
+    """Return the function for a preprocessing that has no library behind it."""
+
+    def process(picture: PIL.Image.Image) -> Any:
+        import torch
+
+        return {prep.input: torch.from_numpy(prep.prepare(picture)[prep.input])[None]}
+
+    return process
+
+
+def of_timm(model: Any, changes: Mapping[str, Any] | None = None) -> tuple[ImagePrep, Process]:
+    """Describe the transform with which timm evaluates a model, with `changes` to its settings."""
     import timm
 
     config = timm.data.resolve_model_data_config(model)
-    transform = timm.data.create_transform(**config)
-    channels, height, width = config["input_size"]
-    size = (math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"]))
-    rule = _timm_resize_rule(config["crop_mode"], size)
-    prep = ImagePrep(
-        rule=rule,
-        size=size,
-        resample=config["interpolation"],
-        crop=(height, width),
-        crop_to_even=True,
-        fill=tuple(round(255 * value) for value in config["mean"]) if rule == "inside" else None,
-        mean=_per_channel(config["mean"], channels),
-        std=_per_channel(config["std"], channels),
-    )
+    prep = image_steps.of_data_config({**config, **(changes or {})})
+    config = {key: (changes or {}).get(key, value) for key, value in config.items()}
+    transform = timm.data.create_transform(**config | {"mean": prep.mean, "std": prep.std})
 
     def process(picture: PIL.Image.Image) -> Any:
-        pixels = transform(_with_channels(picture, channels))
+        pixels = transform(_with_channels(picture, len(prep.mean)))
         return {prep.input: pixels[None]}
 
     if not _agrees(prep, process):
@@ -98,12 +142,27 @@ def of_timm(model: Any) -> tuple[ImagePrep, Process]:
     return prep, process
 
 
-def _timm_resize_rule(crop_mode: str, size: Size) -> str:
-    if crop_mode == "squash":
-        return "exact"
-    if crop_mode == "border":
-        return "inside"
-    return "shortest" if size[0] == size[1] else "cover"
+def of_torchvision(transform: Any, channels: int | None) -> tuple[ImagePrep, Process]:
+    """Describe a `Compose`, or what a torchvision model's `weights.transforms()` returns."""
+    from torch import Tensor
+    from torchvision.transforms.functional import pil_to_tensor
+
+    described = image_steps.of_transform(transform, channels)
+    steps = [type(step).__name__ for step in image_steps.steps_of(transform)]
+
+    def process(picture: PIL.Image.Image) -> Any:
+        picture = _with_channels(picture, 3 if "Grayscale" in steps else len(described.mean))
+        pixels = pil_to_tensor(picture) if image_steps.takes_tensors(transform) else picture
+        return {described.input: transform(pixels).as_subclass(Tensor).float()[None]}
+
+    for scale in (1 / 255, 1.0):  # Whether a conversion to floats scales depends on its settings.
+        prep = replace(described, scale=scale)
+        if _agrees(prep, process):
+            return prep, process
+    raise UserError(
+        f"ndspark cannot reproduce the preprocessor's steps, {', '.join(steps)}. It can resize "
+        "once, with antialiasing, then crop the centre, then scale by 1 / 255 and normalise."
+    )
 
 
 def of_transformers(processor: Any, channels: int, masked: bool) -> tuple[ImagePrep, Process]:
@@ -124,8 +183,8 @@ def of_transformers(processor: Any, channels: int, masked: bool) -> tuple[ImageP
         resample=PIL.Image.Resampling(resample).name.lower(),
         crop=_height_and_width(settings.get("crop_size")) if "center_crop" in steps else None,
         scale=settings["rescale_factor"] if "rescale" in steps else 1.0,
-        mean=_per_channel(settings["image_mean"] if normalized else 0, channels),
-        std=_per_channel(settings["image_std"] if normalized else 1, channels),
+        mean=image_steps.per_channel(settings["image_mean"] if normalized else 0, channels),
+        std=image_steps.per_channel(settings["image_std"] if normalized else 1, channels),
         bgr="flip_channel_order" in steps,
         on_white="convert_rgb" in steps and _turns_transparency_white(processor),
         pad_to=_height_and_width(settings.get("pad_size")) if "pad" in steps else None,
@@ -180,16 +239,6 @@ def _height_and_width(size: dict[str, int] | None) -> Size | None:
 
 def _with_channels(picture: PIL.Image.Image, channels: int) -> PIL.Image.Image:
     return picture.convert("L" if channels == 1 else "RGB")
-
-
-def _per_channel(values: Any, channels: int) -> tuple[float, ...]:
-    """Return one value for each channel, from either that or a single value."""
-    if channels not in (1, 3) or np.size(values) not in (1, channels):
-        raise UserError(
-            f"it takes {channels} channels and normalises {np.size(values)}. "
-            "Expected 1 or 3 of both."
-        )
-    return tuple(map(float, np.broadcast_to(values, channels)))
 
 
 def _turns_transparency_white(processor: Any) -> bool:

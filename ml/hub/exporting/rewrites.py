@@ -16,7 +16,8 @@ def make_traceable(model: torch.nn.Module) -> None:
     """Change `model` in place, so that one path through its code serves every padded batch."""
     modules: list[Any] = list(model.modules())
     for module in modules:
-        if type(module).__name__.endswith("ForSequenceClassification"):
+        is_classifier = type(module).__name__.endswith("ForSequenceClassification")
+        if is_classifier and type(module).__module__.startswith("transformers."):
             _classify_each_row_by_its_own_token(module)
         elif hasattr(module, "_exclude_prompt_from_mask"):  # sentence-transformers' Pooling
             module._exclude_prompt_from_mask = _mask_without_prompt

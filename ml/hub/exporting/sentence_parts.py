@@ -46,7 +46,10 @@ class SentenceParts:
         """Read a folder's parts, for an encoder that has these inputs and this many positions."""
         text, tokenize, prompt_length = _read_text(checkpoint, input_names, positions)
         if not checkpoint.is_reranker:
-            return cls(checkpoint, Card(Embedding.name, text=text), tokenize, prompt_length)
+            configs = [checkpoint.read(f"{m['path']}/config.json") for m in checkpoint.modules[1:]]
+            skips_prompt = any(not config.get("include_prompt", True) for config in configs)
+            card = Card(Embedding.name, text=text, pooling_skips_prompt=skips_prompt)
+            return cls(checkpoint, card, tokenize, prompt_length)
         card = from_transformers.make_card(SingleLabelClassification(), checkpoint.encoder.read())
         return cls(checkpoint, replace(card, text=text), tokenize, prompt_length)
 
@@ -58,9 +61,7 @@ class SentenceParts:
     @property
     def changes_pooled_output(self) -> bool:
         """Whether it has settings that other exporters leave out of their `sentence_embedding`."""
-        configs = [self.checkpoint.read(f"{m['path']}/config.json") for m in self._later_modules]
-        skips_prompt = any(not config.get("include_prompt", True) for config in configs)
-        return bool(self.truncate_dim or (skips_prompt and self.prompt_length))
+        return bool(self.truncate_dim or (self.card.pooling_skips_prompt and self.prompt_length))
 
     @property
     def _later_modules(self) -> list[dict[str, Any]]:

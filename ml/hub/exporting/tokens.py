@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import samples
 from ndspark.ml.hub.exporting.checkpoint import NO_CODE, Checkpoint
 from ndspark.ml.hub.exporting.samples import Row
@@ -22,6 +23,8 @@ _MAX_SAMPLE_WORDS = 2**14
 
 def present(checkpoint: Checkpoint) -> bool:
     """Return whether the checkpoint has a tokeniser."""
+    if checkpoint.tokenizer is not None or (checkpoint.card and checkpoint.card.text):
+        return True
     return any(any(checkpoint.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
@@ -29,11 +32,13 @@ def load(checkpoint: Checkpoint) -> Any:
     """Load the checkpoint's tokeniser with transformers, running none of the checkpoint's code."""
     import transformers
 
+    if checkpoint.tokenizer is not None:
+        return checkpoint.tokenizer
     # With no files, transformers would silently make a tokeniser with an empty vocabulary.
     if not present(checkpoint):
         raise UserError(
             f"{checkpoint.name} has no tokeniser. "
-            "Name a hub model or a folder that has it with --preprocessor."
+            "Name a hub model or a folder that has it with --preprocessor, or preprocessor=."
         )
     settings = checkpoint.read("tokenizer_config.json")
     if settings.get("auto_map") and not hasattr(transformers, settings.get("tokenizer_class", "")):
@@ -45,7 +50,13 @@ def positions(model: Any) -> int | None:
     """Return how many tokens a torch model has position embeddings for, or None if unknown."""
     if table := _offset_position_table(model):
         return len(table.weight) - first_position(model)
-    return getattr(model.config, "max_position_embeddings", None)
+    return getattr(config_of(model), "max_position_embeddings", None)
+
+
+def config_of(model: Any) -> Any:
+    """Return the settings of the outermost transformers model in a torch module, if it has one."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    return next((config for config in configs if hasattr(config, "get_text_config")), None)
 
 
 def first_position(model: Any) -> int:
@@ -66,6 +77,34 @@ def _offset_position_table(model: Any) -> Any:
 def limit(*limits: int | None) -> int | None:
     """Return the lowest of several length limits, ignoring the values that mean "no limit"."""
     return min((int(n) for n in limits if n and 0 < n < _NO_LIMIT), default=None)
+
+
+def for_model(
+    source: Checkpoint, position_count: int | None, accepted: Collection[str]
+) -> tuple[TextPrep, Tokenize]:
+    """Describe the source's tokeniser for a torch model, and return its own call beside that.
+
+    The model has this many positions, if that is known, and takes the inputs `accepted`.
+    """
+    if source.card and source.card.text:
+        import torch
+
+        stored = source.card.text
+        pads = {"attention_mask": 0} | stored.pads
+        pads = {name: pads[name] for name in FIELDS if name in pads and name in accepted}
+        prep = replace(stored, pads=pads, never_pad=False)
+        card = Card(None, text=with_limit(prep, limit(stored.limit, position_count)))
+
+        def by_card(row: Row) -> Any:
+            return {name: torch.tensor(ids) for name, ids in samples.feed(card, [row]).items()}
+
+        assert card.text
+        return card.text, by_card
+    tokenizer = load(source)
+    length = limit(tokenizer.model_max_length, position_count)
+    tokenize = caller(tokenizer, length)
+    inputs = {*tokenize("a"), "attention_mask"} & set(accepted)
+    return describe(tokenizer, tokenize, inputs=inputs, limit=length), tokenize
 
 
 def with_limit(prep: TextPrep, length: int | None) -> TextPrep:

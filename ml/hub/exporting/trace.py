@@ -40,7 +40,7 @@ class _PositionalModule(torch.nn.Module):
 
 def export(loaded: ExportableModel) -> tuple[onnx.ModelProto, Card]:
     """Trace a model, check the result against the original, and return it with its card."""
-    example, axes = _example_batch(loaded.card)
+    example, axes = example_batch(loaded.card)
     with torch.no_grad():
         expected = check.library_outputs(loaded)
         rewrites.make_traceable(loaded.model)
@@ -64,7 +64,7 @@ def _longest_traced_text(program: Any) -> float:
     return float(exported.range_constraints[length.node.expr].upper)
 
 
-def _example_batch(card: Card) -> tuple[dict[str, np.ndarray], Axes]:
+def example_batch(card: Card) -> tuple[dict[str, np.ndarray], Axes]:
     """Return two rows of inputs to trace with, and the axes whose sizes may vary."""
     if card.image:
         example = samples.feed(card, [samples.picture(120, 150), samples.picture(110, 160)])
@@ -91,7 +91,11 @@ def trace(
 
     None of `axes` may have size 1 in `example`, because torch would then fix it at that size.
     """
-    return _to_proto(_record(model, run, example, axes, outputs))
+    program = _record(model, run, example, axes, outputs)
+    inputs = program.model.graph.inputs
+    for unused in [value for value in inputs if not value.uses() and not value.is_graph_output()]:
+        inputs.remove(unused)  # An example may hold more than its module reads, such as labels.
+    return _to_proto(program)
 
 
 def _record(
