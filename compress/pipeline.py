@@ -30,8 +30,9 @@ from ndspark.compress.stages.search import search
 from ndspark.compress.stages.verify import Verifier
 from ndspark.compress.techniques.applying import Fitter
 from ndspark.compress.techniques.choosing import choose_techniques
-from ndspark.ml import graph
+from ndspark.ml import graph, wording
 from ndspark.ml.graph.model import linked, loading
+from ndspark.ml.hub.card import Card
 
 
 def run(
@@ -88,7 +89,11 @@ def run(
             )
     progress.finish()
 
-    reports = report(options, keeps, techniques, reference, sampled, analysis, outcome, timings)
+    card = Card.of(reference.model.model)
+    name = wording.model_name(model, card.source if card else None)
+    reports = report(
+        name, options, keeps, techniques, reference, sampled, analysis, outcome, timings
+    )
     models = [_whole_model(trial, loaded, options) for trial in outcome.results]
     results = [Result(*pair) for pair in zip(models, reports, strict=True)]
     if any(trial.failures for trial in outcome.results):

@@ -4,11 +4,20 @@ A page has no script and loads nothing, so it can be mailed, or shown in a noteb
 returns a piece of HTML, and escapes the text that it is given, which may come from a user's data.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
-__all__ = ["TableCell", "document", "escape", "heading", "paragraph", "table"]
+__all__ = [
+    "TableCell",
+    "definitions",
+    "document",
+    "escape",
+    "folded",
+    "heading",
+    "paragraph",
+    "table",
+]
 
 # A notebook applies a page's style to the whole notebook, so every selector starts with the class
 # of the page's own element.
@@ -18,6 +27,14 @@ _BASE_STYLE = """
 .ndspark h1 { font-size: 23px; margin: 0 0 4px }
 .ndspark h2 { font-size: 16px; margin: 24px 0 4px }
 .ndspark p { margin: 4px 0; color: #556070 }
+.ndspark p.lead { font-size: 16px; color: inherit }
+.ndspark :is(h1, p, td).worse { color: #b3261e; font-weight: 600 }
+.ndspark :is(h1, p, td).within { color: #1a7340 }
+.ndspark :is(h1, p, td).uncertain { color: #8a5a00 }
+.ndspark dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 16px; margin: 14px 0 }
+.ndspark dt { color: #556070; font-weight: 400; float: none; width: auto; padding: 0 }
+.ndspark dd { margin: 0; float: none; width: auto; padding: 0; white-space: pre-wrap }
+.ndspark summary { display: list-item; cursor: pointer; margin-top: 8px; color: #1f6fd0 }
 .ndspark small { display: block; color: #556070; font-size: 12px; font-weight: 400 }
 .ndspark .scrolls { overflow-x: auto; max-width: 100% }
 .ndspark table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px }
@@ -73,9 +90,20 @@ def heading(text: str, level: int = 2, css_class: str = "") -> str:
     return f"<h{level}{_class_attribute(css_class)}>{escape(text)}</h{level}>"
 
 
-def paragraph(text: str) -> str:
+def paragraph(text: str, css_class: str = "") -> str:
     """Return a paragraph, or nothing if the text is empty."""
-    return f"<p>{escape(text)}</p>" if text else ""
+    return f"<p{_class_attribute(css_class)}>{escape(text)}</p>" if text else ""
+
+
+def definitions(texts: Mapping[str, str]) -> str:
+    """Return a list of short texts, each beside its title."""
+    items = (f"<dt>{escape(title)}</dt><dd>{escape(text)}</dd>" for title, text in texts.items())
+    return f"<dl>{''.join(items)}</dl>"
+
+
+def folded(title: str, sections: Iterable[str]) -> str:
+    """Return these pieces of HTML, hidden until the reader clicks on the title."""
+    return f"<details><summary>{escape(title)}</summary>{''.join(sections)}</details>"
 
 
 def table(

@@ -1,5 +1,6 @@
 """How every report names a model and its data, and shows a size, a latency and a point."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from ndspark.spark_ext.redaction import redact
 
 LATENCY = "Latency per row"
+_IN_MEMORY = "a model in memory"
 _MAX_COLUMNS_NAMED = 8
 
 
@@ -18,8 +20,17 @@ def model_name(source: Any, exported_from: str | None = None) -> str:
     if isinstance(source, str | os.PathLike):
         return redact(os.fspath(source))
     if exported_from:
-        return f"a model in memory, exported from {redact(exported_from)}"
-    return "a model in memory"
+        return f"{_IN_MEMORY}, exported from {redact(exported_from)}"
+    return _IN_MEMORY
+
+
+def short_name(model: str) -> str:
+    """Return the part of a model's name that suits a title: a path's last, and a hub's model's."""
+    if model.startswith(_IN_MEMORY):
+        return "Model"
+    if model.startswith(("models:/", "runs:/")):  # The last part may be only a version's number.
+        return model
+    return model.partition("?")[0].rstrip("/").rpartition("/")[2]
 
 
 def data_name(data: Any, *, version: int | None = None, where: str | None = None) -> str:
@@ -45,6 +56,29 @@ def _listed(columns: Sequence[Any]) -> str:
     return f"{text} and {others:,} more" if others > 0 else text
 
 
+def data_sources(data: str | None, label: str | None, prefix: str | None) -> dict[str, str]:
+    """Return the name of the data, and any label column and prefix, each under its title."""
+    named = {"Data": data or "none"}
+    if label is not None:
+        named["Label"] = label
+    if prefix is not None:
+        named["Prefix"] = repr(prefix)  # The quotes show a space at its end.
+    return named
+
+
+def titled_lines(texts: Mapping[str, str]) -> list[str]:
+    """Return a line for the terminal for each title and its text, with the texts aligned."""
+    width = max(map(len, texts)) + 2
+    return [title.ljust(width) + text for title, text in texts.items()]
+
+
+def format_value(value: float) -> str:
+    """Show a metric's value with four decimals, or four digits if it is very small or large."""
+    if math.isnan(value):
+        return "none"
+    return f"{value:.4f}" if 0.01 <= abs(value) < 100 else f"{value:.4g}"
+
+
 def format_size(size: float) -> str:
     """Show a number of bytes in decimal units, as `--keep 25MB` reads them."""
     for unit, unit_size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
@@ -67,5 +101,5 @@ def _three_digits(number: float) -> str:
 def define_point(metric: str, *, is_relative: bool) -> str:
     """Say what a point of a metric is. A loss or a perplexity is relative, as it has no top."""
     if is_relative:
-        return f"A point of {metric} is 1% of its value before the change, as from 2.00 to 2.02."
-    return f"A point of {metric} is 0.01, or one percentage point, as from 0.93 to 0.92."
+        return f"A point of {metric} is 1% of its earlier value, such as from 2.00 to 2.02."
+    return f"A point of {metric} is 0.01, such as from 0.93 to 0.92, or 93% to 92%."

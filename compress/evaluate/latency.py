@@ -2,9 +2,9 @@
 
 import onnx
 
-from ndspark.compress.graph import fusions
+from ndspark.compress.graph import example, fusions
 from ndspark.compress.graph.network import Network, Tensors
-from ndspark.ml.graph.model import linked
+from ndspark.ml.graph.model import binding, linked
 from ndspark.ml.graph.running import runtime, timing
 
 _REFERENCE_TIMING_SECONDS = 0.3
@@ -24,6 +24,7 @@ class Stopwatch:
         model = reference.model
         session = runtime.make_session(model, threads=1)
         self.feeds = feeds
+        self.rows = example.count_rows(feeds, binding.model_inputs(model))
         self.reference_seconds = timing.time_sessions([session], feeds, _REFERENCE_TIMING_SECONDS)[
             0
         ]

@@ -123,6 +123,12 @@ def repeat_row(feeds: Tensors, ports: Sequence[Port], rows: int) -> Tensors:
     }
 
 
+def count_rows(feeds: Tensors, ports: Sequence[Port]) -> int:
+    """Return the number of rows in a batch: the length of its first input that holds rows."""
+    arrays = (feeds[port.name] for port in ports if port.name in feeds and not is_switch(port))
+    return next((len(array) for array in arrays if array.ndim), 1) or 1
+
+
 def varied_batches(feeds: Tensors, ports: Sequence[Port]) -> list[Tensors]:
     """Return a row as two batches of other sizes. Probing on them shows which axes can vary.
 

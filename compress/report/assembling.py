@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from ndspark.compress.evaluate.reference import Reference
 from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.options import CompressionOptions, Keep
-from ndspark.compress.report import facts, notes
+from ndspark.compress.report import facts, headline, notes
 from ndspark.compress.report.facts import Facts
-from ndspark.compress.report.headline import headline
 from ndspark.compress.report.layers import LayerReporter
 from ndspark.compress.stages.analyse import Analysis
 from ndspark.compress.stages.sample import SampledModel
@@ -17,6 +16,7 @@ from ndspark.compress.techniques.choosing import Techniques
 
 
 def report(
+    model_name: str,
     options: CompressionOptions,
     keeps: Sequence[Keep],
     techniques: Techniques,
@@ -31,6 +31,7 @@ def report(
     results, search, int8_baseline, prevented_fusions = outcome
     asked = options.for_techniques(has_keep=bool(keeps))
     job_facts = {
+        **facts.source_facts(model_name, options),
         **facts.request_facts(options, asked, techniques),
         **facts.measurement_facts(workspace, analysis, evaluation.check, baseline.stopwatch),
         **facts.int8_baseline_facts(int8_baseline, analysis),
@@ -54,7 +55,9 @@ def report(
         one |= layers.facts(result)
         one |= facts.result_facts(result, one["sites"], prevented_fusions, vnni=asked.vnni)
         one |= facts.curve_facts(result, results, search, budget.whole)
-        one["headline"] = headline(result, one["metric"])
+        one["gains"] = headline.describe_gains(one)
+        one["headline"] = headline.describe_losses(one, result.quality.worst_loss)
+        one["point"] = headline.define_point(one, result.quality.worst_loss)
         one["notes"] = [*result.failures, *result.warnings]
         one["notes"] += [*notes.result_notes(result, one, options), *job_notes]
         reports.append(one)

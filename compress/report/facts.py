@@ -16,13 +16,24 @@ from ndspark.compress.plan.trial import Trial
 from ndspark.compress.stages.analyse import Analysis
 from ndspark.compress.techniques.choosing import Techniques
 from ndspark.compress.techniques.options import TechniqueOptions
+from ndspark.ml import wording
 from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.graph.model.describe import operator_counts
 
 Facts = dict[str, Any]
 
-VERSION = 1
+VERSION = 2
 _PREDICTED_POINTS = 40  # The predicted curve has at most this many points.
+
+
+def source_facts(model_name: str, options: CompressionOptions) -> Facts:
+    """Name the model and the data."""
+    return {
+        "model": model_name,
+        "data": None if options.data is None else wording.data_name(options.data),
+        "label": options.label,
+        "prefix": getattr(options, "prefix", None),
+    }
 
 
 def request_facts(
@@ -63,6 +74,7 @@ def measurement_facts(
     timed = stopwatch.feeds if stopwatch else {}
     return {
         "metric": check.evaluator.name if check.evaluator else None,
+        "value_scale": check.evaluator.points(1) if check.evaluator else None,
         "score": score,
         "losses": losses,
         "output": check.output.name if check.output else None,
@@ -71,6 +83,7 @@ def measurement_facts(
             "held_out": int(workspace.row_counts.held_out),
         },
         "timed_shapes": {name: list(array.shape) for name, array in timed.items()},
+        "timed_rows": stopwatch.rows if stopwatch else None,
         "no_gradient": list(analysis.without_gradient),
         "measurements": dict(analysis.counts),
     }

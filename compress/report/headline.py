@@ -1,21 +1,109 @@
-"""The sentence that comes first wherever a result is shown. It says what the result has lost."""
+"""The sentences that come first wherever a result is shown: what it gained, and what it lost."""
 
-from ndspark.compress.plan.trial import Trial
+from ndspark.compress.evaluate.measures.base import OutputLoss
+from ndspark.compress.report.figures import Report, format_metric
+from ndspark.ml import wording
+
+_NOTICEABLE_RATIO = 1.05  # A smaller difference in speed may be noise.
 
 
-def headline(result: Trial, metric: str | None) -> str:
-    """`metric` names what the result's drop is of, if that is more than its agreement."""
-    if result.is_original:
-        return "Loss: none. The result is the original."
-    before, after = result.before, result.after
-    parts = []
-    if after["drop"] is not None and metric is not None:
-        parts.append(f"{after['drop']:.2f} points of {metric}, measured")
+def size_change(report: Report) -> str:
+    """Return a phrase such as "3.7× smaller"."""
+    ratio = report["before"]["bytes"] / report["after"]["bytes"]
+    return _change(ratio, "smaller", "larger", "about the same size")
+
+
+def speed_change(report: Report) -> str | None:
+    """Return a phrase such as "2.1× faster", if the models were timed."""
+    speedup = report["after"]["speedup"]
+    return _change(speedup, "faster", "slower", "about as fast") if speedup else None
+
+
+def _change(ratio: float, better: str, worse: str, same: str) -> str:
+    if ratio >= _NOTICEABLE_RATIO:
+        return f"{ratio:.1f}× {better}"
+    return f"{1 / ratio:.1f}× {worse}" if 1 / ratio >= _NOTICEABLE_RATIO else same
+
+
+def describe_gains(report: Report) -> str:
+    """Say how the result's size and speed compare with the original's."""
+    if report["is_original"]:
+        return "Nothing was gained: the result is the original."
+    before, after = report["before"], report["after"]
+    sizes = " to ".join(wording.format_size(one["bytes"]) for one in (before, after))
+    text = f"The result is {size_change(report)} ({sizes})"
+    if speed := speed_change(report):
+        times = " to ".join(wording.format_latency(one["latency_ms"]) for one in (before, after))
+        text += f" and {speed} ({times} per row)"
+    return f"{text}."
+
+
+def describe_losses(report: Report, worst: OutputLoss | None) -> str:
+    """Say what the result lost. `worst` is the largest loss that was estimated without labels."""
+    if report["is_original"]:
+        return "Nothing was lost."
+    before, after = report["before"], report["after"]
+    sentences = []
+    if after["rmse"] is not None:
+        sentences.append(f"Its RMS error went from {before['rmse']:.4g} to {after['rmse']:.4g}.")
+    elif _has_measured_drop(report):
+        values = " to ".join(format_metric(report, one["value"]) for one in (before, after))
+        sentences.append(f"Its {report['metric']} went from {values}: {_describe_drop(after)}.")
+    elif after["agreement"] is not None:
+        sentences.append(f"{after['agreement']:.2f}% of its answers are the original's.")
+    if confirmation := report["confirmation"]:
+        sentences.append(
+            f"On {confirmation['rows']:,} rows that took no part in choosing it, its "
+            f"{report['metric'] or 'agreement'} is {_describe_drop(confirmation)}."
+        )
     if before["eval_func"] is not None:
         score = "no number" if after["eval_func"] is None else f"{after['eval_func']:.5g}"
-        parts.append(f"eval_func went from {before['eval_func']:.5g} to {score}")
-    if worst := result.quality.worst_loss:
-        parts.append(f"about {worst.points:.2f} points of {worst.measure} in {worst.output!r}")
-        if worst.counts_answers:
-            parts[-1] += ", estimated without labels"
-    return f"Loss: {'; '.join(parts) or 'not measured, as there was no data'}."
+        sentences.append(f"Its eval_func went from {before['eval_func']:.5g} to {score}.")
+    if worst and _adds_to_the_metric(worst, report):
+        sentences.append(
+            f"Judged against the original's outputs, without labels, {worst.output!r} loses "
+            f"about {worst.points:z.2f} points of {worst.measure}."
+        )
+    if sentences:
+        return " ".join(sentences)
+    why = "no output can be compared" if report["mode"] == "data" else "there was no data"
+    return f"What it lost was not measured, as {why}."
+
+
+def define_point(report: Report, worst: OutputLoss | None) -> str | None:
+    """Say what a point is, for the measure that the losses are given in."""
+    if report["is_original"]:
+        return None
+    if _has_measured_drop(report):
+        return wording.define_point(report["metric"], is_relative=report["value_scale"] == 1)
+    if worst is None:
+        return None
+    return wording.define_point(worst.measure, is_relative=worst.measure == "perplexity")
+
+
+def _has_measured_drop(report: Report) -> bool:
+    after = report["after"]
+    return None not in (after["drop"], after["value"], report["before"]["value"])
+
+
+def _adds_to_the_metric(loss: OutputLoss, report: Report) -> bool:
+    """Beside a metric, an estimate matters only if it is large or is of another output."""
+    if not _has_measured_drop(report):
+        return True
+    return loss.output != report["output"] or loss.points > loss.limit
+
+
+def _describe_drop(figures: Report) -> str:
+    """Return a phrase such as "0.15 points worse (95% interval: 0.30 better to 0.60 worse)"."""
+    drop, low, high = figures["drop"], figures["drop_low"], figures["drop_high"]
+    if drop is None:
+        return "not a number"
+    text = "unchanged" if drop == 0 else f"{abs(drop):.2f} points {_direction(drop)}"
+    if low is None or high is None:
+        return f"{text}, on too few rows for an interval"
+    ends = " to ".join(f"{abs(end):.2f} {_direction(end)}" for end in (low, high))
+    return f"{text} (95% interval: {ends})"
+
+
+def _direction(drop: float) -> str:
+    return "better" if drop < 0 else "worse"

@@ -1,15 +1,16 @@
 """A compression report as one HTML page. It is made from the report's plain data alone."""
 
-from typing import Any
-
 from ndspark.compress.plan.budgets import BUDGETS
+from ndspark.compress.report import figures, sentences
 from ndspark.compress.report.charts import ChartPoint, heat_map, scatter
-from ndspark.ml.html_page import document, heading, paragraph, table
-
-Report = dict[str, Any]  # a whole report, or one of the dicts within it
+from ndspark.compress.report.figures import Report
+from ndspark.compress.report.headline import size_change, speed_change
+from ndspark.ml import html_page, wording
+from ndspark.ml.html_page import TableCell, folded, heading, paragraph, table
 
 _STYLE = """
-.compression svg { max-width: 100%; height: auto; font-size: 12px; margin-top: 4px }
+.compression svg { max-width: 100%; height: auto; font-size: 12px; margin-top: 8px }
+.compression .scrolls svg { min-width: 720px }
 .compression text { fill: #3c4654 }
 .compression .grid { stroke: #e3e7ec }
 .compression polyline { fill: none; stroke: #1f6fd0; stroke-width: 1.5 }
@@ -19,199 +20,149 @@ _STYLE = """
 .compression .baseline { fill: #d9772b }
 """
 
-# The title and the format of each of a model's figures, by its key in the report.
-_FIGURES = {
-    "parameters": ("Parameters", "{:,}"),
-    "bytes": ("File size", "{:,} bytes"),
-    "macs": ("MACs for one row", "{:,}"),
-    "latency_ms": ("Latency", "{:.3g} ms"),
-    "speedup": ("Speed-up", "{:.2f}×"),
-    "accuracy": ("Accuracy", "{:.2f}%"),
-    "value": ("Metric", "{:.2f}"),
-    "drop": ("Points lost", "{:.2f}"),
-    "agreement": ("Same class as the original", "{:.2f}%"),
-    "divergence": ("Divergence from the original", "{:.3g}"),
-    "cosine": ("Cosine to the original", "{:.4f}"),
-    "relative_error": ("Relative error", "{:.4f}"),
-    "rmse": ("RMS error", "{:.4g}"),
-    "eval_func": ("eval_func", "{:.5g}"),
-}
-
 # The charts plot the first of these figures that the result has, against each of the costs.
-_QUALITY_FIGURES = ("accuracy", "eval_func", "rmse", "value", "agreement", "cosine")
-_COST_AXES = (("bytes", "File size, MB", 1e6), ("latency_ms", "Latency, ms", 1))
-_MIN_MODELS_FOR_A_CURVE = 3  # With fewer, the page also shows the predicted curve.
+_QUALITY_FIGURES = ("rmse", "value", "eval_func", "agreement", "cosine")
+_COST_AXES = (("bytes", "Size, MB", 1e6), ("latency_ms", f"{wording.LATENCY}, ms", 1))
+_MIN_POINTS_FOR_A_CURVE = 3  # The table says all that fewer would.
 
 
 def render(report: Report) -> str:
     """Return the page for a report."""
     title = _title(report)
+    troubles = [*report["failures"], *report["warnings"]]
     sections = [
-        heading(title, level=1),
-        paragraph(report["headline"]),
-        paragraph(" ".join([_request(report), *_conditions(report)])),
-        *map(paragraph, report["notes"]),
-        heading("Before and after"),
-        _figures_table(report),
-        heading("What each size costs"),
-        *_cost_charts(report),
+        heading(title, level=1, css_class="worse" if report["failures"] else ""),
+        *(paragraph(failure, "lead worse") for failure in report["failures"]),
+        paragraph(report["gains"], "lead"),
+        paragraph(report["headline"], "lead"),
+        paragraph(report["point"] or ""),
+        *(paragraph(warning, "uncertain") for warning in report["warnings"]),
+        html_page.definitions(sentences.sources(report)),
+        *(paragraph(note) for note in report["notes"] if note not in troubles),
+        *_figures_section(report),
+        *_cost_section(report),
         *_distillation_section(report),
-        *_sensitivity_section(report),
-        heading("Layers"),
-        _layers_table(report),
-        *_unpruned_section(report),
+        *_changes_section(report),
     ]
-    return document(title, sections, css_class="compression", style=_STYLE)
+    return html_page.document(title, sections, css_class="compression", style=_STYLE)
 
 
 def _title(report: Report) -> str:
-    before, after = report["before"], report["after"]
-    if report["precision"]:
-        title = f"{before['bytes'] / after['bytes']:.1f}× smaller"
+    if report["failures"]:
+        outcome = "compression failed"
+    elif report["is_original"]:
+        outcome = "unchanged"
     else:
-        title = f"{before['parameters'] / max(after['parameters'], 1):.1f}× fewer parameters"
-    if after["speedup"]:
-        title += f", {after['speedup']:.1f}× the speed"
-    return f"Failed: {title}" if report["failures"] else title
+        outcome = ", ".join(filter(None, [size_change(report), speed_change(report)]))
+    return f"{wording.short_name(report['model'])}: {outcome}"
 
 
-def _budget_noun(report: Report) -> str:
-    return BUDGETS[report["budget"]].noun
+def _figures_section(report: Report) -> list[str]:
+    rows = [
+        [TableCell(figure.title, figure.meaning), *figures.table_cells(figure, report)]
+        for figure in figures.figures(report)
+    ]
+    notes = sentences.describe_measurements(report)
+    if report["plain_int8"]:
+        notes.append(
+            "The int8 baseline is what you would get without ndspark, from onnxruntime's own "
+            f"{report['plain_int8']['quantiser']} quantiser."
+        )
+    return [
+        heading("Before and after"),
+        table(["", *figures.compared_models(report)], rows, numbers=True),
+        paragraph(" ".join(notes)),
+    ]
 
 
-def _request(report: Report) -> str:
-    """Say in a sentence what the user asked for."""
-    keep, noun = report["keep"], _budget_noun(report)
-    if isinstance(keep, str):
-        goal = f"Asked for at most {keep}"
-    elif keep is not None:
-        goal = f"Asked for at most {keep * 100:g}% of the {noun}"
-    elif report["max_drop"] is not None:
-        goal = f"Asked for the least {noun} within {report['max_drop']:g} points"
-    elif report["methods"]:
-        goal = f"Sized by {noun}, from the weights"
+def _cost_section(report: Report) -> list[str]:
+    """Show how quality falls with cost: as measured, or else as predicted, if there is a curve."""
+    if charts := _measured_charts(report):
+        text = "Each blue dot is a model that this run built and measured."
     else:
-        goal = "Asked only for precision"
-    if report["precision"]:
-        return f"{goal}, in {' or '.join(report['precision'])}."
-    return f"{goal}."
+        charts = _predicted_charts(report)
+        text = (
+            "This is the loss that the search expected at each size, before fitting. It is "
+            f"{_describe_loss(report)}."
+        )
+    return [heading("What each size costs"), paragraph(text), *charts] if charts else []
 
 
-def _conditions(report: Report) -> list[str]:
-    """Return sentences on what the result needs in order to run, and on how it was measured."""
-    sentences = []
-    if report["int8"]:
-        sentences.append(f"It suits {report['cpus']}.")
-    if report["onnxruntime_only"]:
-        sentences.append(f"Only onnxruntime has {', '.join(report['onnxruntime_only'])}.")
-    if report["fusions_prevented"]:
-        fusions = " and ".join(report["fusions_prevented"])
-        sentences.append(f"It was faster without onnxruntime's {fusions}.")
-    confirmation = report["confirmation"]
-    if confirmation and confirmation["drop"] is not None:
-        count, drop = confirmation["rows"], confirmation["drop"]
-        sentences.append(f"On {count:,} rows not used to choose, it lost {drop:.2f}.")
-    if report["rows"]["fit"]:
-        sentences.append(describe_rows(report))
-    if report["output"]:
-        sentences.append(f"The output compared is {report['output']}.")
-    if report["timed_shapes"]:
-        shapes = ", ".join(f"{name} {shape}" for name, shape in report["timed_shapes"].items())
-        sentences.append(f"Timed on one thread, with {shapes}.")
-    return sentences
-
-
-def _figures_table(report: Report) -> str:
-    """Return a column for each model, and a row for each figure that any of them has."""
-    models = {"Before": report["before"], "After": report["after"]}
-    distillation = report.get("distillation")
-    if distillation and distillation["kept"]:
-        models["Without distilling"] = distillation["undistilled"]
-    int8_baseline = report["plain_int8"]
-    if int8_baseline:
-        models[f"Int8 baseline, {int8_baseline['quantiser']}"] = int8_baseline
-
-    titles = {key: title for key, (title, _) in _FIGURES.items()}
-    if report["after"]["accuracy"] is None and report["after"]["rmse"] is None:
-        titles["value"] = report["metric"]
-    else:  # The metric's value already has a row under its own name.
-        del titles["value"]
-    rows = []
-    for key, title in titles.items():
-        cells = [_format_figure(figures, key) for figures in models.values()]
-        if any(cells):
-            rows.append([title, *cells])
-    return table(["", *models], rows)
-
-
-def _format_figure(figures: Report, key: str) -> str:
-    if figures.get(key) is None:
-        return ""
-    _, template = _FIGURES[key]
-    text = template.format(figures[key])
-    if key == "drop" and figures["drop_error"]:
-        text += f" ± {figures['drop_error']:.2f} s.e."
-    return text
-
-
-def _cost_charts(report: Report) -> list[str]:
-    charts = _measured_charts(report)
-    is_too_sparse = not charts or len(report["curve"]) < _MIN_MODELS_FOR_A_CURVE
-    if is_too_sparse and report["predicted"]:
-        charts.append(_predicted_chart(report))
-    return charts
+def _describe_loss(report: Report) -> str:
+    """Say what the losses of the search are measured in."""
+    if report["score"] == "eval_func":
+        return "the fall in eval_func"
+    if report["score"] == "weights":
+        return "the error in the weights"
+    names = {"kl": "KL divergence", "squared": "squared error"}
+    measures = " and ".join(names.get(name, name) for name in report["score"].split("+"))
+    return f"the {measures} from the original's outputs"
 
 
 def _measured_charts(report: Report) -> list[str]:
     """Plot the quality of every model that was built, against its size and its latency."""
-    quality = next((key for key in _QUALITY_FIGURES if report["after"].get(key) is not None), None)
+    by_key = {figure.key: figure for figure in figures.figures(report)}
+    quality = next((by_key[key] for key in _QUALITY_FIGURES if key in by_key), None)
     if quality is None:
         return []
+    title, scale = quality.title, 1
+    if title in ("Accuracy", "Agreement"):
+        title += ", %"
+    elif quality.key == "value":
+        scale = report["value_scale"]
     models = [
-        (figures, "chosen", "this model") if figures["chosen"] else (figures, "tried", "")
-        for figures in report["curve"]
+        (model, "chosen", "this model") if model["chosen"] else (model, "tried", "")
+        for model in report["curve"]
     ]
     models.append((report["before"], "original", "original"))
     if report["plain_int8"]:
         models.append((report["plain_int8"], "baseline", "int8 baseline"))
-    quality_title, _ = _FIGURES[quality]
     charts = []
     for cost, cost_title, unit in _COST_AXES:
         points = [
-            ChartPoint(figures[cost] / unit, figures[quality], style, label)
-            for figures, style, label in models
-            if figures.get(cost) is not None and figures.get(quality) is not None
+            ChartPoint(model[cost] / unit, model[quality.key] / scale, style, label)
+            for model, style, label in models
+            if model[cost] is not None and model[quality.key] is not None
         ]
-        if points:
-            charts.append(scatter(points, cost_title, quality_title))
+        if _is_a_curve([point for point in points if point.style != "baseline"]):
+            charts.append(scatter(points, cost_title, title))
     return charts
 
 
-def _predicted_chart(report: Report) -> str:
-    """Plot the loss that the allocation expects at each cost."""
+def _is_a_curve(points: list[ChartPoint]) -> bool:
+    return len({(point.x, point.y) for point in points}) >= _MIN_POINTS_FOR_A_CURVE
+
+
+def _predicted_charts(report: Report) -> list[str]:
+    """Plot the loss that the allocation expects at each cost, if the job chose among sizes."""
+    if not report["methods"] and report["keep"] is None:
+        return []
     # The losses far below the result's size are so large that they would flatten the rest.
     min_share = report["after"]["parameters"] / max(report["before"]["parameters"], 1) / 4
     shown = [point for point in report["predicted"] if point["share"] >= min_share]
-    if not shown:
-        shown = report["predicted"]
     points = [ChartPoint(point["share"] * 100, point["loss"], "tried") for point in shown]
-    return scatter(points, f"{_budget_noun(report)} kept, %", "Expected loss")
+    if not _is_a_curve(points):
+        return []
+    share_title = f"Share of the {BUDGETS[report['budget']].noun} kept, %"
+    return [scatter(points, share_title, "Expected loss")]
 
 
 def _distillation_section(report: Report) -> list[str]:
-    facts = report.get("distillation")
+    facts = report["distillation"]
     if not facts:
         return []
-    last_phase = facts["phases"][-1]
-    text = f"It was trained on {facts['rows']:,} rows, {facts['distinct_rows']:,} of them distinct."
-    if last_phase["precision"] != "float":
-        text += f" The last {last_phase['rows']:,} went through its rounding."
-    text += f" The held-out score went from {facts['score_before']:.3g} to {facts['score']:.3g}."
-    return [heading("Distillation"), paragraph(text), _training_chart(facts)]
+    section = [
+        heading("Distillation"),
+        paragraph(" ".join(sentences.describe_distillation(report))),
+    ]
+    points = _training_points(facts)
+    if _is_a_curve(points):
+        section.append(scatter(points, "Thousands of rows", "Distance"))
+    return section
 
 
-def _training_chart(facts: Report) -> str:
-    """Plot each check of the held-out score. The model kept is the last phase's best."""
+def _training_points(facts: Report) -> list[ChartPoint]:
+    """Return each check of the held-out score. The model kept is the last phase's best."""
     points = []
     for phase in facts["phases"]:
         checks = [check for check in phase["curve"] if check["score"] is not None]
@@ -221,50 +172,61 @@ def _training_chart(facts: Report) -> str:
         for check in checks:
             style, label = ("chosen", "this model") if check is kept_check else ("tried", "")
             points.append(ChartPoint(check["rows"] / 1000, check["score"], style, label))
-    points.append(ChartPoint(0, facts["score_before"], "baseline", "untrained"))
-    return scatter(points, "Thousands of rows", "Held-out score")
+    return [*points, ChartPoint(0, facts["score_before"], "baseline", "untrained")]
 
 
-def _sensitivity_section(report: Report) -> list[str]:
-    sites = [site for site in report["sites"] if site["sensitivity"]]
-    if not sites:
-        return []
-    text = (
-        f"The loss ({report['score']}) when one site alone keeps a share of its parameters. "
-        "The dot is the share that it was given."
-    )
-    if report["losses"] == "gradients":
-        text += " These losses are estimated from gradients."
-    return [heading("Sensitivity"), paragraph(text), heat_map(sites)]
+def _changes_section(report: Report) -> list[str]:
+    """Sum up what was done to the layers, with the details folded away."""
+    changes = sentences.describe_changes(report)
+    if report["fusions_prevented"]:
+        fusions = " and ".join(report["fusions_prevented"])
+        changes.append(f"It is written to avoid onnxruntime's {fusions}, which made it slower.")
+    return [
+        heading("What was changed"),
+        *map(paragraph, changes),
+        folded(f"Layer by layer ({len(report['layers']):,})", [_layers_table(report)]),
+        _sensitivity_details(report),
+        _unpruned_details(report),
+    ]
 
 
 def _layers_table(report: Report) -> str:
     rows = []
     for layer in report["layers"]:
         weight = f"{layer['op']} {'×'.join(map(str, layer['shape'] or ()))}"
-        parameters = layer["parameters"]
-        kept = f"{layer['parameters_after'] / parameters:.0%}" if parameters else ""
-        choices = list(layer["choices"])
-        if layer["reason"]:
-            choices.insert(0, f"Left: {layer['reason']}")
-        rows.append([layer["name"], weight, f"{parameters:,}", kept, "; ".join(choices)])
-    return table(["Layer", "Weight", "Parameters", "Kept", "Choice"], rows)
+        before, after = layer["parameters"], layer["parameters_after"]
+        kept = f"{after / before:.0%} kept" if after != before else ""
+        rows.append(
+            [TableCell(layer["name"], weight), TableCell(f"{before:,}", kept), layer["outcome"]]
+        )
+    return table(["Layer", "Parameters", "What happened to it"], rows)
 
 
-def _unpruned_section(report: Report) -> list[str]:
+def _sensitivity_details(report: Report) -> str:
+    """Show what each size of each site loses. A site that is only quantised has one size."""
+    sites = [
+        site
+        for site in report["sites"]
+        if site["technique"] in report["methods"] and site["sensitivity"]
+    ]
+    if not sites:
+        return ""
+    text = (
+        "Each row is a layer, or a group of channels that are pruned together. Its colours show "
+        "the loss when it alone keeps a share of its parameters, and its dot is the share that it "
+        f"was given. The loss is {_describe_loss(report)}"
+    )
+    text += ", estimated from gradients." if report["losses"] == "gradients" else "."
+    chart = f'<div class="scrolls">{heat_map(sites)}</div>'
+    return folded("How sensitive each layer is", [paragraph(text), chart])
+
+
+def _unpruned_details(report: Report) -> str:
     """List what could not be pruned, with a row for each reason."""
     names_by_reason: dict[tuple[str, str], list[str]] = {}
     for skipped in report["left"]:
         names_by_reason.setdefault((skipped["what"], skipped["reason"]), []).append(skipped["name"])
     if not names_by_reason:
-        return []
+        return ""
     rows = [[", ".join(names), what, reason] for (what, reason), names in names_by_reason.items()]
-    return [heading("Not pruned"), table(["Of", "What", "Why"], rows)]
-
-
-def describe_rows(report: Report) -> str:
-    """Say how many rows a model was fitted on, and how many its figures come from."""
-    fit, measured = report["rows"]["fit"], report["rows"]["held_out"]
-    if report["confirmation"]:  # Those held-out rows are kept apart, and give only the drop.
-        measured -= report["confirmation"]["rows"]
-    return f"Fitted on {fit:,} rows, and measured on {measured:,} others."
+    return folded("What could not be pruned", [table(["Where", "What", "Why"], rows)])

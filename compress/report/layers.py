@@ -14,6 +14,13 @@ from ndspark.compress.report.facts import Facts
 from ndspark.compress.techniques.base import Option, WorkingModel
 from ndspark.compress.techniques.choosing import Techniques
 
+_PARTICIPLES = {
+    "prune": "pruned",
+    "factorise": "factorised",
+    "quantise": "quantised",
+    "quantise in blocks": "quantised",
+}
+
 
 @dataclass(frozen=True)
 class LayerReporter:
@@ -37,14 +44,23 @@ class LayerReporter:
             changes = self.planner.allocation.changes(result.plan)
         sites = [self._site(site, chosen.get(site, Option(None, 0.0))) for site in self.curves]
         deepest_cuts = self.planner.allocation.changes(self.planner.cheapest)
+        in_baseline = _quantised_by_onnxruntime(result)
         layers = []
         for layer in self.working.layers:
             change = changes.get(layer.name, Change())
-            reason = None
-            if _keeps_shape(change):
-                reason = self._why_uncut(layer, deepest_cuts.get(layer.name, Change()))
             entry = self._layer(layer, change, sites)
-            layers.append({**entry, "reason": reason, "refitted": layer.name in result.refitted})
+            if layer.weight in in_baseline:
+                entry |= {"precision": "int8", "choices": ["int8, by onnxruntime's quantiser"]}
+            entry["reason"] = entry["float_reason"] = None
+            if _keeps_shape(change):
+                deepest_cut = deepest_cuts.get(layer.name, Change())
+                entry["reason"] = self._why_uncut(layer, deepest_cut, result)
+            if not entry["precision"] and change.share:  # A share of 0 means that it is removed.
+                entry["float_reason"] = self._why_unquantised(layer, result)
+            entry["refitted"] = layer.name in result.refitted
+            is_trained = bool(result.distillation and result.distillation["kept"])
+            entry["distilled"] = is_trained and layer.name not in self.working.fixed
+            layers.append({**entry, "outcome": _outcome(entry, sites)})
         left = [
             {"name": one.name, "what": one.kind, "reason": one.reason}
             for one in self.skipped
@@ -112,18 +128,60 @@ class LayerReporter:
             "sensitivity": [point for site in own_sites for point in site["sensitivity"]],
         }
 
-    def _why_uncut(self, layer: Layer, deepest_cut: Change) -> str:
+    def _why_uncut(self, layer: Layer, deepest_cut: Change, result: Trial) -> str | None:
         """Say why a layer keeps its shape. `deepest_cut` is its change in the cheapest plan."""
         skipped = {one.name: one.reason for one in self.skipped if one.kind == "layer"}
         if reason := self.working.fixed.get(layer.name) or skipped.get(layer.name):
             return reason
         if not any(technique.refits for technique in self.techniques.values()):
-            return "no cut was asked for"
+            return None
+        if result.is_int8_baseline:
+            return "the int8 baseline did better than any cut"
         if _keeps_shape(deepest_cut):
             return "no cut of it is faster" if self.is_timed else "no cut of it costs less"
         if self.is_blind:
             return "VBMF finds no low rank in it, and the budget does not need it"
         return "the budget is met at less loss without it"
+
+    def _why_unquantised(self, layer: Layer, result: Trial) -> str | None:
+        """Say why a layer keeps its precision, if the job quantises."""
+        if all(technique.refits for technique in self.techniques.values()):
+            return None
+        if result.is_int8_baseline:
+            return "onnxruntime's quantiser left it"
+        if reason := self.working.fixed.get(layer.name):
+            return reason
+        if layer.name in result.returned_to_float:
+            return "it lost too much when it was quantised"
+        if layer.itemsize > 4:
+            return "its weight is float64"
+        return "it would lose more than it saves"
+
+
+def _quantised_by_onnxruntime(result: Trial) -> set[str]:
+    """If the result is the int8 baseline, name the weights that it holds in int8."""
+    if not result.is_int8_baseline:
+        return set()
+    names = (tensor.name for tensor in result.model.model.graph.initializer)
+    return {name.removesuffix("_quantized") for name in names if name.endswith("_quantized")}
+
+
+def _outcome(layer: Facts, sites: Sequence[Facts]) -> str:
+    """Say in words all that happened to a layer, and why anything that was asked for did not."""
+    techniques = {site["choice"]: site["technique"] for site in sites}
+    done = []
+    for choice in layer["choices"]:
+        technique = techniques.get(choice, "quantise")  # The int8 baseline has no sites.
+        done.append(f"{_PARTICIPLES.get(technique, technique)} ({choice})")
+    done += [step for step in ("refitted", "distilled") if layer[step]]
+    reason, float_reason = layer["reason"], layer["float_reason"]
+    if not done and reason and float_reason in (None, reason):
+        return f"unchanged: {reason}"
+    if reason:
+        done.append(f"not cut: {reason}")
+    if float_reason:
+        done.append(f"not quantised: {float_reason}")
+    return "; ".join(done) or "unchanged"
 
 
 def _keeps_shape(change: Change) -> bool:

@@ -41,6 +41,8 @@ def job_notes(
         )
     if options.data is not None and draws_random_numbers(working.network):
         notes.append("The model draws random numbers, which count as error in every comparison.")
+    if options.include_pre:
+        notes.append("The file also holds the preprocessing graph, which the figures leave out.")
     if options.eval_func and options.cache is not None and not options.score_key:
         notes.append("The scores of eval_func were not cached, as it has no score_key.")
     return notes

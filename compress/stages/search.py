@@ -188,8 +188,8 @@ def _finish(ours: Trial, int8_baseline: Trial | None, limit: float, train: Disti
 
 def _is_faster(trial: Trial, other: Trial) -> bool:
     """Say whether a model is clearly the faster of the two. Timings under 1 ms are unreliable."""
-    other_time = other.after["latency_ms"]
-    return other_time > 1 and trial.after["latency_ms"] < _CLEARLY_BETTER * other_time
+    other_time = other.after["batch_latency_ms"]
+    return other_time > 1 and trial.after["batch_latency_ms"] < _CLEARLY_BETTER * other_time
 
 
 def _plan_entry(
@@ -215,8 +215,8 @@ def _better(ours: Trial, int8_baseline: Trial | None, limit: float) -> Trial:
     if its_error is None or not our_error:
         return ours
     error_ratio = its_error / our_error
-    time_ratio = int8_baseline.after["latency_ms"] / ours.after["latency_ms"]
-    timing_is_reliable = ours.after["latency_ms"] > 1
+    time_ratio = int8_baseline.after["batch_latency_ms"] / ours.after["batch_latency_ms"]
+    timing_is_reliable = ours.after["batch_latency_ms"] > 1
     # With a limit that both meet, only the error counts. With none, it must be no slower.
     is_fast_enough = limit < math.inf or (timing_is_reliable and time_ratio <= 1)
     is_more_accurate = error_ratio < _CLEARLY_BETTER and is_fast_enough

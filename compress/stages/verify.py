@@ -109,7 +109,7 @@ class Verifier:
             **latencies[0],
         }
         after = {
-            "parameters": count_parameters(planned.shaped.outline()[0]),
+            "parameters": count_parameters(model.model),
             "macs": macs,
             "bytes": linked.saved_size(model.model),
             **quality.after,
@@ -166,12 +166,18 @@ class Verifier:
 
     def _latencies(self, shares: list[float]) -> tuple[Figures, Figures]:
         if self.stopwatch is None:
-            return {"latency_ms": None, "speedup": None}, {"latency_ms": None, "speedup": None}
-        share, milliseconds = min(shares), 1e3 * self.stopwatch.reference_seconds
-        return (
-            {"latency_ms": milliseconds, "speedup": 1.0},
-            {"latency_ms": milliseconds * share, "speedup": 1 / share},
+            keys = ("latency_ms", "batch_latency_ms", "speedup")
+            return dict.fromkeys(keys), dict.fromkeys(keys)
+        batch_ms, rows = 1e3 * self.stopwatch.reference_seconds, self.stopwatch.rows
+        before, after = (
+            {
+                "latency_ms": batch_ms * share / rows,
+                "batch_latency_ms": batch_ms * share,
+                "speedup": 1 / share,
+            }
+            for share in (1.0, min(shares))
         )
+        return before, after
 
 
 def _checker_error(model: LinkedModel) -> str | None:

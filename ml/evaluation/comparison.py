@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ndspark.ml.evaluation.formatting import describe_counts
 from ndspark.ml.evaluation.gate import DropAnalysis
 from ndspark.ml.evaluation.page import render_page
 from ndspark.ml.evaluation.plan import BASELINE, CANDIDATE, MODEL_ROLES
@@ -33,6 +32,7 @@ class Comparison:
             "verdict": analysis.verdict,
             "reasons": analysis.reasons,
             "max_drop": max_drop,
+            "data": results.data,
             **results.counts(),
             "metrics": _metric_entries(analysis, ALL_ROWS),
             "by": results.by,
@@ -51,10 +51,16 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         analysis = self._analysis
-        paragraphs = [*analysis.reasons, describe_counts(analysis.results.counts())]
         status = {True: "within", False: "worse", None: ""}[self.passed]
         tables = comparison_tables(analysis)
-        return render_page(analysis.results, analysis.headline(), paragraphs, tables, status)
+        return render_page(
+            analysis.results,
+            analysis.headline(),
+            tables,
+            findings=analysis.reasons,
+            explanations=analysis.explanations(),
+            title_status=status,
+        )
 
     def __repr__(self) -> str:
         sentences = [f"{self._analysis.headline()}.", *self._analysis.reasons]

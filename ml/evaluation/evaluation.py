@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ndspark.ml.evaluation.formatting import describe_counts, format_value
+from ndspark.ml import wording
 from ndspark.ml.evaluation.page import render_page
 from ndspark.ml.evaluation.results import EvaluationResults
 from ndspark.ml.evaluation.tables import evaluation_tables
@@ -27,12 +27,12 @@ class Evaluation(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         results = self._results
-        title = "Confusion matrix"
+        title = "confusion matrix"
         if results.scalar_metrics:
             first = results.scalar_metrics[0]
-            title = f"{first} {format_value(results.value(first))}"
-        paragraphs = [describe_counts(results.counts())]
-        return render_page(results, title, paragraphs, evaluation_tables(results))
+            title = f"{first} {wording.format_value(results.value(first))}"
+        name = wording.short_name(results.models[0]["model"])
+        return render_page(results, f"{name}: {title}", evaluation_tables(results))
 
 
 def _group_entries(results: EvaluationResults, group: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ndspark.ml.metrics.intervals import Drop
+from ndspark.ml.wording import format_value
 
 _MAX_NAME_LENGTH = 80
 _COUNT_PHRASES = {
@@ -14,13 +15,6 @@ _COUNT_PHRASES = {
     "errors": "could not be scored",
     "cut": "with a text cut at the model's limit",
 }
-
-
-def format_value(value: float) -> str:
-    """Show a metric's value with four decimals, or four digits if it is very small or large."""
-    if math.isnan(value):
-        return "none"
-    return f"{value:.4f}" if 0.01 <= abs(value) < 100 else f"{value:.4g}"
 
 
 def format_points(points: float) -> str:

@@ -9,6 +9,7 @@ import math
 import numbers
 from collections.abc import Sequence
 
+from ndspark.ml import wording
 from ndspark.ml.evaluation.formatting import format_drop_interval, format_name, format_points
 from ndspark.ml.evaluation.plan import BASELINE, EvaluationPlan
 from ndspark.ml.evaluation.results import EvaluationResults
@@ -90,6 +91,20 @@ class DropAnalysis:
         if self.verdict:
             return _HEADLINES[self.verdict]
         return self._describe(self.gating[0]) if self.gating else "Confusion matrices"
+
+    def explanations(self) -> list[str]:
+        """Say what a point is for each metric that gates, and how the gate decides."""
+        metrics = self.results.metrics
+        sentences = [
+            wording.define_point(name, is_relative=metrics[name][BASELINE].relative)
+            for name in self.gating
+        ]
+        if self.verdict:
+            rule = "To pass, the whole 95% interval of the drop must be within the limit"
+            if self.results.by:
+                rule += ", and no slice's may lie wholly beyond it"
+            sentences.append(f"{rule}.")
+        return sentences
 
     def _decide(self) -> tuple[str, list[str]]:
         groups = [ALL_ROWS, *self.slices_worst_first(self.gating)]

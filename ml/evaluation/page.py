@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from ndspark.ml import html_page
 from ndspark.ml.evaluation.examples import ExampleRow
-from ndspark.ml.evaluation.formatting import format_name, shorten
+from ndspark.ml.evaluation.formatting import describe_counts, format_name, shorten
 from ndspark.ml.evaluation.results import EvaluationResults
-from ndspark.ml.evaluation.tables import ResultTable, model_titles
+from ndspark.ml.evaluation.tables import ResultTable, model_titles, sources
 from ndspark.ml.html_page import escape, heading, paragraph
 from ndspark.ml.metrics.row_errors import NamedBox, RowCaption
 
@@ -27,9 +27,6 @@ _TRUTH_CLASS = "truth"
 _MODEL_CLASSES = ("first-model", "second-model")
 
 _STYLE = """
-.nd-metrics .worse { color: #b3261e; font-weight: 600 }
-.nd-metrics .within { color: #1a7340 }
-.nd-metrics .uncertain { color: #8a5a00 }
 .nd-metrics .beside { display: flex; flex-wrap: wrap; gap: 8px 28px }
 .nd-metrics .matrix { font-size: 12px; white-space: nowrap }
 .nd-metrics .matrix td { min-width: 22px; padding: 2px 3px; text-align: center;
@@ -58,12 +55,20 @@ _STYLE = """
 def render_page(
     results: EvaluationResults,
     title: str,
-    paragraphs: Sequence[str],
     tables: Sequence[ResultTable],
+    *,
+    findings: Sequence[str] = (),
+    explanations: Sequence[str] = (),
     title_status: str = "",
 ) -> str:
     """Return the whole page. `title_status` colours the title, as "worse" or "within"."""
-    sections = [heading(title, level=1, css_class=title_status), *map(paragraph, paragraphs)]
+    rows = describe_counts(results.counts()).removesuffix(".")
+    sections = [
+        heading(title, level=1, css_class=title_status),
+        *(paragraph(finding, "lead") for finding in findings),
+        paragraph(" ".join(explanations)),
+        html_page.definitions(sources(results) | {"Measured": rows}),
+    ]
     for table in tables:
         sections += [heading(table.title), paragraph(table.note)]
         sections.append(html_page.table(table.header, table.rows, numbers=True))

@@ -1,6 +1,5 @@
 """Load the models, choose their metrics, and refuse what cannot work before Spark starts."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,6 +7,7 @@ from typing import Any
 
 from pyspark.sql import types as T
 
+from ndspark.ml import wording
 from ndspark.ml.evaluation import slices
 from ndspark.ml.evaluation.labels import is_annotations
 from ndspark.ml.evaluation.options import EvaluationOptions
@@ -63,8 +63,8 @@ class EvaluationPlan:
         self.options = options
         self.models = [Model(source, is_temporary=True) for source in sources]
         self.model_names = [
-            os.fspath(source) if isinstance(source, str | os.PathLike) else None
-            for source in sources
+            wording.model_name(source, model.card.source if model.card else None)
+            for source, model in zip(sources, self.models, strict=True)
         ]
 
         requested = {}

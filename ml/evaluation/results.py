@@ -29,6 +29,9 @@ class EvaluationResults:
     slice_values: Sequence[Any]  # These are the values of the column `by`, by the slice's number.
     count_names: Sequence[str]  # These are the counts of rows that the user's result shows.
     models: Sequence[Mapping[str, Any]]  # Each has a model's name, hash and size.
+    data: str  # This is the table's name, or a description of the DataFrame.
+    label: str | None
+    prefix: str | None
 
     @property
     def metric_names(self) -> list[str]:

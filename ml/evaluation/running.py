@@ -6,6 +6,7 @@ from typing import Any
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
+from ndspark.ml import wording
 from ndspark.ml.evaluation import label_scan, slices
 from ndspark.ml.evaluation.chunk_scoring import ChunkScorer
 from ndspark.ml.evaluation.influence_sums import Estimates, sum_influences
@@ -38,11 +39,13 @@ def run_evaluation(
     *,
     unfiltered: DataFrame | None = None,
     repartitioned: DataFrame | None = None,
+    table: str | None = None,
 ) -> EvaluationResults:
     """Evaluate the plan's models on the rows of `df`.
 
     A job may also give the `unfiltered` table, to learn all its classes from, and the same rows
     `repartitioned` for scoring. The cheap queries then run on `df`, which needs no shuffle.
+    `table` is what the reports call the rows.
     """
     by = plan.options.by
     slice_values = {} if by is None else slices.find_slices(df, by)
@@ -80,6 +83,9 @@ def run_evaluation(
         slice_values=list(slice_values.values()),
         count_names=_count_names(plan),
         models=_describe_models(plan),
+        data=table or wording.data_name(df),
+        label=plan.label,
+        prefix=plan.options.scoring.prefix,
     )
 
 

@@ -4,21 +4,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ndspark.ml import wording
 from ndspark.ml.evaluation.formatting import (
     format_drop_interval,
     format_interval,
     format_name,
     format_points,
-    format_value,
 )
 from ndspark.ml.evaluation.gate import DropAnalysis
 from ndspark.ml.evaluation.plan import BASELINE, CANDIDATE
 from ndspark.ml.evaluation.results import EvaluationResults
 from ndspark.ml.html_page import TableCell
 from ndspark.ml.metrics.accumulator import ALL_ROWS
+from ndspark.ml.wording import format_value
 
 _FEW_ROWS = 30  # One model's slice with fewer rows is marked as uncertain.
-_DROP_HEADER = ("Baseline", "Candidate", "Drop")
+_DROP_HEADER = ("Baseline", "Candidate", "Drop, in points")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ class ResultTable:
 def model_titles(results: EvaluationResults) -> list[str]:
     """Return what the tables and the page call each model."""
     return ["Baseline", "Candidate"] if len(results.models) > 1 else ["Model"]
+
+
+def sources(results: EvaluationResults) -> dict[str, str]:
+    """Return the names of the models and of the data, each under its title."""
+    names = (model["model"] for model in results.models)
+    named = dict(zip(model_titles(results), names, strict=True))
+    return named | wording.data_sources(results.data, results.label, results.prefix)
 
 
 def evaluation_tables(results: EvaluationResults) -> list[ResultTable]:
@@ -98,7 +106,9 @@ def comparison_tables(analysis: DropAnalysis) -> list[ResultTable]:
         [TableCell(name), *_drop_cells(analysis, name, ALL_ROWS)] for name in results.scalar_metrics
     ]
     if rows:
-        note = "A drop is in points, with its paired 95% interval. A negative drop is a gain."
+        note = (
+            "A drop is what the candidate loses, with its 95% interval. A negative drop is a gain."
+        )
         tables.append(ResultTable("Metrics", ["Metric", *_DROP_HEADER], rows, note))
     if results.by:
         tables += [_drops_by_slice(analysis, name, results.by) for name in results.scalar_metrics]
@@ -136,10 +146,8 @@ def _size_and_speed_table(results: EvaluationResults) -> ResultTable:
     rows = []
     for index, title in enumerate(model_titles(results)):
         summary = results.model_summary(index)
-        file_name = (summary["model"] or "").rpartition("/")[2]
-        kilobytes = summary["bytes"] / 1e3
-        size = f"{kilobytes / 1e3:,.1f} MB" if kilobytes >= 1e3 else f"{kilobytes:.1f} kB"
-        figures = (size, f"{summary['parameters']:,}", f"{summary['latency_ms']:.3g} ms")
-        rows.append([TableCell(title, file_name), *map(TableCell, figures)])
-    note = "Latency is one task's time for a row, with its preprocessing."
-    return ResultTable("Size and speed", ["", "Size", "Parameters", "Latency"], rows, note)
+        size = wording.format_size(summary["bytes"])
+        latency = wording.format_latency(summary["latency_ms"])
+        rows.append([*map(TableCell, (title, size, f"{summary['parameters']:,}", latency))])
+    note = "Latency is one Spark task's mean time for a row of this data, with its preprocessing."
+    return ResultTable("Size and speed", ["", "Size", "Parameters", wording.LATENCY], rows, note)

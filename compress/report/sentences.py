@@ -1,0 +1,94 @@
+"""What the page and the terminal both say of a report: its inputs, its changes and its methods."""
+
+from collections import Counter
+
+from ndspark.compress.plan.budgets import BUDGETS
+from ndspark.compress.report.figures import Report
+from ndspark.ml import wording
+
+
+def sources(report: Report) -> dict[str, str]:
+    """Return the model, the data and the goal, each under its title."""
+    data = wording.data_sources(report["data"], report["label"], report["prefix"])
+    return {"Model": report["model"], **data, "Goal": _goal(report)}
+
+
+def _goal(report: Report) -> str:
+    keep, noun = report["keep"], BUDGETS[report["budget"]].noun
+    precisions = " or ".join(report["precision"])
+    if isinstance(keep, str):
+        goal = f"at most {keep}"
+    elif keep is not None:
+        goal = f"at most {keep * 100:g}% of the {noun}"
+    elif report["max_drop"] is not None:
+        points = "1 point" if report["max_drop"] == 1 else f"{report['max_drop']:g} points"
+        goal = f"to minimise the {noun}, and lose at most {points}"
+    elif report["methods"]:
+        goal = "no size was given, so each layer's weights or forced share decide"
+    else:
+        return f"to quantise to {precisions}"
+    return f"{goal}, in {precisions}" if precisions else goal
+
+
+def describe_changes(report: Report) -> list[str]:
+    """Say what became of the layers, and what the result needs in order to run."""
+    layers = report["layers"]
+    sentences = []
+    if report["methods"]:
+        reasons = Counter(layer["reason"] for layer in layers if layer["reason"])
+        sentences.append(f"Cut {len(layers) - reasons.total()} of {len(layers)} layers.")
+        sentences += [f"Did not cut {count}: {reason}." for reason, count in reasons.items()]
+    precisions = Counter(layer["precision"] for layer in layers if layer["precision"])
+    for name, count in precisions.items():
+        sentences.append(f"Quantised {count} of {len(layers)} layers to {name}.")
+    reasons = Counter(layer["float_reason"] for layer in layers if layer["float_reason"])
+    sentences += [f"Did not quantise {count}: {reason}." for reason, count in reasons.items()]
+    if precisions:
+        sentences.append(f"The CPUs that it suits are {report['cpus']}.")
+    if report["onnxruntime_only"]:
+        sentences.append(f"Only onnxruntime has {', '.join(report['onnxruntime_only'])}.")
+    return sentences
+
+
+def describe_distillation(report: Report) -> list[str]:
+    """Say what training did, if there was any."""
+    facts = report["distillation"]
+    if not facts:
+        return []
+    sentences = [
+        f"Distilled on {facts['rows']:,} rows, {facts['distinct_rows']:,} distinct: the distance "
+        f"from the original on held-out rows went from {facts['score_before']:.3g} to "
+        f"{facts['score']:.3g}."
+    ]
+    last_phase = facts["phases"][-1]
+    if last_phase["precision"] != "float":
+        sentences.append(f"The last {last_phase['rows']:,} rows went through its rounding.")
+    processes = max(phase["processes"] for phase in facts["phases"])
+    if processes:  # There are none if an earlier run had finished the training.
+        noun = "process" if processes == 1 else "processes"
+        sentences.append(f"It trained in {processes} {noun}.")
+    return sentences
+
+
+def describe_measurements(report: Report) -> list[str]:
+    """Say which rows, output and batch the figures come from."""
+    sentences = []
+    if report["rows"]["fit"]:
+        sentences.append(describe_rows(report))
+    if report["output"]:
+        sentences.append(f"The output compared is {report['output']}.")
+    if report["timed_shapes"]:
+        shapes = ", ".join(f"{name} {shape}" for name, shape in report["timed_shapes"].items())
+        sentences.append(
+            "Latency is the model's time for a row on one thread, without preprocessing, in a "
+            f"batch of {report['timed_rows']:,}: {shapes}."
+        )
+    return sentences
+
+
+def describe_rows(report: Report) -> str:
+    """Say how many rows a model was fitted on, and how many its figures come from."""
+    fit, measured = report["rows"]["fit"], report["rows"]["held_out"]
+    if report["confirmation"]:  # Those held-out rows are kept apart, and give only the drop.
+        measured -= report["confirmation"]["rows"]
+    return f"Fitted on {fit:,} rows, and measured on {measured:,} others."
