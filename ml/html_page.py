@@ -58,7 +58,7 @@ _BASE_STYLE = """
 _NO_MATHJAX = "tex2jax_ignore mathjax_ignore"
 
 # On a phone, a table with more columns than this gives each row's first cell a line of its own.
-_MAX_COLUMNS_ON_A_PHONE = 4
+_MAX_COLUMNS_ON_A_PHONE = 3
 
 
 @dataclass(frozen=True)

@@ -98,8 +98,8 @@ def _three_digits(number: float) -> str:
     return f"{number:,.{max(2 - exponent, 0)}f}"
 
 
-def define_point(metric: str, *, is_relative: bool) -> str:
-    """Say what a point of a metric is. A loss or a perplexity is relative, as it has no top."""
+def define_point(metric: str, reference: str, *, is_relative: bool) -> str:
+    """Say what a point of a metric is. That of a loss is relative to the `reference` model's."""
     if is_relative:
-        return f"A point of {metric} is 1% of its earlier value, such as from 2.00 to 2.02."
-    return f"A point of {metric} is 0.01, such as from 0.93 to 0.92, or 93% to 92%."
+        return f"A point is 1% of the {reference}'s {metric}, so a rise from 2.00 to 2.02 is one."
+    return f"A point is 0.01 of {metric}, such as the step from 0.93 to 0.92, or 93% to 92%."

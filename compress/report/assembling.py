@@ -47,6 +47,7 @@ def report(
         baseline.costs,
         is_timed=budget.is_timed,
         is_blind=job_facts["mode"] == "blind",
+        has_max_drop=bool(options.max_drop),
     )
     reports = []
     for index, result in enumerate(results):

@@ -60,10 +60,7 @@ def describe_losses(report: Report, worst: OutputLoss | None) -> str:
         score = "no number" if after["eval_func"] is None else f"{after['eval_func']:.5g}"
         sentences.append(f"Its eval_func went from {before['eval_func']:.5g} to {score}.")
     if worst and _adds_to_the_metric(worst, report):
-        sentences.append(
-            f"Judged against the original's outputs, without labels, {worst.output!r} loses "
-            f"about {worst.points:z.2f} points of {worst.measure}."
-        )
+        sentences.append(_describe_estimate(worst))
     if sentences:
         return " ".join(sentences)
     why = "no output can be compared" if report["mode"] == "data" else "there was no data"
@@ -75,10 +72,27 @@ def define_point(report: Report, worst: OutputLoss | None) -> str | None:
     if report["is_original"]:
         return None
     if _has_measured_drop(report):
-        return wording.define_point(report["metric"], is_relative=report["value_scale"] == 1)
+        return wording.define_point(
+            report["metric"], "original", is_relative=report["value_scale"] == 1
+        )
     if worst is None:
         return None
-    return wording.define_point(worst.measure, is_relative=worst.measure == "perplexity")
+    return wording.define_point(
+        worst.measure, "original", is_relative=worst.measure == "perplexity"
+    )
+
+
+def _describe_estimate(loss: OutputLoss) -> str:
+    points = f"{loss.points:z.2f} points"
+    if loss.measure == "cosine":
+        return (
+            f"Its {loss.output!r} has a mean cosine of {1 - loss.points / 100:.4f} with the "
+            f"original's, which is a loss of {points}."
+        )
+    return (
+        f"By an estimate from the original's outputs, without labels, its {loss.output!r} loses "
+        f"{points} of {loss.measure}."
+    )
 
 
 def _has_measured_drop(report: Report) -> bool:

@@ -34,6 +34,7 @@ class LayerReporter:
     costs: Costs | None  # of the working model, on the row that MACs are counted for
     is_timed: bool  # The budget is latency.
     is_blind: bool  # There were neither rows nor an `eval_func`.
+    has_max_drop: bool
 
     def facts(self, result: Trial) -> Facts:
         """Return the report's `sites`, `layers` and `left`."""
@@ -141,6 +142,8 @@ class LayerReporter:
             return "no cut of it is faster" if self.is_timed else "no cut of it costs less"
         if self.is_blind:
             return "VBMF finds no low rank in it, and the budget does not need it"
+        if self.has_max_drop:
+            return "it would lose too much for what it saves"
         return "the budget is met at less loss without it"
 
     def _why_unquantised(self, layer: Layer, result: Trial) -> str | None:
@@ -173,8 +176,11 @@ def _outcome(layer: Facts, sites: Sequence[Facts]) -> str:
     for choice in layer["choices"]:
         technique = techniques.get(choice, "quantise")  # The int8 baseline has no sites.
         done.append(f"{_PARTICIPLES.get(technique, technique)} ({choice})")
-    done += [step for step in ("refitted", "distilled") if layer[step]]
     reason, float_reason = layer["reason"], layer["float_reason"]
+    if reason and layer["refitted"]:  # That a cut layer has new values goes without saying.
+        done.append("refitted")
+    if layer["distilled"]:
+        done.append("distilled")
     if not done and reason and float_reason in (None, reason):
         return f"unchanged: {reason}"
     if reason:

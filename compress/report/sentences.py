@@ -44,7 +44,7 @@ def describe_changes(report: Report) -> list[str]:
     reasons = Counter(layer["float_reason"] for layer in layers if layer["float_reason"])
     sentences += [f"Did not quantise {count}: {reason}." for reason, count in reasons.items()]
     if precisions:
-        sentences.append(f"The CPUs that it suits are {report['cpus']}.")
+        sentences.append(f"It suits these CPUs: {report['cpus']}.")
     if report["onnxruntime_only"]:
         sentences.append(f"Only onnxruntime has {', '.join(report['onnxruntime_only'])}.")
     return sentences

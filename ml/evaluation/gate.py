@@ -96,7 +96,7 @@ class DropAnalysis:
         """Say what a point is for each metric that gates, and how the gate decides."""
         metrics = self.results.metrics
         sentences = [
-            wording.define_point(name, is_relative=metrics[name][BASELINE].relative)
+            wording.define_point(name, "baseline", is_relative=metrics[name][BASELINE].relative)
             for name in self.gating
         ]
         if self.verdict:

@@ -35,7 +35,7 @@ def test_a_sweep_finishes_every_share_and_then_fails():
     (expected,) = zoo.run(full_rank(), {"x": X})
     assert zoo.relative_error(zoo.run(ruined.model, {"x": X})[0], expected) > 0.5
     assert zoo.relative_error(zoo.run(good.model, {"x": X})[0], expected) < 0.3
-    assert ruined.report["headline"] in repr(ruined) and "Failed" in ruined._repr_html_()
+    assert ruined.report["headline"] in repr(ruined) and "failed</h1>" in ruined._repr_html_()
 
 
 @pytest.mark.parametrize(

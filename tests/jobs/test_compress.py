@@ -56,13 +56,15 @@ def test_the_printed_interval_is_that_of_compare(spark, cli, folder):
     answers = (np.arange(100) < missed).astype(int)
     expected = drop("accuracy", np.eye(2)[labels], np.eye(2)[answers], labels)
     assert (after["drop_low"], after["drop_high"]) == pytest.approx((expected.low, expected.high))
-    assert f"(95% interval: {-expected.high:+.2f} to {-expected.low:+.2f})" in printed
+    low = f"{abs(expected.low):.2f} {'better' if expected.low < 0 else 'worse'}"
+    assert f"(95% interval: {low} to {expected.high:.2f} worse)" in printed
+    assert "Model  model.onnx\nData   rows.parquet\nLabel  label\n" in printed
 
 
 def test_a_sweep_with_a_collapse_writes_every_result_and_exits_3(cli, folder):
     onnx.save(full_rank(), "full.onnx")
     outcome = cli("compress", "full.onnx", "--keep", "0.07,0.95", "--out", "small.onnx")
-    assert outcome.code == 3 and outcome.out.startswith("Loss: ")
+    assert outcome.code == 3 and outcome.out.startswith("This result has failed.")
     assert "error: the result for keep 0.07 has failed" in outcome.err
     assert "keep 0.95" not in outcome.err
     small, large = (zoo.parameters(onnx.load(f"small-{keep}.onnx")) for keep in (0.07, 0.95))

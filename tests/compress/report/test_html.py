@@ -6,7 +6,8 @@ import onnx
 import pytest
 
 from ndspark.compress import compress, sweep
-from ndspark.compress.report.html import describe_rows, render
+from ndspark.compress.report.html import render
+from ndspark.compress.report.sentences import describe_rows
 from tests.browser import chromium
 
 HOSTILE = '</svg><script>document.title="ran"</script><img src=x>&amp;'
@@ -38,11 +39,12 @@ def test_the_page_in_a_browser(model, tmp_path):
 
     tags = set(re.findall(r"<(\w+)", page))
     assert not tags & {"script", "img", "link", "iframe"}
-    assert f"<td>{html.escape(HOSTILE, quote=False)}</td>" in page
+    assert f"<td>{html.escape(HOSTILE, quote=False)}<small>" in page.partition("<details>")[2]
+    assert "<details open" not in page
     report = result.report
     for side in ("before", "after", "plain_int8"):
         assert f"<td>{report[side]['accuracy']:.2f}%</td>" in page
-    assert "Left: it has fewer than 8 channels" in page
+    assert "not cut: it has fewer than 8 channels" in page
     size, latency, heat = re.findall(r"<svg.*?</svg>", page, re.DOTALL)
     for chart in (size, latency):
         assert (
