@@ -12,6 +12,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from ndspark.jobs import options, scoring
+from ndspark.ml import wording
 from ndspark.ml.evaluation.comparison import Comparison
 from ndspark.ml.evaluation.evaluation import Evaluation
 from ndspark.ml.evaluation.formatting import format_name
@@ -131,7 +132,10 @@ def run_on_table(
     with scoring.chosen_rows(spark, table, where) as df:
         unfiltered = tables.scan(spark, table) if where else None
         repartitioned = scoring.spread(df, table, partitions)
-        return run_evaluation(plan, df, unfiltered=unfiltered, repartitioned=repartitioned)
+        name = wording.data_name(table.uri, version=table.version, where=where)
+        return run_evaluation(
+            plan, df, unfiltered=unfiltered, repartitioned=repartitioned, table=name
+        )
 
 
 def terminal_table(table: ResultTable) -> RichTable:

@@ -103,3 +103,20 @@ def define_point(metric: str, reference: str, *, is_relative: bool) -> str:
     if is_relative:
         return f"A point is 1% of the {reference}'s {metric}, so a rise from 2.00 to 2.02 is one."
     return f"A point is 0.01 of {metric}, such as the step from 0.93 to 0.92, or 93% to 92%."
+
+
+def describe_drop(drop: float | None, low: float | None, high: float | None) -> str:
+    """Return a phrase such as "0.15 points worse (95% interval: 0.30 better to 0.60 worse)"."""
+    if drop is None or math.isnan(drop):
+        return "not a number"
+    if math.isinf(drop):
+        return f"infinitely {_direction(drop)}"
+    text = f"{abs(drop):.2f} points {_direction(drop)}" if drop else "unchanged"
+    if low is None or high is None or not math.isfinite(high - low):
+        return f"{text} (no interval)"
+    ends = " to ".join(f"{abs(end):.2f} {_direction(end)}" for end in (low, high))
+    return f"{text} (95% interval: {ends})"
+
+
+def _direction(drop: float) -> str:
+    return "better" if drop < 0 else "worse"

@@ -32,7 +32,7 @@ def source_facts(model_name: str, options: CompressionOptions) -> Facts:
         "model": model_name,
         "data": None if options.data is None else wording.data_name(options.data),
         "label": options.label,
-        "prefix": getattr(options, "prefix", None),
+        "prefix": options.prefix,
     }
 
 

@@ -108,16 +108,4 @@ def _adds_to_the_metric(loss: OutputLoss, report: Report) -> bool:
 
 
 def _describe_drop(figures: Report) -> str:
-    """Return a phrase such as "0.15 points worse (95% interval: 0.30 better to 0.60 worse)"."""
-    drop, low, high = figures["drop"], figures["drop_low"], figures["drop_high"]
-    if drop is None:
-        return "not a number"
-    text = "unchanged" if drop == 0 else f"{abs(drop):.2f} points {_direction(drop)}"
-    if low is None or high is None:
-        return f"{text}, on too few rows for an interval"
-    ends = " to ".join(f"{abs(end):.2f} {_direction(end)}" for end in (low, high))
-    return f"{text} (95% interval: {ends})"
-
-
-def _direction(drop: float) -> str:
-    return "better" if drop < 0 else "worse"
+    return wording.describe_drop(figures["drop"], figures["drop_low"], figures["drop_high"])

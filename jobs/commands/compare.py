@@ -7,11 +7,11 @@ import typer
 from rich.console import RenderableType
 
 from ndspark.jobs import judging, options, output, scoring
+from ndspark.ml import wording
 from ndspark.ml.evaluation.comparison import Comparison
-from ndspark.ml.evaluation.formatting import describe_counts
 from ndspark.ml.evaluation.gate import gating_metrics
 from ndspark.ml.evaluation.plan import MODEL_ROLES, EvaluationPlan
-from ndspark.ml.evaluation.tables import comparison_tables
+from ndspark.ml.evaluation.tables import comparison_tables, sources
 
 
 def command(
@@ -59,9 +59,10 @@ def command(
 
 
 def _summary(comparison: Comparison) -> Iterator[RenderableType]:
-    """Yield what the terminal shows: the counts, the tables, any matrices, and last the verdict."""
+    """Yield what the terminal shows: the inputs, the tables, any matrices, and last the verdict."""
     analysis = comparison._analysis
-    yield describe_counts(analysis.results.counts())
+    yield from wording.titled_lines(sources(analysis.results))
+    yield ""
     for table in comparison_tables(analysis):
         yield table.title
         yield judging.terminal_table(table)
@@ -69,6 +70,7 @@ def _summary(comparison: Comparison) -> Iterator[RenderableType]:
         for role in MODEL_ROLES:
             if f"{role}_classes" in entries:  # Only a confusion matrix has these.
                 yield judging.terminal_matrix(entries[role], entries[f"{role}_classes"], role)
+    yield from analysis.explanations()
     if analysis.verdict is not None:
         yield f"{analysis.headline()}."
         yield from analysis.reasons

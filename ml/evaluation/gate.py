@@ -10,7 +10,7 @@ import numbers
 from collections.abc import Sequence
 
 from ndspark.ml import wording
-from ndspark.ml.evaluation.formatting import format_drop_interval, format_name, format_points
+from ndspark.ml.evaluation.formatting import format_name
 from ndspark.ml.evaluation.plan import BASELINE, EvaluationPlan
 from ndspark.ml.evaluation.results import EvaluationResults
 from ndspark.ml.metrics import intervals
@@ -137,11 +137,11 @@ class DropAnalysis:
         )
 
     def _describe(self, name: str, group: int = ALL_ROWS) -> str:
-        """Return a phrase such as "f1 where site is a drops 1.20 points (0.30 to 2.10)"."""
+        """Return a phrase such as "f1, where site is a, is 1.20 points worse", and its interval."""
         subject = name
         if group != ALL_ROWS:
             subject += (
-                f" where {self.results.by} is {format_name(self.results.slice_values[group])}"
+                f", where {self.results.by} is {format_name(self.results.slice_values[group])},"
             )
         drop = self.drops[name, group]
-        return f"{subject} drops {format_points(drop.drop)} points ({format_drop_interval(drop)})"
+        return f"{subject} is {wording.describe_drop(drop.drop, drop.low, drop.high)}"

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ndspark.ml import html_page
 from ndspark.ml.evaluation.examples import ExampleRow
-from ndspark.ml.evaluation.formatting import describe_counts, format_name, shorten
+from ndspark.ml.evaluation.formatting import format_name, shorten
 from ndspark.ml.evaluation.results import EvaluationResults
 from ndspark.ml.evaluation.tables import ResultTable, model_titles, sources
 from ndspark.ml.html_page import escape, heading, paragraph
@@ -62,12 +62,11 @@ def render_page(
     title_status: str = "",
 ) -> str:
     """Return the whole page. `title_status` colours the title, as "worse" or "within"."""
-    rows = describe_counts(results.counts()).removesuffix(".")
     sections = [
         heading(title, level=1, css_class=title_status),
         *(paragraph(finding, "lead") for finding in findings),
         paragraph(" ".join(explanations)),
-        html_page.definitions(sources(results) | {"Measured": rows}),
+        html_page.definitions(sources(results)),
     ]
     for table in tables:
         sections += [heading(table.title), paragraph(table.note)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ndspark.ml import wording
 from ndspark.ml.evaluation.formatting import (
+    describe_counts,
     format_drop_interval,
     format_interval,
     format_name,
@@ -38,10 +39,11 @@ def model_titles(results: EvaluationResults) -> list[str]:
 
 
 def sources(results: EvaluationResults) -> dict[str, str]:
-    """Return the names of the models and of the data, each under its title."""
+    """Return the names of the models and the data, and the counts of rows, under their titles."""
     names = (model["model"] for model in results.models)
     named = dict(zip(model_titles(results), names, strict=True))
-    return named | wording.data_sources(results.data, results.label, results.prefix)
+    named |= wording.data_sources(results.data, results.label, results.prefix)
+    return named | {"Measured": describe_counts(results.counts())}
 
 
 def evaluation_tables(results: EvaluationResults) -> list[ResultTable]:

@@ -24,12 +24,15 @@ def outcomes(result):
     return {name: layer["outcome"] for name, layer in zoo.layers(result).items()}
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_count_of_parameters_is_torchs(tmp_path):
     torch.manual_seed(0)
-    layer = torch.nn.TransformerEncoderLayer(16, 2, 24, activation="gelu", batch_first=True)
+    nn = torch.nn  # A GELU is exported with constants of its own, which are no parameters.
+    layer = nn.Sequential(nn.Embedding(9, 16), nn.LayerNorm(16), nn.Linear(16, 24), nn.GELU())
     for parameter in layer.parameters():  # The exporter would store equal tensors only once.
         torch.nn.init.normal_(parameter)
-    torch.onnx.export(layer.eval(), (torch.ones(2, 5, 16),), tmp_path / "m.onnx", dynamo=False)
+    tokens = torch.ones(2, 5, dtype=torch.long)
+    torch.onnx.export(layer, (tokens,), tmp_path / "m.onnx", opset_version=17, dynamo=False)
     expected = sum(parameter.numel() for parameter in layer.parameters())
     assert count_parameters(onnx.load(tmp_path / "m.onnx")) == expected
 
