@@ -17,8 +17,10 @@ from ndspark.ml.hub.text import TextPrep
 from ndspark.ml.hub.tokenizer_versions import library_errors
 from ndspark.spark_ext.errors import UserError
 
-# A piece is a word with the white space before it. A longer run, as in Chinese, is several pieces.
-_PIECE = re.compile(r"\s{1,24}\S{0,24}|\S{1,24}")
+# A piece is a word with the white space before it. A run of many tokens with no space, as in
+# Chinese, is divided into pieces of `_SHORT_PIECE` characters.
+_PIECE = re.compile(r"\s{1,1024}\S{0,1024}|\S{1,1024}")
+_SHORT_PIECE = 24
 _OVERLAP = 1 / 8  # Neighbouring spans share up to this much of the room.
 _REMEMBERED_PIECES = 2**16
 
@@ -92,11 +94,12 @@ class SpanFinder:
     def _sizes(self, piece: str, room: int) -> Iterator[tuple[int, int]]:
         """Yield a piece's characters and tokens, or those of its parts if it is too long."""
         tokens = self._count_piece(piece)
-        if tokens < room or len(piece) == 1:
+        if tokens <= min(room, _SHORT_PIECE) or len(piece) == 1:
             yield len(piece), tokens
-        else:
-            yield from self._sizes(piece[: len(piece) // 2], room)
-            yield from self._sizes(piece[len(piece) // 2 :], room)
+            return
+        step = min(len(piece) // 2, _SHORT_PIECE)
+        for start in range(0, len(piece), step):
+            yield from self._sizes(piece[start : start + step], room)
 
 
 def _balanced_stop(tokens: np.ndarray, first: int, room: int, overlap: int) -> int:

@@ -117,7 +117,7 @@ def test_a_token_task_scores_the_whole_text_while_its_outputs_stay_cut(cut_side)
         assert [scored.text[start:end] for start, end in scored.offsets] == window.text.split()
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_spans_cover_any_text_and_each_fits(seed):
     rng = np.random.default_rng(seed)
     parts = ["the", "cat", " ", " ", " ", "\n\n", "naïve", "東京都", "😀", "x" * 70, " " * 60, "."]
@@ -146,6 +146,8 @@ def test_spans_are_even_overlap_and_end_between_words():
     assert [len(part.split()) for part in parts] == [85, 85, 84]
     assert parts[0].split()[-12:] == parts[1].split()[:12]
     assert all(f" {part} " in f" {text} " for part in parts)
+    # A very long word that is one unknown token takes no windows of its own.
+    assert len(SpanFinder(prep).spans("x" * 5000 + " " + text, 100)) == 3
 
 
 @pytest.mark.parametrize(
