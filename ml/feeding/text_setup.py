@@ -126,12 +126,17 @@ class TextSetup:
         if prefix is None or prefix == prep.prompt:
             return prep
         prefixed = replace(prep, prompt=prefix)
-        tokens = SpanFinder(prefixed).prompt_tokens
         room = raw.room(prep, is_pair=False)
-        if room is not None and tokens >= room:
+        if room is not None and SpanFinder(prefixed).prompt_tokens >= room:
             raise UserError(
                 f"the prefix leaves no room for a text, within the model's limit of {prep.limit} "
                 "tokens. Shorten it."
+            )
+        if card.pooling_skips_prompt and _skipped_tokens(prefixed) != _skipped_tokens(prep):
+            raise UserError(
+                "this model leaves its prompt out when it pools, and its export has fixed how many "
+                "tokens that is. Export it with the prefix as its default prompt: nd.export("
+                f"SentenceTransformer(NAME, prompts={{'p': {prefix!r}}}, default_prompt_name='p'))."
             )
         return prefixed
 
@@ -200,3 +205,8 @@ class TextSetup:
         if self.card is None or self.card.task is None:
             return "this model names no task"
         return f"this model's task is {self.task.name!r}"
+
+
+def _skipped_tokens(prep: TextPrep) -> int:
+    """Count the tokens of a prompt, with the special ones, which only a prompt takes with it."""
+    return len(prep.encode([""]).cells["input_ids"][0]) if prep.prompt else 0

@@ -22,6 +22,7 @@ from ndspark.spark_ext.spark import counting
 
 _ROWS = 8
 _BATCH_SIZE = 4
+_MAX_BATCHES = 4  # A few long texts that are read in windows can fill thousands.
 
 
 def adjust_plan(df: DataFrame, scorer: Scorer, cut_texts_message: str | None = None) -> None:
@@ -93,7 +94,7 @@ def _try_rows(scorer: Scorer, arrays: Sequence[pa.Array], types: Types) -> dict[
     batch_size = min(plan.runner.effective_batch_size or _BATCH_SIZE, _BATCH_SIZE)
     batches = feeder.batches(cells, batch_size)
     plan.stacked = any(batch.stacked for batch in batches)
-    shared_batches = [batch for batch in batches if len(batch.rows) > 1]
+    shared_batches = [batch for batch in batches if len(batch.rows) > 1][:_MAX_BATCHES]
     if shared_batches:
         session = scorer.session()  # A model that cannot load is an error, whatever the rows.
         with suppress(UserError):

@@ -32,11 +32,9 @@ def embed(text):
     return TABLE[ids(text)].mean(0)
 
 
-def with_card(model, task=None, **text_settings):
+def with_card(model, **text_settings):
     card = Card.of(model)
-    replace(card, task_name=task or card.task_name, text=replace(card.text, **text_settings)).write(
-        model
-    )
+    replace(card, text=replace(card.text, **text_settings)).write(model)
     return model
 
 
@@ -50,6 +48,16 @@ def test_a_prefix_takes_the_place_of_the_prompt_on_both_texts_of_a_pair(prefix, 
     outputs, _ = run_plan(model, {"a": TEXTS, "b": TEXTS[::-1]}, inputs=PAIR, prefix=prefix)
     unit = expected / np.linalg.norm(expected, axis=1, keepdims=True)
     np.testing.assert_allclose(outputs["score"], (unit * unit[::-1]).sum(1), atol=1e-6)
+
+
+def test_a_pooling_that_skips_its_prompt_takes_only_a_prefix_of_as_many_tokens():
+    model = with_card(models.text("embed"), prompt="w1 ")
+    replace(Card.of(model), pooling_skips_prompt=True).write(model)
+    outputs, _ = run_plan(model, {"a": ["w5"]}, prefix="w2 ")
+    np.testing.assert_allclose(outputs["embedding"], [embed("w2 w5")], atol=1e-6)
+    for prefix in ("", "w2 w3 "):
+        with pytest.raises(UserError, match="as its default prompt"):
+            run_plan(model, {"a": ["w5"]}, prefix=prefix)
 
 
 @pytest.mark.parametrize("shape", ["N,T", "3,12"])
