@@ -179,6 +179,14 @@ MANY = "ant bee blood_test bullet_train cow dog eel"
         ("bus train/steam", [(None, "bus"), (None, "train")]),
         ("freight_train steam_train", [(None, "freight_train"), (None, "steam_train")]),
         ("train/train/cat test/test/dog", [("test", "dog"), ("train", "cat")]),
+        (
+            "test/train train/bus train/train",
+            [("test", "train"), ("train", "bus"), ("train", "train")],
+        ),
+        (
+            "bus/test train/test train/train",
+            [("test", "bus"), ("test", "train"), ("train", "train")],
+        ),
         ("train/cat/images val/images", [("train", "cat"), ("val", None)]),
         ("archive/pets/test/cat archive/pets/train/dog", [("test", "cat"), ("train", "dog")]),
         ("pets/cat/train pets/dog/val", [("train", "cat"), ("val", "dog")]),

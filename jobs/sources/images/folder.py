@@ -20,6 +20,7 @@ from ndspark.jobs.sources.images.folder_levels import (
     folders_above,
     name_at,
     names_at,
+    without_wrappers,
 )
 from ndspark.jobs.sources.images.folder_metadata import MetadataFile
 from ndspark.jobs.sources.images.listing import Entry, ImageListing
@@ -41,20 +42,22 @@ class ImageFolder:
     ) -> None:
         self._root = files.normalize(source)
         self._labels_are_names = labels_are_names
-        self._tree: set[Folders] = set()
+        image_folders: set[Folders] = set()
         self._ignored_files = 0
         metadata_paths = []
         for path in walk_visible_files(self._root):
             if is_image(path):
-                self._tree.add(folders_above(path))
+                image_folders.add(folders_above(path))
             elif folder_metadata.is_metadata(path):
                 metadata_paths.append(path)
             else:
                 self._ignored_files += 1
-        if not self._tree:
+        if not image_folders:
             raise UserError(
                 f"{source} holds no image files ({self._ignored_files} of other kinds)."
             )
+        self._unwrapped = without_wrappers(image_folders)
+        self._tree = set(self._unwrapped.values())
         self._split_level, self._class_level = find_levels(self._tree, bool(metadata_paths))
         self._metadata: list[MetadataFile] = []
         self._unlisted: list[str] = []  # These are the images that no metadata file names.
@@ -147,6 +150,7 @@ class ImageFolder:
         others = self._unlisted if self._metadata else self._image_paths()
         for row in itertools.chain(rows, ({"path": path} for path in others)):
             folders = folders_above(row["path"])
+            folders = self._unwrapped.get(folders, folders)  # Metadata may name a missing image.
             label = row.get("label") if by_metadata else name_at(folders, self._class_level)
             split = row.get("split")
             yield {

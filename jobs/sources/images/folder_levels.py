@@ -1,6 +1,7 @@
 """Tell from the names of nested folders which level has the splits, and which the classes."""
 
 import re
+from collections import defaultdict
 
 from ndspark.jobs.sources.images import labels
 
@@ -44,17 +45,29 @@ def _are_splits(tree: set[Folders], level: int, has_metadata: bool) -> bool:
 
 
 def folders_above(path: str) -> Folders:
-    """Return a file's top folders, without one that only repeats a split or is called `images`.
+    return tuple(path.split("/")[:-1])
 
-    Such folders name no class, as in `train/train/cat/1.jpg` and `val/images/1.jpg`.
+
+def without_wrappers(tree: set[Folders]) -> dict[Folders, Folders]:
+    """Map the folders above each image to the top ones, less those that only wrap a split.
+
+    Such folders name no class, as in `train/train/cat/1.jpg` and `val/images/1.jpg`. But
+    `train/train` is a class if it has siblings, such as `train/bus`.
     """
-    folders: list[str] = []
-    for name in path.split("/")[:-1]:
-        parent = folders[-1].lower() if folders else ""
-        if _SPLIT.fullmatch(parent) and name.lower() in (parent, "images"):
-            continue
-        folders.append(name)
-    return tuple(folders[:_SEARCHED_LEVELS])
+    subfolders = defaultdict(set)
+    for folders in tree:
+        for level, name in enumerate(folders):
+            subfolders[folders[:level]].add(name)
+    unwrapped = {}
+    for folders in tree:
+        kept: list[str] = []
+        for level, name in enumerate(folders):
+            parent = kept[-1].lower() if kept else ""
+            repeats_parent = name.lower() == parent and len(subfolders[folders[:level]]) == 1
+            if not (_SPLIT.fullmatch(parent) and (repeats_parent or name.lower() == "images")):
+                kept.append(name)
+        unwrapped[folders] = tuple(kept[:_SEARCHED_LEVELS])
+    return unwrapped
 
 
 def name_at(folders: Folders, level: int | None) -> str | None:
