@@ -180,7 +180,7 @@ def _make_scorer(plan: EvaluationPlan, index: int, df: DataFrame, metrics: Bound
     outputs = [name for by_model in metrics.values() for name in by_model[index].outputs]
     model, options = plan.models[index], plan.options.scoring
     row_plan = model.make_plan(plan.feeders[index], dict.fromkeys(outputs), options)
-    return model.make_scorer(df, row_plan, options)
+    return model.make_scorer(df, row_plan, options, as_stored=True)
 
 
 def _extra_columns(plan: EvaluationPlan, df: DataFrame) -> dict[str, Column]:

@@ -3,7 +3,7 @@
 import functools
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnxruntime as ort
@@ -13,6 +13,8 @@ from ndspark.ml.answering.decoding import Types, decode
 from ndspark.ml.answering.scored import Decoder, ScoredChunk, score_chunk
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.plan import RowPlan
+from ndspark.ml.graph.editing.slice_pushdown import push_slices_down
+from ndspark.ml.graph.model.buffered import BufferedModel
 from ndspark.ml.graph.running import runtime
 from ndspark.spark_ext.spark import ship
 
@@ -28,6 +30,9 @@ class Scorer:
     plan: RowPlan
     options: ScoringOptions
 
+    as_stored: bool = False
+    """Whether the graph runs with no rewrite, as it does when the model itself is judged."""
+
     @property
     def columns(self) -> list[str]:
         """The columns that it reads, each once."""
@@ -35,7 +40,9 @@ class Scorer:
 
     def session(self) -> ort.InferenceSession:
         """Return this worker's session, which has a thread for each of the task's cores."""
-        return _open_session(self.shipped_files, ship.task_cores(), self.options.provider)
+        return _open_session(
+            self.shipped_files, ship.task_cores(), self.options.provider, self.as_stored
+        )
 
     def decoder(self, types: Types) -> Decoder:
         """Return the function that decodes a chunk, which has an array for each of `types`."""
@@ -50,10 +57,17 @@ class Scorer:
 
 @functools.lru_cache(maxsize=8)
 def _open_session(
-    shipped_files: tuple[ship.ShippedFile, ...], threads: int, provider: str | None
+    shipped_files: tuple[ship.ShippedFile, ...], threads: int, provider: str | None, as_stored: bool
 ) -> ort.InferenceSession:
     """Open a model once in each worker process, however many tasks and jobs it serves."""
     providers = (provider,) if provider else ()
+    # A model whose weights are stored apart is so large that workers should share the mapped file.
+    if not as_stored and len(shipped_files) == 1:
+        model = BufferedModel.read(shipped_files[0].path())
+        outline = push_slices_down(model.outline)
+        if outline is not model.outline:
+            rewritten = replace(model, outline=outline)
+            return runtime.make_session(rewritten, threads=threads, providers=providers)
     with tempfile.TemporaryDirectory() as folder:
         # Shipping renames files, but a graph refers to its weights' file by the original name.
         for name, shipped_file in zip(MODEL_FILE_NAMES, shipped_files, strict=False):

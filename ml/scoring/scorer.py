@@ -22,6 +22,7 @@ from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.graph.model.weights import ONE_FILE_BYTES, Weights
+from ndspark.ml.graph.running import runtime
 from ndspark.ml.hub.sources import resolve
 from ndspark.ml.scoring import dry_run
 from ndspark.ml.scoring.executor import MODEL_FILE_NAMES, Scorer
@@ -84,9 +85,13 @@ class Model(ModelOutline):
                 while data := file.read(size):
                     yield FilePiece(index, file.tell() - len(data), data)
 
-    def make_scorer(self, df: DataFrame, plan: RowPlan, options: ScoringOptions) -> Scorer:
+    def make_scorer(
+        self, df: DataFrame, plan: RowPlan, options: ScoringOptions, *, as_stored: bool = False
+    ) -> Scorer:
         """Send the model to the executors, and adjust the plan by a dry run on the first rows."""
-        scorer = self.send_to_executors(df.sparkSession, plan, options)
+        scorer = replace(
+            self.send_to_executors(df.sparkSession, plan, options), as_stored=as_stored
+        )
         dry_run.adjust_plan(df, scorer)
         return scorer
 
@@ -95,7 +100,7 @@ class Model(ModelOutline):
     ) -> Scorer:
         """Send the model's files to the executors, and return what a task needs to run them."""
         register(spark)
-        if options.provider not in (None, "CPUExecutionProvider"):
+        if not runtime.is_cpu(options.provider):
             plan.use_accelerator()
         shipped_files = tuple(self._ship(spark, path) for path in self.files)
         # The plan holds the inputs and the `pre` graph already, so they need not be pickled twice.

@@ -39,7 +39,7 @@ class Sessions:
         self._model = replace(model, outline=push_slices_down(model.outline))
         self._threads = threads
         providers = (provider,) if provider else ()
-        self.on_cpu = runtime.is_cpu(providers)
+        self._is_cpu = runtime.is_cpu(provider)
         self.main = runtime.make_session(
             self._model, threads=threads, providers=providers, shares_cores=True
         )
@@ -69,7 +69,7 @@ class Sessions:
 
         It holds the weights once more, and must get the same ones as the first.
         """
-        if self._threads == 1 or not self.on_cpu or linked.is_huge(self._model.outline):
+        if self._threads == 1 or not self._is_cpu or linked.is_huge(self._model.outline):
             return False
         with self._lock:
             if self._one_thread is None and not self._model.changed_file():

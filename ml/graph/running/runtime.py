@@ -39,14 +39,14 @@ def make_session(
     options = _options(threads)
     if shares_cores:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if is_cpu(providers):
+    if all(map(is_cpu, providers)):
         return _open(model, options)
     return _open(model, options, providers, disabled_fusions=())
 
 
-def is_cpu(providers: Sequence[str]) -> bool:
-    """Say whether a session with these execution providers runs on the CPU alone."""
-    return set(providers) <= {_CPU}
+def is_cpu(provider: str | None) -> bool:
+    """Say whether an execution provider is the CPU's, which is the default."""
+    return provider in (None, _CPU)
 
 
 def profiling_session(model: Runnable, file_prefix: str) -> ort.InferenceSession:
@@ -111,6 +111,7 @@ def _open(
     if isinstance(model, onnx.ModelProto) and linked.is_linked(model):
         options.add_session_config_entry(_DATA_FOLDER, linked.ROOT)
     if isinstance(model, BufferedModel):
+        options.add_session_config_entry("session.prepack.enable_parallel", "1")
         buffers = list(model.buffers.values())
         options.add_external_initializers_from_files_in_memory(
             list(model.buffers), buffers, [len(buffer) for buffer in buffers]
