@@ -29,14 +29,21 @@ class ColumnKinds(NamedTuple):
     """The columns whose cells are read otherwise than as plain tensors."""
 
     texts: Collection[str]
-    photos: Collection[str]  # In these, a string is the path or the URI of a photo.
+
+    photos: Mapping[str, int]
+    """Here a string is a photo's path or URI. Each column has the number of axes of a batch."""
 
     @classmethod
     def of(cls, feeder: Feeder) -> "ColumnKinds":
-        ports = feeder.routing.exposed_inputs
-        texts = [port for port in ports if port.dtype == object]
-        photos = [port for port in ports if port.dtype == np.uint8 and len(port.shape or ()) > 2]
-        return cls(*([feeder.columns[port.name] for port in kind] for kind in (texts, photos)))
+        texts = []
+        photos = {}
+        for port in feeder.routing.exposed_inputs:
+            column, rank = feeder.columns[port.name], len(port.shape or ())
+            if port.dtype == object:
+                texts.append(column)
+            elif port.dtype == np.uint8 and rank > 2:
+                photos[column] = rank
+        return cls(texts, photos)
 
 
 def as_named_columns(data: Any) -> pd.DataFrame | Mapping[str, Any] | None:
@@ -59,12 +66,14 @@ def refuse_listed_pairs(texts: Any) -> None:
     """Refuse what other libraries take for pairs of texts, and ndspark for lists of two words."""
 
     def is_pair(cell: Any) -> bool:
-        is_two = isinstance(cell, tuple | list) and len(cell) == 2
-        if not is_two or not all(isinstance(text, str) for text in cell):
+        if not isinstance(cell, tuple | list | np.ndarray) or not np.iterable(cell):
+            return False
+        if len(cell) != 2 or not all(isinstance(text, str) for text in cell):
             return False
         return isinstance(cell, tuple) or any(len(text.split()) > 1 for text in cell)
 
-    if isinstance(texts, list | tuple | pd.Series) and any(map(is_pair, texts)):
+    is_listed = isinstance(texts, list | tuple | pd.Series | np.ndarray) and np.iterable(texts)
+    if is_listed and any(map(is_pair, texts)):
         raise UserError(
             "a row holds two texts. Give pairs as model(text=[...], text_pair=[...]), or lists "
             "of words as model(text=[...])."
@@ -79,7 +88,7 @@ def read_columns(given: Mapping[str, Any], kinds: ColumnKinds) -> tuple[list[Row
     cells = {
         name: _read_column(name, value, kinds)
         for name, value in given.items()
-        if not _is_single(value, takes_photos=name in kinds.photos)
+        if not _is_single(value, kinds.photos.get(name, 0))
     }
     lengths = {name: len(column) for name, column in cells.items()}
     if len(set(lengths.values())) > 1:
@@ -97,9 +106,9 @@ def read_columns(given: Mapping[str, Any], kinds: ColumnKinds) -> tuple[list[Row
     return [cells[name] for name in given], indices[0] if indices else pd.RangeIndex(count)
 
 
-def _is_single(value: Any, *, takes_photos: bool) -> bool:
+def _is_single(value: Any, photo_batch_rank: int) -> bool:
     if isinstance(value, np.ndarray):
-        return not value.ndim or (takes_photos and is_picture(value))
+        return not value.ndim or (value.ndim < photo_batch_rank and is_picture(value))
     return _is_null(value) or isinstance(value, (*_SINGLE_VALUES, np.generic))
 
 
@@ -152,9 +161,11 @@ def decode(
         chunk = [take(cells, np.flatnonzero(valid)) for cells in chunk]
     decoded = dict(zip(names, chunk, strict=True))
     for name, cells in decoded.items():
+        if isinstance(cells, np.ndarray):
+            continue
         if name in kinds.photos:
             decoded[name] = [_as_photo(cell, name) for cell in cells]
-        elif isinstance(cells, list) and name not in kinds.texts:
+        elif name not in kinds.texts:
             decoded[name] = columns.stack(cells)
     return decoded, valid
 

@@ -5,9 +5,12 @@ takes whole rows of its own, from their preprocessing on, since no core then wai
 onnxruntime fixes a session's threads when it opens it, so each of the two ways has its own session.
 """
 
+import ctypes
 import math
+import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -31,6 +34,20 @@ _MIN_TENSOR_ROWS = 64  # Other rows may cost so little that handing them to a th
 
 _Result = TypeVar("_Result")
 
+_main_sessions = weakref.WeakSet[ort.InferenceSession]()
+
+
+def _never_close_inherited_sessions() -> None:
+    """Keep a forked child, such as a web server's worker, from hanging when it exits.
+
+    A session runs there without its threads, but closing it would wait for them for ever.
+    """
+    for session in _main_sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+os.register_at_fork(after_in_child=_never_close_inherited_sessions)
+
 
 class Sessions:
     """The sessions of one model. Any number of threads may use them at once."""
@@ -43,6 +60,7 @@ class Sessions:
         self.main = runtime.make_session(
             self._model, threads=threads, providers=providers, shares_cores=True
         )
+        _main_sessions.add(self.main)
         self._one_thread: ort.InferenceSession | None = None
         self._lock = threading.Lock()
 

@@ -162,6 +162,7 @@ def test_a_model_with_no_batch_axis_takes_each_row_whole():
         ([TEXTS], {"batch_size": 2}, "no model input named 'batch_size'"),
         ([TEXTS], {"text": TEXTS}, "each of its inputs once"),
         ([[("w1", "w2")]], {}, "text_pair="),
+        ([np.array([["w1 w2", "w3"]])], {}, "text_pair="),
         ([set(TEXTS)], {}, "type set"),
         ([[1.5]], {}, "takes a text"),
         ([], {"text": TEXTS, "text_pair": TEXTS[:2]}, "text has 3, text_pair has 2"),
@@ -206,11 +207,16 @@ def test_a_loaded_model_and_its_pickle_outlast_the_file(tmp_path):
         np.testing.assert_array_equal(np.stack(one(np.arange(300)).y), weights)
 
 
-def test_it_needs_no_java_and_imports_nothing_slow(tmp_path):
+def test_it_needs_no_java_imports_nothing_slow_and_survives_a_fork(tmp_path):
     onnx.save(models.text("embed"), tmp_path / "m.onnx")
     script = f"""
-import sys, ndspark as nd, pyspark
-assert len(nd.load({str(tmp_path / "m.onnx")!r})(["w1"])) == 1
+import os, signal, sys, ndspark as nd, pyspark
+model = nd.load({str(tmp_path / "m.onnx")!r}, threads=2)
+assert len(model(["w1"])) == 1
+if not os.fork():
+    signal.alarm(120)
+    sys.exit(len(model(["w1"] * 42)))
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 42
 assert pyspark.SparkContext._gateway is None
 print(*sorted({{"scipy", "sympy", "onnx_ir", "torch", "huggingface_hub"}} & set(sys.modules)))
 """
