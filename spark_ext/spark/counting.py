@@ -45,7 +45,7 @@ def warning_counter(spark: SparkSession, message: str) -> Callable[[int], None]:
     Whenever a stage has run with a total above 0, the user is warned by `message.format(total)`.
     """
     if not reaches_driver(spark):
-        return functools.partial(_warn, message)
+        return functools.partial(_warn_in_task, message)
     accumulator = _accumulator(spark.sparkContext)
     counter = uuid.uuid4().hex
 
@@ -56,7 +56,7 @@ def warning_counter(spark: SparkSession, message: str) -> Callable[[int], None]:
     return add
 
 
-def _warn(message: str, count: int) -> None:
+def _warn_in_task(message: str, count: int) -> None:
     if count:
         warnings.warn(message.format(count), stacklevel=1)
 
@@ -85,6 +85,7 @@ class _StageTotals:
         self._tracker = tracker
         self._totals: Counter[_CountedStage] = Counter()
         self._tasks: Counter[_CountedStage] = Counter()
+        self._registries: dict[str, dict[Any, Any]] = {}
         self._lock = threading.Lock()
 
     def extend(self, counts: list[tuple[_CountedStage, int]]) -> None:
@@ -115,4 +116,8 @@ class _StageTotals:
         with self._lock:
             total = self._totals.pop(counted, 0)
             self._tasks.pop(counted, None)
-        _warn(counted.message, total)
+        if total:
+            # Python shows a warning once for each registry, so each counter needs its own.
+            registry = self._registries.setdefault(counted.counter, {})
+            message = counted.message.format(total)
+            warnings.warn_explicit(message, UserWarning, "ndspark", 0, __name__, registry)
