@@ -16,6 +16,9 @@ from ndspark.ml.inference import OnnxModel, compare, evaluate, predict, register
 def test_each_signature_has_every_option_with_its_default(function):
     parameters = inspect.signature(function).parameters
     defaults = asdict(ScoringOptions())
+    if function in (evaluate, compare):  # They add no columns.
+        for name in ("threshold", "long_texts", "candidate_labels", "template"):
+            del defaults[name]
     assert {name: parameters[name].default for name in defaults} == defaults
 
 
