@@ -77,6 +77,8 @@ def draw_sample(
     available, rows = _open_rows(source, feeder, options)
     first_rows = list(itertools.islice(rows, _FIRST_ROWS))
     rows = itertools.chain(first_rows, rows)
+    if _labels_each_word(feeder, first_rows[0]):
+        feeder.read_whole_texts()  # The metric then also sees the words past the model's limit.
 
     typical_row = _median_row(feeder, first_rows)
     probe_batches = varied_batches(typical_row, network.input_ports)
@@ -153,6 +155,13 @@ def _open_rows(
             "leaves none to fit on."
         )
     return available, rows
+
+
+def _labels_each_word(feeder: Feeder, row: Row) -> bool:
+    """Say whether a tagger's rows are lists of words, with a label for each."""
+    if not (feeder.label and feeder.can_read_whole_texts):
+        return False
+    return not isinstance(row[feeder.columns[feeder.routing.text_inputs[0]]], str)
 
 
 def _median_row(feeder: Feeder, rows: Sequence[Row]) -> Tensors:

@@ -18,7 +18,7 @@ from ndspark.ml.evaluation.plan import naming_the_model
 from ndspark.ml.evaluation.slices import slice_numbers
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.metrics.arrays import photo_size
-from ndspark.ml.metrics.predictions import Predictions
+from ndspark.ml.metrics.predictions import Predictions, whole_texts_of
 from ndspark.ml.scoring.scorer import Scorer
 from ndspark.ml.tasks.base import PhotoSize
 
@@ -53,6 +53,7 @@ class ChunkScorer:
     extra_names: Sequence[str]
     label_decoder: LabelDecoder
     slice_keys: Sequence[str | None]
+    cuts_texts: bool  # It is false if every metric reads long texts whole, in windows.
 
     def score(
         self, batches: Iterator[pa.RecordBatch], result: PartialResult
@@ -96,7 +97,8 @@ class ChunkScorer:
         _adapt_chunk_size(chunker, scored, labels)
         chunk = self._predicted_chunk(scored, valid, labels, extras)
         result.count_rows("rows", np.ones(valid.sum(), bool), chunk.slice_ids)
-        result.count_rows("cut", _was_truncated(chunk.predictions), chunk.slice_ids)
+        if self.cuts_texts:
+            result.count_rows("cut", _was_truncated(chunk.predictions), chunk.slice_ids)
         return chunk
 
     def _slice_ids(self, extras: _Arrays) -> np.ndarray | None:
@@ -126,9 +128,10 @@ class ChunkScorer:
             kept = valid[by_model.valid]  # A model has results only for the rows that it scored.
             cells = {name: _select_rows(rows, kept) for name, rows in by_model.cells.items()}
             first_input = next(iter(cells.values()))
+            outputs = {name: _select_rows(rows, kept) for name, rows in by_model.outputs.items()}
             model_predictions = Predictions(
                 count=len(first_input),
-                outputs={name: _select_rows(rows, kept) for name, rows in by_model.outputs.items()},
+                outputs=outputs,
                 labels=labels,
                 facts=list(_select_rows(by_model.facts, kept)) if feeder.card else [],
                 inputs={
@@ -137,6 +140,7 @@ class ChunkScorer:
                 sizes=_LazyPhotoSizes(extras, first_input),
                 order=photo_ids,
                 baseline=predictions[0] if predictions else None,
+                whole_texts=whole_texts_of(feeder, outputs),
             )
             predictions.append(model_predictions)
         return PredictedChunk(predictions, self._slice_ids(extras), cells, extras.get("name"))

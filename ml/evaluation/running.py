@@ -18,14 +18,18 @@ from ndspark.ml.evaluation.plan import BASELINE, BoundMetrics, EvaluationPlan, n
 from ndspark.ml.evaluation.records import RECORD_SCHEMA
 from ndspark.ml.evaluation.reducing import reduce_records
 from ndspark.ml.evaluation.results import EvaluationResults
+from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.feeding.reading import main_output
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.metrics.accumulator import ALL_ROWS
+from ndspark.ml.metrics.bound_metric import BoundMetric
 from ndspark.ml.metrics.catalog import MetricCategory
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping
 from ndspark.ml.metrics.reading.numerals import stated_numbers
 from ndspark.ml.scoring.columns import feed
 from ndspark.ml.scoring.peeking import first_row
 from ndspark.ml.scoring.scorer import Scorer
+from ndspark.ml.tasks.entities import WHOLE_TEXT
 from ndspark.ml.tasks.inference import task_from_labels
 from ndspark.spark_ext import convert
 from ndspark.spark_ext.errors import UserError, explain_spark_errors
@@ -160,7 +164,17 @@ def _prepare_scoring(
     plan: EvaluationPlan, df: DataFrame, metrics: BoundMetrics, slice_keys: Sequence[str | None]
 ) -> tuple[list[Column], ChunkScorer]:
     """Send the models to the executors. Return the columns to select, and what scores them."""
-    scorers = [_make_scorer(plan, index, df, metrics) for index in range(len(plan.models))]
+    scorers = []
+    cuts_texts = False
+    for index, feeder in enumerate(plan.feeders):
+        own_metrics = [by_model[index] for by_model in metrics.values()]
+        in_windows = [_reads_windows(metric, feeder, df) for metric in own_metrics]
+        cuts_texts |= not all(in_windows)
+        # Each scorer computes just the outputs that its model's metrics read.
+        outputs = [name for metric in own_metrics for name in metric.outputs]
+        if any(in_windows):
+            outputs.append(WHOLE_TEXT)
+        scorers.append(_make_scorer(plan, index, df, outputs))
     columns, input_types = feed(df, [name for scorer in scorers for name in scorer.columns])
     extras = _extra_columns(plan, df)
     label_type = None
@@ -172,12 +186,23 @@ def _prepare_scoring(
         skips_bad_rows=plan.options.scoring.skips_bad_rows,
     )
     columns += [column.alias(name) for name, column in extras.items()]
-    return columns, ChunkScorer(scorers, input_types, list(extras), decoder, slice_keys)
+    return columns, ChunkScorer(scorers, input_types, list(extras), decoder, slice_keys, cuts_texts)
 
 
-def _make_scorer(plan: EvaluationPlan, index: int, df: DataFrame, metrics: BoundMetrics) -> Scorer:
-    """Return a scorer that computes just the outputs which one model's metrics read."""
-    outputs = [name for by_model in metrics.values() for name in by_model[index].outputs]
+def _reads_windows(metric: BoundMetric, feeder: Feeder, df: DataFrame) -> bool:
+    """Say whether a metric looks at all of a long text, which the model then reads in windows."""
+    if not (metric.reads_whole_texts and feeder.can_read_whole_texts):
+        return False
+    if main_output(feeder.task, feeder.outputs) not in metric.outputs:
+        return False
+    data_type = df.schema[feeder.columns[feeder.routing.text_inputs[0]]].dataType
+    if isinstance(data_type, T.ArrayType):
+        return isinstance(data_type.elementType, T.StringType)
+    # Beside a text that is not a list of words, the labels are those of the tokens that fit.
+    return isinstance(data_type, T.StringType) and not metric.needs_label
+
+
+def _make_scorer(plan: EvaluationPlan, index: int, df: DataFrame, outputs: Sequence[str]) -> Scorer:
     model, options = plan.models[index], plan.options.scoring
     row_plan = model.make_plan(plan.feeders[index], dict.fromkeys(outputs), options)
     return model.make_scorer(df, row_plan, options, as_stored=True)

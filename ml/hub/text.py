@@ -109,6 +109,7 @@ class TextPrep:
         count = sequence_ids.count(0)
         start = sequence_ids.index(0) if count else 0
         span = slice(start, start + count)
+        word_count = None if isinstance(text, str) else len(text)
         if isinstance(text, str):
             own_offsets, own_words = self._places_in_text(text, str(cleaned), tokens, span)
         else:
@@ -123,7 +124,7 @@ class TextPrep:
         words = np.full(len(sequence_ids), -1)
         offsets[own.start : own.stop], words[own.start : own.stop] = own_offsets, own_words
         cells = {name: np.array(getattr(tokens, FIELDS[name]), np.int64) for name in self.pads}
-        return WholeRow(text, cells, offsets, words, own, start)
+        return WholeRow(text, cells, offsets, words, own, start, word_count)
 
     def _places_in_text(
         self, text: str, cleaned: str, tokens: RowTokens, span: slice

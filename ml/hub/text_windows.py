@@ -38,6 +38,9 @@ class WholeRow(NamedTuple):
     prompt_start: int
     """The position of the prompt's first token. With no prompt, it is that of the text's."""
 
+    word_count: int | None
+    """The number of words, if the text was given as a list of them. Some may have no token."""
+
 
 class Window(NamedTuple):
     """One row for the model, which holds a stretch of a text."""
@@ -59,7 +62,7 @@ class WindowedText(NamedTuple):
         row = self.row
         own = slice(row.own.start, row.own.stop)
         scores = outputs[0] if len(outputs) == 1 else self._joined(outputs)
-        return ScoredText(row.text, scores[own], row.offsets[own], row.words[own])
+        return ScoredText(row.text, scores[own], row.offsets[own], row.words[own], row.word_count)
 
     def _joined(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
         words = self.row.words

@@ -19,6 +19,7 @@ from ndspark.ml.metrics.kinds import (
 from ndspark.ml.metrics.kinds.box_agreement import BoxAgreement
 from ndspark.ml.metrics.kinds.confusion import ConfusionMatrix
 from ndspark.ml.metrics.kinds.entities import EntityF1
+from ndspark.ml.metrics.kinds.entity_agreement import EntityAgreement
 from ndspark.ml.metrics.kinds.loss import LossOperands, MeanLoss
 from ndspark.ml.metrics.metric import Metric
 from ndspark.ml.metrics.model_info import ModelInfo
@@ -152,12 +153,16 @@ def _bind_similarity(
     both_named = ClassMapping(classes).has_names and ClassMapping(baseline_classes).has_names
     if both_named and classes != baseline_classes:
         raise UserError("the two models name their classes differently. Give a label.")
+    task = baseline.task_for(baseline_output, labelled=False)
+    names = classes or baseline_classes
+    if name == "agreement" and names and task.default_metric(names) == "entity_f1":
+        return EntityAgreement(output, baseline_output, names)
     return similarity.Similarity(
         name,
-        baseline.task_for(baseline_output, labelled=False),
+        task,
         similarity.VectorReader(output, model.lists_top_classes(output)),
         similarity.VectorReader(baseline_output, baseline.lists_top_classes(baseline_output)),
-        classes or baseline_classes,
+        names,
     )
 
 

@@ -40,6 +40,9 @@ class BoundMetric(ABC):
 
     needs_label = True
 
+    reads_whole_texts = False
+    """Whether it looks at every word of a long text, if `Predictions.whole_texts` has them."""
+
     undefined: str | None = None
     """The error to show if the weights sum to 0. With None, the value is then just missing."""
 

@@ -28,7 +28,7 @@ from ndspark.ml.metrics.influence import influences
 from ndspark.ml.metrics.intervals import Drop
 from ndspark.ml.metrics.metric import Metric, MetricSource
 from ndspark.ml.metrics.model_info import ModelInfo
-from ndspark.ml.metrics.predictions import PIXEL_MASK, Predictions
+from ndspark.ml.metrics.predictions import PIXEL_MASK, Predictions, whole_texts_of
 from ndspark.ml.tasks import Task
 from ndspark.ml.tasks.base import PhotoSize
 from ndspark.spark_ext.errors import UserError
@@ -170,6 +170,7 @@ class LocalEvaluator:
             facts,
             inputs=_token_inputs(feeder, batches),
             sizes=_photo_sizes(feeder, batches),
+            whole_texts=whole_texts_of(feeder, outputs),
         )
         return ChunkObservation(predictions.count, self.bound_metric.observe(predictions))
 

@@ -6,8 +6,10 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.tasks.base import PhotoSize
+from ndspark.ml.tasks.entities import WHOLE_TEXT, ScoredText
 
 PIXEL_MASK = "pixel_mask"  # transformers gives this name to the input that marks padded pixels.
 
@@ -21,6 +23,13 @@ class PredictionReader(Protocol[Parsed]):
     """
 
     def read(self, predictions: "Predictions") -> Parsed: ...
+
+
+def whole_texts_of(feeder: Feeder, outputs: Mapping[str, Rows]) -> dict[str, Rows]:
+    """Return `Predictions.whole_texts`, from the outputs that a feeder has gathered."""
+    if WHOLE_TEXT not in outputs:
+        return {}
+    return dict.fromkeys(feeder.outputs_needed_for([WHOLE_TEXT]), outputs[WHOLE_TEXT])
 
 
 @dataclass
@@ -48,6 +57,9 @@ class Predictions:
     baseline: "Predictions | None" = None
     """The baseline's predictions for the same rows, if these are a candidate's."""
 
+    whole_texts: Mapping[str, Any] = field(default_factory=dict)
+    """For an output that was read in windows, a `ScoredText` or None for each row."""
+
     _cache: dict[Any, Any] = field(default_factory=dict)
 
     def read_with(self, reader: PredictionReader[Parsed]) -> Parsed:
@@ -74,6 +86,10 @@ class Predictions:
     def word_ids(self, row: int) -> np.ndarray | None:
         """Return each token's word, or -1 for a special token, if the input was a list of words."""
         return self.facts[row].words if self.facts else None
+
+    def whole_text(self, output: str, row: int) -> ScoredText | None:
+        """Return an output for every token of a row's text, past the model's limit too, if any."""
+        return self.whole_texts[output][row] if output in self.whole_texts else None
 
     def was_truncated(self, row: int) -> bool:
         """Say whether a row's text was cut at the model's limit."""

@@ -46,6 +46,7 @@ class ScoredText(NamedTuple):
     scores: np.ndarray  # (tokens, classes)
     offsets: np.ndarray  # (tokens, 2): the start and the end of each token in `text`
     words: np.ndarray  # (tokens,): the number of each token's word
+    word_count: int | None = None  # It is set if the text was given as a list of words.
 
 
 class Tag(NamedTuple):

@@ -24,6 +24,7 @@ _BINARY = "binary"  # This word is in the name of a reading that counts only cla
 class ClassificationMetric(BoundMetric):
     """A metric of predicted classes against true ones."""
 
+    reads_whole_texts = True
     undefined: str | None = "every label is ignored."
 
     def __init__(self, reader: ClassReader) -> None:

@@ -1,7 +1,6 @@
 """The F1 of named entities, where an entity is right only if its type and both its ends are."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,28 +9,27 @@ from ndspark.ml.metrics.bound_metric import MeanMetric
 from ndspark.ml.metrics.contributions import Contributions
 from ndspark.ml.metrics.kinds.classification import SingleLabelMetric
 from ndspark.ml.metrics.reading.class_predictions import NO_ANSWER, ClassPredictions
+from ndspark.ml.tasks.entities import OUTSIDE, find_entities, is_tag, read_tags
 from ndspark.spark_ext.errors import UserError
 
+Entities = set[tuple[int, str, int, int]]  # Each has its row, its type, its start and its end.
 
-def tagged_entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
-    """Yield each entity's type, start and end, reading IOB or IOBES tags as conlleval does.
 
-    A tag such as B-PER has a prefix and a type. The prefix says that the token Begins an entity, is
-    Inside one, Ends one, is a Single one, or is Outside all.
-    """
-    start: int | None = None  # This is where the current entity began, if there is one.
-    entity_type = ""
-    previous_tag_ended_it = False
-    for index, tag in enumerate([*tags, "O"]):
-        prefix, tag_type = tag[:1], tag[2:]
-        continues = not previous_tag_ended_it and prefix not in "OBS" and tag_type == entity_type
-        if start is not None and not continues:
-            yield entity_type, start, index
-            start = None
-        if start is None and prefix != "O":
-            start = index
-            entity_type = tag_type
-        previous_tag_ended_it = prefix in "ES"
+def tagged_entities(names: Sequence[str], classes: np.ndarray, rows: np.ndarray) -> Entities:
+    """Return the entities of all rows' words, from each word's row and index among `names`."""
+    tags = read_tags(names)
+    starts, ends = find_entities(tags, classes, rows)
+    types = [tags[number].type for number in classes[starts].tolist()]
+    return set(zip(rows[starts].tolist(), types, starts.tolist(), ends.tolist(), strict=True))
+
+
+def f1_terms(expected: Entities, found: Entities, row_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return for each row twice the entities that both sets have, and the sum of their counts."""
+
+    def by_row(entities: Entities) -> np.ndarray:
+        return np.bincount(np.array([row for row, *_ in entities], int), minlength=row_count)
+
+    return 2 * by_row(expected & found), by_row(expected) + by_row(found)
 
 
 class EntityF1(SingleLabelMetric, MeanMetric):
@@ -44,27 +42,18 @@ class EntityF1(SingleLabelMetric, MeanMetric):
     undefined = "entity_f1 found no entity in the labels or in the model's answers."
 
     def contributions(self, classes: ClassPredictions, row_count: int) -> Contributions:
-        true_tags = self._tags(classes.truth)
-        predicted_tags = self._tags(classes.predicted)
-        # The tokens of all rows are listed end to end, in the order of the rows.
-        row_ends = np.cumsum(np.bincount(classes.rows, minlength=row_count)).tolist()
-        numerators, denominators = [], []
-        for start, end in itertools.pairwise([0, *row_ends]):
-            true = set(tagged_entities(true_tags[start:end]))
-            predicted = set(tagged_entities(predicted_tags[start:end]))
-            numerators.append(2 * len(true & predicted))
-            denominators.append(len(true) + len(predicted))
-        return Contributions.one_per_row(numerators, denominators)
+        # The words of all rows are listed end to end, in the order of the rows.
+        true = self._entities(classes.truth, classes.rows)
+        predicted = self._entities(classes.predicted, classes.rows)
+        return Contributions.one_per_row(*f1_terms(true, predicted, row_count))
 
-    def _tags(self, class_numbers: np.ndarray) -> list[str]:
-        """Return the name of each token's class, looking each class up only once."""
-        distinct, inverse = np.unique(class_numbers, return_inverse=True)
-        distinct_tags = [self._tag(number) for number in distinct.tolist()]
-        return [distinct_tags[index] for index in inverse.tolist()]
+    def _entities(self, class_numbers: np.ndarray, rows: np.ndarray) -> Entities:
+        distinct, indices = np.unique(class_numbers, return_inverse=True)
+        return tagged_entities([self._tag(number) for number in distinct.tolist()], indices, rows)
 
     def _tag(self, number: Any) -> str:
-        tag = "O" if number == NO_ANSWER else self.reader.mapping.class_name(number)
-        if tag != "O" and not (tag[:1] in "BIES" and tag[1:2] in "-_"):
+        tag = OUTSIDE if number == NO_ANSWER else self.reader.mapping.class_name(number)
+        if not is_tag(tag):
             raise UserError(
                 f"entity_f1 needs tags such as O, B-PER and I-PER, but a class is {tag!r}. "
                 "Name the model's classes in order, with --set classes=O,B-PER,I-PER."

@@ -166,8 +166,8 @@ class SingleLabelPredictions:
         """Return the scores, or explain why this metric cannot have any."""
         if self.unread is not None:
             raise UserError(
-                f"{metric_name} needs scores for every word, but some lie past the model's limit, "
-                "or have no token. Split the long rows, or use entity_f1, f1 or accuracy, which "
+                f"{metric_name} needs scores for every word, but some have no token, or lie past "
+                "the model's limit. Leave out such rows, or use entity_f1, f1 or accuracy, which "
                 "count such words as missed."
             )
         if self.scores is None:

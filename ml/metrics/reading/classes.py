@@ -185,7 +185,7 @@ class ClassReader:
         if is_map:
             aligned = align_pixels(output, label, self.resize, predictions.pixel_mask(row))
         else:
-            aligned = align_tokens(output, label, predictions, row)
+            aligned = align_tokens(output, label, predictions, self.output, row)
         if aligned is not None:
             return aligned
         message = (

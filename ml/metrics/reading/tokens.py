@@ -6,26 +6,30 @@ from ndspark.ml.metrics.arrays import is_among
 from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.reading.class_mapping import NO_LABEL, ClassMapping
 from ndspark.ml.metrics.reading.class_predictions import NO_ANSWER, AlignedRow
+from ndspark.ml.metrics.reading.scores import check_no_nan
+from ndspark.ml.tasks.entities import OUTSIDE
 from ndspark.spark_ext.errors import UserError
-
-_OUTSIDE = "O"  # This tag says that a word is part of no entity.
 
 
 def align_tokens(
-    output: np.ndarray, labels: np.ndarray, predictions: Predictions, row: int
+    output: np.ndarray, labels: np.ndarray, predictions: Predictions, name: str, row: int
 ) -> AlignedRow | None:
     """Return a row's outputs and labels with one entry per label, or None if they do not fit.
 
     For each token the output holds scores, a single score or a class. Padding is left out, and the
-    labels may include it or not.
+    labels may include it or not. `name` is the output's.
     """
+    word_ids, word_count = predictions.word_ids(row), None
+    whole = predictions.whole_text(name, row)
+    if whole is not None and whole.word_count is not None:
+        output, word_ids, word_count = whole.scores, whole.words, whole.word_count
+        check_no_nan(output)
     if output.ndim == 2 and output.shape[1] == 1:
         output = output[:, 0]
     if output.ndim not in (1, 2):
         return None
-    word_ids = predictions.word_ids(row)
     if word_ids is not None and len(word_ids) == len(output):
-        return _align_words(output, labels, word_ids, predictions.was_truncated(row))
+        return _align_words(output, labels, word_ids, word_count, predictions.was_truncated(row))
     is_real = predictions.attention_mask(row, len(output))
     if len(labels) != is_real.sum():
         labels = _without_padding(labels, len(output))
@@ -39,20 +43,29 @@ def align_tokens(
 def unread_answer(mapping: ClassMapping, gives_text: bool) -> str | int:
     """Return what a model is taken to say of a word that it never read: that it is no entity."""
     if gives_text:
-        return _OUTSIDE
+        return OUTSIDE
     classes = mapping.classes or ()
-    return classes.index(_OUTSIDE) if _OUTSIDE in classes else NO_ANSWER
+    return classes.index(OUTSIDE) if OUTSIDE in classes else NO_ANSWER
 
 
 def _align_words(
-    output: np.ndarray, labels: np.ndarray, word_ids: np.ndarray, truncated: bool
+    output: np.ndarray,
+    labels: np.ndarray,
+    word_ids: np.ndarray,
+    word_count: int | None,
+    truncated: bool,
 ) -> AlignedRow:
-    """Let each word's first token predict for it. A word past the model's limit has no token."""
+    """Let each word's first token predict for it.
+
+    Without a `word_count`, the words are counted by their tokens, and a `truncated` row has more.
+    """
     words, first_tokens = np.unique(word_ids, return_index=True)
     is_word = words >= 0  # Special tokens belong to no word.
-    word_count = int(words.max(initial=-1)) + 1
+    may_have_more = word_count is None and truncated
+    if word_count is None:
+        word_count = int(words.max(initial=-1)) + 1
     labels = _without_padding(labels, word_count)
-    if word_count > len(labels) or (word_count < len(labels) and not truncated):
+    if word_count > len(labels) or (word_count < len(labels) and not may_have_more):
         raise UserError(
             f"a row has {word_count} words but {len(labels)} labels, expected one each."
         )

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from PIL import Image as PIL
 from pyspark.sql import functions as F
 from scipy import stats
@@ -20,7 +21,7 @@ from sklearn.linear_model import LogisticRegression
 from ndspark.ml import losses
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.hub.card import Card
-from ndspark.ml.inference import Metric, evaluate
+from ndspark.ml.inference import Metric, compare, evaluate
 from ndspark.spark_ext import Image, Mask, UserError, read_table, view, write_table
 from tests.ml.feeding import models
 from tests.ml.scoring.rows import LABELS, NULL, PIXELS, SAME, X, model
@@ -150,10 +151,23 @@ def test_texts_by_their_models_task(spark, tmp_path):
 
     tagger = models.text("tokens")
     replace(Card.of(tagger), classes=tags).write(tagger)
-    predicted = [[tags[i] for i in models.TABLE[models.ids(text)[1:]].argmax(1)] for text in first]
-    predicted = [row + ["O"] * len(tags[kept:]) for row, tags in zip(predicted, true, strict=True)]
-    found = evaluate(texts, tagger, label="tags", inputs="words")
-    assert found["entity_f1"] == pytest.approx(seqeval.f1_score(true, predicted))
+    predicted = [[tags[models.TABLE[int(word[1:]) + 2].argmax()] for word in row] for row in words]
+    assert any(len(row) > kept for row in words)  # Those are read in windows, and so are not cut.
+    assert evaluate(texts, tagger, label="tags", inputs="words") == {
+        "entity_f1": pytest.approx(seqeval.f1_score(true, predicted)),
+        "rows": 40,
+        "skipped": 0,
+        "cut": 0,
+    }
+
+    other = models.text("tokens")
+    replace(Card.of(tagger), classes=tags).write(other)
+    table = models.TABLE.copy()
+    table[2:6] = table[6:10]
+    other.graph.initializer[0].CopyFrom(numpy_helper.from_array(table, "table"))
+    changed = [[tags[table[int(word[1:]) + 2].argmax()] for word in row] for row in words]
+    agreement = compare(texts, tagger, other, inputs="a").report["metrics"]["agreement"]
+    assert agreement["candidate"] == pytest.approx(seqeval.f1_score(predicted, changed))
 
 
 def test_masks_through_a_preprocessing_graph_with_a_corrupt_photo(spark, tmp_path):

@@ -36,6 +36,13 @@ def test_tokens_are_those_of_version_0_23(family, limit, side):
             assert encoded.words[0].tolist() == words, text
 
 
+@pytest.mark.parametrize("family", cases.OFFSET_FAMILIES)
+def test_offsets_are_those_of_version_0_23(family):
+    prep = TextPrep(cases.OFFSET_FAMILIES[family], PADS, 9)
+    found = [text.row.offsets[text.row.own].tolist() for text in prep.windows(cases.OFFSET_TEXTS)]
+    assert found == json.loads(cases.EXPECTED_OFFSETS.read_text())[family]
+
+
 def test_the_vocabulary_counts_added_tokens():
     model = cases.word_piece()
     size = len(model["vocab"])

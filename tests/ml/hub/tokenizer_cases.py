@@ -1,16 +1,18 @@
 """Small tokenisers of each family, awkward rows, and the tokens that tokenizers 0.23 gives them.
 
-Run as a script on 0.23, this module writes `tokens_of_0_23.json`. It calls the library directly, so
-the expected tokens owe nothing to ndspark. Run it again only after adding a case.
+Run as a script on 0.23, this module writes `tokens_of_0_23.json` and `offsets_of_0_23.json`. It
+calls the library directly, so they owe nothing to ndspark. Run it again only after adding a case.
 """
 
 import json
+import random
 import string
 from pathlib import Path
 
 import tokenizers
 
 EXPECTED = Path(__file__).with_name("tokens_of_0_23.json")
+EXPECTED_OFFSETS = Path(__file__).with_name("offsets_of_0_23.json")
 
 LIMITS = [(None, "right"), (9, "right"), (10, "left")]
 TEXTS = [
@@ -30,6 +32,29 @@ PAIRS = [
 ]
 PAIRS += [("", ""), ("", "the cat"), (["the", "cats"], []), (["cats"] * 4, ["", "sat"] * 3)]
 ROWS = [(text, None) for text in TEXTS + WORD_LISTS] + PAIRS
+
+
+def awkward_texts(count, most_parts):
+    """Return random texts of many scripts, with accents, emoji and every kind of white space."""
+    parts = [
+        "the",
+        "cat",
+        "Paris",
+        "Zürich",
+        "cafe\u0301",
+        "İzmir",
+        "ﬁne",
+        "東京",
+        "한국어",
+        "🙂",
+        "½",
+    ]
+    parts += ["a☃b", "…", ",", "it's", "``", "12.5%", "ΟΔΟΣ", "हिन्दी", "\u200b", "|", "#"]
+    spaces = [" "] * 8 + ["", "", "  ", "\n", " \n ", "\t", "\u00a0"]
+    rng = random.Random(most_parts)
+    lengths = [rng.randint(1, most_parts) for _ in range(count)]
+    return ["".join(rng.choice(parts) + rng.choice(spaces) for _ in range(n)) for n in lengths]
+
 
 SPECIAL = ["<s>", "</s>", "<unk>", "<mask>", "[SEP]"]
 LETTERS = [*string.ascii_letters, *string.digits, *",.'é東"]
@@ -164,6 +189,38 @@ FAMILIES = {
 }
 
 
+def replacing(pattern, content, *steps):
+    replace = {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+    return {"type": "Sequence", "normalizers": [replace, *steps]}
+
+
+# The further tokenisers here differ from those above only in how they normalise and split a text.
+OFFSET_FAMILIES = FAMILIES | {
+    "deberta": definition(
+        unigram(), replacing(r"\s{2,}|[\n\t]", " ", {"type": "NFC"}), metaspace("always", True)
+    ),
+    "albert": definition(
+        unigram(),
+        replacing("``", '"', {"type": "NFKD"}, {"type": "StripAccents"}, {"type": "Lowercase"}),
+        in_turn({"type": "WhitespaceSplit"}, metaspace("always", split=True)),
+    ),
+    "llama 2": definition(
+        json.loads(FAMILIES["llama"])["model"],
+        replacing(" ", "▁", {"type": "Prepend", "prepend": "▁"}),
+    ),
+    "whole words": definition(
+        {"type": "WordLevel", "vocab": numbered(["the", "cat", ","]), "unk_token": "<unk>"},
+        pre_tokenizer={"type": "Whitespace"},
+    ),
+}
+OFFSET_TEXTS = [*TEXTS[:5], "\n<unk> ``a  ☃b \n 한국어, ½"]
+
+
+def offsets_of_the_library(family, text):
+    tokenizer = tokenizers.Tokenizer.from_str(OFFSET_FAMILIES[family])
+    return tokenizer.encode(text, add_special_tokens=False).offsets
+
+
 # These read the space before a word, and add none themselves.
 READ_SPACES = ("gpt2", "smollm")
 
@@ -199,3 +256,8 @@ if __name__ == "__main__":
             results = json.dumps(tokens_of_the_library(family, limit, side), separators=(",", ":"))
             lines.append(f'"{family} {limit} {side}": {results}')
     EXPECTED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    lines = []
+    for family in OFFSET_FAMILIES:
+        offsets = [offsets_of_the_library(family, text) for text in OFFSET_TEXTS]
+        lines.append(f'"{family}": {json.dumps(offsets, separators=(",", ":"))}')
+    EXPECTED_OFFSETS.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,14 +1,20 @@
 """A class for each pixel or token, against scikit-learn and seqeval."""
 
+from dataclasses import replace
+
 import numpy as np
+import onnxruntime as ort
 import pytest
 from scipy.ndimage import zoom
 from seqeval import metrics as seqeval
 from sklearn import metrics as sk
 
 from ndspark.ml.feeding.batch import RowFacts
+from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.hub.card import Card
+from ndspark.ml.metrics.local_evaluator import LocalEvaluator
 from ndspark.spark_ext.errors import UserError
+from tests.ml.feeding import models
 from tests.ml.metrics.measuring import measured
 
 
@@ -72,6 +78,31 @@ def test_entities_are_read_as_seqeval_reads_them(prefixes):
     for name, score in {"entity_f1": seqeval.f1_score, "accuracy": seqeval.accuracy_score}.items():
         found = measured(name, logits, labels, pieces=80, classes=list(tags))
         assert found == pytest.approx(score(true, predicted), abs=1e-14)
+
+
+def test_words_past_the_limit_are_read_in_windows():
+    tags = np.array(["O", "B-X", "I-X", "B-Y", "I-Y"], object)
+    model = models.text("tokens")
+    replace(Card.of(model), classes=tuple(tags)).write(model)
+    feeder, session = Feeder(model, ["words"]), ort.InferenceSession(model.SerializeToString())
+    feeder.read_whole_texts()
+    rng = np.random.default_rng(0)
+    numbers = [rng.integers(0, 20, length) for length in (3, models.LIMIT, 70)]
+    # The last word of each row is empty, and so has no token.
+    words = [[*(f"w{number}" for number in row), ""] for row in numbers]
+    predicted = [[*tags[models.TABLE[row + 2].argmax(1)], "O"] for row in numbers]
+    true = [[tag if rng.random() < 0.8 else "B-X" for tag in row] for row in predicted]
+    batches = feeder.batches({"words": words})
+    results = [{"logits": session.run(["logits"], batch.feeds)[0]} for batch in batches]
+    evaluator = LocalEvaluator(model)
+
+    def entity_f1(labels):
+        cells = [np.array(row, object) for row in labels]
+        return evaluator.value([evaluator.observe(feeder, batches, results, cells)])
+
+    assert entity_f1(true) == pytest.approx(seqeval.f1_score(true, predicted), abs=1e-14)
+    with pytest.raises(UserError, match="71 words but 72 labels"):
+        entity_f1([*true[:2], [*true[2], "O"]])
 
 
 def test_a_word_takes_the_class_of_its_first_token():
