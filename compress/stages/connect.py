@@ -49,7 +49,13 @@ def connect(
 def _feeder(loaded: LoadedModel, columns: list[str], options: CompressionOptions) -> Feeder:
     outline, _ = loaded.network.outline()
     return Feeder(
-        outline, columns, options.inputs, label=options.label, pre=loaded.pre, strict=True
+        outline,
+        columns,
+        options.inputs,
+        label=options.label,
+        pre=loaded.pre,
+        prefix=options.prefix,
+        strict=True,
     )
 
 

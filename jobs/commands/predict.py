@@ -109,10 +109,19 @@ def command(
         scoring_model = Model(model)
         feeder = scoring_model.make_feeder(table.schema.names, scoring_options)
         chosen = _parse_outputs(outputs, feeder.results)
-        new_columns = PredictionColumns.of(scoring_model, feeder, chosen, copied, scoring_options)
+        begun = target.appends_to
+        adds_answers = not begun or same_job.holds_answers(begun, copied, feeder.results)
+        new_columns = PredictionColumns.of(
+            scoring_model, feeder, chosen, copied, scoring_options, adds_answers=adds_answers
+        )
+        tolerance = spot_check.tolerance_of(scoring_model.outline, provider)
         new_columns = replace(new_columns, warns_of_cut_texts=False)
         recorded_source = {**source, "inputs": _describe_inputs(feeder), "key": key}
-        if begun := target.appends_to:
+        has_other_model = False
+        if begun:
+            has_other_model = same_job.has_other_model(begun, new_columns, copied)
+            if has_other_model and not spot_check.can_recognise(model, new_columns, tolerance):
+                raise same_job.other_model_error(begun.uri)
             same_job.check_same_job(begun, new_columns, recorded_source, copied)
             compared = [name for name in copied if name in (key, *feeder.columns.values())]
             same_job.check_same_types(begun, table, compared)
@@ -138,7 +147,8 @@ def command(
                     expressions=expressions,
                     write=write,
                     retries_errors=retry_errors,
-                    tolerance=spot_check.tolerance_of(scoring_model.outline, provider),
+                    has_other_model=has_other_model,
+                    tolerance=tolerance,
                     tasks=partitions or scoring.cores(spark),
                 )
                 added, retried, cut = job.run(df)
@@ -151,7 +161,8 @@ def command(
         failed = _count_failed_rows(spark, written) if scoring_options.skips_bad_rows else 0
         counts = _RowCounts(added if key else written.rows, retried, failed, cut)
         details = {"model_sha256": scoring_model.sha256, **source, "warnings": warned}
-        output.show(_table_facts(written, counts) | details, as_json, *_summary(written, counts))
+        summary = _summary(written, counts, new_columns)
+        output.show(_table_facts(written, counts) | details, as_json, *summary)
 
 
 def _check_can_retry(key: str | None, overwrite: bool, scoring_options: ScoringOptions) -> None:
@@ -246,7 +257,7 @@ def _table_facts(written: Table, counts: _RowCounts) -> dict[str, Any]:
     }
 
 
-def _summary(written: Table, counts: _RowCounts) -> Iterator[str]:
+def _summary(written: Table, counts: _RowCounts, new_columns: PredictionColumns) -> Iterator[str]:
     total = f", which now has {written.rows:,}" if counts.added != written.rows else ""
     yield f"Wrote {counts.added:,} rows to {written.uri}{total}: {', '.join(written.schema.names)}"
     if counts.retried:
@@ -255,5 +266,5 @@ def _summary(written: Table, counts: _RowCounts) -> Iterator[str]:
         yield (
             f"Rows that could not be scored: {counts.errors:,}. The column {ERROR_COLUMN} says why."
         )
-    if counts.cut:
-        yield f"Texts cut at the model's limit: {counts.cut:,}."
+    if line := new_columns.describe_cut_texts(counts.cut):
+        yield line

@@ -47,6 +47,7 @@ class KeyedJob:
     expressions: Sequence[Column]  # These compute the new columns from the source.
     write: Callable[..., None]  # It takes rows, and `write_table`'s `mode` and `on`.
     retries_errors: bool
+    has_other_model: bool  # The output's model was another file, which may give equal results.
     tolerance: float  # See `spot_check.tolerance_of`.
     tasks: int
 
@@ -65,6 +66,8 @@ class KeyedJob:
         stored = self._stored_rows(spark, out, record) if out else None
         found = keys.compare_keys(df, self.key, stored)
         added, retried, cut = found.new_count, 0, 0
+        if out and self.has_other_model and not found.shared_count:
+            raise same_job.other_model_error(out.uri)
         with self._reporting_commits(spark, rows_before) as commits:
             if out and stored and found.shared_count:
                 self._check_results(df, stored, found, score)
@@ -107,7 +110,7 @@ class KeyedJob:
         score: Callable[[DataFrame], DataFrame],
     ) -> None:
         keys.check_inputs(df, self.key, stored, found.cells_differ)
-        if stored.record.misses_cells or stored.record.misses_files:
+        if stored.record.misses_cells or stored.record.misses_files or self.has_other_model:
             spot_check.check_results(
                 df,
                 self.key,
@@ -116,6 +119,7 @@ class KeyedJob:
                 score=score,
                 new_columns=self.new_columns,
                 tolerance=self.tolerance,
+                has_other_model=self.has_other_model,
             )
 
     def _rows_to_retry(

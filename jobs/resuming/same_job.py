@@ -1,12 +1,14 @@
 """Check from its schema alone that an existing output is this job's to continue."""
 
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pyspark.sql import types as T
 
 from ndspark.jobs.resuming.inputs import hash_column_names
-from ndspark.ml.scoring.predictions import PROVENANCE_KEY, PredictionColumns
+from ndspark.ml.answering.choosing import CUT_OUTPUT
+from ndspark.ml.scoring.predictions import PROVENANCE_KEY, RESULT_OPTIONS, PredictionColumns
 from ndspark.spark_ext import kinds
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.storage.table import Table
@@ -33,10 +35,28 @@ def provenance_records(out: Table, copied: Collection[str]) -> dict[str, Mapping
     }
 
 
+def holds_answers(out: Table, copied: Collection[str], raw_outputs: Collection[str]) -> bool:
+    """Say whether `out` has any column of answers. One that has none is continued without them."""
+    outputs = {record["output"] for record in provenance_records(out, copied).values()}
+    return not outputs <= {*raw_outputs, CUT_OUTPUT}
+
+
+def has_other_model(out: Table, new_columns: PredictionColumns, copied: Collection[str]) -> bool:
+    """Say whether the file that computed `out` had other bytes than this job's model."""
+    return any(
+        record.get("model_sha256") != new_columns.provenance["model_sha256"]
+        for record in provenance_records(out, copied).values()
+    )
+
+
+def other_model_error(uri: str) -> UserError:
+    return UserError(f"{uri} holds another model's output. {HOW_TO_REPLACE}")
+
+
 def check_same_job(
     out: Table, new_columns: PredictionColumns, source: Mapping[str, Any], copied: Sequence[str]
 ) -> None:
-    """Refuse to add to a table that another model, other inputs or other columns went into.
+    """Refuse to add to a table that other inputs, other options or other columns went into.
 
     `source` is what this job records about its data, and `copied` names the columns that it copies.
     """
@@ -74,11 +94,24 @@ def check_same_types(out: Table, source: Table, names: Collection[str]) -> None:
 
 def _describe_difference(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
     """Say what a column holds if its provenance differs from this job's, and else return None."""
-    if stored.get("model_sha256") != current["model_sha256"]:
-        return "another model's output"
     if stored.get("pre_sha256") != current.get("pre_sha256"):
         return "the output of other preprocessing"
     # A table from the first release has no record of its inputs.
     if "inputs" in stored and stored["inputs"] != current["inputs"]:
         return f"outputs for other inputs ({stored['inputs']})"
+    if stored.get("options") != current.get("options"):
+        return f"the output of a job with {_as_flags(stored.get('options', {}))}"
+    if stored.get("fields") != current.get("fields"):
+        return "chunks with other fields than --output names"
     return None
+
+
+def _as_flags(options: Mapping[str, Any]) -> str:
+    """Return a job's recorded options as the user would type them."""
+    flags = []
+    for name, value in options.items():
+        text = ",".join(value) if isinstance(value, list) else str(value)
+        flags.append(f"--{name.replace('_', '-')} {shlex.quote(text)}")
+    if flags:
+        return " ".join(flags)
+    return "none of " + ", ".join(f"--{name.replace('_', '-')}" for name in RESULT_OPTIONS)
