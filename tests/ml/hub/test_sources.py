@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from ndspark import UserError, export
 from ndspark.ml.hub import library_messages, origins
 from ndspark.ml.hub.sources import resolve
-from tests.ml.hub.server import REPO, serving
+from tests.ml.hub.server import REPO
 
 
 @pytest.fixture
@@ -35,17 +35,6 @@ def with_weights():
 
 def weights_of(model):
     return onnx.numpy_helper.to_array(model.graph.initializer[0])
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with serving() as hub:
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        files = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield hub
 
 
 def test_onnx_passes_through(model, tmp_path):
