@@ -4,7 +4,7 @@ It is one JSON object in the ONNX metadata, under `KEY`. It holds data and never
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import onnx
@@ -14,15 +14,23 @@ from ndspark.ml.hub.card_checks import check_values
 from ndspark.ml.hub.pixels import ImagePrep
 from ndspark.ml.hub.text import TextPrep
 from ndspark.ml.tasks import Task
+from ndspark.ml.tasks.regression import SigmoidRegression
 from ndspark.spark_ext.errors import UserError
 
 # `ml.graph.composing.cards` and `spark_ext.functions` read the stored JSON, and repeat these two.
 KEY = "ndspark.card"
 VERSION = 2
 
-# These fields came with version 2, as did `pooling_skips_prompt`. Each is stored only if it is set,
-# and a card with none of them is stored as version 1, so that older releases can read it.
-_VERSION_2_FIELDS = (("image", "reduce_labels"), ("text", "never_pad"))
+# These fields came with version 2. Each is stored only if it is set, and a card with none of them
+# is stored as version 1, so that older releases can read every card that they would understand.
+# Each is given with its section, or with None if it is the card's own.
+_VERSION_2_FIELDS = (
+    ("image", "reduce_labels"),
+    ("text", "never_pad"),
+    (None, "pooling_skips_prompt"),
+    (None, "prompts"),
+    (None, "similarity"),
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,12 @@ class Card:
 
     pooling_skips_prompt: bool = False
     """Whether its pooling leaves out a prompt's tokens, whose number is fixed in its graph."""
+
+    prompts: dict[str, str] | None = field(default=None, hash=False)
+    """A sentence-transformers model's named prompts, such as that for queries."""
+
+    similarity: str | None = None
+    """How sentence-transformers compares the model's embeddings, if not by their cosine."""
 
     @property
     def task(self) -> Task | None:
@@ -98,16 +112,13 @@ class Card:
         if entry is None:
             entry = model.metadata_props.add(key=KEY)
         fields = asdict(self)
-        version = 1
-        for section, name in _VERSION_2_FIELDS:
-            if fields[section] and fields[section][name]:
+        version = 2 if self.problem == SigmoidRegression.problem else 1
+        for section_name, name in _VERSION_2_FIELDS:
+            section = fields[section_name] if section_name else fields
+            if section and section[name]:
                 version = 2
-            elif fields[section]:
-                del fields[section][name]
-        if self.pooling_skips_prompt:
-            version = 2
-        else:
-            del fields["pooling_skips_prompt"]
+            elif section:
+                del section[name]
         stored = {"version": version, "task": fields.pop("task_name"), **fields}
         entry.value = json.dumps(stored, separators=(",", ":"))
 

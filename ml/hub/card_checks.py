@@ -59,6 +59,10 @@ def _is_pads(value: Any) -> bool:
     return all(name in FIELDS and _TOKEN_ID.fits(pad) for name, pad in value.items())
 
 
+def _is_prompts(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(_is_text, (*value, *value.values())))
+
+
 _TEXT = _Expected("a text", _is_text)
 _FLAG = _Expected("true or false", lambda value: isinstance(value, bool))
 _NUMBER = _Expected(
@@ -110,6 +114,8 @@ def check_values(card: Any) -> None:
         "classes": _list(_TEXT).or_null(),
         "source": _TEXT.or_null(),
         "pooling_skips_prompt": _FLAG,
+        "prompts": _Expected("a text for each name", _is_prompts).or_null(),
+        "similarity": _TEXT.or_null(),
     }
     _check("", card, fields)
     if card.text:

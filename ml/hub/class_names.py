@@ -10,7 +10,10 @@ import onnx
 from ndspark.ml.graph.model.binding import model_outputs
 from ndspark.ml.hub.card import Card
 from ndspark.ml.tasks import Embedding, Task
+from ndspark.ml.tasks.regression import SigmoidRegression
 from ndspark.spark_ext.errors import UserError
+
+_BINARY_PROBLEMS = (Task.problem, SigmoidRegression.problem)
 
 
 def read(classes: Any) -> tuple[str, ...]:
@@ -62,7 +65,9 @@ def write(model: onnx.ModelProto, names: tuple[str, ...] | None, problem: str | 
             raise UserError(f"the task {card.task_name!r} has no classes to name. Leave them out.")
         expected = count(model, card)
         # A single score may be that of class 1, out of two.
-        is_binary = (expected, len(names)) == (1, 2) and card.problem == Task.problem
+        is_binary = (expected, len(names)) == (1, 2) and card.problem in _BINARY_PROBLEMS
+        if is_binary:
+            card = replace(card, problem=Task.problem)
         if expected not in (None, len(names)) and not is_binary:
             raise UserError(
                 f"classes has {len(names):,} names, and the model scores {expected:,} "

@@ -22,7 +22,7 @@ from ndspark.spark_ext.caches import cache_folder
 from ndspark.spark_ext.errors import UserError, unknown
 
 # This is part of every cache key. Raise it when the same source would now export differently.
-_EXPORTER_VERSION = 4
+_EXPORTER_VERSION = 5
 
 TASK_NAMES = (*tasks.names(), *tasks.problems())  # what `task` may be
 
@@ -43,8 +43,8 @@ def export(
     from those three libraries needs a `preprocessor` or an `example`.
 
     `task` is "classify", "tokens", "segment", "embed", "language" or "detect". By default it is
-    the one that the model was saved for. "single_label", "multi_label" and "regression" mean
-    "classify", and also say how its scores are read.
+    the one that the model was saved for. "single_label", "multi_label", "regression" and "sigmoid"
+    mean "classify", and also say how its scores are read.
 
     `preprocessor` is a hub name, a folder or an exported model to take the tokeniser or the image
     preprocessing from. It may also be a tokeniser, an image processor, a torchvision transform,

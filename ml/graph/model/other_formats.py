@@ -83,7 +83,13 @@ def explain_file(name: str, data: bytes) -> str | None:
     if "constants.pkl" in members:
         return (
             f"{name} is TorchScript, and {NEVER_UNPICKLED}. If you trust it, run "
-            f"module = torch.jit.load({name!r}), then {_EXPORT_SCRIPT}."
+            f"module = torch.jit._serialization.load({name!r}), which older versions of torch "
+            f"call torch.jit.load, and then {_EXPORT_SCRIPT}."
+        )
+    if "archive_format" in members:
+        return (
+            f"{name} is a program of torch.export, and {NEVER_UNPICKLED}. If you trust it, run "
+            f'torch.onnx.export(torch.export.load({name!r}), f="model.onnx").'
         )
     if data[8:10] == b'{"' and int.from_bytes(data[:8], "little") < len(data):
         return (

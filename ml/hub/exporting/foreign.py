@@ -78,7 +78,7 @@ def add_card(
         pooling = None if is_reranker or had_task else parts
         model = foreign_outputs.fit_embedding(model, pooling, always_pool=is_own_folder)
         if pooling:
-            card = replace(card, pooling_skips_prompt=pooling.card.pooling_skips_prompt)
+            card = replace(pooling.card, text=card.text, source=card.source)
     elif task is not None:
         model = foreign_outputs.fit_outputs(model, task)
     if parts and is_reranker and not had_task and card.task_name == parts.card.task_name:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.exporting import from_transformers, samples, sentence_parts, tokens
 from ndspark.ml.hub.exporting.checkpoint import Checkpoint
 from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
@@ -87,7 +86,7 @@ def _describe_embedder(model: Any) -> ExportableModel:
         return {"embedding": torch.as_tensor(model.encode([row], show_progress_bar=False))}
 
     skips_prompt = any(not getattr(module, "include_prompt", True) for module in model)
-    card = Card(Embedding.name, text=text, pooling_skips_prompt=skips_prompt)
+    card = sentence_parts.embedder_card(text, skips_prompt, model.prompts, model.similarity_fn_name)
     return ExportableModel(card, model, run, reference)
 
 
@@ -99,7 +98,7 @@ def _describe_reranker(model: Any, activation: Any) -> ExportableModel:
         settings = {"id2label": {index: f"LABEL_{index}" for index in range(model.num_labels)}}
     else:
         settings = network.config.to_dict()
-    card = replace(from_transformers.make_card(SingleLabelClassification(), settings), text=text)
+    card = sentence_parts.reranker_card(text, settings, model[-1] if len(model) > 1 else activation)
 
     def run(inputs: Tensors) -> Tensors:
         return {"logits": activation(model({**constants, **inputs})["scores"])}

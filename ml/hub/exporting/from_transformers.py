@@ -25,6 +25,7 @@ from ndspark.ml.tasks import (
     Task,
     TokenClassification,
 )
+from ndspark.ml.tasks.regression import SigmoidRegression
 from ndspark.spark_ext.errors import UserError
 
 # Eager attention is plain MatMul and Softmax. The fused form is exported with guards for NaN.
@@ -181,8 +182,10 @@ def make_card(task: Task | None, config: ConfigJson) -> Card:
     if problem_type == "multi_label_classification":
         return replace(card, problem=MultiLabelClassification.problem)
     has_one_score = len(config.get("id2label") or ()) == 1
-    if problem_type == "regression" or (has_one_score and not problem_type):
+    if problem_type == "regression":
         return replace(card, problem=Regression.problem)
+    if has_one_score and not problem_type:
+        return replace(card, problem=SigmoidRegression.problem)
     return card
 
 

@@ -32,6 +32,7 @@ _UNSUPPORTED_SETTINGS = ("size_divisor", "keep_aspect_ratio", "include_top")
 # How far our pixels may be from a library's, in steps of a uint8 pixel. Resizers round differently.
 _MAX_DIFFERENCE = 2.5
 _MAX_MEAN_DIFFERENCE = 0.3
+_MAX_MEAN_UNROUNDED = 0.4  # This is for a transform that may resize floats, and so never rounds.
 
 
 def present(checkpoint: Checkpoint) -> bool:
@@ -157,7 +158,7 @@ def of_torchvision(transform: Any, channels: int | None) -> tuple[ImagePrep, Pro
 
     for scale in (1 / 255, 1.0):  # Whether a conversion to floats scales depends on its settings.
         prep = replace(described, scale=scale)
-        if _agrees(prep, process):
+        if _agrees(prep, process, _MAX_MEAN_UNROUNDED):
             return prep, process
     raise UserError(
         f"ndspark cannot reproduce the preprocessor's steps, {', '.join(steps)}. It can resize "
@@ -248,7 +249,7 @@ def _turns_transparency_white(processor: Any) -> bool:
     return not np.array_equal(*processor([transparent, opaque])["pixel_values"])
 
 
-def _agrees(prep: ImagePrep, process: Process) -> bool:
+def _agrees(prep: ImagePrep, process: Process, max_mean: float = _MAX_MEAN_DIFFERENCE) -> bool:
     """Return whether `prep` gives the library's pixels for each of the sample pictures."""
     pixel_step = prep.scale / min(prep.std)  # one step of a uint8 pixel, once normalised
     for size in samples.SIZES:
@@ -261,6 +262,6 @@ def _agrees(prep: ImagePrep, process: Process) -> bool:
             difference = np.abs(ours[name] - np.asarray(theirs[name][0]))
             if difference.max() > _MAX_DIFFERENCE * pixel_step:
                 return False
-            if difference.mean() > _MAX_MEAN_DIFFERENCE * pixel_step:
+            if difference.mean() > max_mean * pixel_step:
                 return False
     return True

@@ -20,7 +20,8 @@ from ndspark.ml.hub.exporting.checkpoint import SENTENCE_SETTINGS, Checkpoint
 from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
 from ndspark.ml.hub.exporting.samples import Row
 from ndspark.ml.hub.text import TextPrep
-from ndspark.ml.tasks import Embedding, SingleLabelClassification
+from ndspark.ml.tasks import Embedding, Regression, SingleLabelClassification
+from ndspark.ml.tasks.regression import SigmoidRegression
 from ndspark.spark_ext.errors import UserError
 
 _EXAMPLE_ROWS, _EXAMPLE_LENGTH = 2, 30  # Any sizes above 1 will do, since both axes stay free.
@@ -48,10 +49,13 @@ class SentenceParts:
         if not checkpoint.is_reranker:
             configs = [checkpoint.read(f"{m['path']}/config.json") for m in checkpoint.modules[1:]]
             skips_prompt = any(not config.get("include_prompt", True) for config in configs)
-            card = Card(Embedding.name, text=text, pooling_skips_prompt=skips_prompt)
+            settings = checkpoint.read(SENTENCE_SETTINGS)
+            card = embedder_card(
+                text, skips_prompt, settings.get("prompts"), settings.get("similarity_fn_name")
+            )
             return cls(checkpoint, card, tokenize, prompt_length)
-        card = from_transformers.make_card(SingleLabelClassification(), checkpoint.encoder.read())
-        return cls(checkpoint, replace(card, text=text), tokenize, prompt_length)
+        card = reranker_card(text, checkpoint.encoder.read(), load_activation(checkpoint))
+        return cls(checkpoint, card, tokenize, prompt_length)
 
     @property
     def truncate_dim(self) -> int | None:
@@ -121,6 +125,29 @@ class SentenceParts:
             {"raw_scores": {0: "batch"}},
             ["logits"],
         )
+
+
+def embedder_card(
+    text: TextPrep, skips_prompt: bool, prompts: dict[str, str] | None, similarity: str | None
+) -> Card:
+    """Return an embedder's card. A pooling that skips the prompt suits only the default one."""
+    named = {name: prompt for name, prompt in (prompts or {}).items() if prompt}
+    return Card(
+        Embedding.name,
+        text=text,
+        pooling_skips_prompt=skips_prompt,
+        prompts=named if named and not skips_prompt else None,
+        similarity=None if similarity == "cosine" else similarity,
+    )
+
+
+def reranker_card(text: TextPrep, config: dict[str, Any], last_step: Any) -> Card:
+    """Return a reranker's card. `last_step` is the module that its network's logits go through."""
+    card = replace(from_transformers.make_card(SingleLabelClassification(), config), text=text)
+    is_final = not isinstance(last_step, torch.nn.Identity | torch.nn.Sigmoid)
+    if is_final and card.problem == SigmoidRegression.problem:
+        return replace(card, problem=Regression.problem)
+    return card
 
 
 def lend_to(encoder: ExportableModel, checkpoint: Checkpoint) -> ExportableModel:

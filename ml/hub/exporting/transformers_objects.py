@@ -52,7 +52,8 @@ def of_module(model: Any, asked: Task | None, preprocessor: Checkpoint) -> Expor
             raise UserError(
                 f"it has no head for the task {task.name!r}. Train a {model_class.__name__}."
             )
-        model = model.base_model
+        is_half = model_class.__name__.endswith("EncoderModel")  # as T5EncoderModel is
+        model = model.get_encoder() if is_half else model.base_model
     loaded = from_transformers.describe(model, task, preprocessor)
     return preprocessors.lend_pooling(loaded, preprocessor)
 

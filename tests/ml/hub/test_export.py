@@ -18,6 +18,7 @@ import ndspark as nd
 from ndspark.ml import graph
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.sources import resolve
+from tests.ml.answering.columns import assert_same_masks, assert_same_objects
 from tests.ml.hub import checkpoints
 from tests.ml.hub.checkpoints import SMALL, TEXTS, VOCABULARY, photo, run
 
@@ -113,6 +114,7 @@ def test_embeddings_have_the_sources_prompt_limit_and_pooling(tmp_path):
     bare = graph.rename(first, {hidden: "last_hidden_state"})
     pooled = nd.export(bare, task="embed", preprocessor=tmp_path / "model")
     assert_allclose(run(pooled, TEXTS)["embedding"], expected, atol=1e-5)
+    assert Card.of(pooled).prompts == Card.of(nd.export(tmp_path / "model")).prompts == {"q": "q: "}
     with pytest.raises(nd.UserError, match="nothing says how they are pooled"):
         nd.export(bare, task="embed", preprocessor=tmp_path / "encoder")
 
@@ -146,6 +148,7 @@ def test_a_segmenter_gives_a_map_of_logits(tmp_path):
     assert Card.of(model).task_name == "segment"
     expected = source(**processor(photos, return_tensors="pt")).logits
     assert_allclose(run(model, photos)["logits"], expected, atol=1e-5)
+    assert_same_masks(model, source, processor, photos)
 
 
 def test_a_detector_gives_its_processors_boxes_for_photos_of_any_size(tmp_path):
@@ -155,12 +158,14 @@ def test_a_detector_gives_its_processors_boxes_for_photos_of_any_size(tmp_path):
     processor = tf.DetrImageProcessorPil(size={"shortest_edge": 40, "longest_edge": 64})
     source = checkpoints.save(tmp_path / "m", tf.DetrForObjectDetection, config, processor)
     photos = [photo(70, 50), photo(33, 90), photo(40, 40)]
-    found = run(nd.export(tmp_path / "m"), photos)
+    model = nd.export(tmp_path / "m")
+    found = run(model, photos)
     outputs = source(**processor(photos, return_tensors="pt"))
     for name, values in found.items():
         expected = [row[name] for row in processor.post_process_object_detection(outputs, 0.0)]
         assert_allclose(values, np.stack(expected), atol=1e-5)
     assert list(found) == ["boxes", "scores", "labels"]
+    assert_same_objects(model, source, processor, photos)
 
 
 def edit(path, **changes):

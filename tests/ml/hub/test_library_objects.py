@@ -70,7 +70,9 @@ def test_a_transformers_model_finds_its_tokeniser_and_has_its_present_head(tmp_p
 def test_a_sentence_transformer_has_the_settings_that_it_was_given_in_memory(tmp_path):
     module = checkpoints.sentence_model(tmp_path)
     module.max_seq_length = 9
+    module.similarity_fn_name = "dot"
     module[1].include_prompt = False
     model = nd.export(module)
-    assert Card.of(model).pooling_skips_prompt
+    card = Card.of(model)
+    assert (card.pooling_skips_prompt, card.prompts, card.similarity) == (True, None, "dot")
     assert_allclose(run(model, TEXTS)["embedding"], module.encode(TEXTS), atol=1e-5)

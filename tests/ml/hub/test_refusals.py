@@ -91,9 +91,9 @@ def test_the_advice_for_a_checkpoint_restores_its_module(name, save, start):
 @pytest.mark.filterwarnings("ignore")
 def test_the_advice_for_torchscript_gives_onnx_with_a_free_batch():
     trained = torch.nn.Linear(3, 2)
-    torch.jit.script(trained).save("m.pt")
+    torch.jit._script.script(trained).save("m.pt")
     names = {"torch": torch, "batch": torch.ones(1, 3)}
-    exec(quoted_call(refusal("m.pt"), "module = torch.jit.load"), names)
+    exec(quoted_call(refusal("m.pt"), "module = torch.jit"), names)
     exec(quoted_call(refusal(names["module"]), "torch.onnx.export"), names)
     assert_allclose(answer(nd.export("model.onnx")), trained(torch.tensor(ROWS)).detach(), 0, 1e-6)
 
@@ -116,7 +116,7 @@ def test_the_advice_for_a_folder_of_pickled_weights_loads_them(tmp_path):
     for library, trained in sources.items():
         os.remove(f"{library}/model.safetensors")
         torch.save(trained.state_dict(), f"{library}/pytorch_model.bin")
-        call = quoted_call(refusal(library), f"nd.export({library}").removeprefix("nd.export")
+        call = quoted_call(refusal(library), f"{library}.")
         loaded = eval(call, {"transformers": transformers, "timm": timm})
         torch.testing.assert_close(loaded.state_dict(), trained.state_dict(), rtol=0, atol=0)
 
@@ -152,10 +152,9 @@ def test_speech_and_generation_are_refused_before_weights_are_fetched(
     assert hub.sent == ["config.json"]
 
 
-def test_a_generator_is_refused_as_a_module_and_as_an_embedder():
-    config = transformers.T5Config(vocab_size=70, d_model=8, d_kv=4, d_ff=8, num_layers=1)
-    module = transformers.T5ForConditionalGeneration(config)
+def test_a_generator_in_memory_is_refused_even_as_an_embedder():
+    layers = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.PegasusConfig(vocab_size=70, d_model=16, **layers)
+    module = transformers.PegasusForConditionalGeneration(config)
     assert "not supported" in refusal(module)
-    module.save_pretrained("t5")
-    checkpoints.tokenizer().save_pretrained("t5")
-    assert "not supported" in refusal("t5", task="embed")
+    assert "not supported" in refusal(module, task="embed", preprocessor=checkpoints.tokenizer())
