@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 import tokenizers
 
+from ndspark.ml.hub.tokenizer_added import overlapping_tokens
 from ndspark.ml.hub.tokenizer_offsets import AlignmentFailed, Offsets, TokenAligner
 from ndspark.ml.hub.tokenizer_unicode import refused_characters, with_old_punctuation
 from ndspark.spark_ext.errors import UserError
@@ -182,7 +183,11 @@ class _Version1Tokenizer:
             self._compiled = tokenizer.compile()
         except ValueError as error:
             raise _refusal(f"cannot read the model's tokeniser ({error})") from None
-        _check_added_tokens(list(self._compiled.added_tokens.values()))
+        if overlapping := overlapping_tokens(list(self._compiled.added_tokens.values())):
+            raise _refusal(
+                "does not reproduce how the model's tokeniser chooses between its added tokens "
+                f"{overlapping[0]!r} and {overlapping[1]!r}"
+            )
         self._refused_characters = refused_characters(tokenizer, self._compiled)
         # A template lists the parts of a row in order: special tokens, such as {"ids": [101]},
         # and the texts, {"seq": "A"} and {"seq": "B"}. Any part may have a "type_id".
@@ -294,31 +299,3 @@ def _refusal(cause: str) -> UserError:
         f"tokenizers {tokenizers.__version__} {cause}. "
         "Install 'tokenizers<1' on the driver and the executors."
     )
-
-
-def _check_added_tokens(added: list[Any]) -> None:
-    """Refuse added tokens whose matches in a text can overlap, as the versions then differ."""
-    for token in added:
-        if not (token.rstrip or token.single_word):
-            continue
-        for other in added:
-            # Normalised tokens are searched for in a pass of their own.
-            if other.normalized == token.normalized and _can_overlap(token, other):
-                raise _refusal(
-                    "does not reproduce how the model's tokeniser chooses between its added "
-                    f"tokens {token.content!r} and {other.content!r}"
-                )
-
-
-def _can_overlap(token: Any, other: Any) -> bool:
-    # With `rstrip` a token takes the white space after it. Only 0.23 lets another match there too.
-    if token.rstrip and other.content[:1].isspace():
-        return True
-    if not token.single_word:
-        return False
-    # Where a `single_word` token is found inside a word, only 1.0 looks within it for another.
-    outer = token.content.lower()
-    inner = other.content.lower()
-    if inner in outer and inner != outer:
-        return True
-    return any(inner.startswith(outer[start:]) for start in range(1, len(outer)))
