@@ -6,12 +6,15 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
+import PIL.Image
 import pytest
 
 from tests.ml.data.tables import write
+from tests.ml.hub.checkpoints import timm_model
 
 ROOT = Path(__file__).parents[2]
 ROWS = 101
@@ -38,6 +41,30 @@ def test_the_exported_model_has_learnt(name, sample, table, tmp_path):
     images, labels = (array[641:] for array in sample)
     (logits,) = onnxruntime.InferenceSession(out).run(None, {"image": images})
     assert (logits.argmax(1) == labels).mean() > 0.55
+
+
+def test_the_whole_way_from_folders_to_a_gated_model(spark, cli, tmp_path, capsys):
+    colours = {"bus": (220, 40, 40), "lake": (40, 40, 220), "train": (40, 220, 40)}
+    random = np.random.default_rng(0)
+    for split, count in {"train": 100, "test": 20}.items():
+        for name, colour in colours.items():
+            (folder := tmp_path / "photos" / split / name).mkdir(parents=True)
+            for number in range(count):
+                pixels = colour + random.integers(-30, 30, (20, 24, 3))
+                PIL.Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+    timm_model(tmp_path / "start", ["another", "task"])
+    out = tmp_path / "out"
+    options = f"--model local-dir:{tmp_path}/start --size 32 --batch-size 8 --learning-rate 0.01"
+    main = runpy.run_path(str(ROOT / "examples" / "fine_tune.py"))["main"]
+    # The script's command runs in this process, since a JVM of its own would take long to start.
+    main.__globals__["subprocess"] = SimpleNamespace(run=lambda command, check: cli(*command[3:]))
+    main([str(tmp_path / "photos"), str(out), *options.split(), "--keep=0.8", "--max-drop=10"])
+
+    gate = json.loads((out / "gate.json").read_text())
+    assert gate["passed"] and gate["rows"] == 60
+    assert gate["metrics"]["accuracy"]["candidate"] > 0.9
+    assert (out / "small.onnx").stat().st_size < (out / "full.onnx").stat().st_size / 2
+    assert re.search(r"test/(\w+)/\d+\.png\n.*\n0 +\1 ", capsys.readouterr().out)
 
 
 def test_two_processes_train_together(table):
