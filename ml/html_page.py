@@ -49,7 +49,7 @@ _BASE_STYLE = """
   .ndspark .ruled { font-size: 12px }
   .ndspark .ruled small { font-size: 11px }
   .ndspark .wide tr { display: flex; flex-wrap: wrap; border-bottom: 1px solid #e3e7ec }
-  .ndspark .wide :is(th, td) { flex: 1 1 64px; padding-left: 2px; border: 0; white-space: normal }
+  .ndspark .wide :is(th, td) { flex: 1 1 64px; padding-left: 6px; border: 0; white-space: normal }
   .ndspark .wide :is(th, td):first-child { flex-basis: 100%; padding-bottom: 0; font-weight: 600 }
 }
 """

@@ -64,7 +64,7 @@ def _summary(comparison: Comparison) -> Iterator[RenderableType]:
     yield from wording.titled_lines(sources(analysis.results))
     yield ""
     for table in comparison_tables(analysis):
-        yield table.title
+        yield f"{table.title}. {table.note}"
         yield judging.terminal_table(table)
     for entries in comparison.report["metrics"].values():
         for role in MODEL_ROLES:

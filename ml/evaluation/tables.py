@@ -124,6 +124,8 @@ def _drops_by_slice(analysis: DropAnalysis, name: str, by: str) -> ResultTable:
         slice_cell = _slice_cell(analysis.results, group)
         rows.append([slice_cell, *_drop_cells(analysis, name, group), _status_cell(status)])
     note = f"The worst first. The intervals hold for all {len(rows)} slices together."
+    if name in analysis.gating:
+        note += f" A slice is uncertain if its interval includes a drop of {analysis.limit:g}."
     return ResultTable(f"{name} by {by}", [by, *_DROP_HEADER, ""], rows, note)
 
 
