@@ -57,8 +57,9 @@ check-install: .venv/newer/bin/python
 check-oldest:
 	.ci/check-oldest $(CURDIR)/dist/*.whl
 
-# The programs that tests run: an S3 server, Azure's emulator, docker-compose and a browser.
-tools: .tools/bin/weed .tools/node_modules/.bin/azurite-blob
+# The programs that tests run: an S3 server, Azure's emulator, docker-compose, a browser and
+# sentence-transformers' ONNX backend.
+tools: .tools/bin/weed .tools/node_modules/.bin/azurite-blob .venv/onnx-backend/.installed
 	@command -v chromium >/dev/null || { \
 		echo "Installing Chromium. Without root or apt-get, put a chromium on the PATH."; \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq chromium >/dev/null; }
@@ -72,6 +73,13 @@ tools: .tools/bin/weed .tools/node_modules/.bin/azurite-blob
 .tools/node_modules/.bin/azurite-blob: | .tools/bin/weed
 	@command -v npm >/dev/null || { echo "The tests need Node.js 20 or later, with npm."; exit 1; }
 	npm install --silent --prefix .tools --no-save --ignore-scripts --no-audit --no-fund azurite@3.35.0
+
+# The packages that are not linked are optional there, and would not fit its older transformers.
+.venv/onnx-backend/.installed: .ci/onnx-backend.txt .venv/.all
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --no-deps --python $(@D)/bin/python -r $<
+	.ci/link-packages .venv $(@D) accelerate datasets keras kernels tensorflow timm torchvision
+	@touch $@
 
 # A newer Python, on which check-install installs the wheel.
 .venv/newer/bin/python:

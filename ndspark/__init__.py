@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ndspark.ml.inference import compare as compare
     from ndspark.ml.inference import evaluate as evaluate
     from ndspark.ml.inference import predict as predict
+    from ndspark.ml.publishing import save as save
     from ndspark.ml.serving import load as load
 
 __version__ = "0.2.0"
@@ -26,6 +27,7 @@ _LAZY = {
     "export": "ml.hub",
     "load": "ml.serving",
     "predict": "ml.inference",
+    "save": "ml.publishing",
 }
 
 __all__ = [*spark_ext.__all__, *_LAZY]

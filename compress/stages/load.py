@@ -18,6 +18,7 @@ from ndspark.ml.graph.model import linked, loading
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.graph.model.linked import LinkedModel
 from ndspark.ml.graph.running import runtime
+from ndspark.ml.hub.old_cards import with_truncation
 from ndspark.ml.hub.sources import resolve
 from ndspark.spark_ext.errors import UserError
 
@@ -40,22 +41,25 @@ class LoadedModel:
 def load(
     source: loading.ModelSource, options: CompressionOptions, techniques: Techniques
 ) -> LoadedModel:
-    users_model = loading.load_linked(resolve(source))
+    stored = loading.load_linked(resolve(source))
+    size = linked.saved_size(stored.model)
+    users_model = LinkedModel(with_truncation(stored.model))  # Every result inherits its card.
+    del stored
     opset = max((one.least_opset for one in techniques.values()), default=_OLDEST_OPSET)
     network = prepare(users_model.model, opset)
     for technique in techniques.values():
         network = technique.before_finding_layers(network)
     layers = find_layers(network)
-    pre = loading.load_model(options.pre) if options.pre else None
+    pre = loading.load_model(resolve(options.pre)) if options.pre else None
     matches = pre_matches(pre, network.input_ports) if pre else []
     storage.spill(network.model)
     runtime.check_loads(network.to_linked_model().model)
     fixed_layers = options.fixed_layers(layers)
-    return LoadedModel(_reference(users_model), network, layers, fixed_layers, pre, matches)
+    return LoadedModel(_reference(users_model, size), network, layers, fixed_layers, pre, matches)
 
 
-def _reference(model: LinkedModel) -> Reference:
-    parameters, size = count_parameters(model.model), linked.saved_size(model.model)
+def _reference(model: LinkedModel, size: int) -> Reference:
+    parameters = count_parameters(model.model)
     if size > _IN_MEMORY_BYTES and not linked.is_linked(model.model):
         model = LinkedModel.of(model.model, None)
     try:

@@ -1,21 +1,32 @@
 """`ndspark compress`: a model, and a table to fit it on, into a smaller and faster model."""
 
-import json
 import posixpath
 import sys
 import warnings
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Annotated, Any
 
 import typer
 
 from ndspark import compress
 from ndspark.compress.options import size_in_bytes
-from ndspark.compress.report.html import render
 from ndspark.compress.result import ResultWarning
-from ndspark.jobs import compress_summary, judging, options, output
+from ndspark.jobs import (
+    compress_output,
+    compress_summary,
+    judging,
+    options,
+    output,
+    saving,
+    scoring,
+)
 from ndspark.ml.graph.model import loading
+from ndspark.ml.graph.model.weights import Weights
+from ndspark.ml.hub.sources import resolve
 from ndspark.ml.metrics.metric import Metric
+from ndspark.ml.publishing import registry
+from ndspark.ml.publishing.destination import Destination
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark.sessions import submitted
@@ -32,7 +43,10 @@ def _flag(text: str, metavar: str | None = None) -> Any:
 
 def command(
     model: Annotated[str, typer.Argument(help="An ONNX file, hf:ORG/NAME or a model's folder.")],
-    out: Annotated[str, _flag("The file to write. A sweep adds each share to its name.", "FILE")],
+    out: Annotated[
+        str, _flag("Where the result goes. A sweep adds each share to its name.", saving.OUT)
+    ],
+    format: saving.Format = None,
     keep: Annotated[
         Texts, _flag("A share, or a size like 25MB. Several sweep.", "SHARE,...")
     ] = None,
@@ -40,6 +54,7 @@ def command(
     budget: Annotated[str, _flag("What is counted: params, macs, bytes or latency.")] = "params",
     data: Annotated[Text, _flag("The rows to fit on. Without any, weights alone.", "TABLE")] = None,
     inputs: options.Inputs = None,
+    prefix: scoring.Prefix = None,
     label: Annotated[Text, _flag("The column to measure accuracy against.", "COLUMN")] = None,
     pre: Annotated[Text, _flag("A graph from raw columns to the model's inputs.", "FILE")] = None,
     include_pre: Annotated[bool, typer.Option("--include-pre", help="Merge it in.")] = False,
@@ -72,12 +87,8 @@ def command(
 ) -> None:
     """Make a model smaller and faster by pruning, low rank, precision and distillation."""
     keeps = _parse_keeps(keep)
-    models = _output_paths(out, keeps)
     reports = _output_paths(report, keeps)
-    if set(map(files.normalize, models)) & set(map(files.normalize, reports)):
-        raise UserError("--out and --report name the same file.")
-    for target in models + reports:
-        files.check_writable(target, overwrite)
+    destinations = _check_outputs(model, out, format, keeps, reports, overwrite)
     if master and not (data or eval_func):
         raise UserError("--master needs --data or --eval-func. Weights alone need no Spark.")
     forced = options.parse_pairs("--force", force, "LAYER=SHARE")
@@ -93,6 +104,7 @@ def command(
         "shape": _parse_shapes(shape),
         "data": data,
         "inputs": options.input_columns(inputs),
+        "prefix": prefix,
         "label": label,
         "distill": distill,
         "seed": seed,
@@ -117,7 +129,7 @@ def command(
             )
         else:
             results = results_of(lambda: [compress.compress(model, progress=progress, **settings)])
-    _save_and_show(results, models, reports, as_json)
+    _save_and_show(results, destinations, reports, as_json)
     conclude(results, as_json)
 
 
@@ -145,36 +157,61 @@ def conclude(results: list[compress.Result], as_json: bool) -> None:
 
 
 def _save_and_show(
-    results: list[compress.Result], models: list[str], reports: list[str], as_json: bool
+    results: list[compress.Result],
+    destinations: list[Destination],
+    reports: list[str],
+    as_json: bool,
 ) -> None:
-    """Write each result to its paths, and print its summary."""
-    facts, text = [], []
-    for index, result in enumerate(results):
-        written = save(result, models[index], reports[index] if reports else None)
-        facts.append({**result.report, "out": models[index]})
-        text += [*compress_summary.summary(result.report), *written]
+    """Write each result and its report, and print its summary."""
+    facts, text, errors = [], [], []
+    for result, destination, report in zip_longest(results, destinations, reports):
+        text += compress_summary.summary(result.report)
+        try:
+            out, line = compress_output.save_model(result, destination)
+        except UserError as error:  # The other results are still worth saving.
+            errors.append(str(error))
+        else:
+            facts.append({**result.report, "out": out})
+            text.append(line)
+        if report:
+            text.append(compress_output.save_report(result, report))
+    if errors:
+        raise UserError(" ".join(errors))
     output.show(facts[0] if len(facts) == 1 else {"results": facts}, as_json, *text)
 
 
-def save(result: compress.Result, out: str | None, report: str | None) -> list[str]:
-    """Write the model and the report, and return a line for each."""
-    if out:
-        loading.save_model(result.model, out)
-    if report:
-        is_json = report.lower().endswith(".json")
-        content = json.dumps(result.report, indent=1) if is_json else render(result.report)
-        files.write_bytes(report, content.encode())
-    return [f"Wrote {target}" for target in (out, report) if target]
-
-
-def _output_paths(path: str | None, keeps: list[float | str]) -> list[str]:
-    """Return a path for each result. In a sweep, each has its share before the extension."""
+def _output_paths(path: str | None, keeps: list[float | str], *, is_file: bool = True) -> list[str]:
+    """Return a name for each result. In a sweep, each has its share, before a file's extension."""
     if path is None:
         return []
     if len(keeps) <= 1:
         return [path]
-    stem, extension = posixpath.splitext(path)
+    stem, extension = posixpath.splitext(path) if is_file else (path.rstrip("/"), "")
     return [f"{stem}-{keep}{extension}" for keep in keeps]
+
+
+def _check_outputs(
+    model: str,
+    out: str,
+    format: Text,
+    keeps: list[float | str],
+    reports: list[str],
+    overwrite: bool,
+) -> list[Destination]:
+    """Return where each result will go. Whatever would keep it from there is refused now."""
+    is_file = format in (None, "onnx") and not out.startswith(registry.SCHEME)
+    names = _output_paths(out, keeps, is_file=is_file)
+    destinations = [Destination.checked(name, format, overwrite) for name in names]
+    paths = [files.normalize(one.out) for one in destinations if not one.is_registry]
+    for report in reports:
+        if files.normalize(report) in paths:
+            raise UserError("--out and --report name the same file.")
+        if files.normalize(report).startswith(tuple(f"{path}/" for path in paths)):
+            raise UserError("--report is inside --out, which holds only the model. Put it beside.")
+        files.check_writable(report, overwrite)
+    if not is_file:
+        destinations[0].check_model(loading.load_outline(resolve(model), Weights()))
+    return destinations
 
 
 def _parse_keeps(values: Texts) -> list[float | str]:

@@ -9,8 +9,8 @@ import typer
 
 from ndspark import compress
 from ndspark.compress.options import check_share
-from ndspark.jobs import compress_summary, options, output
-from ndspark.jobs.commands.compress import conclude, results_of, save
+from ndspark.jobs import compress_output, compress_summary, options, output
+from ndspark.jobs.commands.compress import conclude, results_of
 from ndspark.jobs.sources.arrays import NumpyFile
 from ndspark.spark_ext import files, write_table
 from ndspark.spark_ext.storage.targets import check_target
@@ -60,7 +60,12 @@ def command(
         model = _DEMO_FOLDER / "fashion_resnet14.onnx"
         goal |= {"data": table, "label": "label", "spark": spark, "progress": progress}
         (result,) = results_of(lambda: [compress.compress(model, **goal)])
-    written = save(result, out, report)
+    written = []
+    if out:
+        result.save(out, overwrite=overwrite)
+        written.append(f"Wrote {out}")
+    if report:
+        written.append(compress_output.save_report(result, report))
     output.show(result.report, as_json, *compress_summary.summary(result.report), *written)
     conclude([result], as_json)
 

@@ -1,14 +1,13 @@
-"""`ndspark export` writes a hub model, a checkpoint or an MLflow model as one ONNX file."""
+"""`ndspark export` writes a model with its preprocessing: as ONNX, or for another tool to serve."""
 
 from typing import Annotated
 
 import typer
 
-from ndspark.jobs import inspect_model, options, output
-from ndspark.ml import tasks
+from ndspark.jobs import inspect_model, options, output, saving
 from ndspark.ml.graph.model.weights import Weights
-from ndspark.ml.hub import export
-from ndspark.spark_ext import files
+from ndspark.ml.hub.sources import TASK_NAMES, export
+from ndspark.ml.publishing.destination import Destination
 
 
 def command(
@@ -20,12 +19,22 @@ def command(
             "or an MLflow models:/ or runs:/ URI.",
         ),
     ],
-    out: Annotated[str, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    out: Annotated[
+        str,
+        typer.Option(
+            metavar=saving.OUT, help="Where to write the model, or its name in MLflow's registry."
+        ),
+    ],
+    format: saving.Format = None,
     task: Annotated[
         str | None,
         typer.Option(
-            help=f"One of {', '.join(tasks.names())}. By default what the model was saved for."
+            help=f"One of {', '.join(TASK_NAMES)}. By default what the model was saved for."
         ),
+    ] = None,
+    classes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="The classes' names, in the order of the output."),
     ] = None,
     preprocessor: Annotated[
         str | None,
@@ -34,10 +43,13 @@ def command(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Export a model to ONNX that carries its preprocessing, task and class names."""
-    files.check_writable(out, overwrite)
-    weights = Weights()  # It holds the large tensors, while the graph is described and saved.
-    outline = weights.outline(export(source, task=task, preprocessor=preprocessor))
-    facts, summary = inspect_model.describe_with_card(outline)
-    written = weights.save(outline, out)
-    output.show({"files": written, **facts}, as_json, f"Wrote {' and '.join(written)}", summary)
+    """Export a model that carries its preprocessing, task and class names."""
+    destination = Destination.checked(out, format, overwrite)
+    names = None if classes is None else options.parse_names(classes)
+    model = export(source, task=task, preprocessor=preprocessor, classes=names)
+    facts, summary = inspect_model.describe_with_card(Weights().outline(model))
+    written = destination.write(model)
+    if destination.format == "onnx":
+        facts, summary = inspect_model.with_size(facts, summary, written)
+    facts = {"out": written[0], "format": destination.format, "files": written, **facts}
+    output.show(facts, as_json, saving.describe(destination, " and ".join(written)), summary)

@@ -1,6 +1,7 @@
 """Fetch a model from MLflow's registry or from one of its runs."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,37 +17,49 @@ from ndspark.spark_ext.errors import UserError, require
 
 ONLY_ONNX_FROM_MLFLOW = "and ndspark unpickles nothing. Log the model with mlflow.onnx.log_model."
 
+# MLflow takes models:/WORD for the id of a logged model, though only this form can be one.
+_LOGGED_MODEL = re.compile(r"models:/m-[0-9a-f]{32}")
+_BARE_NAME = re.compile(r"models:/[^/@]+")
+
+
+def import_mlflow() -> Any:
+    """Import MLflow, with its telemetry off unless the user has chosen."""
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    return require("mlflow", "mlflow")
+
+
+@contextmanager
+def using_mlflow(failure: str) -> Iterator[Any]:
+    """Yield MLflow, and turn what it raises into a `UserError` that starts with `failure`."""
+    mlflow = import_mlflow()
+    try:
+        with redacted_logs():
+            yield mlflow
+    except UserError:
+        raise
+    except Exception as error:  # Each of MLflow's stores has exceptions of its own.
+        raise UserError(
+            f"{failure}: {first_line(error)}. Check the name and MLFLOW_TRACKING_URI."
+        ) from None
+
 
 class MlflowOrigin:
-    """The `Origin` of an ONNX model in MLflow.
+    """The `Origin` of an ONNX model in MLflow. A name with no version means its latest.
 
-    MLflow only downloads the files. Letting it load them could unpickle code.
+    MLflow only downloads the files. Letting it load them could unpickle or import code.
     """
 
     def __init__(self, name: str) -> None:
         self.name = name
-
-    @contextmanager
-    def _mlflow(self) -> Iterator[Any]:
-        """Import MLflow, and turn whatever it raises within the block into a `UserError`."""
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        mlflow = require("mlflow", "mlflow")
-        try:
-            with redacted_logs():
-                yield mlflow
-        except UserError:
-            raise
-        except Exception as error:  # Each of MLflow's stores has exceptions of its own.
-            raise UserError(
-                f"cannot get {self.name} from MLflow: {first_line(error)}. "
-                "Check the name and MLFLOW_TRACKING_URI."
-            ) from None
+        lacks_version = _BARE_NAME.fullmatch(name) and not _LOGGED_MODEL.fullmatch(name)
+        self._uri = f"{name}/latest" if lacks_version else name
+        self._failure = f"cannot get {name} from MLflow"
 
     @cached_property
     def _metadata(self) -> Any:
         """The content of the logged model's MLmodel file."""
-        with self._mlflow() as mlflow:
-            metadata = mlflow.models.Model.load(self.name)
+        with using_mlflow(self._failure) as mlflow:
+            metadata = mlflow.models.Model.load(self._uri)
         if "onnx" not in metadata.flavors:
             raise UserError(
                 f"{self.name} holds no ONNX, only {', '.join(metadata.flavors)}, "
@@ -56,19 +69,22 @@ class MlflowOrigin:
 
     @property
     def revision(self) -> str:
-        if self.name.endswith(".onnx"):
+        if self._uri.endswith(".onnx"):
             # A bare file has no id and can be logged again under its name, so hash its content.
             with tempfile.TemporaryDirectory() as folder:
                 self.fetch(Path(folder))
                 return model_files.sha256(f"{folder}/{GRAPHS[0]}")
-        return f"mlflow:{self._metadata.model_uuid}:{self._metadata.utc_time_created}"
+        return _identity(self._metadata)
 
     def fetch(self, folder: Path, *, weights: bool = True) -> None:
         # The name is that of an ONNX file, or of a folder whose metadata names the file.
-        graph_file = "" if self.name.endswith(".onnx") else self._metadata.flavors["onnx"]["data"]
-        with self._mlflow() as mlflow, tempfile.TemporaryDirectory() as scratch:
-            downloaded = mlflow.artifacts.download_artifacts(self.name, dst_path=scratch)
+        graph_file = "" if self._uri.endswith(".onnx") else self._metadata.flavors["onnx"]["data"]
+        with using_mlflow(self._failure) as mlflow, tempfile.TemporaryDirectory() as scratch:
+            downloaded = mlflow.artifacts.download_artifacts(self._uri, dst_path=scratch)
             path = Path(downloaded, graph_file)
+            # An alias may have moved, and the cache would keep this model under the other's id.
+            if graph_file and _identity(mlflow.models.Model.load(downloaded)) != self.revision:
+                raise UserError(f"{self.name} changed while it was being read. Try again.")
             if not path.resolve().is_relative_to(Path(scratch).resolve()):
                 raise UserError(f"{self.name} names a file outside itself: {graph_file!r}.")
             if not graph_file:  # A bare file comes without its external data.
@@ -77,3 +93,7 @@ class MlflowOrigin:
                     target = str((path.parent / name).parent)
                     mlflow.artifacts.download_artifacts(f"{parent}/{name}", dst_path=target)
             loading.save_model(loading.load_model(path), folder / GRAPHS[0])
+
+
+def _identity(metadata: Any) -> str:
+    return f"mlflow:{metadata.model_uuid}:{metadata.utc_time_created}"

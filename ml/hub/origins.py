@@ -18,6 +18,7 @@ from pyarrow import fs
 
 from ndspark.ml.hub import model_files
 from ndspark.ml.hub.library_messages import first_line, redacted_logs
+from ndspark.ml.hub.manifest import SentenceFolderOrigin
 from ndspark.ml.hub.mlflow_origin import ONLY_ONNX_FROM_MLFLOW, MlflowOrigin
 from ndspark.ml.hub.model_files import GRAPHS
 from ndspark.spark_ext import files
@@ -58,7 +59,8 @@ def find(source: object) -> Origin | None:
         return None
     file_type = files.info(name).type
     if file_type == fs.FileType.Directory:
-        return FolderOrigin(name)
+        written_here = SentenceFolderOrigin(name)
+        return written_here if written_here.is_unchanged() else FolderOrigin(name)
     if file_type == fs.FileType.NotFound and _looks_like_hub_name(name):
         raise UserError(f"{name} does not exist. For a model on the hub, write hf:{name}.")
     return None

@@ -24,6 +24,8 @@ from pyspark.sql import SparkSession
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError
 
+_PACKAGE_FOLDER = Path(__file__).parents[2]  # that of `ndspark`
+
 _artifacts_lock = threading.Lock()
 _artifact_names: WeakKeyDictionary[SparkSession, set[str]] = WeakKeyDictionary()  # added so far
 
@@ -103,9 +105,14 @@ def lend_file(spark: SparkSession, path: Path) -> Loan:
 
 def ship_package(spark: SparkSession) -> None:
     """Make ndspark importable on executors that have only its dependencies."""
-    root = Path(__file__).parents[2]  # the folder of the package `ndspark`
-    if not root.is_dir():  # The package came in a zip, through --py-files, so executors have it.
-        return
+    # If it is no folder, it came in a zip, through --py-files, and so executors have it.
+    if _PACKAGE_FOLDER.is_dir():
+        _ship_sources(spark, package_sources())
+
+
+def package_sources() -> dict[str, bytes]:
+    """Return each of ndspark's Python files, by its path below the import path."""
+    root = _PACKAGE_FOLDER
     paths = list(root.glob("*.py"))
     for package in ("spark_ext", "ml", "compress", "jobs"):  # In a checkout, these are links.
         paths += (root / package).rglob("*.py")
@@ -116,7 +123,7 @@ def ship_package(spark: SparkSession) -> None:
     if not stub.exists():
         stub = root.parent / "spark_ext.py"
     sources["spark_ext.py"] = stub.read_bytes()
-    _ship_sources(spark, sources)
+    return sources
 
 
 def check_shared(spark: SparkSession, path: str) -> None:
