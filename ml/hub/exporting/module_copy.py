@@ -78,6 +78,11 @@ def _copy_attributes(module: torch.nn.Module, memo: Memo) -> dict[str, Any]:
     for name in _OWN_FORWARDS:
         if name in attributes:
             attributes["forward"] = attributes.pop(name)
+    for name, value in attributes.items():  # A module's code may move its inputs to these.
+        if isinstance(value, torch.device):
+            attributes[name] = torch.device("cpu")
+        elif isinstance(value, torch.dtype) and value.is_floating_point:
+            attributes[name] = torch.float32
     attributes |= {name: None for name in _CLEARED if name in attributes}
     return {
         name: value if name in _SHARED else _copy_or_share(value, memo)

@@ -40,7 +40,7 @@ class Trained(lightning.LightningModule):
         self.lock = threading.Lock()
 
     def forward(self, pixels):
-        return self.net(pixels)
+        return self.net(pixels.to(self.device, self.dtype))
 
 
 def random_states():
@@ -52,7 +52,7 @@ def test_a_module_in_training_is_exported_as_it_is_now_and_left_so():
     net = module.net
     net(torch.randn(5, 3, 6, 8)).sum().backward()
     expected = copy.deepcopy(net).bfloat16().float().eval()
-    module.bfloat16().net = torch.compile(net)
+    module.to(torch.bfloat16).net = torch.compile(net)
     net[0].eval()
     weights = copy.deepcopy(module.state_dict())
     before = [layer.training for layer in module.modules()], random_states()
