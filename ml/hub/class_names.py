@@ -54,6 +54,15 @@ def count(model: onnx.ModelProto, card: Card) -> int | None:
     return len(card.classes) if card.classes else None
 
 
+def miscount(names: int, classes: int) -> UserError:
+    """Return the error for a number of names that is not the number of classes."""
+    return UserError(
+        f"classes has {names:,} names, and the model scores {classes:,} "
+        f"{'class' if classes == 1 else 'classes'}. Give one name for each, in the order of its "
+        "output."
+    )
+
+
 def write(model: onnx.ModelProto, names: tuple[str, ...] | None, problem: str | None) -> None:
     """Give these names, this problem or both to a model whose card has a task."""
     card = Card.of(model)
@@ -68,10 +77,6 @@ def write(model: onnx.ModelProto, names: tuple[str, ...] | None, problem: str | 
         is_binary = (expected, len(names)) == (1, 2) and card.problem in _BINARY_PROBLEMS
         if is_binary:
             card = replace(card, problem=Task.problem)
-        if expected not in (None, len(names)) and not is_binary:
-            raise UserError(
-                f"classes has {len(names):,} names, and the model scores {expected:,} "
-                f"{'class' if expected == 1 else 'classes'}. Give one name for each, in the order "
-                "of its output."
-            )
+        if expected is not None and expected != len(names) and not is_binary:
+            raise miscount(len(names), expected)
     replace(card, classes=names or card.classes).write(model)

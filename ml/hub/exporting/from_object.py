@@ -58,6 +58,10 @@ def export(
         loaded = _load_by_library(module, task, lender, example)
         if loaded is None:
             return _export_plain(module, task, lender, class_count, example)
+        finds_boxes = loaded.card.task and loaded.card.task.finds_boxes
+        # A detector's graph gives only each box's best class, so its settings must count them.
+        if class_count and finds_boxes and class_count != module.config.num_labels:
+            raise class_names.miscount(class_count, module.config.num_labels)
         # A module whose head was replaced still has the settings of the old one.
         saved_names = loaded.card.classes
         model, card = trace.export(replace(loaded, card=replace(loaded.card, classes=None)))

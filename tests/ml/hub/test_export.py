@@ -165,6 +165,8 @@ def test_a_detector_gives_its_processors_boxes_for_photos_of_any_size(tmp_path):
         expected = [row[name] for row in processor.post_process_object_detection(outputs, 0.0)]
         assert_allclose(values, np.stack(expected), atol=1e-5)
     assert list(found) == ["boxes", "scores", "labels"]
+    with pytest.raises(nd.UserError, match="has 3 names, and the model scores 2"):
+        nd.export(source, preprocessor=processor, classes=["none", "cat", "dog"])
     assert_same_objects(model, source, processor, photos)
 
 

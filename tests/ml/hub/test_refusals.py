@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression
 
 import ndspark as nd
-from ndspark.ml.graph.model import loading
+from ndspark.compress import compress
 from tests.ml.hub import checkpoints
 from tests.ml.hub.server import REPO
 
@@ -121,11 +121,8 @@ def test_the_advice_for_a_folder_of_pickled_weights_loads_them(tmp_path):
         torch.testing.assert_close(loaded.state_dict(), trained.state_dict(), rtol=0, atol=0)
 
 
-def test_a_module_or_its_weights_in_place_of_a_model_are_sent_to_export():
-    module = torch.nn.Linear(3, 2)
-    with pytest.raises(nd.UserError, match=r"Export it first, with model = nd.export\(module\)"):
-        loading.load_model(module)
-    assert "load_state_dict" in refusal(module.state_dict(), example=ROWS)
+def test_a_state_dict_is_sent_to_its_module():
+    assert "load_state_dict" in refusal(torch.nn.Linear(3, 2).state_dict(), example=ROWS)
 
 
 @pytest.mark.parametrize(
@@ -158,3 +155,12 @@ def test_a_generator_in_memory_is_refused_even_as_an_embedder():
     module = transformers.PegasusForConditionalGeneration(config)
     assert "not supported" in refusal(module)
     assert "not supported" in refusal(module, task="embed", preprocessor=checkpoints.tokenizer())
+
+
+def test_compress_and_load_give_the_same_advice():
+    module = torch.nn.Linear(3, 2)
+    torch.save(module, "m.pt")
+    for take in (nd.load, lambda model: compress(model, data=ROWS, keep=0.5)):
+        for source in (module, "m.pt"):
+            with pytest.raises(nd.UserError, match=r"nd\.export\(module"):
+                take(source)
