@@ -13,9 +13,9 @@ from ndspark.ml.answering.decoding import Types, decode
 from ndspark.ml.answering.scored import Decoder, ScoredChunk, score_chunk
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.plan import RowPlan
-from ndspark.ml.graph.editing.slice_pushdown import push_slices_down
 from ndspark.ml.graph.model.buffered import BufferedModel
 from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.running.slice_pushdown import push_slices_down
 from ndspark.spark_ext.spark import ship
 
 MODEL_FILE_NAMES = ("model.onnx", "model.onnx.data")

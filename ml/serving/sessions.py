@@ -21,11 +21,11 @@ import numpy as np
 import onnxruntime as ort
 
 from ndspark.ml.feeding.plan import RowPlan
-from ndspark.ml.graph.editing.slice_pushdown import push_slices_down
 from ndspark.ml.graph.model import binding, linked
 from ndspark.ml.graph.model.buffered import BufferedModel
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.graph.running.rows import Rows
+from ndspark.ml.graph.running.slice_pushdown import push_slices_down
 
 _PARTS_PER_THREAD = 8  # With more, the threads finish closer together, but batches are smaller.
 _MIN_PARTS_PER_THREAD = 2

@@ -2,5 +2,4 @@
 
 `traversal` walks protobuf models. Models on onnx-ir use its own traversal, with a few additions in
 `ir_nodes`, and are changed through `editor`. `upgrade` raises a model's opset.
-`slice_pushdown` spares the work on positions that a model never reads.
 """

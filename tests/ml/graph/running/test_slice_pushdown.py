@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from ndspark.ml.graph.editing.slice_pushdown import push_slices_down
 from ndspark.ml.graph.running import runtime
+from ndspark.ml.graph.running.slice_pushdown import push_slices_down
 from tests.ml.feeding.models import parsed
 
 WEIGHTS = {

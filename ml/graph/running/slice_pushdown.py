@@ -6,8 +6,8 @@ which spares five sixths of that layer. The outputs stay the same, apart from ro
 
 No model is recognised as a whole. From each Gather of index 0, the need for one position is passed
 back through the operators that treat each position by itself, as far as no other reader objects.
-Axes are counted from the end here, as broadcasting counts them. Like `traversal`, this module does
-not import onnx-ir, so that a process that only runs models starts quickly.
+Axes are counted from the end here, as broadcasting counts them. This module does not import
+onnx-ir, so that a process that only runs models starts quickly.
 """
 
 from collections import defaultdict
