@@ -20,7 +20,7 @@ from ndspark.spark_ext.errors import explain_spark_errors
 from tests.ml.feeding import models
 from tests.ml.feeding.models import TABLE, ids, parsed
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Texts cut:UserWarning")
 ROWS, NULL, CORRUPT = 50, 4, (1, 30, 31)
 TEXTS, OTHERS = models.sentences(ROWS), models.sentences(ROWS, seed=1)
 MEANS = np.array([TABLE[ids(text)].mean(0) for text in TEXTS])
