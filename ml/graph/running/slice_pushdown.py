@@ -6,8 +6,11 @@ which spares five sixths of that layer. The outputs stay the same, apart from ro
 
 No model is recognised as a whole. From each Gather of index 0, the need for one position is passed
 back through the operators that treat each position by itself, as far as no other reader objects.
-Axes are counted from the end here, as broadcasting counts them. This module does not import
-onnx-ir, so that a process that only runs models starts quickly.
+Axes are counted from the end here, as broadcasting counts them.
+
+The compressor's `narrowing` makes the same change to the models that it writes, and follows more
+operators. It runs the model to learn its shapes and needs onnx-ir, which would double the time that
+a model takes to load. This module reads only the graph, and leaves alone what that does not prove.
 """
 
 from collections import defaultdict
@@ -32,7 +35,6 @@ _ELEMENTWISE = frozenset(
     | {"Relu", "LeakyRelu", "Elu", "Gelu", "HardSigmoid", "HardSwish", "Mish", "IsNaN"}
 )
 _ALONG_LAST_AXIS = ("Softmax", "LayerNormalization", "RMSNormalization")
-_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 
 _Axes = dict[int, int]  # For each input that is needed at one position, its slot and that axis.
 
@@ -133,8 +135,6 @@ class _KnownGraph:
         if operator in _ALONG_LAST_AXIS:
             first_mixed = self._axis_from_end(node.input[0], _attribute(node, "axis", -1))
             return self._broadcast_axes(node, axis) if axis < first_mixed else {}
-        if operator in _QUANTISERS and node.input[1] in self._constants:  # It has a single scale.
-            return {0: axis}
         if operator == "ReduceMean":
             is_last_axis = _attribute(node, "axes", None) == [-1] or self._is(node.input[1:], -1)
             keeps_axes = _attribute(node, "keepdims", 1)

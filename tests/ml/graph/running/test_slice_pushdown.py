@@ -17,8 +17,6 @@ CONSTANTS = {
     "gain": np.linspace(0.5, 2, 6, dtype="f4"),
     "heads": [0, 0, 2, 3],
     "joined": [0, 0, 6],
-    "step": np.float32(0.125),
-    "middle": np.uint8(128),
 }
 BLOCK = """
     qs = MatMul(x, q)  qh = Reshape(qs, heads)  qt = Transpose<perm = [0,2,1,3]>(qh)
@@ -64,22 +62,12 @@ def assert_same_outputs(model, rewritten):
 
 
 def test_of_a_block_only_the_keys_and_values_are_computed_for_every_token():
-    model = model_of(BLOCK + "y = Gather<axis = 1>(hidden, zero)")
+    model = model_of(BLOCK + "y = Gather<axis = -2>(hidden, zero)")
     rewritten = push_slices_down(model)
     assert_same_outputs(model, rewritten)
     rewritten.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("qs", "ks", "hidden"))
     outputs = runtime.make_session(rewritten).run(None, {"x": np.ones((3, 5, 6), "f4")})
     assert [output.shape[1] for output in outputs[1:]] == [1, 5, 1]
-
-
-def test_a_quantised_layer_is_narrowed_with_its_quantisers():
-    model = model_of(
-        """a = MatMul(x, q)  b = QuantizeLinear(a, step, middle)
-        c = DequantizeLinear(b, step, middle)  y = Gather<axis = -2>(c, zero)"""
-    )
-    rewritten = push_slices_down(model)
-    assert rewritten is not model
-    assert_same_outputs(model, rewritten)
 
 
 @pytest.mark.parametrize(
