@@ -1,7 +1,10 @@
 """The report's entries for each site and each layer: what was done to it, or why nothing was."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from onnx import TensorProto
 
 from ndspark.compress.analysis.offers import SensitivityCurve
 from ndspark.compress.graph import footprint
@@ -46,6 +49,7 @@ class LayerReporter:
         sites = [self._site(site, chosen.get(site, Option(None, 0.0))) for site in self.curves]
         deepest_cuts = self.planner.allocation.changes(self.planner.cheapest)
         in_baseline = _quantised_by_onnxruntime(result)
+        in_plain_int8 = _with_plain_int8(result)
         layers = []
         for layer in self.working.layers:
             change = changes.get(layer.name, Change())
@@ -61,7 +65,10 @@ class LayerReporter:
             entry["refitted"] = layer.name in result.refitted
             is_trained = bool(result.distillation and result.distillation["kept"])
             entry["distilled"] = is_trained and layer.name not in self.working.fixed
-            layers.append({**entry, "outcome": _outcome(entry, sites)})
+            entry["outcome"] = _outcome(entry, sites)
+            if entry["precision"] == "int4" and layer.weight in in_plain_int8:
+                entry["outcome"] += "; what a cut left too narrow for a block is in int8"
+            layers.append(entry)
         left = [
             {"name": one.name, "what": one.kind, "reason": one.reason}
             for one in self.skipped
@@ -167,6 +174,13 @@ def _quantised_by_onnxruntime(result: Trial) -> set[str]:
         return set()
     names = (tensor.name for tensor in result.model.model.graph.initializer)
     return {name.removesuffix("_quantized") for name in names if name.endswith("_quantized")}
+
+
+def _with_plain_int8(result: Trial) -> set[str]:
+    """Name the weights that are stored in int8 without blocks, or that have a factor which is."""
+    tensors = result.model.model.graph.initializer
+    names = (tensor.name for tensor in tensors if tensor.data_type == TensorProto.INT8)
+    return {re.sub(r"(/factor\d+)?/int8$", "", name) for name in names}
 
 
 def _outcome(layer: Facts, sites: Sequence[Facts]) -> str:

@@ -93,6 +93,14 @@ def test_a_quantised_model_has_no_chart_and_each_layer_its_true_outcome(spoil):
     assert page.index("The result is") < page.index("<table") < page.index("<details>")
 
 
+def test_a_factor_that_is_too_narrow_for_int4_is_said_to_be_in_int8():
+    result = compress(zoo.mlp(), data=X[:300], precision=["int4"], force={"one": 0.5})
+    found = outcomes(result)
+    assert "quantised (int4" in found["one"] and found["one"].endswith("is in int8")
+    assert "quantised (int4" in found["logits"] and "int8" not in found["logits"]
+    assert zoo.stored(result.model)["w1/factor1/int8"].dtype == np.int8
+
+
 def test_the_layers_of_an_int8_baseline_that_wins(monkeypatch):
     monkeypatch.setattr(search, "_better", lambda ours, baseline, limit: baseline)
     result = compress(chain(layers=1), data=X, int8=True)
