@@ -3,14 +3,17 @@
     python examples/train_torch.py TABLE model.onnx
 
 TABLE has the columns image (uint8, 28×28) and label. `ndspark ingest` makes one from an .npz.
+The export needs the extra `hub`.
 """
 
 import argparse
 
+import onnx
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import ndspark as nd
 from ndspark.ml.torch import Dataset
 
 
@@ -58,15 +61,8 @@ def main(arguments=None):
     model = Net()
     dataset = Dataset(options.table, columns=["image", "label"], batch_size=64, shuffle=True)
     train(model, dataset, options.epochs)
-    torch.onnx.export(
-        model.eval(),
-        (torch.zeros(2, 28, 28, dtype=torch.uint8),),
-        options.out,
-        input_names=["image"],
-        output_names=["logits"],
-        dynamic_shapes=[{0: "N"}],
-        external_data=False,
-    )
+    example = next(iter(dataset))["image"]
+    onnx.save(nd.export(model, task="classify", example=example), options.out)
 
 
 if __name__ == "__main__":
