@@ -25,8 +25,10 @@ from ndspark.ml.graph import merge, trace
 # A frozen table names files on S3. They are not read, and a closed port stands in for the store.
 os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
+os.environ["NDSPARK_CACHE"] = os.path.abspath("cache")
 
-FROZEN = Path(__file__).parents[1] / "tests" / "frozen"
+ROOT = Path(__file__).parents[1]
+FROZEN = ROOT / "tests" / "frozen"
 rng = np.random.default_rng(0)
 X = rng.normal(size=(200, 32)).astype("float32")
 # The weight has rank 4, so it can be factorised with no loss.
@@ -68,6 +70,44 @@ def check_an_old_operator_keeps_its_meaning():
     np.testing.assert_array_equal(run(merged, x=X.reshape(-1, 4, 8)), np.eye(32)[X.argmax(axis=1)])
 
 
+def check_answers_without_spark(case):
+    found = nd.load(case.model)(case.cells)
+    check_answers(found.to_dict("records"), case)
+
+
+def check_answers(rows, case):
+    shares = np.exp(case.logits) / np.exp(case.logits).sum(axis=1, keepdims=True)
+    best = [tiny_models.CLASSES[index] for index in shares.argmax(axis=1)]
+    assert [row["prediction"] for row in rows] == best
+    np.testing.assert_allclose([row["confidence"] for row in rows], shares.max(axis=1), atol=1e-5)
+
+
+def check_entities():
+    """The text is past the model's limit, and tokenizers 1 gives no offsets of its own."""
+    text = "The  cats PLAYING! 東京 café " * 5
+    (entities,) = nd.load(tiny_models.tagger(), outputs=["entities"])([text])["entities"]
+    expected = [("cats", "PET", n * 27 + 5) for n in range(5)]
+    expected += [("café", "PLACE", n * 27 + 22) for n in range(5)]
+    found = [(entity["text"], entity["type"], entity["start"]) for entity in entities]
+    assert found == sorted(expected, key=lambda entity: entity[2]), found
+
+
+def check_the_guide_to_plain_onnxruntime(case):
+    """The guide's first program must work on each version of tokenizers, and for an old card."""
+    nd.save(case.model, "reviews.onnx", overwrite=True)
+    guide = (ROOT / "docs" / "guides" / "serve-a-model.md").read_text()
+    program = {}
+    exec(guide.split("```python")[1].split("```")[0], program)
+    np.testing.assert_allclose(program["run"](case.cells), case.logits, atol=1e-5)
+
+
+def check_a_folder_for_sentence_transformers(case):
+    embedder = tiny_models.as_embedder(case.model)
+    folder = nd.save(embedder, "embedder", format="sentence-transformers", overwrite=True)
+    found = nd.load(folder)(case.cells)["embedding"]
+    np.testing.assert_allclose(np.stack(found), case.logits, atol=1e-5)
+
+
 def check_old_spark_is_refused():
     np.save("x.npy", X)
     command = Path(sys.executable).with_name("ndspark")
@@ -103,31 +143,39 @@ def check_classifier(spark, case):
     nd.write_table(spark.createDataFrame(rows, ["id", "raw", "label"]), case.name)
     df = nd.read_table(spark, case.name)
 
-    def logits_of(model):
-        scored = nd.predict(df, model, inputs="raw").select("id", "logits").collect()
-        return [row.logits for row in sorted(scored, key=lambda row: row.id)]
+    def score(model):
+        scored = nd.predict(df, model, inputs="raw").drop("raw").collect()
+        return sorted(scored, key=lambda row: row.id)
 
-    np.testing.assert_allclose(logits_of(case.model), case.logits, atol=1e-5)
+    scored = score(case.model)
+    np.testing.assert_allclose([row.logits for row in scored], case.logits, atol=1e-5)
+    check_answers(scored, case)
     figures = nd.evaluate(df, case.model, inputs="raw", label="label")
     assert figures["accuracy"] == 0.75, figures
     assert figures.get("cut", 0) == case.rows_cut, figures
 
     small = compress(case.model, keep=0.5, data=df, inputs="raw", label="label").model
     assert tiny_models.count_weights(small) <= 0.5 * tiny_models.count_weights(case.model)
-    np.testing.assert_allclose(logits_of(small), case.logits, atol=1e-3)
+    np.testing.assert_allclose([row.logits for row in score(small)], case.logits, atol=1e-3)
 
 
 check_frozen_tables_open()
 check_compression_without_spark()
 check_a_loss()
 check_an_old_operator_keeps_its_meaning()
+texts, photos = tiny_models.text_classifier(), tiny_models.photo_classifier()
+check_answers_without_spark(texts)
+check_answers_without_spark(photos)
+check_entities()
+check_the_guide_to_plain_onnxruntime(texts)
+check_a_folder_for_sentence_transformers(texts)
 if pyspark.__version__ < "4":
     check_old_spark_is_refused()
 else:
     spark = nd.session("local[1]", {"spark.ui.enabled": False, "spark.sql.shuffle.partitions": 1})
     check_arrays(spark)
-    check_classifier(spark, tiny_models.text_classifier())
-    check_classifier(spark, tiny_models.photo_classifier())
+    check_classifier(spark, texts)
+    check_classifier(spark, photos)
 print(
     f"Passed on pyspark {pyspark.__version__}, tokenizers {tokenizers.__version__} "
     f"and Python {sys.version.split()[0]}"

@@ -1,4 +1,4 @@
-"""A text model and a photo model with cards, rows for each, and their logits as NumPy gives them.
+"""Text models and a photo model with cards, rows for them, and their logits as NumPy gives them.
 
 The cards are written as plain JSON, and the expected tokens and pixels are known from how the rows
 are made. So the expected logits owe nothing to ndspark, tokenizers or onnxruntime.
@@ -70,8 +70,7 @@ def text_classifier():
         count = ReduceSum<keepdims = 0>(weights, one)
         features = Div(total, count)"""
     model, logits = _classifier(inputs, nodes, {"table": table}, np.array(features))
-    pads = {"input_ids": TOKENS.index("[PAD]"), "attention_mask": 0}
-    _add_card(model, text={"tokenizer": _tokenizer_json(), "pads": pads, "limit": TOKEN_LIMIT})
+    _add_card(model, text=_text_preprocessing())
     return ClassifierCase("texts", model, texts, logits, rows_cut)
 
 
@@ -105,6 +104,30 @@ def photo_classifier():
     return ClassifierCase("photos", model, files, logits)
 
 
+def tagger():
+    """Return a model that tags the token "cat" as a pet, "cafe" as a place, and no others."""
+    tags = {"cat": 1, "cafe": 2}
+    table = np.eye(3, dtype="float32")[[tags.get(token, 0) for token in TOKENS]]
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 17]>
+        tagger (int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T,3] logits) {
+            logits = Gather(table, input_ids)
+        }"""
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    _add_card(model, task="tokens", classes=["O", "B-PET", "B-PLACE"], text=_text_preprocessing())
+    return model
+
+
+def as_embedder(classifier):
+    """Return a copy of the text classifier that gives its logits as an embedding."""
+    model = onnx.ModelProto.FromString(classifier.SerializeToString())
+    model.graph.node[-1].output[0] = model.graph.output[0].name = "embedding"
+    del model.metadata_props[:]
+    _add_card(model, task="embed", classes=None, text=_text_preprocessing())
+    return model
+
+
 def count_weights(model):
     return sum(np.prod(tensor.dims) for tensor in model.graph.initializer)
 
@@ -131,9 +154,14 @@ def _classifier(inputs, nodes, weights, features):
     return model, np.tanh(features @ hidden) @ head
 
 
-def _add_card(model, **preprocessing):
-    card = {"version": 1, "task": "classify", "classes": CLASSES, **preprocessing}
+def _add_card(model, **fields):
+    card = {"version": 1, "task": "classify", "classes": CLASSES, **fields}
     model.metadata_props.add(key="ndspark.card", value=json.dumps(card))
+
+
+def _text_preprocessing():
+    pads = {"input_ids": TOKENS.index("[PAD]"), "attention_mask": 0}
+    return {"tokenizer": _tokenizer_json(), "pads": pads, "limit": TOKEN_LIMIT}
 
 
 def _tokenizer_json():

@@ -15,6 +15,10 @@ for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
 os.environ.update(KEYS, AWS_ENDPOINT_URL="http://127.0.0.1:1")
 emulators.keep_from_real_stores()
+# Nor may one reach a real MLflow server. By default MLflow uses a file in the working folder.
+for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
+    del os.environ[name]
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 # Tests are short, so the JVM's optimising compiler costs more than it saves.
 os.environ["SPARK_SUBMIT_OPTS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"

@@ -18,7 +18,7 @@ from ndspark.ml.graph.model import linked, loading
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.graph.model.linked import LinkedModel
 from ndspark.ml.graph.running import runtime
-from ndspark.ml.hub.old_cards import with_truncation
+from ndspark.ml.hub.old_cards import with_current_card
 from ndspark.ml.hub.sources import resolve
 from ndspark.spark_ext.errors import UserError
 
@@ -43,7 +43,7 @@ def load(
 ) -> LoadedModel:
     stored = loading.load_linked(resolve(source))
     size = linked.saved_size(stored.model)
-    users_model = LinkedModel(with_truncation(stored.model))  # Every result inherits its card.
+    users_model = LinkedModel(with_current_card(stored.model))  # Every result inherits its card.
     del stored
     opset = max((one.least_opset for one in techniques.values()), default=_OLDEST_OPSET)
     network = prepare(users_model.model, opset)

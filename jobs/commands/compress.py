@@ -42,7 +42,7 @@ def _flag(text: str, metavar: str | None = None) -> Any:
 
 
 def command(
-    model: Annotated[str, typer.Argument(help="An ONNX file, hf:ORG/NAME or a model's folder.")],
+    model: scoring.ModelFile,
     out: Annotated[
         str, _flag("Where the result goes. A sweep adds each share to its name.", saving.OUT)
     ],

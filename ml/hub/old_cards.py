@@ -10,20 +10,21 @@ from ndspark.ml.hub.exporting.tokens import with_limit
 from ndspark.spark_ext.errors import UserError
 
 
-def with_truncation(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return the model if its stored tokeniser cuts long texts, and else a copy in which it does.
+def with_current_card(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return the model if its stored tokeniser cuts and pads, and else a copy in which it does.
 
-    Release 0.2 stored the limit only beside the tokeniser, where other programs do not look for it.
+    Release 0.2 stored those settings only beside the tokeniser, where other programs do not look.
     """
     card = Card.of(model)
-    if card is None or card.text is None or card.text.limit is None:
+    if card is None or card.text is None:
         return model
     try:
-        if json.loads(card.text.tokenizer).get("truncation"):
-            return model
-    except (ValueError, AttributeError, RecursionError):
+        text = with_limit(card.text, card.text.limit)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise UserError("the model's tokeniser is damaged. Export the model again.") from None
+    if json.loads(text.tokenizer) == json.loads(card.text.tokenizer):
+        return model
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    replace(card, text=with_limit(card.text, card.text.limit)).write(copy)
+    replace(card, text=text).write(copy)
     return copy

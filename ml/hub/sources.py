@@ -56,7 +56,7 @@ def export(
 
     An export is checked against its source. That of a hub model or a folder is cached by its
     revision or content, and never runs a repository's code or unpickles its weights.
-    Save the result with `onnx.save(model, "model.onnx")`.
+    `save` writes the result, as a file or for MLflow or sentence-transformers.
     """
     if task is not None and task not in TASK_NAMES:
         raise unknown("task", str(task), TASK_NAMES)
@@ -81,7 +81,9 @@ def export(
         if card is None or card.task is None:
             model = foreign.add_card(model, classifier, None)
         class_names.write(model, names, problem)
-    return model
+    from ndspark.ml.hub.old_cards import with_current_card
+
+    return with_current_card(model)
 
 
 def _refuse_example(source: Any) -> None:

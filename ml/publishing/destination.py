@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import onnx
+from pyarrow import fs
 
 from ndspark.ml.graph.model import loading
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.ml.hub.mlflow_origin import import_mlflow
-from ndspark.ml.hub.old_cards import with_truncation
-from ndspark.ml.hub.sources import resolve
+from ndspark.ml.hub.sources import export
 from ndspark.ml.publishing import folders, mlflow_folder, registry, sentence_folder
 from ndspark.ml.publishing.registry import RunRecord
 from ndspark.spark_ext import files
@@ -31,14 +31,14 @@ def save(
 ) -> str:
     """Write a model with its preprocessing, for serving, and return where it now is.
 
-    `model` is an ONNX model or any source that `export` takes by name. `format` is "onnx" for one
+    `model` is an ONNX model or any other source that `export` takes. `format` is "onnx" for one
     file, or "sentence-transformers" or "mlflow" for a folder. With `out="models:/NAME"`, it is
     registered in MLflow as a new version, whose URI is returned.
 
     `overwrite` replaces a file, or a folder that holds only what ndspark wrote.
     """
     destination = Destination.checked(out, format, overwrite)
-    return destination.write(loading.load_model(resolve(model)))[0]
+    return destination.write(export(model))[0]
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,11 @@ class Destination:
                 )
             registry.check(out)
             return cls(out, "mlflow", overwrite)
+        if format is None and files.info(out).type == fs.FileType.Directory:
+            raise UserError(
+                f"{out} is a folder. Name a file, or choose --format sentence-transformers or "
+                "--format mlflow."
+            )
         if format in (None, "onnx"):
             files.check_writable(out, overwrite)
             return cls(out, "onnx", overwrite)
@@ -89,7 +94,6 @@ class Destination:
 
         `record` is what the registry gets beside it.
         """
-        model = with_truncation(model)
         weights = Weights()
         outline = weights.outline(model)
         if self.format == "onnx":

@@ -139,7 +139,7 @@ def _prompts(card: Card, text: TextPrep) -> dict[str, Any]:
 
 def _tokenizer(text: TextPrep) -> dict[str, Any]:
     """Return the tokeniser's definition. It strips a text itself, if the model needs that."""
-    definition = json.loads(text.tokenizer)
+    definition = json.loads(text.tokenizer) | {"padding": None}  # transformers sets its own.
     if text.strip:
         steps = [{"type": "Strip", "strip_left": True, "strip_right": True}]
         if normalizer := definition.get("normalizer"):

@@ -35,6 +35,11 @@ def describe(outline: onnx.ModelProto) -> Any:
     if feeder.routing.text and scores_whole_rows:
         inputs.append(types.ColSpec("string", TEXT_PAIR, required=False))
     outputs = [types.ColSpec(kind, name) for name, kind in _output_types(new_columns).items()]
+    if ERROR_COLUMN in (spec.name.lower() for spec in outputs):
+        raise UserError(
+            f"an MLflow model gives the column {ERROR_COLUMN!r}, and this model has an output so "
+            "named. Rename it with ndspark.ml.graph.rename."
+        )
     outputs.append(types.ColSpec("string", ERROR_COLUMN))
     params = types.ParamSchema(_params(model, new_columns))
     return mlflow.models.ModelSignature(types.Schema(inputs), types.Schema(outputs), params)
@@ -44,7 +49,7 @@ def _plan(model: ModelOutline, **options: Any) -> NewColumns:
     """Return the columns that `nd.load` would compute with these options."""
     chosen = ScoringOptions(**options)
     feeder, _ = model.make_argument_feeder(chosen)
-    return NewColumns.choose(model, feeder, None, [ERROR_COLUMN], chosen)
+    return NewColumns.choose(model, feeder, None, [], chosen)
 
 
 def _params(model: ModelOutline, new_columns: NewColumns) -> list[Any]:

@@ -6,6 +6,7 @@ An MLflow model is loaded by ndspark's own code, and ndspark is not on a package
 import base64
 import hashlib
 import zipfile
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -21,8 +22,9 @@ def pinned_dependencies() -> list[str]:
     """Return each dependency of the core, at the version that is installed here."""
     pins = []
     for requirement in _core_requirements():
-        if requirement.marker is None or requirement.marker.evaluate():
-            marker = f"; {requirement.marker}" if requirement.marker else ""
+        marker = f"; {requirement.marker}" if requirement.marker else ""
+        # Another package may stand in for it, as onnxruntime-gpu does. The wheel still asks for it.
+        with suppress(metadata.PackageNotFoundError):
             pins.append(f"{requirement.name}=={metadata.version(requirement.name)}{marker}")
     return pins
 

@@ -108,9 +108,9 @@ def for_model(
 
 
 def with_limit(prep: TextPrep, length: int | None) -> TextPrep:
-    """Return `prep` with this limit, written into its tokenizer.json too.
+    """Return `prep` with this limit, and with a tokenizer.json that cuts texts and pads batches.
 
-    ndspark reads only `limit`. The other copy is for those who serve the model without ndspark.
+    ndspark reads only `limit` and `pads`. Their copies are for those who serve without ndspark.
     """
     truncation = None
     if length is not None:
@@ -120,7 +120,17 @@ def with_limit(prep: TextPrep, length: int | None) -> TextPrep:
             "strategy": "LongestFirst",
             "stride": 0,
         }
-    definition = json.loads(prep.tokenizer) | {"padding": None, "truncation": truncation}
+    definition = json.loads(prep.tokenizer)
+    added_tokens = {token["id"]: token["content"] for token in definition.get("added_tokens", ())}
+    padding = {
+        "strategy": "BatchLongest",
+        "direction": "Right",
+        "pad_to_multiple_of": None,
+        "pad_id": prep.pads["input_ids"],
+        "pad_type_id": prep.pads.get("token_type_ids", 0),
+        "pad_token": added_tokens.get(prep.pads["input_ids"], "[PAD]"),
+    }
+    definition |= {"padding": padding, "truncation": truncation}
     tokenizer = json.dumps(definition, separators=(",", ":"), ensure_ascii=False)
     return replace(prep, tokenizer=tokenizer, limit=length)
 

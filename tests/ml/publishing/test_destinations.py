@@ -103,6 +103,7 @@ def test_a_result_is_kept_if_the_registry_fails_after_the_job(mlflow, cli, monke
         ("--out models:/m --format onnx", "only the format mlflow"),
         ("--out runs:/1/m", "Name a file, a folder or models:/NAME"),
         ("--out m --format mlfow", "Did you mean 'mlflow'"),
+        ("--out .", "choose --format"),
         ("--out m.onnx --format mlflow", "is a folder"),
         ("--out m --format mlflow --report m/report.html", "inside --out"),
         (f"--out m --format {SENTENCES}", "is for text embedders"),
@@ -155,13 +156,14 @@ def test_a_folder_in_a_store(format, s3):
         nd.save(model, folder, format=format, overwrite=True)
 
 
-def test_an_older_file_gets_a_tokeniser_that_truncates(tmp_path, cli):
-    def token_count(model):
-        return len(Tokenizer.from_str(Card.of(model).text.tokenizer).encode("w1 " * 50))
+def test_an_older_file_gets_a_tokeniser_that_cuts_and_pads(tmp_path, cli):
+    def lengths(model):
+        tokenizer = Tokenizer.from_str(Card.of(model).text.tokenizer)
+        return list(map(len, tokenizer.encode_batch(["w1 " * 50, "w1"])))
 
     old = models.text("embed")
     onnx.save(old, tmp_path / "old.onnx")
     assert cli("export", tmp_path / "old.onnx", "--out", tmp_path / "new.onnx").code == 0
-    renewed = [onnx.load(tmp_path / "new.onnx"), compress(old, keep=1.0).model]
-    assert list(map(token_count, renewed)) == [models.LIMIT] * 2
-    assert token_count(old) == 51
+    for renewed in (onnx.load(tmp_path / "new.onnx"), nd.export(old), compress(old, keep=1).model):
+        assert lengths(renewed) == [models.LIMIT] * 2
+    assert lengths(old) == [51, 2]
