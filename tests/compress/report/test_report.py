@@ -69,7 +69,7 @@ def test_every_command_gives_one_count_and_size_and_names_its_inputs(spark, cli,
             assert (figures["parameters"], figures["bytes"]) == expected
     exported = cli("export", small, "--out", tmp_path / "again.onnx").out
     count, size = f"{expected[0]:,}", f"{expected[1] / 1000:.2f} kB"
-    assert f"parameters {count}\n" in exported and size in cli("inspect", small).out
+    assert f"parameters {count}\n" in exported and f"size       {size}\n" in exported
     for page in (result._repr_html_(), comparison._repr_html_(), evaluation):
         assert f"<td>{count}</td>" in page and f"<td>{size}</td>" in page
         assert "Latency per row" in page and "<dt>Label</dt><dd>y</dd>" in page
