@@ -167,3 +167,17 @@ def test_an_older_file_gets_a_tokeniser_that_cuts_and_pads(tmp_path, cli):
     for renewed in (onnx.load(tmp_path / "new.onnx"), nd.export(old), compress(old, keep=1).model):
         assert lengths(renewed) == [models.LIMIT] * 2
     assert lengths(old) == [51, 2]
+
+
+def test_export_names_the_classes(tmp_path, cli):
+    onnx.save(unary("Neg"), tmp_path / "bare.onnx")
+    flags = ["--classes", "cat, dog", "--format", "mlflow", "--out", tmp_path / "model"]
+    assert cli("export", tmp_path / "bare.onnx", *flags).code == 0
+    assert nd.load(tmp_path / "model")([[0, 1], [1, 0]])["prediction"].tolist() == ["cat", "dog"]
+
+
+def test_compress_is_given_the_prefix(tmp_path, cli):
+    onnx.save(models.text("embed"), tmp_path / "model.onnx")
+    flags = ["--keep", "0.5", "--prefix", "w1 ", "--out", tmp_path / "small.onnx"]
+    outcome = cli("compress", tmp_path / "model.onnx", *flags)
+    assert outcome.code == 2 and "prefix" in outcome.err and "needs" in outcome.err
