@@ -6,7 +6,6 @@ onnxruntime fixes a session's threads when it opens it, so each of the two ways 
 """
 
 import ctypes
-import math
 import os
 import queue
 import threading
@@ -27,8 +26,7 @@ from ndspark.ml.graph.running import runtime
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.graph.running.slice_pushdown import push_slices_down
 
-_PARTS_PER_THREAD = 8  # With more, the threads finish closer together, but batches are smaller.
-_MIN_PARTS_PER_THREAD = 2
+_PARTS_PER_THREAD = 2  # Each part is this many times smaller than a thread's share of the rest.
 _MIN_RAW_ROWS = 8  # A part has at least this many texts or photos.
 _MIN_TENSOR_ROWS = 64  # Other rows may cost so little that handing them to a thread costs more.
 
@@ -69,18 +67,17 @@ class Sessions:
         feeder = plan.feeder
         count = len(columns[0])
         is_raw = feeder.routing.text or feeder.routing.image
-        size = math.ceil(count / (self._threads * _PARTS_PER_THREAD))
-        size = max(size, _MIN_RAW_ROWS if is_raw else _MIN_TENSOR_ROWS)
+        smallest = _MIN_RAW_ROWS if is_raw else _MIN_TENSOR_ROWS
         batch_size = binding.fixed_batch(feeder.ports) or plan.runner.batch_size or 1
-        size += -size % batch_size
-        if count < size * self._threads * _MIN_PARTS_PER_THREAD or not self._open_one_thread():
+        smallest += -smallest % batch_size
+        shares = self._threads * _PARTS_PER_THREAD
+        if count < smallest * shares or not self._open_one_thread():
             return []
-        # Texts of one length can share a batch, and the short ones fill the threads' last gaps.
-        lengths = np.zeros(count, np.int64)
+        costs = np.ones(count, np.int64)
         for cells in columns:
             if feeder.routing.text and isinstance(cells, list):
-                lengths += [len(cell) if isinstance(cell, str | list) else 0 for cell in cells]
-        return np.split(np.argsort(-lengths, kind="stable"), range(size, count, size))
+                costs += [len(cell) if isinstance(cell, str | list) else 0 for cell in cells]
+        return shrinking_parts(costs, shares, smallest)
 
     def _open_one_thread(self) -> bool:
         """Open the second session if it is of use, and say whether it is there.
@@ -120,3 +117,22 @@ class Sessions:
         with ThreadPoolExecutor(self._threads - 1, "ndspark") as pool:
             others = [pool.submit(run) for _ in range(self._threads - 1)]
             return [run(), *(other.result() for other in others)]
+
+
+def shrinking_parts(costs: np.ndarray, shares: int, step: int) -> list[np.ndarray]:
+    """Sort rows by falling cost, and cut them into parts whose sizes are multiples of `step`.
+
+    Each part is one of `shares` of what is left, by cost and by rows. In the large parts many texts
+    have one length and can share a batch, and the small ones let the threads finish together.
+    """
+    rows = np.argsort(-costs, kind="stable")
+    totals = np.concatenate([[0], np.cumsum(costs[rows])])
+    parts = []
+    start = 0
+    while start < len(rows):
+        fair_total = totals[start] + (totals[-1] - totals[start]) // shares
+        size = min(int(np.searchsorted(totals, fair_total)) - start, (len(rows) - start) // shares)
+        end = start + max(size // step, 1) * step
+        parts.append(rows[start:end])
+        start = end
+    return parts

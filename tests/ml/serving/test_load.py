@@ -16,6 +16,7 @@ import pytest
 import ndspark as nd
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.pixels import ImagePrep
+from ndspark.ml.serving.sessions import shrinking_parts
 from tests.ml.feeding import models
 from tests.ml.feeding.models import TABLE, parsed
 
@@ -184,6 +185,13 @@ def test_many_rows_from_many_threads_keep_their_order(embedder):
     with ThreadPoolExecutor(4) as pool:
         for frame, texts in zip(pool.map(embedder, jobs), jobs, strict=True):
             assert_embeds(frame, texts)
+
+
+def test_a_few_long_texts_are_spread_over_the_threads():
+    costs = np.random.default_rng(0).permutation([2000] * 100 + [50] * 1900)
+    parts = shrinking_parts(costs, shares=8, step=4)
+    assert sorted(np.concatenate(parts)) == list(range(2000))
+    assert max(costs[part].sum() for part in parts) <= costs.sum() / 8
 
 
 def test_a_bad_row_among_many():
