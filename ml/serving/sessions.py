@@ -22,13 +22,22 @@ import onnxruntime as ort
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.model import binding, linked
 from ndspark.ml.graph.model.buffered import BufferedModel
+from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.graph.running.slice_pushdown import push_slices_down
+from ndspark.ml.hub.text import TextPrep
+from ndspark.ml.hub.tokenizer_versions import library_errors
+from ndspark.spark_ext.errors import UserError
 
 _PARTS_PER_THREAD = 2  # Each part is this many times smaller than a thread's share of the rest.
 _MIN_RAW_ROWS = 8  # A part has at least this many texts or photos.
 _MIN_TENSOR_ROWS = 64  # Other rows may cost so little that handing them to a thread costs more.
+
+# With more weights than this for each thread, full batches save more than counting tokens costs.
+_SLOW_MODEL_BYTES = 2**25
+_MAX_COUNTED_CHARACTERS = 1000  # A longer text fills a batch by itself.
+_CHARACTERS_PER_TOKEN = 4
 
 _Result = TypeVar("_Result")
 
@@ -74,9 +83,10 @@ class Sessions:
         if count < smallest * shares or not self._open_one_thread():
             return []
         costs = np.ones(count, np.int64)
-        for cells in columns:
-            if feeder.routing.text and isinstance(cells, list):
-                costs += [len(cell) if isinstance(cell, str | list) else 0 for cell in cells]
+        if feeder.routing.text:
+            is_slow = count_bytes(self._model.outline) > self._threads * _SLOW_MODEL_BYTES
+            for cells in columns:
+                costs += [_count_tokens(cell, feeder.routing.text, is_slow) for cell in cells]
         return shrinking_parts(costs, shares, smallest)
 
     def _open_one_thread(self) -> bool:
@@ -117,6 +127,16 @@ class Sessions:
         with ThreadPoolExecutor(self._threads - 1, "ndspark") as pool:
             others = [pool.submit(run) for _ in range(self._threads - 1)]
             return [run(), *(other.result() for other in others)]
+
+
+def _count_tokens(cell: object, prep: TextPrep, exactly: bool) -> int:
+    """Return about how many tokens a cell has. If that fails, scoring reports the row's error."""
+    if not isinstance(cell, str):
+        return len(cell) if isinstance(cell, list) else 0
+    if exactly and len(cell) <= _MAX_COUNTED_CHARACTERS:
+        with suppress(UserError), library_errors("the model's tokeniser failed"):
+            return len(prep.load().tokenizer.ids(cell))
+    return len(cell) // _CHARACTERS_PER_TOKEN
 
 
 def shrinking_parts(costs: np.ndarray, shares: int, step: int) -> list[np.ndarray]:

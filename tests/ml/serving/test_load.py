@@ -194,10 +194,16 @@ def test_a_few_long_texts_are_spread_over_the_threads():
     assert max(costs[part].sum() for part in parts) <= costs.sum() / 8
 
 
-def test_a_bad_row_among_many():
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [(1.5, r"holds 1\.5"), ("\ud800", "tokeniser failed")],
+    ids=["number", "surrogate"],
+)
+def test_a_bad_row_among_many(bad, message, monkeypatch):
+    monkeypatch.setattr("ndspark.ml.serving.sessions._SLOW_MODEL_BYTES", 0)
     texts = models.sentences(200)
-    texts[77] = 1.5
-    with pytest.raises(nd.UserError, match=r"holds 1\.5"):
+    texts[77] = bad
+    with pytest.raises(nd.UserError, match=message):
         nd.load(models.text("embed"), threads=2)(texts)
     frame = nd.load(models.text("embed"), threads=2, errors="null")(texts)
     assert frame.error.dropna().index.tolist() == [77]
