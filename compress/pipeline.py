@@ -23,7 +23,7 @@ from ndspark.compress.result import CompressionFailed, Result, ResultWarning
 from ndspark.compress.stages.analyse import analyse, int8_baseline_task
 from ndspark.compress.stages.connect import connect
 from ndspark.compress.stages.distil import training_setup
-from ndspark.compress.stages.load import LoadedModel, load
+from ndspark.compress.stages.load import SourceModel, load
 from ndspark.compress.stages.plan import plan, refuse_if_unreachable
 from ndspark.compress.stages.sample import sample
 from ndspark.compress.stages.search import search
@@ -105,7 +105,7 @@ def run(
 
 
 def _whole_model(
-    result: Trial, loaded: LoadedModel, options: CompressionOptions
+    result: Trial, loaded: SourceModel, options: CompressionOptions
 ) -> onnx.ModelProto:
     """Return a result with its weights in memory, and its preprocessing if that was asked for."""
     model = linked.load_weights(result.model.model)

@@ -25,6 +25,8 @@ MODULES = [
     "ndspark.ml.losses",
     "ndspark.ml.inference",
     "ndspark.ml.hub",
+    "ndspark.ml.serving",
+    "ndspark.ml.publishing",
     "ndspark.compress",
 ]
 _INTRODUCTION = """# API reference

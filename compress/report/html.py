@@ -58,7 +58,7 @@ def _title(report: Report) -> str:
 
 
 def _figures_section(report: Report) -> list[str]:
-    rows = [
+    rows: list[list[str | TableCell]] = [
         [TableCell(figure.title, figure.meaning), *figures.table_cells(figure, report)]
         for figure in figures.figures(report)
     ]

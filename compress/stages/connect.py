@@ -10,7 +10,7 @@ from ndspark.compress.data.sources import ArraySource, RowSource
 from ndspark.compress.execution.runner import TaskRunner
 from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.options import CompressionOptions
-from ndspark.compress.stages.load import LoadedModel
+from ndspark.compress.stages.load import SourceModel
 from ndspark.ml.feeding.feeder import Feeder
 
 
@@ -23,7 +23,7 @@ class InputData(NamedTuple):
 
 @contextmanager
 def connect(
-    loaded: LoadedModel, options: CompressionOptions, timings: StageTimings
+    loaded: SourceModel, options: CompressionOptions, timings: StageTimings
 ) -> Iterator[tuple[InputData | None, TaskRunner]]:
     """Yield the data, if there is any, and the runner. Columns are checked before Spark starts."""
     data = None
@@ -46,7 +46,7 @@ def connect(
         yield data, runner
 
 
-def _feeder(loaded: LoadedModel, columns: list[str], options: CompressionOptions) -> Feeder:
+def _feeder(loaded: SourceModel, columns: list[str], options: CompressionOptions) -> Feeder:
     outline, _ = loaded.network.outline()
     return Feeder(
         outline,

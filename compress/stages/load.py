@@ -27,7 +27,7 @@ _IN_MEMORY_BYTES = 2**25  # A larger reference waits in a mapped file, not besid
 
 
 @dataclass(frozen=True)
-class LoadedModel:
+class SourceModel:
     """The user's model twice: untouched, and as the network from which the working model comes."""
 
     reference: Reference
@@ -40,7 +40,7 @@ class LoadedModel:
 
 def load(
     source: loading.ModelSource, options: CompressionOptions, techniques: Techniques
-) -> LoadedModel:
+) -> SourceModel:
     stored = loading.load_linked(resolve(source))
     size = linked.saved_size(stored.model)
     users_model = LinkedModel(with_current_card(stored.model))  # Every result inherits its card.
@@ -55,7 +55,7 @@ def load(
     storage.spill(network.model)
     runtime.check_loads(network.to_linked_model().model)
     fixed_layers = options.fixed_layers(layers)
-    return LoadedModel(_reference(users_model, size), network, layers, fixed_layers, pre, matches)
+    return SourceModel(_reference(users_model, size), network, layers, fixed_layers, pre, matches)
 
 
 def _reference(model: LinkedModel, size: int) -> Reference:

@@ -15,7 +15,7 @@ from ndspark.compress.evaluate.output_losses import as_arrays
 from ndspark.compress.evaluate.reference import run_batches
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.options import CompressionOptions
-from ndspark.compress.stages.load import LoadedModel
+from ndspark.compress.stages.load import SourceModel
 from ndspark.compress.stages.working_model import draws_random_numbers
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.weights import Weights
@@ -31,14 +31,14 @@ _KEEPING_MEANING = {
 _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
-def run_reference(loaded: LoadedModel, rows: SampledRows) -> list[Tensors]:
+def run_reference(loaded: SourceModel, rows: SampledRows) -> list[Tensors]:
     """Return the outputs of the user's model for each of the first batches."""
     session = runtime.low_memory_session(loaded.reference.model.model, threads=1)
     return list(run_batches(session, loaded.network.main_outputs, rows.first_batches))
 
 
 def interpret(
-    loaded: LoadedModel, rows: SampledRows, answers: Sequence[Tensors], options: CompressionOptions
+    loaded: SourceModel, rows: SampledRows, answers: Sequence[Tensors], options: CompressionOptions
 ) -> tuple[list[ScoredTensor], JudgedOutput | None]:
     """Return the tensors that plans are scored on, and the output that results are judged by.
 
@@ -68,13 +68,13 @@ def interpret(
     return scored_tensors, judged
 
 
-def _model_info(loaded: LoadedModel) -> ModelInfo:
+def _model_info(loaded: SourceModel) -> ModelInfo:
     outline = Weights().outline(loaded.reference.model.model)
     return ModelInfo(outline, axes.analyse(outline))
 
 
 def choose_measures(
-    loaded: LoadedModel, rows: SampledRows, answers: Sequence[Tensors], judged: JudgedOutput | None
+    loaded: SourceModel, rows: SampledRows, answers: Sequence[Tensors], judged: JudgedOutput | None
 ) -> list[Measure]:
     """Return what estimates the loss of each output without labels."""
     network, batches = loaded.network, rows.first_batches
@@ -121,7 +121,7 @@ def _made_from_logits(network: Network, scored_tensors: Sequence[ScoredTensor]) 
 
 
 def choose_evaluator(
-    loaded: LoadedModel,
+    loaded: SourceModel,
     rows: SampledRows,
     answers: Sequence[Tensors],
     judged: JudgedOutput | None,

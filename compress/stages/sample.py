@@ -24,7 +24,7 @@ from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.budgets import BUDGETS, Budget, CostBaseline
 from ndspark.compress.stages import outputs, working_model
 from ndspark.compress.stages.connect import InputData
-from ndspark.compress.stages.load import LoadedModel
+from ndspark.compress.stages.load import SourceModel
 from ndspark.compress.techniques.base import WorkingModel
 from ndspark.compress.techniques.choosing import Techniques
 from ndspark.spark_ext.errors import UserError
@@ -61,7 +61,7 @@ class SampledModel(NamedTuple):
 
 
 def sample(
-    loaded: LoadedModel,
+    loaded: SourceModel,
     data: InputData | None,
     options: CompressionOptions,
     techniques: Techniques,
@@ -84,7 +84,7 @@ def sample(
 _Parts = tuple[WorkingModel, Workspace, Broadcast[Network], EvaluationSet, CostBaseline]
 
 
-def _without_rows(loaded: LoadedModel, options: CompressionOptions, runner: TaskRunner) -> _Parts:
+def _without_rows(loaded: SourceModel, options: CompressionOptions, runner: TaskRunner) -> _Parts:
     working = WorkingModel(loaded.network, loaded.layers, loaded.fixed_layers, None, ())
     baseline = _cost_baseline(loaded, working, None, options, _cache(loaded, working, "", options))
     network = runner.broadcast(loaded.network)
@@ -98,7 +98,7 @@ def _without_rows(loaded: LoadedModel, options: CompressionOptions, runner: Task
 
 
 def _with_rows(
-    loaded: LoadedModel,
+    loaded: SourceModel,
     data: InputData,
     options: CompressionOptions,
     techniques: Techniques,
@@ -169,7 +169,7 @@ def _with_rows(
 
 
 def _cache(
-    loaded: LoadedModel, working: WorkingModel, rows_key: Any, options: CompressionOptions
+    loaded: SourceModel, working: WorkingModel, rows_key: Any, options: CompressionOptions
 ) -> MeasurementCache:
     """Return the cache, keyed by all that every measurement depends on."""
     if options.cache is None:  # Hashing a large model takes seconds.
@@ -179,7 +179,7 @@ def _cache(
 
 
 def _cost_baseline(
-    loaded: LoadedModel,
+    loaded: SourceModel,
     working: WorkingModel,
     rows: SampledRows | None,
     options: CompressionOptions,

@@ -12,7 +12,7 @@ from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
-from ndspark.compress.stages.load import LoadedModel
+from ndspark.compress.stages.load import SourceModel
 from ndspark.compress.techniques.base import WorkingModel
 from ndspark.compress.techniques.choosing import Techniques
 from ndspark.ml.feeding.feeder import Batch
@@ -25,7 +25,7 @@ _MOST_RELATIVE_ERROR = 0.05
 
 
 def build(
-    loaded: LoadedModel,
+    loaded: SourceModel,
     rows: SampledRows,
     scored_tensors: Sequence[ScoredTensor],
     techniques: Techniques,

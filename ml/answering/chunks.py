@@ -44,7 +44,7 @@ class Chunks:
         while start < len(arrays[0]):
             whole_batches = max(self._rows // self._batch_size, 1)
             rows = whole_batches * self._batch_size
-            if text_ends is not None:
+            if self._max_text_bytes and text_ends is not None:
                 limit = (text_ends[start - 1] if start else 0) + self._max_text_bytes
                 rows_that_fit = int(np.searchsorted(text_ends, limit, side="right")) - start
                 rows = min(rows, max(rows_that_fit, 1))

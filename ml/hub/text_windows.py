@@ -42,7 +42,7 @@ class WholeRow(NamedTuple):
     """The number of words, if the text was given as a list of them. Some may have no token."""
 
 
-class Window(NamedTuple):
+class TokenWindow(NamedTuple):
     """One row for the model, which holds a stretch of a text."""
 
     cells: dict[str, np.ndarray]  # The tokens for each input of the model, not yet padded.
@@ -54,7 +54,7 @@ class WindowedText(NamedTuple):
     """A whole row, and the one or more windows in which a model reads it, in the text's order."""
 
     row: WholeRow
-    windows: list[Window]
+    windows: list[TokenWindow]
     cut_row: int = 0  # The index of the window that equals the row when it is cut at the limit.
 
     def scored(self, outputs: Sequence[np.ndarray]) -> ScoredText:
@@ -82,7 +82,7 @@ def cut_into_windows(row: WholeRow, limit: int | None, cut_side: str) -> Windowe
     """Return windows of at most `limit` tokens, which between them hold all of a row's text."""
     everything, own = np.arange(len(row.words)), row.own
     if limit is None or len(everything) <= limit:
-        return WindowedText(row, [Window(row.cells, everything, own)])
+        return WindowedText(row, [TokenWindow(row.cells, everything, own)])
 
     before, after = everything[: own.start], everything[own.stop :]
     room = limit - len(before) - len(after)
@@ -92,10 +92,10 @@ def cut_into_windows(row: WholeRow, limit: int | None, cut_side: str) -> Windowe
             "leave no room for the text. Give a shorter prefix."
         )
 
-    def window(stretch: range, leading: np.ndarray = before) -> Window:
+    def window(stretch: range, leading: np.ndarray = before) -> TokenWindow:
         positions = np.concatenate([leading, everything[stretch.start : stretch.stop], after])
         cells = {name: cell[positions] for name, cell in row.cells.items()}
-        return Window(cells, positions, stretch)
+        return TokenWindow(cells, positions, stretch)
 
     bounds = _stretches(row.words[own.start : own.stop], room, fill_first=cut_side == "right")
     windows = [window(own[start:end]) for start, end in bounds]

@@ -129,7 +129,7 @@ class _NullableFlags(_KeepsNulls, pd.arrays.BooleanArray):
     pass
 
 
-_NULLABLE = {
+_NULLABLE: dict[str, tuple[Any, Any]] = {
     "string": (_NullableTexts, pd.StringDtype("python")),
     "integer": (_NullableIntegers, pd.Int32Dtype()),
     "long": (_NullableIntegers, pd.Int64Dtype()),

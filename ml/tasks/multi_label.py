@@ -57,7 +57,7 @@ def _chosen_labels(scores: np.ndarray, setup: AnswerSetup) -> pa.Array:
         shares = scores.astype(np.float64)
     else:
         shares = probabilities.of_labels(scores, setup.scale)
-    unknown = np.isnan(shares).any(axis=1)
+    unknown = np.asarray(np.isnan(shares).any(axis=1))
     passes = (shares > setup.threshold) & ~unknown[:, None]
     rows, numbers = np.nonzero(passes)
     order = np.lexsort((-shares[rows, numbers], rows))

@@ -82,7 +82,7 @@ def from_table(
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(schedule.steps))
     dataset = dataset.with_options(_sharding_options(loader.options.world_size))
     dataset.state_dict = schedule.state_dict
-    dataset.__class__ = _with_classes(type(dataset))
+    dataset.__class__ = _with_classes(type(dataset))  # type: ignore[arg-type]
     dataset._table_classes = loader.classes
     return dataset
 

@@ -84,7 +84,7 @@ def _flatten(result: Any, name: str = "") -> Tensors:
         parts = {field.name: getattr(result, field.name) for field in fields(result)}
     elif isinstance(result, tuple | list):
         parts, name = dict(enumerate(result)), name or "output"
-    tensors = {}
+    tensors: Tensors = {}
     for key, part in parts.items():
         tensors |= _flatten(part, f"{name}_{key}" if name else str(key))
     return tensors
@@ -109,6 +109,7 @@ def load(
 ) -> ExportableModel:
     """Describe a module that takes what `preprocessor` makes of a text or a picture."""
     task_name = outputs.task.name if outputs.task else None
+    call: Call
     if pictures.present(preprocessor) or preprocessor.library == "timm":
         shape = example.picture_shape if example else None
         image, preprocess = pictures.for_module(module, preprocessor, shape)

@@ -77,7 +77,7 @@ def _checked_config(settings: Mapping[str, Any]) -> dict[str, Any]:
             "(pixel / 255 - mean) / std, so a mean of 0 and a std of 1 / 255 leave it as it is."
         )
     config = _WHOLE_PICTURE | dict(settings)
-    size = config["input_size"]
+    size: Any = config["input_size"]
     if np.shape(size) != (3,) or size[0] not in (1, 3):
         raise UserError(
             f"input_size is {size!r}, expected (channels, height, width), with 1 or 3 channels. "

@@ -33,7 +33,7 @@ def for_export(module: torch.nn.Module) -> Any:
                 memo[id(value)] = _copy_tensor(name, value)
     for original in originals:
         if unwrap(original) is original:
-            vars(memo[id(original)]).update(_copy_attributes(original, memo))
+            memo[id(original)].__dict__.update(_copy_attributes(original, memo))
     result = memo[id(module)]
     result.eval()
     use_plain_attention(result)
