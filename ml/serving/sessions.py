@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -110,23 +110,46 @@ class Sessions:
         waiting = queue.SimpleQueue[np.ndarray]()
         for part in parts:
             waiting.put(part)
-        stopped = threading.Event()
+        session = _CancellableSession(self._one_thread)
+        results = []
 
         def next_parts() -> Iterator[np.ndarray]:
             with suppress(queue.Empty):
-                while not stopped.is_set():
+                while True:
                     yield waiting.get_nowait()
 
-        def run() -> _Result:
+        def run() -> None:
             try:
-                return work(self._one_thread, next_parts())
-            finally:
-                stopped.set()  # Either no part is left, or this thread has failed.
+                with suppress(_Cancelled):
+                    results.append(work(session, next_parts()))
+            except BaseException:  # This includes the user's interrupt.
+                session.is_cancelled = True
+                raise
 
         # The threads last for one call, so that none is lost if the process forks later.
         with ThreadPoolExecutor(self._threads - 1, "ndspark") as pool:
             others = [pool.submit(run) for _ in range(self._threads - 1)]
-            return [run(), *(other.result() for other in others)]
+            run()
+            for other in others:
+                other.result()
+        return results
+
+
+class _Cancelled(BaseException):
+    """Ends a thread's work. It is no `Exception`, which scoring would take for a bad row."""
+
+
+class _CancellableSession:
+    """Stands in for a session, so that all threads stop at their next batch once one has failed."""
+
+    def __init__(self, session: ort.InferenceSession) -> None:
+        self._session = session
+        self.is_cancelled = False
+
+    def run(self, outputs: Any, feeds: Any) -> Any:
+        if self.is_cancelled:
+            raise _Cancelled
+        return self._session.run(outputs, feeds)
 
 
 def _count_tokens(cell: object, prep: TextPrep, exactly: bool) -> int:
