@@ -14,6 +14,7 @@ from ndspark.ml.feeding.reading import ModelRows, TextReader, holds_floats, requ
 from ndspark.ml.feeding.spans import Span, SpanFinder
 from ndspark.ml.graph.running.axes import Output
 from ndspark.ml.graph.running.rows import Rows
+from ndspark.ml.tasks import probabilities
 from ndspark.ml.tasks.entities import WHOLE_TEXT, ScoredText
 from ndspark.spark_ext.numeric import vectors
 
@@ -116,6 +117,7 @@ class MeanReader(WindowReader):
 
     main_output: str
     keeps_unit_length: bool  # Whether the mean of vectors of length 1 is scaled back to 1.
+    ends_in_log_softmax: bool  # The main output's mean is then normalised again.
 
     def results(self, outputs: Mapping[str, Output]) -> dict[str, Output]:
         """Leave out what has no mean: whole numbers, and values for each token."""
@@ -129,9 +131,10 @@ class MeanReader(WindowReader):
         return 0 if len(first) > len(second) else 1
 
     def _join_output(self, name: str, values: list[Rows], rows: Sequence[_DividedRow]) -> Rows:
-        return np.stack([self._pool(one, row.spans) for one, row in zip(values, rows, strict=True)])
+        by_row = zip(values, rows, strict=True)
+        return np.stack([self._pool(name, one, row.spans) for one, row in by_row])
 
-    def _pool(self, values: Rows, spans: Sequence[Span]) -> np.ndarray:
+    def _pool(self, name: str, values: Rows, spans: Sequence[Span]) -> np.ndarray:
         if len(values) == 1:
             return values[0]
         stacked = np.asarray(values)  # (windows, ...)
@@ -141,6 +144,8 @@ class MeanReader(WindowReader):
             lengths = np.linalg.norm(floats, axis=1)
             if np.allclose(lengths, 1, atol=_UNIT_TOLERANCE):
                 mean = vectors.l2_normalize(mean)
+        if self.ends_in_log_softmax and name == self.main_output and mean.size > 1:
+            mean = probabilities.log_softmax(mean)
         return np.asarray(mean, stacked.dtype)
 
 

@@ -176,8 +176,14 @@ class TextSetup:
                 f"{self.outputs[self._main_output].port}. Export the model with its logits."
             )
         else:
-            is_embedder = isinstance(self.task, Embedding)
-            return MeanReader(inner.prep, inner, self._main_output, keeps_unit_length=is_embedder)
+            chooses_one_class = self.task.answers_each_row and not self.task.multi_label
+            return MeanReader(
+                inner.prep,
+                inner,
+                self._main_output,
+                keeps_unit_length=isinstance(self.task, Embedding),
+                ends_in_log_softmax=chooses_one_class and self.scale is Scale.LOG_PROBABILITIES,
+            )
         raise UserError(
             f"long_texts='mean' pools the windows of an embedder or a classifier, and "
             f"{self._task_text}. {advice}."

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 from tokenizers import Tokenizer, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
 
@@ -92,6 +93,18 @@ def test_the_mean_of_a_normalised_embedder_has_a_length_of_one():
     pairs, _ = run_plan(model, cells, inputs=PAIR, long_texts="mean")
     cosines = (outputs["embedding"] * outputs["embedding"][::-1]).sum(1)
     np.testing.assert_allclose(pairs["score"], cosines, atol=1e-6)
+
+
+def test_the_mean_of_log_probabilities_is_the_log_softmax_of_the_mean_logits():
+    def pooled(last_operator):
+        model = models.text("classify")
+        del model.graph.output[1]
+        model.graph.node.add(op_type=last_operator, input=["embedding"], output=["scores"])
+        model.graph.output[0].name = "scores"
+        return run_plan(model, {"a": TEXTS}, long_texts="mean")[0]["scores"]
+
+    expected = log_softmax(pooled("Identity"), axis=1)
+    np.testing.assert_allclose(pooled("LogSoftmax"), expected, atol=1e-6)
 
 
 def test_each_window_of_a_passage_is_read_beside_the_whole_query():
