@@ -77,7 +77,7 @@ def draw_sample(
     available, rows = _open_rows(source, feeder, options)
     first_rows = list(itertools.islice(rows, _FIRST_ROWS))
     rows = itertools.chain(first_rows, rows)
-    if _labels_each_word(feeder, first_rows[0]):
+    if _is_judged_on_whole_texts(feeder, first_rows[0], options):
         feeder.read_whole_texts()  # The metric then also sees the words past the model's limit.
 
     typical_row = _median_row(feeder, first_rows)
@@ -157,10 +157,12 @@ def _open_rows(
     return available, rows
 
 
-def _labels_each_word(feeder: Feeder, row: Row) -> bool:
-    """Say whether a tagger's rows are lists of words, with a label for each."""
-    if not (feeder.label and feeder.can_read_whole_texts):
+def _is_judged_on_whole_texts(feeder: Feeder, row: Row, options: SampleOptions) -> bool:
+    """Say whether a tagger is judged by its own entities, or by a label for each of its words."""
+    if not feeder.can_read_whole_texts:
         return False
+    if not feeder.label:
+        return options.for_max_drop
     return not isinstance(row[feeder.columns[feeder.routing.text_inputs[0]]], str)
 
 

@@ -29,14 +29,17 @@ from ndspark.ml.graph.model.linked import LinkedModel
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.metrics.bound_metric import BoundMetric
 from ndspark.ml.metrics.intervals import Drop
+from ndspark.ml.metrics.kinds.entity_agreement import EntityAgreement
 from ndspark.ml.metrics.kinds.similarity import Similarity, VectorReader, output_cosine
 from ndspark.ml.metrics.local_evaluator import (
     ChunkObservation,
     LocalEvaluator,
     drop_between,
     estimate,
+    gather_predictions,
 )
 from ndspark.ml.metrics.predictions import Predictions
+from ndspark.spark_ext.errors import UserError
 
 Figures = dict[str, Any]  # by the report's keys
 
@@ -67,6 +70,7 @@ class QualityCheck:
     stable_outputs: Sequence[Port] = ()  # the float outputs that can be compared entry by entry
     spill_prefix: str | None = None  # With this, the reference's outputs are kept for reuse.
     measures: Sequence[Measure] = ()  # These estimate the loss of every output, without labels.
+    entity_agreement: EntityAgreement | None = None  # It is a tagger's agreement, for `max_drop`.
 
     @property
     def output_names(self) -> list[str]:
@@ -86,6 +90,8 @@ class QualityCheck:
     @property
     def similarities(self) -> dict[str, BoundMetric]:
         """The metrics of `compare` that hold the judged output against the reference's."""
+        if self.entity_agreement is not None:
+            return {"agreement": self.entity_agreement}
         output = self.output
         if output is None or not output.has_agreement:
             return {}
@@ -198,6 +204,15 @@ def _observe_chunk(
         seen.outputs.add_batch(check.measures, check.stable_outputs, old, new, batch)
         if check.output is not None:
             _observe_output(seen, check, check.output, batch, old, new)
+    if check.entity_agreement is not None:
+        # An entity may span the windows of a long text, so this needs whole rows, and not batches.
+        names = check.entity_agreement.outputs
+        masked = (
+            [{name: _mask_nan(result[name]) for name in names} for result in results]
+            for results in (before, after)
+        )
+        sides = (gather_predictions(chunk.feeder.open(), batches, one, names) for one in masked)
+        _observe_similarities(seen, check, *sides)
     if check.evaluator is not None:
         feeder = chunk.feeder.open()
         labels = chunk.cells.open().get(feeder.label or "")
@@ -221,11 +236,16 @@ def _observe_output(
     if new.shape != old.shape or len(new) != len(batch.mask):
         return
     seen.sums.update(_distance_sums(old, new, batch))
-    if not (similarities := check.similarities):
-        return
-    reference, model = _as_predictions(output, old, batch), _as_predictions(output, new, batch)
+    if output.has_agreement:
+        sides = (_as_predictions(output, values, batch) for values in (old, new))
+        _observe_similarities(seen, check, *sides)
+
+
+def _observe_similarities(
+    seen: _Observations, check: QualityCheck, reference: Predictions, model: Predictions
+) -> None:
     model.baseline = reference
-    for name, similarity in similarities.items():
+    for name, similarity in check.similarities.items():
         pair = (
             ChunkObservation(reference.count, similarity.observe(reference)),
             ChunkObservation(model.count, similarity.observe(model)),
@@ -234,12 +254,14 @@ def _observe_output(
 
 
 def _as_predictions(output: JudgedOutput, values: np.ndarray, batch: Batch) -> Predictions:
-    rows = values[batch.real]
-    if output.holds_scores:
-        # Metrics refuse NaN. Here it must only make a trial fail, so it counts as a masked score.
-        rows = np.where(np.isnan(rows), -np.inf, rows)
+    rows = _mask_nan(values[batch.real])
     photo_sizes = [facts.size for facts in batch.facts]
     return Predictions(len(rows), output.task.postprocess({output.name: rows}, photo_sizes))
+
+
+def _mask_nan(values: np.ndarray) -> np.ndarray:
+    """Metrics refuse NaN. Here it must only make a trial fail, so it counts as a masked score."""
+    return np.where(np.isnan(values), -np.inf, values) if values.dtype.kind == "f" else values
 
 
 def _distance_sums(old: np.ndarray, new: np.ndarray, batch: Batch) -> dict[str, float]:
@@ -274,6 +296,12 @@ def _quality(check: QualityCheck, totals: Mapping[str, _Observations]) -> Qualit
         before["divergence"], after["divergence"] = 0.0, divergence.value
     drop = None
     if "agreement" in sides:
+        of_reference, _ = estimate(check.similarities["agreement"], sides["agreement"][0])
+        if check.entity_agreement is not None and not of_reference.weight:
+            raise UserError(
+                "without labels, max_drop counts the entities that change, and the model finds "
+                "none in the held-out rows. Give rows that name some, or use keep."
+            )
         drop = drop_between(check.similarities["agreement"], *sides["agreement"])
         before["agreement"], after["agreement"] = 100.0, 100 - drop.drop
     if check.evaluator is not None and seen.outputs.not_finite:

@@ -20,6 +20,7 @@ from ndspark.compress.stages.working_model import draws_random_numbers
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.ml.graph.running import axes, runtime
+from ndspark.ml.metrics.kinds.entity_agreement import EntityAgreement
 from ndspark.ml.metrics.local_evaluator import LocalEvaluator
 from ndspark.ml.metrics.model_info import ModelInfo
 
@@ -153,6 +154,14 @@ def choose_evaluator(
     # Let it refuse the labels now, not later.
     evaluator.check([evaluator.observe(feeder, rows.first_batches, answers, labels)])
     return evaluator, gives_rmse
+
+
+def entity_agreement(rows: SampledRows, judged: JudgedOutput | None) -> EntityAgreement | None:
+    """Return the metric that `compare` holds two taggers to, if the model's classes are tags."""
+    classes = rows.feeder.classes
+    if judged is None or not classes or judged.task.default_metric(classes) != "entity_f1":
+        return None
+    return EntityAgreement(judged.name, judged.name, classes)
 
 
 def stable_outputs(network: Network) -> list[Port]:

@@ -136,6 +136,7 @@ def _with_rows(
         [port for port in stable_outputs if port.name not in random_outputs],
         outputs.spill_prefix(loaded.network, rows),
         measures,
+        outputs.entity_agreement(rows, judged) if options.max_drop and not evaluator else None,
     )
     if options.max_drop and not check.measures_a_drop:
         raise UserError(

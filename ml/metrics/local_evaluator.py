@@ -33,7 +33,14 @@ from ndspark.ml.tasks import Task
 from ndspark.ml.tasks.base import PhotoSize
 from ndspark.spark_ext.errors import UserError
 
-__all__ = ["ChunkObservation", "Drop", "LocalEvaluator", "drop_between", "estimate"]
+__all__ = [
+    "ChunkObservation",
+    "Drop",
+    "LocalEvaluator",
+    "drop_between",
+    "estimate",
+    "gather_predictions",
+]
 
 
 @dataclass(frozen=True)
@@ -155,23 +162,12 @@ class LocalEvaluator:
         """
         if labels is None and self.needs_label:
             raise UserError(f"{self.name} needs labels. Name their column, with --label or label=.")
-        needed = [{name: result[name] for name in self.outputs} for result in results]
-        outputs = feeder.gather(batches, needed)
-        if any(name not in outputs for name in self.bound_metric.outputs):
+        predictions = gather_predictions(feeder, batches, results, self.outputs, labels)
+        if any(name not in predictions.outputs for name in self.bound_metric.outputs):
             raise UserError(
                 f"{self.name} judges an embedder on pairs of texts. Give both: --input text=A "
                 "--input text_pair=B."
             )
-        facts = feeder.facts(batches)
-        predictions = Predictions(
-            len(facts),
-            outputs,
-            labels,
-            facts,
-            inputs=_token_inputs(feeder, batches),
-            sizes=_photo_sizes(feeder, batches),
-            whole_texts=whole_texts_of(feeder, outputs),
-        )
         return ChunkObservation(predictions.count, self.bound_metric.observe(predictions))
 
     def check(self, observed: Sequence[ChunkObservation]) -> None:
@@ -199,6 +195,28 @@ class LocalEvaluator:
     def rows_needed(found: Drop, limit: float, rows: int) -> int | None:
         """Return about how many rows would show a drop to be within the limit, if any would."""
         return intervals.rows_needed(found, limit, rows)
+
+
+def gather_predictions(
+    feeder: Feeder,
+    batches: Sequence[Batch],
+    results: Sequence[Mapping[str, Any]],
+    output_names: Sequence[str],
+    labels: Rows | None = None,
+) -> Predictions:
+    """Return a chunk's predictions in the order of its rows, from each batch's outputs."""
+    needed = [{name: result[name] for name in output_names} for result in results]
+    outputs = feeder.gather(batches, needed)
+    facts = feeder.facts(batches)
+    return Predictions(
+        len(facts),
+        outputs,
+        labels,
+        facts,
+        inputs=_token_inputs(feeder, batches),
+        sizes=_photo_sizes(feeder, batches),
+        whole_texts=whole_texts_of(feeder, outputs),
+    )
 
 
 def _token_inputs(feeder: Feeder, batches: Sequence[Batch]) -> dict[str, Rows]:

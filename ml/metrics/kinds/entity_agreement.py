@@ -4,7 +4,9 @@ Most words are part of no entity, so two models may agree on nearly every token 
 different entities.
 """
 
+import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,9 @@ from ndspark.ml.metrics.kinds.similarity import VectorReader
 from ndspark.ml.metrics.predictions import Predictions
 from ndspark.ml.metrics.row_errors import RowCaption, RowErrors
 from ndspark.ml.tasks.answers import AnswerSetup, class_name
-from ndspark.ml.tasks.entities import entities_of
+from ndspark.ml.tasks.entities import ScoredText, entities_of
+
+_MAX_CAPTION_LENGTH = 400
 
 
 class EntityAgreement(MeanMetric):
@@ -23,7 +27,10 @@ class EntityAgreement(MeanMetric):
 
     needs_label = False
     reads_whole_texts = True
-    undefined = "the baseline finds no entity in these rows. Give other rows, or use divergence."
+    undefined = (
+        "the baseline finds no entity in these rows, so there is none to agree on. Give other "
+        "rows, or compare the tokens' scores, with --metric divergence or metrics='divergence'."
+    )
 
     def __init__(self, output: str, baseline_output: str, classes: Sequence[str]) -> None:
         self.output = output
@@ -43,14 +50,17 @@ class EntityAgreement(MeanMetric):
 
     def _in_texts(self, predictions: Predictions, output: str) -> Entities:
         """Return the entities that `predict` gives, whose ends are characters."""
-        vectors, _ = predictions.read_with(VectorReader(output))  # This refuses NaN.
-        setup = AnswerSetup(output, self.classes, is_decided=vectors.dtype.kind != "f")
-        by_row = entities_of(predictions.whole_texts[output], setup).to_pylist()
+        predictions.read_with(VectorReader(output))  # This refuses NaN.
+        by_row = self._entities_of(predictions.whole_texts[output])
         return {
             (row, entity["type"], entity["start"], entity["end"])
             for row, entities in enumerate(by_row)
             for entity in entities or ()
         }
+
+    def _entities_of(self, texts: Sequence[ScoredText]) -> list[Any]:
+        setup = AnswerSetup(self.output, self.classes, is_decided=texts[0].scores.dtype.kind != "f")
+        return entities_of(texts, setup).to_pylist()
 
     def _in_tokens(self, predictions: Predictions, output: str) -> Entities:
         """Return the entities of rows that have no text, in which each token counts as a word."""
@@ -66,6 +76,12 @@ class EntityAgreement(MeanMetric):
         matched, total = predictions.read_with(self)
 
         def caption(row: int) -> RowCaption:
-            return RowCaption(f"{matched[row]} of both models' {total[row]} entities are matched")
+            """Name the entities that this model finds, or count them if the row has no text."""
+            text = predictions.whole_text(self.output, row)
+            if text is None:
+                return RowCaption(f"{matched[row]} of {total[row]} entities are matched")
+            (found,) = self._entities_of([text])
+            names = ", ".join(f"{one['text']} ({one['type']})" for one in found or ())
+            return RowCaption(textwrap.shorten(names or "no entity", _MAX_CAPTION_LENGTH))
 
         return RowErrors((total - matched).astype(float), caption)

@@ -17,6 +17,7 @@ from sklearn.metrics import jaccard_score
 import ndspark as nd
 from ndspark.compress import compress
 from ndspark.ml.hub.card import Card
+from ndspark.ml.hub.text import TextPrep
 from tests.compress import zoo
 from tests.compress.zoo import build, normal
 from tests.ml.feeding import models
@@ -103,6 +104,38 @@ def test_entity_f1_of_a_tagger_from_a_table_of_ragged_rows(spark, tmp_path):
     data = spark.read.parquet(str(tmp_path / "rows.parquet"))
     result = compress(model, max_drop=POINTS, data=data, label="tags")
     check(result, model, "entity_f1", lambda m: 100 * f1_score(tags(model, fresh), tags(m, fresh)))
+
+
+def text_tagger():
+    """Return a tagger of the words w0 to w19, which reads 11 of them at once."""
+    model = per_token(len(TAGS), "tokens")
+    tokenizer = Card.of(models.text("tokens")).text.tokenizer
+    Card("tokens", TAGS, text=TextPrep(tokenizer, {"input_ids": 0}, models.LIMIT)).write(model)
+    return model
+
+
+def test_a_tagger_with_no_labels_is_held_to_its_entities_past_the_limit_too():
+    model, random = text_tagger(), np.random.default_rng(0)
+    # The first window holds only w0 and w1, so cut texts would hide the changes to other words.
+    numbers = np.hstack([random.integers(0, 2, (300, 11)), random.integers(0, 20, (300, 30))])
+    texts = [" ".join(f"w{number}" for number in row) for row in numbers]
+    result = compress(model, max_drop=40, data={"text": texts})
+
+    def tags(one):
+        return np.array(TAGS)[zoo.run(one, {"input_ids": numbers + 2})[0].argmax(axis=2)].tolist()
+
+    agreement = 100 * f1_score(tags(model), tags(result.model))
+    assert 60 < agreement < 97
+    assert result.report["after"]["agreement"] == pytest.approx(agreement, abs=2.5)
+
+
+def test_a_tagger_that_finds_nothing_cannot_be_held_to_its_entities():
+    model = text_tagger()
+    best = zoo.run(model, {"input_ids": np.arange(2, 22)[None]})[0][0].argmax(axis=1)
+    outside = [f"w{number}" for number in np.flatnonzero(best == TAGS.index("O"))]
+    texts = [" ".join(outside[:1] * count) for count in range(1, 20)]
+    with pytest.raises(nd.UserError, match="finds none in the held-out rows"):
+        compress(model, max_drop=POINTS, data={"text": texts})
 
 
 def test_perplexity_of_a_language_model_needs_no_label():
