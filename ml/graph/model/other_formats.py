@@ -24,7 +24,7 @@ _EXPORT_KERAS = (
     'model.export("model.onnx", format="onnx"), once the model has been called, and then '
     'nd.export("model.onnx", classes=names)'
 )
-_EXPORT_ESTIMATOR = 'onnx.save(skl2onnx.to_onnx(model, rows), "model.onnx")'
+_EXPORT_ESTIMATOR = 'onnx.save(skl2onnx.to_onnx(model, rows.astype("float32")), "model.onnx")'
 
 
 def libraries_of(value: object) -> set[str]:

@@ -114,9 +114,9 @@ def _to_array(value: Any) -> np.ndarray:
 def _check_rows(arrays: Arrays, example: Any) -> None:
     if not arrays or any(array.dtype.kind not in "biuf" for array in arrays.values()):
         raise UserError(
-            f"the example is {example!r:.60}, expected a batch of numbers as the module takes it: "
-            "a tensor, an array, or a tuple or dict of them. For texts or photos, pass the "
-            "tokeniser or the transform as preprocessor=."
+            f"the example is of the type {type(example).__name__}, expected a batch of numbers as "
+            "the module takes it: a tensor, a NumPy array, or a tuple or dict of them. For texts "
+            "or photos, pass the tokeniser or the transform as preprocessor=."
         )
     row_counts = {array.shape[:1] for array in arrays.values()}
     if len(row_counts) > 1 or row_counts & {(), (0,)}:

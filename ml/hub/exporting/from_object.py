@@ -137,6 +137,7 @@ def _export_plain(
     if task and task.name != card.task_name:
         card = Card(task.name)
     outputs = from_torch.Outputs(task, class_count)
+    from_torch.refuse_packed_sequences(module)
     if preprocessor is not None:
         model, traced = trace.export(from_torch.load(module, outputs, preprocessor, example))
         card = replace(card, text=traced.text, image=traced.image)

@@ -16,7 +16,7 @@ from ndspark.ml.hub.exporting.examples import Example
 from ndspark.ml.hub.exporting.loaded import ExportableModel, Tensors
 from ndspark.ml.hub.library_messages import first_line
 from ndspark.ml.hub.text import FIELDS
-from ndspark.ml.tasks import Task, TokenClassification
+from ndspark.ml.tasks import SingleLabelClassification, Task, TokenClassification
 from ndspark.spark_ext.errors import UserError
 
 Call = Callable[[Tensors], Any]  # from the export's inputs to whatever the module returns
@@ -44,16 +44,29 @@ class Outputs:
                 "tensors with the rows on their first axis. Wrap it in a module that returns those."
             )
         names = {name: f"{name}_output" if name in batch else name for name in found}
+        lone_score = self._find_lone_score(found)
         if self.task and len(self.task.outputs) == 1:
-            main = self._find_main(self.task, found)
+            main = lone_score or self._find_main(self.task, found)
             del names[main]
             names = {main: self.task.outputs[0], **names}
 
         def run(inputs: Tensors) -> Tensors:
             outputs = _flatten(call(inputs))
+            for name, value in found.items():
+                if name == lone_score:
+                    outputs[name] = outputs[name].reshape(-1, 1)
+                elif outputs[name].ndim < value.ndim:  # A bare `squeeze()` drops a batch of one.
+                    outputs[name] = outputs[name][None]
             return {new_name: outputs[name] for name, new_name in names.items()}
 
         return run
+
+    def _find_lone_score(self, found: Tensors) -> str | None:
+        """Name the only output, if it is one score for each row, with no axis for scores."""
+        if not self.task or self.task.name != SingleLabelClassification.name or len(found) > 1:
+            return None
+        ((name, value),) = found.items()
+        return name if value.ndim == 1 and value.is_floating_point() else None
 
     def _find_main(self, task: Task, found: Tensors) -> str:
         (needed,) = task.outputs
@@ -102,6 +115,22 @@ def _explain_failure(inputs: Tensors, advice: str) -> Iterator[None]:
             f"it fails on {examples.describe(inputs)} ({type(error).__name__}: "
             f"{first_line(error)}). {advice}"
         ) from error
+
+
+def refuse_packed_sequences(module: Any) -> None:
+    """Make the module's recurrent layers explain why a packed input cannot be exported."""
+
+    def refuse(_layer: Any, arguments: tuple[Any, ...]) -> None:
+        if any(isinstance(value, torch.nn.utils.rnn.PackedSequence) for value in arguments):
+            raise UserError(
+                "it packs its sequences, which torch cannot export. Wrap it in a module that takes "
+                "only the ids, with no mask or lengths, and does not pack them. ndspark pads no "
+                "row of such a model, so the results are the same."
+            )
+
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.RNNBase):
+            layer.register_forward_pre_hook(refuse)
 
 
 def load(
@@ -180,7 +209,10 @@ def export_by_example(module: Any, outputs: Outputs, example: Example) -> onnx.M
     The batch is free. So is the length of token ids, unless the module or its trace fixes it.
     """
     batch = check.to_tensors(example.batch(_TRACED_ROWS))
-    advice = "The example must be a batch as its forward takes it, with the rows on the first axis."
+    advice = (
+        f"Those are two rows of the example, which has {examples.describe(example.arrays)}. It "
+        "must be a batch as the module takes it, with the rows on the first axis."
+    )
     with _explain_failure(batch, advice):
         run = outputs.reader(example.call, batch)
     loaded = ExportableModel(Card(None), module, run, run)

@@ -118,12 +118,29 @@ def _record(
 
 def _to_proto(program: Any) -> onnx.ModelProto:
     traced = program.model
+    _name_squeezed_axes(traced.graph)
     _name_nodes_by_module(traced.graph)
     common.CommonSubexpressionEliminationPass()(traced)
     common.RemoveUnusedNodesPass()(traced)
     _clear_metadata(traced)
     common.NameFixPass()(traced)
     return ir.to_proto(traced)
+
+
+def _name_squeezed_axes(graph: ir.Graph) -> None:
+    """Make a bare `squeeze()` drop only the axes that are always 1, and so never a batch of one."""
+    for node in list(graph):
+        source = node.inputs[0] if node.op_type == "Squeeze" and len(node.inputs) == 1 else None
+        if source is None or source.shape is None or source.shape.is_static():
+            continue
+        axes = [axis for axis, size in enumerate(source.shape) if size == 1]
+        if not axes:
+            node.op_type = "Identity"
+        else:
+            constant = ir.node("Constant", [], {"value_ints": axes})
+            graph.insert_before(node, constant)
+            node.resize_inputs(2)
+            node.replace_input_with(1, constant.outputs[0])
 
 
 def _clear_metadata(model: ir.Model) -> None:

@@ -124,6 +124,30 @@ def test_a_tokeniser_feeds_a_module_and_the_classes_choose_its_output():
     assert_allclose(run(model, TEXTS)["logits"], expected.detach(), atol=1e-6)
 
 
+class Squeezed(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).squeeze()
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_squeezed_output_keeps_its_rows_and_its_scores(width):
+    module, rows = Squeezed(4, width), torch.randn(5, 4)
+    model = nd.export(module, example=rows, task="regression")
+    expected = module(rows).detach().reshape(5, width)
+    for count in (1, 5):
+        found = run_arrays(model, x=rows[:count].numpy())["logits"]
+        assert_allclose(found, expected[:count], atol=1e-6, strict=True)
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 2)
+
+    def forward(self, x):
+        return self.lstm(nn.utils.rnn.pack_sequence(list(x)))[1][0][0]
+
+
 class SevenWhenTraced(nn.Module):
     def forward(self, x):
         return x * 7 if torch.compiler.is_exporting() else x * 2
@@ -141,7 +165,8 @@ IDS = torch.ones(2, 2, dtype=torch.int64)
     ("module", "options", "cause"),
     [
         (nn.Linear(3, 2), {}, "nothing says what it takes"),
-        (nn.Linear(3, 2), {"example": torch.ones(3)}, "rows on the first axis"),
+        (nn.Linear(3, 2), {"example": torch.ones(3)}, r"has input \[3\].*on the first axis"),
+        (Packed(), {"example": torch.ones(1, 4, 3)}, "does not pack them"),
         (nn.Linear(3, 2), {"example": "a text"}, "pass the tokeniser"),
         (nn.Linear(3, 2), {"preprocessor": abs}, "whose steps ndspark cannot store"),
         (nn.LazyLinear(2), {"example": torch.ones(1, 3)}, "call it once"),
@@ -192,6 +217,16 @@ def test_a_torchvision_transform_is_stored_exactly(transform):
 def test_preprocessing_that_a_card_cannot_hold_is_refused(preprocessor, cause):
     with pytest.raises(nd.UserError, match=cause):
         nd.export(graph(), preprocessor=preprocessor)
+
+
+def test_grey_photos_reach_a_graph_that_has_no_axis_for_channels():
+    source = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 13]> g (float[n,5,7] x) => (float[n,35] y)'
+        "{y = Flatten(x)}"
+    )
+    model = nd.export(source, preprocessor={"input_size": (1, 5, 7), "mean": 0, "std": 1 / 255})
+    grey = photo(5, 7).convert("L")
+    assert_allclose(nd.load(model)(grey).y[0], np.ravel(grey), atol=1e-4)
 
 
 @pytest.mark.parametrize("classes", [list("abc"), np.array([*"abc"]), {2: "c", 0: "a", 1: "b"}])
