@@ -41,7 +41,11 @@ class ShippedFile:
 
     def path(self) -> Path:
         """Return the executor's own copy. Call it inside a task."""
-        return Path(SparkFiles.get(self.name))
+        path = Path(SparkFiles.get(self.name))
+        if path.exists():
+            return path
+        # Spark Connect keeps a session's files in a subfolder, and does not tell a stream's tasks.
+        return next(path.parent.glob(f"*/{self.name}"), path)
 
     def read(self) -> bytes:
         return self.path().read_bytes()
