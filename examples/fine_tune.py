@@ -100,10 +100,12 @@ def main(arguments=None):
     # 4. Compress it, on photos that it was not trained on.
     photos = nd.read_table(nd.session(), table)
     held_out = photos.where("split = 'train'").where(nd.functions.part("path", *HELD_OUT))
-    result = compress(full, keep=options.keep, int8=True, data=held_out, label="label")
+    result = compress(
+        full, keep=options.keep, budget=options.budget, int8=True, data=held_out, label="label"
+    )
     onnx.save(result.model, small)
     (out / "compression.json").write_text(json.dumps(result.report, indent=1))
-    print(result.report["headline"])
+    print(result.report["gains"], result.report["headline"])
 
     # 5. Gate it on the test photos.
     test = photos.where("split = 'test'")
@@ -134,7 +136,8 @@ def parse(arguments):
     add("--batch-size", type=int, default=64, help="the photos in a step")
     add("--learning-rate", type=float, default=2e-3, help="the highest learning rate")
     add("--workers", type=int, default=0, help="the processes that augment photos")
-    add("--keep", type=float, default=0.5, help="the share of the parameters to keep")
+    add("--keep", type=float, default=0.5, help="the share of the budget to keep")
+    add("--budget", default="params", help="what to count: params, macs, bytes or latency")
     add("--max-drop", type=float, default=2, help="the points of accuracy that the gate allows")
     options = parser.parse_args(arguments)
     if options.share > HELD_OUT[0]:
