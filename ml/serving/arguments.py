@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from pyspark.sql import DataFrame as SparkDataFrame
 
 from ndspark.ml.feeding.cells import is_picture
 from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.graph.model.binding import Dim
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.spark_ext import Image, columns
 from ndspark.spark_ext.errors import UserError
@@ -26,24 +28,30 @@ _PILLOW_LOCK = threading.Lock()
 
 
 class ColumnKinds(NamedTuple):
-    """The columns whose cells are read otherwise than as plain tensors."""
+    """How the cells of each column are read."""
 
     texts: Collection[str]
 
     photos: Mapping[str, int]
     """Here a string is a photo's path or URI. Each column has the number of axes of a batch."""
 
+    row_shapes: Mapping[str, tuple[Dim, ...]]
+    """The shape of a row, for each other column. An argument of just that shape is one row."""
+
     @classmethod
     def of(cls, feeder: Feeder) -> "ColumnKinds":
         texts = []
         photos = {}
+        row_shapes = {}
         for port in feeder.routing.exposed_inputs:
             column, rank = feeder.columns[port.name], len(port.shape or ())
             if port.dtype == object:
                 texts.append(column)
             elif port.dtype == np.uint8 and rank > 2:
                 photos[column] = rank
-        return cls(texts, photos)
+            elif port.shape and rank > 1:
+                row_shapes[column] = port.shape[1:]
+        return cls(texts, photos, row_shapes)
 
 
 def as_named_columns(data: Any) -> pd.DataFrame | Mapping[str, Any] | None:
@@ -80,6 +88,17 @@ def refuse_listed_pairs(texts: Any) -> None:
         )
 
 
+def refuse_features(table: Any, kinds: ColumnKinds) -> None:
+    """Refuse a table with a column for each feature, since nothing says in which order they go."""
+    names = list(table)
+    takes_one_vector = list(kinds.row_shapes.values()) == [(len(names),)] and len(names) > 1
+    if takes_one_vector and kinds.row_shapes.keys().isdisjoint(names):
+        raise UserError(
+            "the model takes each row as one vector, and does not know the names of its features. "
+            'Give them in the order that it was trained on: model(df[names].to_numpy("float32")).'
+        )
+
+
 def read_columns(given: Mapping[str, Any], kinds: ColumnKinds) -> tuple[list[Rows], pd.Index]:
     """Return the cells of each column, with None for a null, and the index of the rows.
 
@@ -88,7 +107,7 @@ def read_columns(given: Mapping[str, Any], kinds: ColumnKinds) -> tuple[list[Row
     cells = {
         name: _read_column(name, value, kinds)
         for name, value in given.items()
-        if not _is_single(value, kinds.photos.get(name, 0))
+        if not _is_single(name, value, kinds)
     }
     lengths = {name: len(column) for name, column in cells.items()}
     if len(set(lengths.values())) > 1:
@@ -96,9 +115,9 @@ def read_columns(given: Mapping[str, Any], kinds: ColumnKinds) -> tuple[list[Row
         raise UserError(f"the inputs must have equally many rows, but {found}.")
     count = next(iter(lengths.values()), 1)
     for name in given.keys() - cells.keys():
-        cells[name] = _read_column(name, [given[name]] * count, kinds)
+        cells[name] = list(_read_column(name, [given[name]], kinds)) * count
 
-    indices = [value.index for value in given.values() if isinstance(value, pd.Series)]
+    indices = [given[name].index for name in lengths if isinstance(given[name], pd.Series)]
     if not all(index.equals(indices[0]) for index in indices[1:]):
         raise UserError(
             "the inputs are Series with different indices. Align them, or give them as lists."
@@ -106,10 +125,36 @@ def read_columns(given: Mapping[str, Any], kinds: ColumnKinds) -> tuple[list[Row
     return [cells[name] for name in given], indices[0] if indices else pd.RangeIndex(count)
 
 
-def _is_single(value: Any, photo_batch_rank: int) -> bool:
+def _is_single(name: str, value: Any, kinds: ColumnKinds) -> bool:
+    if name in kinds.photos and _is_open_file(value):
+        return True
+    if name in kinds.row_shapes and _shape_of_numbers(value) == kinds.row_shapes[name] != (1,):
+        return True
     if isinstance(value, np.ndarray):
-        return not value.ndim or (value.ndim < photo_batch_rank and is_picture(value))
+        return not value.ndim or (value.ndim < kinds.photos.get(name, 0) and is_picture(value))
     return _is_null(value) or isinstance(value, (*_SINGLE_VALUES, np.generic))
+
+
+def _shape_of_numbers(value: Any) -> tuple[int, ...] | None:
+    """Return the shape of an array or a flat list of numbers, or None for any other value."""
+    if isinstance(value, list | tuple):
+        return (len(value),) if all(isinstance(cell, Number) for cell in value) else None
+    if isinstance(value, np.ndarray | pd.Series) and value.dtype.kind in "fiub":
+        return value.shape
+    return None
+
+
+def _is_open_file(cell: Any) -> bool:
+    return hasattr(cell, "read") and not isinstance(cell, _SINGLE_VALUES)
+
+
+def _read_file(name: str, file: Any) -> bytes:
+    """Return all of a photo's open file, wherever its position is, as Pillow would read it."""
+    if not isinstance(file.read(0), bytes):
+        raise UserError(f'a file in {name!r} is open for text. Open it with the mode "rb".')
+    with suppress(OSError, AttributeError):  # A stream cannot go back.
+        file.seek(0)
+    return bytes(file.read())
 
 
 def _is_null(cell: Any) -> bool:
@@ -135,6 +180,8 @@ def _read_column(name: str, value: Any, kinds: ColumnKinds) -> Rows:
             return array
         value = array.tolist() if array.dtype.kind in "US" else array
     cells = [None if _is_null(cell) else cell for cell in value]
+    if name in kinds.photos:
+        cells = [_read_file(name, cell) if _is_open_file(cell) else cell for cell in cells]
     # pandas writes NaN for a missing text or array. Among numbers it is a value, as in Spark.
     if is_raw or not all(cell is None or isinstance(cell, Number) for cell in cells):
         return [None if _is_nan(cell) else cell for cell in cells]

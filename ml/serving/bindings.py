@@ -83,7 +83,7 @@ class Bindings:
     def __init__(self, model: ModelOutline, outputs: Outputs, options: ScoringOptions) -> None:
         self.model = model
         self._outputs = outputs
-        self._options = options
+        self.options = options
         self.default = self._bind(model.make_argument_feeder(options)[0])
         self._others: dict[tuple[frozenset[str], bool], Binding] = {}
         self._lock = threading.Lock()
@@ -91,7 +91,7 @@ class Bindings:
     def find(self, names: Iterable[Any], *, is_table: bool) -> Binding:
         """Return the plan for a table's columns, or for keywords, which all name inputs."""
         columns = list(names)
-        chosen = self._options.inputs
+        chosen = self.options.inputs
         if not all(isinstance(name, str) for name in columns):
             raise UserError(
                 f"the columns are named {columns[:5]}, expected strings. Name them, or give the "
@@ -103,7 +103,7 @@ class Bindings:
         key = (frozenset(columns), is_table)
         if binding := self._others.get(key):
             return binding
-        options = self._options
+        options = self.options
         if not is_table:
             options = replace(options, inputs={name: name for name in columns})
         binding = self._bind(self.model.make_feeder(columns, options))
@@ -113,7 +113,7 @@ class Bindings:
             return self._others.setdefault(key, binding)
 
     def _bind(self, feeder: Feeder) -> Binding:
-        new_columns = NewColumns.choose(self.model, feeder, self._outputs, [], self._options)
-        if not runtime.is_cpu(self._options.provider):
+        new_columns = NewColumns.choose(self.model, feeder, self._outputs, [], self.options)
+        if not runtime.is_cpu(self.options.provider):
             new_columns.plan.use_accelerator()
         return Binding(new_columns)

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 import pandas as pd
 from pyspark.sql import types as T
 
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.hub.card import Card
 from ndspark.ml.serving import arguments, frames
@@ -15,6 +17,7 @@ from ndspark.ml.serving.sessions import Sessions
 from ndspark.spark_ext.errors import UserError
 
 _NOT_GIVEN: Any = object()
+_OPTIONS = frozenset(field.name for field in fields(ScoringOptions))
 
 
 class LoadedModel:
@@ -45,8 +48,9 @@ class LoadedModel:
         """Return a DataFrame with a row for each row that is given. A None gives nulls.
 
         `data` is a list, an array or a Series of texts, photos or tensors, or one text or photo,
-        or a DataFrame. A photo is a PIL image, an `Image`, a file's bytes, uint8 pixels, a path or
-        a URI. A model with several inputs takes them as keywords, such as `text` and `text_pair`.
+        or a DataFrame. A photo is a PIL image, an `Image`, an open file or its bytes, uint8
+        pixels, a path or a URI. A model with several inputs takes them as keywords, such as `text`
+        and `text_pair`.
         """
         binding, given = self._choose_binding(data, inputs)
         columns, index = arguments.read_columns(
@@ -64,6 +68,11 @@ class LoadedModel:
     ) -> tuple[Binding, Mapping[str, Any] | pd.DataFrame]:
         """Return the plan for a call's arguments, and those arguments by their columns' names."""
         default = self._default
+        if options := sorted(_OPTIONS.intersection(keywords).difference(default.names)):
+            raise UserError(
+                f"{options[0]} is chosen when the model is loaded, and not in a call: "
+                f"nd.load(source, {options[0]}=...)."
+            )
         if data is _NOT_GIVEN and keywords:
             return self._bindings.find(keywords, is_table=False), keywords
         if data is _NOT_GIVEN:
@@ -72,6 +81,8 @@ class LoadedModel:
         if table is not None:
             if keywords:
                 raise UserError("give the model either a table or keywords, and not both.")
+            if len(default.names) == 1 and self._bindings.options.inputs is None:
+                arguments.refuse_features(table, default.kinds)
             return self._bindings.find(table, is_table=True), table
 
         first = default.names[0]

@@ -1,6 +1,7 @@
 """`nd.load` gives what `predict` adds, for every form of argument and any spread of the work."""
 
 import inspect
+import io
 import os
 import pickle
 import subprocess
@@ -122,9 +123,12 @@ def test_photos_in_every_form(tmp_path):
     PIL.Image.fromarray(pixels).save(path)
     model = nd.load(brightest_channel())
     with PIL.Image.open(path) as opened:
-        forms = [pixels, path, str(path), path.read_bytes(), nd.Image(path), opened]
-        assert model(forms).prediction.tolist() == ["green"] * 6
-        assert [model(form).prediction.tolist() for form in forms] == [["green"]] * 6
+        data = path.read_bytes()
+        forms = [pixels, path, str(path), data, io.BytesIO(data), nd.Image(path), opened]
+        assert model(forms).prediction.tolist() == ["green"] * 7
+        assert [model(form).prediction.tolist() for form in forms] == [["green"]] * 7
+    with pytest.raises(nd.UserError, match="open for text"):
+        model(io.StringIO(str(path)))
     assert model(np.stack([pixels, np.roll(pixels, 1, 2)])).prediction.tolist() == ["green", "blue"]
     failed = nd.load(brightest_channel(), errors="null")([tmp_path / "none.png", path])
     assert failed.prediction.tolist() == [None, "green"]
@@ -147,6 +151,17 @@ def test_arrays_and_numbers():
     assert frame.twice.dtype == np.int64
 
 
+def test_one_vector_is_one_row_and_a_table_of_features_is_shown_the_way():
+    model = nd.load(parsed("(float[N,3] x) => (float[N,3] y) { y = Neg(x) }"))
+    table = pd.DataFrame(np.arange(9.0).reshape(3, 3), columns=list("abc"))
+    for row in ([3, 4, 5], table.to_numpy()[1], table.iloc[1]):
+        assert np.stack(model(row).y).tolist() == [[-3, -4, -5]]
+    for rows in (table.to_numpy().tolist(), pd.Series(list(table.to_numpy()))):
+        np.testing.assert_array_equal(np.stack(model(rows).y), -table)
+    with pytest.raises(nd.UserError, match="to_numpy"):
+        model(table)
+
+
 def test_a_model_with_no_batch_axis_takes_each_row_whole():
     model = nd.load(
         parsed("(float[T,2] x) => (float[T] y) { y = ReduceMax<axes = [1], keepdims = 0>(x) }")
@@ -160,7 +175,7 @@ def test_a_model_with_no_batch_axis_takes_each_row_whole():
     [
         ([], {}, r"model\(text=\[...\]\)"),
         ([], {"txet": TEXTS}, "Did you mean 'text'"),
-        ([TEXTS], {"batch_size": 2}, "no model input named 'batch_size'"),
+        ([TEXTS], {"batch_size": 2}, r"nd.load\(source, batch_size="),
         ([TEXTS], {"text": TEXTS}, "each of its inputs once"),
         ([[("w1", "w2")]], {}, "text_pair="),
         ([np.array([["w1 w2", "w3"]])], {}, "text_pair="),
