@@ -75,6 +75,8 @@ def define_point(report: Report, worst: OutputLoss | None) -> str | None:
         return wording.define_point(
             report["metric"], "original", is_relative=report["value_scale"] == 1
         )
+    if report["max_drop"] and report["after"]["agreement"] is not None:
+        return wording.define_point("agreement", "original", is_relative=False)
     if worst is None:
         return None
     return wording.define_point(

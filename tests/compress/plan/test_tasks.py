@@ -127,6 +127,7 @@ def test_a_tagger_with_no_labels_is_held_to_its_entities_past_the_limit_too():
     agreement = 100 * f1_score(tags(model), tags(result.model))
     assert 60 < agreement < 97
     assert result.report["after"]["agreement"] == pytest.approx(agreement, abs=2.5)
+    assert result.report["point"].startswith("A point is 0.01 of agreement")
 
 
 def test_a_tagger_that_finds_nothing_cannot_be_held_to_its_entities():
