@@ -133,7 +133,7 @@ def _matrix_cell(count: int, row_total: int, on_diagonal: bool) -> str:
 
 def _examples_section(results: EvaluationResults) -> str:
     is_comparison = len(results.models) > 1
-    title = "The rows that changed most" if is_comparison else "The rows that are most wrong"
+    title = "The rows that changed most" if is_comparison else "The rows that scored worst"
     cards = "".join(_example_card(results, example) for example in results.totals.examples)
     body = f'<div class="cards">{cards}</div>' if cards else paragraph("There are none.")
     return heading(title) + body

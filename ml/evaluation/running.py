@@ -24,6 +24,7 @@ from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.metrics.accumulator import ALL_ROWS
 from ndspark.ml.metrics.bound_metric import BoundMetric
 from ndspark.ml.metrics.catalog import MetricCategory
+from ndspark.ml.metrics.kinds.entity_agreement import EntityAgreement
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping
 from ndspark.ml.metrics.reading.numerals import stated_numbers
 from ndspark.ml.scoring.columns import feed
@@ -61,8 +62,9 @@ def run_evaluation(
         interval_metrics = interval_metrics[:1] if slice_values else []
 
     columns, chunk_scorer = _prepare_scoring(plan, df, metrics, list(slice_values))
-    example_metric = "divergence" if "divergence" in metrics else next(iter(metrics))
-    evaluator = PartitionEvaluator(chunk_scorer, metrics, interval_metrics, example_metric)
+    evaluator = PartitionEvaluator(
+        chunk_scorer, metrics, interval_metrics, _example_metric(metrics)
+    )
     rows = df if repartitioned is None else repartitioned
     records = rows.select(*columns).mapInArrow(evaluator.__call__, RECORD_SCHEMA)
     try:
@@ -243,6 +245,16 @@ def _estimate(totals: PartialResult, metrics: BoundMetrics, slice_count: int) ->
         ]
         for name, by_model in metrics.items()
     }
+
+
+def _example_metric(metrics: BoundMetrics) -> str:
+    """Return the metric that chooses and captions the rows of the page.
+
+    Divergence ranks changed rows more finely than agreement does, but cannot name their entities.
+    """
+    first = next(iter(metrics))
+    names_entities = isinstance(metrics[first][BASELINE], EntityAgreement)
+    return "divergence" if "divergence" in metrics and not names_entities else first
 
 
 def _check_estimates(estimates: Estimates, metrics: BoundMetrics) -> None:

@@ -166,8 +166,10 @@ def test_texts_by_their_models_task(spark, tmp_path):
     table[2:6] = table[6:10]
     other.graph.initializer[0].CopyFrom(numpy_helper.from_array(table, "table"))
     changed = [[tags[table[int(word[1:]) + 2].argmax()] for word in row] for row in words]
-    agreement = compare(texts, tagger, other, inputs="a").report["metrics"]["agreement"]
+    comparison = compare(texts, tagger, other, inputs="a")
+    agreement = comparison.report["metrics"]["agreement"]
     assert agreement["candidate"] == pytest.approx(seqeval.f1_score(predicted, changed))
+    assert re.search(r"Candidate</b> (w\d+ )+\(\w+\)", comparison._repr_html_())
 
 
 def test_masks_through_a_preprocessing_graph_with_a_corrupt_photo(spark, tmp_path):
