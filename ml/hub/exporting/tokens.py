@@ -111,6 +111,7 @@ def with_limit(prep: TextPrep, length: int | None) -> TextPrep:
     """Return `prep` with this limit, and with a tokenizer.json that cuts texts and pads batches.
 
     ndspark reads only `limit` and `pads`. Their copies are for those who serve without ndspark.
+    If padding would change the model's outputs, the tokeniser does not pad.
     """
     truncation = None
     if length is not None:
@@ -130,7 +131,8 @@ def with_limit(prep: TextPrep, length: int | None) -> TextPrep:
         "pad_type_id": prep.pads.get("token_type_ids", 0),
         "pad_token": added_tokens.get(prep.pads["input_ids"], "[PAD]"),
     }
-    definition |= {"padding": padding, "truncation": truncation}
+    can_pad = "attention_mask" in prep.inputs and not prep.never_pad
+    definition |= {"padding": padding if can_pad else None, "truncation": truncation}
     tokenizer = json.dumps(definition, separators=(",", ":"), ensure_ascii=False)
     return replace(prep, tokenizer=tokenizer, limit=length)
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -167,6 +168,10 @@ def test_an_older_file_gets_a_tokeniser_that_cuts_and_pads(tmp_path, cli):
     for renewed in (onnx.load(tmp_path / "new.onnx"), nd.export(old), compress(old, keep=1).model):
         assert lengths(renewed) == [models.LIMIT] * 2
     assert lengths(old) == [51, 2]
+    card = Card.of(old)
+    for change in ({"never_pad": True}, {"pads": {"input_ids": 0}}):  # Padding would change these.
+        replace(card, text=replace(card.text, **change)).write(old)
+        assert lengths(nd.export(old)) == [models.LIMIT, 2]
 
 
 def test_export_names_the_classes(tmp_path, cli):
