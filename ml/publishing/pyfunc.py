@@ -6,6 +6,8 @@ Saved models name this module as their loader, so its path and `_load_pyfunc` mu
 with no result gets an empty list in place of a list of lists or of structs, and has an `error`.
 """
 
+import base64
+import binascii
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -80,6 +82,7 @@ class ServedModel:
                 raise UserError(
                     f"each cell of {spec.name!r} must hold the bytes of a photo's file."
                 )
+            data = data.assign(**{spec.name: data[spec.name].map(_decoded, na_action="ignore")})
         return data
 
     def _column(self, column: pd.Series, kind: Any) -> Any:
@@ -103,6 +106,17 @@ class ServedModel:
         if isinstance(value, np.ndarray):
             return value
         return [self._value(item, kind.dtype) for item in value or ()]
+
+
+def _decoded(photo: bytes) -> bytes:
+    """Decode base64, which MLflow's server leaves in requests of the forms inputs and instances.
+
+    No photo's file is valid base64 itself.
+    """
+    try:
+        return base64.b64decode(photo, validate=True)
+    except binascii.Error:
+        return photo
 
 
 class _KeepsNulls:

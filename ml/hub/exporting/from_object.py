@@ -128,6 +128,12 @@ def _export_plain(
     example: Example | None,
 ) -> onnx.ModelProto:
     """Export a module by calling it. Its card has only what the user or its settings say."""
+    is_for_detection = type(module).__module__.startswith("torchvision.models.detection.")
+    if is_for_detection and hasattr(module, "transform"):  # A detector's backbone has none.
+        raise UserError(
+            "torchvision's detectors are not supported, since they give each photo its own number "
+            "of boxes. Those of transformers, such as DETR, are."
+        )
     card = Card(None)
     if _is_from_transformers(module):
         from ndspark.ml.hub.exporting import transformers_objects

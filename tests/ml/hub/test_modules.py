@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torchvision import transforms
 from torchvision.models import ResNet18_Weights
+from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.transforms import v2
 
 import ndspark as nd
@@ -166,6 +167,7 @@ IDS = torch.ones(2, 2, dtype=torch.int64)
     [
         (nn.Linear(3, 2), {}, "nothing says what it takes"),
         (nn.Linear(3, 2), {"example": torch.ones(3)}, r"has input \[3\].*on the first axis"),
+        (GeneralizedRCNN(*[nn.Identity()] * 4), {}, "detectors are not supported"),
         (Packed(), {"example": torch.ones(1, 4, 3)}, "does not pack them"),
         (nn.Linear(3, 2), {"example": "a text"}, "pass the tokeniser"),
         (nn.Linear(3, 2), {"preprocessor": abs}, "whose steps ndspark cannot store"),

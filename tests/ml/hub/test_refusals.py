@@ -39,7 +39,10 @@ def refusal(source, **options):
 
 def quoted_call(message, start):
     """Return the call in a message that starts with this text, up to its closing bracket."""
-    return re.search(re.escape(start) + r"[\w.]*\((?:[^()]|\([^()]*\))*\)", message)[0]
+    brackets = r"\([^()]*\)"
+    for _ in range(2):  # Calls may be nested this deep.
+        brackets = rf"\((?:[^()]|{brackets})*\)"
+    return re.search(re.escape(start) + r"[\w.]*" + brackets, message)[0]
 
 
 def answer(model):

@@ -153,6 +153,9 @@ def test_the_server_takes_photos_as_bytes_and_never_as_paths(served, tmp_path):
     assert found["box"] == pytest.approx({"xmin": 0, "ymin": 0, "xmax": 8, "ymax": 16})
     assert (found["category"], found["score"]) == ("cat", pytest.approx(0.8))
     assert dark["objects"] == [] and dark["error"] is None and bad["error"]
+    request = {"inputs": {"image": [base64.b64encode(photo(204)).decode()]}}
+    reply = scoring_server.invocations(json.dumps(request), "application/json", model, schema)
+    assert json.loads(reply.response)["predictions"][0]["objects"] == [found]
 
     (tmp_path / "private.png").write_bytes(photo(204))
     with pytest.raises(nd.UserError, match="bytes of a photo"):
