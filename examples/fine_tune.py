@@ -137,7 +137,7 @@ def parse(arguments):
     add("--learning-rate", type=float, default=2e-3, help="the highest learning rate")
     add("--workers", type=int, default=0, help="the processes that augment photos")
     add("--keep", type=float, default=0.5, help="the share of the budget to keep")
-    add("--budget", default="params", help="what to count: params, macs, bytes or latency")
+    add("--budget", default="macs", help="what to count: params, macs, bytes or latency")
     add("--max-drop", type=float, default=2, help="the points of accuracy that the gate allows")
     options = parser.parse_args(arguments)
     if options.share > HELD_OUT[0]:

@@ -36,6 +36,7 @@ def test_a_command_hides_secrets_in_logs_usage_errors_and_tracebacks(cli, monkey
     assert mistaken.code == 2 and "***@host" in mistaken.err
 
     def command():
+        """Fail with a secret in the message."""
         logging.lastResort.handle(logging.makeLogRecord({"msg": f"retrying {address}"}))
         raise RuntimeError(address)
 

@@ -6,7 +6,7 @@ import typer
 
 from ndspark.jobs import inspect_model, options, output, saving
 from ndspark.ml.graph.model.weights import Weights
-from ndspark.ml.hub.sources import TASK_NAMES, export
+from ndspark.ml.hub.sources import export, task_names
 from ndspark.ml.publishing.destination import Destination
 
 
@@ -29,7 +29,7 @@ def command(
     task: Annotated[
         str | None,
         typer.Option(
-            help=f"One of {', '.join(TASK_NAMES)}. By default what the model was saved for."
+            help=f"One of {', '.join(task_names())}. By default what the model was saved for."
         ),
     ] = None,
     classes: Annotated[

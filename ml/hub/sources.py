@@ -24,7 +24,10 @@ from ndspark.spark_ext.errors import UserError, unknown
 # This is part of every cache key. Raise it when the same source would now export differently.
 _EXPORTER_VERSION = 5
 
-TASK_NAMES = (*tasks.names(), *tasks.problems())  # what `task` may be
+
+def task_names() -> list[str]:
+    """Return the values that an export's `task` may have."""
+    return [*tasks.names(), *tasks.problems()]
 
 
 def export(
@@ -58,8 +61,8 @@ def export(
     revision or content, and never runs a repository's code or unpickles its weights.
     `save` writes the result, as a file or for MLflow or sentence-transformers.
     """
-    if task is not None and task not in TASK_NAMES:
-        raise unknown("task", str(task), TASK_NAMES)
+    if task is not None and task not in task_names():
+        raise unknown("task", str(task), task_names())
     problem = task if task in tasks.problems() else None
     classifier = SingleLabelClassification()
     chosen_task = None if task is None else classifier if problem else tasks.find(task)

@@ -40,6 +40,7 @@ def clock(monkeypatch):
 
     def start(self, reference, feeds):
         self.feeds, self.reference_seconds = feeds, seconds(reference.model) * 1e-6
+        self.rows = len(feeds["x"])
 
     monkeypatch.setattr(kernels.timing, "time_kernels", lambda model, *_: seconds(model, 50) * 1e-6)
     monkeypatch.setattr(latency.Stopwatch, "__init__", start)

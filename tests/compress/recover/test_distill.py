@@ -64,7 +64,7 @@ def test_training_brings_a_cut_model_nearer_and_changes_nothing_else(tmp_path):
     # The score subtracts float32 log-probabilities of about 1, and is scaled by the temperature².
     rounding = float(np.finfo(np.float32).eps) * 2**2
     assert facts["score"] == pytest.approx(divergence(result.model, held_out), abs=rounding)
-    assert "Held-out score against Thousands of rows" in render(result.report)
+    assert "Distance against Thousands of rows" in render(result.report)
     assert before.report["distillation"] is None
 
 

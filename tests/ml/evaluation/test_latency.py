@@ -39,7 +39,8 @@ def test_the_first_model_is_not_charged_for_importing_pandas():
     plan = model.make_plan(model.make_feeder(["x"], options), ["y"], options)
     scorer = Scorer((ShippedFile(str(model.files[0])),), plan, options)
     decoder = LabelDecoder(None, images_hold_classes=False, skips_bad_rows=False)
-    chunk_scorer = ChunkScorer([scorer], {"x": T.ArrayType(T.FloatType())}, [], decoder, [])
+    types = {"x": T.ArrayType(T.FloatType())}
+    chunk_scorer = ChunkScorer([scorer], types, [], decoder, [], cuts_texts=False)
     batch = pa.record_batch({"x": pa.array([[1, 2, 3, 4]] * 3, pa.list_(pa.float32()))})
 
     pickled = pickle.dumps((chunk_scorer, batch))
