@@ -50,7 +50,7 @@ class TensorReader:
             for port in routing.direct:
                 if is_picture(columns[port.name].rows[0]):
                     card_checks.check_image_is_not_skipped(self.card.image, ports, port)
-        if self.card and self.card.task:
+        if self.card and self.card.task_name:
             # A graph may take a photo's pixels as they are, and its task still needs their size.
             for rows in tensors.values():
                 if is_picture(rows[0]):
