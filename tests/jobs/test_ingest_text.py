@@ -91,7 +91,7 @@ CLEAN = {"text": ["good, very", "café"], "score": [1200.5, 2.0]}
         ("a.csv", 'Our reviews\ntext,score\n"good, very",1200.5\ncafé,2\n'),
         ("a.csv", "Reviews\ntext|score\ngood, very|1200.5\ncafé|2\n"),
         ("a.tsv", 'Ours\n\n"text"\t"score"\n"good, very"\t1200.5\n"café"\t2\n'),
-        ("a.CSV.GZ", gzip.compress("text|score\ngood, very|1200.5\ncafé|2".encode())),
+        ("a.CSV.GZ", gzip.compress("text|score\ngood, very|1200.5\ncafé|2".encode(), mtime=0)),
         ("a.tsv.bz2", bz2.compress("text\tscore\rgood, very\t1200.5\rcafé\t2".encode())),
         ("[a]*'.csv", 'text,score\n"good, very",1200.5\ncafé,2\n'),
         ("a.tsv", 'text,score\n"good, very",1200.5\ncafé,2\n'),
@@ -217,7 +217,7 @@ def test_json_lines_keep_their_values(read):
         ("a.jsonl", '{"a": 1}\n{"a": 2', "line 2: Expecting"),
         ("a.jsonl", '{"a": 1e999}', "past the range of a double"),
         ("a.jsonl", '{"a": [-0.1E-400]}', "past the range of a double"),
-        ("a.csv.gz", gzip.compress(b"a,b\nx,1\n" * 99)[:-12], "cannot read"),
+        ("a.csv.gz", gzip.compress(b"a,b\nx,1\n" * 99, mtime=0)[:-12], "cannot read"),
         ("a.jsonl", "[1]", "expected one object"),
         ("a.jsonl", '{"a": 1, "a": 2}', "'a' twice"),
         ("a.jsonl", '{"a": 1}\n{"A": 2}', "only in case"),
@@ -351,7 +351,7 @@ def test_a_folder_of_parts_is_one_table(read):
         "k=1/part-0.csv": "",
         "k=1/part-1.csv": "a;b\n",
         "k=1/part-2.csv": "a;b\n1;12\n;\n",
-        "k=__HIVE_DEFAULT_PARTITION__/part-0.csv.gz": gzip.compress(b"a;b\n2,5;007\n"),
+        "k=__HIVE_DEFAULT_PARTITION__/part-0.csv.gz": gzip.compress(b"a;b\n2,5;007\n", mtime=0),
     }
     assert read("out", parts) == {"a": [1, None, 2.5], "b": ["12", None, "007"], "k": [1, 1, None]}
     parts = {"k=a%2Fb/part-0.json": '{"a": 1}', "k=c/part-0.json": '{"a": 0.5, "b": true}'}
