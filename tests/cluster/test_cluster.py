@@ -120,7 +120,7 @@ def test_the_jobs(cluster, local, driver, bucket):
     assert work.plan(report) == work.plan(local["compress"])
     small = (cluster.private / "small.onnx").read_bytes()
     assert files.read_bytes(f"{bucket}/small.onnx") == small
-    assert b"Sensitivity" in files.read_bytes(f"{bucket}/report.html")
+    assert b"Before and after" in files.read_bytes(f"{bucket}/report.html")
     assert files.walk(f"{bucket}/cache")
 
 
