@@ -12,6 +12,7 @@ from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.stages.load import SourceModel
 from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.feeding.options import ScoringOptions
 
 
 class InputData(NamedTuple):
@@ -54,7 +55,7 @@ def _feeder(loaded: SourceModel, columns: list[str], options: CompressionOptions
         options.inputs,
         label=options.label,
         pre=loaded.pre,
-        prefix=options.prefix,
+        options=ScoringOptions(prefix=options.prefix),
         strict=True,
     )
 

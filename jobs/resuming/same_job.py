@@ -108,10 +108,14 @@ def _describe_difference(stored: Mapping[str, Any], current: Mapping[str, Any]) 
 
 def _as_flags(options: Mapping[str, Any]) -> str:
     """Return a job's recorded options as the user would type them."""
+    if not options:
+        return "none of " + ", ".join(map(_flag_name, RESULT_OPTIONS))
     flags = []
     for name, value in options.items():
         text = ",".join(value) if isinstance(value, list) else str(value)
-        flags.append(f"--{name.replace('_', '-')} {shlex.quote(text)}")
-    if flags:
-        return " ".join(flags)
-    return "none of " + ", ".join(f"--{name.replace('_', '-')}" for name in RESULT_OPTIONS)
+        flags.append(f"{_flag_name(name)} {shlex.quote(text)}")
+    return " ".join(flags)
+
+
+def _flag_name(option: str) -> str:
+    return "--" + option.replace("_", "-")

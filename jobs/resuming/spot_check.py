@@ -52,7 +52,10 @@ def tolerance_of(model: onnx.ModelProto, provider: str | None) -> float:
 
 
 def can_recognise(model: str, new_columns: PredictionColumns, tolerance: float) -> bool:
-    """Say whether a model is exported by the job, and its columns would tell it from any other."""
+    """Say whether scoring rows again can show that a new export is of the output's model.
+
+    That needs a source that the job exports, and raw outputs that vary only by rounding.
+    """
     is_exact = tolerance <= _TOLERANCE
     return origins.find(model) is not None and is_exact and bool(_raw_columns(new_columns))
 

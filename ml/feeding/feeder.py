@@ -37,8 +37,8 @@ class Feeder:
 
     It holds none of the model's weights and can be pickled, so `model` may be an outline: a graph
     whose weights are kept elsewhere. `columns` are the table's, and `inputs` and `pre` are as in
-    `predict`. `label` is a column that feeds no input unless `inputs` names it. `prefix` takes
-    the place of the card's default prompt. `options`, in its stead, gives every option for texts.
+    `predict`. `label` is a column that feeds no input unless `inputs` names it. `options` say how
+    texts are read: with which prefix or candidate labels, and what becomes of long ones.
 
     `strict` is for a sample that a model is fitted to, where bad data would spoil the result
     unseen. It refuses NaN, infinity and integers for a float input, and takes every input to have
@@ -72,7 +72,6 @@ class Feeder:
         label: str | None = None,
         pre: onnx.ModelProto | None = None,
         strict: bool = False,
-        prefix: str | None = None,
         options: ScoringOptions | None = None,
     ) -> None:
         self.label = label
@@ -113,7 +112,7 @@ class Feeder:
             self.allow_padding()
 
         self.outputs = self._with_token_axes(outputs)
-        options = options or ScoringOptions(prefix=prefix)
+        options = options or ScoringOptions()
         self._text_setup = TextSetup.of(model, self.card, routing, self.outputs, options)
         self._reader = self._text_setup.reader()
         self._whole_texts = False

@@ -7,6 +7,7 @@ from typing import Any
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.tasks import zero_shot
+from ndspark.ml.tasks.answers import DEFAULT_THRESHOLD
 from ndspark.spark_ext.errors import UserError, unknown
 
 LONG_TEXTS = ("cut", "mean", "chunks")
@@ -48,7 +49,7 @@ class ScoringOptions:
     provider: str | None = None
     """An onnxruntime execution provider. By default it is the CPU's."""
 
-    threshold: float = 0.5
+    threshold: float = DEFAULT_THRESHOLD
     """The probability that a label or an object must pass to be part of an answer."""
 
     prefix: str | None = None

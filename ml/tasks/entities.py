@@ -9,20 +9,12 @@ from pyspark.sql import types as T
 
 from ndspark.ml.tasks import probabilities
 from ndspark.ml.tasks.answers import AnswerSetup, as_lists, class_name
+from ndspark.spark_ext.versions import to_arrow_type
 
 WHOLE_TEXT = "whole text"  # Among a model's outputs, this key holds each row's `ScoredText`.
 OUTSIDE = "O"  # This tag says that a word is part of no entity.
 _ANY_TYPE = "entity"  # This is the type that the bare tags B and I mark.
 
-_ENTITY = pa.struct(
-    {
-        "text": pa.string(),
-        "type": pa.string(),
-        "start": pa.int32(),
-        "end": pa.int32(),
-        "confidence": pa.float64(),
-    }
-)
 ENTITIES_TYPE = T.ArrayType(
     T.StructType()
     .add("text", T.StringType())
@@ -31,6 +23,7 @@ ENTITIES_TYPE = T.ArrayType(
     .add("end", T.IntegerType())
     .add("confidence", T.DoubleType())
 )
+_ENTITY = to_arrow_type(ENTITIES_TYPE.elementType)
 
 # A tag's prefix says that a word Begins an entity, is Inside or in the Middle of one, is its End or
 # Last word, or is a Single or Unit word that makes one alone.

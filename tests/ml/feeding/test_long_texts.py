@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
 
 from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.spans import SpanFinder
 from ndspark.ml.hub.card import Card
 from ndspark.ml.hub.text import TextPrep
@@ -196,7 +197,7 @@ def test_an_option_that_can_have_no_effect_is_refused(model, cells, options, mes
 
 
 def test_batches_can_be_stored_and_name_the_tables_rows():
-    feeder = Feeder(models.text("tokens"), ["a"], prefix="w1 ")
+    feeder = Feeder(models.text("tokens"), ["a"], options=ScoringOptions(prefix="w1 "))
     feeder.read_whole_texts()
     batches = pickle.loads(pickle.dumps(feeder.batches({"a": TEXTS})))
     rows = np.concatenate([batch.rows for batch in batches])
