@@ -31,8 +31,8 @@ from ndspark.spark_ext.storage.table import Table
 _METRICS_HELP = (
     "By default that of the model's task, or accuracy. Also top5, f1, precision, recall, auc, "
     "average_precision, ece, confusion, map, map50, map75, miou, dice, pixel_accuracy, entity_f1, "
-    "perplexity, spearman, pearson, r2, a loss by name, as FILE.onnx or as FILE.py:FUNCTION, or "
-    "an output to average."
+    "perplexity, spearman, pearson, r2, ndcg@K, mrr@K, recall@K, a loss by name, as FILE.onnx or "
+    "as FILE.py:FUNCTION, or an output to average."
 )
 
 # The terminal shows no more than these. The JSON and the page have the rest.
@@ -57,6 +57,21 @@ Columns = Annotated[
     list[str] | None, typer.Option(metavar="A,B", help="The columns that inputs may take.")
 ]
 By = Annotated[str | None, typer.Option(metavar="COLUMN", help="Judge each of its values apart.")]
+Corpus = Annotated[
+    str | None, typer.Option(metavar="TABLE", help="The documents to search for each row in.")
+]
+CorpusKey = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="The documents' keys, which the labels list.")
+]
+CorpusInput = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="The column of the corpus to embed.")
+]
+CorpusPrefix = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Put this before each document.")
+]
+QueryKey = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="Rank the rows that share its value.")
+]
 Report = Annotated[str | None, typer.Option(metavar="FILE.html", help="Write a page to look at.")]
 
 
