@@ -7,6 +7,7 @@ from typing import Any
 from ndspark.spark_ext.errors import UserError, unknown
 
 DEFAULT_RANKING_METRIC = "ndcg@10"
+_DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # sentence-transformers tries these names.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +78,23 @@ class SearchOptions:
                 "--corpus-key. For a reranker name the column that tells the queries apart, with "
                 "--query-key. In Python these are corpus=, corpus_key= and query_key=."
             )
+
+    def prefixes(
+        self, prefix: str | None, prompts: Mapping[str, str] | None
+    ) -> tuple[str | None, str | None]:
+        """Return what to put before a query and before a document. None is the default prompt.
+
+        Where the user gave none, a search in a corpus takes the model's own named `prompts`.
+        """
+        if self.corpus is None or not prompts:
+            return prefix, self.corpus_prefix
+        for_documents = next(
+            (prompts[name] for name in _DOCUMENT_PROMPTS if prompts.get(name)), None
+        )
+        return (
+            (prompts.get("query") or None) if prefix is None else prefix,
+            for_documents if self.corpus_prefix is None else self.corpus_prefix,
+        )
 
     def corpus_column(self, candidates: Sequence[str], query_column: str, model_input: str) -> str:
         """Return the corpus's column to embed, out of the `candidates` that the model could take.
