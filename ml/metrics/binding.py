@@ -27,6 +27,7 @@ from ndspark.ml.metrics.reading.box_matching import BoxMatcher
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping
 from ndspark.ml.metrics.reading.classes import ClassReader
 from ndspark.ml.metrics.reading.label_names import LabelNames
+from ndspark.ml.metrics.search.relevance import RelevanceMetric
 from ndspark.spark_ext.errors import UserError, unknown
 
 _DEFAULT_CALIBRATION_BINS = 15
@@ -76,6 +77,8 @@ def bind_metric(
     if category is MetricCategory.MODEL_OUTPUT:
         averaged = model.choose_output(metric.name, needs_scores=True)
         return means.OutputMean(averaged, model.may_follow_tokens(averaged))
+    if category is MetricCategory.RELEVANCE:
+        return RelevanceMetric(metric.name)
     if catalog.reads_boxes(metric, model):
         return _bind_to_boxes(metric, model, output, label_names, baseline)
 

@@ -35,6 +35,9 @@ class BoundMetric(ABC):
     least = 0.0
     """The lowest value that it can have."""
 
+    unseen_change = 1.0
+    """How far a row that the sample missed is taken to differ, at least. See `intervals`."""
+
     gates = True
     """Whether its value is a single number, so that it has a drop and can decide a gate."""
 

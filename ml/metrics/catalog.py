@@ -12,6 +12,7 @@ from ndspark.ml.metrics.kinds.loss import is_loss_graph
 from ndspark.ml.metrics.metric import Metric
 from ndspark.ml.metrics.model_info import ModelInfo
 from ndspark.ml.metrics.reading.box_matching import AREA_RANGES
+from ndspark.ml.metrics.search.relevance import is_relevance_metric, refuse_misspelt
 from ndspark.ml.tasks import Detection
 from ndspark.spark_ext.errors import UserError, unknown
 
@@ -35,7 +36,7 @@ _SUGGESTED_NAMES = (
     *PER_POSITION_NAMES,
     *_REGRESSION_NAMES,
     *detection.IOU_INDICES,
-    "perplexity",
+    *("perplexity", "ndcg@10", "mrr@10", "recall@100"),
 )
 
 
@@ -45,6 +46,7 @@ class MetricCategory(enum.Enum):
     CLASSIFICATION = "classes with their labels"
     REGRESSION = "numbers with their labels"
     DETECTION = "boxes with annotations"
+    RELEVANCE = "a search's results with the documents that are relevant"
     LOSS = "an output with its label, by a loss function"
     PERPLEXITY = "each token's logits with the next token"
     SIMILARITY = "a candidate's outputs with the baseline's"
@@ -78,6 +80,9 @@ def category_of(metric: Metric, model: ModelInfo) -> MetricCategory:
         return MetricCategory.LOSS
     if _DETECTION_NAME.fullmatch(name):
         return MetricCategory.DETECTION
+    if is_relevance_metric(name):
+        return MetricCategory.RELEVANCE
+    refuse_misspelt(name)
     raise unknown("metric", name, [*_SUGGESTED_NAMES, *losses.BUILTIN_NAMES, *model.outputs])
 
 

@@ -207,11 +207,12 @@ def _extreme_change(metric: BoundMetric, sums: np.ndarray, rows: int) -> float:
     """Return how far the value would move if every row were like the most influential ones.
 
     Their influence is taken as the root of the fourth powers over the squares, which is a mean that
-    favours the largest. For a bounded metric, unseen rows may span at least the range from 0 to 1.
+    favours the largest. For a bounded metric it is at least the metric's `unseen_change`, which is
+    usually the whole range from 0 to 1.
     """
     _, squares, _, fourth_powers = sums
     change = rows * math.sqrt(fourth_powers / squares) if squares > 0 else 0.0
-    return change if metric.relative else max(change, 1.0)
+    return change if metric.relative else max(change, metric.unseen_change)
 
 
 def _rounded(number: float) -> float:

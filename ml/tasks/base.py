@@ -1,15 +1,17 @@
 """The questions that every task answers, with the answers that suit most tasks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ndspark.ml.tasks import probabilities
+from ndspark.ml.tasks import probabilities, search_agreement
 from ndspark.ml.tasks.answers import AnswerColumn, AnswerSetup, ChunkOutputs, best_class
 from ndspark.ml.tasks.probabilities import Reading
+from ndspark.ml.tasks.search_agreement import SearchResults
 from ndspark.ml.tasks.smooth_losses import SmoothLoss, SoftmaxDivergence, SquaredError
+from ndspark.spark_ext.errors import UserError
 
 PhotoSize = tuple[int, int]  # height and width
 
@@ -84,6 +86,12 @@ class Task:
     answers_each_row = False
     """Whether `agreement` judges a whole row, so that `compress` can count the rows that change."""
 
+    agrees_by_search = False
+    """Whether agreement is `search_agreement`, as long as a row's output is one vector."""
+
+    agrees_on_values = False
+    """Whether agreement is the share of the baseline's variance that the candidate reproduces."""
+
     def default_metric(self, classes: Sequence[str] | None) -> Any:
         """Return the metric to judge by, as `evaluate` takes it. `classes` are the model's."""
         return "accuracy"
@@ -133,6 +141,31 @@ class Task:
     def agreement(self, baseline: np.ndarray, candidate: np.ndarray) -> np.ndarray:
         """Say for each position whether two models give the same answer."""
         return baseline.argmax(-1) == candidate.argmax(-1)
+
+    def search_agreement(self, baseline: SearchResults, candidate: Sequence[Hashable]) -> float:
+        """Return from 0 to 1 how well one query's results keep the baseline's, or NaN if none can.
+
+        It takes the baseline's first `search_agreement.DEPTH` results by cosine, and the keys of
+        the candidate's first `search_agreement.TOP`.
+        """
+        return search_agreement.of_results(baseline, candidate)
+
+    def ranking_scores(self, output: np.ndarray) -> np.ndarray:
+        """Return the number by which each row is ranked among the rows of its query."""
+        values = output.reshape(len(output), -1).astype(np.float64)
+        if values.shape[1] == 1:
+            return values[:, 0]
+        if values.shape[1] == 2:  # A classifier's second class means "relevant".
+            return values[:, 1] - values[:, 0]
+        raise UserError(
+            f"query_key ranks a query's rows by one score, but a row's output has "
+            f"{values.shape[1]:,} values. Give a reranker, or for an embedder give both texts: "
+            "--input text=QUERY --input text_pair=DOCUMENT."
+        )
+
+    def order_agreement(self, baseline: np.ndarray, candidate: np.ndarray) -> float:
+        """Return what `search_agreement` does, from both models' `ranking_scores` for one query."""
+        return search_agreement.of_scores(baseline, candidate)
 
     def divergence(self, baseline: np.ndarray, candidate: np.ndarray) -> np.ndarray:
         """Return for each position how far the candidate is from the baseline. 0 is the least."""

@@ -10,7 +10,7 @@ from ndspark.spark_ext.numeric import vectors
 
 
 class Embedding(Task):
-    """The output is `(rows, features)`. It is judged on pairs of texts, by their cosine."""
+    """The output is `(rows, features)`. It is judged by what a search finds, or on pairs of texts."""
 
     name = "embed"
     compares_text_pairs = True
@@ -18,6 +18,7 @@ class Embedding(Task):
     class_axis = None
     transformers_heads = ("FOR_TEXT_ENCODING", "")  # The empty name is the table of bare models.
     similarity_metrics = ("cosine",)
+    agrees_by_search = True
 
     def default_metric(self, classes: Sequence[str] | None) -> str:
         return "spearman"
