@@ -1,10 +1,10 @@
 """How well a candidate keeps the results of a baseline's search, for one query and with no labels.
 
 Agreement is the nDCG of the candidate's first `TOP` results, with the baseline in the place of the
-labels. A document's gain is how far the baseline scores it above its own result number `DEPTH`,
-and 0 if it is below that. So swapping two documents that the baseline thinks nearly equal costs
-nearly nothing, and losing one that stands out costs much. The scores' offset cancels in each gain,
-and their scale in the division by the baseline's own DCG.
+labels. A document's gain is how far the baseline scores it above its own result at a certain
+`depth`, and 0 if it is below that. So swapping two documents that the baseline thinks nearly equal
+costs nearly nothing, and losing one that stands out costs much. The scores' offset cancels in each
+gain, and their scale in the division by the baseline's own DCG.
 """
 
 from collections.abc import Hashable, Sequence
@@ -17,9 +17,7 @@ from ndspark.spark_ext.numeric.vectors import l2_normalize
 TOP = 10
 """How many of the candidate's results are judged."""
 
-DEPTH = 20
-"""How many of the baseline's results are needed. A fixed rank, and not a share of the corpus, keeps
-the gains in about the same proportions in a corpus of any size."""
+MAX_DEPTH = 100
 
 _FINGERPRINT_STEP = 1e-3  # It is far above float32's rounding, and far below any change of a word.
 _FINGERPRINT_DIRECTIONS = 8
@@ -30,6 +28,15 @@ class SearchResults(NamedTuple):
 
     keys: Sequence[Hashable]
     scores: Sequence[float] | np.ndarray
+
+
+def depth(documents: int) -> int:
+    """Return how many of the baseline's results are needed, out of so many that it could find.
+
+    The last of them stands for a document that is no longer relevant, though still on the subject.
+    Among few documents the hundredth is just any, and measuring from it would hide losses.
+    """
+    return min(max(documents // 5, 2 * TOP), MAX_DEPTH, documents)
 
 
 def dcg(gains: Sequence[float] | np.ndarray) -> float:
@@ -47,15 +54,18 @@ def order_by_score(scores: np.ndarray, gains: np.ndarray) -> np.ndarray:
 
 
 def of_results(baseline: SearchResults, candidate_keys: Sequence[Hashable]) -> float:
-    """Return the agreement from 0 to 1, or NaN if the baseline prefers no result to another."""
-    gains = _gains(baseline.scores)
+    """Return the agreement from 0 to 1, or NaN if the baseline prefers no result to another.
+
+    `baseline` has as many results as `depth` asks for.
+    """
+    gains = _gains(baseline.scores, len(baseline.scores))
     gain_by_key = dict(zip(baseline.keys, gains.tolist(), strict=True))
     return _ndcg([gain_by_key.get(key, 0.0) for key in candidate_keys[:TOP]], gains)
 
 
 def of_scores(baseline: np.ndarray, candidate: np.ndarray) -> float:
     """Return the same, from each model's scores of all of one query's rows."""
-    gains = _gains(baseline)
+    gains = _gains(baseline, depth(len(baseline)))
     return _ndcg(gains[order_by_score(candidate, gains)[:TOP]], gains)
 
 
@@ -78,12 +88,12 @@ def fingerprints(vectors: np.ndarray) -> np.ndarray:
     return np.rint(projections / _FINGERPRINT_STEP).astype(np.int64) @ multipliers
 
 
-def _gains(scores: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Return each score's excess over the one at rank `DEPTH`, or over the lowest of fewer."""
+def _gains(scores: Sequence[float] | np.ndarray, rank: int) -> np.ndarray:
+    """Return each score's excess over the one at this rank, where the highest has rank 1."""
     scores = np.asarray(scores, np.float64)
     if not len(scores):
         return scores
-    return np.maximum(scores - np.sort(scores)[-DEPTH:][0], 0)
+    return np.maximum(scores - np.sort(scores)[-rank], 0)
 
 
 def _ndcg(found: Sequence[float] | np.ndarray, gains: np.ndarray) -> float:

@@ -48,7 +48,9 @@ class QueryMean(MeanMetric):
         counts = ~np.isnan(baseline)
         before, after = baseline[counts], candidate[counts]
         sums = _sums(before), _sums(100 * (before - after))
-        return intervals.drop_interval(self, self.mean(before), self.mean(after), *sums, len(before))
+        return intervals.drop_interval(
+            self, self.mean(before), self.mean(after), *sums, len(before)
+        )
 
 
 class SearchAgreement(QueryMean):
