@@ -145,8 +145,8 @@ class Task:
     def search_agreement(self, baseline: SearchResults, candidate: Sequence[Hashable]) -> float:
         """Return from 0 to 1 how well one query's results keep the baseline's, or NaN if none can.
 
-        It takes the baseline's first `search_agreement.depth` results by cosine, and the keys of
-        the candidate's first `search_agreement.TOP`.
+        It takes the baseline's first `search_agreement.depth` results, and the keys of the
+        candidate's first `search_agreement.TOP`.
         """
         return search_agreement.of_results(baseline, candidate)
 

@@ -10,7 +10,7 @@ from ndspark.spark_ext.numeric import vectors
 
 
 class Embedding(Task):
-    """The output is `(rows, features)`. It is judged by what a search finds, or on pairs of texts."""
+    """The output is `(rows, features)`. It is judged by a search, or on pairs of texts."""
 
     name = "embed"
     compares_text_pairs = True
