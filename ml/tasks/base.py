@@ -142,6 +142,14 @@ class Task:
         """Say for each position whether two models give the same answer."""
         return baseline.argmax(-1) == candidate.argmax(-1)
 
+    def search_query(self, text: str) -> str:
+        """Return the query that stands for a row's text, in a search among a table's own rows.
+
+        Queries are short and documents long, and a model may be damaged at either length alone.
+        Rows that share a query, as under a standard heading, are their own queries instead.
+        """
+        return search_agreement.opening(text)
+
     def search_agreement(self, baseline: SearchResults, candidate: Sequence[Hashable]) -> float:
         """Return from 0 to 1 how well one query's results keep the baseline's, or NaN if none can.
 

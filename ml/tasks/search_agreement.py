@@ -7,6 +7,7 @@ costs nearly nothing, and losing one that stands out costs much. The scores' off
 gain, and their scale in the division by the baseline's own DCG.
 """
 
+import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,9 @@ TOP = 10
 
 MAX_DEPTH = 100
 
+QUERY_CHARACTERS = 100
+"""How much of a text's start serves as its query. It is about the length of a question."""
+
 _FINGERPRINT_STEP = 1e-3  # It is far above float32's rounding, and far below any change of a word.
 _FINGERPRINT_DIRECTIONS = 8
 
@@ -28,6 +32,15 @@ class SearchResults(NamedTuple):
 
     keys: Sequence[Hashable]
     scores: Sequence[float] | np.ndarray
+
+
+def opening(text: str) -> str:
+    """Return the first words of a long text, or all of a short one."""
+    if len(text) <= QUERY_CHARACTERS:
+        return text
+    start = text.lstrip()[: QUERY_CHARACTERS + 1]
+    # A cut word is dropped, unless it is so long that the language must have no spaces.
+    return re.sub(r"\s\S{0,30}\Z", "", start) if len(start) > QUERY_CHARACTERS else start
 
 
 def depth(documents: int) -> int:

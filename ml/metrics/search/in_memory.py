@@ -49,8 +49,9 @@ def agreement(
 ) -> np.ndarray:
     """Return each query's agreement. The two models may differ in width.
 
-    With `own_rows`, each query comes from the document at its own position, and may not find it.
-    Copies of a document are searched once, and all but the first copy of a query get NaN.
+    With `own_rows`, each query may not find the document at its own position. It is that row's
+    `task.search_query`, or the row itself if it is no text. Copies of a document are searched
+    once, and all but the first copy of a query get NaN.
     """
     queries, searches = _search_with_both(baseline, candidate, own_rows, measure)
     values = np.full(len(baseline.queries), np.nan)
@@ -87,9 +88,12 @@ def _search_with_both(
 ) -> tuple[np.ndarray, list[tuple[SearchResults, SearchResults]]]:
     """Return the positions of the distinct queries, and both models' results for each."""
     documents = _distinct(baseline.documents)
-    queries = documents if own_rows else np.arange(len(baseline.queries))
-    queries = queries[_distinct(baseline.queries[queries])]
-    exclude = np.searchsorted(documents, queries) if own_rows else None
+    if own_rows:
+        queries, exclude = documents, np.arange(len(documents))
+        shared = queries[_is_repeated(baseline.queries[queries])]
+        baseline, candidate = _as_own_queries(baseline, shared), _as_own_queries(candidate, shared)
+    else:
+        queries, exclude = _distinct(baseline.queries), None
     depth = search_agreement.depth(len(documents) - own_rows)
     before, after = (
         _search(model.queries[queries], model.documents[documents], k, measure, exclude)
@@ -102,6 +106,19 @@ def _distinct(vectors: np.ndarray) -> np.ndarray:
     """Return the position of each distinct vector's first copy, in order."""
     _, firsts = np.unique(search_agreement.fingerprints(vectors), return_index=True)
     return np.sort(firsts)
+
+
+def _is_repeated(vectors: np.ndarray) -> np.ndarray:
+    _, copy_of, counts = np.unique(
+        search_agreement.fingerprints(vectors), return_inverse=True, return_counts=True
+    )
+    return counts[copy_of] > 1
+
+
+def _as_own_queries(vectors: Embedded, rows: np.ndarray) -> Embedded:
+    queries = vectors.queries.copy()
+    queries[rows] = vectors.documents[rows]
+    return Embedded(queries, vectors.documents)
 
 
 def _search(
