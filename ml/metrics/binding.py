@@ -21,12 +21,14 @@ from ndspark.ml.metrics.kinds.confusion import ConfusionMatrix
 from ndspark.ml.metrics.kinds.entities import EntityF1
 from ndspark.ml.metrics.kinds.entity_agreement import EntityAgreement
 from ndspark.ml.metrics.kinds.loss import LossOperands, MeanLoss
+from ndspark.ml.metrics.kinds.value_agreement import ValueAgreement
 from ndspark.ml.metrics.metric import Metric
 from ndspark.ml.metrics.model_info import ModelInfo
 from ndspark.ml.metrics.reading.box_matching import BoxMatcher
 from ndspark.ml.metrics.reading.class_mapping import ClassMapping
 from ndspark.ml.metrics.reading.classes import ClassReader
 from ndspark.ml.metrics.reading.label_names import LabelNames
+from ndspark.ml.metrics.search.query_mean import SearchAgreement
 from ndspark.ml.metrics.search.relevance import RelevanceMetric
 from ndspark.spark_ext.errors import UserError, unknown
 
@@ -157,6 +159,16 @@ def _bind_similarity(
     if both_named and classes != baseline_classes:
         raise UserError("the two models name their classes differently. Give a label.")
     task = baseline.task_for(baseline_output, labelled=False)
+    if name == "agreement" and baseline.is_searched(baseline_output):
+        return SearchAgreement()
+    if name == "agreement" and baseline.embeds_each_position(baseline_output):
+        raise UserError(
+            "an embedder's agreement is that of a search, which needs one vector for each row, but "
+            f"{baseline_output!r} is {baseline.output(baseline_output).port}. Use cosine."
+        )
+    # An embedder that is not searched gives a score for each pair of texts.
+    if name == "agreement" and (task.agrees_on_values or task.agrees_by_search):
+        return ValueAgreement(output, baseline_output)
     names = classes or baseline_classes
     if name == "agreement" and names and task.default_metric(names) == "entity_f1":
         return EntityAgreement(output, baseline_output, names)

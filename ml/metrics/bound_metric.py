@@ -22,6 +22,10 @@ KeySums = Sequence[ExactSum]  # It holds the sum of each number over one key's c
 Totals = Mapping[Any, KeySums]  # It holds those sums for every key.
 Terms = tuple[np.ndarray, np.ndarray]  # These are numerators, and their weights.
 
+# This is the `unseen_change` of an agreement that falls by degrees, whereas a class is either right
+# or wrong. With 1, not even equal models would pass at one point on fewer than 370 rows.
+GRADUAL_CHANGE = 0.25
+
 
 class BoundMetric(ABC):
     """A bound metric. Subclass `AdditiveMetric`, `MeanMetric` or `RankingMetric`."""

@@ -160,4 +160,6 @@ def similarity_metrics(
     output = model.choose_output(output, needs_scores=True)
     if not model.gives_floats(output):  # It is the class itself, so only agreement applies.
         return ["agreement"]
+    if model.embeds_each_position(output):
+        return ["cosine"]
     return list(model.task_for(output, labelled=False).similarity_metrics)

@@ -21,6 +21,7 @@ from ndspark.ml.tasks.inference import OutputClues, infer_task
 from ndspark.spark_ext.errors import UserError, unknown
 
 _MAX_CHANNELS = 4  # A photo has no more than RGBA's.
+_AFTER_A_LENGTH = ("Clip", "Max", "Add", "Expand", "Unsqueeze")  # They guard it, or broadcast it.
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,24 @@ class ModelInfo:
             is_integer=is_integer,
             holds_logits=operator in ("Softmax", "LogSoftmax") or "logit" in name.lower(),
             from_sigmoid=operator == "Sigmoid",
+            is_normalised=producer is not None and _normalises(self.model.graph, producer),
         )
+
+    def is_searched(self, output: str) -> bool:
+        """Say whether two models agree on this output by a search: it is one embedding a row."""
+        return self._embedding_axes(output) == 1
+
+    def embeds_each_position(self, output: str) -> bool:
+        """Say whether an output has an embedding for each token or patch, and none to search by."""
+        return self._embedding_axes(output) > 1
+
+    def _embedding_axes(self, output: str) -> int:
+        """Count a row's axes that are longer than 1, or return 0 if the model is no embedder."""
+        if not self.task_for(output, labelled=False).agrees_by_search:
+            return 0
+        if self.output(output).port.shape is None:
+            return 1
+        return sum(size != 1 for size in self.row_shape(output))
 
     # Choosing an output.
 
@@ -228,3 +246,14 @@ class ModelInfo:
 
     def _metadata(self, key: str) -> str:
         return next((entry.value for entry in self.model.metadata_props if entry.key == key), "")
+
+
+def _normalises(graph: onnx.GraphProto, node: onnx.NodeProto) -> bool:
+    """Say whether a node divides a vector by its length, as exporters write `normalize`."""
+    if node.op_type == "LpNormalization":
+        return all(attribute.i == 2 for attribute in node.attribute if attribute.name == "p")
+    producers = {name: producer for producer in graph.node for name in producer.output}
+    divisor = producers.pop(node.input[1], None) if node.op_type == "Div" else None
+    while divisor is not None and divisor.op_type in _AFTER_A_LENGTH:
+        divisor = producers.pop(divisor.input[0], None)
+    return divisor is not None and divisor.op_type == "ReduceL2"

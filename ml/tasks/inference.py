@@ -31,6 +31,7 @@ class OutputClues:
     is_integer: bool = False
     holds_logits: bool = False  # It is named like logits, or comes from a final softmax.
     from_sigmoid: bool = False
+    is_normalised: bool = False  # The graph's last step scales it to a length of 1.
     values: np.ndarray | None = None  # its values for a few rows
     labels: np.ndarray | None = None  # the labels of those rows
 
@@ -47,9 +48,9 @@ def infer_task(
 ) -> InferredTask:
     """Choose the output that best answers the labels, or without labels the first with classes.
 
-    `labelled` says that there are labels, even if the clues do not hold them. `finds_boxes` says
-    that something other than the outputs, such as the labels' type, shows the model to be a
-    detector.
+    Failing that it is the first embedding of a whole row, and not of each token. `labelled` says
+    that there are labels, even if the clues do not hold them. `finds_boxes` says that something
+    other than the outputs, such as the labels' type, shows the model to be a detector.
     """
     names = [output.name for output in outputs]
     has_label_values = any(output.labels is not None for output in outputs)
@@ -59,7 +60,9 @@ def infer_task(
         return _best_for_labels(outputs)
     choices = [InferredTask(_task_from_graph(output, labelled), output.name) for output in outputs]
     with_classes = [choice for choice in choices if choice.task.answers_each_row]
-    return (with_classes or choices or [InferredTask(UnknownTask(), None)])[0]
+    widths = {output.name: output.width for output in outputs}
+    searched = [one for one in choices if one.task.agrees_by_search and widths[str(one.output)]]
+    return (with_classes or searched or choices or [InferredTask(UnknownTask(), None)])[0]
 
 
 def task_from_labels(labels: Sequence[np.ndarray], width: int) -> Task | None:
@@ -90,8 +93,10 @@ def _task_from_graph(output: OutputClues, labelled: bool) -> Task:
         return MultiLabelClassification()
     if has_several_scores and output.holds_logits:
         return SingleLabelClassification()
-    if "embed" in output.name.lower() and not output.is_integer:
+    if ("embed" in output.name.lower() or output.is_normalised) and not output.is_integer:
         return Embedding()
+    if output.width == 1 and not (output.holds_logits or output.from_sigmoid):
+        return Regression()
     return UnknownTask()
 
 

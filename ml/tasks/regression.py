@@ -23,7 +23,8 @@ class Regression(Task):
     problem = "regression"
     takes_text_pairs = True
     transformers_heads = SingleLabelClassification.transformers_heads
-    similarity_metrics = ("cosine",)
+    similarity_metrics = ("agreement", "cosine")
+    agrees_on_values = True
 
     def default_metric(self, classes: Sequence[str] | None) -> str:
         return "pearson"

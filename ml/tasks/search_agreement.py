@@ -40,7 +40,8 @@ def opening(text: str) -> str:
         return text
     start = text.lstrip()[: QUERY_CHARACTERS + 1]
     # A cut word is dropped, unless it is so long that the language must have no spaces.
-    return re.sub(r"\s\S{0,30}\Z", "", start) if len(start) > QUERY_CHARACTERS else start
+    whole_words = re.sub(r"\s\S{0,30}\Z", "", start) if len(start) > QUERY_CHARACTERS else start
+    return whole_words[:QUERY_CHARACTERS]
 
 
 def depth(documents: int) -> int:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ndspark.ml.metrics import intervals
-from ndspark.ml.metrics.bound_metric import MeanMetric
+from ndspark.ml.metrics.bound_metric import GRADUAL_CHANGE, MeanMetric
 from ndspark.ml.metrics.contributions import Contributions, Observation
 from ndspark.ml.metrics.intervals import Drop
 from ndspark.ml.metrics.predictions import Predictions
@@ -57,14 +57,11 @@ class SearchAgreement(QueryMean):
     """The mean of a task's `search_agreement` or `order_agreement`. The baseline's own is 1."""
 
     needs_label = False
+    unseen_change = GRADUAL_CHANGE
     undefined = (
         "agreement needs a query with several results that the baseline tells apart, and there is "
         "none. Give more rows that differ, and with a query_key several rows for each query."
     )
-
-    # A class is right or wrong, whereas a query's results worsen by degrees. If unseen queries were
-    # taken to lose everything, no model could pass at one point on fewer than 370 of them.
-    unseen_change = 0.25
 
     def __init__(self, name: str = "agreement") -> None:
         super().__init__(name)

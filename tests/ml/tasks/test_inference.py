@@ -17,6 +17,9 @@ SCORES = np.random.default_rng(0).normal(size=(20, 4))
         (OutputClues("y", 1, is_integer=True), tasks.SingleLabelClassification),
         (OutputClues("y", 4, from_sigmoid=True), tasks.MultiLabelClassification),
         (OutputClues("text_embeds", 4), tasks.Embedding),
+        (OutputClues("y", 4, is_normalised=True), tasks.Embedding),
+        (OutputClues("y", 1), tasks.Regression),
+        (OutputClues("y", 1, from_sigmoid=True), UnknownTask),
         (OutputClues("y", 4), UnknownTask),
         (OutputClues("logits", None, holds_logits=True), UnknownTask),
     ],
@@ -41,6 +44,11 @@ def test_labels_choose_the_task_and_the_output_that_answers_them(labels, expecte
     ]
     task, output = infer_task(outputs)
     assert (type(task), output) == (expected, "right")
+
+
+def test_a_whole_texts_embedding_is_preferred_to_its_tokens():
+    outputs = [OutputClues("token_embeddings"), OutputClues("sentence_embedding", 8)]
+    assert infer_task(outputs).output == "sentence_embedding"
 
 
 def test_boxes_and_scores_are_a_detectors():
