@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ndspark.ml.inference import evaluate as evaluate
     from ndspark.ml.inference import predict as predict
     from ndspark.ml.publishing import save as save
+    from ndspark.ml.search.nearest import nearest as nearest
     from ndspark.ml.serving import load as load
 
 __version__ = "0.2.0"
@@ -26,6 +27,7 @@ _LAZY = {
     "evaluate": "ml.inference",
     "export": "ml.hub",
     "load": "ml.serving",
+    "nearest": "ml.search.nearest",
     "predict": "ml.inference",
     "save": "ml.publishing",
 }

@@ -43,7 +43,7 @@ class Matches(NamedTuple):
     def best(self, k: int) -> "Matches":
         """Keep each query's `k` best. Order them by query, by falling score, and by position."""
         ordered = self.take(np.lexsort((self.positions, -self.scores, self.queries)))
-        return ordered.take(_places(ordered.queries) < k)
+        return ordered.take(places(ordered.queries) < k)
 
 
 def top_k(
@@ -61,7 +61,7 @@ def top_k(
     """
     found = find_matches(VectorBlock(queries), VectorBlock(vectors), k, measure, exclude=exclude)
     result = Neighbours(np.full((len(queries), k), -1), np.full((len(queries), k), -np.inf))
-    cells = found.queries, _places(found.queries)
+    cells = found.queries, places(found.queries)
     result.positions[cells] = found.positions
     result.scores[cells] = found.scores
     return result
@@ -201,10 +201,10 @@ def _surplus_copies(vectors: VectorBlock, kept: int) -> np.ndarray:
     as_bytes = vectors.values[suspects].view(f"V{vectors.values[0].nbytes}").ravel()
     _, originals = np.unique(as_bytes, return_inverse=True)
     order = np.argsort(originals, kind="stable")
-    return suspects[order[_places(originals[order]) >= kept]]
+    return suspects[order[places(originals[order]) >= kept]]
 
 
-def _places(sorted_values: np.ndarray) -> np.ndarray:
+def places(sorted_values: np.ndarray) -> np.ndarray:
     """Count, for each value, the equal values before it."""
     return np.arange(len(sorted_values)) - np.searchsorted(sorted_values, sorted_values)
 

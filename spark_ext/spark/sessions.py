@@ -9,6 +9,7 @@ from typing import Any
 from pyspark import SparkContext
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
+from pyspark.sql import functions as F
 
 from ndspark.spark_ext import telemetry, versions
 from ndspark.spark_ext.errors import UserError
@@ -134,6 +135,15 @@ def is_spark_connect(spark: SparkSession) -> bool:
 def is_local(spark: SparkSession) -> bool:
     """Tell whether the session's tasks run on this machine, and so see its files."""
     return not is_spark_connect(spark) and is_local_master(spark.conf.get("spark.master") or "")
+
+
+def cores(spark: SparkSession) -> int:
+    """Return the number of tasks that run at once."""
+    if not is_spark_connect(spark):
+        return spark.sparkContext.defaultParallelism
+    # Spark Connect has no setting that says, but by default a range gets a partition for each.
+    tasks = spark.range(100_000).select(F.spark_partition_id().alias("task"))
+    return tasks.agg(F.max("task")).collect()[0][0] + 1
 
 
 def _start(

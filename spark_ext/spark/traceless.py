@@ -3,6 +3,7 @@
 Spark's own `addTag` and `persist` each leave a session in a state that breaks later work.
 """
 
+from pyspark import StorageLevel
 from pyspark.sql import DataFrame, SparkSession
 
 from ndspark.spark_ext.spark import sessions
@@ -43,3 +44,13 @@ def persist(frame: DataFrame) -> DataFrame:
     """
     with override_settings(frame.sparkSession, _OFF_WHILE_CACHING):
         return frame.persist()
+
+
+def checkpoint(frame: DataFrame) -> DataFrame:
+    """Compute rows now, and keep them on the executors' disks until no DataFrame refers to them.
+
+    Unlike cached rows, they are never computed again. So a cluster keeps two copies of each.
+    """
+    is_local = sessions.is_local_master(frame.sparkSession.conf.get("spark.master", None) or "")
+    level = StorageLevel.DISK_ONLY if is_local else StorageLevel.DISK_ONLY_2
+    return frame.localCheckpoint(storageLevel=level)
