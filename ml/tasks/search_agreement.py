@@ -1,10 +1,10 @@
 """How well a candidate keeps the results of a baseline's search, for one query and with no labels.
 
 Agreement is the nDCG of the candidate's first `TOP` results, with the baseline in the place of the
-labels. A document's gain is how far the baseline scores it above its own result at a certain
-`depth`, and 0 if it is below that. So swapping two documents that the baseline thinks nearly equal
-costs nearly nothing, and losing one that stands out costs much. The scores' offset cancels in each
-gain, and their scale in the division by the baseline's own DCG.
+labels. A document's gain grows with how far the baseline scores it above its own result at a
+certain `depth`, and is 0 below that. So swapping two documents that the baseline thinks nearly
+equal costs nearly nothing, and losing one that stands out costs much. The scores' offset cancels in
+each gain, and their scale in the division by the baseline's own DCG.
 """
 
 import re
@@ -103,11 +103,15 @@ def fingerprints(vectors: np.ndarray) -> np.ndarray:
 
 
 def _gains(scores: Sequence[float] | np.ndarray, rank: int) -> np.ndarray:
-    """Return each score's excess over the one at this rank, where the highest has rank 1."""
+    """Return the square root of each score's excess over the one at this rank, counted from 1.
+
+    Relevance levels off as a score grows. Without the root, a near-duplicate that any model finds
+    would outweigh the other results, and mere reordering of the best would cost too much.
+    """
     scores = np.asarray(scores, np.float64)
     if not len(scores):
         return scores
-    return np.maximum(scores - np.sort(scores)[-rank], 0)
+    return np.sqrt(np.maximum(scores - np.sort(scores)[-rank], 0))
 
 
 def _ndcg(found: Sequence[float] | np.ndarray, gains: np.ndarray) -> float:

@@ -34,7 +34,7 @@ def among_rows(baseline, candidate):
 
 def expected_agreement(baseline_scores, candidate_scores, rank):
     floors = np.sort(baseline_scores, axis=1)[:, [-rank]]
-    return ndcg_score(np.maximum(baseline_scores - floors, 0), candidate_scores, k=10)
+    return ndcg_score(np.maximum(baseline_scores - floors, 0) ** 0.5, candidate_scores, k=10)
 
 
 @pytest.mark.parametrize(("rows", "rank"), [(6, 5), (60, 20), (251, 50), (600, 100)])
