@@ -1,4 +1,4 @@
-"""Run an ONNX model over a DataFrame, to add its outputs as columns or to measure it."""
+"""Run an ONNX model over a DataFrame, to add its outputs as columns, search them or measure it."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,7 @@ from ndspark.ml.evaluation.evaluate import evaluate
 from ndspark.ml.metrics.metric import Metric
 from ndspark.ml.scoring.predict import predict
 from ndspark.ml.scoring.sql import register_model
+from ndspark.ml.search.nearest import nearest
 
 if TYPE_CHECKING:
     from ndspark.ml.scoring.transformer import OnnxModel
@@ -18,6 +19,7 @@ __all__ = [
     "OnnxModel",
     "compare",
     "evaluate",
+    "nearest",
     "predict",
     "register_model",
 ]

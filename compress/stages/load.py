@@ -18,6 +18,7 @@ from ndspark.ml.graph.model import linked, loading
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.graph.model.linked import LinkedModel
 from ndspark.ml.graph.running import runtime
+from ndspark.ml.hub import lineage
 from ndspark.ml.hub.old_cards import with_current_card
 from ndspark.ml.hub.sources import resolve
 from ndspark.spark_ext.errors import UserError
@@ -43,7 +44,8 @@ def load(
 ) -> SourceModel:
     stored = loading.load_linked(resolve(source))
     size = linked.saved_size(stored.model)
-    users_model = LinkedModel(with_current_card(stored.model))  # Every result inherits its card.
+    # Every result inherits this model's card and its lineage.
+    users_model = LinkedModel(lineage.with_record(with_current_card(stored.model)))
     del stored
     opset = max((one.least_opset for one in techniques.values()), default=_OLDEST_OPSET)
     network = prepare(users_model.model, opset)

@@ -9,7 +9,7 @@ import typer
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
-from ndspark.jobs import options, output, scoring
+from ndspark.jobs import options, out_table, output, scoring
 from ndspark.jobs.resuming import same_job, spot_check
 from ndspark.jobs.resuming.job import KeyedJob
 from ndspark.ml.answering.choosing import ERROR_COLUMN
@@ -18,10 +18,9 @@ from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.scoring.cut_texts import count_cut_texts
 from ndspark.ml.scoring.predictions import PredictionColumns
 from ndspark.ml.scoring.scorer import Model
-from ndspark.spark_ext import convert, files, write_table
+from ndspark.spark_ext import convert, write_table
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.spark import named, saving, tables
-from ndspark.spark_ext.storage.catalog import table_format
+from ndspark.spark_ext.spark import sessions, tables
 from ndspark.spark_ext.storage.table import Table
 
 
@@ -37,7 +36,7 @@ class _RowCounts(NamedTuple):
 def command(
     model: scoring.ModelFile,
     data: scoring.Data,
-    out: Annotated[str, typer.Option(metavar="TABLE", help="A folder to write, or table:NAME.")],
+    out: out_table.Out,
     inputs: options.Inputs = None,
     outputs: Annotated[
         list[str] | None,
@@ -81,7 +80,7 @@ def command(
     ] = False,
     where: scoring.Where = None,
     version: scoring.Version = None,
-    format: Annotated[str | None, typer.Option(help="parquet, the default, or delta.")] = None,
+    format: out_table.Format = None,
     batch_size: scoring.BatchSize = None,
     partitions: scoring.Partitions = None,
     provider: scoring.Provider = None,
@@ -98,7 +97,7 @@ def command(
     # Spark starts here only for a table in its catalog. Otherwise mistakes are found without it.
     spark = options.start_for_catalog(master, data, out, delta=format == "delta", progress=not key)
     table = tables.opened(spark, data, version)
-    _check_tables_apart(spark, table, out, overwrite)
+    out_table.check_apart(spark, table, "--data", out, overwrite)
     copied = _copied_columns(table, columns, key)
     source = scoring.source_facts(table, where)
 
@@ -149,7 +148,7 @@ def command(
                     retries_errors=retry_errors,
                     has_other_model=has_other_model,
                     tolerance=tolerance,
-                    tasks=partitions or scoring.cores(spark),
+                    tasks=partitions or sessions.cores(spark),
                 )
                 added, retried, cut = job.run(df)
             else:
@@ -176,43 +175,17 @@ def _check_can_retry(key: str | None, overwrite: bool, scoring_options: ScoringO
         )
 
 
-def _check_tables_apart(spark: SparkSession | None, data: Table, out: str, overwrite: bool) -> None:
-    """Refuse an output that would change the table that is being read."""
-    data_folder, out_folder = _folder_of(spark, data.uri), _folder_of(spark, out)
-    if data_folder.startswith(out_folder) or out_folder.startswith(data_folder):
-        raise UserError("--out and --data are one table, or one holds the other. Write elsewhere.")
-    if overwrite and isinstance(data, named.CatalogTable):
-        read_files = data.input_files()  # It may be a view, whose files can be anywhere.
-        if any(file.startswith(out_folder) for file in read_files):
-            raise UserError(f"{data.uri} reads the files of --out, {out}. Write elsewhere.")
-
-
-def _folder_of(spark: SparkSession | None, uri: str) -> str:
-    """Return where a table is, with a final slash. One that has no folder goes by its name."""
-    if spark and named.is_name(uri):
-        location = saving.folder_of(spark, uri) or getattr(named.find(spark, uri), "uri", uri)
-    else:
-        location = files.normalize(uri)
-    return f"{location}/"
-
-
 def _save_mode(spark: SparkSession | None, out: str, overwrite: bool, key: str | None) -> str:
     """Return the mode of the first write, or refuse an output that exists and may not change."""
     if overwrite:
         return "overwrite"
     if key:
         return "append"
-    if _table_exists(spark, out):
+    if out_table.exists(spark, out):
         raise UserError(
             f"{out} already exists. Pass --overwrite to replace it, or --key to add what it lacks."
         )
     return "error"
-
-
-def _table_exists(spark: SparkSession | None, uri: str) -> bool:
-    if spark and named.is_name(uri):
-        return spark.catalog.tableExists(named.sql(named.parse(uri)))
-    return bool(table_format(uri) and files.walk(uri))
 
 
 def _copied_columns(table: Table, columns: list[str] | None, key: str | None) -> list[str]:

@@ -8,7 +8,8 @@ from pyspark.sql import types as T
 
 from ndspark.jobs.resuming.inputs import hash_column_names
 from ndspark.ml.answering.choosing import CUT_OUTPUT
-from ndspark.ml.scoring.predictions import PROVENANCE_KEY, RESULT_OPTIONS, PredictionColumns
+from ndspark.ml.scoring.predictions import RESULT_OPTIONS, PredictionColumns
+from ndspark.ml.scoring.provenance import PROVENANCE_KEY
 from ndspark.spark_ext import kinds
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.storage.table import Table

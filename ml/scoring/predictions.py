@@ -17,12 +17,10 @@ from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.scoring.columns import feed
 from ndspark.ml.scoring.executor import Scorer
+from ndspark.ml.scoring.provenance import PROVENANCE_KEY
 from ndspark.ml.scoring.scorer import Model
 from ndspark.spark_ext.spark import counting
 from ndspark.spark_ext.versions import arrow_udf
-
-PROVENANCE_KEY = "ndspark.prediction"
-"""The key in a new column's metadata under which its model and its source are recorded."""
 
 RESULT_OPTIONS = ("threshold", "prefix", "long_texts", "candidate_labels", "template")
 """The options that change the values in the new columns, for the same model and inputs."""
@@ -54,6 +52,10 @@ class PredictionColumns(NewColumns):
             model, feeder, outputs, existing_columns, options, adds_answers=adds_answers
         )
         provenance: dict[str, Any] = {"format": 1, "model_sha256": model.sha256}
+        if model.lineage:
+            provenance["model_lineage"] = model.lineage
+        if model.card and model.card.source:
+            provenance["model_source"] = model.card.source
         if feeder.pre:
             provenance["pre_sha256"] = hashlib.sha256(feeder.pre.serialized).hexdigest()
         if changed := changed_options(options):

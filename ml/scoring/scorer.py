@@ -15,6 +15,7 @@ from onnx.external_data_helper import uses_external_data
 from pyspark.sql import DataFrame, SparkSession
 
 from ndspark.ml.answering.outline import ModelOutline
+from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.editing.traversal import tensors
@@ -23,6 +24,7 @@ from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.ml.graph.model.loading import ModelSource
 from ndspark.ml.graph.model.weights import ONE_FILE_BYTES, Weights
 from ndspark.ml.graph.running import runtime
+from ndspark.ml.hub import lineage
 from ndspark.ml.hub.sources import resolve
 from ndspark.ml.scoring import dry_run
 from ndspark.ml.scoring.executor import MODEL_FILE_NAMES, Scorer
@@ -56,6 +58,10 @@ class Model(ModelOutline):
         proto, source_path = loading.parse_model(resolve(source))
         weights = Weights()
         super().__init__(weights.outline(proto, source_path))
+        self.lineage = lineage.recorded(proto)
+        # A quantised model with no record was made elsewhere, from weights that are unknown.
+        if self.lineage is None and not RoundingBehaviour.of(self.outline).rounds:
+            self.lineage = lineage.weights_hash(proto, source_path)
 
         folder = tempfile.mkdtemp(prefix="ndspark-")
         weakref.finalize(self, _remove_folder, folder, os.getpid())

@@ -2,8 +2,10 @@
 
 from pyspark.sql import DataFrame
 
+from ndspark.ml.scoring.provenance import check_related
 from ndspark.ml.search.joining import add_neighbours
 from ndspark.ml.search.options import NeighbourOptions
+from ndspark.ml.search.sides import column_field
 from ndspark.spark_ext.convert import check_frame
 
 NEIGHBOURS_COLUMN = "neighbours"
@@ -28,7 +30,7 @@ def nearest(
     `column` holds the vectors in both tables, as arrays, lists of numbers or MLlib vectors. A null
     or empty vector gets an empty list, and is nobody's neighbour. `corpus_key` is a column with a
     different value in each row. `measure` is "cosine", "dot", or "l2", whose score is minus the
-    distance.
+    distance. Two columns that `predict` made with unrelated models are refused.
 
     The search is exact, and runs during the call, which computes each table once. The result stays
     on the executors' disks for as long as a DataFrame refers to it.
@@ -37,6 +39,11 @@ def nearest(
     check_frame(queries)
     if corpus is not None:
         check_frame(corpus)
+        check_related(
+            column_field(queries, column, "the queries"),
+            column_field(corpus, column, "the corpus"),
+            way_out=f"drop the record, with queries.withMetadata({column!r}, {{}})",
+        )
     return add_neighbours(
         queries,
         corpus,
