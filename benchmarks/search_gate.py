@@ -147,7 +147,7 @@ class Study:
 
         def drop(before, after, own_rows=True):
             values = in_memory.agreement(Embedding(), before, after, own_rows=own_rows)
-            return AGREEMENT.drop_of(values)
+            return SearchAgreement(own_rows=own_rows).drop_of(values)
 
         sampled = [
             drop(

@@ -160,7 +160,7 @@ def _bind_similarity(
         raise UserError("the two models name their classes differently. Give a label.")
     task = baseline.task_for(baseline_output, labelled=False)
     if name == "agreement" and baseline.is_searched(baseline_output):
-        return SearchAgreement()
+        return SearchAgreement(own_rows=True)
     if name == "agreement" and baseline.embeds_each_position(baseline_output):
         raise UserError(
             "an embedder's agreement is that of a search, which needs one vector for each row, but "

@@ -42,6 +42,9 @@ class BoundMetric(ABC):
     unseen_change = 1.0
     """How far a row that the sample missed is taken to differ, at least. See `intervals`."""
 
+    design_effect = 1.0
+    """How many times larger its variance is than if each row's contribution were independent."""
+
     gates = True
     """Whether its value is a single number, so that it has a drop and can decide a gate."""
 

@@ -98,7 +98,7 @@ def drop_interval(
     lost = points_lost(metric, baseline, candidate)
     if math.isinf(lost) and rows >= MIN_ROWS:
         return Drop(lost, lost, lost, 0.0)
-    margins = _margins(drop_sums, rows, tail)
+    margins = _margins(metric, drop_sums, rows, tail)
     if margins is None or not math.isfinite(lost):
         return Drop.without_interval(lost)
 
@@ -115,7 +115,7 @@ def value_interval(
     metric: BoundMetric, value: float, sums: np.ndarray, rows: int, tail: float = TAIL_PROBABILITY
 ) -> tuple[float, float]:
     """Return the interval of one model's value, in the metric's units, from its `power_sums`."""
-    margins = _margins(sums, rows, tail)
+    margins = _margins(metric, sums, rows, tail)
     if margins is None or not math.isfinite(value):
         return -math.inf, math.inf
     unseen_margin = margins.unseen_share * _extreme_change(metric, sums, rows)
@@ -157,9 +157,10 @@ class _Margins(NamedTuple):
     unseen_share: float
 
 
-def _margins(sums: np.ndarray, rows: int, tail: float) -> _Margins | None:
+def _margins(metric: BoundMetric, sums: np.ndarray, rows: int, tail: float) -> _Margins | None:
     """Return the margins that these power sums give, or None if they allow no interval."""
-    total, squares, cubes, fourth_powers = sums.tolist()
+    scaled_sums = sums * math.sqrt(metric.design_effect) ** np.arange(1, 5)
+    total, squares, cubes, fourth_powers = scaled_sums.tolist()
     if rows < MIN_ROWS or not math.isfinite(fourth_powers):
         return None
     variance = max(squares - total**2 / rows, 0) * rows / (rows - 1)

@@ -50,7 +50,7 @@ def depth(documents: int) -> int:
     The last of them stands for a document that is no longer relevant, though still on the subject.
     Among few documents the hundredth is just any, and measuring from it would hide losses.
     """
-    return min(max(documents // 5, 2 * TOP), MAX_DEPTH, documents)
+    return min(max(documents // 5, 3 * TOP), MAX_DEPTH, documents)
 
 
 def dcg(gains: Sequence[float] | np.ndarray) -> float:

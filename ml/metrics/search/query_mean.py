@@ -54,7 +54,10 @@ class QueryMean(MeanMetric):
 
 
 class SearchAgreement(QueryMean):
-    """The mean of a task's `search_agreement` or `order_agreement`. The baseline's own is 1."""
+    """The mean of a task's `search_agreement` or `order_agreement`. The baseline's own is 1.
+
+    `own_rows` says that a table's rows are searched among each other.
+    """
 
     needs_label = False
     unseen_change = GRADUAL_CHANGE
@@ -63,8 +66,12 @@ class SearchAgreement(QueryMean):
         "none. Give more rows that differ, and with a query_key several rows for each query."
     )
 
-    def __init__(self, name: str = "agreement") -> None:
+    def __init__(self, name: str = "agreement", *, own_rows: bool = False) -> None:
         super().__init__(name)
+        if own_rows:
+            # Each row then moves the mean twice, as a query and as a document that others find,
+            # and the queries' values show only the first. benchmarks/search_gate.py checks this.
+            self.design_effect = 2.0
 
     def drop_of(self, values: np.ndarray) -> Drop:
         """Return the points that a candidate with these values loses, with their 95% interval."""

@@ -18,7 +18,7 @@ from ndspark.ml.tasks import Embedding, SigmoidRegression
 from ndspark.spark_ext.errors import UserError
 from tests.ml.metrics.measuring import identity_model, parsed
 
-AGREEMENT = SearchAgreement()
+AGREEMENT = SearchAgreement(own_rows=True)
 
 
 def vectors(rows, noise, seed=0):
@@ -37,7 +37,7 @@ def expected_agreement(baseline_scores, candidate_scores, rank):
     return ndcg_score(np.maximum(baseline_scores - floors, 0) ** 0.5, candidate_scores, k=10)
 
 
-@pytest.mark.parametrize(("rows", "rank"), [(6, 5), (60, 20), (251, 50), (600, 100)])
+@pytest.mark.parametrize(("rows", "rank"), [(6, 5), (60, 30), (251, 50), (600, 100)])
 def test_it_is_an_ndcg_whose_gains_are_the_baselines_scores(rows, rank):
     models = vectors(rows, 0.4)
     units = (model / np.linalg.norm(model, axis=1, keepdims=True) for model in models)
@@ -82,6 +82,16 @@ def test_the_drop_changes_little_with_the_number_of_rows():
     assert 1 / 1.5 < AGREEMENT.drop_of(few).drop / AGREEMENT.drop_of(many).drop < 1.5
 
 
+def test_the_interval_covers_the_drop_of_other_samples():
+    drops = [AGREEMENT.drop_of(among_rows(*vectors(60, 0.3, seed))) for seed in range(100)]
+    mean = np.mean([drop.drop for drop in drops])
+    assert sum(drop.low <= mean <= drop.high for drop in drops) >= 95
+    values = among_rows(*vectors(60, 0.3))
+    independent = 100 * values.std(ddof=1) / np.sqrt(60)
+    assert SearchAgreement().drop_of(values).error == pytest.approx(independent)
+    assert drops[0].error == pytest.approx(np.sqrt(2) * independent)
+
+
 def test_damage_to_short_texts_alone_is_seen():
     documents, openings = vectors(200, 0.5)
     _, damage = vectors(200, 0, seed=1)
@@ -111,9 +121,9 @@ def test_a_long_texts_query_is_its_first_words(text, query):
 
 def test_a_rerankers_order():
     task = SigmoidRegression()
-    baseline, candidate = vectors(30, 0.5)
+    baseline, candidate = vectors(30, 0.5)  # Each query has 24 rows, so the last has no gain.
     found = np.mean(list(map(task.order_agreement, baseline, candidate)))
-    assert found == pytest.approx(expected_agreement(baseline, candidate, 20), abs=1e-12)
+    assert found == pytest.approx(expected_agreement(baseline, candidate, 24), abs=1e-12)
     scores = np.array([4.0, 4.0, 1.0, 0.0])
     assert task.order_agreement(scores, np.exp(scores) - 9) == 1
     assert task.order_agreement(scores, np.zeros(4)) == task.order_agreement(scores, -scores) < 0.7
