@@ -30,6 +30,11 @@ def compress(
     inputs: binding.Inputs = None,
     prefix: str | None = None,
     label: str | None = None,
+    corpus: Any = None,
+    corpus_key: str | None = None,
+    corpus_input: str | None = None,
+    corpus_prefix: str | None = None,
+    query_key: str | None = None,
     rows: int | None = None,
     held_out: int | None = None,
     pre: loading.ModelSource | None = None,
@@ -61,6 +66,10 @@ def compress(
     an `eval_func`, ranks are chosen from the weights alone. `prefix` is put before each text of
     `data`, as in `predict`, and is not stored in the result. `model` is not changed. Any other
     keyword is refused, with its near matches.
+
+    An embedder is judged by what a search finds. With a `corpus`, the rows of `data` are the
+    queries, and `label` lists the relevant keys. With a `query_key`, a reranker is judged by its
+    order of each query's rows, and `label` is a grade. Both are as in `evaluate`.
     """
     keywords = dict(locals())  # So far these are the arguments, and most are options by that name.
     del keywords["model"], keywords["keep"], keywords["unknown"]

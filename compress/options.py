@@ -15,13 +15,21 @@ from ndspark.compress.graph.layers import Layer
 from ndspark.compress.plan.budgets import BUDGETS
 from ndspark.compress.techniques import choosing
 from ndspark.compress.techniques.options import TechniqueOptions
+from ndspark.ml.evaluation.search_options import DEFAULT_RANKING_METRIC, SearchOptions
 from ndspark.ml.graph.model import binding, loading
+from ndspark.ml.metrics.metric import Metric
+from ndspark.ml.metrics.search.relevance import (
+    RelevanceMetric,
+    is_relevance_metric,
+    refuse_misspelt,
+)
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, unknown
 
 Keep = float | str  # a share of the budget's measure, or a size such as "25MB"
 
 _NEED_DATA = ("max_drop", "metric", "int8", "precision", "inputs", "label", "rows", "held_out")
+_AGREEMENT = "agreement"
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])(i?))?b\s*", re.IGNORECASE)
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3}
 
@@ -58,6 +66,11 @@ class CompressionOptions:
     inputs: binding.Inputs = None
     prefix: str | None = None
     label: str | None = None
+    corpus: Any = None
+    corpus_key: str | None = None
+    corpus_input: str | None = None
+    corpus_prefix: str | None = None
+    query_key: str | None = None
     rows: int | None = None
     held_out: int | None = None
     pre: loading.ModelSource | None = None
@@ -102,6 +115,60 @@ class CompressionOptions:
             self._check_needs("pre", "data")
         if self.score != "auto":
             self._check_needs("score", "data")
+        self._check_search()
+
+    @property
+    def search(self) -> SearchOptions:
+        return SearchOptions.from_arguments(vars(self))
+
+    @property
+    def relevance_metric(self) -> RelevanceMetric | None:
+        """The ranking metric that the user named, or the default for a search with labels."""
+        if is_relevance_metric(self._metric_source):
+            return RelevanceMetric(self._metric_source)
+        if self.metric is None and self.label is not None and self.search.is_given:
+            return RelevanceMetric(DEFAULT_RANKING_METRIC)
+        return None
+
+    @property
+    def judges_row_by_row(self) -> bool:
+        """Whether any metric or labels are of single rows, and not of a search or of agreement."""
+        return self.relevance_metric is None and not self._names_agreement
+
+    @property
+    def _metric_source(self) -> Any:
+        return self.metric.source if isinstance(self.metric, Metric) else self.metric
+
+    @property
+    def _names_agreement(self) -> bool:
+        return isinstance(self._metric_source, str) and self._metric_source == _AGREEMENT
+
+    def _check_search(self) -> None:
+        """Refuse a metric that does not go with the labels, the corpus or the query key."""
+        search, source = self.search, self._metric_source
+        if search.is_given and self.data is None:
+            given = "query_key" if search.corpus is None else "corpus"
+            raise UserError(f"{given} needs data, which was not given. Its rows hold the queries.")
+        if isinstance(source, str) and search.is_given:
+            refuse_misspelt(source)
+        if self.judges_row_by_row:
+            if self.corpus is not None and self.metric is not None:
+                raise UserError(
+                    f"with a corpus the metric judges a search, and it is {source!r:.60}. Expected "
+                    "ndcg@k, mrr@k or recall@k with a label, or agreement without one."
+                )
+            return
+        if isinstance(self.metric, Metric) and self.metric.settings:
+            raise UserError(f"{source} has no settings, but got {', '.join(self.metric.settings)}.")
+        if self._names_agreement and self.label is not None:
+            raise UserError("agreement needs no labels. Leave out label, or name another metric.")
+        if self.relevance_metric is not None:
+            search.check_ranking_metric(self.relevance_metric.name)
+            if self.label is None:
+                raise UserError(
+                    f"{source} needs labels. Name their column, with --label or label=. Or leave "
+                    "the metric out, to judge by agreement with the original."
+                )
 
     def _check_values(self) -> None:
         if not isinstance(self.force, Mapping | None):

@@ -69,9 +69,10 @@ def run(
         fitter = Fitter(working, techniques, workspace, runner, progress)
 
         # Refuse whatever cannot succeed, before the long work starts.
-        held_out = evaluation.held_out
         training = cleanup.enter_context(
-            training_setup(options, data, working, workspace, held_out, baseline, runner, progress)
+            training_setup(
+                options, evaluation.training, working, workspace, baseline, runner, progress
+            )
         )
         refuse_if_unreachable(keeps, sites, skipped, fitter, budget, options, of_layers=of_layers)
 

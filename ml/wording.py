@@ -66,6 +66,15 @@ def data_sources(data: str | None, label: str | None, prefix: str | None) -> dic
     return named
 
 
+def search_sources(
+    corpus: str | None, corpus_prefix: str | None, query_key: str | None
+) -> dict[str, str]:
+    """Return those of a search's corpus, prefix and key that were given, each under its title."""
+    prefix = None if corpus_prefix is None else repr(corpus_prefix)
+    named = {"Corpus": corpus, "Corpus prefix": prefix, "Query key": query_key}
+    return {title: text for title, text in named.items() if text is not None}
+
+
 def titled_lines(texts: Mapping[str, str]) -> list[str]:
     """Return a line for the terminal for each title and its text, with the texts aligned."""
     width = max(map(len, texts)) + 2

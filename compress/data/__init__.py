@@ -2,7 +2,7 @@
 
 A `RowSource` gives the user's rows in a random order that the seed decides. `sampling` runs the
 model on the first few, to learn what a row costs, and from that how many rows each stage can
-afford. It then takes the rows to fit on, and after them the held-out rows to measure on.
+afford. One of the `splits` then divides them into rows to fit on, and held-out rows to measure on.
 
 Rows are broadcast in chunks, still as raw cells. Each task tokenises or decodes its own chunks.
 """

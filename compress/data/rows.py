@@ -12,6 +12,8 @@ from ndspark.ml.graph.running.rows import Rows
 
 Cells = Mapping[str, Rows]  # the raw values of some rows, by column
 
+IS_QUERY = "_ndspark_is_query"  # the column that tells a `MixedChunk`'s queries from its documents
+
 _HEAVY_MACS = 5e7  # A model with more MACs in a row gets a larger allowance for its gradients.
 _MAX_BATCH_VALUES = 2**28  # They take 1 GiB in float32.
 
@@ -26,6 +28,29 @@ class Chunk:
 
     def batches(self) -> list[Batch]:
         return self.feeder.open().batches(self.cells.open(), self.batch_size)
+
+
+@dataclass(frozen=True)
+class MixedChunk(Chunk):
+    """Documents and queries, both in the corpus's columns. Each kind has its feeder and prefix."""
+
+    query_feeder: Broadcast[Feeder]
+
+    def batches(self) -> list[Batch]:
+        """Return batches of one kind each, with both kinds spread evenly through the list."""
+        cells, of_documents = self.cells.open(), self.feeder.open()
+        is_query = np.asarray(cells[IS_QUERY])
+        placed = []
+        for feeder, chosen in ((of_documents, ~is_query), (self.query_feeder.open(), is_query)):
+            rows = np.flatnonzero(chosen)
+            own_cells = {
+                feeder.columns[name]: [cells[column][row] for row in rows]
+                for name, column in of_documents.columns.items()
+            }
+            batches = feeder.batches(own_cells, self.batch_size)
+            for index, batch in enumerate(batches):
+                placed.append(((index + 0.5) / len(batches), replace(batch, rows=rows[batch.rows])))
+        return [batch for _, batch in sorted(placed, key=lambda pair: pair[0])]
 
 
 @dataclass(frozen=True)

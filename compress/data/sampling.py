@@ -4,12 +4,22 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndspark.compress.data.rows import Cells, Chunk, RowCounts, Sample
-from ndspark.compress.data.sources import Row, RowSource
+from ndspark.compress.data.rows import IS_QUERY, Cells, Chunk, MixedChunk, RowCounts, Sample
+from ndspark.compress.data.sources import FedTable, Row
+from ndspark.compress.data.splits import (
+    CorpusSplit,
+    RandomSplit,
+    RowRun,
+    SampleOptions,
+    Split,
+    SplitByQuery,
+    TrainingTable,
+)
+from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.execution.runner import TaskRunner
 from ndspark.compress.graph import probing
 from ndspark.compress.graph.costs import Costs
@@ -19,42 +29,28 @@ from ndspark.compress.graph.network import Network, Tensors
 from ndspark.ml.feeding.cells import check_finite
 from ndspark.ml.feeding.feeder import Batch, Feeder
 from ndspark.ml.graph.model import binding
-from ndspark.spark_ext.errors import UserError
 
-# The driver keeps this many rows, or fewer if their outputs would have more than so many values.
-_FIRST_ROWS = 32
+# The driver keeps fewer of the first rows if their outputs would have more than so many values.
 _MAX_FIRST_OUTPUT_VALUES = 2**24
 
 _MIN_FIT_ROWS = 1024  # unless the model is too heavy to afford them
 _PATCHES_PER_DIMENSION = 32  # A layer's fit should see this many patches for each of its inputs.
 _MINOR_LAYER_DIVISOR = 200  # A layer with 1/200 of the weights or less does not ask for more rows.
-_MAX_DROP_FACTOR = 6  # `max_drop` holds out this many times the usual rows, as a metric is coarse.
 
 
-@dataclass(frozen=True)
-class SampleOptions:
-    """What the user's options ask of the sample."""
+class TrainingSample(NamedTuple):
+    """Where distillation finds its rows, and the held-out rows that it checks its progress on."""
 
-    rows: int | None  # to fit on
-    held_out: int | None
-    seed: int
-    for_max_drop: bool  # Half the held-out rows are then set aside, to confirm the chosen model.
-    needs_fingerprint: bool  # A cache must recognise the rows.
-    label_may_be_mask: bool  # Its pixels are then classes, which decoding as colours would lose.
-
-    def held_out_rows(self, usual: int) -> int:
-        """Return how many rows to hold out, if the data has enough."""
-        if self.held_out:
-            return self.held_out
-        return usual * _MAX_DROP_FACTOR if self.for_max_drop else usual
+    tables: Sequence[TrainingTable] = ()
+    held_out: Sample = Sample()
 
 
 @dataclass(frozen=True)
 class SampledRows:
     """The three samples of a job, and what the driver learnt from the first few rows."""
 
-    feeder: Feeder
-    first_rows: Cells  # These stay on the driver. They are also the first rows to fit on.
+    feeder: Feeder  # With a corpus, this and the first rows are those of its documents.
+    first_rows: Cells  # These stay on the driver.
     first_batches: list[Batch]
     typical_row: Tensors  # the model's inputs for one row of the median length
     probed_shapes: list[dict[str, probing.Shape]]  # of every tensor: on that row, then on batches
@@ -63,20 +59,23 @@ class SampledRows:
     held_out: Sample
     confirming: Sample  # It is empty without `max_drop`.
     fingerprint: str  # a hash of the inputs to fit on, if one was asked for
+    is_whole_table: bool  # The data has no usable rows but those of the three samples.
+    fitted_queries: int  # With a corpus, so many of the rows to fit on are not its documents.
+    query_labels: Sequence[Any]  # With a corpus, those of the held-out and the confirming rows.
+    training: TrainingSample
 
 
 def draw_sample(
     network: Network,
     layers: Sequence[Layer],
-    source: RowSource,
-    feeder: Feeder,
+    data: FedTable,
+    corpus: FedTable | None,
     runner: TaskRunner,
     options: SampleOptions,
 ) -> SampledRows:
     """Read the first rows to learn what a row costs, and then as many as the job should use."""
-    available, rows = _open_rows(source, feeder, options)
-    first_rows = list(itertools.islice(rows, _FIRST_ROWS))
-    rows = itertools.chain(first_rows, rows)
+    split = _split(data, corpus, options)
+    feeder, first_rows = (corpus or data).feeder, split.first_rows
     if _is_judged_on_whole_texts(feeder, first_rows[0], options):
         feeder.read_whole_texts()  # The metric then also sees the words past the model's limit.
 
@@ -85,7 +84,13 @@ def draw_sample(
     shapes = probing.probe_shapes(network, typical_row, probe_batches)
     costs = Costs.from_shapes(network, shapes[0])
     affordable = RowCounts.affordable(costs.total_macs, costs.count_values(network.activations))
-    counts = _choose_row_counts(affordable, costs, layers, available, options)
+    wanted = options.rows or min(_rows_needed_to_fit(costs, layers), affordable.fit)
+    division = split.divide(wanted, affordable.held_out)
+    counts = replace(
+        affordable,
+        fit=division.fit.size,
+        held_out=division.held_out.size + division.confirming.size,
+    )
 
     # Many exports name a batch axis and yet take only one row. Only the first probe ran on those.
     takes_batches = len(shapes) > 1 or binding.fixed_batch(network.input_ports)
@@ -99,25 +104,22 @@ def draw_sample(
     first_cells = as_cells(first_rows)
     first_batches = feeder.batches(first_cells, batch_size)
 
-    broadcast_feeder = runner.broadcast(feeder)
-    fingerprint = hashlib.sha256()
-
-    def take(count: int, *, add_to_fingerprint: bool = False) -> Sample:
-        """Broadcast the next rows a chunk at a time, so that the driver need not hold them all."""
-        chunks = []
-        for start in range(0, count, counts.chunk):
-            cells = as_cells(list(itertools.islice(rows, min(counts.chunk, count - start))))
-            if add_to_fingerprint:
-                for name in feeder.columns.values():
-                    for cell in cells[name]:
-                        fingerprint.update(hashlib.sha256(cell_bytes(cell)).digest())
-            chunks.append(Chunk(runner.broadcast(cells), broadcast_feeder, batch_size))
-        return Sample(tuple(chunks), count)
-
-    confirming_count = counts.held_out // 2 if options.for_max_drop else 0
-    fit = take(counts.fit, add_to_fingerprint=options.needs_fingerprint)
-    held_out = take(counts.held_out - confirming_count)
-    confirming = take(confirming_count)
+    taker = _RowTaker(runner, counts.chunk, batch_size)
+    of_data = runner.broadcast(data.feeder)
+    of_documents = runner.broadcast(feeder) if corpus else of_data
+    fingerprint, labels = hashlib.sha256(), list[Any]()
+    fit_rows, held_out_rows, confirming_rows = division.fit, division.held_out, division.confirming
+    if options.needs_fingerprint:
+        columns = [*feeder.columns.values(), *([IS_QUERY] if corpus else [])]
+        fit_rows = fit_rows._replace(rows=_hashed(fit_rows.rows, columns, fingerprint))
+    if corpus and data.feeder.label:
+        held_out_rows, confirming_rows = (
+            run._replace(rows=_without_labels(run.rows, data.feeder, labels))
+            for run in (held_out_rows, confirming_rows)
+        )
+    fit = taker.take(fit_rows, of_documents, of_data if corpus else None)
+    held_out, confirming = taker.take(held_out_rows, of_data), taker.take(confirming_rows, of_data)
+    documents = taker.take(division.validating_documents, of_documents)
     return SampledRows(
         feeder,
         first_cells,
@@ -129,32 +131,64 @@ def draw_sample(
         held_out,
         confirming,
         fingerprint.hexdigest(),
+        division.is_whole_table,
+        division.fitted_queries,
+        labels,
+        TrainingSample(division.training_tables, _in_turn(documents, held_out)),
     )
 
 
-def _open_rows(
-    source: RowSource, feeder: Feeder, options: SampleOptions
-) -> tuple[int, Iterator[Row]]:
-    """Ask for the most rows that any model could use. Return how many there are, and the rows."""
-    most = RowCounts.affordable(macs=0)
-    limit = (options.rows or most.fit) + options.held_out_rows(most.held_out)
-    image_columns = list(feeder.pictures)
-    if options.label_may_be_mask and feeder.label:
-        image_columns.append(feeder.label)
-    inputs = list(feeder.columns.values())
-    available, rows = source.sample(inputs, feeder.label, limit, options.seed, image_columns)
-    if available < 2:
-        amount = "one distinct row" if available else "no rows"
-        raise UserError(
-            f"the data is empty or too small: it has {amount} without nulls. "
-            "At least one is needed to fit on, and one to measure on."
-        )
-    if options.held_out and options.held_out >= available:
-        raise UserError(
-            f"held_out is {options.held_out} and the data has {available} usable rows, which "
-            "leaves none to fit on."
-        )
-    return available, rows
+def _split(data: FedTable, corpus: FedTable | None, options: SampleOptions) -> Split:
+    if corpus is not None:
+        return CorpusSplit(data, corpus, options)
+    if options.query_key is not None:
+        return SplitByQuery(data, options.query_key, options)
+    return RandomSplit(data, options)
+
+
+@dataclass(frozen=True)
+class _RowTaker:
+    """Broadcasts rows a chunk at a time, so that the driver need not hold them all."""
+
+    runner: TaskRunner
+    chunk_size: int
+    batch_size: int | None
+
+    def take(
+        self, run: RowRun, feeder: Broadcast[Feeder], query_feeder: Broadcast[Feeder] | None = None
+    ) -> Sample:
+        """With a `query_feeder`, the rows are documents mixed with queries."""
+        chunks = []
+        for start in range(0, run.size, self.chunk_size):
+            rows = list(itertools.islice(run.rows, min(self.chunk_size, run.size - start)))
+            cells = self.runner.broadcast(as_cells(rows))
+            if query_feeder is None:
+                chunks.append(Chunk(cells, feeder, self.batch_size))
+            else:
+                chunks.append(MixedChunk(cells, feeder, self.batch_size, query_feeder))
+        return Sample(tuple(chunks), run.size)
+
+
+def _hashed(rows: Iterator[Row], columns: Sequence[str], digest: Any) -> Iterator[Row]:
+    """Yield the rows, and add these columns of each to a hash."""
+    for row in rows:
+        for name in columns:
+            digest.update(hashlib.sha256(cell_bytes(row[name])).digest())
+        yield row
+
+
+def _without_labels(rows: Iterator[Row], feeder: Feeder, labels: list[Any]) -> Iterator[Row]:
+    """Yield only the inputs of each row, and append its label to `labels`."""
+    for row in rows:
+        labels.append(row[feeder.label or ""])
+        yield {name: row[name] for name in feeder.columns.values()}
+
+
+def _in_turn(first: Sample, second: Sample) -> Sample:
+    """Join two samples, with their chunks taking turns."""
+    pairs = itertools.zip_longest(first.chunks, second.chunks)
+    chunks = tuple(chunk for pair in pairs for chunk in pair if chunk is not None)
+    return Sample(chunks, first.count + second.count)
 
 
 def _is_judged_on_whole_texts(feeder: Feeder, row: Row, options: SampleOptions) -> bool:
@@ -170,24 +204,6 @@ def _median_row(feeder: Feeder, rows: Sequence[Row]) -> Tensors:
     """Return the model's inputs for the row with the median number of tokens."""
     by_length = sorted(feeder.batches(as_cells(rows), 1), key=lambda batch: batch.mask.sum())
     return by_length[len(by_length) // 2].feeds
-
-
-def _choose_row_counts(
-    affordable: RowCounts,
-    costs: Costs,
-    layers: Sequence[Layer],
-    available: int,
-    options: SampleOptions,
-) -> RowCounts:
-    """Decide how many of the available rows to fit on, and how many to hold out."""
-    fit = options.rows or min(_rows_needed_to_fit(costs, layers), affordable.fit)
-    held_out = options.held_out_rows(affordable.held_out)
-    if fit + held_out > available:
-        # Unless the user said how many, hold out a third, or all that fitting leaves if more.
-        held_out = options.held_out or max(available // 3, available - fit, 1)
-        held_out = min(held_out, available - 1)
-        fit = min(fit, available - held_out)
-    return replace(affordable, fit=fit, held_out=held_out)
 
 
 def _rows_needed_to_fit(costs: Costs, layers: Sequence[Layer]) -> int:

@@ -3,11 +3,14 @@
 The source for tables needs Spark, and so is in `execution/table.py`.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ndspark.ml.feeding.feeder import Feeder
+from ndspark.ml.metrics.search.judgements import key_text, read_grades
 from ndspark.spark_ext.errors import UserError
 
 Row = Mapping[str, Any]  # one row's cells, by column
@@ -35,11 +38,50 @@ class RowSource(Protocol):
     def class_names(self, label: str) -> Mapping[int, str] | None:
         """Return the name of each class number, if the data has them."""
 
+    def count_by(self, column: str, needed: Sequence[str], limit: int, seed: int) -> dict[str, int]:
+        """Choose up to `limit` of a column's values at random. Return each as text, with its rows.
+
+        Rows with a null in that column, or in one of those `needed`, do not count.
+        """
+
+    def restricted(
+        self, column: str, values: Collection[str], *, exclude: bool = False
+    ) -> "RowSource":
+        """Return the rows whose cell, as text, is among the values. `exclude` gives the rest."""
+
+    def with_grades(self, column: str) -> "RowSource":
+        """Return the same rows, with 0 for each null in this column, which holds grades."""
+
+
+class FedTable(NamedTuple):
+    """Rows of the user's, and how their columns feed the model."""
+
+    source: RowSource
+    feeder: Feeder
+
+    @property
+    def read_columns(self) -> list[str]:
+        """The columns of the inputs, and of any label."""
+        label = [self.feeder.label] if self.feeder.label else []
+        return [*self.feeder.columns.values(), *label]
+
+    def sample(
+        self, limit: int, seed: int, *, label_is_image: bool = False
+    ) -> tuple[int, Iterator[Row]]:
+        """Sample the inputs and any label, as `RowSource.sample` does."""
+        feeder = self.feeder
+        image_columns = list(feeder.pictures)
+        if label_is_image and feeder.label:
+            image_columns.append(feeder.label)
+        inputs = list(feeder.columns.values())
+        return self.source.sample(inputs, feeder.label, limit, seed, image_columns)
+
 
 class ArraySource:
     """The `RowSource` for columns in memory: one array, or a mapping of arrays or of lists."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, places: np.ndarray | None = None) -> None:
+        """`places` are the indices of the rows to use. By default all are used."""
         if isinstance(data, np.ndarray | list):
             data = {"data": data}
         if not hasattr(data, "keys"):
@@ -47,7 +89,7 @@ class ArraySource:
                 f"data is a {type(data).__name__}, expected a table's URI, a DataFrame, an array, "
                 "or a dict of arrays."
             )
-        self._data = data
+        self._data, self._chosen_places = data, places
         self.columns = list(data.keys())
         if not all(isinstance(name, str) for name in self.columns):
             raise UserError("the columns of data need names. Give a plain matrix as an array.")
@@ -61,12 +103,9 @@ class ArraySource:
         image_columns: Collection[str],
     ) -> tuple[int, Iterator[Row]]:
         names = inputs if label is None else [*inputs, label]
-        columns = {name: self._column(name) for name in names}
-        lengths = {name: len(column) for name, column in columns.items()}
-        if len(set(lengths.values())) > 1:
-            raise UserError(f"the columns have {lengths} rows, expected the same number in each.")
+        columns = self._columns(names)
         rows: list[Row] = []
-        for index in np.random.default_rng(seed).permutation(max(lengths.values())):
+        for index in np.random.default_rng(seed).permutation(self._places(columns)):
             if len(rows) == limit:
                 break
             row = {name: column[index] for name, column in columns.items()}
@@ -77,6 +116,42 @@ class ArraySource:
 
     def class_names(self, label: str) -> None:
         return None
+
+    def count_by(self, column: str, needed: Sequence[str], limit: int, seed: int) -> dict[str, int]:
+        columns = self._columns([column, *needed])
+        counts = Counter(
+            key_text(columns[column][place])
+            for place in self._places(columns)
+            if all(cells[place] is not None for cells in columns.values())
+        )
+        values = sorted(counts)
+        order = np.random.default_rng(seed).permutation(len(values))[:limit]
+        return {values[index]: counts[values[index]] for index in order}
+
+    def restricted(
+        self, column: str, values: Collection[str], *, exclude: bool = False
+    ) -> "ArraySource":
+        columns, wanted = self._columns([column]), set(values)
+        places = self._places(columns)
+        cells = (columns[column][place] for place in places)
+        is_listed = np.array([key_text(cell) in wanted for cell in cells], bool)
+        return ArraySource(self._data, places[is_listed != exclude])
+
+    def with_grades(self, column: str) -> "ArraySource":
+        data = {name: self._data[name] for name in self.columns}
+        return ArraySource(data | {column: read_grades(self._column(column))}, self._chosen_places)
+
+    def _columns(self, names: Sequence[str]) -> dict[str, list[Any] | np.ndarray]:
+        columns = {name: self._column(name) for name in names}
+        lengths = {name: len(column) for name, column in columns.items()}
+        if len(set(lengths.values())) > 1:
+            raise UserError(f"the columns have {lengths} rows, expected the same number in each.")
+        return columns
+
+    def _places(self, columns: Mapping[str, list[Any] | np.ndarray]) -> np.ndarray:
+        if self._chosen_places is not None:
+            return self._chosen_places
+        return np.arange(max(map(len, columns.values())))
 
     def _column(self, name: str) -> list[Any] | np.ndarray:
         column = self._data[name]

@@ -84,6 +84,13 @@ def describe(output: str, place: str, *, is_finite: bool = True) -> str:
     return f"The output {output!r} has collapsed{place}: it no longer follows the original's."
 
 
+def describe_lost_results(output: str, points: float) -> str:
+    return (
+        f"The output {output!r} has collapsed: a search by it loses {points:.0f} points of "
+        "agreement with the original's."
+    )
+
+
 def _slice_axes(port: Port, shape: tuple[int, ...]) -> list[int]:
     """Return the second axis and the last, where channels usually lie, if their sizes are fixed."""
     declared = port.shape or (None, *shape[1:])

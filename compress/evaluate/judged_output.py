@@ -10,7 +10,7 @@ from ndspark.compress.graph.network import Tensors
 from ndspark.ml.feeding.feeder import Batch
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.metrics.model_info import ModelInfo
-from ndspark.ml.tasks import Task
+from ndspark.ml.tasks import Embedding, Task
 from ndspark.ml.tasks.inference import InferredTask, OutputClues, infer_task
 from ndspark.spark_ext.errors import UserError
 
@@ -30,6 +30,16 @@ class JudgedOutput:
     def has_agreement(self) -> bool:
         """Whether each row has one answer, such as a class, so that changes can be counted."""
         return self.task.answers_each_row and self.is_vector
+
+    @property
+    def agrees_by_search(self) -> bool:
+        """Whether each row has one embedding, so that rows can be searched."""
+        return self.task.agrees_by_search and self.is_vector and self.holds_scores
+
+    @property
+    def agrees_on_values(self) -> bool:
+        """Whether each row has a few numbers that are its answer, such as a reranker's score."""
+        return self.task.agrees_on_values and self.is_vector
 
 
 def sample_clues(
@@ -101,6 +111,29 @@ def choose_judged_output(
         is_vector=clues.width is not None,
         holds_scores=not clues.is_integer,
         best_first=model.lists_top_classes(name),
+    )
+
+
+def as_embedding(
+    judged: JudgedOutput | None,
+    described: Sequence[tuple[OutputClues, np.ndarray]],
+    card_task: Task | None,
+) -> JudgedOutput:
+    """Return the output that a corpus is searched by. With no card, any vector of floats does."""
+    if judged is not None and judged.agrees_by_search:
+        return judged
+    vectors = [one.name for one, _ in described if (one.width or 0) > 1 and not one.is_integer]
+    if card_task is not None and not card_task.agrees_by_search:
+        found = f"this model's task is {card_task.name!r}"
+    elif not vectors:
+        found = "no output of this model is one vector for each row"
+    else:
+        return JudgedOutput(
+            vectors[0], Embedding(), False, is_vector=True, holds_scores=True, best_first=False
+        )
+    raise UserError(
+        f"a corpus is searched by an embedder, and {found}. For a reranker, give each query's "
+        "candidates as the rows of data, with query_key."
     )
 
 

@@ -1,15 +1,19 @@
 """The reference: the user's own model, untouched. Every result is measured against it."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.graph.network import Tensors
+from ndspark.compress.graph.partial import TASK_CORES
 from ndspark.ml.feeding.feeder import Batch
 from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.linked import LinkedModel
+from ndspark.ml.graph.running import runtime
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,18 @@ def run_batches(
             name: _with_batch_axis(value, batch)
             for name, value in zip(outputs, values, strict=True)
         }
+
+
+def lazy_runner(
+    model: Broadcast[LinkedModel], outputs: Sequence[str]
+) -> Callable[[Sequence[Batch]], list[Tensors]]:
+    """Return a function that runs a model in a task. It opens a session only if it is called."""
+
+    @functools.cache
+    def session() -> Any:
+        return runtime.low_memory_session(model.open().model, threads=TASK_CORES.get())
+
+    return lambda batches: list(run_batches(session(), outputs, batches))
 
 
 def _with_batch_axis(output: Any, batch: Batch) -> Any:

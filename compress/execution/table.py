@@ -7,19 +7,27 @@ table is sorted or partitioned.
 
 import functools
 import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import ArrayType, DataType, StringType, StructType
+from pyspark.sql.types import (
+    ArrayType,
+    BooleanType,
+    DataType,
+    MapType,
+    NumericType,
+    StringType,
+    StructType,
+)
 
 from ndspark.ml.answering.decoding import decode
 from ndspark.ml.evaluation.label_scan import stored_names
 from ndspark.spark_ext import convert, files, kinds
 from ndspark.spark_ext.arrays import NDArrayType
-from ndspark.spark_ext.errors import explain_spark_errors
+from ndspark.spark_ext.errors import UserError, explain_spark_errors
 from ndspark.spark_ext.spark import connectors, named, sessions, tables
 from ndspark.spark_ext.storage import catalog
 from ndspark.spark_ext.versions import bytes_of
@@ -27,6 +35,8 @@ from ndspark.spark_ext.versions import bytes_of
 # The sample passes through the driver a page at a time.
 _PAGE_BYTES = 2**26
 _MIN_PAGE_ROWS = 16
+
+_LISTED = "_ndspark_listed"
 
 
 class UserTable:
@@ -39,18 +49,29 @@ class UserTable:
             if session is None:
                 session = sessions.session(None, None, **named.session_options(data))
             data = tables.scan(session, tables.opened(session, data))
-        self._data = data if isinstance(data, DataFrame) else catalog.open_table(data)
-        self.columns = list(self._data.schema.names)
+        self.data = data if isinstance(data, DataFrame) else catalog.open_table(data)
+        self.columns = list(self.data.schema.names)
 
-    def scan(self, spark: SparkSession | None) -> "TableSource":
-        """Read the rows on the DataFrame's own session, or the given one, or else a new one."""
-        data = self._data
+    def scan(self, spark: SparkSession) -> "TableSource":
+        """Read the rows on the DataFrame's own session, or else the given one."""
+        data = self.data
         if isinstance(data, DataFrame):
             return TableSource(data, data.schema)
-        if spark is None:
-            needs = connectors.needed(data.uri) | {"delta": data.format == "delta"}
-            spark = sessions.session(None, None, **needs)
         return TableSource(tables.scan(spark, data), data.schema)
+
+
+def session_for(
+    user_tables: Sequence[UserTable], given: Callable[[], SparkSession | None]
+) -> SparkSession:
+    """Return a DataFrame's own session, or the `given` one, or else one that reads the tables."""
+    stored = []
+    for table in user_tables:
+        if isinstance(table.data, DataFrame):
+            return table.data.sparkSession
+        stored.append(table.data)
+    needs = connectors.needed(*(table.uri for table in stored))
+    needs["delta"] = any(table.format == "delta" for table in stored)
+    return given() or sessions.session(None, None, **needs)
 
 
 class TableSource:
@@ -104,6 +125,36 @@ class TableSource:
         """Return the name of each class number, if the table has them."""
         return stored_names(self._frame, label)
 
+    def count_by(self, column: str, needed: Sequence[str], limit: int, seed: int) -> dict[str, int]:
+        """Return the values with the smallest hashes, as text, and how many rows have each."""
+        rows = self._frame
+        for name in (column, *needed):
+            rows = rows.where(convert.column(name).isNotNull())
+        counts = rows.groupBy(_as_text(column).alias("value")).count()
+        in_order = counts.orderBy(F.xxhash64(F.lit(seed).cast("long"), "value"), "value")
+        with explain_spark_errors():
+            return dict(in_order.limit(limit).collect())
+
+    def restricted(
+        self, column: str, values: Collection[str], *, exclude: bool = False
+    ) -> "TableSource":
+        """Return the rows whose cell, as text, is among the values. `exclude` gives the rest."""
+        listed = self.spark.createDataFrame(pa.table({_LISTED: pa.array(values, pa.string())}))
+        is_listed = _as_text(column) == F.col(_LISTED)
+        how = "left_anti" if exclude else "left_semi"
+        return TableSource(self._frame.join(F.broadcast(listed), is_listed, how), self._schema)
+
+    def with_grades(self, column: str) -> "TableSource":
+        """Return the same rows, with 0 for each null in this column, which holds grades."""
+        data_type = self._schema[column].dataType
+        if not isinstance(data_type, NumericType | BooleanType):
+            raise UserError(
+                f"column {column!r} is {kinds.describe(data_type)}, expected a grade for each row: "
+                "a number that is above 0 if the row is relevant, or true or false."
+            )
+        grades = F.coalesce(convert.column(column), F.lit(0).cast(data_type))
+        return TableSource(self._frame.withColumn(column, grades), self._schema)
+
     def _fetch(
         self, frame: DataFrame, names: list[str], keys: list[int], image_columns: Collection[str]
     ) -> Iterator[Mapping[str, Any]]:
@@ -112,7 +163,12 @@ class TableSource:
             row_bytes = max(bytes_of(frame.limit(1).toArrow()), 1)
         page_rows = max(_PAGE_BYTES // row_bytes, _MIN_PAGE_ROWS)
         # Rows with equal inputs may differ in their label. Taking the least makes that repeatable.
-        least_row = F.min(F.struct(*map(_alias, range(len(names))))).alias("row")
+        aliases = list(map(_alias, range(len(names))))
+        ordered = [  # Spark cannot order maps, such as those from documents to their grades.
+            F.map_entries(alias) if isinstance(self._schema[name].dataType, MapType) else alias
+            for name, alias in zip(names, aliases, strict=True)
+        ]
+        least_row = F.min_by(F.struct(*aliases), F.struct(*ordered)).alias("row")
         for start in range(0, len(keys), page_rows):
             page_keys = keys[start : start + page_rows]
             rows = frame.where(F.col("key").between(page_keys[0], page_keys[-1]))
@@ -140,6 +196,10 @@ def decode_keyed_rows(
 
 def _alias(index: int) -> str:
     return f"c{index}"
+
+
+def _as_text(column: str) -> Column:
+    return convert.column(column).cast("string")
 
 
 def _is_empty(column: str, data_type: DataType) -> Column:

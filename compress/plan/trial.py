@@ -1,10 +1,12 @@
 """A model that the search has built and measured."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ndspark.compress.evaluate.measures.base import OutputLoss
 from ndspark.compress.evaluate.quality import Figures, Quality
+from ndspark.compress.evaluate.searches.outcome import SEARCH_MEASURE
 from ndspark.compress.graph.network import Network
 from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.techniques.base import Pick
@@ -50,6 +52,16 @@ class Trial:
     @property
     def quality(self) -> Quality:
         return Quality(self.before, self.after, self.collapsed, self.losses)
+
+    @property
+    def error(self) -> float | None:
+        """How far it is from the reference, to choose between two models.
+
+        For a search, that is the agreement lost, since an embedding's relative error counts every
+        direction alike. Its root grows in step with a small error, as the relative error does.
+        """
+        lost = next((loss.points for loss in self.losses if loss.measure == SEARCH_MEASURE), None)
+        return self.after["relative_error"] if lost is None else math.sqrt(lost)
 
     @property
     def failures(self) -> list[str]:

@@ -33,7 +33,8 @@ def report(
     job_facts = {
         **facts.source_facts(model_name, options),
         **facts.request_facts(options, asked, techniques),
-        **facts.measurement_facts(workspace, analysis, evaluation.check, baseline.stopwatch),
+        **facts.measurement_facts(workspace, analysis, evaluation, baseline.stopwatch),
+        **facts.search_facts(evaluation),
         **facts.int8_baseline_facts(int8_baseline, analysis),
         **facts.timing_facts(timings),
     }

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from ndspark.compress.analysis.workspace import Workspace
+from ndspark.compress.evaluate.evaluation_set import EvaluationSet
 from ndspark.compress.evaluate.latency import Stopwatch
-from ndspark.compress.evaluate.quality import QualityCheck
+from ndspark.compress.evaluate.searches.corpus import CorpusSearch
+from ndspark.compress.evaluate.searches.held_out import OwnRowsSearch, RankedRows
 from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.allocate import Plan
@@ -19,6 +21,7 @@ from ndspark.compress.techniques.options import TechniqueOptions
 from ndspark.ml import wording
 from ndspark.ml.feeding.independence import RoundingBehaviour
 from ndspark.ml.graph.model.describe import operator_counts
+from ndspark.ml.metrics.kinds.value_agreement import ValueAgreement
 
 Facts = dict[str, Any]
 
@@ -33,6 +36,10 @@ def source_facts(model_name: str, options: CompressionOptions) -> Facts:
         "data": None if options.data is None else wording.data_name(options.data),
         "label": options.label,
         "prefix": options.prefix,
+        "corpus": None if options.corpus is None else wording.data_name(options.corpus),
+        "corpus_key": options.corpus_key,
+        "corpus_prefix": options.corpus_prefix,
+        "query_key": options.query_key,
     }
 
 
@@ -59,7 +66,7 @@ def request_facts(
 
 
 def measurement_facts(
-    workspace: Workspace, analysis: Analysis, check: QualityCheck, stopwatch: Stopwatch | None
+    workspace: Workspace, analysis: Analysis, evaluation: EvaluationSet, stopwatch: Stopwatch | None
 ) -> Facts:
     """Describe how losses, quality and latency were measured."""
     if analysis.user_score is not None:
@@ -72,9 +79,14 @@ def measurement_facts(
     elif workspace.has_rows:
         losses = "gradients"
     timed = stopwatch.feeds if stopwatch else {}
+    check, metric, scale = evaluation.check, None, None
+    if check.evaluator is not None:
+        metric, scale = check.evaluator.name, check.evaluator.points(1)
+    elif evaluation.relevance_metric is not None:
+        metric, scale = evaluation.relevance_metric.name, 100
     return {
-        "metric": check.evaluator.name if check.evaluator else None,
-        "value_scale": check.evaluator.points(1) if check.evaluator else None,
+        "metric": metric,
+        "value_scale": scale,
         "score": score,
         "losses": losses,
         "output": check.output.name if check.output else None,
@@ -82,11 +94,37 @@ def measurement_facts(
             "fit": int(workspace.row_counts.fit),
             "held_out": int(workspace.row_counts.held_out),
         },
+        "fitted_queries": int(evaluation.fitted_queries) or None,
         "timed_shapes": {name: list(array.shape) for name, array in timed.items()},
         "timed_rows": stopwatch.rows if stopwatch else None,
         "no_gradient": list(analysis.without_gradient),
         "measurements": dict(analysis.counts),
     }
+
+
+def search_facts(evaluation: EvaluationSet) -> Facts:
+    """Say what agreement is of, and how many documents or rows an embedder searched."""
+    check, wide_search = evaluation.check, evaluation.wide_search
+    agreement_of = None
+    if isinstance(check.search, OwnRowsSearch):
+        agreement_of = "search"
+    elif isinstance(check.search, RankedRows):
+        agreement_of = "order"
+    elif "agreement" in check.similarities:
+        has_values = isinstance(check.similarities["agreement"], ValueAgreement)
+        agreement_of = "values" if has_values else "answers"
+    documents = None
+    if isinstance(wide_search, CorpusSearch):
+        pool = wide_search.pool
+        documents = _documents(pool.searched, pool.is_of_sample, pool.documents.count)
+    elif wide_search is not None:
+        searched = wide_search.searched
+        documents = _documents(searched, not wide_search.is_whole_table, searched)
+    return {"agreement_of": agreement_of, "documents": documents}
+
+
+def _documents(searched: int, is_sample: bool, pooled: int) -> Facts:
+    return {"searched": searched, "is_sample": bool(is_sample), "pooled": pooled}
 
 
 def timing_facts(timings: StageTimings) -> Facts:

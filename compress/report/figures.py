@@ -8,6 +8,15 @@ from ndspark.ml import wording
 
 Report = dict[str, Any]  # a whole report, or one of the dicts within it
 
+_AGREEMENT_MEANINGS = {
+    None: "",
+    "answers": "answers that are the original's",
+    "values": "the share of the variance of the original's values that is kept",
+    "search": "the nDCG@10 of a search, with the original's scores as the labels",
+    "order": "the nDCG@10 of each query's order, with the original's scores as the labels",
+}
+_MIXED = "of this model's queries among the original's vectors"
+
 
 class Figure(NamedTuple):
     """One of a model's figures, which is a row of the table."""
@@ -20,6 +29,7 @@ class Figure(NamedTuple):
 
 def figures(report: Report) -> list[Figure]:
     """Return the figures that the result has."""
+    percent, of_metric = "{:.2f}%".format, functools.partial(format_metric, report)
     every_figure = [
         Figure("bytes", "Size", wording.format_size),
         Figure("latency_ms", wording.LATENCY, wording.format_latency),
@@ -28,7 +38,10 @@ def figures(report: Report) -> list[Figure]:
         Figure("macs", "MACs per row", "{:,}".format, "multiply-accumulate operations"),
         _metric_figure(report),
         Figure("eval_func", "eval_func", "{:.5g}".format, "the score from your own function"),
-        Figure("agreement", "Agreement", "{:.2f}%".format, "answers that are the original's"),
+        Figure("agreement", "Agreement", percent, _AGREEMENT_MEANINGS[report["agreement_of"]]),
+        Figure("overlap", "Top ten kept", "{:.1f}%".format, "of the original's results"),
+        Figure("mixed_value", f"{report['metric']}, old vectors", of_metric, _MIXED),
+        Figure("mixed_agreement", "Agreement, old vectors", percent, _MIXED),
         Figure("divergence", "Divergence", "{:.3g}".format, "from the original's probabilities"),
         Figure("cosine", "Cosine", "{:.4f}".format, "between the output and the original's"),
         Figure("relative_error", "Relative error", "{:.4f}".format, "of the output, in L2 norm"),

@@ -1,6 +1,7 @@
 """The sentences that come first wherever a result is shown: what it gained, and what it lost."""
 
 from ndspark.compress.evaluate.measures.base import OutputLoss
+from ndspark.compress.evaluate.searches.outcome import SEARCH_MEASURE
 from ndspark.compress.report.figures import Report, format_metric
 from ndspark.ml import wording
 
@@ -50,10 +51,13 @@ def describe_losses(report: Report, worst: OutputLoss | None) -> str:
         values = " to ".join(format_metric(report, one["value"]) for one in (before, after))
         sentences.append(f"Its {report['metric']} went from {values}: {_describe_drop(after)}.")
     elif after["agreement"] is not None:
-        sentences.append(f"{after['agreement']:.2f}% of its answers are the original's.")
+        sentences.append(_describe_agreement(report))
     if confirmation := report["confirmation"]:
+        count = f"{confirmation['rows']:,} rows"
+        if confirmation["queries"] and (report["corpus"] or report["query_key"]):
+            count = f"{confirmation['queries']:,} queries"
         sentences.append(
-            f"On {confirmation['rows']:,} rows that took no part in choosing it, its "
+            f"On {count} that took no part in choosing it, its "
             f"{report['metric'] or 'agreement'} is {_describe_drop(confirmation)}."
         )
     if before["eval_func"] is not None:
@@ -75,13 +79,32 @@ def define_point(report: Report, worst: OutputLoss | None) -> str | None:
         return wording.define_point(
             report["metric"], "original", is_relative=report["value_scale"] == 1
         )
-    if report["max_drop"] and report["after"]["agreement"] is not None:
+    is_gradual = report["agreement_of"] != "answers" and report["after"]["rmse"] is None
+    if (report["max_drop"] or is_gradual) and report["after"]["agreement"] is not None:
         return wording.define_point("agreement", "original", is_relative=False)
     if worst is None:
         return None
     return wording.define_point(
         worst.measure, "original", is_relative=worst.measure == "perplexity"
     )
+
+
+def _describe_agreement(report: Report) -> str:
+    after, kind = report["after"], report["agreement_of"]
+    percent = f"{after['agreement']:.2f}%"
+    if kind == "answers":
+        return f"{percent} of its answers are the original's."
+    subject = {
+        "search": "Its searches agree",
+        "order": "Its order agrees",
+        "values": "Its values agree",
+    }
+    text = f"{subject[kind]} {percent} with the original's"
+    if after["drop"] is not None:
+        text += f": {_describe_drop(after)}"
+    if after["overlap"] is not None:
+        text += f". It keeps {after['overlap']:.0f}% of each top ten"
+    return f"{text}."
 
 
 def _describe_estimate(loss: OutputLoss) -> str:
@@ -105,7 +128,9 @@ def _has_measured_drop(report: Report) -> bool:
 def _adds_to_the_metric(loss: OutputLoss, report: Report) -> bool:
     """Beside a metric, an estimate matters only if it is large or is of another output."""
     if not _has_measured_drop(report):
-        return True
+        says_the_same = loss.measure == SEARCH_MEASURE or report["agreement_of"] == "values"
+        has_agreement = report["after"]["agreement"] is not None and report["after"]["rmse"] is None
+        return not (has_agreement and says_the_same and loss.output == report["output"])
     return loss.output != report["output"] or loss.points > loss.limit
 
 

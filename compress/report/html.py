@@ -94,7 +94,11 @@ def _describe_loss(report: Report) -> str:
         return "the fall in eval_func"
     if report["score"] == "weights":
         return "the error in the weights"
-    names = {"kl": "KL divergence", "squared": "squared error"}
+    names = {
+        "kl": "KL divergence",
+        "squared": "squared error",
+        "similarity": "change in similarities",
+    }
     measures = " and ".join(names.get(name, name) for name in report["score"].split("+"))
     return f"the {measures} from the original's outputs"
 

@@ -10,6 +10,7 @@ from ndspark.ml import wording
 def sources(report: Report) -> dict[str, str]:
     """Return the model, the data and the goal, each under its title."""
     data = wording.data_sources(report["data"], report["label"], report["prefix"])
+    data |= wording.search_sources(report["corpus"], report["corpus_prefix"], report["query_key"])
     return {"Model": report["model"], **data, "Goal": _goal(report)}
 
 
@@ -75,12 +76,14 @@ def describe_measurements(report: Report) -> list[str]:
     sentences = []
     if report["rows"]["fit"]:
         sentences.append(describe_rows(report))
+    sentences += _describe_search(report)
     if report["output"]:
         sentences.append(f"The output compared is {report['output']}.")
     if report["timed_shapes"]:
         shapes = ", ".join(f"{name} {shape}" for name, shape in report["timed_shapes"].items())
+        row = "a document" if report["corpus"] else "a row"
         sentences.append(
-            "Latency is the model's time for a row on one thread, without preprocessing, in a "
+            f"Latency is the model's time for {row} on one thread, without preprocessing, in a "
             f"batch of {report['timed_rows']:,}: {shapes}."
         )
     return sentences
@@ -91,4 +94,40 @@ def describe_rows(report: Report) -> str:
     fit, measured = report["rows"]["fit"], report["rows"]["held_out"]
     if report["confirmation"]:  # Those held-out rows are kept apart, and give only the drop.
         measured -= report["confirmation"]["rows"]
+    if queries := report["fitted_queries"]:
+        return (
+            f"Fitted on {fit - queries:,} documents and {queries:,} queries, and measured on "
+            f"{measured:,} other queries."
+        )
+    if report["query_key"]:
+        return (
+            f"Fitted on {fit:,} rows, and measured on the {measured:,} rows of other queries, of "
+            f"which {report['after']['queries']:,} count."
+        )
     return f"Fitted on {fit:,} rows, and measured on {measured:,} others."
+
+
+def _describe_search(report: Report) -> list[str]:
+    """Say among what an embedder's queries searched."""
+    documents = report["documents"]
+    if report["agreement_of"] != "search":
+        return []
+    if not report["corpus"]:
+        among = "the rest of them"
+        if documents:
+            part = "a sample of" if documents["is_sample"] else "all"
+            among = f"{part} {documents['searched']:,} rows of the data"
+        return [f"Each of those searched {among}. A long text's query was its first words."]
+    searched, pooled = documents["searched"], documents["pooled"]
+    sentences = [f"They searched all {searched:,} distinct documents of the corpus."]
+    if documents["is_sample"]:
+        sentences = [
+            f"They searched a sample of {searched:,} documents, which has all the labelled ones. "
+            "The whole corpus is harder to search, so `ndspark compare` may show lower figures."
+        ]
+    if pooled < searched:
+        sentences.append(
+            f"Only the original embedded them all. The other models searched the {pooled:,} that "
+            "it ranked highest for any query."
+        )
+    return sentences

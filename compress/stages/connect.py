@@ -1,25 +1,32 @@
 """Open the user's data, and start whatever runs the job's tasks: Spark, or this process."""
 
+import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ndspark.compress.data.sources import ArraySource, RowSource
+from ndspark.compress.data.sources import ArraySource, FedTable, RowSource
 from ndspark.compress.execution.runner import TaskRunner
 from ndspark.compress.execution.stage_timings import StageTimings
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.stages.load import SourceModel
+from ndspark.ml.evaluation.search_options import SearchOptions
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.options import ScoringOptions
+from ndspark.ml.hub.card import Card
+from ndspark.spark_ext.errors import UserError
+
+if TYPE_CHECKING:
+    from ndspark.compress.execution.table import UserTable
 
 
 class InputData(NamedTuple):
-    """The user's rows, and how their columns feed the model."""
+    """The user's tables."""
 
-    source: RowSource
-    feeder: Feeder
+    rows: FedTable  # With a corpus, these are the queries.
+    corpus: FedTable | None
 
 
 @contextmanager
@@ -27,37 +34,92 @@ def connect(
     loaded: SourceModel, options: CompressionOptions, timings: StageTimings
 ) -> Iterator[tuple[InputData | None, TaskRunner]]:
     """Yield the data, if there is any, and the runner. Columns are checked before Spark starts."""
-    data = None
-    if _is_table(options.data):
-        from ndspark.compress.execution.table import UserTable
-
-        table = UserTable(options.data, options.spark)
-        feeder = _feeder(loaded, table.columns, options)
-        with timings.stage("spark"):
-            source = table.scan(_session(options))
-            runner = _spark_runner(source.spark, timings)
-        data = InputData(source, feeder)
-    else:
-        if options.data is not None:
-            arrays = ArraySource(options.data)
-            data = InputData(arrays, _feeder(loaded, arrays.columns, options))
-        with timings.stage("spark"):
+    tables = [_open(one, options) for one in (options.data, options.corpus) if one is not None]
+    feeders = _feeders(loaded, [table.columns for table in tables], options) if tables else []
+    with timings.stage("spark"):
+        sources, session = _scan(tables, options)
+        if session is None:
             runner = _runner_without_table(options, timings)
+        else:
+            runner = _spark_runner(session, timings)
     with closing(runner):
-        yield data, runner
+        yield _input_data(sources, feeders, options), runner
 
 
-def _feeder(loaded: SourceModel, columns: list[str], options: CompressionOptions) -> Feeder:
+def _open(data: Any, options: CompressionOptions) -> "ArraySource | UserTable":
+    if not _is_table(data):
+        return ArraySource(data)
+    from ndspark.compress.execution.table import UserTable
+
+    return UserTable(data, options.spark)
+
+
+def _scan(
+    tables: Sequence["ArraySource | UserTable"], options: CompressionOptions
+) -> tuple[list[RowSource], Any]:
+    """Return the source of each table's rows, and the session of any that Spark reads."""
+    on_spark = [table for table in tables if not isinstance(table, ArraySource)]
+    session = None
+    if on_spark:
+        from ndspark.compress.execution.table import session_for
+
+        session = session_for(on_spark, lambda: _session(options))
+    return [one if isinstance(one, ArraySource) else one.scan(session) for one in tables], session
+
+
+def _input_data(
+    sources: Sequence[RowSource], feeders: Sequence[Feeder], options: CompressionOptions
+) -> InputData | None:
+    if not sources:
+        return None
+    source = sources[0]
+    if options.query_key and options.label and options.relevance_metric:
+        source = source.with_grades(options.label)  # A row with no grade must still be ranked.
+    corpus = None if options.corpus is None else FedTable(sources[1], feeders[1])
+    return InputData(FedTable(source, feeders[0]), corpus)
+
+
+def _feeders(
+    loaded: SourceModel, columns: Sequence[list[str]], options: CompressionOptions
+) -> list[Feeder]:
+    """Return the feeder of the data, and of any corpus. `columns` are those of each."""
     outline, _ = loaded.network.outline()
-    return Feeder(
-        outline,
-        columns,
-        options.inputs,
-        label=options.label,
-        pre=loaded.pre,
-        options=ScoringOptions(prefix=options.prefix),
-        strict=True,
+    search, card = options.search, Card.of(outline)
+    search.check_columns(columns[0], columns[-1], options.label)
+    prefix, corpus_prefix = search.prefixes(options.prefix, card.prompts if card else None)
+    feed = functools.partial(Feeder, outline, pre=loaded.pre, strict=True)
+    own_columns = columns[0]
+    if options.inputs is None:  # As with the label, the only other column is then the input.
+        own_columns = [name for name in own_columns if name != options.query_key]
+    feeder = feed(
+        own_columns, options.inputs, label=options.label, options=ScoringOptions(prefix=prefix)
     )
+    if search.corpus is None:
+        return [feeder]
+    inputs = _corpus_inputs(feeder, columns[1], search)
+    of_corpus = ScoringOptions(prefix=corpus_prefix)
+    return [feeder, feed(list(inputs.values()), inputs, options=of_corpus)]
+
+
+def _corpus_inputs(
+    of_queries: Feeder, columns: Sequence[str], search: SearchOptions
+) -> dict[str, str]:
+    """Return the corpus's column for each input that the queries feed."""
+    if len(of_queries.routing.text_inputs) == 2:
+        raise UserError(
+            "a corpus is searched by an embedder, one text at a time, and the model is fed pairs. "
+            "Name only the queries' column as the input. For a reranker, give query_key instead."
+        )
+    if len(of_queries.columns) == 1:
+        ((name, column),) = of_queries.columns.items()
+        return {name: search.corpus_column(columns, column, name)}
+    fed_by = list(of_queries.columns.values())
+    if search.corpus_input is not None or not set(fed_by) <= set(columns):
+        raise UserError(
+            f"the model takes several columns, so the corpus needs {', '.join(fed_by)} by the "
+            "same names as the queries, and corpus_input cannot be given."
+        )
+    return dict(of_queries.columns)
 
 
 def _is_table(data: Any) -> bool:

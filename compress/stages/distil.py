@@ -14,8 +14,8 @@ from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.analysis.score import WORST_SCORE
 from ndspark.compress.analysis.workspace import Workspace
-from ndspark.compress.data.rows import Sample
-from ndspark.compress.data.sources import ArraySource
+from ndspark.compress.data.sampling import TrainingSample
+from ndspark.compress.data.sources import ArraySource, RowSource
 from ndspark.compress.evaluate.quality import Figures
 from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.execution.training import TrainingBackend
@@ -23,7 +23,6 @@ from ndspark.compress.graph.network import Network
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.budgets import CostBaseline
 from ndspark.compress.plan.trial import FittedModel, Trial
-from ndspark.compress.stages.connect import InputData
 from ndspark.compress.stages.verify import Verifier
 from ndspark.compress.techniques.applying import Fitter
 from ndspark.compress.techniques.base import WorkingModel
@@ -40,10 +39,9 @@ _ROUNDED_SHARE = 0.1  # After a cut, this share of the rows is for training thro
 @contextmanager
 def training_setup(
     options: CompressionOptions,
-    data: InputData | None,
+    sample: TrainingSample,
     working: WorkingModel,
     workspace: Workspace,
-    held_out: Sample,
     baseline: CostBaseline,
     runner: TaskRunner,
     progress: Progress,
@@ -52,23 +50,27 @@ def training_setup(
 
     Without a cache, the teacher's outputs and the checkpoints last as long as this context.
     """
-    if not options.distill or data is None:
+    if not options.distill:
         yield None
         return
     torch = require("torch", "torch")
     from ndspark.compress.recover.distill.backend import LocalBackend
-    from ndspark.compress.recover.distill.setup import TrainingSetup
+    from ndspark.compress.recover.distill.setup import TrainingSetup, TrainingSource
     from ndspark.compress.recover.distill.trainable import layer_constants
 
-    backend: TrainingBackend
-    if isinstance(data.source, ArraySource):
-        backend = LocalBackend(data.source)
-    else:
+    def backend_of(source: RowSource) -> TrainingBackend:
+        if isinstance(source, ArraySource):
+            return LocalBackend(source)
         from ndspark.compress.execution.spark_training import SparkBackend
         from ndspark.compress.execution.table import TableSource
 
-        assert isinstance(data.source, TableSource)
-        backend = SparkBackend(data.source, torch.cuda.is_available())
+        assert isinstance(source, TableSource)
+        return SparkBackend(source, torch.cuda.is_available())
+
+    sources = [
+        TrainingSource(backend_of(table.source), table.feeder, held_out)
+        for table, held_out in sample.tables
+    ]
     fixed_constants = {
         name
         for layer in working.layers
@@ -80,13 +82,12 @@ def training_setup(
         setup = TrainingSetup(
             network=working.network,
             workspace=workspace,
-            feeder=data.feeder,
+            sources=sources,
             row=baseline.row,
             macs=baseline.macs or 0,
-            held_out=held_out,
+            held_out=sample.held_out,
             fixed_constants=fixed_constants,
             rows=options.distill,
-            backend=backend,
             cache=MeasurementCache(files.normalize(folder), baseline.cache.key),
             is_resumable=options.cache is not None,
             runner=runner,
@@ -94,7 +95,8 @@ def training_setup(
         )
         with runner.timings.stage("distill"):
             setup.check(working.network)
-            backend.check(str(setup.cache.folder))
+            for source in sources:
+                source.backend.check(str(setup.cache.folder))
         yield setup
 
 
@@ -218,7 +220,7 @@ def _is_no_worse(trained: Trial, other: Trial) -> bool:
     # A metric is coarse, so it counts only where it is worse by more than its standard error.
     if _exceeds(new["drop"], old["drop"], new["drop_error"] or 0.0):
         return False
-    if other.is_int8_baseline and _exceeds(new["relative_error"], old["relative_error"]):
+    if other.is_int8_baseline and _exceeds(trained.error, other.error):
         return False
     if old["eval_func"] is None:
         return True

@@ -8,27 +8,38 @@ from onnx import TensorProto
 
 from ndspark.compress.analysis.score import ScoredTensor, choose_scored_tensors, selected_by_value
 from ndspark.compress.data.sampling import SampledRows
-from ndspark.compress.evaluate.judged_output import JudgedOutput, choose_judged_output, sample_clues
+from ndspark.compress.evaluate.judged_output import (
+    JudgedOutput,
+    as_embedding,
+    choose_judged_output,
+    sample_clues,
+)
 from ndspark.compress.evaluate.measures.base import Measure
 from ndspark.compress.evaluate.measures.choosing import MeasureChooser, with_noise
 from ndspark.compress.evaluate.output_losses import as_arrays
 from ndspark.compress.evaluate.reference import run_batches
+from ndspark.compress.evaluate.searches.held_out import OwnRowsSearch, RankedRows, SampleSearch
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.stages.load import SourceModel
 from ndspark.compress.stages.working_model import draws_random_numbers
+from ndspark.ml.feeding.pairs import SCORE
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.ml.graph.running import axes, runtime
+from ndspark.ml.metrics.bound_metric import BoundMetric
 from ndspark.ml.metrics.kinds.entity_agreement import EntityAgreement
+from ndspark.ml.metrics.kinds.value_agreement import ValueAgreement
 from ndspark.ml.metrics.local_evaluator import LocalEvaluator
 from ndspark.ml.metrics.model_info import ModelInfo
+from ndspark.spark_ext.errors import UserError
 
 _MOST_SPILLED_VALUES = 2**18  # If a row's outputs are larger, they are computed for each trial.
 _KEEPING_MEANING = {
     *("Cast", "QuantizeLinear", "Clip", "Identity", "Slice"),
     *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "DepthToSpace"),
 }
+_SEARCH_MEASURES: Mapping[str | None, str] = {"dot": "dot", "euclidean": "l2"}
 _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
@@ -51,15 +62,16 @@ def interpret(
         network, loaded.layers, batch, feeder.task, options.score
     )
     model = _model_info(loaded)
-    judged = choose_judged_output(
-        model,
-        sample_clues(
-            model, rows.first_batches, answers, _made_from_logits(network, scored_tensors)
-        ),
-        feeder.task if feeder.has_task else None,
-        rows.first_rows[feeder.label] if feeder.label else None,
-        has_metric=options.metric is not None,
+    clues = sample_clues(
+        model, rows.first_batches, answers, _made_from_logits(network, scored_tensors)
     )
+    card_task = feeder.task if feeder.has_task else None
+    labels = rows.first_rows[feeder.label] if feeder.label and options.judges_row_by_row else None
+    judged = choose_judged_output(
+        model, clues, card_task, labels, has_metric=options.metric is not None
+    )
+    if options.corpus is not None:
+        judged = as_embedding(judged, clues, card_task)
     if judged is None or feeder.has_task or not judged.has_agreement:
         return scored_tensors, judged
     labels_show_logits = judged.from_labels and judged.holds_scores and len(scored_tensors) == 1
@@ -134,6 +146,8 @@ def choose_evaluator(
     Labels that are values, with no card and no metric, give the report an RMS error and no drop.
     """
     feeder, metric = rows.feeder, options.metric
+    if not options.judges_row_by_row:
+        return None, False
     if metric is None and not feeder.label and feeder.task.needs_labels:
         return None, False
     task = output = None
@@ -156,12 +170,39 @@ def choose_evaluator(
     return evaluator, gives_rmse
 
 
-def entity_agreement(rows: SampledRows, judged: JudgedOutput | None) -> EntityAgreement | None:
-    """Return the metric that `compare` holds two taggers to, if the model's classes are tags."""
-    classes = rows.feeder.classes
-    if judged is None or not classes or judged.task.default_metric(classes) != "entity_f1":
+def choose_search(
+    rows: SampledRows,
+    answers: Sequence[Tensors],
+    judged: JudgedOutput | None,
+    options: CompressionOptions,
+) -> SampleSearch | None:
+    """Return how a sample's rows are ranked or searched among themselves, if they are."""
+    if options.query_key is not None:
+        if judged is None:
+            raise UserError("query_key ranks rows by a score, and no output has one for each row.")
+        ranked = RankedRows(judged.name, judged.task, options.query_key, options.relevance_metric)
+        ranked.scores(rows.feeder, rows.first_batches, answers)  # It refuses what is no reranker.
+        return ranked
+    if judged is None or not judged.agrees_by_search:
         return None
-    return EntityAgreement(judged.name, judged.name, classes)
+    card = rows.feeder.card
+    measure = _SEARCH_MEASURES.get(card.similarity if card else None, "cosine")
+    return OwnRowsSearch(judged.name, judged.task, measure)
+
+
+def row_agreement(
+    rows: SampledRows, judged: JudgedOutput | None, options: CompressionOptions
+) -> BoundMetric | None:
+    """Return what `compare` holds two taggers to, or two embedders that score pairs of texts."""
+    feeder = rows.feeder
+    if judged is None or options.query_key is not None:
+        return None
+    if feeder.task.compares_text_pairs and len(feeder.routing.text_inputs) == 2:
+        return ValueAgreement(SCORE, SCORE)
+    has_tags = feeder.classes and judged.task.default_metric(feeder.classes) == "entity_f1"
+    if feeder.classes and has_tags and options.max_drop:
+        return EntityAgreement(judged.name, judged.name, feeder.classes)
+    return None
 
 
 def stable_outputs(network: Network) -> list[Port]:

@@ -4,16 +4,18 @@ That is: what the model's outputs mean, the working model, how results are judge
 user's model costs. Any mistake that rows can show is refused here, before the long work starts.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ndspark.compress.analysis.cache import MeasurementCache, hash_model
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data import sampling
-from ndspark.compress.data.rows import RowCounts, Sample
+from ndspark.compress.data.rows import RowCounts
 from ndspark.compress.data.sampling import SampledRows
+from ndspark.compress.data.splits import SampleOptions
+from ndspark.compress.evaluate.check import QualityCheck
+from ndspark.compress.evaluate.evaluation_set import EvaluationSet
 from ndspark.compress.evaluate.latency import Stopwatch
-from ndspark.compress.evaluate.quality import QualityCheck
 from ndspark.compress.execution.broadcast import Broadcast, BroadcastItem
 from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.graph import example
@@ -22,7 +24,7 @@ from ndspark.compress.graph.footprint import Site, Skipped
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.budgets import BUDGETS, Budget, CostBaseline
-from ndspark.compress.stages import outputs, working_model
+from ndspark.compress.stages import judging, outputs, working_model
 from ndspark.compress.stages.connect import InputData
 from ndspark.compress.stages.load import SourceModel
 from ndspark.compress.techniques.base import WorkingModel
@@ -31,16 +33,7 @@ from ndspark.spark_ext.errors import UserError
 
 # Raise this when a change to a technique, the score or the timing changes what is measured. It is
 # part of every key in the cache, so older entries are then measured again.
-MEASUREMENT_VERSION = 5
-
-
-@dataclass(frozen=True)
-class EvaluationSet:
-    """The rows that no fitting sees, and what is measured on them."""
-
-    check: QualityCheck
-    held_out: Sample = field(default_factory=Sample)  # These choose among the models.
-    confirming: Sample = field(default_factory=Sample)  # These confirm a choice, for `max_drop`.
+MEASUREMENT_VERSION = 6
 
 
 class SampledModel(NamedTuple):
@@ -104,16 +97,20 @@ def _with_rows(
     techniques: Techniques,
     runner: TaskRunner,
 ) -> _Parts:
-    source, feeder = data
-    asked = sampling.SampleOptions(
+    feeder = data.rows.feeder
+    asked = SampleOptions(
         options.rows,
         options.held_out,
         options.seed,
         for_max_drop=bool(options.max_drop),
+        for_distilling=bool(options.distill),
+        query_key=options.query_key,
         needs_fingerprint=options.cache is not None,
         label_may_be_mask=feeder.task.labels_each_pixel or options.metric is not None,
     )
-    rows = sampling.draw_sample(loaded.network, loaded.layers, source, feeder, runner, asked)
+    rows = sampling.draw_sample(
+        loaded.network, loaded.layers, data.rows, data.corpus, runner, asked
+    )
     answers = outputs.run_reference(loaded, rows)
     scored_tensors, judged = outputs.interpret(loaded, rows, answers, options)
     working = working_model.build(loaded, rows, scored_tensors, techniques, bool(options.eval_func))
@@ -122,29 +119,7 @@ def _with_rows(
         working.network, rows.first_batches[0], answers[0], stable_outputs
     )
 
-    label_names = source.class_names(options.label) if options.label else None
-    evaluator, gives_rmse = outputs.choose_evaluator(
-        loaded, rows, answers, judged, options, label_names
-    )
-    measures = outputs.choose_measures(loaded, rows, answers, judged)
-    random_outputs = {measure.output for measure in measures if measure.noise}
-    check = QualityCheck(
-        runner.broadcast(loaded.reference.model),
-        judged,
-        evaluator,
-        gives_rmse,
-        [port for port in stable_outputs if port.name not in random_outputs],
-        outputs.spill_prefix(loaded.network, rows),
-        measures,
-        outputs.entity_agreement(rows, judged) if options.max_drop and not evaluator else None,
-    )
-    if options.max_drop and not check.measures_a_drop:
-        raise UserError(
-            "max_drop counts points of accuracy, and no output is known to give one class for "
-            "each row. If one does, give class numbers as label. Or name another metric, with "
-            "its label, or use keep. For a language model's perplexity, first run "
-            "`ndspark export MODEL --task language`."
-        )
+    evaluation = judging.evaluation_set(loaded, data, rows, answers, judged, options, runner)
 
     # Sent as one, they share their weights.
     both = runner.broadcast((loaded.network, working.network))
@@ -153,18 +128,20 @@ def _with_rows(
     )
     rows_key = [
         rows.fingerprint,
-        feeder.columns,
+        rows.feeder.columns,
         str(scored_tensors),
         str(replace(rows.row_counts, held_out=0)),
     ]
     if options.prefix is not None:
         rows_key.append(options.prefix)
+    if data.corpus is not None:
+        rows_key.append({"corpus_prefix": options.corpus_prefix})
     cache = _cache(loaded, working, rows_key, options)
     return (
         working,
         workspace,
         BroadcastItem(both, 0),
-        EvaluationSet(check, rows.held_out, rows.confirming),
+        evaluation,
         _cost_baseline(loaded, working, rows, options, cache),
     )
 

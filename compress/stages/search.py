@@ -211,7 +211,7 @@ def _better(ours: Trial, int8_baseline: Trial | None, limit: float) -> Trial:
         return ours
     if ours.failures:
         return int8_baseline
-    its_error, our_error = int8_baseline.after["relative_error"], ours.after["relative_error"]
+    its_error, our_error = int8_baseline.error, ours.error
     if its_error is None or not our_error:
         return ours
     error_ratio = its_error / our_error

@@ -2,15 +2,18 @@
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import onnx
 
 from ndspark.compress.analysis.scorers import UserScore
 from ndspark.compress.data.rows import Sample
+from ndspark.compress.evaluate.evaluation_set import EvaluationSet
 from ndspark.compress.evaluate.int8_baseline import Int8Baseline
 from ndspark.compress.evaluate.latency import Stopwatch
-from ndspark.compress.evaluate.quality import Figures, Quality, measure_quality
+from ndspark.compress.evaluate.quality import Figures, Quality
 from ndspark.compress.evaluate.reference import Reference
 from ndspark.compress.evaluate.without_data import collapses_on_noise
 from ndspark.compress.execution.runner import Progress, TaskRunner
@@ -19,7 +22,6 @@ from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.plan.budgets import Budget, CostBaseline, PlannedModel
 from ndspark.compress.plan.trial import FittedModel, Trial
 from ndspark.compress.stages.outputs import stable_outputs
-from ndspark.compress.stages.sample import EvaluationSet
 from ndspark.compress.stages.working_model import draws_random_numbers
 from ndspark.ml.graph.model import linked
 from ndspark.ml.graph.model.describe import count_parameters
@@ -87,14 +89,15 @@ class Verifier:
 
     def confirm(self, trial: Trial) -> Figures:
         """Measure a trial's drop again, on rows that took no part in choosing it."""
-        rows = self.evaluation.confirming
-        after = self.quality(trial.model, rows, "confirming").after
-        drop_keys = ("drop", "drop_error", "drop_low", "drop_high")
-        return {"rows": rows.count, **{key: after[key] for key in drop_keys}}
+        with self._evaluating():
+            after = self.evaluation.measure(trial.model, self.runner, confirming=True).after
+        keys = ("queries", "drop", "drop_error", "drop_low", "drop_high")
+        return {"rows": self.evaluation.confirming.count, **{key: after[key] for key in keys}}
 
     def _measure(self, plan: Plan | None, planned: PlannedModel, macs: int | None) -> Trial:
         model = planned.linked
-        quality = self.quality(model, self.evaluation.held_out, "held")
+        with self._evaluating():
+            quality = self.evaluation.measure(model, self.runner, confirming=False)
         scores = self._user_scores(model)
         shares = self._relative_times(
             model, decides_budget=self.budget.is_timed and plan is not None
@@ -125,12 +128,16 @@ class Verifier:
         return Trial(plan, model, cost, before, after, collapsed, quality.losses, spread)
 
     def quality(self, model: LinkedModel, rows: Sample, rows_name: str) -> Quality:
-        """Compare a model with the reference. One name must always stand for the same rows."""
+        """Measure a model on rows that it was fitted on. Each name stands for one set of rows."""
+        with self._evaluating():
+            return self.evaluation.measure_on_fitted(model, rows, rows_name, self.runner)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         self.progress("Evaluating", 0, 1)
         with self.runner.timings.stage("evaluate"):
-            quality = measure_quality(self.evaluation.check, model, rows, rows_name, self.runner)
+            yield
         self.progress("Evaluating", 1, 1)
-        return quality
 
     def _collapses_without_rows(
         self, model: LinkedModel, original_score: float | None, score: float | None

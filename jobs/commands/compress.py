@@ -50,12 +50,17 @@ def command(
     keep: Annotated[
         Texts, _flag("A share, or a size like 25MB. Several sweep.", "SHARE,...")
     ] = None,
-    max_drop: Annotated[float | None, _flag("Or the accuracy that may be lost.", "POINTS")] = None,
+    max_drop: Annotated[float | None, _flag("Or the points that may be lost.", "POINTS")] = None,
     budget: Annotated[str, _flag("What is counted: params, macs, bytes or latency.")] = "params",
     data: Annotated[Text, _flag("The rows to fit on. Without any, weights alone.", "TABLE")] = None,
     inputs: options.Inputs = None,
     prefix: scoring.Prefix = None,
     label: Annotated[Text, _flag("The column to measure accuracy against.", "COLUMN")] = None,
+    corpus: judging.Corpus = None,
+    corpus_key: judging.CorpusKey = None,
+    corpus_input: judging.CorpusInput = None,
+    corpus_prefix: judging.CorpusPrefix = None,
+    query_key: judging.QueryKey = None,
     pre: Annotated[Text, _flag("A graph from raw columns to the model's inputs.", "FILE")] = None,
     include_pre: Annotated[bool, typer.Option("--include-pre", help="Merge it in.")] = False,
     int8: Annotated[bool, typer.Option("--int8", help="Quantise the result too.")] = False,
@@ -92,7 +97,7 @@ def command(
     if master and not (data or eval_func):
         raise UserError("--master needs --data or --eval-func. Weights alone need no Spark.")
     forced = options.parse_pairs("--force", force, "LAYER=SHARE")
-    tables = [data] if data else []
+    tables = [table for table in (data, corpus) if table]
     settings: dict[str, Any] = {
         "max_drop": max_drop,
         "budget": budget,
@@ -106,6 +111,11 @@ def command(
         "inputs": options.input_columns(inputs),
         "prefix": prefix,
         "label": label,
+        "corpus": corpus,
+        "corpus_key": corpus_key,
+        "corpus_input": corpus_input,
+        "corpus_prefix": corpus_prefix,
+        "query_key": query_key,
         "distill": distill,
         "seed": seed,
         "pre": pre,

@@ -1,7 +1,8 @@
 """All that is settled about a distillation before the teacher has run on any row."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.analysis.workspace import Workspace
@@ -14,23 +15,35 @@ from ndspark.compress.recover.distill.trainable import trainable_constants
 from ndspark.ml.feeding.feeder import Feeder
 
 
+class TrainingSource(NamedTuple):
+    """A table to draw training rows from."""
+
+    backend: TrainingBackend
+    feeder: Feeder
+    held_out: range  # the places, in the sample's random order, of the rows to leave out
+
+
 @dataclass(frozen=True)
 class TrainingSetup:
     """The teacher, the rows, and where the training runs."""
 
     network: Network  # The teacher. It is the working model, which equals the user's.
     workspace: Workspace
-    feeder: Feeder
+    sources: Sequence[TrainingSource]  # the data, or a corpus and then its queries
     row: Tensors  # a typical row of inputs
     macs: int  # of the teacher, on that row
     held_out: Sample
     fixed_constants: Collection[str]  # those of the layers that must stay as they are
     rows: int  # how many to train on, counting a row again each time that it is used
-    backend: TrainingBackend
     cache: MeasurementCache  # It always has a folder, for the teacher's outputs and checkpoints.
     is_resumable: bool  # The folder outlasts the job, so the rows are hashed to recognise them.
     runner: TaskRunner
     progress: Progress
+
+    @property
+    def backend(self) -> TrainingBackend:
+        """Where the training runs."""
+        return self.sources[0].backend
 
     @property
     def scored(self) -> list[str]:

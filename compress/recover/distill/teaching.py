@@ -3,14 +3,15 @@
 import functools
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ndspark.compress.analysis.cache import hash_values
 from ndspark.compress.analysis.influence import Influence
-from ndspark.compress.data.rows import Chunk
+from ndspark.compress.data.rows import Cells, Chunk
 from ndspark.compress.execution.broadcast import LocalBroadcast
 from ndspark.compress.execution.training import TrainingRows, TrainingRowsRequest
 from ndspark.compress.recover.distill.augmentation import can_augment
@@ -54,15 +55,21 @@ class TrainingData:
     records_per_step: int
 
 
+class _Writing(NamedTuple):
+    """The rows of one table, and how their teacher's outputs are written."""
+
+    writer: TeacherOutputWriter
+    rows: TrainingRows
+    tasks: int
+
+
 def run_teacher(setup: TrainingSetup, influences: Mapping[str, Influence]) -> TrainingData:
     """Store the teacher's outputs for the training rows, unless the cache has them already."""
     workspace = setup.workspace
     counts = workspace.row_counts
     setup.progress("Answering", 0, 1)
-    held_out_places = range(counts.fit, counts.fit + counts.held_out)
-    request = TrainingRowsRequest(setup.rows, held_out_places, workspace.seed, setup.is_resumable)
-    rows = setup.backend.select_rows(setup.feeder, request)
-    distinct_rows = rows.distinct_rows
+    selected = _select_rows(setup)
+    distinct_rows = sum(rows.distinct_rows for rows in selected)
     targets = _choose_targets(setup, influences)
 
     step_rows = max(_STEP_ROWS, 2 ** int(math.log2(setup.rows / _STEPS)))
@@ -73,18 +80,21 @@ def run_teacher(setup: TrainingSetup, influences: Mapping[str, Influence]) -> Tr
     batch_size = workspace.rows.chunks[0].batch_size
     if batch_size is not None and batch_size > 1:
         batch_size = record_rows
-    is_local = isinstance(setup.backend, LocalBackend)
-    network = LocalBroadcast(setup.network) if is_local else workspace.network
-    writer = TeacherOutputWriter(
-        network, setup.feeder, targets, batch_size, record_rows, augmentations, workspace.seed
-    )
-    held_out = _store_held_out(setup, writer)
+    jobs = []
+    for (backend, feeder, _), rows in zip(setup.sources, selected, strict=True):
+        is_local = isinstance(backend, LocalBackend)
+        network = LocalBroadcast(setup.network) if is_local else workspace.network
+        writer = TeacherOutputWriter(
+            network, feeder, targets, batch_size, record_rows, augmentations, workspace.seed
+        )
+        jobs.append(_Writing(writer, rows, _count_tasks(setup, rows.distinct_rows, augmentations)))
+    held_out = _store_held_out(setup, jobs[0].writer)
 
-    tasks = _count_tasks(setup, distinct_rows, augmentations)
     directions = digest_arrays({state.tensor: state.directions for state in targets.hidden_states})
-    key = [_VERSION, rows.fingerprint, distinct_rows, tasks, batch_size, record_rows, augmentations]
+    of_rows = [(rows.fingerprint, rows.distinct_rows, tasks) for _, rows, tasks in jobs]
+    key = [_VERSION, of_rows, batch_size, record_rows, augmentations]
     name = setup.cache.entry_name(_FOLDER_PREFIX, "", *key, directions)
-    training = TeacherOutputs(_store(setup, writer, rows, name, tasks), augmentations)
+    training = TeacherOutputs(_store(setup, jobs, name), augmentations)
     return TrainingData(
         targets,
         training,
@@ -103,6 +113,18 @@ def digest_arrays(arrays: Mapping[str, np.ndarray]) -> str:
         for array in arrays.values()
     ]
     return hash_values(*arrays, *hashes)
+
+
+def _select_rows(setup: TrainingSetup) -> list[TrainingRows]:
+    """Select the rows of each table. Queries get up to half, and the corpus gets the rest."""
+    selected: list[TrainingRows] = []
+    remaining = setup.rows
+    for backend, feeder, held_out in reversed(setup.sources):
+        limit = max(remaining // (len(setup.sources) - len(selected)), 1)
+        request = TrainingRowsRequest(limit, held_out, setup.workspace.seed, setup.is_resumable)
+        selected.insert(0, backend.select_rows(feeder, request))
+        remaining -= selected[0].distinct_rows
+    return selected
 
 
 def _choose_targets(
@@ -138,23 +160,31 @@ def _count_tasks(setup: TrainingSetup, distinct_rows: int, augmentations: int) -
     return math.ceil(distinct_rows / max(task_rows, 1))
 
 
-def _store(
-    setup: TrainingSetup, writer: TeacherOutputWriter, rows: TrainingRows, name: str, tasks: int
-) -> str:
+def _store(setup: TrainingSetup, jobs: Sequence[_Writing], name: str) -> str:
     """Have each task write one file into a folder of this name, and return the folder."""
     folder = files.join(str(setup.cache.folder), name)
-    timings = setup.runner.timings
+    timings, tasks = setup.runner.timings, sum(job.tasks for job in jobs)
     if not setup.cache.get(f"{name}.json"):  # This entry marks the folder as complete.
         count_files = functools.partial(_count_files, folder)
         with (
             polling(count_files, lambda done: setup.progress("Answering", done, tasks)),
             timings.waiting(),
         ):
-            seconds = rows.run_on_parts(functools.partial(writer.write_part, folder), tasks)
+            seconds, first_part = [], 0
+            for writer, rows, parts in jobs:
+                write = functools.partial(_write_part, writer, folder, first_part)
+                seconds += rows.run_on_parts(write, parts)
+                first_part += parts
         timings.record_round(seconds, setup.runner.parallelism)
         setup.cache.put(f"{name}.json", True)
     setup.progress("Answering", tasks, tasks)
     return folder
+
+
+def _write_part(
+    writer: TeacherOutputWriter, folder: str, first_part: int, part: int, cells: Cells
+) -> None:
+    writer.write_part(folder, first_part + part, cells)
 
 
 def _store_held_out(setup: TrainingSetup, writer: TeacherOutputWriter) -> TeacherOutputs:
@@ -179,7 +209,7 @@ def _store_held_out(setup: TrainingSetup, writer: TeacherOutputWriter) -> Teache
 
 
 def _encode_chunk(writer: TeacherOutputWriter, index: int, chunk: Chunk) -> bytes:
-    return writer.encode_part(index, chunk.cells.open())
+    return replace(writer, feeder=chunk.feeder.open()).encode_part(index, chunk.cells.open())
 
 
 def _count_files(folder: str) -> int:
