@@ -100,6 +100,7 @@ class OwnRowsSearch(SampleSearch):
         return SearchValues(
             self.output,
             agreement,
+            own_rows=True,
             is_partial=True,
             overlap=overlap,
             mixed_agreement=mixed_agreement,

@@ -26,6 +26,7 @@ class SearchValues:
 
     output: str
     agreement: np.ndarray
+    own_rows: bool = False  # The queries stand for the very rows that were searched.
     is_partial: bool = False  # The model searched only some of the user's documents.
     overlap: np.ndarray | None = None  # the share of the reference's top ten that is kept
     metric: RelevanceMetric | None = None
@@ -61,7 +62,7 @@ def with_search(quality: Quality, values: SearchValues, *, is_random: bool = Fal
         drop = drop_figures(values.metric.drop(values.before, values.after))
         before["drop"], after = 0.0, after | _allow_for_partial(drop, values)
     elif before["value"] is None and after["agreement"] is not None:
-        drop = drop_figures(SearchAgreement().drop_of(values.agreement))
+        drop = drop_figures(SearchAgreement(own_rows=values.own_rows).drop_of(values.agreement))
         before["drop"], after = 0.0, after | _allow_for_partial(drop, values)
 
     quality = replace(quality, before=finite(before), after=finite(after))

@@ -11,7 +11,9 @@ import ndspark as nd
 from ndspark.compress import CompressionFailed, compress
 from ndspark.compress.data import documents, sampling
 from ndspark.compress.data.rows import IS_QUERY
+from ndspark.compress.data.sources import ArraySource
 from ndspark.compress.evaluate.searches import pooling
+from ndspark.compress.execution.table import UserTable
 from ndspark.compress.recover.distill.teacher_outputs import TeacherOutputWriter
 from ndspark.compress.report.html import render
 from ndspark.ml.hub.card import Card
@@ -88,8 +90,8 @@ def trec(measure, grades, scores):
 
 
 def agreement(before, after, depth):
-    """Return nDCG@10 in points, where a gain is the excess over the score at this depth."""
-    gains = np.maximum(before - np.sort(before)[:, [-depth]], 0)
+    """Return nDCG@10 in points, with the root of each score's excess over this depth's."""
+    gains = np.maximum(before - np.sort(before)[:, [-depth]], 0) ** 0.5
     found, ideal = (
         np.take_along_axis(gains, np.argsort(-one)[:, :10], 1) for one in (after, gains)
     )
@@ -187,32 +189,33 @@ def test_a_large_corpus_is_embedded_once_and_then_only_its_pool(samples, monkeyp
     assert f"searched the {len(pool)} that" in render(report)
 
 
-def test_tables_and_a_corpus_that_is_too_large_to_embed(spark, monkeypatch):
+def test_a_corpus_that_is_too_large_to_embed_keeps_its_labelled_documents(samples, monkeypatch):
     monkeypatch.setattr(documents, "_MOST", 40)
     model, (queries, corpus) = text_embedder(), collection(200, 11)
-    data = spark.createDataFrame(
-        list(zip(*queries.values(), strict=True)), "text string, relevant map<int, int>"
-    )
-    table = spark.createDataFrame(list(zip(*corpus.values(), strict=True)), "id long, body string")
-    report = compress(model, keep=0.7, data=data, corpus=table, methods=["prune"], **SEARCH).report
-    assert report["documents"]["is_sample"] and 40 + 15 < report["documents"]["searched"] <= 40 + 18
-    assert report["after"]["queries"] == 9 and report["before"]["value"] > 50
-    assert "a sample of" in render(report)
+    report = compress(
+        model, keep=0.7, data=queries, corpus=corpus, metric="recall@99", **SEARCH
+    ).report
+    judging = cells(samples[0].held_out, "text")
+    labelled = {key for text in judging for key in queries["relevant"][queries["text"].index(text)]}
+    assert report["documents"]["searched"] == 40 + len(labelled)
+    assert report["before"]["value"] == 100 and "a sample of" in render(report)
 
 
 def test_the_cache_tells_apart_the_prefixes_and_the_documents(tmp_path):
-    model, (queries, corpus) = text_embedder(), collection(60, 30)
+    model, (queries, corpus) = text_embedder(), collection(20, 10)
 
     def measured(**changes):
         options = {"data": queries, "corpus": corpus, "cache": tmp_path} | SEARCH | changes
-        return compress(model, keep=0.8, **options).report["measurements"]["measured"]
+        return compress(model, keep=0.8, methods=["prune"], **options).report["measurements"][
+            "measured"
+        ]
 
     assert measured() and not measured()
-    assert measured(corpus_prefix="ask ") and measured(corpus=collection(61, 30)[1])
+    assert measured(corpus_prefix="ask ") and measured(corpus=collection(21, 10)[1])
 
 
 def test_without_labels_each_text_is_searched_for_by_its_opening(samples):
-    model, texts = text_embedder(), collection(900)[1]["text"]
+    model, texts = text_embedder(), collection(500)[1]["text"]
     result = compress(model, max_drop=3, data={"text": texts})
 
     openings = [text[:101].rpartition(" ")[0] for text in texts]
@@ -222,9 +225,9 @@ def test_without_labels_each_text_is_searched_for_by_its_opening(samples):
     )
     report, judging = result.report, np.isin(texts, cells(samples[0].held_out, "text"))
     assert report["after"]["parameters"] < 0.9 * report["before"]["parameters"]
-    expected = agreement(before[judging], after[judging], 100)
+    expected = agreement(before[judging], after[judging], 499 // 5)
     assert report["after"]["agreement"] == pytest.approx(expected, abs=1e-3)
-    assert 97 < agreement(before, after, 100) < 99.9
+    assert 97 < agreement(before, after, 499 // 5) < 99.9
     assert report["headline"].startswith(f"Its searches agree {report['after']['agreement']:.2f}%")
 
 
@@ -280,13 +283,27 @@ def test_a_reranker_is_judged_on_whole_queries_whose_rows_were_not_fitted_on(sam
     assert report["after"]["agreement"] < 100
 
 
-def test_a_table_is_split_by_whole_queries_too(spark):
-    data = candidates(30, 5)
-    rows = zip(data["x"].tolist(), data["query"].tolist(), data["grade"], strict=True)
-    table = spark.createDataFrame(list(rows), "x array<float>, query int, grade int")
-    options = {"label": "grade", "query_key": "query", "methods": ["prune"]}
-    report = compress(vector_model("score", 1), keep=0.5, data=table, **options).report
-    assert report["rows"] == {"fit": 30, "held_out": 120} and report["after"]["queries"] == 24
+@pytest.mark.parametrize("on_spark", [False, True])
+def test_a_source_counts_and_selects_queries_and_reads_their_labels(on_spark, spark):
+    rows = [(1, "a", 2, {5: 1}), (1, "b", None, {6: 2}), (2, "c", 1, {}), (None, "d", 0, {})]
+    if on_spark:
+        schema = "query int, text string, grade int, relevant map<int, int>"
+        source = UserTable(spark.createDataFrame(rows, schema)).scan(spark)
+    else:
+        names, columns = ["query", "text", "grade", "relevant"], map(list, zip(*rows, strict=True))
+        source = ArraySource(dict(zip(names, columns, strict=True)))
+
+    def labels(of, label):
+        return {row["text"]: row[label] for row in of.sample(["text"], label, 9, 0, ())[1]}
+
+    graded = source.with_grades("grade")
+    assert graded.count_by("query", ["text", "grade"], 9, 0) == {"1": 2, "2": 1}
+    assert labels(graded.restricted("query", ["2"], exclude=True), "grade") == {
+        "a": 2,
+        "b": 0,
+        "d": 0,
+    }
+    assert labels(source.restricted("query", ["1"]), "relevant") == {"a": {5: 1}, "b": {6: 2}}
 
 
 @pytest.mark.parametrize(("key", "subject"), [("query", "order agrees"), (None, "values agree")])

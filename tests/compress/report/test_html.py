@@ -62,7 +62,8 @@ def test_a_report_with_no_data(model, keep):
 
 
 def test_the_rows_that_only_confirm_a_drop_are_not_counted_as_measured():
-    report = {"rows": {"fit": 1024, "held_out": 667}, "confirmation": None}
+    report = {"fitted_queries": None, "query_key": None}
+    report |= {"rows": {"fit": 1024, "held_out": 667}, "confirmation": None}
     assert describe_rows(report) == "Fitted on 1,024 rows, and measured on 667 others."
     report["confirmation"] = {"rows": 333}
     assert describe_rows(report) == "Fitted on 1,024 rows, and measured on 334 others."
