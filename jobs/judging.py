@@ -7,6 +7,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any
 
 import typer
+from pyspark.sql import SparkSession
 from rich import box
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -20,6 +21,8 @@ from ndspark.ml.evaluation.options import EvaluationOptions
 from ndspark.ml.evaluation.plan import EvaluationPlan
 from ndspark.ml.evaluation.results import EvaluationResults
 from ndspark.ml.evaluation.running import run_evaluation
+from ndspark.ml.evaluation.search.running import CorpusRows
+from ndspark.ml.evaluation.search_options import SearchOptions
 from ndspark.ml.evaluation.tables import ResultTable
 from ndspark.ml.html_page import TableCell
 from ndspark.ml.metrics.settings import BOX_OUTPUT_SETTINGS
@@ -76,9 +79,16 @@ Report = Annotated[str | None, typer.Option(metavar="FILE.html", help="Write a p
 
 
 def options_from_flags(flags: Mapping[str, Any], table: Table) -> EvaluationOptions:
-    """Parse the flags that the two commands share, from a command's `locals()`."""
+    """Parse the flags that the two commands share, from a command's `locals()`.
+
+    The corpus is opened as a table, which has a schema to plan with before Spark starts.
+    """
+    corpus = flags["corpus"]
+    if corpus is not None:
+        corpus = open_table(corpus, None, flags["master"], flags["data"])
     return EvaluationOptions(
         scoring=scoring.options_from_flags(flags),
+        search=SearchOptions.from_arguments({**flags, "corpus": corpus}),
         label=flags["label"],
         metrics=metrics(flags["metrics"]),
         output=flags["output_name"],
@@ -130,9 +140,12 @@ def messages_to_stderr() -> Iterator[list[str]]:
         yield warnings
 
 
-def open_table(data: str, version: int | None, master: str | None) -> Table:
-    """Open `--data`. Spark is started only if the table is in its catalog."""
-    return tables.opened(options.start_for_catalog(master, data, progress=True), data, version)
+def open_table(
+    data: str, version: int | None, master: str | None, other: str | None = None
+) -> Table:
+    """Open a table. Spark is started only if it, or the job's `other` one, is in its catalog."""
+    names = [data] if other is None else [data, other]
+    return tables.opened(options.start_for_catalog(master, *names, progress=True), data, version)
 
 
 def run_on_table(
@@ -143,14 +156,23 @@ def run_on_table(
     partitions: int | None,
 ) -> EvaluationResults:
     """Start Spark, and evaluate the rows of the table that `where` selects."""
-    spark = options.start_spark(master, table.uri, progress=True)
+    documents: Table | None = plan.options.search.corpus
+    uris = [table.uri] if documents is None else [table.uri, documents.uri]
+    spark = options.start_spark(master, *uris, progress=True)
+    corpus = None if documents is None else _read_corpus(spark, documents, partitions)
     with scoring.chosen_rows(spark, table, where) as df:
         unfiltered = tables.scan(spark, table) if where else None
         repartitioned = scoring.spread(df, table, partitions)
         name = wording.data_name(table.uri, version=table.version, where=where)
         return run_evaluation(
-            plan, df, unfiltered=unfiltered, repartitioned=repartitioned, table=name
+            plan, df, unfiltered=unfiltered, repartitioned=repartitioned, table=name, corpus=corpus
         )
+
+
+def _read_corpus(spark: SparkSession, table: Table, partitions: int | None) -> CorpusRows:
+    df = tables.scan(spark, table)
+    name = wording.data_name(table.uri, version=table.version)
+    return CorpusRows(df, scoring.spread(df, table, partitions), name)
 
 
 def terminal_table(table: ResultTable) -> RichTable:

@@ -17,7 +17,7 @@ from pyspark.sql import functions as F
 from ndspark.jobs import options
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.spark_ext.errors import UserError
-from ndspark.spark_ext.spark import named, tables
+from ndspark.spark_ext.spark import named, sessions, tables
 from ndspark.spark_ext.storage.table import Table
 
 ModelFile = Annotated[
@@ -96,13 +96,6 @@ def chosen_rows(spark: SparkSession, table: Table, where: str | None) -> Iterato
         raise _where_error(where, error) from None
 
 
-def cores(spark: SparkSession) -> int:
-    """Return the number of tasks that run at once."""
-    # Spark Connect has no setting that says, but by default a range gets a partition for each.
-    tasks = spark.range(100_000).select(F.spark_partition_id().alias("task"))
-    return tasks.agg(F.max("task")).collect()[0][0] + 1
-
-
 def spread(df: DataFrame, table: Table, partitions: int | None) -> DataFrame:
     """Return the rows in this many partitions, or by default in enough to use every core.
 
@@ -111,7 +104,7 @@ def spread(df: DataFrame, table: Table, partitions: int | None) -> DataFrame:
     """
     if partitions:
         return df.repartition(partitions)
-    core_count = cores(df.sparkSession)
+    core_count = sessions.cores(df.sparkSession)
     if not _is_worth_shuffling(table, core_count):
         return df
     position = f"position_{uuid.uuid4().hex}"  # No column of the table has this name.

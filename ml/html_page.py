@@ -4,6 +4,7 @@ A page has no script and loads nothing, so it can be mailed, or shown in a noteb
 returns a piece of HTML, and escapes the text that it is given, which may come from a user's data.
 """
 
+import base64
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -15,6 +16,7 @@ __all__ = [
     "escape",
     "folded",
     "heading",
+    "jpeg",
     "paragraph",
     "table",
 ]
@@ -93,6 +95,11 @@ def heading(text: str, level: int = 2, css_class: str = "") -> str:
 def paragraph(text: str, css_class: str = "") -> str:
     """Return a paragraph, or nothing if the text is empty."""
     return f"<p{_class_attribute(css_class)}>{escape(text)}</p>" if text else ""
+
+
+def jpeg(content: bytes) -> str:
+    """Return a picture that holds the bytes of a JPEG file."""
+    return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(content).decode()}">'
 
 
 def definitions(texts: Mapping[str, str]) -> str:

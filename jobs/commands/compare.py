@@ -10,7 +10,8 @@ from ndspark.jobs import judging, options, output, scoring
 from ndspark.ml import wording
 from ndspark.ml.evaluation.comparison import Comparison
 from ndspark.ml.evaluation.gate import gating_metrics
-from ndspark.ml.evaluation.plan import MODEL_ROLES, EvaluationPlan
+from ndspark.ml.evaluation.plan import EvaluationPlan
+from ndspark.ml.evaluation.roles import MODEL_ROLES
 from ndspark.ml.evaluation.tables import comparison_tables, sources
 
 
@@ -28,6 +29,11 @@ def command(
     settings: judging.Settings = None,
     output_name: judging.Output = None,
     by: judging.By = None,
+    corpus: judging.Corpus = None,
+    corpus_key: judging.CorpusKey = None,
+    corpus_input: judging.CorpusInput = None,
+    corpus_prefix: judging.CorpusPrefix = None,
+    query_key: judging.QueryKey = None,
     report: judging.Report = None,
     pre: scoring.Pre = None,
     prefix: scoring.Prefix = None,
@@ -43,7 +49,7 @@ def command(
 ) -> None:
     """Run two models over a table, and say what the second loses."""
     judging.check_report_path(report)
-    table = judging.open_table(data, version, master)
+    table = judging.open_table(data, version, master, corpus)
     with judging.messages_to_stderr() as warnings:
         evaluation_options = judging.options_from_flags(locals(), table)
         plan = EvaluationPlan([baseline, candidate], table.schema, evaluation_options)
@@ -71,6 +77,7 @@ def _summary(comparison: Comparison) -> Iterator[RenderableType]:
             if f"{role}_classes" in entries:  # Only a confusion matrix has these.
                 yield judging.terminal_matrix(entries[role], entries[f"{role}_classes"], role)
     yield from analysis.explanations()
+    yield from analysis.advice()
     if analysis.verdict is not None:
         yield f"{analysis.headline()}."
         yield from analysis.reasons

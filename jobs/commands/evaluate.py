@@ -22,6 +22,11 @@ def command(
     settings: judging.Settings = None,
     output_name: judging.Output = None,
     by: judging.By = None,
+    corpus: judging.Corpus = None,
+    corpus_key: judging.CorpusKey = None,
+    corpus_input: judging.CorpusInput = None,
+    corpus_prefix: judging.CorpusPrefix = None,
+    query_key: judging.QueryKey = None,
     report: judging.Report = None,
     pre: scoring.Pre = None,
     prefix: scoring.Prefix = None,
@@ -37,7 +42,7 @@ def command(
 ) -> None:
     """Measure a model against a table's labels."""
     judging.check_report_path(report)
-    table = judging.open_table(data, version, master)
+    table = judging.open_table(data, version, master, corpus)
     with judging.messages_to_stderr() as warnings:
         plan = EvaluationPlan([model], table.schema, judging.options_from_flags(locals(), table))
         results = judging.run_on_table(plan, table, master, where, partitions)

@@ -5,8 +5,8 @@ metric*, *contribution*, *reading* and *influence*. This package runs them on Sp
 model runs once on each row, and the driver gets only sums and a few example rows. `running` takes
 the steps in this order:
 
-1. **Plan** (`plan`), with no Spark. Load the models, match columns to their inputs, choose the
-   metrics, and refuse what cannot work.
+1. **Plan** (`plan`, `search_plan`), with no Spark. Load the models, match columns to their inputs,
+   choose the metrics, and refuse what cannot work.
 2. **Scan the labels and the slices** (`label_scan`, `slices`). Each query reads a column or two.
    The metrics are then bound to the classes that the table has, so a mismatch is refused early.
 3. **Score** (`partition`, `chunk_scoring`). Each Spark task runs every model on its rows, chunk by
@@ -16,6 +16,10 @@ the steps in this order:
    metric, such as AUC, are first shuffled so that each class's meet in one task.
 5. **Sum the influences** (`influence_sums`), if confidence intervals are wanted. A row's influence
    depends on the metric's final value, so this is a second pass, over the cached records.
+
+A metric of a search, such as nDCG, has a value for each query, which depends on many rows. Step 3
+then also keeps the rows' vectors or scores. The package `search` turns those into the queries'
+values, which go through steps 4 and 5 as well.
 
 The outcome is `EvaluationResults` (`results`). `Evaluation` and `Comparison` present it to users:
 `gate` decides whether a candidate passes, `tables` words the figures, and `page` makes the HTML.

@@ -14,7 +14,7 @@ from ndspark.ml.answering.decoding import Types
 from ndspark.ml.answering.scored import ScoredChunk
 from ndspark.ml.evaluation.labels import LabelDecoder
 from ndspark.ml.evaluation.partial_result import PartialResult
-from ndspark.ml.evaluation.plan import naming_the_model
+from ndspark.ml.evaluation.roles import naming_the_model
 from ndspark.ml.evaluation.slices import slice_numbers
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.metrics.arrays import photo_size
@@ -32,6 +32,8 @@ class PredictedChunk(NamedTuple):
     slice_ids: np.ndarray | None
     input_cells: Mapping[str, Rows]  # These are the last model's columns, to show in examples.
     row_names: pa.Array | None
+    carried: pa.StructArray | None = None
+    weights: np.ndarray | None = None  # Where the rows are a sample, each stands for so many.
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class ChunkScorer:
     - "slice", the key of the row's slice;
     - "name", an id or a path to show with an example;
     - "order", a photo's id, which breaks ties between the scores of boxes;
-    - "height" and "width", a photo's original size.
+    - "height" and "width", a photo's original size;
+    - "carried", a struct that a search needs of the row. A row in which it is null is skipped.
     """
 
     scorers: Sequence[Scorer]
@@ -143,7 +146,9 @@ class ChunkScorer:
                 whole_texts=whole_texts_of(feeder, outputs),
             )
             predictions.append(model_predictions)
-        return PredictedChunk(predictions, self._slice_ids(extras), cells, extras.get("name"))
+        return PredictedChunk(
+            predictions, self._slice_ids(extras), cells, extras.get("name"), extras.get("carried")
+        )
 
 
 @dataclass(frozen=True)
@@ -162,10 +167,9 @@ class _LazyPhotoSizes:
 
 
 def _has_no_null(inputs: _Arrays, extras: _Arrays) -> np.ndarray:
-    """Say for each row whether it has all its inputs and its label."""
+    """Say for each row whether it has all its inputs, its label and all that a search needs."""
     required = list(inputs.values())
-    if "label" in extras:
-        required.append(extras["label"])
+    required += [extras[name] for name in ("label", "carried") if name in extras]
     complete = np.ones(len(required[0]), bool)
     for array in required:
         if array.null_count:

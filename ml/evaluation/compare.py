@@ -29,13 +29,21 @@ def compare(
     prefix: str | None = None,
     errors: str = "raise",
     by: str | None = None,
+    corpus: DataFrame | None = None,
+    corpus_key: str | None = None,
+    corpus_input: str | None = None,
+    corpus_prefix: str | None = None,
+    query_key: str | None = None,
 ) -> Comparison:
     """Run both models in one pass, and return each metric's drop with a paired 95% interval.
 
     With no label, the metrics are the candidate's "agreement" with the baseline, their "cosine"
-    and their "divergence". `max_drop`, in points, makes it a gate: `passed` is true if each
-    interval's upper end is within it, and no slice's lower end is beyond it. The other arguments
-    are those of `evaluate`, and apply to both models.
+    and their "divergence". Embedders agree on what a search finds: in the `corpus`, or else among a
+    sample of the table's own rows. With a `query_key`, rerankers agree on each query's order.
+
+    `max_drop`, in points, makes it a gate: `passed` is true if each interval's upper end is within
+    it, and no slice's lower end is beyond it. The other arguments are those of `evaluate`, and
+    apply to both models.
     """
     check_frame(df)
     options = EvaluationOptions.from_arguments(locals())

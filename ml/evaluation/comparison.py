@@ -1,13 +1,14 @@
 """The result of `compare`: each drop with its interval, and the gate's verdict."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
+from ndspark.ml.evaluation.formatting import finite_or_none
 from ndspark.ml.evaluation.gate import DropAnalysis
 from ndspark.ml.evaluation.page import render_page
-from ndspark.ml.evaluation.plan import BASELINE, CANDIDATE, MODEL_ROLES
 from ndspark.ml.evaluation.results import EvaluationResults
+from ndspark.ml.evaluation.roles import BASELINE, CANDIDATE, MODEL_ROLES
 from ndspark.ml.evaluation.tables import comparison_tables
 from ndspark.ml.metrics.accumulator import ALL_ROWS
 
@@ -34,6 +35,7 @@ class Comparison:
             "max_drop": max_drop,
             "data": results.data,
             **results.counts(),
+            **results.document_counts(),
             "metrics": _metric_entries(analysis, ALL_ROWS),
             "by": results.by,
             "slices": [
@@ -48,6 +50,10 @@ class Comparison:
             "baseline": results.model_summary(BASELINE),
             "candidate": results.model_summary(CANDIDATE),
         }
+        if results.search is not None:
+            self.report["search"] = asdict(results.search)
+        if analysis.stored_vectors is not None:
+            self.report["stored_vectors"] = analysis.stored_vectors.report()
 
     def _repr_html_(self) -> str:
         analysis = self._analysis
@@ -57,13 +63,17 @@ class Comparison:
             analysis.results,
             analysis.headline(),
             tables,
-            findings=analysis.reasons,
+            findings=[*analysis.reasons, *analysis.advice()],
             explanations=analysis.explanations(),
             title_status=status,
         )
 
     def __repr__(self) -> str:
-        sentences = [f"{self._analysis.headline()}.", *self._analysis.reasons]
+        sentences = [
+            f"{self._analysis.headline()}.",
+            *self._analysis.reasons,
+            *self._analysis.advice(),
+        ]
         return f"<Comparison: {' '.join(sentences)}>"
 
 
@@ -85,11 +95,8 @@ def _metric_entries(analysis: DropAnalysis, group: int) -> dict[str, dict[str, A
                 "low": drop.low,
                 "high": drop.high,
             }
-            entries |= {key: _finite_or_none(figure) for key, figure in figures.items()}
+            entries |= {key: finite_or_none(figure) for key, figure in figures.items()}
+        if results.judges_queries(name):
+            entries["queries"] = results.draws(name, group)
         by_metric[name] = entries
     return by_metric
-
-
-def _finite_or_none(number: float) -> float | None:
-    """Return a number as JSON can hold it, which has no NaN or infinity."""
-    return float(number) if math.isfinite(number) else None

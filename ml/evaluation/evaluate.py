@@ -28,6 +28,11 @@ def evaluate(
     prefix: str | None = None,
     errors: str = "raise",
     by: str | None = None,
+    corpus: DataFrame | None = None,
+    corpus_key: str | None = None,
+    corpus_input: str | None = None,
+    corpus_prefix: str | None = None,
+    query_key: str | None = None,
 ) -> dict[str, Any]:
     """Return each metric by name, with "rows", and the rows "skipped" for a null input or label.
 
@@ -38,6 +43,12 @@ def evaluate(
     `output` is the one to compare with the labels, if there are several. `inputs`, `pre`, `prefix`,
     `errors`, `batch_size` and `provider` are as in `predict`. `by` adds "slices": the same figures
     for each value of that column, the worst first. In a notebook the result shows as a page.
+
+    With a `corpus`, each row is a query, and an embedder searches the corpus's `corpus_input` for
+    it. `label` lists the relevant documents by their `corpus_key`, or maps those to grades.
+    `prefix` is then for the queries, and `corpus_prefix` for the documents. With a `query_key`, a
+    reranker's scores rank the rows that share that column's value, and `label` is each row's grade.
+    The metrics of both are "ndcg@10", the default, "mrr@10" and "recall@100", at any depth.
     """
     check_frame(df)
     options = EvaluationOptions.from_arguments(locals())

@@ -14,6 +14,7 @@ class Evaluation(dict[str, Any]):
 
     def __init__(self, results: EvaluationResults) -> None:
         super().__init__(_group_entries(results, ALL_ROWS))
+        self.update(results.document_counts())
         self._results = results
         if results.by is not None:
             self["slices"] = [

@@ -50,6 +50,30 @@ class ExampleRow:
         return replace(self, photo=file.getvalue())
 
 
+@dataclass(frozen=True)
+class ShownResult:
+    """One document that a page shows under a query."""
+
+    change: str  # It is the title of its list, such as "Lost".
+    key: str
+    ranks: tuple[int | None, ...]  # They count from 1. A model that did not find it has None.
+    grade: float | None  # It is None unless the labels call the document relevant.
+    document: ExampleRow | None = None
+
+
+@dataclass(frozen=True)
+class QueryExample(ExampleRow):
+    """One query as a page shows it. Its texts, and its documents', are looked up last."""
+
+    id: int  # It is the hash of the inputs of the query's row.
+    is_opening: bool  # The query may be only the start of its row's text.
+    results: tuple[ShownResult, ...]
+
+
+def priority_to_beat(best_so_far: Sequence[ExampleRow]) -> float:
+    return best_so_far[-1].priority if len(best_so_far) == _EXAMPLE_COUNT else -np.inf
+
+
 def top_examples(examples: Sequence[ExampleRow]) -> list[ExampleRow]:
     """Keep the examples of the highest priority, in that order. Names and texts break ties."""
     ordered = sorted(examples, key=lambda row: (-row.priority, row.name or "", row.texts))
@@ -68,13 +92,12 @@ def chunk_examples(
     if len(errors_by_model) > 1:
         with np.errstate(invalid="ignore"):  # Both errors may be infinite.
             priorities = abs(errors_by_model[1].errors - priorities)
-    to_beat = best_so_far[-1].priority if len(best_so_far) == _EXAMPLE_COUNT else -np.inf
-    rows = np.flatnonzero((priorities > to_beat) & (priorities != 0))
+    rows = np.flatnonzero((priorities > priority_to_beat(best_so_far)) & (priorities != 0))
     rows = rows[np.argsort(-priorities[rows], kind="stable")[:_EXAMPLE_COUNT]]
 
     examples = []
     for row in rows.tolist():
-        texts, photo = _displayable([column[row] for column in input_cells.values()])
+        texts, photo = displayable([column[row] for column in input_cells.values()])
         example = ExampleRow(
             priority=float(priorities[row]),
             name=str(row_names[row]) if row_names is not None and row_names[row].is_valid else None,
@@ -87,7 +110,7 @@ def chunk_examples(
     return examples
 
 
-def _displayable(cells: Sequence[Any]) -> tuple[tuple[str, ...], Any]:
+def displayable(cells: Sequence[Any]) -> tuple[tuple[str, ...], Any]:
     """Return a row's inputs that are not photos as text, and its first photo if it has any."""
     texts, photos = [], []
     for cell in cells:

@@ -10,7 +10,6 @@ from ndspark.ml.wording import format_value
 
 _MAX_NAME_LENGTH = 80
 _COUNT_PHRASES = {
-    "rows": "rows",
     "skipped": "skipped for a null",
     "errors": "could not be scored",
     "cut": "with a text cut at the model's limit",
@@ -52,7 +51,15 @@ def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
-def describe_counts(counts: Mapping[str, int]) -> str:
+def describe_counts(counts: Mapping[str, int], unit: str = "rows") -> str:
     """Say how many rows were evaluated, and how many were left out or cut, if any were."""
-    phrases = [f"{count:,} {_COUNT_PHRASES[name]}" for name, count in counts.items() if count]
+    phrases = [f"{counts['rows']:,} {unit}"]
+    phrases += [
+        f"{counts[name]:,} {text}" for name, text in _COUNT_PHRASES.items() if counts.get(name)
+    ]
     return ", ".join(phrases) + "."
+
+
+def finite_or_none(number: float) -> float | None:
+    """Return a number as JSON can hold it, which has no NaN or infinity."""
+    return float(number) if math.isfinite(number) else None

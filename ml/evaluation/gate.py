@@ -11,8 +11,11 @@ from collections.abc import Sequence
 
 from ndspark.ml import wording
 from ndspark.ml.evaluation.formatting import format_name
-from ndspark.ml.evaluation.plan import BASELINE, EvaluationPlan
+from ndspark.ml.evaluation.plan import EvaluationPlan
 from ndspark.ml.evaluation.results import EvaluationResults
+from ndspark.ml.evaluation.roles import BASELINE
+from ndspark.ml.evaluation.search_wording import describe_agreement_search
+from ndspark.ml.evaluation.stored_vectors import StoredVectors
 from ndspark.ml.metrics import intervals
 from ndspark.ml.metrics.accumulator import ALL_ROWS
 from ndspark.spark_ext.errors import UserError
@@ -27,7 +30,7 @@ _HEADLINES = {
 
 def gating_metrics(plan: EvaluationPlan, max_drop: float | None) -> list[str]:
     """Return the metrics that decide the gate, or refuse the gate before any model runs."""
-    names = [name for name in plan.primary_metrics if plan.bound_metrics[name][BASELINE].gates]
+    names = [name for name in plan.primary_metrics if plan.gates(name)]
     if max_drop is None:
         return names
     if not isinstance(max_drop, numbers.Real) or not 0 <= max_drop < math.inf:
@@ -54,6 +57,7 @@ class DropAnalysis:
             for name in results.scalar_metrics
             for group in (ALL_ROWS, *results.slices)
         }
+        self.stored_vectors = StoredVectors.of(results, max_drop)
         self.verdict: str | None = None
         self.reasons: list[str] = []
         if max_drop is not None:
@@ -99,12 +103,17 @@ class DropAnalysis:
             wording.define_point(name, "baseline", is_relative=metrics[name][BASELINE].relative)
             for name in self.gating
         ]
+        sentences += describe_agreement_search(self.results)
         if self.verdict:
             rule = "To pass, the whole 95% interval of the drop must be within the limit"
             if self.results.by:
                 rule += ", and no slice's may lie wholly beyond it"
             sentences.append(f"{rule}.")
         return sentences
+
+    def advice(self) -> list[str]:
+        """Say, for two embedders, whether the corpus must be embedded again."""
+        return [] if self.stored_vectors is None else [self.stored_vectors.advice]
 
     def _decide(self) -> tuple[str, list[str]]:
         groups = [ALL_ROWS, *self.slices_worst_first(self.gating)]
@@ -124,15 +133,21 @@ class DropAnalysis:
         ]
 
     def _explain_too_few_rows(self, name: str) -> str:
-        rows = self.results.rows()
+        rows, unit = self.results.draws(name), self.results.draw_unit(name)
+        if not rows:
+            return (
+                f"There are too few rows to tell: {self.results.metrics[name][BASELINE].undefined}"
+            )
         needed = intervals.rows_needed(self.drops[name, ALL_ROWS], self.limit, rows)
-        if needed:
+        if self.results.is_sampled(name):
+            advice = "More rows would not enlarge the sample, and the drop is too near the limit."
+        elif needed:
             to_two_digits = float(f"{needed:.2g}")
             advice = f"If that drop holds, about {to_two_digits:,.0f} would do."
         else:
-            advice = "If that drop holds, more rows will fail it."
+            advice = f"If that drop holds, more {unit} will fail it."
         return (
-            f"{self._describe(name)}. {rows:,} rows are too few to show that this is within "
+            f"{self._describe(name)}. {rows:,} {unit} are too few to show that this is within "
             f"{self.limit:g}. {advice}"
         )
 

@@ -16,7 +16,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from ndspark.ml.evaluation.partial_result import PartialResult
-from ndspark.ml.evaluation.plan import BASELINE, BoundMetrics
+from ndspark.ml.evaluation.plan import BoundMetrics
 from ndspark.ml.evaluation.records import (
     ADDITIVE,
     INFLUENCES,
@@ -32,6 +32,7 @@ from ndspark.ml.evaluation.records import (
     unpack_contents,
 )
 from ndspark.ml.evaluation.reducing import collect_merged
+from ndspark.ml.evaluation.roles import BASELINE
 from ndspark.ml.metrics import intervals
 from ndspark.ml.metrics.accumulator import ALL_ROWS, MetricEstimate, groupings
 from ndspark.ml.metrics.bound_metric import BoundMetric, RankingMetric
@@ -54,6 +55,7 @@ def sum_influences(
     }
     stages = _InfluenceStages(metrics, estimates, gradients)
     is_ranking = [isinstance(metrics[name][BASELINE], RankingMetric) for name in estimates]
+    records = records.select("kind", "shard", "content")
     partial_results = []
     if not all(is_ranking):
         additive = records.where(F.col("kind") == ADDITIVE)

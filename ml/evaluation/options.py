@@ -4,15 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ndspark.ml.evaluation.search_options import SearchOptions
 from ndspark.ml.feeding.options import ScoringOptions
 from ndspark.ml.metrics.metric import Metrics
+from ndspark.spark_ext.convert import check_frame
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationOptions:
-    """What to measure, and how to run the models. `evaluate` documents the first five fields."""
+    """What to measure, and how to run the models. `evaluate` documents the first six fields."""
 
     scoring: ScoringOptions
+    search: SearchOptions = field(default_factory=SearchOptions)
     label: str | None = None
     metrics: Metrics | None = None
     output: str | None = None
@@ -27,8 +30,11 @@ class EvaluationOptions:
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EvaluationOptions":
         """Pick the options out of the `locals()` of `evaluate` or `compare`."""
+        if arguments["corpus"] is not None:
+            check_frame(arguments["corpus"])
         return cls(
             scoring=ScoringOptions.from_arguments(arguments),
+            search=SearchOptions.from_arguments(arguments),
             label=arguments["label"],
             metrics=arguments["metrics"],
             output=arguments["output"],

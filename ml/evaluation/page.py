@@ -1,12 +1,12 @@
 """The HTML page of `evaluate` and `compare`: tables, confusion matrices and example rows."""
 
-import base64
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ndspark.ml import html_page
-from ndspark.ml.evaluation.examples import ExampleRow
+from ndspark.ml.evaluation import search_page
+from ndspark.ml.evaluation.examples import ExampleRow, QueryExample
 from ndspark.ml.evaluation.formatting import format_name, shorten
 from ndspark.ml.evaluation.results import EvaluationResults
 from ndspark.ml.evaluation.tables import ResultTable, model_titles, sources
@@ -72,7 +72,9 @@ def render_page(
         sections += [heading(table.title), paragraph(table.note)]
         sections.append(html_page.table(table.header, table.rows, numbers=True))
     sections += [_confusion_section(results), _examples_section(results)]
-    return html_page.document(title, sections, css_class="nd-metrics", style=_STYLE)
+    return html_page.document(
+        title, sections, css_class="nd-metrics", style=_STYLE + search_page.STYLE
+    )
 
 
 def _confusion_section(results: EvaluationResults) -> str:
@@ -133,7 +135,12 @@ def _matrix_cell(count: int, row_total: int, on_diagonal: bool) -> str:
 
 def _examples_section(results: EvaluationResults) -> str:
     is_comparison = len(results.models) > 1
-    title = "The rows that changed most" if is_comparison else "The rows that scored worst"
+    if results.search is None:
+        title = "The rows that changed most" if is_comparison else "The rows that scored worst"
+    elif is_comparison:
+        title = "The queries whose results changed most"
+    else:
+        title = "The queries that scored worst"
     cards = "".join(_example_card(results, example) for example in results.totals.examples)
     body = f'<div class="cards">{cards}</div>' if cards else paragraph("There are none.")
     return heading(title) + body
@@ -145,14 +152,15 @@ def _example_card(results: EvaluationResults, example: ExampleRow) -> str:
         identifiers.append(f"{results.by}: {format_name(results.slice_values[example.slice_id])}")
     parts = [f"<small>{escape(' · '.join(identifiers))}</small>", *map(paragraph, example.texts)]
     if example.photo:
-        source = "data:image/jpeg;base64," + base64.b64encode(example.photo).decode()
         overlay = _box_overlay(example.captions)
-        parts.append(f'<div class="photo"><img alt="" src="{source}">{overlay}</div>')
+        parts.append(f'<div class="photo">{html_page.jpeg(example.photo)}{overlay}</div>')
     parts.append(_caption_line(_TRUTH_CLASS, "Label", example.captions[0].label))
     for index, title in enumerate(model_titles(results)):
         parts.append(
             _caption_line(_MODEL_CLASSES[index], title, example.captions[index].prediction)
         )
+    if isinstance(example, QueryExample):
+        parts.append(search_page.result_lists(example.results))
     return f'<div class="card">{"".join(parts)}</div>'
 
 

@@ -9,6 +9,19 @@ import numpy as np
 from ndspark.ml.evaluation.examples import ExampleRow, top_examples
 from ndspark.ml.metrics.accumulator import ALL_ROWS, MetricAccumulator
 
+# A corpus's rows are counted as the table's are, and the result has those counts under these names.
+DOCUMENT_COUNTS = {
+    "rows": "documents",
+    "skipped": "documents_skipped",
+    "errors": "documents_errors",
+    "cut": "documents_cut",
+}
+
+
+def query_count_name(metric_name: str) -> str:
+    """Return the name under which the queries are counted that have a value of this metric."""
+    return f"queries of {metric_name}"
+
 
 @dataclass
 class PartialResult:
@@ -17,6 +30,7 @@ class PartialResult:
     counts: Counter[tuple[str, int]] = field(default_factory=Counter)
     """Numbers of rows, by a name and a group. The names are keys of the user's result: "rows" were
     evaluated, "skipped" had a null, "errors" failed, and "cut" had a text past the model's limit.
+    A search adds `DOCUMENT_COUNTS`, and a `query_count_name` for each metric.
     """
 
     seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))

@@ -1,16 +1,18 @@
 """Load the models, choose their metrics, and refuse what cannot work before Spark starts."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pyspark.sql import types as T
 
 from ndspark.ml import wording
-from ndspark.ml.evaluation import slices
+from ndspark.ml.evaluation import search_plan, slices
 from ndspark.ml.evaluation.labels import is_annotations
 from ndspark.ml.evaluation.options import EvaluationOptions
+from ndspark.ml.evaluation.partial_result import DOCUMENT_COUNTS
+from ndspark.ml.evaluation.roles import BASELINE, naming_the_model
+from ndspark.ml.evaluation.search_options import DEFAULT_RANKING_METRIC
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.graph.model.binding import Inputs
 from ndspark.ml.graph.model.loading import ModelSource
@@ -28,26 +30,12 @@ from ndspark.ml.tasks import Task
 from ndspark.spark_ext import kinds
 from ndspark.spark_ext.errors import UserError, unknown
 
-BASELINE, CANDIDATE = 0, 1  # These are the models' indices. A single model has the baseline's.
-MODEL_ROLES = ("baseline", "candidate")
-
 BoundMetrics = Mapping[str, Sequence[BoundMetric]]  # Each metric is bound once for each model.
 
-# The HTML page shows a confusion matrix even if none was asked for. It is computed as a metric
-# under this name, which no user's metric can have, and is left out of the results.
-PAGE_CONFUSION = "\0confusion"
+HIDDEN = "\0"  # A metric whose name starts with this is no user's, and is left out of the results.
+# The HTML page shows a confusion matrix even if none was asked for.
+PAGE_CONFUSION = f"{HIDDEN}confusion"
 _MAX_PAGE_CONFUSION_CLASSES = 1000
-
-
-@contextmanager
-def naming_the_model(model_index: int, model_count: int) -> Iterator[None]:
-    """Where there are two models, make any `UserError` say which one it is about."""
-    try:
-        yield
-    except UserError as error:
-        if model_count == 1:
-            raise
-        raise UserError(f"with the {MODEL_ROLES[model_index]}, {error}") from None
 
 
 class EvaluationPlan:
@@ -60,6 +48,7 @@ class EvaluationPlan:
             raise unknown("column", str(options.label), schema.names)
         if options.by is not None:
             slices.check_slice_column(schema, options.by)
+        search_plan.check_search_columns(schema, options)
         self.options = options
         self.models = [Model(source, is_temporary=True) for source in sources]
         self.model_names = [
@@ -78,10 +67,18 @@ class EvaluationPlan:
             for model, feeder in zip(self.models, self.feeders, strict=True)
         ]
 
-        self.metrics = self._with_job_settings(requested or self._default_metrics(schema))
+        metrics = self._with_job_settings(requested or self._default_metrics(schema))
+        self.metric_names = list(metrics)
         # A gate looks at every metric that the user named, but at only the first of the defaults.
-        self.primary_metrics = list(requested) or list(self.metrics)[:1]
-        if options.output is not None and self.categories() == {MetricCategory.MODEL_OUTPUT}:
+        self.primary_metrics = list(requested) or self.metric_names[:1]
+        self.search = search_plan.plan_search(
+            metrics, self.model_infos, self._make_corpus_feeders(schema), schema, options
+        )
+        # From here on, `metrics` and `label` are those of single rows, and not of a search.
+        of_search = self.search.metrics if self.search else {}
+        self.metrics = {name: metric for name, metric in metrics.items() if name not in of_search}
+        only_averages = self.categories() == {MetricCategory.MODEL_OUTPUT} and not self.search
+        if options.output is not None and only_averages:
             raise UserError(f"no metric compares the output {options.output!r} with the labels.")
         self.label = self._label_column(schema)
         self._check_label_column(schema)
@@ -89,6 +86,24 @@ class EvaluationPlan:
             self._add_metrics_by_object_size()
         # Binding refuses a wrong setting or output. It is done again once the labels are known.
         self.bound_metrics = self.bind_metrics()
+
+    def query_prefix(self, model_index: int) -> str | None:
+        """Return what is put before each text of the table, or None for the default prompt."""
+        card = self.models[model_index].card
+        prompts = card.prompts if card else None
+        return self.options.search.prefixes(self.options.scoring.prefix, prompts)[0]
+
+    def gates(self, name: str) -> bool:
+        """Say whether a metric's value is one number, which can decide a gate."""
+        return name not in self.bound_metrics or self.bound_metrics[name][BASELINE].gates
+
+    def interval_metrics(self, metrics: BoundMetrics) -> list[str]:
+        """Return those of these metrics that need confidence intervals."""
+        if len(self.models) > 1:
+            return [name for name, by_model in metrics.items() if by_model[BASELINE].gates]
+        # One model gets intervals only for its slices, and only of the metric that orders them.
+        first = next(filter(self.gates, self.metric_names), None)
+        return [name for name in metrics if name == first and self.options.by is not None]
 
     def unexplained_score_count(self) -> int | None:
         """Return how many scores a row has, if a similarity metric reads them and no card helps."""
@@ -145,17 +160,27 @@ class EvaluationPlan:
         feeders = []
         for index, model in enumerate(self.models):
             inputs = _inputs_with_label(model, columns, options, metrics)
-            scoring = replace(options.scoring, inputs=inputs)
+            scoring = replace(options.scoring, inputs=inputs, prefix=self.query_prefix(index))
             with naming_the_model(index, len(self.models)):
                 feeders.append(model.make_feeder(columns, scoring, label=options.label))
+        return feeders
+
+    def _make_corpus_feeders(self, schema: T.StructType) -> list[Feeder]:
+        if self.options.search.corpus is None:
+            return []
+        feeders = []
+        for index, (model, feeder) in enumerate(zip(self.models, self.feeders, strict=True)):
+            with naming_the_model(index, len(self.models)):
+                feeders.append(search_plan.make_corpus_feeder(model, feeder, schema, self.options))
         return feeders
 
     def _default_metrics(self, schema: T.StructType) -> dict[str, Metric]:
         """Return the metrics that the models' task calls for, where the user named none."""
         model, options = self.model_infos[BASELINE], self.options
         if len(self.models) > 1 and not options.label:
-            names = catalog.similarity_metrics(model, options.output, options.settings)
-            return metrics_by_name(names)
+            return metrics_by_name(search_plan.unlabelled_metrics(self.model_infos, options))
+        if options.search.is_given:
+            return metrics_by_name(DEFAULT_RANKING_METRIC)
         annotated = options.label is not None and is_annotations(schema[options.label].dataType)
         finds_boxes = annotated or catalog.is_detector(model, options.settings)
         task = model.task_for(None, labelled=True, finds_boxes=finds_boxes)
@@ -183,6 +208,8 @@ class EvaluationPlan:
 
     def _label_column(self, schema: T.StructType) -> str | None:
         """Return the column of labels. A detector's is by default the one that ingest writes."""
+        if self.options.search.corpus is not None:  # The labels name documents, for the search.
+            return None
         is_detection = MetricCategory.DETECTION in self.categories()
         if self.options.label is None and is_detection and "annotations" in schema.names:
             return "annotations"
@@ -210,6 +237,7 @@ class EvaluationPlan:
             by_size = catalog.metrics_by_object_size(name, metric, self.model_infos[BASELINE])
             for size_name, size_metric in by_size.items():
                 self.metrics.setdefault(size_name, size_metric)
+        self.metric_names = list(dict.fromkeys([*self.metric_names, *self.metrics]))
 
     def _page_confusion(self, bound: BoundMetrics) -> list[BoundMetric]:
         """Return a confusion matrix for each model, read as the first suitable metric reads it."""
@@ -229,6 +257,8 @@ class EvaluationPlan:
 def _reserved_names(options: EvaluationOptions) -> list[str]:
     """Return the keys of the result that are not metrics, and that no metric may take."""
     names = ["rows", "skipped"]
+    if options.search.is_given:
+        names += ["queries", *DOCUMENT_COUNTS.values()]
     if options.by:
         names += ["slices", "value"]
     if options.scoring.skips_bad_rows:

@@ -25,6 +25,7 @@ PARTIAL_RESULT = "partial result"  # It holds a `PartialResult`.
 ADDITIVE = "additive"  # It holds the `MetricContributions` of an additive metric.
 RANKING = "ranking"  # It holds those of a ranking metric, for some of its classes.
 INFLUENCES = "influences"  # It holds some rows' influences on a ranking metric.
+KEPT = "kept"  # It holds no object, but has further columns with a row's vectors or scores.
 
 
 class ShuffleRecord(NamedTuple):

@@ -11,8 +11,8 @@ from pyspark.sql import functions as F
 from ndspark.ml.evaluation.partial_result import PartialResult
 from ndspark.ml.evaluation.plan import BoundMetrics
 from ndspark.ml.evaluation.records import (
-    ADDITIVE,
     PARTIAL_RESULT,
+    RANKING,
     RECORD_SCHEMA,
     MetricContributions,
     ShuffleRecord,
@@ -35,7 +35,8 @@ def reduce_records(records: DataFrame, metrics: BoundMetrics) -> PartialResult:
         return [ShuffleRecord(PARTIAL_RESULT, result)]
 
     # An additive metric's contributions are in the partial results' sums already.
-    records = records.where(F.col("kind") != ADDITIVE)
+    records = records.where(F.col("kind").isin(PARTIAL_RESULT, RANKING))
+    records = records.select("kind", "shard", "content")
     if any(isinstance(by_model[0], RankingMetric) for by_model in metrics.values()):
         records = map_shards(records, reduce_shard)
     return collect_merged(records)

@@ -9,13 +9,31 @@ from typing import Any
 import numpy as np
 
 from ndspark.ml.evaluation.influence_sums import Estimates
-from ndspark.ml.evaluation.partial_result import PartialResult
-from ndspark.ml.evaluation.plan import BASELINE, CANDIDATE, PAGE_CONFUSION, BoundMetrics
+from ndspark.ml.evaluation.partial_result import DOCUMENT_COUNTS, PartialResult, query_count_name
+from ndspark.ml.evaluation.plan import HIDDEN, PAGE_CONFUSION, BoundMetrics
+from ndspark.ml.evaluation.roles import BASELINE, CANDIDATE
 from ndspark.ml.metrics import intervals
 from ndspark.ml.metrics.accumulator import ALL_ROWS
 from ndspark.ml.metrics.intervals import Drop
 from ndspark.ml.metrics.kinds.confusion import ConfusionMatrix
 from ndspark.ml.metrics.reading.class_predictions import MULTI_LABEL
+from ndspark.ml.metrics.search.query_mean import QueryMean, SearchAgreement
+
+
+@dataclass(frozen=True)
+class SearchFacts:
+    """What was searched, and how. A comparison's report has these fields."""
+
+    kind: str  # It is the value of a `SearchKind`.
+    corpus: str | None
+    corpus_key: str | None
+    corpus_input: str | None
+    corpus_prefix: str | None
+    query_key: str | None
+    measures: Sequence[str]  # Each embedder compares its vectors by one.
+    widths: Sequence[int]  # These are the lengths of the vectors, where two embedders are compared.
+    searched: int | None  # An embedder's agreement was judged among so many distinct documents.
+    sampled: bool  # Its queries were a sample of the rows.
 
 
 @dataclass(frozen=True)
@@ -32,11 +50,12 @@ class EvaluationResults:
     data: str  # This is the table's name, or a description of the DataFrame.
     label: str | None
     prefix: str | None
+    search: SearchFacts | None
 
     @property
     def metric_names(self) -> list[str]:
         """The metrics that the user gets."""
-        return [name for name in self.metrics if name != PAGE_CONFUSION]
+        return [name for name in self.metrics if not name.startswith(HIDDEN)]
 
     @property
     def scalar_metrics(self) -> list[str]:
@@ -53,7 +72,33 @@ class EvaluationResults:
 
     def counts(self, group: int = ALL_ROWS) -> dict[str, int]:
         """Return how many rows were evaluated, and how many were left out or cut."""
-        return {name: self.totals.counts[name, group] for name in self.count_names}
+        counts = {name: self.totals.counts[name, group] for name in self.count_names}
+        if self.search and (self.search.corpus or self.search.query_key):
+            counts["queries"] = self.draws(next(filter(self.judges_queries, self.metrics)), group)
+        return counts
+
+    def document_counts(self) -> dict[str, int]:
+        """Return the same of the corpus's rows, or nothing if there is no corpus."""
+        if not (self.search and self.search.corpus):
+            return {}
+        names = (DOCUMENT_COUNTS[name] for name in self.count_names)
+        return {name: self.totals.counts[name, ALL_ROWS] for name in names}
+
+    def judges_queries(self, name: str) -> bool:
+        return isinstance(self.metrics[name][BASELINE], QueryMean)
+
+    def draws(self, name: str, group: int = ALL_ROWS) -> int:
+        """Return how many independent draws a metric's value rests on: rows, or else queries."""
+        count_name = query_count_name(name) if self.judges_queries(name) else "rows"
+        return self.totals.counts[count_name, group]
+
+    def draw_unit(self, name: str) -> str:
+        return "queries" if self.judges_queries(name) else "rows"
+
+    def is_sampled(self, name: str) -> bool:
+        """Say whether a metric was measured on a sample of the rows."""
+        is_agreement = isinstance(self.metrics[name][BASELINE], SearchAgreement)
+        return is_agreement and self.search is not None and self.search.sampled
 
     def higher_is_better(self, name: str) -> bool:
         return self.metrics[name][BASELINE].higher
@@ -86,7 +131,7 @@ class EvaluationResults:
         metric, value = self.metrics[name][BASELINE], self.value(name, BASELINE, group)
         value_sums, _ = self._influence_sums(name, group)
         return intervals.value_interval(
-            metric, value, value_sums, self.rows(group), self._slice_tail_probability
+            metric, value, value_sums, self.draws(name, group), self._slice_tail_probability
         )
 
     def drop(self, name: str, group: int = ALL_ROWS) -> Drop:
@@ -101,7 +146,7 @@ class EvaluationResults:
         value_sums, drop_sums = self._influence_sums(name, group)
         metric = self.metrics[name][BASELINE]
         return intervals.drop_interval(
-            metric, baseline, candidate, value_sums, drop_sums, self.rows(group), tail
+            metric, baseline, candidate, value_sums, drop_sums, self.draws(name, group), tail
         )
 
     def confusion_cells(self) -> list[dict[tuple[str, str], int]]:
@@ -115,7 +160,8 @@ class EvaluationResults:
 
     def model_summary(self, model: int) -> dict[str, Any]:
         """Return a model's name, hash and size, and one task's time from a row to its outputs."""
-        rows_run = self.rows() + self.totals.counts["errors", ALL_ROWS]
+        names = "rows", "errors", DOCUMENT_COUNTS["rows"], DOCUMENT_COUNTS["errors"]
+        rows_run = sum(self.totals.counts[name, ALL_ROWS] for name in names)
         return {**self.models[model], "latency_ms": 1e3 * self.totals.seconds[model] / rows_run}
 
     def _influence_sums(self, name: str, group: int) -> np.ndarray:

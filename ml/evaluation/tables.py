@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 from ndspark.ml import wording
 from ndspark.ml.evaluation.formatting import (
-    describe_counts,
     format_drop_interval,
     format_interval,
     format_name,
     format_points,
 )
 from ndspark.ml.evaluation.gate import DropAnalysis
-from ndspark.ml.evaluation.plan import BASELINE, CANDIDATE
 from ndspark.ml.evaluation.results import EvaluationResults
+from ndspark.ml.evaluation.roles import BASELINE, CANDIDATE
+from ndspark.ml.evaluation.search_wording import measured_sources
+from ndspark.ml.evaluation.stored_vectors import StoredVectors
 from ndspark.ml.html_page import TableCell
 from ndspark.ml.metrics.accumulator import ALL_ROWS
+from ndspark.ml.metrics.intervals import Drop
 from ndspark.ml.wording import format_value
 
 _FEW_ROWS = 30  # One model's slice with fewer rows is marked as uncertain.
@@ -43,7 +45,7 @@ def sources(results: EvaluationResults) -> dict[str, str]:
     names = (model["model"] for model in results.models)
     named = dict(zip(model_titles(results), names, strict=True))
     named |= wording.data_sources(results.data, results.label, results.prefix)
-    return named | {"Measured": describe_counts(results.counts())}
+    return named | measured_sources(results)
 
 
 def evaluation_tables(results: EvaluationResults) -> list[ResultTable]:
@@ -78,7 +80,7 @@ def slice_table(results: EvaluationResults) -> ResultTable | None:
     for group in results.slices_worst_first():
         low, high = results.slice_interval(first, group)
         value = format_value(results.value(first, BASELINE, group))
-        row = [_slice_cell(results, group), TableCell(value, format_interval(low, high))]
+        row = [_slice_cell(results, first, group), TableCell(value, format_interval(low, high))]
         row += [TableCell(format_value(results.value(name, BASELINE, group))) for name in others]
         row.append(_status_cell(_slice_status(results, first, group, low, high)))
         rows.append(row)
@@ -97,7 +99,7 @@ def _slice_status(
     is_worse = high < overall if results.higher_is_better(name) else low > overall
     if is_worse:
         return "worse"
-    return "uncertain" if results.rows(group) < _FEW_ROWS or math.isinf(low) else ""
+    return "uncertain" if results.draws(name, group) < _FEW_ROWS or math.isinf(low) else ""
 
 
 def comparison_tables(analysis: DropAnalysis) -> list[ResultTable]:
@@ -114,14 +116,30 @@ def comparison_tables(analysis: DropAnalysis) -> list[ResultTable]:
         tables.append(ResultTable("Metrics", ["Metric", *_DROP_HEADER], rows, note))
     if results.by:
         tables += [_drops_by_slice(analysis, name, results.by) for name in results.scalar_metrics]
+    if analysis.stored_vectors is not None and analysis.stored_vectors.metrics:
+        tables.append(_stored_vectors_table(analysis.stored_vectors))
     return [*tables, _size_and_speed_table(results)]
+
+
+def _stored_vectors_table(stored: StoredVectors) -> ResultTable:
+    rows = [
+        [
+            TableCell(name),
+            TableCell(format_value(mixed.value)),
+            *map(_drop_cell, (mixed.drop, mixed.gain)),
+        ]
+        for name, mixed in stored.metrics.items()
+    ]
+    header = ["Metric", "Value", "Drop, in points", "Gain, in points"]
+    note = "The drop is from the baseline. The gain is that of embedding the corpus again."
+    return ResultTable("The candidate's queries against the baseline's vectors", header, rows, note)
 
 
 def _drops_by_slice(analysis: DropAnalysis, name: str, by: str) -> ResultTable:
     rows = []
     for group in analysis.slices_worst_first([name]):
         status = analysis.status(name, group) if name in analysis.gating else ""
-        slice_cell = _slice_cell(analysis.results, group)
+        slice_cell = _slice_cell(analysis.results, name, group)
         rows.append([slice_cell, *_drop_cells(analysis, name, group), _status_cell(status)])
     note = f"The worst first. The intervals hold for all {len(rows)} slices together."
     if name in analysis.gating:
@@ -130,16 +148,20 @@ def _drops_by_slice(analysis: DropAnalysis, name: str, by: str) -> ResultTable:
 
 
 def _drop_cells(analysis: DropAnalysis, name: str, group: int) -> list[TableCell]:
-    drop = analysis.drops[name, group]
     return [
         TableCell(format_value(analysis.results.value(name, BASELINE, group))),
         TableCell(format_value(analysis.results.value(name, CANDIDATE, group))),
-        TableCell(format_points(drop.drop), format_drop_interval(drop)),
+        _drop_cell(analysis.drops[name, group]),
     ]
 
 
-def _slice_cell(results: EvaluationResults, group: int) -> TableCell:
-    return TableCell(format_name(results.slice_values[group]), f"{results.rows(group):,} rows")
+def _drop_cell(drop: Drop) -> TableCell:
+    return TableCell(format_points(drop.drop), format_drop_interval(drop))
+
+
+def _slice_cell(results: EvaluationResults, name: str, group: int) -> TableCell:
+    count = f"{results.draws(name, group):,} {results.draw_unit(name)}"
+    return TableCell(format_name(results.slice_values[group]), count)
 
 
 def _status_cell(status: str) -> TableCell:
