@@ -12,7 +12,7 @@ import numpy as np
 
 from ndspark.spark_ext.numeric.similarity import Estimator, VectorBlock, exact_scores
 
-_TILE_SCORES = 2**22  # The estimates that are held at once.
+_TILE_SCORES = 2**23  # The estimates that are held at once.
 _MAX_PAIRS = 2**19  # The shortlisted pairs that are held at once.
 _GROUP_SIZE = 32  # The vectors whose best estimate stands for them all, until it proves high.
 _CROWDED_SHARE = 1 / 32  # Past this share of all pairs, a float64 product is cheaper than scoring.

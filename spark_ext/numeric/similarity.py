@@ -25,6 +25,7 @@ class VectorBlock:
     def __init__(self, values: np.ndarray) -> None:
         fits_float32 = np.can_cast(values.dtype, np.float32)
         self.values = np.ascontiguousarray(values, np.float32 if fits_float32 else np.float64)
+        self._directions: dict[type, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.values)
@@ -52,9 +53,12 @@ class VectorBlock:
 
     def directions(self, dtype: type) -> np.ndarray:
         """Return the vectors at a length of 1. A vector of zeros stays zeros."""
-        values, _ = self.rescaled
-        factors = 1 / np.sqrt(np.where(self.squares == 0, 1, self.squares))
-        return np.multiply(values, factors[:, None], out=np.empty(values.shape, dtype))
+        if dtype not in self._directions:
+            values, _ = self.rescaled
+            factors = 1 / np.sqrt(np.where(self.squares == 0, 1, self.squares))
+            out = np.empty(values.shape, dtype)
+            self._directions[dtype] = np.multiply(values, factors[:, None], out=out)
+        return self._directions[dtype]
 
 
 def pair_scores(first: np.ndarray, second: np.ndarray, measure: str = "cosine") -> np.ndarray:

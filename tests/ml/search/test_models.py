@@ -17,13 +17,14 @@ from ndspark.ml.scoring.scorer import Model
 from tests.conftest import HAS_DELTA
 
 pytestmark = pytest.mark.filterwarnings("error:.*metadata does not show")
-WIDTH = 32
+WIDTH = 48
 
 
 def embedder(seed=0, bias=0.0, source=None):
-    """Return one layer of low rank, which compresses well."""
+    """Return one layer whose singular values fall quickly, so that it compresses well."""
     rng = np.random.default_rng(seed)
-    weight = rng.normal(size=(WIDTH, 2)) @ rng.normal(size=(2, WIDTH))
+    left, right = np.linalg.qr(rng.normal(size=(2, WIDTH, WIDTH))).Q
+    weight = left * 0.6 ** np.arange(WIDTH) @ right
     weights = {"weight": weight, "bias": np.full(WIDTH, bias)}
     graph = helper.make_graph(
         [helper.make_node("Gemm", ["x", "weight", "bias"], ["embedding"])],
@@ -52,9 +53,9 @@ def check(first, second):
 
 def test_all_the_forms_of_one_model_may_be_mixed(tmp_path, monkeypatch):
     original = embedder()
-    once = compress(original, keep=0.6).model
+    once = compress(original, keep=0.7).model
     assert not original.metadata_props
-    twice = compress(once, keep=0.5).model
+    twice = compress(once, keep=0.8).model
     onnx.save(embedder(), tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
     with monkeypatch.context() as patch:
         patch.setattr(mapped, "LARGE_MODEL_BYTES", 1)
