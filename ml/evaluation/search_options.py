@@ -7,6 +7,8 @@ from typing import Any
 from ndspark.spark_ext.errors import UserError, unknown
 
 DEFAULT_RANKING_METRIC = "ndcg@10"
+# An embedder is searched by the measure that its card's `similarity` stands for.
+SEARCH_MEASURES = {None: "cosine", "dot": "dot", "euclidean": "l2"}
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # sentence-transformers tries these names.
 
 

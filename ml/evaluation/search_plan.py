@@ -9,6 +9,7 @@ from pyspark.sql import types as T
 
 from ndspark.ml.evaluation.options import EvaluationOptions
 from ndspark.ml.evaluation.roles import BASELINE, naming_the_model
+from ndspark.ml.evaluation.search_options import SEARCH_MEASURES
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.metrics import catalog
 from ndspark.ml.metrics.catalog import MetricCategory
@@ -20,8 +21,6 @@ from ndspark.ml.scoring.scorer import Model
 from ndspark.ml.tasks import Task
 from ndspark.spark_ext import kinds
 from ndspark.spark_ext.errors import UserError, unknown
-
-_MEASURES = {None: "cosine", "dot": "dot", "euclidean": "l2"}  # The keys are `Card.similarity`.
 
 
 class SearchKind(enum.Enum):
@@ -46,7 +45,7 @@ class SearchPlan:
 
 def unlabelled_metrics(models: Sequence[ModelInfo], options: EvaluationOptions) -> list[str]:
     """Return what `compare` measures by default where there is no label. The first one gates."""
-    can_search = all(model.card.similarity in _MEASURES for model in models)
+    can_search = all(model.card.similarity in SEARCH_MEASURES for model in models)
     if not (
         options.search.is_given or (can_search and _agrees_by_search(models[BASELINE], options))
     ):
@@ -162,7 +161,7 @@ def _search_metrics(
         elif category is MetricCategory.SIMILARITY and metric.name == "agreement":
             own_options = replace(options, settings={**options.settings, **metric.settings})
             if _agrees_by_search(model, own_options):
-                bound[name] = SearchAgreement()
+                bound[name] = SearchAgreement(own_rows=not options.search.is_given)
     return bound
 
 
@@ -239,9 +238,9 @@ def _check_embedder(model: ModelInfo, output: str) -> None:
 
 
 def _measure(model: ModelInfo) -> str:
-    if model.card.similarity not in _MEASURES:
+    if model.card.similarity not in SEARCH_MEASURES:
         raise UserError(
             f"the model compares its vectors by {model.card.similarity!r}, and a search needs "
             "cosine, dot or euclidean. Export it with one of those as its similarity_fn_name."
         )
-    return _MEASURES[model.card.similarity]
+    return SEARCH_MEASURES[model.card.similarity]

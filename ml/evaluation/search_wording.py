@@ -1,5 +1,6 @@
 """Say what was searched, for the HTML page and the terminal alike."""
 
+from ndspark.ml import wording
 from ndspark.ml.evaluation.formatting import describe_counts
 from ndspark.ml.evaluation.partial_result import DOCUMENT_COUNTS
 from ndspark.ml.evaluation.results import EvaluationResults
@@ -10,14 +11,13 @@ from ndspark.ml.metrics.search.query_mean import SearchAgreement
 def measured_sources(results: EvaluationResults) -> dict[str, str]:
     """Return the corpus or the query key, if there is one, and the counts, under their titles."""
     search, counts = results.search, results.counts()
-    if search is not None and search.query_key is not None:
-        unit = f"rows of {counts['queries']:,} queries"
-        return {"Query key": search.query_key, "Measured": describe_counts(counts, unit)}
-    if search is None or search.corpus is None:
+    if search is None or (search.corpus is None and search.query_key is None):
         return {"Measured": describe_counts(counts)}
-    named = {"Corpus": f"{search.corpus}, column {search.corpus_input}"}
-    if search.corpus_prefix is not None:
-        named["Corpus prefix"] = repr(search.corpus_prefix)
+    corpus = search.corpus and f"{search.corpus}, column {search.corpus_input}"
+    named = wording.search_sources(corpus, search.corpus_prefix, search.query_key)
+    if corpus is None:
+        unit = f"rows of {counts['queries']:,} queries"
+        return named | {"Measured": describe_counts(counts, unit)}
     of_corpus = results.document_counts()
     documents = {name: of_corpus.get(key, 0) for name, key in DOCUMENT_COUNTS.items()}
     named["Measured"] = describe_counts(counts, "queries")

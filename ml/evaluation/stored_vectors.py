@@ -6,6 +6,7 @@ other's: from the baseline's search to the mixed one, and from the candidate's t
 second is what embedding the corpus again would gain.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from ndspark.ml.evaluation.plan import HIDDEN
 from ndspark.ml.evaluation.results import EvaluationResults
 from ndspark.ml.evaluation.roles import BASELINE, CANDIDATE, MODEL_ROLES
 from ndspark.ml.metrics.intervals import Drop
-from ndspark.ml.metrics.search.query_mean import QueryMean, SearchAgreement
+from ndspark.ml.metrics.search.query_mean import QueryMean
 
 _MIXED = 2  # The mixed search's values follow the two models'.
 _DEFAULT_LIMIT = 1.0  # With no gate, a loss of so many points is taken to matter.
@@ -30,9 +31,10 @@ _AGAIN, _KEEP, _UNCERTAIN = "embed again", "keep", "uncertain"
 
 def mixed_metrics(name: str, metric: QueryMean) -> dict[str, QueryMean]:
     """Return the hidden metrics that hold the mixed search against each model's own."""
-    kind = SearchAgreement if isinstance(metric, SearchAgreement) else QueryMean
-    names = (_hidden_name(name, model) for model in (BASELINE, CANDIDATE))
-    return {hidden: kind(hidden) for hidden in names}
+    hidden = {_hidden_name(name, model): copy.copy(metric) for model in (BASELINE, CANDIDATE)}
+    for hidden_name, hidden_metric in hidden.items():
+        hidden_metric.name = hidden_name
+    return hidden
 
 
 def mixed_values(name: str, values: np.ndarray) -> dict[str, np.ndarray]:

@@ -30,6 +30,7 @@ from ndspark.ml.metrics.search.query_mean import QueryMean
 from ndspark.ml.metrics.search.relevance import RelevanceMetric
 from ndspark.spark_ext import convert
 from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.spark import traceless
 
 
 class CorpusRows(NamedTuple):
@@ -120,8 +121,8 @@ class SearchRun:
         widths = self._widths(documents)
         searched = None
         first_name = next(iter(self.search.metrics))
-        for ranked in self._rank(kept, documents, len(set(widths)) == 1, cached):
-            judged = self._judge(ranked, cached)
+        for ranked in self._rank(kept, documents, len(set(widths)) == 1):
+            judged = self._judge(ranked)
             shows_examples = first_name in ranked.judge.metrics
             examples = judged.totals.examples if shows_examples else []
             judged.totals.examples = self._describe(examples, ranked.documents)
@@ -157,9 +158,7 @@ class SearchRun:
             return []
         return list(documents.select(F.size("vector_0"), F.size("vector_1")).first() or ())
 
-    def _rank(
-        self, kept: DataFrame, documents: DataFrame, mixes: bool, cached: ExitStack
-    ) -> Iterator[_Ranked]:
+    def _rank(self, kept: DataFrame, documents: DataFrame, mixes: bool) -> Iterator[_Ranked]:
         """Labels and agreement each get their own search, since only the latter drops copies."""
         search, models = self.search, len(self.plan.models)
         if search.kind is SearchKind.RERANKING:
@@ -183,16 +182,16 @@ class SearchRun:
             own_rows = search.kind is SearchKind.OWN_ROWS
             queries = ranking.sampled_queries(kept).drop("judgements")
             queries = ranking.as_own_queries(queries) if own_rows else queries
-            distinct = measuring.cache(ranking.distinct_documents(documents), cached)
+            distinct = traceless.checkpoint(ranking.distinct_documents(documents))
             depths = ranking.agreement_depths(distinct.count(), own_rows)
             yield ranked(self.agreement, queries, distinct, depths)
 
-    def _judge(self, ranked: _Ranked, cached: ExitStack) -> Measured:
+    def _judge(self, ranked: _Ranked) -> Measured:
         metrics = ranked.judge.bound_metrics
         with_intervals = self.plan.interval_metrics(metrics)
         records = PartitionEvaluator(ranked.judge, metrics, with_intervals).run(ranked.queries)
-        if with_intervals:
-            records = measuring.cache(records, cached)
+        if with_intervals:  # A cache would keep all of a shuffle's partitions, however small.
+            records = traceless.checkpoint(records)
         totals = reduce_records(records, metrics)
         # Agreement may have no query that counts, which the gate reports as too few rows.
         return measuring.measure(records, totals, metrics, with_intervals, self.slice_count)
