@@ -15,6 +15,8 @@ from ndspark.compress.execution.runner import TaskRunner
 from ndspark.ml.graph.model.linked import LinkedModel
 from ndspark.ml.metrics.search.relevance import RelevanceMetric
 
+_ROWS_BESIDE_A_SEARCH = 256  # So many are enough for a cosine, and to notice a collapse.
+
 
 @dataclass(frozen=True)
 class EvaluationSet:
@@ -23,6 +25,7 @@ class EvaluationSet:
     check: QualityCheck
     held_out: Sample = field(default_factory=Sample)  # These choose among the models.
     confirming: Sample = field(default_factory=Sample)  # These confirm a choice, for `max_drop`.
+    chunk_rows: int = 1  # in each chunk of those two
     wide_search: CorpusSearch | TableSearch | None = None  # of more than the held-out rows
     fitted_queries: int = 0  # With a corpus, so many other queries are fitted on.
     training: TrainingSample = field(default_factory=TrainingSample)  # It leaves these rows out.
@@ -38,7 +41,9 @@ class EvaluationSet:
         rows, name = (self.confirming, "confirming") if confirming else (self.held_out, "held")
         if self.wide_search is None or not rows.count:
             return measure_quality(self.check, model, rows, name, runner)
-        quality = measure_quality(replace(self.check, search=None), model, rows, name, runner)
+        # The search runs the model on these rows too, and only its drop is confirmed.
+        few = Sample() if confirming else rows.first(_ROWS_BESIDE_A_SEARCH, self.chunk_rows)
+        quality = measure_quality(replace(self.check, search=None), model, few, name, runner)
         start = self.held_out.count if confirming else 0
         values = self.wide_search.judge(model, rows, slice(start, start + rows.count), runner)
         return with_search(quality, values, is_random=self.check.is_random)

@@ -70,5 +70,11 @@ def evaluation_set(
         vectors = embed_with_queries(reference, search, chunks, runner)
         wide_search = TableSearch(search, chunks, vectors, rows.is_whole_table)
     return EvaluationSet(
-        check, rows.held_out, rows.confirming, wide_search, rows.fitted_queries, rows.training
+        check,
+        rows.held_out,
+        rows.confirming,
+        rows.row_counts.chunk,
+        wide_search,
+        rows.fitted_queries,
+        rows.training,
     )
