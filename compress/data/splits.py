@@ -133,6 +133,11 @@ class SplitByQuery:
                 f"{amount} in rows without nulls. At least one is needed to fit on, and one to "
                 "measure on."
             )
+        if max(self._sizes.values()) == 1:
+            raise UserError(
+                f"each value of {query_column!r} is in one row, so there is nothing to rank. Name "
+                "the column that is equal in all the rows of a query, or leave query_key out."
+            )
         never_held_out = self._without(self._held_out_queries(_MOST.held_out))
         self.first_rows = list(never_held_out.sample(_FIRST_ROWS, options.seed)[1])
         if not self.first_rows:

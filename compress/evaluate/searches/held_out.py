@@ -166,6 +166,11 @@ class RankedRows(SampleSearch):
         )
         if self.metric is None:
             return SearchValues(self.output, agreement)
+        if not (before["grades"] > 0).any():
+            raise UserError(
+                f"no held-out row has a grade above 0, so every model would score 0. "
+                "Check the labels, or leave them out to judge by agreement."
+            )
         of_reference, of_model = (
             in_memory.for_each_query(self.metric.of_scores, queries, one["scores"], one["grades"])
             for one in (before, after)

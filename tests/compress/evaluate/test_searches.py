@@ -344,8 +344,12 @@ def test_a_search_that_cannot_work_is_refused(changes, message):
         )
 
 
-def test_a_model_of_the_other_kind_is_refused():
-    data = candidates(10)
+def test_rows_that_cannot_be_ranked_and_a_model_of_the_other_kind_are_refused():
+    data, ranking = candidates(10), {"keep": 0.5, "label": "grade", "query_key": "query"}
+    with pytest.raises(nd.UserError, match="nothing to rank"):
+        compress(vector_model("score", 1), data=candidates(10, 1), **ranking)
+    with pytest.raises(nd.UserError, match="no held-out row has a grade above 0"):
+        compress(vector_model("score", 1), data=data | {"grade": [0] * 120}, **ranking)
     with pytest.raises(nd.UserError, match="a row's output has 24 values"):
         compress(vector_model(), keep=0.5, data=data, inputs="x", query_key="query")
     with pytest.raises(nd.UserError, match="a corpus is searched by an embedder"):
