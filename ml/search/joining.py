@@ -28,7 +28,6 @@ from ndspark.spark_ext.spark import sessions, traceless
 from ndspark.spark_ext.spark.overrides import override_settings
 from ndspark.spark_ext.versions import arrow_udf
 
-_FEW_QUERIES = 4096  # With fewer, to store and measure the corpus costs more than it can save.
 _BROADCAST_RESULTS = 2**18  # Up to so many neighbours are joined to the queries with no shuffle.
 _BATCH_SETTING = "spark.sql.execution.arrow.maxRecordsPerBatch"
 _MIN_BATCH_ROWS = 16
@@ -45,11 +44,12 @@ def add_neighbours(
     name: str,
 ) -> DataFrame:
     """Do the work of `nearest`, but for the check of the models. The new column is `name`."""
+    limits = options.limits
     if corpus is None:
-        query_side = corpus_side = Side.of(queries, "the table", query_column, corpus_key)
+        query_side = corpus_side = Side.of(queries, "the table", query_column, corpus_key, limits)
     else:
-        query_side = Side.of(queries, "the queries", query_column, None)
-        corpus_side = Side.of(corpus, "the corpus", corpus_column, corpus_key).narrowed()
+        query_side = Side.of(queries, "the queries", query_column, None, limits)
+        corpus_side = Side.of(corpus, "the corpus", corpus_column, corpus_key, limits).narrowed()
     if name.lower() in map(str.lower, queries.columns):
         raise UserError(f"the queries already have a column {name!r}. Rename it or drop it.")
     keys = key_type(corpus_key, (queries if corpus is None else corpus).schema[corpus_key].dataType)
@@ -75,8 +75,10 @@ class _Search:
     def run(self, corpus: Side) -> DataFrame:
         if self.queries.widest is None:
             return self._with_no_neighbours()
-        is_few = self.queries.rows <= min(_FEW_QUERIES, self.options.queries_at_once)
-        if is_few and self._query_pieces == 1 and not self.is_one_table:
+        # For few queries, to store and measure the corpus would cost more than it could save.
+        is_few = self.queries.rows <= self.options.limits.few_rows
+        fits_memory = self._query_pieces == 1 and self.options.k <= self.options.limits.results
+        if is_few and fits_memory and not self.is_one_table:
             with self._small_batches():
                 return self._send_queries(corpus)
 
@@ -88,7 +90,7 @@ class _Search:
             return search._send_smaller_side(corpus)
 
     def _send_smaller_side(self, corpus: Side) -> DataFrame:
-        corpus_pieces = math.ceil(corpus.rows / self._piece_rows(corpus))
+        corpus_pieces = math.ceil(corpus.rows / corpus.piece_rows)
         if corpus_pieces == 1:
             return self._send_whole_corpus(corpus)
         if corpus_pieces < self._query_pieces:
@@ -171,13 +173,9 @@ class _Search:
         rows = min(rows, configured) if configured > 0 else rows
         return override_settings(self._spark, {_BATCH_SETTING: str(rows)})
 
-    def _piece_rows(self, side: Side) -> int:
-        limits = self.options.limits
-        return max(1, min(limits.piece_bytes // side.row_bytes, limits.rows))
-
     @property
     def _query_pieces(self) -> int:
-        piece_rows = min(self._piece_rows(self.queries), self.options.queries_at_once)
+        piece_rows = min(self.queries.piece_rows, self.options.queries_at_once)
         return math.ceil(self.queries.rows / piece_rows)
 
     @property

@@ -21,6 +21,9 @@ class MemoryLimits:
     rows: int = 2**16
     """The rows of a piece or of a block, whose keys take memory too."""
 
+    few_rows: int = 2**12
+    """The rows that the driver reads before it knows how many there are."""
+
     results: int = 2**19
     """The neighbours of all the queries in a piece or in a block."""
 

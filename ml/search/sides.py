@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,13 @@ from pyspark.sql import types as T
 
 from ndspark.ml.search.decoding import ID, KEY, VECTOR, VectorColumn
 from ndspark.ml.search.keys import key_type
+from ndspark.ml.search.options import MemoryLimits
 from ndspark.spark_ext import convert, kinds
 from ndspark.spark_ext.errors import UserError, unknown
 from ndspark.spark_ext.spark import sessions, traceless
+
+_LENGTH = "length"
+_NUMBER_BYTES = "number_bytes"  # What one number takes in a task, which is 4 bytes or more.
 
 # These costs are counted in the time that it takes to estimate one score.
 _SHUFFLE_COST = 1500  # To shuffle one row.
@@ -45,9 +50,12 @@ class Side:
     key: Column
     vector: Column
     column: VectorColumn
+    limits: MemoryLimits
 
     @classmethod
-    def of(cls, df: DataFrame, table: str, name: str, key_name: str | None) -> "Side":
+    def of(
+        cls, df: DataFrame, table: str, name: str, key_name: str | None, limits: MemoryLimits
+    ) -> "Side":
         """Check the columns' types. Without a key, errors name a row by its first plain column."""
         if df.isStreaming:
             raise UserError(f"{table} is a stream. Search each of its batches, in foreachBatch.")
@@ -63,7 +71,8 @@ class Side:
             key = F.lit(0)
         id_name = f"row_{uuid.uuid4().hex}"  # No column of the table has this name.
         numbered = df.withColumn(id_name, F.monotonically_increasing_id())
-        return cls(numbered, id_name, key, vector, VectorColumn(name, table, data_type, key_name))
+        column = VectorColumn(name, table, data_type, key_name)
+        return cls(numbered, id_name, key, vector, column, limits)
 
     @property
     def arguments(self) -> list[Column]:
@@ -72,23 +81,45 @@ class Side:
 
     def narrowed(self) -> "Side":
         """Return the side with only the columns that a search reads."""
-        return Side(self.frame.select(*self.arguments), ID, F.col(KEY), F.col(VECTOR), self.column)
+        frame = self.frame.select(*self.arguments)
+        return replace(self, frame=frame, id_name=ID, key=F.col(KEY), vector=F.col(VECTOR))
 
     def stored(self) -> "Side":
         """Compute the rows now, so that every later job sees the same rows, with the same ids."""
         return replace(self, frame=traceless.checkpoint(self.frame))
 
     @cached_property
+    def _measured(self) -> DataFrame:
+        length, number_bytes = _length_and_number_bytes(self.vector, self.column.data_type)
+        sizes = {_LENGTH: length, _NUMBER_BYTES: F.greatest(number_bytes, F.lit(4))}
+        return self.frame.select(*self.arguments, *(v.alias(name) for name, v in sizes.items()))
+
+    @cached_property
+    def _whole(self) -> pa.Table | None:
+        """All the rows of a stored side, if one short job shows that they are few and small."""
+        most_bytes = self.limits.piece_bytes // self.limits.few_rows
+        is_small = F.col(_LENGTH).cast("long") * F.col(_NUMBER_BYTES) <= most_bytes
+        rows = self._measured.withColumn(VECTOR, F.when(is_small, F.col(VECTOR)))
+        table = rows.coalesce(1).limit(self.limits.few_rows + 1).toArrow()
+        has_all_vectors = table[VECTOR].null_count == table[_LENGTH].null_count
+        return table if len(table) <= self.limits.few_rows and has_all_vectors else None
+
+    @cached_property
     def partitions(self) -> list[PartitionSize]:
-        """The partitions of a stored side that have rows, in order."""
-        length, number_bytes = _length_and_number_bytes(F.col(VECTOR), self.column.data_type)
-        by_partition = self.frame.select(*self.arguments).groupBy(F.spark_partition_id())
-        sizes = by_partition.agg(
+        """The partitions of a stored side that have rows, in order. Few rows count as one."""
+        if (table := self._whole) is not None:
+            if not len(table):
+                return []
+            lengths = table[_LENGTH].fill_null(0).to_numpy()
+            widest_key = table[KEY][lengths.argmax()].as_py()
+            number_bytes = int(table[_NUMBER_BYTES].to_numpy().max())
+            return [PartitionSize(0, len(table), int(lengths.max()), widest_key, number_bytes)]
+        sizes = self._measured.groupBy(F.spark_partition_id()).agg(
             F.min(ID),
             F.count(ID),
-            F.coalesce(F.max(length), F.lit(0)),
-            F.max_by(KEY, length),
-            F.coalesce(F.max(number_bytes), F.lit(0)),
+            F.coalesce(F.max(_LENGTH), F.lit(0)),
+            F.max_by(KEY, _LENGTH),
+            F.max(_NUMBER_BYTES),
         )
         return sorted((PartitionSize(*row[1:]) for row in sizes.collect()), key=lambda p: p[0])
 
@@ -102,25 +133,27 @@ class Side:
         return max((p for p in self.partitions if p.width), key=lambda p: p.width, default=None)
 
     @property
-    def row_bytes(self) -> int:
-        """The most that one vector takes in a task."""
-        return max((p.width * max(p.number_bytes, 4) for p in self.partitions), default=0)
+    def piece_rows(self) -> int:
+        """The most rows in a piece. Some row must have a vector."""
+        row_bytes = max(partition.width * partition.number_bytes for partition in self.partitions)
+        return max(1, min(self.limits.piece_bytes // row_bytes, self.limits.rows))
 
     def pieces(self, count: int) -> Iterator[pa.Table]:
         """Read a stored side on the driver, in so many pieces of equal size."""
-        rows = self.narrowed().frame
-        if count == 1:
-            yield rows.toArrow()
+        bounds = list(pairwise(self.rows * piece // count for piece in range(count + 1)))
+        if self._whole is not None:
+            yield from (self._whole[first:end] for first, end in bounds)
             return
-        rows = traceless.checkpoint(rows)  # Each piece is a scan, which should skip other columns.
+        rows = self.narrowed().frame
+        if count > 1:  # Each piece takes a scan, which should not read the other columns.
+            rows = traceless.checkpoint(rows)
         starts = np.cumsum([0, *(partition.rows for partition in self.partitions)])
 
         def id_of(row: int) -> int:
             index = int(np.searchsorted(starts, row, "right")) - 1
             return self.partitions[index].first_id + row - int(starts[index])
 
-        for piece in range(count):
-            first, end = self.rows * piece // count, self.rows * (piece + 1) // count
+        for first, end in bounds:
             yield rows.where(F.col(ID).between(id_of(first), id_of(end - 1))).toArrow()
 
     def spread(self, piece_rows: int, *, keeps_order: bool) -> "Side":

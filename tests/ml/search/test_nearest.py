@@ -16,7 +16,7 @@ from ndspark.ml.search.options import MemoryLimits, NeighbourOptions
 WIDTH = 5
 FLOATS = T.ArrayType(T.FloatType())
 # These make several pieces of 20 rows and blocks of 7, out of tables of a few dozen rows.
-TINY = MemoryLimits(rows=20, block_numbers=7 * WIDTH)
+TINY = MemoryLimits(rows=20, few_rows=12, block_numbers=7 * WIDTH)
 
 
 def make_rows(count, seed):
@@ -84,6 +84,13 @@ def test_each_plan_finds_the_best(spark, query_count, corpus_count, measure, lar
     corpus_frame = corpus and as_frame(spark, corpus)
     found = collected(search(as_frame(spark, queries), corpus_frame, limits=TINY, **options))
     assert_same(found, brute_force(queries, corpus, **options))
+
+
+def test_few_queries_go_in_pieces_if_their_neighbours_are_many(spark):
+    queries, corpus = make_rows(6, 1), make_rows(50, 2)
+    limits = MemoryLimits(rows=20, results=12)
+    found = search(as_frame(spark, queries), as_frame(spark, corpus), k=4, limits=limits)
+    assert_same(collected(found), brute_force(queries, corpus, 4))
 
 
 def test_the_result_does_not_depend_on_the_partitions(spark):
