@@ -44,11 +44,11 @@ def load(
 ) -> SourceModel:
     stored = loading.load_linked(resolve(source))
     size = linked.saved_size(stored.model)
-    # Every result inherits this model's card and its lineage.
-    users_model = LinkedModel(lineage.with_record(with_current_card(stored.model)))
+    users_model = LinkedModel(with_current_card(stored.model))  # Every result inherits its card.
     del stored
     opset = max((one.least_opset for one in techniques.values()), default=_OLDEST_OPSET)
     network = prepare(users_model.model, opset)
+    network.model.graph.metadata_props.update(lineage.record_for(users_model))
     for technique in techniques.values():
         network = technique.before_finding_layers(network)
     layers = find_layers(network)

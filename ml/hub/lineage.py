@@ -12,9 +12,11 @@ import xxhash
 from onnx import TensorProto
 
 from ndspark.ml.graph.editing.traversal import tensors
-from ndspark.ml.graph.model import external_data, linked
+from ndspark.ml.graph.model import external_data
+from ndspark.ml.graph.model.linked import ROOT, LinkedModel
 
 KEY = "ndspark.compressed_from"
+"""The key in the graph's metadata. The model's own metadata stays as the original has it."""
 
 _HASH = re.compile("[0-9a-f]{32}")
 # Tensors of these types hold shapes, indices and masks, which one exporter writes and another not.
@@ -23,7 +25,7 @@ _NOT_WEIGHTS = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL, TensorPr
 
 def recorded(model: onnx.ModelProto) -> str | None:
     """Return the hash of the weights that `compress` made this model from, if it did."""
-    text = next((entry.value for entry in model.metadata_props if entry.key == KEY), "")
+    text = next((entry.value for entry in model.graph.metadata_props if entry.key == KEY), "")
     return text if _HASH.fullmatch(text) else None
 
 
@@ -39,15 +41,8 @@ def weights_hash(model: onnx.ModelProto, model_file: str | None) -> str | None:
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests))) if digests else None
 
 
-def with_record(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return a model that names its lineage, for its compressed forms to inherit.
-
-    The model is linked, or holds its weights.
-    """
-    if recorded(model) or not (own_hash := weights_hash(model, f"{linked.ROOT}model.onnx")):
-        return model
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    entries = {entry.key: entry.value for entry in model.metadata_props}
-    onnx.helper.set_model_props(copy, entries | {KEY: own_hash})
-    return copy
+def record_for(model: LinkedModel) -> dict[str, str]:
+    """Return the metadata that a model's compressed forms get in their graphs."""
+    # The locations of linked tensors are relative to the folder of this imagined file.
+    lineage = recorded(model.model) or weights_hash(model.model, f"{ROOT}model.onnx")
+    return {KEY: lineage} if lineage else {}

@@ -64,9 +64,12 @@ def use_the_api(master, folder, table):
     df, model = nd.read_table(spark, table), folder / "model.onnx"
     sys.path.insert(0, str(folder))
     callback = importlib.import_module("callback").spread
+    scored = predict(df, model)
+    found = nd.nearest(scored.where("id < 2"), scored, corpus_key="id", column="logits", k=3)
     return {
+        "neighbours": sorted(found.select("id", "neighbours.key").collect()),
         "typed": sorted((i, a.tolist(), area, repr(box)) for i, a, area, box in typed.collect()),
-        "logits": predict(df, model).where("id = 7").first().logits.tolist(),
+        "logits": scored.where("id = 7").first().logits.tolist(),
         "metrics": evaluate(df, model, label="label"),
         "plan": plan(compress(model, keep=0.4, data=df, label="label").report),
         "callback": plan(

@@ -54,13 +54,15 @@ def check(first, second):
 def test_all_the_forms_of_one_model_may_be_mixed(tmp_path, monkeypatch):
     original = embedder()
     once = compress(original, keep=0.7).model
-    assert not original.metadata_props
+    assert original == embedder()
     twice = compress(once, keep=0.8).model
     onnx.save(embedder(), tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
     with monkeypatch.context() as patch:
         patch.setattr(mapped, "LARGE_MODEL_BYTES", 1)
         from_linked = compress(tmp_path / "model.onnx", keep=0.4).model
-    for form in (once, twice, from_linked, tmp_path / "model.onnx"):
+    rows = np.random.default_rng(0).normal(size=(64, WIDTH)).astype(np.float32)
+    quantised = compress(original, int8=True, data=rows, rows=32, held_out=32).model
+    for form in (once, twice, quantised, from_linked, tmp_path / "model.onnx"):
         check(original, form)
         check(form, once)
         with pytest.raises(nd.UserError, match="unrelated"):
