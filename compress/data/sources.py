@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ndspark.ml.feeding.feeder import Feeder
-from ndspark.ml.metrics.search.judgements import key_text, read_grades
+from ndspark.ml.metrics.search.judgements import key_text
 from ndspark.spark_ext.errors import UserError
 
 Row = Mapping[str, Any]  # one row's cells, by column
@@ -48,9 +48,6 @@ class RowSource(Protocol):
         self, column: str, values: Collection[str], *, exclude: bool = False
     ) -> "RowSource":
         """Return the rows whose cell, as text, is among the values. `exclude` gives the rest."""
-
-    def with_grades(self, column: str) -> "RowSource":
-        """Return the same rows, with 0 for each null in this column, which holds grades."""
 
 
 class FedTable(NamedTuple):
@@ -136,10 +133,6 @@ class ArraySource:
         cells = (columns[column][place] for place in places)
         is_listed = np.array([key_text(cell) in wanted for cell in cells], bool)
         return ArraySource(self._data, places[is_listed != exclude])
-
-    def with_grades(self, column: str) -> "ArraySource":
-        data = {name: self._data[name] for name in self.columns}
-        return ArraySource(data | {column: read_grades(self._column(column))}, self._chosen_places)
 
     def _columns(self, names: Sequence[str]) -> dict[str, list[Any] | np.ndarray]:
         columns = {name: self._column(name) for name in names}

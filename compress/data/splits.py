@@ -184,10 +184,10 @@ class SplitByQuery:
             return RowRun()
         source = self._data.source.restricted(self._column, queries)
         count = sum(self._sizes[query] for query in queries)
-        # Rows count as duplicates only if their queries and labels are the same too.
-        columns = list(dict.fromkeys([*self._data.read_columns, self._column]))
-        pictures = self._data.feeder.pictures
-        return RowRun(*source.sample(columns, None, count, self._options.seed, pictures))
+        feeder, seed = self._data.feeder, self._options.seed
+        # With the key among the inputs, equal rows of different queries are not duplicates.
+        columns = [*feeder.columns.values(), self._column]
+        return RowRun(*source.sample(columns, feeder.label, count, seed, feeder.pictures))
 
 
 class CorpusSplit:

@@ -15,10 +15,8 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import (
     ArrayType,
-    BooleanType,
     DataType,
     MapType,
-    NumericType,
     StringType,
     StructType,
 )
@@ -27,7 +25,7 @@ from ndspark.ml.answering.decoding import decode
 from ndspark.ml.evaluation.label_scan import stored_names
 from ndspark.spark_ext import convert, files, kinds
 from ndspark.spark_ext.arrays import NDArrayType
-from ndspark.spark_ext.errors import UserError, explain_spark_errors
+from ndspark.spark_ext.errors import explain_spark_errors
 from ndspark.spark_ext.spark import connectors, named, sessions, tables
 from ndspark.spark_ext.storage import catalog
 from ndspark.spark_ext.versions import bytes_of
@@ -143,17 +141,6 @@ class TableSource:
         is_listed = _as_text(column) == F.col(_LISTED)
         how = "left_anti" if exclude else "left_semi"
         return TableSource(self._frame.join(F.broadcast(listed), is_listed, how), self._schema)
-
-    def with_grades(self, column: str) -> "TableSource":
-        """Return the same rows, with 0 for each null in this column, which holds grades."""
-        data_type = self._schema[column].dataType
-        if not isinstance(data_type, NumericType | BooleanType):
-            raise UserError(
-                f"column {column!r} is {kinds.describe(data_type)}, expected a grade for each row: "
-                "a number that is above 0 if the row is relevant, or true or false."
-            )
-        grades = F.coalesce(convert.column(column), F.lit(0).cast(data_type))
-        return TableSource(self._frame.withColumn(column, grades), self._schema)
 
     def _fetch(
         self, frame: DataFrame, names: list[str], keys: list[int], image_columns: Collection[str]

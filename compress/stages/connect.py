@@ -72,11 +72,8 @@ def _input_data(
 ) -> InputData | None:
     if not sources:
         return None
-    source = sources[0]
-    if options.query_key and options.label and options.relevance_metric:
-        source = source.with_grades(options.label)  # A row with no grade must still be ranked.
     corpus = None if options.corpus is None else FedTable(sources[1], feeders[1])
-    return InputData(FedTable(source, feeders[0]), corpus)
+    return InputData(FedTable(sources[0], feeders[0]), corpus)
 
 
 def _feeders(

@@ -23,6 +23,7 @@ from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.stages.load import SourceModel
 from ndspark.compress.stages.working_model import draws_random_numbers
+from ndspark.ml.evaluation.search_options import SEARCH_MEASURES
 from ndspark.ml.feeding.pairs import SCORE
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.graph.model.weights import Weights
@@ -32,6 +33,7 @@ from ndspark.ml.metrics.kinds.entity_agreement import EntityAgreement
 from ndspark.ml.metrics.kinds.value_agreement import ValueAgreement
 from ndspark.ml.metrics.local_evaluator import LocalEvaluator
 from ndspark.ml.metrics.model_info import ModelInfo
+from ndspark.ml.metrics.search.judgements import read_grades
 from ndspark.spark_ext.errors import UserError
 
 _MOST_SPILLED_VALUES = 2**18  # If a row's outputs are larger, they are computed for each trial.
@@ -39,7 +41,6 @@ _KEEPING_MEANING = {
     *("Cast", "QuantizeLinear", "Clip", "Identity", "Slice"),
     *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "DepthToSpace"),
 }
-_SEARCH_MEASURES: Mapping[str | None, str] = {"dot": "dot", "euclidean": "l2"}
 _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
@@ -182,12 +183,20 @@ def choose_search(
             raise UserError("query_key ranks rows by a score, and no output has one for each row.")
         ranked = RankedRows(judged.name, judged.task, options.query_key, options.relevance_metric)
         ranked.scores(rows.feeder, rows.first_batches, answers)  # It refuses what is no reranker.
+        if ranked.metric is not None and options.label:
+            read_grades(rows.first_rows[options.label])  # This refuses what is no grade.
         return ranked
     if judged is None or not judged.agrees_by_search:
         return None
-    card = rows.feeder.card
-    measure = _SEARCH_MEASURES.get(card.similarity if card else None, "cosine")
-    return OwnRowsSearch(judged.name, judged.task, measure)
+    similarity = rows.feeder.card.similarity if rows.feeder.card else None
+    if similarity in SEARCH_MEASURES:
+        return OwnRowsSearch(judged.name, judged.task, SEARCH_MEASURES[similarity])
+    if options.corpus is not None or (options.max_drop and options.label is None):
+        raise UserError(
+            f"the model compares its vectors by {similarity!r}, and a search needs cosine, dot or "
+            "euclidean. Export it with one of those as its similarity_fn_name."
+        )
+    return None
 
 
 def row_agreement(

@@ -168,7 +168,7 @@ class RankedRows(SampleSearch):
             return SearchValues(self.output, agreement)
         if not (before["grades"] > 0).any():
             raise UserError(
-                f"no held-out row has a grade above 0, so every model would score 0. "
+                "no held-out row has a grade above 0, so every model would score 0. "
                 "Check the labels, or leave them out to judge by agreement."
             )
         of_reference, of_model = (

@@ -262,7 +262,7 @@ def test_an_embedder_of_pairs_agrees_on_their_scores(samples):
 def candidates(queries=60, each=12):
     x = normal(queries * each, 16)
     noisy = zoo.run(vector_model("score", 1), {"x": x})[0][:, 0] + 2 * normal(len(x), seed=1)
-    grades = [int(grade) or None for grade in np.digitize(noisy, np.quantile(noisy, [0.7, 0.9]))]
+    grades = np.digitize(noisy, np.quantile(noisy, [0.7, 0.9]))
     return {"x": x, "query": np.arange(len(x)) % queries, "grade": grades}
 
 
@@ -275,7 +275,7 @@ def test_a_reranker_is_judged_on_whole_queries_whose_rows_were_not_fitted_on(sam
     assert len(judging) == 48 and set(data["query"][fitted]) == set(range(60)) - set(judging)
 
     places = np.array([np.flatnonzero(data["query"] == query) for query in judging])
-    grades = [{n: data["grade"][place] or 0 for n, place in enumerate(row)} for row in places]
+    grades = [{n: data["grade"][place] for n, place in enumerate(row)} for row in places]
     before, after = (zoo.run(one, {"x": data["x"]})[0][places, 0] for one in (model, result.model))
     assert report["before"]["value"] == pytest.approx(trec("ndcg_cut.10", grades, before), abs=1e-6)
     assert report["after"]["value"] == pytest.approx(trec("ndcg_cut.10", grades, after), abs=1e-6)
@@ -296,13 +296,8 @@ def test_a_source_counts_and_selects_queries_and_reads_their_labels(on_spark, sp
     def labels(of, label):
         return {row["text"]: row[label] for row in of.sample(["text"], label, 9, 0, ())[1]}
 
-    graded = source.with_grades("grade")
-    assert graded.count_by("query", ["text", "grade"], 9, 0) == {"1": 2, "2": 1}
-    assert labels(graded.restricted("query", ["2"], exclude=True), "grade") == {
-        "a": 2,
-        "b": 0,
-        "d": 0,
-    }
+    assert source.count_by("query", ["text", "grade"], 9, 0) == {"1": 1, "2": 1}
+    assert labels(source.restricted("query", ["2"], exclude=True), "grade") == {"a": 2, "d": 0}
     assert labels(source.restricted("query", ["1"]), "relevant") == {"a": {5: 1}, "b": {6: 2}}
 
 
