@@ -136,6 +136,15 @@ class CompressionOptions:
         return self.relevance_metric is None and not self._names_agreement
 
     @property
+    def chosen_output(self) -> str | None:
+        """The output that a ranking metric or agreement is set to judge, if any."""
+        return None if self.judges_row_by_row else self._metric_settings.get("output")
+
+    @property
+    def _metric_settings(self) -> Mapping[str, Any]:
+        return self.metric.settings if isinstance(self.metric, Metric) else {}
+
+    @property
     def _metric_source(self) -> Any:
         return self.metric.source if isinstance(self.metric, Metric) else self.metric
 
@@ -158,8 +167,8 @@ class CompressionOptions:
                     "ndcg@k, mrr@k or recall@k with a label, or agreement without one."
                 )
             return
-        if isinstance(self.metric, Metric) and self.metric.settings:
-            raise UserError(f"{source} has no settings, but got {', '.join(self.metric.settings)}.")
+        for key in self._metric_settings.keys() - {"output"}:
+            raise unknown(f"setting of {source}", key, ["output"])
         if self._names_agreement and self.label is not None:
             raise UserError("agreement needs no labels. Leave out label, or name another metric.")
         if self.relevance_metric is not None:

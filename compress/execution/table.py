@@ -50,6 +50,10 @@ class UserTable:
         self.data = data if isinstance(data, DataFrame) else catalog.open_table(data)
         self.columns = list(self.data.schema.names)
 
+    def type_of(self, column: str) -> type[DataType]:
+        """Return the class of a column's type, such as that of all arrays."""
+        return type(kinds.restored(self.data.schema[column].dataType))
+
     def scan(self, spark: SparkSession) -> "TableSource":
         """Read the rows on the DataFrame's own session, or else the given one."""
         data = self.data

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from ndspark.compress.data.sources import ArraySource, FedTable, RowSource
 from ndspark.compress.execution.runner import TaskRunner
@@ -21,6 +21,8 @@ from ndspark.spark_ext.errors import UserError
 if TYPE_CHECKING:
     from ndspark.compress.execution.table import UserTable
 
+OpenTable: TypeAlias = "ArraySource | UserTable"  # Its columns are known, and no row is read yet.
+
 
 class InputData(NamedTuple):
     """The user's tables."""
@@ -35,7 +37,7 @@ def connect(
 ) -> Iterator[tuple[InputData | None, TaskRunner]]:
     """Yield the data, if there is any, and the runner. Columns are checked before Spark starts."""
     tables = [_open(one, options) for one in (options.data, options.corpus) if one is not None]
-    feeders = _feeders(loaded, [table.columns for table in tables], options) if tables else []
+    feeders = _feeders(loaded, tables, options) if tables else []
     with timings.stage("spark"):
         sources, session = _scan(tables, options)
         if session is None:
@@ -46,7 +48,7 @@ def connect(
         yield _input_data(sources, feeders, options), runner
 
 
-def _open(data: Any, options: CompressionOptions) -> "ArraySource | UserTable":
+def _open(data: Any, options: CompressionOptions) -> OpenTable:
     if not _is_table(data):
         return ArraySource(data)
     from ndspark.compress.execution.table import UserTable
@@ -54,9 +56,7 @@ def _open(data: Any, options: CompressionOptions) -> "ArraySource | UserTable":
     return UserTable(data, options.spark)
 
 
-def _scan(
-    tables: Sequence["ArraySource | UserTable"], options: CompressionOptions
-) -> tuple[list[RowSource], Any]:
+def _scan(tables: Sequence[OpenTable], options: CompressionOptions) -> tuple[list[RowSource], Any]:
     """Return the source of each table's rows, and the session of any that Spark reads."""
     on_spark = [table for table in tables if not isinstance(table, ArraySource)]
     session = None
@@ -77,15 +77,15 @@ def _input_data(
 
 
 def _feeders(
-    loaded: SourceModel, columns: Sequence[list[str]], options: CompressionOptions
+    loaded: SourceModel, tables: Sequence[OpenTable], options: CompressionOptions
 ) -> list[Feeder]:
-    """Return the feeder of the data, and of any corpus. `columns` are those of each."""
+    """Return the feeder of the data, and of any corpus, which is the second table."""
     outline, _ = loaded.network.outline()
     search, card = options.search, Card.of(outline)
-    search.check_columns(columns[0], columns[-1], options.label)
+    search.check_columns(tables[0].columns, tables[-1].columns, options.label)
     prefix, corpus_prefix = search.prefixes(options.prefix, card.prompts if card else None)
     feed = functools.partial(Feeder, outline, pre=loaded.pre, strict=True)
-    own_columns = columns[0]
+    own_columns = tables[0].columns
     if options.inputs is None:  # As with the label, the only other column is then the input.
         own_columns = [name for name in own_columns if name != options.query_key]
     feeder = feed(
@@ -93,30 +93,29 @@ def _feeders(
     )
     if search.corpus is None:
         return [feeder]
-    inputs = _corpus_inputs(feeder, columns[1], search)
+    inputs = _corpus_inputs(feeder, tables[0], tables[1], search)
     of_corpus = ScoringOptions(prefix=corpus_prefix)
-    return [feeder, feed(list(inputs.values()), inputs, options=of_corpus)]
+    return [feeder, feed(tables[1].columns, inputs, options=of_corpus)]
 
 
 def _corpus_inputs(
-    of_queries: Feeder, columns: Sequence[str], search: SearchOptions
+    feeder: Feeder, queries: OpenTable, corpus: OpenTable, search: SearchOptions
 ) -> dict[str, str]:
-    """Return the corpus's column for each input that the queries feed."""
-    if len(of_queries.routing.text_inputs) == 2:
+    """Return the corpus's column for each input. All but the first have the queries' names."""
+    if len(feeder.routing.text_inputs) == 2:
         raise UserError(
             "a corpus is searched by an embedder, one text at a time, and the model is fed pairs. "
             "Name only the queries' column as the input. For a reranker, give query_key instead."
         )
-    if len(of_queries.columns) == 1:
-        ((name, column),) = of_queries.columns.items()
-        return {name: search.corpus_column(columns, column, name)}
-    fed_by = list(of_queries.columns.values())
-    if search.corpus_input is not None or not set(fed_by) <= set(columns):
-        raise UserError(
-            f"the model takes several columns, so the corpus needs {', '.join(fed_by)} by the "
-            "same names as the queries, and corpus_input cannot be given."
-        )
-    return dict(of_queries.columns)
+    name, column = next(iter(feeder.columns.items()))
+    candidates = corpus.columns
+    if not isinstance(queries, ArraySource) and not isinstance(corpus, ArraySource):
+        candidates = [
+            one
+            for one in candidates
+            if one in (name, column) or corpus.type_of(one) is queries.type_of(column)
+        ]
+    return {**feeder.columns, name: search.corpus_column(candidates, column, name)}
 
 
 def _is_table(data: Any) -> bool:

@@ -34,7 +34,7 @@ from ndspark.ml.metrics.kinds.value_agreement import ValueAgreement
 from ndspark.ml.metrics.local_evaluator import LocalEvaluator
 from ndspark.ml.metrics.model_info import ModelInfo
 from ndspark.ml.metrics.search.judgements import read_grades
-from ndspark.spark_ext.errors import UserError
+from ndspark.spark_ext.errors import UserError, unknown
 
 _MOST_SPILLED_VALUES = 2**18  # If a row's outputs are larger, they are computed for each trial.
 _KEEPING_MEANING = {
@@ -66,6 +66,11 @@ def interpret(
     clues = sample_clues(
         model, rows.first_batches, answers, _made_from_logits(network, scored_tensors)
     )
+    if options.chosen_output is not None:
+        names = [one.name for one, _ in clues]
+        if options.chosen_output not in names:
+            raise unknown("output", options.chosen_output, names)
+        clues = [clues[names.index(options.chosen_output)]]
     card_task = feeder.task if feeder.has_task else None
     labels = rows.first_rows[feeder.label] if feeder.label and options.judges_row_by_row else None
     judged = choose_judged_output(
