@@ -34,7 +34,7 @@ class ScoredTensor:
     """
 
     tensor: str
-    axis: int | None  # Where the classes lie, or None if the loss takes each value on its own.
+    axis: int | None  # Where the classes or features lie, or None if each value counts on its own.
     loss: SmoothLoss
     by_row: bool = False  # It has no axis of tokens, even if a size equals the number of tokens.
 
@@ -105,14 +105,19 @@ def choose_scored_tensors(
     score: str,
     *,
     all_logits: bool = False,
+    embedding: str | None = None,
 ) -> list[ScoredTensor]:
     """Choose the tensors to score, by walking back from the outputs on one batch.
 
     `score` is the user's option. `all_logits` says that the labels show the outputs to be logits.
+    `embedding` names the output that a search compares, if there is one.
     """
     changing = network.downstream(use.result for layer in layers for use in layer.uses)
     selected = selected_by_value(network, changing)
-    rules = _ScoringRules(network, changing, selected, task, score, all_logits or score == "kl")
+    if score != "auto" or embedding in selected:
+        embedding = None
+    all_logits = all_logits or score == "kl"
+    rules = _ScoringRules(network, changing, selected, task, score, all_logits, embedding)
     pending = [_ReachedTensor(name) for name in network.main_outputs if name in changing]
     scored_tensors: dict[str, ScoredTensor] = {}
     seen: set[str] = set()
@@ -143,11 +148,14 @@ class _ScoringRules:
     task: Task
     score: str
     all_logits: bool
+    embedding: str | None
 
     def sources_to_score(
         self, reached: _ReachedTensor, value: np.ndarray
     ) -> list[_ReachedTensor] | None:
         """Return the tensors to score in this one's place, or None if it can be scored itself."""
+        if reached.name == self.embedding:
+            return None
         node = self.network.producers[reached.name]
         if self.score != "squared":  # A divergence is taken of the logits before a probability.
             if node.op_type in ("Softmax", "LogSoftmax", "ArgMax"):
@@ -175,6 +183,9 @@ class _ScoringRules:
         name = reached.name
         if np.isnan(value).any():
             raise UserError(f"the original model gives NaN in {name!r} on these rows.")
+        if name == self.embedding:
+            loss = self.task.smooth_loss(holds_logits=False)
+            return ScoredTensor(name, 1, loss.scaled_to(value.astype(np.float64)), by_row=True)
         by_row = value.ndim <= 2 and not self._is_ragged_output(name)
         loss = self._loss(reached)
         if loss.over_classes:
@@ -195,6 +206,8 @@ class _ScoringRules:
             return SoftmaxDivergence()
         holds_logits = reached.holds_logits or self._looks_like_logits(reached.name)
         loss = self.task.smooth_loss(holds_logits)
+        if loss.over_vectors:  # This is another output of an embedder, such as its tokens' states.
+            loss = SquaredError()
         return SoftmaxDivergence() if self.score == "kl" and not loss.over_classes else loss
 
     def _looks_like_logits(self, name: str) -> bool:

@@ -132,7 +132,7 @@ class SiteScorer:
         kept = tensors_to_keep(network, [unaffected, scored], [(), ()])[0]
         session = PartialSession(network, [*kept, *scored])
         batches = []
-        for batch in workspace.rows.batches(workspace.row_counts.score, last=True):
+        for batch in workspace.rows_and_spans.batches(workspace.row_counts.score, last=True):
             tensors = session(batch.feeds)
             before_site = {name: tensors[name] for name in kept}
             original = {name: tensors[name] for name in scored}

@@ -33,7 +33,7 @@ def make_shards(workspace: Workspace, rows: int, min_shards: int) -> list[Shard]
     one chunk's batches.
     """
     chunk_rows = workspace.row_counts.chunk
-    chunks = workspace.rows.chunks[: math.ceil(rows / chunk_rows)]
+    chunks = workspace.rows_and_spans.chunks[: math.ceil(rows / chunk_rows)]
     if len(chunks) > MAX_SHARDS:
         samples = Sample(chunks, rows).split(MAX_SHARDS)
         return [Shard(sample, len(sample.chunks) * chunk_rows) for sample in samples]

@@ -77,7 +77,7 @@ def collect_statistics(
     The requests must be in the order in which the network runs their layers.
     """
     segments = _split_into_segments(requests)
-    shards = [Shard(workspace.rows, rows)]
+    shards = [Shard(workspace.rows_and_spans, rows)]
     network_pass = _StatisticsPass(
         workspace, segments, shards, rows, patches_per_dimension, position_weightings
     )

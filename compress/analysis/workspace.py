@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ndspark.compress.analysis.score import ScoredTensor
 from ndspark.compress.data.rows import RowCounts, Sample
+from ndspark.compress.data.spans import with_spans
 from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.graph.network import Network
 
@@ -21,6 +22,16 @@ class Workspace:
     @property
     def has_rows(self) -> bool:
         return self.rows.count > 0
+
+    @property
+    def is_for_search(self) -> bool:
+        """Whether the score is that of an embedding, which must keep its near neighbours."""
+        return any(scored.loss.over_vectors for scored in self.scored_tensors)
+
+    @property
+    def rows_and_spans(self) -> Sample:
+        """The rows to fit on, to which a search adds short spans that stand for its queries."""
+        return with_spans(self.rows) if self.is_for_search else self.rows
 
     @property
     def scored_names(self) -> list[str]:

@@ -40,7 +40,7 @@ class MixedChunk(Chunk):
         """Return batches of one kind each, with both kinds spread evenly through the list."""
         cells, of_documents = self.cells.open(), self.feeder.open()
         is_query = np.asarray(cells[IS_QUERY])
-        placed = []
+        kinds = []
         for feeder, chosen in ((of_documents, ~is_query), (self.query_feeder.open(), is_query)):
             rows = np.flatnonzero(chosen)
             own_cells = {
@@ -48,9 +48,18 @@ class MixedChunk(Chunk):
                 for name, column in of_documents.columns.items()
             }
             batches = feeder.batches(own_cells, self.batch_size)
-            for index, batch in enumerate(batches):
-                placed.append(((index + 0.5) / len(batches), replace(batch, rows=rows[batch.rows])))
-        return [batch for _, batch in sorted(placed, key=lambda pair: pair[0])]
+            kinds.append([replace(batch, rows=rows[batch.rows]) for batch in batches])
+        return interleave(*kinds)
+
+
+def interleave(*kinds: list[Batch]) -> list[Batch]:
+    """Join lists of batches into one, through which each is spread evenly."""
+    placed = [
+        ((index + 0.5) / len(batches), batch)
+        for batches in kinds
+        for index, batch in enumerate(batches)
+    ]
+    return [batch for _, batch in sorted(placed, key=lambda pair: pair[0])]
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ import functools
 import math
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.analysis.influence import Influence, PositionWeighting
 from ndspark.compress.analysis.moments import Moments, merge_moments
 from ndspark.compress.analysis.moments_collector import MomentsCollector
 from ndspark.compress.analysis.shards import Shard, make_shards
@@ -47,6 +47,9 @@ Solver = Callable[[Network, Layer, Moments | None, Influence | None], Edit]
 # an equal share of those, but never less than 1/2,048, so a job with more rows samples more.
 _PATCHES_PER_VALUE, _MIN_PATCHES, _MAX_SHARING_ROWS = 48, 16384, 2048
 _RANDOM_STREAM = 3  # It is part of the seed, so that other stages sample other patches.
+
+# With so many rows for each value in a patch, the rows' mean patches get half their full weight.
+_ROWS_PER_VALUE = 8
 
 _MIN_SHARDS = 2
 _MIN_GROUP_INPUTS = 8  # A grouped convolution with fewer inputs in a group counts as depthwise.
@@ -277,8 +280,24 @@ def _make_collector(step: _RefitStep, fit: LayerRefit, shard_number: int) -> Mom
         fit.layer,
         patches_per_row=math.ceil(patches / min(workspace.row_counts.fit, _MAX_SHARING_ROWS)),
         seed=[workspace.seed, _RANDOM_STREAM, fit.layer.position, shard_number],
-        position_weighting=fit.influence.position_weighting if fit.influence else None,
+        position_weighting=_position_weighting(fit, workspace),
     )
+
+
+def _position_weighting(fit: LayerRefit, workspace: Workspace) -> PositionWeighting | None:
+    """Return how a layer's positions are weighted in its fit.
+
+    An embedding is hurt most by the errors of a row's mean patch. But a row has only one, so a
+    layer with more inputs than there are rows would learn those by heart, at the cost of new rows.
+    """
+    if fit.influence is None:
+        return None
+    weighting = fit.influence.position_weighting
+    if not workspace.is_for_search:
+        return weighting
+    rows = workspace.rows.count
+    trust = rows / (rows + _ROWS_PER_VALUE * fit.layer.patch_size)
+    return replace(weighting, pooled_share=trust * weighting.pooled_share)
 
 
 def _original_target(fit: LayerRefit, original_tensors: Tensors) -> np.ndarray | None:

@@ -78,6 +78,10 @@ def interpret(
     )
     if options.corpus is not None:
         judged = as_embedding(judged, clues, card_task)
+    if judged is not None and judged.agrees_by_search:
+        scored_tensors = choose_scored_tensors(
+            network, loaded.layers, batch, judged.task, options.score, embedding=judged.name
+        )
     if judged is None or feeder.has_task or not judged.has_agreement:
         return scored_tensors, judged
     labels_show_logits = judged.from_labels and judged.holds_scores and len(scored_tensors) == 1

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ndspark.compress.analysis.cache import MeasurementCache, hash_model
+from ndspark.compress.analysis.embeddings import fit_similarity_loss
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data import sampling
 from ndspark.compress.data.rows import RowCounts
@@ -33,7 +34,7 @@ from ndspark.spark_ext.errors import UserError
 
 # Raise this when a change to a technique, the score or the timing changes what is measured. It is
 # part of every key in the cache, so older entries are then measured again.
-MEASUREMENT_VERSION = 6
+MEASUREMENT_VERSION = 7
 
 
 class SampledModel(NamedTuple):
@@ -139,7 +140,7 @@ def _with_rows(
     cache = _cache(loaded, working, rows_key, options)
     return (
         working,
-        workspace,
+        fit_similarity_loss(workspace, runner, cache),
         BroadcastItem(both, 0),
         evaluation,
         _cost_baseline(loaded, working, rows, options, cache),

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ndspark.ml.tasks.base import Task
+from ndspark.ml.tasks.similarity_loss import SimilarityError
+from ndspark.ml.tasks.smooth_losses import SmoothLoss
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.numeric import vectors
 
@@ -25,6 +27,9 @@ class Embedding(Task):
 
     def pair_score(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return vectors.cosine(first, second)
+
+    def smooth_loss(self, holds_logits: bool) -> SmoothLoss:
+        return super().smooth_loss(holds_logits) if holds_logits else SimilarityError()
 
     def check_context(self, output: np.ndarray, output_after_change: np.ndarray) -> None:
         if np.abs(output_after_change - output).max() > 1e-6 * np.abs(output).max():

@@ -36,6 +36,9 @@ class SmoothLoss(ABC):
     over_classes = False
     """Whether it takes a position's class scores together, and not each value on its own."""
 
+    over_vectors = False
+    """Whether it takes a row's embedding as a whole."""
+
     def scaled_to(self, values: np.ndarray) -> "SmoothLoss":
         """Return the loss to use for an output with these typical values."""
         return self
@@ -71,7 +74,7 @@ class SquaredError(SmoothLoss):
     scale: float = 1.0
     name = "squared"
 
-    def scaled_to(self, values: np.ndarray) -> SmoothLoss:
+    def scaled_to(self, values: np.ndarray) -> "SquaredError":
         finite = values[np.isfinite(values)]
         if not finite.size:
             return self

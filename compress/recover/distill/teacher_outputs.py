@@ -24,6 +24,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ndspark.compress.data.rows import Cells
+from ndspark.compress.data.spans import add_span_batches
 from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
@@ -79,6 +80,8 @@ class TeacherOutputWriter:
         """Return the contents of the Parquet file for one part of the rows."""
         session = PartialSession(self.teacher.open(), self.targets.tensor_names)
         batches = self.feeder.batches(cells, self.batch_size)
+        if any(scored.loss.over_vectors for scored in self.targets.scored_tensors):
+            batches = add_span_batches(batches, cells, self.feeder, self.feeder, self.batch_size)
         # The feeder may have sorted the rows by length, and a record should have a mix of lengths.
         order = np.random.default_rng([self.seed, part]).permutation(len(batches))
         groups = _group_batches([batches[index] for index in order], self.record_rows)
