@@ -321,7 +321,7 @@ def test_max_drop_holds_a_reranker_to_its_order_or_else_its_values(key, subject)
         ({"metric": "spearman"}, "with a corpus the metric judges a search"),
         ({"metric": "ndcg"}, "expected ndcg@10"),
         ({"metric": "agreement"}, "agreement needs no labels"),
-        ({"metric": Metric("ndcg@10", output="embeding")}, "output 'embeding'"),
+        ({"metric": Metric("ndcg@10", output="embeding")}, "no output named 'embeding'"),
         ({"corpus_key": None}, "Name the corpus's column of keys"),
         ({"corpus": {"id": [1, 1], "text": ["w1", "w2"]}}, "the key '1' more than once"),
         ({"corpus": {"id": ["a", "b"], "text": ["w1", "w2"]}}, "no label names a document"),
