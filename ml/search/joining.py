@@ -136,7 +136,7 @@ class _Search:
 
         def nearest(arguments: Iterator[pa.Array]) -> Iterator[pa.Array]:
             batches = (pa.record_batch(list(arrays), [ID, KEY, VECTOR]) for arrays in arguments)
-            return search.search_piece(batches)
+            yield from search.search_piece(batches)
 
         return arrow_udf(nearest, self._list_type)(*queries.arguments)
 

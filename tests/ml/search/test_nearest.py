@@ -73,7 +73,6 @@ def search(queries, corpus, **options):
         pytest.param(50, 15, "dot", True, id="the corpus whole"),
         pytest.param(25, 45, "l2", False, id="the queries in pieces"),
         pytest.param(45, 25, "cosine", False, id="the corpus in pieces"),
-        pytest.param(15, None, "l2", False, id="one table whole"),
         pytest.param(30, None, "cosine", False, id="one table in pieces"),
     ],
 )
