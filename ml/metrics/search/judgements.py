@@ -58,8 +58,8 @@ def read_judgements(label: Any) -> dict[str, float]:
 
 
 def read_grades(labels: Sequence[Any] | np.ndarray) -> np.ndarray:
-    """Read the labels of a reranker's rows as float64. A row with a null is not relevant."""
-    return np.array([0.0 if _is_null(label) else _read_grade(label) for label in labels])
+    """Read the labels of a reranker's rows as float64."""
+    return np.array([_read_grade(label) for label in labels])
 
 
 def no_key_found(label_key: str, corpus_key: Any) -> UserError:
@@ -72,9 +72,9 @@ def no_key_found(label_key: str, corpus_key: Any) -> UserError:
 
 
 def _read_grade(grade: Any) -> float:
-    if isinstance(grade, np.ndarray) and grade.size == 1:
+    if isinstance(grade, np.ndarray | np.generic) and grade.size == 1:
         grade = grade.item()
-    if not isinstance(grade, numbers.Real | Decimal | np.bool_) or not math.isfinite(grade):
+    if not isinstance(grade, numbers.Real | Decimal) or not math.isfinite(grade):
         raise UserError(
             f"a grade is {grade!r:.60}, expected a finite number that is above 0 for a relevant "
             "document, or true or false."

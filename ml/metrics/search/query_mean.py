@@ -15,7 +15,7 @@ from ndspark.ml.metrics.row_errors import RowCaption, RowErrors
 class QueryMean(MeanMetric):
     """A metric of a search. Each query has a value from 0 to 1, or NaN if it does not count.
 
-    `mean`, `interval` and `drop` take all the values at once. To sum them in chunks instead, give
+    `mean` and `drop` take all the values at once. To sum them in chunks instead, give
     `observe` a row for each query, with its value as the output that is named like the metric.
     """
 
@@ -37,11 +37,6 @@ class QueryMean(MeanMetric):
         """Return the metric, or NaN if no query counts."""
         counted = values[~np.isnan(values)]
         return math.fsum(counted) / len(counted) if len(counted) else math.nan
-
-    def interval(self, values: np.ndarray) -> tuple[float, float]:
-        """Return the 95% interval of `mean`."""
-        counted = values[~np.isnan(values)]
-        return intervals.value_interval(self, self.mean(counted), _sums(counted), len(counted))
 
     def drop(self, baseline: np.ndarray, candidate: np.ndarray) -> Drop:
         """Return the points lost, with a paired 95% interval. Both hold the same queries."""

@@ -114,6 +114,7 @@ def test_the_forms_of_a_label(label, expected):
         (read_judgements, True, "holds True"),
         (read_judgements, {"a": "high"}, "a grade is 'high'"),
         (read_grades, [1, math.inf], "a grade is inf"),
+        (read_grades, [1, math.nan], "a grade is nan"),
         (read_grades, [[1, 2]], r"a grade is \[1, 2\]"),
     ],
 )
