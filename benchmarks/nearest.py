@@ -158,7 +158,7 @@ def growth(spark, folder, query_rows, corpus_rows):
 
 # Each has its numbers of queries and of vectors. Growth is first, while the workers are still new.
 PARTS = {
-    "growth": (growth, 5_000, 200_000),
+    "growth": (growth, 5_000, 100_000),
     "libraries": (against_libraries, 20_000, 200_000),
     "cross-join": (against_cross_join, 1_000, 20_000),
 }

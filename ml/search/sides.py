@@ -203,9 +203,9 @@ def _vector_and_type(name: str, table: str, data_type: T.DataType) -> tuple[Colu
     if kinds.kind_of(data_type) == "pyspark.mllib.linalg.VectorUDT":  # It has the same fields.
         from pyspark.ml.linalg import VectorUDT
 
-        return convert.without_udts(value, data_type), kinds.stored(VectorUDT())
+        return convert.unwrap(value, data_type), kinds.stored(VectorUDT())
     if kinds.kind_of(data_type) in ("ndarray", kinds.VECTOR):
-        return convert.without_udts(value, data_type), kinds.stored(data_type)
+        return convert.unwrap(value, data_type), kinds.stored(data_type)
     element_type = data_type.elementType if isinstance(data_type, T.ArrayType) else None
     if isinstance(element_type, T.DecimalType):
         return value.cast("array<double>"), T.ArrayType(T.DoubleType())

@@ -122,12 +122,13 @@ def test_arrays_and_mllib_vectors_may_be_mixed(spark):
     vectors = {name: Vectors.dense(row) for name, row in corpus.items()}
     vectors["d0"] = Vectors.sparse(WIDTH, {1: 2.0, 4: -1.0})
     corpus["d0"] = [0, 2, 0, 0, -1]
-    found = nd.nearest(
-        as_frame(spark, arrays | {"none": None}, nd.NDArrayType()),
-        as_frame(spark, vectors, VectorUDT()),
-        corpus_key="name",
-    )
+    of_arrays = as_frame(spark, arrays | {"none": None}, nd.NDArrayType())
+    of_vectors = as_frame(spark, vectors | {"none": None}, VectorUDT())
+    corpus["none"] = None
+    found = nd.nearest(of_arrays, of_vectors, corpus_key="name")
     assert_same(collected(found), brute_force(queries, corpus, 10))
+    found = nd.nearest(of_vectors, of_arrays, corpus_key="name", k=2**20)
+    assert_same(collected(found), brute_force(corpus, queries, 10))
 
 
 @pytest.mark.parametrize("k", [3, 2**20], ids=["the queries are sent", "the corpus is sent"])
