@@ -112,8 +112,8 @@ class StoredVectors:
             )
         if mixed.gain.high <= self.limit:
             return _KEEP, (
-                f"The corpus need not be embedded again, since that would win back less than "
-                f"{limit}. {finding}."
+                "The corpus need not be embedded again, since the candidate's own vectors would be "
+                f"no better, within {limit}. {finding}."
             )
         if np.isnan(mixed.value):
             return _UNCERTAIN, "There are too few rows to tell whether to embed the corpus again."

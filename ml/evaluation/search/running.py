@@ -125,7 +125,7 @@ class SearchRun:
             judged = self._judge(ranked)
             shows_examples = first_name in ranked.judge.metrics
             examples = judged.totals.examples if shows_examples else []
-            judged.totals.examples = self._describe(examples, ranked.documents)
+            judged.totals.examples = self._describe(examples, ranked)
             measured = measured.joined(judged)
             if ranked.documents is not None and ranked.judge.metrics == self.agreement:
                 searched = ranked.documents.count()
@@ -196,14 +196,13 @@ class SearchRun:
         # Agreement may have no query that counts, which the gate reports as too few rows.
         return measuring.measure(records, totals, metrics, with_intervals, self.slice_count)
 
-    def _describe(
-        self, examples: Sequence[ExampleRow], documents: DataFrame | None
-    ) -> list[ExampleRow]:
+    def _describe(self, examples: Sequence[ExampleRow], ranked: _Ranked) -> list[ExampleRow]:
         """Give the examples their queries' and their documents' texts or photos."""
         queries = [example for example in examples if isinstance(example, QueryExample)]
         if not queries:
             return []
         shown_keys = {result.key for query in queries for result in query.results}
+        documents = ranked.documents
         if documents is None:
             ids = {key: int(key) for key in shown_keys}
         else:
@@ -219,6 +218,8 @@ class SearchRun:
         by_key = {key: of_documents[id_] for key, id_ in ids.items() if id_ in of_documents}
         if documents is None:  # A reranker's row has the query's text, and then the document's.
             by_key = {key: replace(row, texts=row.texts[-1:]) for key, row in by_key.items()}
+        elif ranked.judge.metrics == self.relevance:  # Copies share an id, but have their own keys.
+            by_key = {key: replace(row, name=key) for key, row in by_key.items()}
         return [
             query_examples.with_documents(self._with_query(query, rows[query.id]), by_key)
             for query in queries
