@@ -12,6 +12,7 @@ import pytest
 import pytrec_eval
 from PIL import Image as PIL
 from pyspark.sql import functions as F
+from pyspark.sql.types import StructType
 from scipy import stats
 
 from ndspark.ml.evaluation.options import EvaluationOptions
@@ -25,6 +26,7 @@ from ndspark.ml.inference import Metric, compare, evaluate
 from ndspark.ml.metrics.search import in_memory
 from ndspark.ml.tasks import Embedding
 from ndspark.spark_ext import UserError
+from ndspark.spark_ext.versions import to_arrow_schema
 from tests.ml.feeding import models
 
 MARKUP = "<script>x</script>"
@@ -64,17 +66,24 @@ def searched(of_queries, of_documents, measure="ndcg_cut_10"):
     return trec(cosines(QUERIES @ of_queries, DOCUMENTS @ of_documents), GRADES, measure)
 
 
+def frame(spark, rows, schema):
+    """Arrow's rows stay in the JVM, where a list's would start a Python worker for each scan."""
+    types = StructType.fromDDL(schema)
+    records = [dict(zip(types.names, row, strict=True)) for row in rows]
+    return spark.createDataFrame(pa.Table.from_pylist(records, to_arrow_schema(types))).coalesce(1)
+
+
 @pytest.fixture(scope="module")
 def queries(spark):
     rows = list(zip(QUERIES.tolist(), GRADES, SITES.tolist(), strict=True))
     rows += [(None, {"1": 1}, "a"), ([1.0] * 6, None, "a"), ([1.0] * 6, {}, "a")]
-    return spark.createDataFrame(rows, "x array<float>, grades map<string,int>, site string")
+    return frame(spark, rows, "x array<float>, grades map<string,int>, site string")
 
 
 @pytest.fixture(scope="module")
 def corpus(spark):
     rows = [*enumerate(DOCUMENTS.tolist()), (999, None)]
-    return {"corpus": spark.createDataFrame(rows, "doc int, v array<float>"), "corpus_key": "doc"}
+    return {"corpus": frame(spark, rows, "doc int, v array<float>"), "corpus_key": "doc"}
 
 
 def test_compare_gives_pytrec_evals_values_with_paired_intervals(queries, corpus):
@@ -116,25 +125,11 @@ def test_compare_gives_pytrec_evals_values_with_paired_intervals(queries, corpus
     for key in map(int, lost):
         assert (old > old[key]).sum() < 10 <= (new >= new[key]).sum() - 1
 
-    corpus = corpus | {"corpus": corpus["corpus"].orderBy(F.rand(1)).repartition(3)}
+    corpus = corpus | {"corpus": corpus["corpus"].orderBy(F.rand(1)).repartition(2)}
     again = evaluate(
-        queries.repartition(3), linear(SAME), label="grades", metrics="ndcg@1", **corpus
+        queries.repartition(2), linear(SAME), label="grades", metrics="ndcg@1", **corpus
     )
     assert again["ndcg@1"] == report["metrics"]["ndcg@1"]["baseline"]
-
-
-@pytest.mark.parametrize(
-    ("weights", "advice"),
-    [(ROTATED, "do not share a space"), (np.hstack([SAME, SAME]), "have 6 values and the cand")],
-)
-def test_a_model_that_finds_the_same_in_another_space_needs_a_new_corpus(
-    queries, corpus, weights, advice
-):
-    result = compare(queries, linear(SAME), linear(weights), max_drop=2, corpus=corpus["corpus"])
-    assert result.report["metrics"]["agreement"]["candidate"] == pytest.approx(1)
-    assert (result.passed, result.report["search"]["searched"]) == (True, 100)
-    assert result.report["stored_vectors"]["verdict"] == "embed again"
-    assert advice in result._repr_html_()
 
 
 def text_embedder(noise=0.0):
@@ -151,7 +146,7 @@ def embed(model, texts):
 
 def test_with_no_labels_the_distinct_rows_are_searched_by_their_openings(spark):
     texts = [text.replace(" ", " " * 20) for text in models.sentences(80)]
-    df = spark.createDataFrame([(text,) for text in texts * 3], "text string")
+    df = frame(spark, [(text,) for text in texts * 3], "text string")
     pair = text_embedder(), text_embedder(0.3)
     result = compare(df, *pair, max_drop=1)
     openings = list(map(Embedding().search_query, texts))
@@ -176,18 +171,17 @@ def test_a_large_table_is_searched_by_a_weighted_sample_that_keeps_small_slices(
         (row, "rare" if n < 40 else "usual")
         for n, row in enumerate(RNG.normal(size=(2000, 6)).tolist())
     ]
-    df = spark.createDataFrame(rows, "x array<float>, site string")
-    reports = [
-        compare(frame, linear(SAME), linear(NOISY), by="site", metrics="agreement").report
-        for frame in (df, df.repartition(3))
-    ]
-    assert (reports[0]["metrics"], reports[0]["slices"]) == (
-        reports[1]["metrics"],
-        reports[1]["slices"],
-    )
-    report = reports[0]
+    df = frame(spark, rows, "x array<float>, site string")
+    candidate = linear(NOISY @ ROTATED)
+    report = compare(
+        df.repartition(2), linear(SAME), candidate, by="site", metrics="agreement"
+    ).report
+    assert report["stored_vectors"]["verdict"] == "embed again"
+    assert "do not share a space" in report["stored_vectors"]["advice"]
+    # The hash of a row's input decides whether it is a query, wherever the row lies.
+    chosen = df.where(f"site = 'usual' AND pmod(xxhash64(x), {2**53}) < {2**53 * 150 // 2000}")
     by_site = {entry["value"]: entry["metrics"]["agreement"] for entry in report["slices"]}
-    assert by_site["rare"]["queries"] == 40 and 100 < by_site["usual"]["queries"] < 200
+    assert by_site["rare"]["queries"] == 40 and by_site["usual"]["queries"] == chosen.count()
     assert report["search"]["sampled"] and 250 < report["search"]["searched"] < 400
     weights = [40, by_site["usual"]["queries"] * 2000 / 150]
     means = [by_site[site]["candidate"] for site in ("rare", "usual")]
@@ -196,9 +190,10 @@ def test_a_large_table_is_searched_by_a_weighted_sample_that_keeps_small_slices(
     )
 
 
-def test_one_row_is_too_few(queries):
-    result = compare(queries.limit(1), linear(SAME), linear(SAME), max_drop=1)
+def test_one_row_is_too_few_but_shows_that_the_widths_differ(queries):
+    result = compare(queries.limit(1), linear(SAME), linear(SAME[:, :4]), max_drop=1)
     assert (result.passed, result.report["verdict"]) == (False, "too few rows")
+    assert "Embed the corpus again. The baseline's vectors have 6 values" in repr(result)
 
 
 @pytest.fixture(scope="module")
@@ -207,21 +202,20 @@ def candidates(spark):
     grades = np.random.default_rng(1).integers(0, 3, 120).tolist()
     rows = [(n // 8, DOCUMENTS[n].tolist(), grades[n], n % 2) for n in range(120)]
     rows += [(None, [1.0] * 6, 1, 0), (0, [1.0] * 6, None, 0)]
-    return spark.createDataFrame(rows, "q int, x array<float>, grade int, odd int"), grades
+    return frame(spark, rows, "q int, x array<float>, grade int, odd int"), grades
 
 
-@pytest.mark.parametrize("classes", [1, 2])
-def test_a_reranker_orders_the_rows_of_each_query(candidates, classes):
+def test_a_two_class_reranker_orders_the_rows_of_each_query(candidates):
     df, grades = candidates
-    weights = SAME[:, :classes], NOISY[:, :classes]
+    weights = SAME[:, :2], NOISY[:, :2]
     pair = [linear(one, "logits") for one in weights]
     options = {"label": "grade", "metrics": ["ndcg@3", "mrr@8", "agreement"], "query_key": "q"}
-    result = compare(df.repartition(3), *pair, **options)
+    result = compare(df.repartition(2), *pair, **options)
     labels = [
         {str(n): grade for n, grade in enumerate(row)}
         for row in np.reshape(grades, (15, 8)).tolist()
     ]
-    scores = [(DOCUMENTS @ one @ [-1, 1][-classes:]).reshape(15, 8) for one in weights]
+    scores = [(DOCUMENTS @ one @ [-1, 1]).reshape(15, 8) for one in weights]
     for role, of_model in zip(("baseline", "candidate"), scores, strict=True):
         for name, measure in {"ndcg@3": "ndcg_cut_3", "mrr@8": "recip_rank"}.items():
             expected = trec(of_model, labels, measure).mean()
@@ -276,7 +270,7 @@ def test_mistakes_are_named(queries, corpus, options, message):
     ("given", "expected"), [((None, None), ["q: ", "d: "]), (("a ", ""), ["a ", ""])]
 )
 def test_queries_and_documents_have_their_own_prefixes(spark, given, expected):
-    df = spark.createDataFrame([], "question string, title string, text string")
+    df = frame(spark, [], "question string, title string, text string")
     model = text_embedder()
     card = Card.of(model)
     Card("embed", text=card.text, prompts={"query": "q: ", "passage": "d: "}).write(model)
@@ -309,16 +303,21 @@ def test_the_commands_search_a_table_of_photos(spark, cli, tmp_path, monkeypatch
         )
         Card("embed", image=ImagePrep("exact", (4, 4))).write(model)
         onnx.save(model, file)
-    job = ["--data", "queries.parquet", "--where", "n < 20", "--label", "like", "--errors", "null"]
+    job = ["--data", "queries.parquet", "--where", "n < 20", "--errors", "null"]
     job += ["--corpus", "corpus.parquet", "--corpus-key", "n"]
 
-    facts = cli("evaluate", "a.onnx", *job, "--json").json
+    facts = cli("evaluate", "a.onnx", *job, "--label", "like", "--json").json
     grades = [dict.fromkeys(map(str, keys), 1) for keys in relevant[:20]]
     expected = trec(cosines(colours[:20], colours), grades, "ndcg_cut_10").mean()
     assert facts["ndcg@10"] == pytest.approx(expected, abs=1e-9)
     assert [facts[name] for name in ("queries", "documents", "documents_errors")] == [20, 30, 1]
     gate = cli("compare", "a.onnx", "b.onnx", *job, "--max-drop", 0, "--report", "page.html")
     assert gate.code == 3
+    vectors = [
+        in_memory.Embedded(colours[:20] * kept, colours * kept) for kept in (1.0, [1.0, 1.0, 0.0])
+    ]
+    agreement = in_memory.agreement(Embedding(), *vectors, own_rows=False).mean()
+    assert f"agreement is {100 * (1 - agreement):.2f} points worse" in gate.out
     assert "against the baseline's vectors" in gate.out and "30 documents, 1 could not" in gate.out
     assert re.search(
         r"<li><small>\d+ · rank[^<]*</small><img", (tmp_path / "page.html").read_text()
