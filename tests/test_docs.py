@@ -2,7 +2,7 @@
 
 A page's `python` and `sh` blocks run in order, in one empty folder. An `output` block shows what
 the block just before it prints, and a block without one must print nothing. `console` and `text`
-blocks are not run.
+blocks are not run. `guide_files` supplies the files that a page asks its reader to bring.
 """
 
 import re
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests import guide_files
 from tests.conftest import NEEDS_DELTA
 from tests.servers import ROOT
 
@@ -122,7 +123,9 @@ def pages_with_examples():
 
 
 @pytest.mark.parametrize("page", list(pages_with_examples()))
-def test_examples_print_what_the_page_shows(page, run_example):
+def test_examples_print_what_the_page_shows(page, run_example, tmp_path):
+    if page.name in guide_files.BY_PAGE:
+        guide_files.BY_PAGE[page.name](tmp_path)
     mismatches = []
     for example in find_examples(page.read_text()):
         printed = run_example(page, example)
