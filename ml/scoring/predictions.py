@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import types as T
 
+from ndspark.ml.answering import window_lists
 from ndspark.ml.answering.choosing import ERROR_COLUMN, Outputs
 from ndspark.ml.answering.decoding import Types
 from ndspark.ml.answering.new_columns import NewColumns
@@ -75,6 +76,8 @@ class PredictionColumns(NewColumns):
         udf = self.make_udf(df.sparkSession, scorer, lambda _: types, T.StructType(fields))
         result = udf(*arguments)
         values = [result] if len(fields) == 1 else [result[field.name] for field in fields]
+        if self.chunks_column:
+            values[0] = values[0].cast(self._recorded_chunks_type())
         columns = []
         for value, (output, name) in zip(values, self.column_names.items(), strict=False):
             record = {**self.provenance, **source, "output": output}
@@ -82,6 +85,17 @@ class PredictionColumns(NewColumns):
         if self.has_error_column:
             columns.append(values[-1].alias(ERROR_COLUMN))
         return columns
+
+    def _recorded_chunks_type(self) -> T.ArrayType:
+        """Return the chunks' type with a record on each output, which exploding the list keeps.
+
+        A UDF cannot declare this type itself, since Spark refuses results that lack the metadata.
+        """
+        record = {key: value for key, value in self.provenance.items() if key != "fields"}
+        fields = self.values.fields(self.plan)
+        for output, one in zip(self.values.names, fields, strict=True):
+            one.metadata = {PROVENANCE_KEY: {**record, "output": output}}
+        return window_lists.list_type(fields)
 
     def make_udf(
         self,

@@ -72,6 +72,15 @@ def test_chunks_and_a_jobs_count_of_cut_texts(spark):
     assert count_cut_texts(df, feeder) == 2  # The prefix takes the last text past the limit.
 
 
+def test_exploded_chunks_still_name_their_model(spark, df, tmp_path):
+    embedder = models.text("embed")
+    nd.write_table(nd.predict(df, embedder, long_texts="chunks"), tmp_path / "windows")
+    chunks = nd.read_table(spark, tmp_path / "windows").selectExpr("inline(chunks)")
+    record = chunks.schema["embedding"].metadata["ndspark.prediction"]
+    whole = nd.predict(df, embedder).schema["embedding"].metadata["ndspark.prediction"]
+    assert record == {**whole, "options": {"long_texts": "chunks"}}
+
+
 def test_sql_and_a_pipeline_give_answers_only_on_request(spark, df, tmp_path):
     model = classifier("multi_label")
     expected = [sorted(np.compress(row > np.log(0.6 / 0.4), NAMES)) for row in MEANS]
