@@ -42,6 +42,7 @@ KEEPS = (0.85, 0.65, 0.45)  # shares of the MACs
 FITTING_ROWS = 384
 CANDIDATES = 20  # The reranker orders so many of MiniLM's results for each query.
 SAMPLE_ROWS = 230  # `compress` confirms its result on about so many of Cranfield's rows.
+SAMPLE_QUERIES = 75  # a third of the queries, for the reranker
 SAMPLES = 100
 
 NDCG = RelevanceMetric("ndcg@10")
@@ -163,23 +164,23 @@ class Study:
             "By the real queries": drop(real_before, real_after, own_rows=False).drop,
             "By whole rows": drop(*whole).drop,
             "Overlap": AGREEMENT.mean(in_memory.overlap(own_before, own_after, own_rows=True)),
-            "Cosine": cosine(own_before.documents, own_after.documents).mean(),
+            "Cosine": mean_cosine(own_before.documents, own_after.documents),
         }
         seen = drop(own_before, own_after)
         return Finding(name, NDCG.mean(ndcg[1]), NDCG.drop(*ndcg), seen, sampled, others)
 
-    def of_reranker(self, name):
-        before, after = (
-            self.output(model, "scores", **self.pairs).reshape(-1, CANDIDATES)
-            for model in ("reranker", name)
-        )
+    def scores(self, name):
+        return self.output(name, "scores", **self.pairs).reshape(-1, CANDIDATES)
+
+    def of_reranker(self, name, before, after):
+        """Judge one model's `scores` against another's."""
         grades = [
             np.array([judged.get(str(self.keys[row]), 0.0) for row in rows])
             for judged, rows in zip(self.judgements, self.candidates, strict=True)
         ]
         ndcg = [np.array(list(map(NDCG.of_scores, scores, grades))) for scores in (before, after)]
         values = np.array(list(map(SigmoidRegression().order_agreement, before, after)))
-        sampled = [AGREEMENT.drop_of(values[rows]) for rows in samples(len(values), 100)]
+        sampled = [AGREEMENT.drop_of(values[rows]) for rows in samples(len(values), SAMPLE_QUERIES)]
         orders = (np.argsort(-scores).tolist() for scores in (before, after))
         others = {
             "By values": value_drop(before.reshape(-1, 1), after.reshape(-1, 1)).drop,
@@ -189,9 +190,41 @@ class Study:
         return Finding(name, NDCG.mean(ndcg[1]), NDCG.drop(*ndcg), seen, sampled, others)
 
 
+def spoilt_vectors(vectors):
+    """Return damage of other kinds than compression's, which needs no model to be run."""
+    real, own = vectors
+    random = np.random.default_rng(0)
+
+    def changed(change):
+        documents = change(real.documents)
+        return Embedded(change(real.queries), documents), Embedded(change(own.queries), documents)
+
+    return {
+        "noise of 0.4": changed(lambda values: with_noise(values, 0.4, random)),
+        "first 256 features": changed(lambda values: values[:, :256]),
+        "first 64 features": changed(lambda values: values[:, :64]),
+    }
+
+
+def spoilt_scores(scores):
+    random = np.random.default_rng(0)
+    return {f"noise of {share}": with_noise(scores, share, random) for share in (0.1, 0.25, 0.5)}
+
+
+def with_noise(values, share, random):
+    """Add Gaussian noise of this share of the values' standard deviation over the rows."""
+    noise = random.normal(size=values.shape)
+    return values + share * values.std(axis=0).mean() * noise
+
+
 def samples(rows, size):
     random = np.random.default_rng(0)
     return [random.choice(rows, size, replace=False) for _ in range(SAMPLES)]
+
+
+def mean_cosine(before, after):
+    """Count the features that a narrower model lacks as zeros."""
+    return cosine(before, np.pad(after, [(0, 0), (0, before.shape[1] - after.shape[1])])).mean()
 
 
 def value_drop(before, after):
@@ -222,10 +255,12 @@ def main():
     for family in arguments.models:
         names = study.variants(family)
         if family == "reranker":
-            print_table(map(study.of_reranker, names))
+            run, judge, spoil = study.scores, study.of_reranker, spoilt_scores
         else:
-            baseline = study.vectors(family)
-            print_table(study.of_embedder(name, baseline, study.vectors(name)) for name in names)
+            run, judge, spoil = study.vectors, study.of_embedder, spoilt_vectors
+        baseline = run(family)
+        candidates = {name: run(name) for name in names} | spoil(baseline)
+        print_table(judge(name, baseline, outputs) for name, outputs in candidates.items())
 
 
 if __name__ == "__main__":

@@ -48,9 +48,10 @@ def depth(documents: int) -> int:
     """Return how many of the baseline's results are needed, out of so many that it could find.
 
     The last of them stands for a document that is no longer relevant, though still on the subject.
-    Among few documents the hundredth is just any, and measuring from it would hide losses.
+    Among few documents the hundredth is just any, and measuring from it would hide losses. Of a
+    reranker's short list, only the better half gains anything, or else any order would do well.
     """
-    return min(max(documents // 5, 3 * TOP), MAX_DEPTH, documents)
+    return min(max(documents // 5, 3 * TOP), MAX_DEPTH, documents // 2 + 1, documents)
 
 
 def dcg(gains: Sequence[float] | np.ndarray) -> float:

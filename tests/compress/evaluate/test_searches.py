@@ -280,7 +280,7 @@ def test_a_reranker_is_judged_on_whole_queries_whose_rows_were_not_fitted_on(sam
     before, after = (zoo.run(one, {"x": data["x"]})[0][places, 0] for one in (model, result.model))
     assert report["before"]["value"] == pytest.approx(trec("ndcg_cut.10", grades, before), abs=1e-6)
     assert report["after"]["value"] == pytest.approx(trec("ndcg_cut.10", grades, after), abs=1e-6)
-    assert report["after"]["agreement"] == pytest.approx(agreement(before, after, 12), abs=1e-3)
+    assert report["after"]["agreement"] == pytest.approx(agreement(before, after, 7), abs=1e-3)
     assert report["after"]["agreement"] < 100
 
 
@@ -309,7 +309,7 @@ def test_max_drop_holds_a_reranker_to_its_order_or_else_its_values(key, subject)
     fresh = normal(2400, 16, seed=5)
     before, after = (zoo.run(one, {"x": fresh})[0].reshape(-1, 12) for one in (model, result.model))
     kept = (
-        agreement(before, after, 12) if key else 100 - 100 * (after - before).var() / before.var()
+        agreement(before, after, 7) if key else 100 - 100 * (after - before).var() / before.var()
     )
     assert 97 < kept < 99.99 and result.report["headline"].startswith(f"Its {subject}")
 

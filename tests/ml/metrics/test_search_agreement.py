@@ -37,7 +37,7 @@ def expected_agreement(baseline_scores, candidate_scores, rank):
     return ndcg_score(np.maximum(baseline_scores - floors, 0) ** 0.5, candidate_scores, k=10)
 
 
-@pytest.mark.parametrize(("rows", "rank"), [(6, 5), (60, 30), (251, 50), (600, 100)])
+@pytest.mark.parametrize(("rows", "rank"), [(6, 3), (90, 30), (251, 50), (600, 100)])
 def test_it_is_an_ndcg_whose_gains_are_the_baselines_scores(rows, rank):
     models = vectors(rows, 0.4)
     units = (model / np.linalg.norm(model, axis=1, keepdims=True) for model in models)
@@ -121,9 +121,9 @@ def test_a_long_texts_query_is_its_first_words(text, query):
 
 def test_a_rerankers_order():
     task = SigmoidRegression()
-    baseline, candidate = vectors(30, 0.5)  # Each query has 24 rows, so the last has no gain.
+    baseline, candidate = vectors(30, 0.5)  # Each query has 24 rows, of which 12 have a gain.
     found = np.mean(list(map(task.order_agreement, baseline, candidate)))
-    assert found == pytest.approx(expected_agreement(baseline, candidate, 24), abs=1e-12)
+    assert found == pytest.approx(expected_agreement(baseline, candidate, 13), abs=1e-12)
     scores = np.array([4.0, 4.0, 1.0, 0.0])
     assert task.order_agreement(scores, np.exp(scores) - 9) == 1
     assert task.order_agreement(scores, np.zeros(4)) == task.order_agreement(scores, -scores) < 0.7
