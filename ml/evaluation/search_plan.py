@@ -45,11 +45,11 @@ class SearchPlan:
 
 def unlabelled_metrics(models: Sequence[ModelInfo], options: EvaluationOptions) -> list[str]:
     """Return what `compare` measures by default where there is no label. The first one gates."""
-    can_search = all(model.card.similarity in SEARCH_MEASURES for model in models)
-    if not (
-        options.search.is_given or (can_search and _agrees_by_search(models[BASELINE], options))
-    ):
+    if not _agrees_by_search(models[BASELINE], options):
         return catalog.similarity_metrics(models[BASELINE], options.output, options.settings)
+    can_search = all(model.card.similarity in SEARCH_MEASURES for model in models)
+    if not can_search and not options.search.is_given:
+        return ["cosine"]
     widths = {
         model.score_count(model.choose_output(_requested_output(options), needs_scores=True))
         for model in models

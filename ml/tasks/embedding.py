@@ -19,7 +19,7 @@ class Embedding(Task):
     outputs = ("embedding",)
     class_axis = None
     transformers_heads = ("FOR_TEXT_ENCODING", "")  # The empty name is the table of bare models.
-    similarity_metrics = ("cosine",)
+    similarity_metrics = ("agreement", "cosine")
     agrees_by_search = True
 
     def default_metric(self, classes: Sequence[str] | None) -> str:

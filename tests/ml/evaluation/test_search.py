@@ -284,6 +284,23 @@ def test_queries_and_documents_have_their_own_prefixes(spark, given, expected):
     assert feeders[1].columns == {"text": "text"}
 
 
+@pytest.mark.parametrize(
+    ("inputs", "similarity", "names", "measures"),
+    [
+        ("a", "euclidean", ["agreement", "cosine"], ["l2", "l2"]),
+        ("a", "manhattan", ["cosine"], None),
+        ({"text": "a", "text_pair": "b"}, None, ["agreement", "cosine"], None),
+    ],
+)
+def test_an_embedder_is_searched_by_default_where_it_can_be(inputs, similarity, names, measures):
+    model = text_embedder()
+    Card("embed", text=Card.of(model).text, similarity=similarity).write(model)
+    schema = StructType().add("a", "string").add("b", "string")
+    options = EvaluationOptions(scoring=ScoringOptions(inputs=inputs))
+    plan = EvaluationPlan([model, model], schema, options)
+    assert (plan.metric_names, plan.search and plan.search.measures) == (names, measures)
+
+
 def test_the_commands_search_a_table_of_photos(spark, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     colours = RNG.integers(0, 256, (30, 3))
