@@ -59,7 +59,7 @@ def _open(data: Any, options: CompressionOptions) -> OpenTable:
 def _scan(tables: Sequence[OpenTable], options: CompressionOptions) -> tuple[list[RowSource], Any]:
     """Return the source of each table's rows, and the session of any that Spark reads."""
     on_spark = [table for table in tables if not isinstance(table, ArraySource)]
-    session = None
+    session: Any = None
     if on_spark:
         from ndspark.compress.execution.table import session_for
 

@@ -37,7 +37,7 @@ def key_columns(keys: pa.Array, name: str = "key") -> dict[str, pa.Array]:
     """Return the plain columns that decide the keys' order. A struct gives one for each field."""
     if not pa.types.is_struct(keys.type):
         return {name: keys}
-    columns = {}
+    columns: dict[str, pa.Array] = {}
     for index, child in enumerate(keys.flatten()):
         columns |= key_columns(child, f"{name}_{index}")
     return columns

@@ -56,7 +56,7 @@ class VectorBlock:
         if dtype not in self._directions:
             values, _ = self.rescaled
             factors = 1 / np.sqrt(np.where(self.squares == 0, 1, self.squares))
-            out = np.empty(values.shape, dtype)
+            out: np.ndarray = np.empty(values.shape, dtype)
             self._directions[dtype] = np.multiply(values, factors[:, None], out=out)
         return self._directions[dtype]
 
@@ -163,10 +163,10 @@ def _for_l2(
     scale = max(queries.lengths.max(), vectors.lengths.max(), _FLOAT64.tiny)
 
     def with_extra_column(block: VectorBlock) -> tuple[np.ndarray, np.ndarray]:
-        matrix = np.ones((len(block), block.width + 1), dtype)
+        matrix: np.ndarray = np.ones((len(block), block.width + 1), dtype)
 
         def fill(rows: slice) -> np.ndarray:
-            moved = (block.values[rows] - centre) / scale
+            moved = np.subtract(block.values[rows], centre) / scale
             matrix[rows, :-1] = moved
             return np.vecdot(moved, moved)
 

@@ -1,6 +1,6 @@
 """Judge a search whose vectors or scores are all in this process. Each query gets one value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,8 @@ def relevance(
     # Of equal scores the search keeps the earlier document, and trec_eval the later key.
     order = sorted(range(len(texts)), key=texts.__getitem__, reverse=True)
     found = _search(vectors.queries, vectors.documents[order], metric.k, measure)
-    named = (SearchResults([texts[order[row]] for row in rows], scores) for rows, scores in found)
+    key_by_row: dict[Hashable, str] = {row: texts[index] for row, index in enumerate(order)}
+    named = (SearchResults([key_by_row[row] for row in rows], scores) for rows, scores in found)
     return np.array([metric.of_results(*pair) for pair in zip(named, judgements, strict=True)])
 
 

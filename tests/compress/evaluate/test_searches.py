@@ -308,9 +308,7 @@ def test_max_drop_holds_a_reranker_to_its_order_or_else_its_values(key, subject)
     result = compress(model, max_drop=3, data=data, inputs="x", query_key=key)
     fresh = normal(2400, 16, seed=5)
     before, after = (zoo.run(one, {"x": fresh})[0].reshape(-1, 12) for one in (model, result.model))
-    kept = (
-        agreement(before, after, 7) if key else 100 - 100 * (after - before).var() / before.var()
-    )
+    kept = agreement(before, after, 7) if key else 100 - 100 * (after - before).var() / before.var()
     assert 97 < kept < 99.99 and result.report["headline"].startswith(f"Its {subject}")
 
 
