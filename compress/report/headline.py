@@ -1,7 +1,6 @@
 """The sentences that come first wherever a result is shown: what it gained, and what it lost."""
 
 from ndspark.compress.evaluate.measures.base import OutputLoss
-from ndspark.compress.evaluate.searches.outcome import SEARCH_MEASURE
 from ndspark.compress.report.figures import Report, format_metric
 from ndspark.ml import wording
 
@@ -128,7 +127,7 @@ def _has_measured_drop(report: Report) -> bool:
 def _adds_to_the_metric(loss: OutputLoss, report: Report) -> bool:
     """Beside a metric, an estimate matters only if it is large or is of another output."""
     if not _has_measured_drop(report):
-        says_the_same = loss.measure == SEARCH_MEASURE or report["agreement_of"] == "values"
+        says_the_same = report["agreement_of"] != "answers"
         has_agreement = report["after"]["agreement"] is not None and report["after"]["rmse"] is None
         return not (has_agreement and says_the_same and loss.output == report["output"])
     return loss.output != report["output"] or loss.points > loss.limit
