@@ -114,7 +114,8 @@ def choose_scored_tensors(
     """
     changing = network.downstream(use.result for layer in layers for use in layer.uses)
     selected = selected_by_value(network, changing)
-    if score != "auto" or embedding in selected:
+    compares_vectors = score == "auto" and task.smooth_loss(holds_logits=False).over_vectors
+    if not compares_vectors or embedding in selected:
         embedding = None
     all_logits = all_logits or score == "kl"
     rules = _ScoringRules(network, changing, selected, task, score, all_logits, embedding)
