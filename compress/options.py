@@ -121,6 +121,11 @@ class CompressionOptions:
     def search(self) -> SearchOptions:
         return SearchOptions.from_arguments(vars(self))
 
+    def with_prompts(self, prompts: Mapping[str, str] | None) -> "CompressionOptions":
+        """Return the options with a model's own prompts, where a search was given no prefixes."""
+        prefix, corpus_prefix = self.search.prefixes(self.prefix, prompts)
+        return dataclasses.replace(self, prefix=prefix, corpus_prefix=corpus_prefix)
+
     @property
     def relevance_metric(self) -> RelevanceMetric | None:
         """The ranking metric that the user named, or the default for a search with labels."""

@@ -61,6 +61,8 @@ def run(
     with timings.stage("load"):
         loaded = load(model, options, techniques)
     reference = loaded.reference
+    card = Card.of(reference.model.model)
+    options = options.with_prompts(card.prompts if card else None)
 
     with connect(loaded, options, timings) as (data, runner), ExitStack() as cleanup:
         with timings.stage("sample"):
@@ -90,7 +92,6 @@ def run(
             )
     progress.finish()
 
-    card = Card.of(reference.model.model)
     name = wording.model_name(model, card.source if card else None)
     reports = report(
         name, options, keeps, techniques, reference, sampled, analysis, outcome, timings

@@ -1,11 +1,9 @@
 """Read the documents of a corpus that a job searches: all of them, or a sample of a huge one."""
 
-import hashlib
 import itertools
 from collections.abc import Collection, Iterator
 
-from ndspark.compress.data.sampling import cell_bytes
-from ndspark.compress.data.sources import FedTable, Row, RowSource
+from ndspark.compress.data.sources import FedTable, Row, RowSource, row_digest
 from ndspark.ml.metrics.search.judgements import key_text
 from ndspark.spark_ext.errors import UserError
 
@@ -44,8 +42,7 @@ class Documents:
         place_by_digest: dict[bytes, int] = {}
         seen_keys: set[str] = set()
         for row in self._rows:
-            digests = (hashlib.sha256(cell_bytes(row[name])).digest() for name in columns)
-            place = place_by_digest.setdefault(b"".join(digests), len(self.keys))
+            place = place_by_digest.setdefault(row_digest(row, columns), len(self.keys))
             if place == len(self.keys):
                 self.keys.append([])
                 yield {name: row[name] for name in columns}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndspark.compress.data.rows import IS_QUERY, Cells, Chunk, MixedChunk, RowCounts, Sample
-from ndspark.compress.data.sources import FedTable, Row
+from ndspark.compress.data.sources import FedTable, Row, cell_bytes
 from ndspark.compress.data.splits import (
     CorpusSplit,
     RandomSplit,
@@ -234,14 +234,3 @@ def _can_stack(column: Sequence[Any]) -> bool:
     if not all(isinstance(cell, np.ndarray | np.number | int | float) for cell in column):
         return False
     return len({(np.shape(cell), np.result_type(cell)) for cell in column}) == 1
-
-
-def cell_bytes(cell: Any) -> bytes:
-    """Return bytes that identify a cell's value, for a hash."""
-    if isinstance(cell, bytes):
-        return cell
-    if hasattr(cell, "to_pil"):  # It is an image that is not yet decoded.
-        return cell.to_bytes()
-    array = np.asarray(cell)
-    content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    return repr((array.shape, array.dtype.str)).encode() + content

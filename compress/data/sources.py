@@ -3,8 +3,9 @@
 The source for tables needs Spark, and so is in `execution/table.py`.
 """
 
+import hashlib
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -77,8 +78,13 @@ class FedTable(NamedTuple):
 class ArraySource:
     """The `RowSource` for columns in memory: one array, or a mapping of arrays or of lists."""
 
-    def __init__(self, data: Any, places: np.ndarray | None = None) -> None:
-        """`places` are the indices of the rows to use. By default all are used."""
+    def __init__(
+        self, data: Any, places: np.ndarray | None = None, *, skips_copies: bool = False
+    ) -> None:
+        """`places` are the indices of the rows to use. By default all are used.
+
+        With `skips_copies`, a sample has no two rows with equal inputs, as a table's never does.
+        """
         if isinstance(data, np.ndarray | list):
             data = {"data": data}
         if not hasattr(data, "keys"):
@@ -86,7 +92,7 @@ class ArraySource:
                 f"data is a {type(data).__name__}, expected a table's URI, a DataFrame, an array, "
                 "or a dict of arrays."
             )
-        self._data, self._chosen_places = data, places
+        self._data, self._chosen_places, self._skips_copies = data, places, skips_copies
         self.columns = list(data.keys())
         if not all(isinstance(name, str) for name in self.columns):
             raise UserError("the columns of data need names. Give a plain matrix as an array.")
@@ -102,14 +108,23 @@ class ArraySource:
         names = inputs if label is None else [*inputs, label]
         columns = self._columns(names)
         rows: list[Row] = []
+        digests: set[bytes] = set()
         for index in np.random.default_rng(seed).permutation(self._places(columns)):
             if len(rows) == limit:
                 break
             row = {name: column[index] for name, column in columns.items()}
             has_null = any(cell is None for cell in row.values())
-            if not has_null and not all(_is_empty(row[name]) for name in inputs):
-                rows.append(row)
+            if has_null or all(_is_empty(row[name]) for name in inputs):
+                continue
+            if self._skips_copies:
+                if (digest := row_digest(row, inputs)) in digests:
+                    continue
+                digests.add(digest)
+            rows.append(row)
         return len(rows), iter(rows)
+
+    def without_copies(self) -> "ArraySource":
+        return ArraySource(self._data, self._chosen_places, skips_copies=True)
 
     def class_names(self, label: str) -> None:
         return None
@@ -132,7 +147,9 @@ class ArraySource:
         places = self._places(columns)
         cells = (columns[column][place] for place in places)
         is_listed = np.array([key_text(cell) in wanted for cell in cells], bool)
-        return ArraySource(self._data, places[is_listed != exclude])
+        return ArraySource(
+            self._data, places[is_listed != exclude], skips_copies=self._skips_copies
+        )
 
     def _columns(self, names: Sequence[str]) -> dict[str, list[Any] | np.ndarray]:
         columns = {name: self._column(name) for name in names}
@@ -149,6 +166,22 @@ class ArraySource:
     def _column(self, name: str) -> list[Any] | np.ndarray:
         column = self._data[name]
         return column if isinstance(column, list) else np.atleast_1d(column)
+
+
+def row_digest(row: Row, columns: Iterable[str]) -> bytes:
+    """Return bytes that are equal for rows whose cells in these columns are equal."""
+    return b"".join(hashlib.sha256(cell_bytes(row[name])).digest() for name in columns)
+
+
+def cell_bytes(cell: Any) -> bytes:
+    """Return bytes that identify a cell's value, for a hash."""
+    if isinstance(cell, bytes):
+        return cell
+    if hasattr(cell, "to_pil"):  # It is an image that is not yet decoded.
+        return cell.to_bytes()
+    array = np.asarray(cell)
+    content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+    return repr((array.shape, array.dtype.str)).encode() + content
 
 
 def _is_empty(cell: Any) -> bool:

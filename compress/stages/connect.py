@@ -15,7 +15,6 @@ from ndspark.compress.stages.load import SourceModel
 from ndspark.ml.evaluation.search_options import SearchOptions
 from ndspark.ml.feeding.feeder import Feeder
 from ndspark.ml.feeding.options import ScoringOptions
-from ndspark.ml.hub.card import Card
 from ndspark.spark_ext.errors import UserError
 
 if TYPE_CHECKING:
@@ -73,7 +72,12 @@ def _input_data(
     if not sources:
         return None
     corpus = None if options.corpus is None else FedTable(sources[1], feeders[1])
-    return InputData(FedTable(sources[0], feeders[0]), corpus)
+    source, feeder = sources[0], feeders[0]
+    has_queries = corpus is not None or (feeder.task.agrees_by_search and not options.query_key)
+    if has_queries and isinstance(source, ArraySource):
+        # Queries often repeat, and a copy of a held-out query must not be fitted on.
+        source = source.without_copies()
+    return InputData(FedTable(source, feeder), corpus)
 
 
 def _feeders(
@@ -81,20 +85,18 @@ def _feeders(
 ) -> list[Feeder]:
     """Return the feeder of the data, and of any corpus, which is the second table."""
     outline, _ = loaded.network.outline()
-    search, card = options.search, Card.of(outline)
+    search = options.search
     search.check_columns(tables[0].columns, tables[-1].columns, options.label)
-    prefix, corpus_prefix = search.prefixes(options.prefix, card.prompts if card else None)
     feed = functools.partial(Feeder, outline, pre=loaded.pre, strict=True)
     own_columns = tables[0].columns
     if options.inputs is None:  # As with the label, the only other column is then the input.
         own_columns = [name for name in own_columns if name != options.query_key]
-    feeder = feed(
-        own_columns, options.inputs, label=options.label, options=ScoringOptions(prefix=prefix)
-    )
+    of_data = ScoringOptions(prefix=options.prefix)
+    feeder = feed(own_columns, options.inputs, label=options.label, options=of_data)
     if search.corpus is None:
         return [feeder]
     inputs = _corpus_inputs(feeder, tables[0], tables[1], search)
-    of_corpus = ScoringOptions(prefix=corpus_prefix)
+    of_corpus = ScoringOptions(prefix=options.corpus_prefix)
     return [feeder, feed(tables[1].columns, inputs, options=of_corpus)]
 
 
