@@ -13,6 +13,8 @@ from ndspark.compress.evaluate.searches.outcome import with_search
 from ndspark.compress.evaluate.searches.table import TableSearch
 from ndspark.compress.execution.runner import TaskRunner
 from ndspark.ml.graph.model.linked import LinkedModel
+from ndspark.ml.metrics.bound_metric import BoundMetric
+from ndspark.ml.metrics.search.query_mean import SearchAgreement
 from ndspark.ml.metrics.search.relevance import RelevanceMetric
 
 _ROWS_BESIDE_A_SEARCH = 256  # So many are enough for a cosine, and to notice a collapse.
@@ -35,6 +37,14 @@ class EvaluationSet:
         if isinstance(self.wide_search, CorpusSearch):
             return self.wide_search.metric
         return self.check.search.metric if isinstance(self.check.search, RankedRows) else None
+
+    @property
+    def unseen_change(self) -> float:
+        """How far the drop's interval takes a row or query that the sample missed to differ."""
+        check = self.check
+        if check.evaluator is not None or self.relevance_metric is not None:
+            return BoundMetric.unseen_change
+        return check.similarities.get("agreement", SearchAgreement()).unseen_change
 
     def measure(self, model: LinkedModel, runner: TaskRunner, *, confirming: bool) -> Quality:
         """Compare a model with the reference, on the rows that confirm or on those that choose."""

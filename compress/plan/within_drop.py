@@ -8,6 +8,7 @@ among several models favours the lucky ones, so the choice must then be confirme
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from ndspark.compress.evaluate.quality import Figures
 from ndspark.compress.plan.allocate import Plan
@@ -28,13 +29,24 @@ _WORTH_A_FIT = 1.15  # A fallback that costs this many times what a new plan wou
 _MOST_TRAININGS = 3
 _LOSS_UNDONE = 3  # Training is first expected to make up for this many times the loss.
 
+# A row or query that the sample missed may differ. For that, each half of n held-out ones gives a
+# drop a standard error of this many points over n, if such a row would lose all its points.
+_UNSEEN_ERROR = 300
+
+
+class HeldOut(NamedTuple):
+    """What decides how small a drop the held-out rows can confirm."""
+
+    rows: int  # those that choose and those that confirm
+    unseen_change: float  # as in `BoundMetric`
+
 
 def within_drop(
     search: Search,
     points: float,
     tries: int,
     confirm: Confirm,
-    held_out_rows: int,
+    held_out: HeldOut,
     int8_baseline: Trial | None,
     uncut: Callable[[], Trial],
 ) -> Trial:
@@ -69,7 +81,7 @@ def within_drop(
             has_spare_turn and _is_too_cautious(search, candidates[0], loss, plan)
         ):
             candidates.insert(0, search.build(plan))
-    return _unconfirmed(search, uncut(), points, confirm, held_out_rows)
+    return _unconfirmed(search, uncut(), points, confirm, held_out)
 
 
 def cheaper_by_training(
@@ -145,7 +157,7 @@ def _train_deeper_cuts(
 
 
 def _unconfirmed(
-    search: Search, uncut: Trial, points: float, confirm: Confirm, held_out_rows: int
+    search: Search, uncut: Trial, points: float, confirm: Confirm, held_out: HeldOut
 ) -> Trial:
     """Return the uncut model, with a warning that says how many rows would confirm a cut."""
     trial = _with_confirmation(search, uncut, confirm)
@@ -156,24 +168,30 @@ def _unconfirmed(
             f"no model is within {points} points: the largest loses {drop:.2f}. "
             "Raise max_drop, or leave out precision and force."
         )
-    warning = f"{held_out_rows} held-out rows confirm no smaller model within {points} points."
-    needed = _rows_needed(search, points, held_out_rows)
-    if needed > held_out_rows:
+    warning = f"{held_out.rows} held-out rows confirm no smaller model within {points} points."
+    needed = _rows_needed(search, points, held_out, trial.after.get("queries"))
+    if needed > held_out.rows:
         warning += f" About {needed:,.0f} would: give a larger table, or --held-out."
     return trial.with_warning(warning)
 
 
-def _rows_needed(search: Search, points: float, rows: int) -> float:
-    """Estimate how many held-out rows would let one of the fitted models pass."""
-    excesses = []  # By what factor each model's standard error is too large.
+def _rows_needed(search: Search, points: float, held_out: HeldOut, queries: int | None) -> float:
+    """Estimate how many held-out rows would let one of the fitted models pass.
+
+    In a search, the drop is a mean over `queries`, of which the choosing half has so many.
+    """
+    draws = 2 * queries if queries else held_out.rows
+    unseen_error = _UNSEEN_ERROR * held_out.unseen_change / draws
+    growths = []  # For each model, by what factor the rows must grow.
     for trial in search.trials.values():
         drop, error = trial.after["drop"], trial.after["drop_error"]
         if drop is not None and error is not None and drop < points:
-            excesses.append(_CHOOSING_ERRORS * error / (points - max(drop, points / 2)))
-    # A standard error shrinks with the square root of the rows. However few rows have changed so
-    # far, there must be enough of them that one more change stays well within the limit.
-    needed = max(rows * min(excesses, default=0) ** 2, 600 / points)
-    return float(f"{1.1 * needed:.2g}")
+            allowed_error = (points - max(drop, points / 2)) / _CHOOSING_ERRORS
+            growths.append((error**2 - unseen_error**2) / allowed_error**2)
+    # The variance shrinks in step with the rows, and so does the error for unseen rows. However few
+    # rows have changed so far, that error must stay within half the limit.
+    growth = max(min(growths, default=0), unseen_error / (points / 2))
+    return float(f"{1.1 * held_out.rows * growth:.2g}")
 
 
 def _with_confirmation(search: Search, trial: Trial, confirm: Confirm) -> Trial:

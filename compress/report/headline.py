@@ -51,7 +51,8 @@ def describe_losses(report: Report, worst: OutputLoss | None) -> str:
         sentences.append(f"Its {report['metric']} went from {values}: {_describe_drop(after)}.")
     elif after["agreement"] is not None:
         sentences.append(_describe_agreement(report))
-    if confirmation := report["confirmation"]:
+    confirmation = report["confirmation"]
+    if confirmation and confirmation["drop"] is not None:
         count = f"{confirmation['rows']:,} rows"
         if confirmation["queries"] and (report["corpus"] or report["query_key"]):
             count = f"{confirmation['queries']:,} queries"

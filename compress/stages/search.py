@@ -13,7 +13,7 @@ from ndspark.compress.plan.planner import Planner
 from ndspark.compress.plan.search import Search
 from ndspark.compress.plan.trial import Trial
 from ndspark.compress.plan.within_budget import judge_latency, within_budget
-from ndspark.compress.plan.within_drop import cheaper_by_training, within_drop
+from ndspark.compress.plan.within_drop import HeldOut, cheaper_by_training, within_drop
 from ndspark.compress.stages.analyse import Analysis
 from ndspark.compress.stages.distil import distil, make_distiller
 from ndspark.compress.stages.fit import dry_run, fit, slow_fusions
@@ -132,9 +132,8 @@ def _for_drop(
         trial = search.build_least_loss()
         return trial if guard is None or guard.passes(trial) else guard.with_layers_in_float(trial)
 
-    trial = within_drop(
-        search, points, tries, confirm, verifier.held_out_rows, int8_baseline, uncut
-    )
+    held_out = HeldOut(verifier.held_out_rows, verifier.evaluation.unseen_change)
+    trial = within_drop(search, points, tries, confirm, held_out, int8_baseline, uncut)
     if train is None:
         return trial
     return cheaper_by_training(

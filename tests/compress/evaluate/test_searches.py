@@ -1,6 +1,7 @@
 """Embedders and rerankers. pytrec_eval judges the same queries, from searches by brute force."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ TOKEN = {word: number for number, word in enumerate(WORDS)}
 SEARCH = {"label": "relevant", "corpus_key": "id", "prefix": "ask ", "corpus_prefix": "tell "}
 
 
-def text_embedder():
+def text_embedder(**card):
     model = build(
         """g (int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, 24] embedding) {
             e = Gather(table, input_ids) up = MatMul(e, w1) a = Tanh(up)
@@ -44,7 +45,7 @@ def text_embedder():
     tokenizer = Tokenizer(models.WordLevel(TOKEN, "[PAD]"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     prep = TextPrep(tokenizer.to_str(), {"input_ids": 0, "attention_mask": 0}, 64)
-    Card("embed", text=prep).write(model)
+    Card("embed", text=prep, **card).write(model)
     return model
 
 
@@ -230,6 +231,39 @@ def test_without_labels_each_text_is_searched_for_by_its_opening(samples):
     assert report["after"]["agreement"] == pytest.approx(expected, abs=1e-3)
     assert 97 < agreement(before, after, 499 // 5) < 99.9
     assert report["headline"].startswith(f"Its searches agree {report['after']['agreement']:.2f}%")
+
+
+@pytest.mark.parametrize("has_corpus", [False, True])
+def test_no_copy_of_a_held_out_query_is_fitted_on(has_corpus, samples):
+    queries, corpus = collection(30, 30)
+    search = {"corpus": corpus["text"]} if has_corpus else {}
+    compress(text_embedder(), keep=0.8, methods=["prune"], data=queries["text"] * 4, **search)
+    judging = cells(samples[0].held_out, "data")
+    assert len(judging) == len(set(judging)) > 5
+    assert set(judging).isdisjoint(cells(samples[0].fit, "data"))
+
+
+def test_the_report_names_the_models_own_prompts():
+    model = text_embedder(prompts={"query": "ask ", "passage": "tell "})
+    queries, corpus = collection(20, 10)
+    options = {"keep": 0.8, "methods": ["prune"], "data": queries["text"], "corpus": corpus["text"]}
+    own = compress(model, **options).report
+    given = compress(text_embedder(), prefix="ask ", corpus_prefix="tell ", **options).report
+    assert (own["prefix"], own["corpus_prefix"]) == ("ask ", "tell ")
+    assert own["after"]["cosine"] == given["after"]["cosine"]
+
+
+@pytest.mark.parametrize("query_key", [None, "query"])
+def test_the_rows_that_would_confirm_an_agreement_are_few_and_enough(query_key):
+    model = vector_model("score", 1) if query_key else vector_model()
+    data = candidates(600, 6 if query_key else 1)
+    options = {"max_drop": 1, "data": data, "inputs": "x", "query_key": query_key, "rows": 200}
+    with pytest.warns(UserWarning, match="confirm no smaller model") as caught:
+        compress(model, held_out=120 if query_key else 20, **options)
+    needed = int(re.search(r"About ([\d,]+) would", str(caught[0].message))[1].replace(",", ""))
+    assert needed < len(data["x"]) / 2
+    report = compress(model, held_out=needed, **options).report
+    assert report["after"]["parameters"] < report["before"]["parameters"] and not report["warnings"]
 
 
 def test_lost_neighbours_are_a_collapse_and_return_layers_to_float(spoil):

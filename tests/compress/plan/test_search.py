@@ -6,7 +6,7 @@ import pytest
 
 from ndspark.compress.plan.search import Search
 from ndspark.compress.plan.trial import Trial
-from ndspark.compress.plan.within_drop import within_drop
+from ndspark.compress.plan.within_drop import HeldOut, within_drop
 
 PLANS = [(step,) for step in range(201)]
 
@@ -42,7 +42,7 @@ def searched(tried, confirmed):
     search = Search(planner, None, build)
     for step in tried:
         search.build((step,))
-    return within_drop(search, 1, len(tried), confirm, 1000, None, None).plan[0]
+    return within_drop(search, 1, len(tried), confirm, HeldOut(1000, 1), None, None).plan[0]
 
 
 @pytest.mark.parametrize(
