@@ -166,7 +166,8 @@ class LocalEvaluator:
         if any(name not in predictions.outputs for name in self.bound_metric.outputs):
             raise UserError(
                 f"{self.name} judges an embedder on pairs of texts. Give both: --input text=A "
-                "--input text_pair=B."
+                "--input text_pair=B. If the labels list relevant documents, give those with "
+                "--corpus."
             )
         return ChunkObservation(predictions.count, self.bound_metric.observe(predictions))
 

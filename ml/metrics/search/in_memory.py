@@ -47,14 +47,16 @@ def agreement(
     *,
     own_rows: bool,
     measure: str = "cosine",
+    mixed: bool = False,
 ) -> np.ndarray:
     """Return each query's agreement. The two models may differ in width.
 
     With `own_rows`, each query may not find the document at its own position. It is that row's
     `task.search_query`, or the row itself if it is no text. Copies of a document are searched
-    once, and all but the first copy of a query get NaN.
+    once, and all but the first copy of a query get NaN. With `mixed`, the candidate's queries
+    search the baseline's documents.
     """
-    queries, searches = _search_with_both(baseline, candidate, own_rows, measure)
+    queries, searches = _search_with_both(baseline, candidate, own_rows, measure, mixed)
     values = np.full(len(baseline.queries), np.nan)
     values[queries] = [task.search_agreement(before, after.keys) for before, after in searches]
     return values
@@ -85,7 +87,7 @@ def for_each_query(
 
 
 def _search_with_both(
-    baseline: Embedded, candidate: Embedded, own_rows: bool, measure: str
+    baseline: Embedded, candidate: Embedded, own_rows: bool, measure: str, mixed: bool = False
 ) -> tuple[np.ndarray, list[tuple[SearchResults, SearchResults]]]:
     """Return the positions of the distinct queries, and both models' results for each."""
     documents = _distinct(baseline.documents)
@@ -95,6 +97,8 @@ def _search_with_both(
         baseline, candidate = _as_own_queries(baseline, shared), _as_own_queries(candidate, shared)
     else:
         queries, exclude = _distinct(baseline.queries), None
+    if mixed:
+        candidate = Embedded(candidate.queries, baseline.documents)
     depth = search_agreement.depth(len(documents) - own_rows)
     before, after = (
         _search(model.queries[queries], model.documents[documents], k, measure, exclude)
