@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndspark.compress.data.rows import IS_QUERY, Cells, Chunk, MixedChunk, RowCounts, Sample
-from ndspark.compress.data.sources import FedTable, Row, cell_bytes
+from ndspark.compress.data.sources import FedTable, Row, row_digest
 from ndspark.compress.data.splits import (
     CorpusSplit,
     RandomSplit,
@@ -172,8 +172,7 @@ class _RowTaker:
 def _hashed(rows: Iterator[Row], columns: Sequence[str], digest: Any) -> Iterator[Row]:
     """Yield the rows, and add these columns of each to a hash."""
     for row in rows:
-        for name in columns:
-            digest.update(hashlib.sha256(cell_bytes(row[name])).digest())
+        digest.update(row_digest(row, columns))
         yield row
 
 

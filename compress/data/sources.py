@@ -170,11 +170,10 @@ class ArraySource:
 
 def row_digest(row: Row, columns: Iterable[str]) -> bytes:
     """Return bytes that are equal for rows whose cells in these columns are equal."""
-    return b"".join(hashlib.sha256(cell_bytes(row[name])).digest() for name in columns)
+    return b"".join(hashlib.sha256(_cell_bytes(row[name])).digest() for name in columns)
 
 
-def cell_bytes(cell: Any) -> bytes:
-    """Return bytes that identify a cell's value, for a hash."""
+def _cell_bytes(cell: Any) -> bytes:
     if isinstance(cell, bytes):
         return cell
     if hasattr(cell, "to_pil"):  # It is an image that is not yet decoded.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from ndspark.compress.data import sampling
-from ndspark.compress.data.sources import Row, RowSource
+from ndspark.compress.data.sources import Row, RowSource, row_digest
 from ndspark.compress.execution.runner import TaskRunner, timed
 from ndspark.compress.execution.training import PartTask, TrainingRows, TrainingRowsRequest
 from ndspark.ml.feeding.feeder import Feeder
@@ -52,8 +52,7 @@ def _fingerprint(rows: Sequence[Row]) -> str:
     """Return a hash of all the cells of these rows."""
     digest = hashlib.sha256()
     for row in rows:
-        for cell in row.values():
-            digest.update(hashlib.sha256(sampling.cell_bytes(cell)).digest())
+        digest.update(row_digest(row, row.keys()))
     return digest.hexdigest()
 
 
