@@ -54,6 +54,11 @@ class Trial:
         return Quality(self.before, self.after, self.collapsed, self.losses)
 
     @property
+    def drop_is_search_agreement(self) -> bool:
+        """Whether its drop is in the agreement of a search or an order, and not in a metric."""
+        return self.after.get("queries") is not None and self.before["value"] is None
+
+    @property
     def error(self) -> float | None:
         """How far it is from the reference, to choose between two models.
 

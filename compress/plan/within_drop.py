@@ -29,9 +29,9 @@ _WORTH_A_FIT = 1.15  # A fallback that costs this many times what a new plan wou
 _MOST_TRAININGS = 3
 _LOSS_UNDONE = 3  # Training is first expected to make up for this many times the loss.
 
-# A row or query that the sample missed may differ. For that, each half of n held-out ones gives a
-# drop a standard error of this many points over n, if such a row would lose all its points.
-_UNSEEN_ERROR = 300
+# A row or query that the sample missed may lose all its points. For that, each half of n held-out
+# ones adds a margin of so many points over n: by its standard errors, or by its whole interval.
+_UNSEEN_MARGIN, _UNSEEN_INTERVAL_MARGIN = 450, 740
 
 
 class HeldOut(NamedTuple):
@@ -72,7 +72,7 @@ def within_drop(
             return trial
         if trial.is_int8_baseline:  # Its failure says nothing about the plans.
             continue
-        factor = _loss_factor(points, _upper_drop(trial.confirmation, _CONFIRMING_ERRORS))
+        factor = _loss_factor(points, _confirming_drop(trial))
         loss = _loss(search, trial) * min(factor, 0.6)
         candidates = [other for other in candidates if _loss(search, other) <= loss]
         plan = search.planner.cheapest_within_loss(loss)
@@ -169,28 +169,26 @@ def _unconfirmed(
             "Raise max_drop, or leave out precision and force."
         )
     warning = f"{held_out.rows} held-out rows confirm no smaller model within {points} points."
-    needed = _rows_needed(search, points, held_out, trial.after.get("queries"))
+    needed = _rows_needed(search, points, held_out, trial)
     if needed > held_out.rows:
         warning += f" About {needed:,.0f} would: give a larger table, or --held-out."
     return trial.with_warning(warning)
 
 
-def _rows_needed(search: Search, points: float, held_out: HeldOut, queries: int | None) -> float:
-    """Estimate how many held-out rows would let one of the fitted models pass.
-
-    In a search, the drop is a mean over `queries`, of which the choosing half has so many.
-    """
-    draws = 2 * queries if queries else held_out.rows
-    unseen_error = _UNSEEN_ERROR * held_out.unseen_change / draws
+def _rows_needed(search: Search, points: float, held_out: HeldOut, uncut: Trial) -> float:
+    """Estimate how many held-out rows would let one of the fitted models pass."""
+    queries = uncut.after["queries"]  # A search's drop is a mean over these, in the choosing half.
+    margin = _UNSEEN_INTERVAL_MARGIN if uncut.drop_is_search_agreement else _UNSEEN_MARGIN
+    unseen = margin * held_out.unseen_change / (2 * queries if queries else held_out.rows)
     growths = []  # For each model, by what factor the rows must grow.
     for trial in search.trials.values():
-        drop, error = trial.after["drop"], trial.after["drop_error"]
-        if drop is not None and error is not None and drop < points:
-            allowed_error = (points - max(drop, points / 2)) / _CHOOSING_ERRORS
-            growths.append((error**2 - unseen_error**2) / allowed_error**2)
-    # The variance shrinks in step with the rows, and so does the error for unseen rows. However few
-    # rows have changed so far, that error must stay within half the limit.
-    growth = max(min(growths, default=0), unseen_error / (points / 2))
+        drop, upper = trial.after["drop"], _upper_drop(trial, trial.after, _CHOOSING_ERRORS)
+        if math.isfinite(upper) and drop < points:
+            headroom = points - max(drop, points / 2)
+            growths.append(((upper - drop) ** 2 - unseen**2) / headroom**2)
+    # The variance shrinks in step with the rows, and so does the margin for unseen rows. However
+    # few rows have changed so far, that margin must stay well within the limit.
+    growth = max(min(growths, default=0), unseen / (0.75 * points))
     return float(f"{1.1 * held_out.rows * growth:.2g}")
 
 
@@ -230,18 +228,27 @@ def _choosing_drop(trial: Trial) -> float:
         for loss in trial.losses
         if loss.counts_answers and loss.output != judged
     ]
-    return max([_upper_drop(trial.after, _CHOOSING_ERRORS), *of_others])
+    return max([_upper_drop(trial, trial.after, _CHOOSING_ERRORS), *of_others])
+
+
+def _confirming_drop(trial: Trial) -> float:
+    return _upper_drop(trial, trial.confirmation, _CONFIRMING_ERRORS)
 
 
 def _is_confirmed(trial: Trial, points: float) -> bool:
-    return not trial.collapsed and _upper_drop(trial.confirmation, _CONFIRMING_ERRORS) <= points
+    return not trial.collapsed and _confirming_drop(trial) <= points
 
 
-def _upper_drop(figures: Figures | None, standard_errors: float) -> float:
-    """Return the drop plus so many standard errors, or infinity if either is unknown."""
+def _upper_drop(trial: Trial, figures: Figures | None, standard_errors: float) -> float:
+    """Return the drop plus so many standard errors, or infinity if either is unknown.
+
+    A search's agreement is measured so finely that the result ends up right at the limit, where
+    `compare` would often fail it. So its whole 95% interval must be within the limit, as there.
+    """
     if figures is None or figures["drop"] is None or figures["drop_error"] is None:
         return math.inf
-    return figures["drop"] + standard_errors * figures["drop_error"]
+    upper = figures["drop"] + standard_errors * figures["drop_error"]
+    return max(upper, figures["drop_high"]) if trial.drop_is_search_agreement else upper
 
 
 def _loss_factor(points: float, drop: float) -> float:
