@@ -1,6 +1,7 @@
 """The sentences that come first wherever a result is shown: what it gained, and what it lost."""
 
 from ndspark.compress.evaluate.measures.base import OutputLoss
+from ndspark.compress.evaluate.searches.outcome import SEARCH_MEASURE
 from ndspark.compress.report.figures import Report, format_metric
 from ndspark.ml import wording
 
@@ -131,7 +132,10 @@ def _adds_to_the_metric(loss: OutputLoss, report: Report) -> bool:
         says_the_same = report["agreement_of"] != "answers"
         has_agreement = report["after"]["agreement"] is not None and report["after"]["rmse"] is None
         return not (has_agreement and says_the_same and loss.output == report["output"])
-    return loss.output != report["output"] or loss.points > loss.limit
+    if loss.output != report["output"]:
+        return True
+    has_search = report["after"]["queries"] is not None  # It says more than a cosine does.
+    return loss.points > loss.limit and (loss.measure == SEARCH_MEASURE or not has_search)
 
 
 def _describe_drop(figures: Report) -> str:

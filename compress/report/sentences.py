@@ -101,8 +101,8 @@ def describe_rows(report: Report) -> str:
         )
     if report["query_key"]:
         return (
-            f"Fitted on {fit:,} rows, and measured on the {measured:,} rows of other queries, of "
-            f"which {report['after']['queries']:,} count."
+            f"Fitted on {fit:,} rows, and measured on {report['after']['queries']:,} other queries "
+            f"in {measured:,} rows."
         )
     return f"Fitted on {fit:,} rows, and measured on {measured:,} others."
 

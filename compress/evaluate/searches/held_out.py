@@ -20,9 +20,8 @@ from ndspark.ml.metrics.search.relevance import RelevanceMetric
 from ndspark.ml.tasks import Task
 from ndspark.spark_ext.errors import UserError
 
-SearchRows = Mapping[
-    str, np.ndarray
-]  # what a search needs of one model, with an entry for each row
+# What a search needs of one model. Each array has an entry for each row.
+SearchRows = Mapping[str, np.ndarray]
 
 
 class SampleSearch(ABC):
@@ -91,10 +90,11 @@ class OwnRowsSearch(SampleSearch):
 
     def judge(self, before: SearchRows, after: SearchRows) -> SearchValues:
         reference, model = Embedded(**before), Embedded(**after)
-        mixed = Embedded(model.queries, reference.documents)
         agreement, mixed_agreement = (
-            in_memory.agreement(self.task, reference, one, own_rows=True, measure=self.measure)
-            for one in (model, mixed)
+            in_memory.agreement(
+                self.task, reference, model, own_rows=True, measure=self.measure, mixed=mixed
+            )
+            for mixed in (False, True)
         )
         overlap = in_memory.overlap(reference, model, own_rows=True, measure=self.measure)
         return SearchValues(

@@ -146,6 +146,7 @@ def test_a_corpus_is_searched_by_queries_that_were_not_fitted_on(metric, measure
     assert report["after"]["drop"] == pytest.approx(before - after, abs=1e-6)
     distinct = [np.delete(one, 7, axis=1) for one in scores[:2]]
     assert report["after"]["agreement"] == pytest.approx(agreement(*distinct, 299 // 5), abs=1e-3)
+    assert report["after"]["cosine"] < 0.99 and "cosine" not in report["headline"]
     assert report["timed_shapes"]["input_ids"][1] == 37  # That is a document with its prefix.
     assert "all 299 distinct documents" in render(json.loads(json.dumps(report)))
 
@@ -231,6 +232,18 @@ def test_without_labels_each_text_is_searched_for_by_its_opening(samples):
     assert report["after"]["agreement"] == pytest.approx(expected, abs=1e-3)
     assert 97 < agreement(before, after, 499 // 5) < 99.9
     assert report["headline"].startswith(f"Its searches agree {report['after']['agreement']:.2f}%")
+
+
+def test_old_vectors_are_searched_by_new_ones_of_rows_that_share_their_opening(samples):
+    heading = " ".join(["w100"] * 21)
+    model, texts = text_embedder(), [f"{heading} {text}" for text in collection(200)[1]["text"]]
+    result = compress(model, keep=0.4, data=texts)
+    judging = cells(samples[0].held_out, "data")
+    old, new = (embedded(one, judging) for one in (model, result.model))
+    before, mixed = (cosines(one, old) - 9 * np.eye(len(old)) for one in (old, new))
+    expected = agreement(before, mixed, 30)
+    assert result.report["after"]["mixed_agreement"] == pytest.approx(expected, abs=1e-3)
+    assert expected < 99.9
 
 
 @pytest.mark.parametrize("has_corpus", [False, True])
