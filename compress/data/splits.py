@@ -9,6 +9,7 @@ import numpy as np
 
 from ndspark.compress.data.rows import IS_QUERY, RowCounts
 from ndspark.compress.data.sources import FedTable, Row
+from ndspark.ml.evaluation.search_options import one_row_per_query
 from ndspark.spark_ext.errors import UserError
 
 _FIRST_ROWS = 32
@@ -134,10 +135,7 @@ class SplitByQuery:
                 "measure on."
             )
         if max(self._sizes.values()) == 1:
-            raise UserError(
-                f"each value of {query_column!r} is in one row, so there is nothing to rank. Name "
-                "the column that is equal in all the rows of a query, or leave query_key out."
-            )
+            raise one_row_per_query(query_column)
         never_held_out = self._without(self._held_out_queries(_MOST.held_out))
         self.first_rows = list(never_held_out.sample(_FIRST_ROWS, options.seed)[1])
         if not self.first_rows:

@@ -10,6 +10,7 @@ from ndspark.ml.scoring.provenance import check_related
 from ndspark.ml.search.joining import add_neighbours
 from ndspark.ml.search.nearest import NEIGHBOURS_COLUMN
 from ndspark.ml.search.options import NeighbourOptions
+from ndspark.ml.search.sides import column_field
 from ndspark.spark_ext import convert, write_table
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.numeric.similarity import MEASURES
@@ -65,10 +66,11 @@ def command(
     spark = options.start_for_catalog(master, *uris, delta=format == "delta", progress=True)
     query_table = tables.opened(spark, queries, version)
     corpus_table = query_table if corpus is None else tables.opened(spark, corpus)
-    for table, name in ((query_table, "QUERIES"), (corpus_table, "CORPUS")):
-        out_table.check_apart(spark, table, name, out, overwrite)
-        table.column_type(column)  # This refuses an unknown column.
-    corpus_table.column_type(corpus_key)
+    out_table.check_apart(spark, query_table, "QUERIES", out, overwrite)
+    out_table.check_apart(spark, corpus_table, "CORPUS", out, overwrite)
+    query_vectors = column_field(query_table.schema, column, query_table.uri)
+    corpus_vectors = column_field(corpus_table.schema, column, corpus_table.uri)
+    column_field(corpus_table.schema, corpus_key, corpus_table.uri)  # It refuses an unknown one.
     copied = scoring.chosen_columns(query_table, columns)
     if not overwrite and out_table.exists(spark, out):
         raise UserError(f"{out} already exists. Pass --overwrite to replace it.")
@@ -76,8 +78,7 @@ def command(
 
     with scoring.warnings_shown() as warned:
         if not mix_models:
-            fields = query_table.schema[column], corpus_table.schema[column]
-            check_related(*fields, way_out="pass --mix-models")
+            check_related(query_vectors, corpus_vectors, way_out="pass --mix-models")
         spark = options.start_spark(master, *uris, delta=target.format == "delta", progress=True)
         with scoring.chosen_rows(spark, query_table, where) as df:
             needed = dict.fromkeys([*copied, column, *([corpus_key] if corpus is None else [])])

@@ -184,6 +184,8 @@ class EvaluationPlan:
         annotated = options.label is not None and is_annotations(schema[options.label].dataType)
         finds_boxes = annotated or catalog.is_detector(model, options.settings)
         task = model.task_for(None, labelled=True, finds_boxes=finds_boxes)
+        if options.label is not None and task.agrees_by_search:
+            search_plan.check_labels_need_no_corpus(model, schema[options.label].dataType, options)
         with_task = next((info for info in self.model_infos if info.card.task), model)
         return metrics_by_name(task.default_metric(with_task.card.classes))
 

@@ -116,3 +116,11 @@ class SearchOptions:
             "cannot tell which column of the corpus to embed. Name it with --corpus-input or "
             f"corpus_input=. Those that may fit are: {', '.join(others) or 'none'}."
         )
+
+
+def one_row_per_query(query_key: str) -> UserError:
+    """Return the error for a `query_key` whose values do not repeat."""
+    return UserError(
+        f"each value of {query_key!r} is in one row, so there is nothing to rank. Name the column "
+        "that is equal in all the rows of a query, or leave query_key out."
+    )

@@ -120,6 +120,8 @@ def make_corpus_feeder(
         or isinstance(kinds.restored(field.dataType), query_type)
     ]
     column = options.search.corpus_column(candidates, query_column, model_input)
+    if model_input in query_feeder.routing.text_inputs:
+        _check_holds_texts(corpus_schema[column])
     _, prefix = options.search.prefixes(None, model.card.prompts if model.card else None)
     inputs = {**query_feeder.columns, model_input: column}
     return model.make_feeder(
@@ -139,6 +141,28 @@ def check_search_columns(schema: T.StructType, options: EvaluationOptions) -> No
         raise UserError(
             f"the corpus's column {search.corpus_key!r} is {kinds.describe(key_type)}, which "
             "cannot name documents. Expected text or whole numbers."
+        )
+
+
+def check_labels_need_no_corpus(
+    model: ModelInfo, label_type: T.DataType, options: EvaluationOptions
+) -> None:
+    """Refuse an embedder's labels that can only be meant for a search, where none was asked for."""
+    lists_keys = isinstance(label_type, T.ArrayType | T.MapType | T.StructType)
+    if lists_keys and _agrees_by_search(model, options):
+        raise UserError(
+            f"the model is an embedder, and column {options.label!r} holds several values in a "
+            "row. If they name the relevant documents, give those with --corpus and --corpus-key, "
+            "or corpus= and corpus_key=. Otherwise name a metric, with --metric or metrics=."
+        )
+
+
+def _check_holds_texts(field: T.StructField) -> None:
+    is_list = isinstance(field.dataType, T.ArrayType)
+    if not isinstance(field.dataType.elementType if is_list else field.dataType, T.StringType):
+        raise UserError(
+            f"the corpus's column {field.name!r} is {kinds.describe(field.dataType)}, but the "
+            "model embeds texts. Name a column of those, with --corpus-input or corpus_input=."
         )
 
 
@@ -228,13 +252,16 @@ def _check_embedder(model: ModelInfo, output: str) -> None:
     task = model.card.task
     has_axes = len([size for size in model.row_shape(output) if size != 1]) > 1
     is_vector = model.gives_floats(output) and not has_axes and model.score_count(output) != 1
-    if not is_vector or (task is not None and not task.agrees_by_search):
-        of_task = f"its task is {task.name}, and " if task else ""
-        raise UserError(
-            f"a corpus is searched by an embedder, which gives one vector for each row, but "
-            f"{of_task}the output {output!r} is {model.output(output).port}. For a reranker, give "
-            "rows of a query and a document, with --query-key or query_key=."
-        )
+    if is_vector and (task is None or task.agrees_by_search):
+        return
+    of_task = f"its task is {task.name}, and " if task else ""
+    way_out = "For a reranker, give rows of a query and a document, with --query-key or query_key=."
+    if has_axes:
+        way_out = "Name a pooled output with --output or output=, or export it with --task embed."
+    raise UserError(
+        f"a corpus is searched by an embedder, which gives one vector for each row, but "
+        f"{of_task}the output {output!r} is {model.output(output).port}. {way_out}"
+    )
 
 
 def _measure(model: ModelInfo) -> str:

@@ -117,8 +117,10 @@ class StoredVectors:
             )
         if np.isnan(mixed.value):
             return _UNCERTAIN, "There are too few rows to tell whether to embed the corpus again."
+        gain = wording.describe_drop(-mixed.gain.drop, -mixed.gain.high, -mixed.gain.low)
         return _UNCERTAIN, (
-            f"The queries are too few to tell whether to embed the corpus again. {finding}."
+            "The queries are too few to tell whether embedding the corpus again would help. "
+            f"{finding}. The candidate's own vectors would make that {gain}."
         )
 
 

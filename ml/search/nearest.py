@@ -40,8 +40,8 @@ def nearest(
     if corpus is not None:
         check_frame(corpus)
         check_related(
-            column_field(queries, column, "the queries"),
-            column_field(corpus, column, "the corpus"),
+            column_field(queries.schema, column, "the queries"),
+            column_field(corpus.schema, column, "the corpus"),
             way_out=f"drop the record, with queries.withMetadata({column!r}, {{}})",
         )
     return add_neighbours(

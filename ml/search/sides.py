@@ -59,9 +59,11 @@ class Side:
         """Check the columns' types. Without a key, errors name a row by its first plain column."""
         if df.isStreaming:
             raise UserError(f"{table} is a stream. Search each of its batches, in foreachBatch.")
-        vector, data_type = _vector_and_type(name, table, column_field(df, name, table).dataType)
+        vector, data_type = _vector_and_type(
+            name, table, column_field(df.schema, name, table).dataType
+        )
         if key_name is not None:
-            wanted_type = key_type(key_name, column_field(df, key_name, table).dataType)
+            wanted_type = key_type(key_name, column_field(df.schema, key_name, table).dataType)
             key = convert.column(key_name).cast(wanted_type)
         elif key_name := _first_plain_column(df.schema):
             key = convert.column(key_name)
@@ -170,11 +172,11 @@ class Side:
         return replace(self, frame=shuffled.sortWithinPartitions(self.id_name))
 
 
-def column_field(df: DataFrame, name: str, table: str) -> T.StructField:
+def column_field(schema: T.StructType, name: str, table: str) -> T.StructField:
     """Return the one column of this name, or refuse."""
-    fields = [field for field in df.schema if field.name == name]
+    fields = [field for field in schema if field.name == name]
     if not fields:
-        raise unknown(f"column of {table}", str(name), df.columns)
+        raise unknown(f"column of {table}", str(name), schema.names)
     if len(fields) > 1:
         raise UserError(f"{len(fields)} columns of {table} are named {name!r}. Rename all but one.")
     return fields[0]
@@ -211,9 +213,12 @@ def _vector_and_type(name: str, table: str, data_type: T.DataType) -> tuple[Colu
         return value.cast("array<double>"), T.ArrayType(T.DoubleType())
     if isinstance(element_type, T.NumericType | T.BooleanType):
         return value, data_type
+    way_out = ""
+    if isinstance(element_type, T.StructType):
+        way_out = " To search a document's chunks, first give each its own row, with F.inline."
     raise UserError(
         f"column {name!r} of {table} is {kinds.describe(data_type)}, expected vectors: "
-        "arrays, lists of numbers, or MLlib vectors."
+        f"arrays, lists of numbers, or MLlib vectors.{way_out}"
     )
 
 

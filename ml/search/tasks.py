@@ -43,9 +43,8 @@ class PieceSearch:
                     yield _key_rows(pa.concat_arrays([batch[KEY] for batch in group]))
                 if rows := self.decoder.decode(group):
                     rows = in_key_order(rows, self.options)
-                    found = self._find(
-                        queries, self.piece.ids, VectorBlock(rows.values), rows, best
-                    )
+                    vectors = VectorBlock(rows.values)
+                    found = self._find(queries, self.piece.ids, vectors, rows, best)
                     best = found.merge(best, self.options)
         if best is not None:
             yield _list_rows(best._replace(queries=self.piece.ids[best.queries]))
@@ -60,9 +59,8 @@ class PieceSearch:
                 ids = np.concatenate([batch[ID].to_numpy() for batch in group])
                 found = nothing
                 if rows := self.decoder.decode(group):
-                    found = self._find(
-                        VectorBlock(rows.values), rows.ids, vectors, self.piece, None
-                    )
+                    queries = VectorBlock(rows.values)
+                    found = self._find(queries, rows.ids, vectors, self.piece, None)
                     found = found._replace(queries=_positions(rows.ids, ids)[found.queries])
                 yield found.to_lists(np.arange(len(ids)))
 
@@ -76,14 +74,13 @@ class PieceSearch:
     ) -> Found:
         """Search one block, for the neighbours that could join the `best` so far."""
         options = self.options
+        floors = best.scores_to_reach(len(queries), options) if best else options.lowest_score
         matches = find_matches(
             queries,
             vectors,
             options.k,
             options.measure,
-            min_scores=best.scores_to_reach(len(queries), options)
-            if best
-            else options.lowest_score,
+            min_scores=floors,
             exclude=_positions(query_ids, corpus.ids) if self.is_one_table else None,
         )
         return Found(matches.queries, corpus.keys.take(matches.positions), matches.scores)

@@ -195,9 +195,8 @@ class _BlockSearch:
 def _surplus_copies(vectors: VectorBlock, kept: int) -> np.ndarray:
     """Return the positions of the vectors that come after `kept` copies of themselves."""
     _, inverse, counts = np.unique(vectors.squares, return_inverse=True, return_counts=True)
-    suspects = np.flatnonzero(
-        counts[inverse] > kept
-    )  # Copies have one length, which few others do.
+    # Copies share their length, which few other vectors do.
+    suspects = np.flatnonzero(counts[inverse] > kept)
     as_bytes = vectors.values[suspects].view(f"V{vectors.values[0].nbytes}").ravel()
     _, originals = np.unique(as_bytes, return_inverse=True)
     order = np.argsort(originals, kind="stable")

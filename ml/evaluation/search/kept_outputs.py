@@ -16,7 +16,7 @@ from pyspark.sql import types as T
 
 from ndspark.ml.evaluation.chunk_scoring import PredictedChunk
 from ndspark.ml.evaluation.roles import BASELINE, naming_the_model
-from ndspark.ml.evaluation.search.keys import as_text, row_id
+from ndspark.ml.evaluation.search.keys import as_text, relevance_labels, row_id
 from ndspark.ml.evaluation.search.sampling import QuerySample
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.metrics.arrays import squeeze_rows, stack_rows
@@ -41,8 +41,8 @@ def carried_with_key(inputs: Sequence[str], key: str | None) -> Column:
 
 def carried_with_label(df: DataFrame, inputs: Sequence[str], label: str) -> Column:
     """Carry a query's id and label. A label that is null or empty skips the row."""
-    column = convert.column(label)
-    is_collection = isinstance(df.schema[label].dataType, T.ArrayType | T.MapType)
+    column = relevance_labels(df, label)
+    is_collection = isinstance(df.select(column).schema[0].dataType, T.ArrayType | T.MapType)
     has_label = F.size(column) > 0 if is_collection else column.isNotNull()
     return F.when(has_label, F.struct(row_id(inputs).alias("id"), column.alias("label")))
 

@@ -1,12 +1,14 @@
 """The keys of rows, documents and queries, and their checks before any model runs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from ndspark.ml.evaluation import slices
+from ndspark.ml.evaluation.search_options import one_row_per_query
 from ndspark.ml.metrics.search.judgements import no_key_found, read_judgements
 from ndspark.spark_ext import convert
 from ndspark.spark_ext.errors import UserError
@@ -19,6 +21,18 @@ def row_id(input_columns: Iterable[str]) -> Column:
 
 def as_text(key: str) -> Column:
     return convert.column(key).cast("string")
+
+
+def relevance_labels(df: DataFrame, label: str) -> Column:
+    """Return the labels that name documents, with a struct of grades as a map of those not null.
+
+    Such a struct has a field for the documents of every query, which may be thousands.
+    """
+    column, data_type = convert.column(label), df.schema[label].dataType
+    is_struct = isinstance(data_type, T.StructType)
+    if is_struct and all(isinstance(field.dataType, T.NumericType) for field in data_type):
+        return F.from_json(F.to_json(column, {"ignoreNullFields": "true"}), "map<string,double>")
+    return column
 
 
 def check_corpus_keys(corpus: DataFrame, key: str) -> None:
@@ -35,7 +49,7 @@ def check_corpus_keys(corpus: DataFrame, key: str) -> None:
 
 def check_labels_name_documents(df: DataFrame, label: str, corpus: DataFrame, key: str) -> None:
     """Refuse labels of which not one names a document. Some may well name none."""
-    labelled = df.select(convert.column(label)).mapInArrow(_labelled_keys, "key string")
+    labelled = df.select(relevance_labels(df, label)).mapInArrow(_labelled_keys, "key string")
     documents = corpus.select(as_text(key).alias("key"))
     if not labelled.join(documents, "key", "semi").isEmpty():
         return
@@ -53,6 +67,22 @@ def _labelled_keys(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch
     for batch in batches:
         keys = {key for label in batch.column(0).to_pylist() for key in read_judgements(label)}
         yield pa.record_batch({"key": pa.array(list(keys), pa.string())})
+
+
+def check_some_query_has_an_order(df: DataFrame, query_key: str, inputs: Sequence[str]) -> None:
+    """Refuse a table in which the model could not tell any two rows of a query apart."""
+    rows = df.select(as_text(query_key).alias("key"), row_id(inputs).alias("id")).dropna()
+    differs = (F.min("id") != F.max("id")).alias("differs")
+    queries = rows.groupBy("key").agg(differs, F.count("id").alias("rows"))
+    some_differ, most_rows = queries.agg(F.max("differs"), F.max("rows")).collect()[0]
+    if most_rows == 1:
+        raise one_row_per_query(query_key)
+    if some_differ is False:  # It is None for a table with no queries, which is refused later.
+        raise UserError(
+            f"the rows of each query are equal in {' and '.join(map(repr, inputs))}, which is all "
+            "that the model is given, so there is nothing to rank. Give it the document too. For "
+            "a reranker of texts that is --input text=QUERY --input text_pair=DOCUMENT."
+        )
 
 
 def check_one_slice_per_query(df: DataFrame, query_key: str, by: str) -> None:

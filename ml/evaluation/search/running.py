@@ -80,8 +80,10 @@ class SearchRun:
             keys.check_corpus_keys(self.corpus.df, corpus_key)
             if options.label is not None:
                 keys.check_labels_name_documents(self.df, options.label, self.corpus.df, corpus_key)
-        if query_key is not None and options.by is not None:
-            keys.check_one_slice_per_query(self.df, query_key, options.by)
+        if query_key is not None:
+            keys.check_some_query_has_an_order(self.df, query_key, self.inputs)
+            if options.by is not None:
+                keys.check_one_slice_per_query(self.df, query_key, options.by)
 
     def carried(self) -> Column:
         """Return what the pass over the table must carry with each row, for the `keeper`."""

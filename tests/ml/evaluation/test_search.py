@@ -125,11 +125,15 @@ def test_compare_gives_pytrec_evals_values_with_paired_intervals(queries, corpus
     for key in map(int, lost):
         assert (old > old[key]).sum() < 10 <= (new >= new[key]).sum() - 1
 
+    # `ingest` stores JSON objects as one struct, which has a field for the keys of every query.
+    fields = ", ".join(f"`{key}` long" for key in {key for grades in GRADES for key in grades})
+    as_structs = queries.withColumn("grades", F.from_json(F.to_json("grades"), fields))
     corpus = corpus | {"corpus": corpus["corpus"].orderBy(F.rand(1)).repartition(2)}
-    again = evaluate(
-        queries.repartition(2), linear(SAME), label="grades", metrics="ndcg@1", **corpus
-    )
+    options = {"label": "grades", "metrics": ["ndcg@1", "ndcg@500"]}
+    again = evaluate(as_structs.repartition(2), linear(SAME), **options, **corpus)
     assert again["ndcg@1"] == report["metrics"]["ndcg@1"]["baseline"]
+    assert again["ndcg@500"] == pytest.approx(searched(SAME, SAME, "ndcg_cut_500").mean(), abs=1e-9)
+    assert [again[name] for name in counts] == [60, 60, 3, 120, 1]
 
 
 def text_embedder(noise=0.0):
@@ -238,8 +242,17 @@ def test_keys_are_checked_before_any_model_runs(queries, corpus, candidates):
     ]:
         with pytest.raises(UserError, match=message):
             evaluate(queries, fails, label="grades", corpus=changed, corpus_key="doc")
-    with pytest.raises(UserError, match="'odd' has 2 values in the rows where q is '0'"):
-        evaluate(candidates[0], linear(SAME[:, :1]), label="grade", query_key="q", by="odd")
+
+
+def test_a_reranker_needs_whole_queries_whose_rows_differ(candidates):
+    df, _ = candidates
+    for changed, by, message in [
+        (df, "odd", "'odd' has 2 values in the rows where q is '0'"),
+        (df.withColumn("q", F.col("x")[0]).where("x[0] != 1").limit(50), None, "is in one row"),
+        (df.withColumn("x", F.array_repeat(F.col("q") * 1.0, 6)), None, "are equal in 'x'"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            evaluate(changed, linear(SAME[:, :1]), label="grade", query_key="q", by=by)
 
 
 @pytest.mark.parametrize(
@@ -264,6 +277,19 @@ def test_mistakes_are_named(queries, corpus, options, message):
         options = options | {"corpus": corpus["corpus"]}
     with pytest.raises(UserError, match=message):
         evaluate(queries, linear(SAME), **{"label": "grades"} | options)
+
+
+def test_a_mistake_with_an_embedder_names_the_option_that_mends_it(spark):
+    df = frame(spark, [], "text string, relevant array<int>, vector array<float>")
+    per_token = models.parsed("(float[N,5,6] x) => (float[N,5,6] y) { y = Identity(x) }")
+    for model, column, search, message in [
+        (text_embedder(), "text", {}, "give those with --corpus"),
+        (text_embedder(), "text", {"corpus_input": "vector"}, "with --corpus-input"),
+        (per_token, "vector", {"corpus_input": "vector"}, "Name a pooled output"),
+    ]:
+        corpus = {"corpus": df, "corpus_key": "text"} if search else {}
+        with pytest.raises(UserError, match=message):
+            evaluate(df, model, inputs=column, label="relevant", **corpus, **search)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import datetime
 import decimal
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import functions as F
@@ -27,9 +28,17 @@ def make_rows(count, seed):
     return {f"k{key}": vectors[key] for key in rng.permutation(count)}
 
 
-def as_frame(spark, rows, vector_type=FLOATS, key_type=None):
+def as_frame(spark, rows):
+    """Arrow's rows stay in the JVM, where a list's would start a Python worker for each scan."""
+    vectors = pa.array([*rows.values()], pa.list_(pa.float32()))
+    return spark.createDataFrame(
+        pa.table({"name": pa.array([*rows], "string"), "embedding": vectors})
+    )
+
+
+def as_typed_frame(spark, rows, vector_type=FLOATS, key_type=None):
     schema = T.StructType().add("name", key_type or T.StringType()).add("embedding", vector_type)
-    return spark.createDataFrame(list(rows.items()), schema)
+    return spark.createDataFrame(list(rows.items()), schema).coalesce(1)
 
 
 def score(first, second, measure):
@@ -122,8 +131,8 @@ def test_arrays_and_mllib_vectors_may_be_mixed(spark):
     vectors = {name: Vectors.dense(row) for name, row in corpus.items()}
     vectors["d0"] = Vectors.sparse(WIDTH, {1: 2.0, 4: -1.0})
     corpus["d0"] = [0, 2, 0, 0, -1]
-    of_arrays = as_frame(spark, arrays | {"none": None}, nd.NDArrayType())
-    of_vectors = as_frame(spark, vectors | {"none": None}, VectorUDT())
+    of_arrays = as_typed_frame(spark, arrays | {"none": None}, nd.NDArrayType())
+    of_vectors = as_typed_frame(spark, vectors | {"none": None}, VectorUDT())
     corpus["none"] = None
     found = nd.nearest(of_arrays, of_vectors, corpus_key="name")
     assert_same(collected(found), brute_force(queries, corpus, 10))
@@ -136,7 +145,9 @@ def test_a_key_may_be_a_struct_of_any_plain_types(spark, k):
     fields = "n long, text string, at timestamp, day date, price decimal(4,1), raw binary"
     at, day, price = datetime.datetime(2020, 1, 2), datetime.date(2020, 1, 2), decimal.Decimal(1)
     keys = [(2**62 + n, text, at, day, price, b"x") for n, text in [(1, "a"), (0, "é"), (0, "z")]]
-    corpus = as_frame(spark, dict.fromkeys(keys, (1.0,)), key_type=T.StructType.fromDDL(fields))
+    corpus = as_typed_frame(
+        spark, dict.fromkeys(keys, (1.0,)), key_type=T.StructType.fromDDL(fields)
+    )
     found = nd.nearest(as_frame(spark, {"q": [2.0]}), corpus, corpus_key="name", k=k)
     assert collected(found) == {"q": [(key, 1) for key in sorted(keys)]}
 
@@ -219,11 +230,13 @@ def test_a_bad_row_is_refused_by_name(spark, query, row, message):
         ({"min_score": 0.5, "measure": "l2"}, "give -0.5"),
         ({"column": "embeding"}, "Did you mean 'embedding'"),
         ({"column": "name"}, "column 'name' of the table is string, expected vectors"),
+        ({"column": "chunks"}, "give each its own row"),
         ({"corpus_key": "embedding"}, "a key must be"),
         ({}, "already have a column 'neighbours'"),
     ],
 )
 def test_a_mistake_in_the_call_is_refused(spark, options, message):
-    table = as_frame(spark, {"a": [1.0]}).withColumn("Neighbours", F.lit(1))
+    others = {"Neighbours": F.lit(1), "chunks": F.array(F.struct("embedding"))}
+    table = as_frame(spark, {"a": [1.0]}).withColumns(others)
     with pytest.raises(nd.UserError, match=message):
         nd.nearest(table, **{"corpus_key": "name", **options})
