@@ -50,6 +50,9 @@ class RowSource(Protocol):
     ) -> "RowSource":
         """Return the rows whose cell, as text, is among the values. `exclude` gives the rest."""
 
+    def with_copies(self) -> "RowSource":
+        """Return a source whose samples may have several rows with equal inputs."""
+
 
 class FedTable(NamedTuple):
     """Rows of the user's, and how their columns feed the model."""
@@ -122,6 +125,9 @@ class ArraySource:
                 digests.add(digest)
             rows.append(row)
         return len(rows), iter(rows)
+
+    def with_copies(self) -> "ArraySource":
+        return ArraySource(self._data, self._chosen_places)
 
     def without_copies(self) -> "ArraySource":
         return ArraySource(self._data, self._chosen_places, skips_copies=True)

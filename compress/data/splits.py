@@ -180,10 +180,11 @@ class SplitByQuery:
     def _rows_of(self, queries: Sequence[str]) -> RowRun:
         if not queries:
             return RowRun()
-        source = self._data.source.restricted(self._column, queries)
+        # Equal passages each take a place in a query's order, as they do in `compare`.
+        source = self._data.source.restricted(self._column, queries).with_copies()
         count = sum(self._sizes[query] for query in queries)
         feeder, seed = self._data.feeder, self._options.seed
-        # With the key among the inputs, equal rows of different queries are not duplicates.
+        # With the key among the inputs, it is read too, and empty passages stay in.
         columns = [*feeder.columns.values(), self._column]
         return RowRun(*source.sample(columns, feeder.label, count, seed, feeder.pictures))
 

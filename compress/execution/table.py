@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 from pyspark.sql.types import (
     ArrayType,
@@ -79,9 +79,11 @@ def session_for(
 class TableSource:
     """The `RowSource` for rows that Spark reads."""
 
-    def __init__(self, frame: DataFrame, schema: StructType) -> None:
+    def __init__(self, frame: DataFrame, schema: StructType, *, keeps_copies: bool = False) -> None:
+        """With `keeps_copies`, rows with equal inputs get different keys, and so all count."""
         self._frame = frame
         self._schema = schema
+        self._keeps_copies = keeps_copies
         self.spark = frame.sparkSession
         self.columns = list(schema.names)
 
@@ -117,7 +119,15 @@ class TableSource:
         is_empty = [_is_empty(aliases[name], self._schema[name].dataType) for name in inputs]
         frame = frame.where(~functools.reduce(operator.and_, is_empty))
         key = F.xxhash64(F.lit(seed).cast("long"), *(aliases[name] for name in inputs))
+        if self._keeps_copies:
+            others = [F.col(aliases[name]).cast("string") for name in names if name not in inputs]
+            key = F.xxhash64(
+                key, F.row_number().over(Window.partitionBy(key).orderBy(key, *others))
+            )
         return frame.withColumn("key", key)
+
+    def with_copies(self) -> "TableSource":
+        return TableSource(self._frame, self._schema, keeps_copies=True)
 
     def types(self, names: Sequence[str]) -> dict[str, DataType]:
         """Return the types as which these columns are decoded."""
@@ -144,7 +154,8 @@ class TableSource:
         listed = self.spark.createDataFrame(pa.table({_LISTED: pa.array(values, pa.string())}))
         is_listed = _as_text(column) == F.col(_LISTED)
         how = "left_anti" if exclude else "left_semi"
-        return TableSource(self._frame.join(F.broadcast(listed), is_listed, how), self._schema)
+        rows = self._frame.join(F.broadcast(listed), is_listed, how)
+        return TableSource(rows, self._schema, keeps_copies=self._keeps_copies)
 
     def _fetch(
         self, frame: DataFrame, names: list[str], keys: list[int], image_columns: Collection[str]

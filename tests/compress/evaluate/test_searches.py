@@ -347,6 +347,8 @@ def test_a_source_counts_and_selects_queries_and_reads_their_labels(on_spark, sp
     assert source.count_by("query", ["text", "grade"], 9, 0) == {"1": 1, "2": 1}
     assert labels(source.restricted("query", ["2"], exclude=True), "grade") == {"a": 2, "d": 0}
     assert labels(source.restricted("query", ["1"]), "relevant") == {"a": {5: 1}, "b": {6: 2}}
+    count, copies = source.with_copies().sample(["query"], "text", 9, 0, ())
+    assert count == 3 and sorted(row["text"] for row in copies) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(("key", "subject"), [("query", "order agrees"), (None, "values agree")])
