@@ -158,8 +158,9 @@ def check_labels_need_no_corpus(
 
 
 def _check_holds_texts(field: T.StructField) -> None:
-    is_list = isinstance(field.dataType, T.ArrayType)
-    if not isinstance(field.dataType.elementType if is_list else field.dataType, T.StringType):
+    data_type = field.dataType
+    value_type = data_type.elementType if isinstance(data_type, T.ArrayType) else data_type
+    if not isinstance(value_type, T.StringType):
         raise UserError(
             f"the corpus's column {field.name!r} is {kinds.describe(field.dataType)}, but the "
             "model embeds texts. Name a column of those, with --corpus-input or corpus_input=."

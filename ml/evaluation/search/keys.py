@@ -29,8 +29,8 @@ def relevance_labels(df: DataFrame, label: str) -> Column:
     Such a struct has a field for the documents of every query, which may be thousands.
     """
     column, data_type = convert.column(label), df.schema[label].dataType
-    is_struct = isinstance(data_type, T.StructType)
-    if is_struct and all(isinstance(field.dataType, T.NumericType) for field in data_type):
+    fields = data_type.fields if isinstance(data_type, T.StructType) else []
+    if fields and all(isinstance(field.dataType, T.NumericType) for field in fields):
         return F.from_json(F.to_json(column, {"ignoreNullFields": "true"}), "map<string,double>")
     return column
 
