@@ -1,6 +1,7 @@
 """Read the documents of a corpus that a job searches: all of them, or a sample of a huge one."""
 
 import itertools
+import numbers
 from collections.abc import Collection, Iterator
 
 from ndspark.compress.data.sources import FedTable, Row, RowSource, row_digest
@@ -48,6 +49,11 @@ class Documents:
                 yield {name: row[name] for name in columns}
             if self._key is None:
                 continue
+            if not isinstance(row[self._key], str | numbers.Integral):
+                raise UserError(
+                    f"the corpus has the key {row[self._key]!r:.60} in {self._key!r}, which cannot "
+                    "name a document. Expected text or whole numbers."
+                )
             key = key_text(row[self._key])
             if key in seen_keys:
                 raise UserError(

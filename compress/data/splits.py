@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ndspark.compress.data.rows import IS_QUERY, RowCounts
-from ndspark.compress.data.sources import FedTable, Row
-from ndspark.ml.evaluation.search_options import one_row_per_query
+from ndspark.compress.data.sources import FedTable, Row, row_digest
+from ndspark.ml.evaluation.search_options import equal_rows_in_each_query, one_row_per_query
 from ndspark.spark_ext.errors import UserError
 
 _FIRST_ROWS = 32
@@ -134,8 +134,7 @@ class SplitByQuery:
                 f"{amount} in rows without nulls. At least one is needed to fit on, and one to "
                 "measure on."
             )
-        if max(self._sizes.values()) == 1:
-            raise one_row_per_query(query_column)
+        self._check_some_query_has_an_order()
         never_held_out = self._without(self._held_out_queries(_MOST.held_out))
         self.first_rows = list(never_held_out.sample(_FIRST_ROWS, options.seed)[1])
         if not self.first_rows:
@@ -151,6 +150,19 @@ class SplitByQuery:
             self._rows_of(queries[choosing:]),
             [TrainingTable(others, range(0))],
         )
+
+    def _check_some_query_has_an_order(self) -> None:
+        """Refuse data in whose first queries the model could not tell any two rows apart."""
+        queries = [query for query, rows in self._sizes.items() if rows > 1]
+        if not queries:
+            raise one_row_per_query(self._column)
+        inputs = list(self._data.feeder.columns.values())
+        first_by_query: dict[str, bytes] = {}
+        for row in self._rows_of(queries[:_LEAST_QUERIES]).rows:
+            digest = row_digest(row, inputs)
+            if first_by_query.setdefault(str(row[self._column]), digest) != digest:
+                return
+        raise equal_rows_in_each_query(inputs)
 
     def _held_out_queries(self, usual_rows: int) -> list[str]:
         """Return the first queries that have enough rows, and leave some to fit on."""

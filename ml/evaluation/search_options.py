@@ -1,6 +1,6 @@
 """The options that make an evaluation a search, for `evaluate`, `compare` and `compress` alike."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -123,4 +123,13 @@ def one_row_per_query(query_key: str) -> UserError:
     return UserError(
         f"each value of {query_key!r} is in one row, so there is nothing to rank. Name the column "
         "that is equal in all the rows of a query, or leave query_key out."
+    )
+
+
+def equal_rows_in_each_query(inputs: Iterable[str]) -> UserError:
+    """Return the error for a reranker whose input columns hold only the query."""
+    return UserError(
+        f"the rows of each query are equal in {' and '.join(map(repr, inputs))}, which is all "
+        "that the model is given, so there is nothing to rank. Give it the document too. For "
+        "a reranker of texts that is --input text=QUERY --input text_pair=DOCUMENT."
     )

@@ -8,7 +8,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ndspark.ml.evaluation import slices
-from ndspark.ml.evaluation.search_options import one_row_per_query
+from ndspark.ml.evaluation.search_options import equal_rows_in_each_query, one_row_per_query
 from ndspark.ml.metrics.search.judgements import no_key_found, read_judgements
 from ndspark.spark_ext import convert
 from ndspark.spark_ext.errors import UserError
@@ -78,11 +78,7 @@ def check_some_query_has_an_order(df: DataFrame, query_key: str, inputs: Sequenc
     if most_rows == 1:
         raise one_row_per_query(query_key)
     if some_differ is False:  # It is None for a table with no queries, which is refused later.
-        raise UserError(
-            f"the rows of each query are equal in {' and '.join(map(repr, inputs))}, which is all "
-            "that the model is given, so there is nothing to rank. Give it the document too. For "
-            "a reranker of texts that is --input text=QUERY --input text_pair=DOCUMENT."
-        )
+        raise equal_rows_in_each_query(inputs)
 
 
 def check_one_slice_per_query(df: DataFrame, query_key: str, by: str) -> None:

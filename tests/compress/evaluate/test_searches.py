@@ -372,6 +372,7 @@ def test_max_drop_holds_a_reranker_to_its_order_or_else_its_values(key, subject)
         ({"corpus_key": None}, "Name the corpus's column of keys"),
         ({"corpus": {"id": [1, 1], "text": ["w1", "w2"]}}, "the key '1' more than once"),
         ({"corpus": {"id": ["a", "b"], "text": ["w1", "w2"]}}, "no label names a document"),
+        ({"corpus": {"id": [1.0, 2.0], "text": ["w1", "w2"]}}, "Expected text or whole numbers"),
         ({"corpus": {"id": [1], "text": [" "]}}, "the corpus has no documents"),
         ({"inputs": {"text": "text", "text_pair": "text"}}, "is fed pairs"),
         (
@@ -392,6 +393,9 @@ def test_rows_that_cannot_be_ranked_and_a_model_of_the_other_kind_are_refused():
     data, ranking = candidates(10), {"keep": 0.5, "label": "grade", "query_key": "query"}
     with pytest.raises(nd.UserError, match="nothing to rank"):
         compress(vector_model("score", 1), data=candidates(10, 1), **ranking)
+    only_queries = data["x"][data["query"]]
+    with pytest.raises(nd.UserError, match="the rows of each query are equal in 'x'"):
+        compress(vector_model("score", 1), data=data | {"x": only_queries}, **ranking)
     with pytest.raises(nd.UserError, match="no held-out row has a grade above 0"):
         compress(vector_model("score", 1), data=data | {"grade": [0] * 120}, **ranking)
     with pytest.raises(nd.UserError, match="a row's output has 24 values"):
