@@ -16,9 +16,9 @@ def for_searching_documents(folder):
     texts = [random.choice(words, random.integers(4, 16)) for _ in range(200)]
     (folder / "documents").mkdir()
     for number, text in enumerate(texts):
-        (folder / "documents" / f"{number}.txt").write_text(" ".join(text))
+        (folder / "documents" / f"c++ {number}.txt").write_text(" ".join(text))
     questions = [
-        {"id": number, "text": " ".join(text[:4]), "relevant": [f"{number}.txt"]}
+        {"id": number, "text": " ".join(text[:4]), "relevant": [f"c++ {number}.txt"]}
         for number, text in enumerate(texts[:30])
     ]
     (folder / "questions.jsonl").write_text("".join(json.dumps(one) + "\n" for one in questions))
