@@ -59,8 +59,8 @@ def evaluation_set(
             "max_drop counts points of accuracy or of agreement, and no output is known to give "
             "one class, score or embedding for each row. If one gives a class, give class numbers "
             "as label, and for a reranker give query_key. Or name another metric, with its label, "
-            "or use keep. For an embedder or a language model, first run "
-            "`ndspark export MODEL --task embed` or `--task language`."
+            "or use keep. For a language model, first run `ndspark export MODEL --task language`, "
+            "and for an embedder the same with `--task embed`."
         )
     wide_search: CorpusSearch | TableSearch | None = None
     if data.corpus is not None:
