@@ -23,6 +23,7 @@ from pyspark.sql.types import (
 
 from ndspark.ml.answering.decoding import decode
 from ndspark.ml.evaluation.label_scan import stored_names
+from ndspark.ml.evaluation.search.keys import as_text
 from ndspark.spark_ext import convert, files, kinds
 from ndspark.spark_ext.arrays import NDArrayType
 from ndspark.spark_ext.errors import explain_spark_errors
@@ -142,7 +143,7 @@ class TableSource:
         rows = self._frame
         for name in (column, *needed):
             rows = rows.where(convert.column(name).isNotNull())
-        counts = rows.groupBy(_as_text(column).alias("value")).count()
+        counts = rows.groupBy(as_text(column).alias("value")).count()
         in_order = counts.orderBy(F.xxhash64(F.lit(seed).cast("long"), "value"), "value")
         with explain_spark_errors():
             return dict(in_order.limit(limit).collect())
@@ -152,7 +153,7 @@ class TableSource:
     ) -> "TableSource":
         """Return the rows whose cell, as text, is among the values. `exclude` gives the rest."""
         listed = self.spark.createDataFrame(pa.table({_LISTED: pa.array(values, pa.string())}))
-        is_listed = _as_text(column) == F.col(_LISTED)
+        is_listed = as_text(column) == F.col(_LISTED)
         how = "left_anti" if exclude else "left_semi"
         rows = self._frame.join(F.broadcast(listed), is_listed, how)
         return TableSource(rows, self._schema, keeps_copies=self._keeps_copies)
@@ -198,10 +199,6 @@ def decode_keyed_rows(
 
 def _alias(index: int) -> str:
     return f"c{index}"
-
-
-def _as_text(column: str) -> Column:
-    return convert.column(column).cast("string")
 
 
 def _is_empty(column: str, data_type: DataType) -> Column:

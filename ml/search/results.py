@@ -38,7 +38,7 @@ class Found(NamedTuple):
         """Return each query's best in both, in order of query, falling score, and key."""
         queries, keys, scores = zip(*([self] if other is None else [self, other]), strict=True)
         both = Found(np.concatenate(queries), pa.concat_arrays(keys), np.concatenate(scores))
-        order = _order(both.keys, options, query=both.queries, loss=-both.scores)
+        order = _order(both.keys, options, query=both.queries, negated_score=-both.scores)
         return both.take(order[places(both.queries[order]) < options.k])
 
     def scores_to_reach(self, query_count: int, options: NeighbourOptions) -> np.ndarray:
