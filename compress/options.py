@@ -107,6 +107,7 @@ class CompressionOptions:
         for name in _NEED_DATA:
             self._check_needs(name, "data")
         choosing.check_combination(named, has_data=self.data is not None)
+        choosing.check_budget(named.methods, self.budget, counts_work=self._counts_work)
         self._check_needs("distill", "data")
         self._check_needs("prefix", "data")
         self._check_needs("include_pre", "pre")
@@ -234,8 +235,16 @@ class CompressionOptions:
             return without_methods  # With nothing else to reach, the job only quantises.
         names_layers = bool(self.force) or self.only is not None
         return self._technique_options(
-            choosing.default_methods(has_data=self.data is not None, names_layers=names_layers)
+            choosing.default_methods(
+                has_data=self.data is not None,
+                names_layers=names_layers,
+                counts_work=self._counts_work,
+            )
         )
+
+    @property
+    def _counts_work(self) -> bool:
+        return BUDGETS[self.budget].needs_shapes
 
     def _technique_options(self, methods: Sequence[str]) -> TechniqueOptions:
         return TechniqueOptions(
@@ -244,6 +253,8 @@ class CompressionOptions:
             precision=choosing.precisions(_listed(self.precision), int8=self.int8),
             vnni=self.vnni,
             prefers_fast_widths=BUDGETS[self.budget].is_timed,
+            names_methods=self.methods is not None,
+            distill=bool(self.distill),
         )
 
     @property

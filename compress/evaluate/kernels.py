@@ -2,7 +2,7 @@
 
 import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from ndspark.compress.analysis.cache import MeasurementCache, hash_values
 from ndspark.compress.graph.costs import Costs
-from ndspark.compress.graph.footprint import Passage, SizedFactor, WeightFormat
+from ndspark.compress.graph.footprint import Overhead, Passage, SizedFactor, WeightFormat
 from ndspark.compress.graph.layers import Layer, LayerUse
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
@@ -24,6 +24,7 @@ _CHANNEL_BLOCK = (
     8  # A kernel takes as long as if its channels were rounded up to a multiple of this.
 )
 _RUNS = 4
+_UNIT_WIDTH = 256  # The time of one MAC or one value is taken from square matrices of this width.
 
 # A convolution on its own pays to convert the layout and the type of its input and output. Within a
 # model its neighbours have the same, so these operators are not counted.
@@ -112,6 +113,20 @@ class KernelTimer:
         shapes = [self._costs.shapes.get(name) for name in passage.results]
         return self._time_once([operators, shapes], build, ignored=set())
 
+    def overhead_seconds(self, overhead: Overhead) -> float:
+        """Estimate the time of some added nodes for one row, from their MACs and their values."""
+        per_mac = self._time_on_squares("MatMul") / _UNIT_WIDTH**3
+        per_value = self._time_on_squares("Add") / _UNIT_WIDTH**2
+        return overhead.macs * per_mac + overhead.values * per_value
+
+    def _time_on_squares(self, operator: str) -> float:
+        def build() -> tuple[onnx.ModelProto, Tensors]:
+            square = np.ones((_UNIT_WIDTH, _UNIT_WIDTH), np.float32)
+            node = helper.make_node(operator, ["x", "x"], ["y"])
+            return _one_node_model(node, square.shape, []), {"x": square}
+
+        return self._time_once([operator, _UNIT_WIDTH], build, ignored=set())
+
     def _time_product(
         self, layer: Layer, use: LayerUse, product: SizedFactor, weight_format: WeightFormat | None
     ) -> float:
@@ -194,7 +209,13 @@ def _one_layer_model(
         outputs = weight_shape[1]
     weight = numpy_helper.from_array(np.full(weight_shape, 0.01, np.float32), "w")
     bias = numpy_helper.from_array(np.full(outputs, 0.01, np.float32), "b")
+    return _one_node_model(node, input_shape, [weight, bias])
+
+
+def _one_node_model(
+    node: onnx.NodeProto, input_shape: Sequence[int], constants: Sequence[onnx.TensorProto]
+) -> onnx.ModelProto:
     x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, input_shape)
     y = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)
-    graph = helper.make_graph([node], "layer", [x], [y], [weight, bias])
+    graph = helper.make_graph([node], "layer", [x], [y], constants)
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])

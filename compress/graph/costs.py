@@ -65,7 +65,7 @@ class Costs:
             for factor in multiplied:
                 positions = math.prod(self.position_shape(layer, use, factor.strided + factor.axes))
                 total += positions * factor.size(layer)
-        return math.ceil(total * change.share / self.rows)
+        return math.ceil(total * change.share * change.positions / self.rows)
 
     def count_positions(self, layer: Layer) -> int:
         """Return the number of positions at which a layer is applied for one row."""
@@ -76,6 +76,27 @@ class Costs:
     def count_values(self, names: Iterable[str]) -> int:
         """Return the number of values that these tensors hold for one row."""
         return sum(math.prod(self.shapes.get(name, ())) for name in names) // self.rows
+
+
+@dataclass(frozen=True)
+class MeanCosts:
+    """The mean work for a row, where rows have several lengths."""
+
+    by_length: Sequence[Costs]
+    weights: Sequence[float] = (1.0,)  # the share of the rows that each length stands for
+
+    @property
+    def total_macs(self) -> int:
+        return round(self._mean(costs.total_macs for costs in self.by_length))
+
+    def node_macs(self, result: str) -> float:
+        return self._mean(costs.node_macs.get(result, 0) for costs in self.by_length)
+
+    def layer_macs(self, layer: Layer, change: Change) -> int:
+        return round(self._mean(costs.layer_macs(layer, change) for costs in self.by_length))
+
+    def _mean(self, counts: Iterable[int]) -> float:
+        return sum(weight * count for weight, count in zip(self.weights, counts, strict=True))
 
 
 def _count_macs(node: NetworkNode, shapes: Mapping[str, Shape]) -> int:

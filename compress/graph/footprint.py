@@ -42,7 +42,7 @@ class Skipped(NamedTuple):
     """Something that a technique found and cannot change, with the reason to give the user."""
 
     name: str
-    kind: str  # "layer", "neurons", "heads" or "channels"
+    kind: str  # "layer", or what it is in the plural, such as "heads" or "tokens"
     reason: str
 
 
@@ -65,6 +65,23 @@ class WeightFormat:
     convert: Callable[[Network], Network] | None = field(compare=False)
 
 
+class Overhead(NamedTuple):
+    """The work for one row of the nodes that a candidate adds, such as a Resize."""
+
+    follows: str  # the tensor that they start from. If another site shrinks it, they shrink too
+    macs: float = 0
+    values: float = 0  # how many they write. Each takes about as long as one sum of an Add
+
+
+class FewerPositions(NamedTuple):
+    """What a candidate does to the number of tokens or pixels that a network computes."""
+
+    # The share of its values that each shrunken tensor keeps. For attention's scores, that is the
+    # square of the share of the tokens.
+    shares: Mapping[str, float]
+    overhead: Overhead | None = None
+
+
 class Change(NamedTuple):
     """What a candidate does to one layer or passage. The default changes nothing."""
 
@@ -73,6 +90,8 @@ class Change(NamedTuple):
     factors: tuple[Factor, ...] | None = None
     weight_format: WeightFormat | None = None
     share: float = 1.0  # the share of its cost that remains, which is 0 if it is removed
+    positions: float = 1.0  # the share of its work that remains, as it has fewer tokens or pixels
+    overhead: Overhead | None = None  # for the piece that stands for the nodes that a site adds
 
 
 Footprint = Mapping[str, Change]  # by the name of a layer or a passage
@@ -88,6 +107,8 @@ def combine_changes(changes: Iterable[Change]) -> Change:
             change.factors or total.factors,
             change.weight_format or total.weight_format,
             total.share * change.share,
+            total.positions * change.positions,
+            change.overhead or total.overhead,
         )
     return total
 

@@ -17,8 +17,8 @@ from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.evaluate.kernels import KernelTimer
 from ndspark.compress.evaluate.latency import Stopwatch
 from ndspark.compress.graph import footprint, storage
-from ndspark.compress.graph.costs import Costs
-from ndspark.compress.graph.footprint import Change, Passage
+from ndspark.compress.graph.costs import Costs, MeanCosts
+from ndspark.compress.graph.footprint import Change, Overhead, Passage
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.ml.graph.model.describe import count_parameters
@@ -71,6 +71,11 @@ class CostBaseline:
     stopwatch: Stopwatch | None
     cache: MeasurementCache
 
+    @property
+    def mean_costs(self) -> MeanCosts:
+        assert self.costs
+        return MeanCosts([self.costs])
+
 
 class Budget(ABC):
     """One way to measure a model's cost. A subclass is registered under its `name`."""
@@ -104,11 +109,15 @@ class Budget(ABC):
 
     @abstractmethod
     def layer(self, layer: Layer, change: Change) -> float:
-        """Price one layer after a change."""
+        """Price one layer after a change, at its original number of positions."""
 
     @abstractmethod
     def passage(self, passage: Passage) -> float:
         """Price the nodes between a site's layers, at their original size."""
+
+    def overhead(self, overhead: Overhead) -> float:
+        """Price the nodes that a technique adds in order to compute fewer positions."""
+        return 0.0
 
 
 class ParameterBudget(Budget):
@@ -185,6 +194,9 @@ class MacBudget(Budget):
     def passage(self, passage: Passage) -> float:
         return sum(self._costs.node_macs.get(name, 0) for name in passage.results)
 
+    def overhead(self, overhead: Overhead) -> float:
+        return overhead.macs
+
 
 class LatencyBudget(Budget):
     """The time for one batch on one thread of the driver, in nanoseconds."""
@@ -223,3 +235,6 @@ class LatencyBudget(Budget):
 
     def passage(self, passage: Passage) -> float:
         return _NANOSECONDS * self._kernels.passage_seconds(passage)
+
+    def overhead(self, overhead: Overhead) -> float:
+        return _NANOSECONDS * self._stopwatch.rows * self._kernels.overhead_seconds(overhead)

@@ -6,10 +6,12 @@ A plan is the index of one option for each site.
 from collections.abc import Collection, Mapping, Sequence
 
 from ndspark.compress.analysis.offers import SensitivityCurve
-from ndspark.compress.graph.footprint import Change, Footprint, Site
+from ndspark.compress.graph.footprint import Candidate, Change, Footprint, Site
 from ndspark.compress.plan.allocate import Allocation, Plan, SiteOptions
 from ndspark.compress.plan.budgets import Budget
+from ndspark.compress.plan.scaling import ScalingSite, scaling_footprints
 from ndspark.compress.techniques.base import Option, Pick, Technique, WorkingModel
+from ndspark.compress.techniques.choosing import position_techniques
 
 
 class Planner:
@@ -27,19 +29,38 @@ class Planner:
         self._curves, self._budget = curves, budget
         self._layers = {layer.name: layer for layer in working.layers}
         self._passages = {site.passage.name: site.passage for site in options if site.passage}
+        self._techniques = techniques
+        self._scaling_footprints: Mapping[tuple[Site, Candidate], Footprint] = {}
+        if scaling := _scaling_sites(techniques, options):
+            self._scaling_footprints, passages = scaling_footprints(
+                working, scaling, list(self._passages.values()), budget.baseline.mean_costs
+            )
+            self._passages |= {passage.name: passage for passage in passages}
         choices = [
             SiteOptions(
                 [option.loss - option.worth for option in offered],
-                [_footprint(techniques[site.technique], site, option) for option in offered],
+                [self.footprint(site, option.candidate) for option in offered],
             )
             for site, offered in options.items()
         ]
         self.allocation = Allocation(choices, self._price_of_piece)
 
+    def footprint(self, site: Site, candidate: Candidate | None) -> Footprint:
+        """Return what a candidate does to each layer and passage."""
+        if candidate is None:
+            return {}
+        if (site, candidate) in self._scaling_footprints:
+            return self._scaling_footprints[site, candidate]
+        return self._techniques[site.technique].footprint(site, candidate)
+
     def _price_of_piece(self, name: str, change: Change) -> float:
+        if change.positions != 1:
+            return change.positions * self._price_of_piece(name, change._replace(positions=1.0))
         if name in self._passages:
             return self._budget.passage(self._passages[name]) * change.share
-        return self._budget.layer(self._layers[name], change)
+        if name in self._layers:
+            return self._budget.layer(self._layers[name], change)
+        return 0.0 if change.overhead is None else self._budget.overhead(change.overhead)
 
     @property
     def least_loss(self) -> Plan:
@@ -91,5 +112,16 @@ class Planner:
         ]
 
 
-def _footprint(technique: Technique, site: Site, option: Option) -> Footprint:
-    return {} if option.candidate is None else technique.footprint(site, option.candidate)
+def _scaling_sites(
+    techniques: Mapping[str, Technique], options: Mapping[Site, Sequence[Option]]
+) -> list[ScalingSite]:
+    of_positions = position_techniques(techniques)
+    return [
+        ScalingSite(
+            site,
+            of_positions[site.technique],
+            [option.candidate for option in offered if option.candidate is not None],
+        )
+        for site, offered in options.items()
+        if site.technique in of_positions
+    ]

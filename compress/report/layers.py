@@ -80,18 +80,24 @@ class LayerReporter:
         technique, measured = self.techniques[site.technique], self.curves[site].measured
         layers = {layer.name: layer for layer in self.working.layers}
         candidates = [*measured, option.candidate] if option.candidate else list(measured)
-        footprints = {candidate: technique.footprint(site, candidate) for candidate in candidates}
+        footprints = {
+            candidate: self.planner.footprint(site, candidate) for candidate in candidates
+        }
         affected = {
             name: layers[name] for one in footprints.values() for name in one if name in layers
         }
 
         def share(candidate: Candidate) -> float:
-            """Return the share that stays of the parameters of all layers that the site affects."""
-            kept = sum(
-                footprint.parameters(layer, footprints[candidate].get(name, Change()))
-                for name, layer in affected.items()
-            )
-            return float(kept / sum(layer.weight_size for layer in affected.values()))
+            """Return the share that stays of the parameters of all layers that the site affects.
+
+            A layer that has fewer positions counts as smaller by as much.
+            """
+            kept = 0.0
+            for name, layer in affected.items():
+                change = footprints[candidate].get(name, Change())
+                kept += footprint.parameters(layer, change) * change.positions
+            whole = sum(layer.weight_size for layer in affected.values())
+            return float(kept / whole) if whole else 1.0
 
         choice: Facts = {"choice": None, "layers": [], "share": 1.0}
         if option.candidate:

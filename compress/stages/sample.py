@@ -21,7 +21,7 @@ from ndspark.compress.execution.broadcast import Broadcast, BroadcastItem
 from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.graph import example
 from ndspark.compress.graph.costs import Costs
-from ndspark.compress.graph.footprint import Site, Skipped
+from ndspark.compress.graph.footprint import Site, Skipped, explain_skips
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.budgets import BUDGETS, Budget, CostBaseline
@@ -34,7 +34,7 @@ from ndspark.spark_ext.errors import UserError
 
 # Raise this when a change to a technique, the score or the timing changes what is measured. It is
 # part of every key in the cache, so older entries are then measured again.
-MEASUREMENT_VERSION = 7
+MEASUREMENT_VERSION = 8
 
 
 class SampledModel(NamedTuple):
@@ -216,6 +216,11 @@ def _find_sites(working: WorkingModel, techniques: Techniques) -> tuple[list[Sit
     sites, skipped = [], []
     for technique in techniques.values():
         its_sites, its_skipped = technique.sites(working)
+        if technique.needs_shapes and technique.asked.names_methods and not its_sites:
+            why = explain_skips(one.reason for one in its_skipped)
+            raise UserError(
+                f"{technique.name} cannot be applied to this model.{why} Leave it out of methods."
+            )
         sites += its_sites
         skipped += its_skipped
     return sites, skipped

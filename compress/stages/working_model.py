@@ -45,8 +45,9 @@ def build(
         for layer in layers:
             if seen.isdisjoint(use.result for use in layer.uses):
                 fixed.setdefault(layer.name, "the score cannot see it: give an eval_func")
-    working = WorkingModel(network, layers, fixed, Costs.from_shapes(network, probes[0]), probes)
+    costs = Costs.from_shapes(network, probes[0])
     feeds = [batch.feeds for batch in rows.first_batches]
+    working = WorkingModel(network, layers, fixed, costs, probes, rows.typical_row, feeds, scored)
     for technique in techniques.values():
         working = replace(working, network=technique.prepare(working, feeds))
     return working

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.execution.runner import Progress, TaskRunner
+from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.fusions import prevent_fusions
 from ndspark.compress.graph.layer_detection import find_layers
@@ -17,7 +18,7 @@ from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.recover.refit import LayerRefit, Solver, can_refit, dense, refit
 from ndspark.compress.techniques.base import Fitting, Pick, WorkingModel
-from ndspark.compress.techniques.choosing import Techniques
+from ndspark.compress.techniques.choosing import Techniques, position_techniques
 
 PRECISION_STAGE = "int8"  # The report's name for the time that rounding to any precision takes.
 
@@ -39,14 +40,14 @@ class Fitter:
 
     def shape_only(self, picks: Sequence[Pick]) -> Network:
         """Cut and factorise with arbitrary weights, which is much quicker than fitting them."""
-        network, _ = self._reshape(picks)
+        network, _ = self._reshape(self._before_cuts(picks, None), picks)
         solvers = self._solvers(picks, shape_only=True)
         edits = [
             solvers[layer.weight](network, layer, None, None)
             for layer in find_layers(network)
             if layer.weight in solvers
         ]
-        return apply_edits(network, *edits)
+        return self._after_cuts(apply_edits(network, *edits), picks, None)
 
     def fit(
         self, picks: Sequence[Pick], influences: Mapping[str, Influence]
@@ -56,7 +57,9 @@ class Fitter:
         A layer that keeps its shape is refitted too if it comes after a cut, to make up for that.
         """
         with self.stage("fit"):
-            network, kept_channels = self._reshape(picks)
+            fitting = Fitting(self.workspace, self.runner, self.progress)
+            uncut = self._before_cuts(picks, fitting)
+            network, kept_channels = self._reshape(uncut, picks)
             solvers, first_cut = self._solvers(picks, shape_only=False), self._first_cut(picks)
             originals = {layer.weight: layer for layer in self.working.free}
             fits = []
@@ -77,10 +80,7 @@ class Fitter:
                     kept = kept_channels.get(layer.weight)
                     influence = _of_kept_channels(influences.get(original.name), layer, kept)
                     fits.append(LayerRefit(layer, solver, influence, kept))
-            before, costs = self.working.network, self.working.costs
-            network = refit(
-                before, network, fits, self.workspace, costs, self.runner, self.progress
-            )
+            network = self._after_cuts(self._refit(uncut, network, fits), picks, fitting)
         return network, [originals[fit.layer.weight].name for fit in fits]
 
     def finish(self, network: Network, picks: Sequence[Pick]) -> Network:
@@ -93,7 +93,7 @@ class Fitter:
         return self._finish(network, picks, None)
 
     def cuts(self, picks: Sequence[Pick]) -> list[Pick]:
-        """Return the picks that change a layer's shape, and not just its precision."""
+        """Return the picks that change a layer's shape or positions, and not just its precision."""
         return [pick for pick in picks if self.techniques[pick.site.technique].refits]
 
     def _finish(self, network: Network, picks: Sequence[Pick], fitting: Fitting | None) -> Network:
@@ -103,9 +103,36 @@ class Fitter:
                     network = technique.finish(network, its_picks, fitting)
         return prevent_fusions(network, self.prevented_fusions)
 
-    def _reshape(self, picks: Sequence[Pick]) -> tuple[Network, dict[str, np.ndarray]]:
-        """Return the reshaped network, and which of its original channels each weight keeps."""
+    def _before_cuts(self, picks: Sequence[Pick], fitting: Fitting | None) -> Network:
         network = self.working.network
+        for name, technique in position_techniques(self.techniques).items():
+            if its_picks := _picks_of(name, picks):
+                with self.runner.broadcast_scope():
+                    network = technique.before_cuts(network, its_picks, fitting)
+        return network
+
+    def _after_cuts(
+        self, network: Network, picks: Sequence[Pick], fitting: Fitting | None
+    ) -> Network:
+        for name, technique in position_techniques(self.techniques).items():
+            if its_picks := _picks_of(name, picks):
+                with self.runner.broadcast_scope():
+                    network = technique.after_cuts(network, its_picks, fitting)
+        return network
+
+    def _refit(self, uncut: Network, network: Network, fits: Sequence[LayerRefit]) -> Network:
+        """Fit layers toward the uncut network, whose tensors have as many positions as theirs."""
+        workspace, costs = self.workspace, self.working.costs
+        with self.runner.broadcast_scope():
+            if fits and uncut is not self.working.network:
+                workspace = replace(workspace, network=self.runner.broadcast(uncut))
+                costs = Costs.measure(uncut, self.working.row)
+            return refit(uncut, network, fits, workspace, costs, self.runner, self.progress)
+
+    def _reshape(
+        self, network: Network, picks: Sequence[Pick]
+    ) -> tuple[Network, dict[str, np.ndarray]]:
+        """Return the reshaped network, and which of its original channels each weight keeps."""
         kept_channels: dict[str, np.ndarray] = {}
         for name, technique in self.techniques.items():
             if its_picks := _picks_of(name, picks):
@@ -126,7 +153,9 @@ class Fitter:
 
     def _first_cut(self, picks: Sequence[Pick]) -> float:
         """Return the position in the graph of the first layer that is cut."""
-        return min((pick.site.layers[0].position for pick in self.cuts(picks)), default=math.inf)
+        of_positions = position_techniques(self.techniques)
+        sites = [pick.site for pick in self.cuts(picks) if pick.site.technique not in of_positions]
+        return min((site.layers[0].position for site in sites), default=math.inf)
 
 
 def _picks_of(technique: str, picks: Sequence[Pick]) -> list[Pick]:

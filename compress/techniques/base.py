@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -33,6 +33,9 @@ class WorkingModel:
     fixed: Mapping[str, str]  # The layers that must stay exactly as they are, with the reason.
     costs: Costs | None
     probes: Sequence[Mapping[str, Shape]]  # Every tensor's shape, on batches of several sizes.
+    row: Tensors = field(default_factory=dict)  # the inputs of the first probe, if there is data
+    batches: Sequence[Tensors] = ()  # the inputs for the first few rows
+    scored: Sequence[str] = ()  # the tensors that the score compares
 
     @property
     def free(self) -> list[Layer]:
@@ -57,7 +60,7 @@ class Pick(NamedTuple):
 
 
 class Fitting(NamedTuple):
-    """The rows and the runner for `finish`. The workspace holds the network before any change."""
+    """The rows and the runner to fit with. The workspace holds the network before any change."""
 
     workspace: Workspace
     runner: TaskRunner
@@ -76,10 +79,13 @@ class Technique(ABC):
     """The name by which `methods` and the report know it."""
 
     refits: ClassVar[bool] = True
-    """Whether it is one of the `methods`, which cut layers, so that later layers are refitted."""
+    """Whether it is one of the `methods`, which change the float model. A precision is not."""
 
     needs_rows: ClassVar[bool] = True
     """Whether it needs data, and cannot work from the weights alone."""
+
+    needs_shapes: ClassVar[bool] = False
+    """Whether it lowers only the budgets that depend on the sizes of the inputs."""
 
     def __init__(self, asked: TechniqueOptions) -> None:
         self.asked = asked
