@@ -17,9 +17,11 @@ from ndspark.compress.graph.footprint import Site
 from ndspark.compress.graph.network import Network
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.budgets import CostBaseline
+from ndspark.compress.stages.positions import measure_positions
 from ndspark.compress.stages.sample import SampledModel
 from ndspark.compress.techniques.applying import PRECISION_STAGE
-from ndspark.compress.techniques.choosing import Techniques
+from ndspark.compress.techniques.base import Fitting
+from ndspark.compress.techniques.choosing import Techniques, position_techniques
 from ndspark.compress.techniques.options import TechniqueOptions
 
 
@@ -59,12 +61,13 @@ def analyse(
     progress: Progress,
 ) -> Analysis:
     """Measure every site. The int8 baseline is one long task, so it runs beside the short ones."""
-    working, workspace, sites = sampled.working, sampled.workspace, sampled.sites
-    cache = sampled.cache
+    working, workspace, cache = sampled.working, sampled.workspace, sampled.cache
+    of_positions = position_techniques(techniques)
+    sites = [site for site in sampled.sites if site.technique not in of_positions]
     cutting_sites = [site for site in sites if techniques[site.technique].refits]
     influences: Mapping[str, Influence] = {}
     without_gradient: Sequence[str] = []
-    if workspace.has_rows and sites:
+    if workspace.has_rows and (sites or options.distill):
         with runner.timings.stage("influence"):
             progress("Weighing", 0, 1)
             without_gradient = influence.operators_without_gradient(
@@ -95,6 +98,11 @@ def analyse(
             curves, counts = sensitivity.measure_curves(
                 measurer, influences, sites, working.costs, runner, cache, progress
             )
+        position_curves, position_counts = measure_positions(
+            techniques, sampled.sites, Fitting(workspace, runner, progress), user_score, cache
+        )
+        curves |= position_curves
+        counts = {kind: count + position_counts[kind] for kind, count in counts.items()}
 
     with runner.timings.stage(PRECISION_STAGE):
         int8_baseline = wait_for_baseline() if wait_for_baseline else None
