@@ -23,10 +23,12 @@ demo: .venv/.core
 
 install: .venv/.all
 
-test: install tools
+# The tests start hundreds of processes, so their Python and Java code is made ready once.
+test: install tools .venv/spark-classes.jsa
 ifdef SPARK
 	FLOORS=$(FLOORS) .ci/overlay .venv $(TEST_ENV) $(SPARK)
 endif
+	$(BIN)/python -m compileall -q spark_ext ml compress jobs
 	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile --durations 20 $(ARGS)
 
 lint: install
@@ -80,6 +82,13 @@ tools: .tools/bin/weed .tools/node_modules/.bin/azurite-blob .venv/onnx-backend/
 	$(BIN)/uv pip install --quiet --no-deps --python $(@D)/bin/python -r $<
 	.ci/link-packages .venv $(@D) accelerate datasets keras kernels tensorflow timm torchvision
 	@touch $@
+
+# A class-data archive of Spark. tests/conftest.py gives it to every JVM.
+.venv/spark-classes.jsa: .ci/archive_classes.py .venv/.all
+	rm -f $@
+	PATH=$(CURDIR)/$(BIN):$$PATH SPARK_LOCAL_IP=127.0.0.1 \
+		SPARK_SUBMIT_OPTS='-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ArchiveClassesAtExit=$@' \
+		spark-submit --master 'local[1]' $< >$@.log 2>&1 || { cat $@.log; exit 1; }
 
 # A newer Python, on which check-install installs the wheel.
 .venv/newer/bin/python:

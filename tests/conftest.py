@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,11 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 # Tests are short, so the JVM's optimising compiler costs more than it saves.
 os.environ["SPARK_SUBMIT_OPTS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+# `make test` saves Spark's classes in an archive, which halves the time that a JVM takes to start.
+# A JVM with other jars goes without it, and must not say so in a job's output.
+CLASS_ARCHIVE = Path(sys.prefix, "spark-classes.jsa")
+if CLASS_ARCHIVE.exists():
+    os.environ["SPARK_SUBMIT_OPTS"] += f" -XX:SharedArchiveFile={CLASS_ARCHIVE} -Xlog:disable"
 
 # Delta has no jar for Spark 4.3, so `make test SPARK=4.3` goes without.
 HAS_DELTA = not version("pyspark").startswith("4.3.")
