@@ -9,8 +9,11 @@ The problem is solved in two steps:
    traces the *frontier* of loss against cost.
 2. The frontier has gaps, so its nearest plan may leave some of a cost limit unspent. Starting from
    the plans on either side of the limit, a knapsack spends the rest.
+
+The sites that change positions are left to `joint`.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -68,7 +71,28 @@ class Allocation:
         """Plans by falling cost, from the one that loses least to the cheapest."""
         return [point.plan for point in self._frontier]
 
-    def bracket(self, condition: Callable[[Plan], bool]) -> tuple[Plan, Plan]:
+    def scaled(self, positions: Mapping[str, float]) -> "Allocation":
+        """Return the allocation in which each piece costs only this share of its price.
+
+        Tracing a frontier is slow, so it starts from this one's plans, at rates that make up for
+        the lower costs.
+        """
+        scaled = copy.copy(self)
+        scaled._pricer = self._pricer.scaled(positions)
+        scaled._independent_sets = self._independent_sets
+        cheapest = self._frontier[-1].plan
+        saving, scaled_saving = (
+            one.cost(self.least_loss) - one.cost(cheapest) for one in (self, scaled)
+        )
+        factor = saving / scaled_saving if scaled_saving > 0 else 1
+        scaled._frontier = [_FrontierPoint(rate * factor, plan) for rate, plan in self._frontier]
+        return scaled
+
+    def cheapest_within(self, limit: float, loss_of: Callable[[Plan], float]) -> Plan:
+        """Return the frontier's last plan whose loss is within a limit, or else its first."""
+        return self._bracket(lambda plan: loss_of(plan) > limit)[0]
+
+    def _bracket(self, condition: Callable[[Plan], bool]) -> tuple[Plan, Plan]:
         """Return the last plan along the frontier that fails a condition, and the first to meet it.
 
         If the first plan already meets it, or none does, that end of the frontier is given twice.
@@ -92,7 +116,7 @@ class Allocation:
 
     def best_within(self, limit: float) -> Plan:
         """Return the plan that loses least within a cost limit, or else the cheapest."""
-        over, under = self.bracket(lambda plan: self.cost(plan) <= limit)
+        over, under = self._bracket(lambda plan: self.cost(plan) <= limit)
         if over == under:
             return under
         plans = [under, self._spend_limit(over, limit), self._spend_limit(under, limit)]

@@ -41,7 +41,7 @@ def solve(lists: Sequence[KnapsackItems], limit: float) -> list[int]:
         # Extend every partial choice by every useful item.
         costs = np.add.outer(costs, items.costs[useful] - items.costs.min()).ravel()
         losses = np.add.outer(losses, items.losses[useful]).ravel()
-        kept = _worth_keeping(costs, losses, spare)
+        kept = worth_keeping(costs, losses, spare, _COST_BANDS)
         costs, losses = costs[kept], losses[kept]
         history.append((useful, kept))
 
@@ -54,11 +54,16 @@ def solve(lists: Sequence[KnapsackItems], limit: float) -> list[int]:
     return chosen[::-1]
 
 
-def _worth_keeping(costs: np.ndarray, losses: np.ndarray, spare: float) -> np.ndarray:
-    """Return the affordable choices on the Pareto front: the cheapest, and each band's best."""
+def worth_keeping(
+    costs: np.ndarray, losses: np.ndarray, spare: float, band_count: int
+) -> np.ndarray:
+    """Return the affordable choices on the Pareto front: the cheapest, and each band's best.
+
+    The bands divide the costs from zero to `spare`.
+    """
     affordable = np.flatnonzero(costs <= spare)
     front = affordable[pareto_front(costs[affordable], losses[affordable])]
-    bands = np.floor(costs[front] / (spare or 1) * _COST_BANDS)
+    bands = np.floor(costs[front] / (spare or 1) * band_count)
     is_kept = np.append(bands[1:] > bands[:-1], True)
     is_kept[0] = True
     return front[is_kept]

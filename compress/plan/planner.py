@@ -3,15 +3,19 @@
 A plan is the index of one option for each site.
 """
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 
 from ndspark.compress.analysis.offers import SensitivityCurve
 from ndspark.compress.graph.footprint import Candidate, Change, Footprint, Site
 from ndspark.compress.plan.allocate import Allocation, Plan, SiteOptions
 from ndspark.compress.plan.budgets import Budget
+from ndspark.compress.plan.joint import JointAllocation
 from ndspark.compress.plan.scaling import ScalingSite, scaling_footprints
+from ndspark.compress.plan.schedules import Chain, Step
 from ndspark.compress.techniques.base import Option, Pick, Technique, WorkingModel
 from ndspark.compress.techniques.choosing import position_techniques
+from ndspark.compress.techniques.positions import PositionTechnique
 
 
 class Planner:
@@ -43,7 +47,11 @@ class Planner:
             )
             for site, offered in options.items()
         ]
-        self.allocation = Allocation(choices, self._price_of_piece)
+        self.allocation: Allocation | JointAllocation
+        if scaling:
+            self.allocation = JointAllocation(choices, self._chains(), self._price_of_piece)
+        else:
+            self.allocation = Allocation(choices, self._price_of_piece)
 
     def footprint(self, site: Site, candidate: Candidate | None) -> Footprint:
         """Return what a candidate does to each layer and passage."""
@@ -53,9 +61,33 @@ class Planner:
             return self._scaling_footprints[site, candidate]
         return self._techniques[site.technique].footprint(site, candidate)
 
+    def _chains(self) -> list[Chain]:
+        sites = list(self.options)
+
+        def loss_after(technique: PositionTechnique, step: Step, earlier: Step) -> float:
+            site, earlier_site = sites[step[0]], sites[earlier[0]]
+            option, earlier_option = (
+                self.options[site][step[1]],
+                self.options[earlier_site][earlier[1]],
+            )
+            if self._curves is None:
+                return option.loss
+            picks = self._pick(site, option), self._pick(earlier_site, earlier_option)
+            return max(technique.loss_after(*picks, self._curves[site]), 0.0)
+
+        return [
+            Chain(
+                [index for index, site in enumerate(sites) if site.technique == name],
+                functools.cache(functools.partial(loss_after, technique)),
+            )
+            for name, technique in position_techniques(self._techniques).items()
+        ]
+
+    def _pick(self, site: Site, option: Option) -> Pick:
+        assert option.candidate is not None
+        return Pick(site, option.candidate, self._curves[site].facts if self._curves else {})
+
     def _price_of_piece(self, name: str, change: Change) -> float:
-        if change.positions != 1:
-            return change.positions * self._price_of_piece(name, change._replace(positions=1.0))
         if name in self._passages:
             return self._budget.passage(self._passages[name]) * change.share
         if name in self._layers:
@@ -80,14 +112,16 @@ class Planner:
         return self.allocation.cost(plan)
 
     def loss(self, plan: Plan) -> float:
-        return sum(option.loss for option in self.chosen(plan).values())
+        """Return a plan's predicted loss, with no credit for the precisions that were asked for."""
+        worth = sum(option.worth for option in self.chosen(plan).values())
+        return max(self.allocation.loss(plan) + worth, 0.0)
 
     def best_within(self, price: float) -> Plan:
         """Return the plan that loses least at this price."""
         return self.allocation.best_within(price)
 
     def cheapest_within_loss(self, loss: float) -> Plan:
-        return self.allocation.bracket(lambda plan: self.loss(plan) > loss)[0]
+        return self.allocation.cheapest_within(loss, self.loss)
 
     def only_at(self, plan: Plan, sites: Collection[Site]) -> Plan:
         """Return a plan that makes the same changes at these sites, and leaves all the others."""
@@ -106,7 +140,7 @@ class Planner:
     def picks(self, plan: Plan) -> list[Pick]:
         """Return the changes that a plan makes. Sites that stay as they are have none."""
         return [
-            Pick(site, option.candidate, self._curves[site].facts if self._curves else {})
+            self._pick(site, option)
             for site, option in self.chosen(plan).items()
             if option.candidate is not None
         ]

@@ -5,6 +5,7 @@ layer's inputs and its outputs, for example, saves less than the two would save 
 changes to each piece are combined first, and then the piece is priced.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -31,6 +32,7 @@ class PlanPricer:
         # The allocation asks for the same prices many times over.
         self._price = functools.cache(price)
         self._piece_costs = functools.cache(self._compute_piece_costs)
+        self._positions: Mapping[str, float] = {}
         self._sites_of: dict[str, list[int]] = {}
         self.pieces: list[list[str]] = []
         for site, options in enumerate(footprints):
@@ -43,6 +45,12 @@ class PlanPricer:
             for site, names in enumerate(self.pieces)
         ]
 
+    def scaled(self, positions: Mapping[str, float]) -> "PlanPricer":
+        """Return a pricer for which each piece costs this share, and which shares the caches."""
+        pricer = copy.copy(self)
+        pricer._positions = positions
+        return pricer
+
     def changes(self, plan: Sequence[int]) -> Mapping[str, Change]:
         """Return what a plan does to each piece that any site can change."""
         return {name: self._change(name, plan) for name in self._sites_of}
@@ -50,13 +58,19 @@ class PlanPricer:
     def cost(self, plan: Sequence[int], pieces: Iterable[str] | None = None) -> float:
         """Return what these pieces cost under a plan, or else all that any site can change."""
         names = self._sites_of if pieces is None else pieces
-        return sum(self._price(name, self._change(name, plan)) for name in names)
+        return sum(
+            self._positions.get(name, 1) * self._price(name, self._change(name, plan))
+            for name in names
+        )
 
     def option_costs(self, site: int, options: tuple[int, ...], plan: Sequence[int]) -> np.ndarray:
         """Return what a site's pieces cost with each of these options, if the other sites stay."""
         costs = np.zeros(len(options))
         for name in self.pieces[site]:
-            costs += self._piece_costs(site, options, name, self._change(name, plan, without=site))
+            unscaled = self._piece_costs(
+                site, options, name, self._change(name, plan, without=site)
+            )
+            costs += unscaled * self._positions[name] if self._positions else unscaled
         return costs
 
     def _change(self, piece: str, plan: Sequence[int], without: int | None = None) -> Change:
