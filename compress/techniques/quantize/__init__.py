@@ -19,8 +19,8 @@ before can absorb the division.
 - `conversion` applies the chosen formats. It has `regions` choose the tensors that stay in 8 bits,
   and `calibration` find their parameters and round the weights.
 - `channel_groups` finds the tensors whose channels get `divisors`.
-- `gating` recognises hard-swish, SiLU and squeeze-and-excitation, and `choices` finds the operators
-  that turn a small error into a large one.
+- `gating` recognises hard-swish, SiLU, GELU and squeeze-and-excitation, and `choices` finds the
+  operators that turn a small error into a large one.
 - `activations`, `rounding` and `gptq` have the arithmetic.
-- `qdq`, `matrices` and `weight_only` write the nodes.
+- `qdq`, `matrices`, `gelu` and `weight_only` write the nodes.
 """

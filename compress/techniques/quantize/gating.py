@@ -1,15 +1,15 @@
-"""Recognise what multiplies values by a gate: hard-swish, SiLU, and squeeze-and-excitation.
+"""Recognise what multiplies values by a gate: hard-swish, SiLU, GELU, squeeze-and-excitation.
 
-Exporters spell the two activations in many ways. So a run of elementwise nodes is evaluated on a
+Exporters spell the activations in many ways. So a run of elementwise nodes is evaluated on a
 grid of numbers, and recognised by the function that it computes.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import erf, expit, ndtr
 
 from ndspark.compress.graph.network import Network, NetworkNode
 
@@ -29,6 +29,8 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "Div": lambda _, a, b: a / b,
     "Relu": lambda _, x: np.maximum(x, 0),
     "Clip": lambda _, x, low=None, high=None: np.clip(x, low, high),
+    "Erf": lambda _, x: erf(x),
+    "Gelu": lambda _, x: x * ndtr(x),  # Its tanh form counts as the same function.
     "Sigmoid": lambda _, x: expit(x),
     "HardSigmoid": lambda given, x: _hard_sigmoid(x, **({"alpha": 0.2} | given)),
     "HardSwish": lambda _, x: x * _hard_sigmoid(x),
@@ -65,6 +67,29 @@ def gated_activations(network: Network) -> dict[str, GatedActivation]:
 
 def gated_activation_of(network: Network, source: str) -> GatedActivation | None:
     """Return the hard-swish or SiLU that alone reads a tensor, if there is one."""
+    for nodes, result in _elementwise_runs(network, source):
+        for is_hard, gate in ((True, _hard_sigmoid), (False, expit)):
+            if _is_gated_by(gate, result):
+                return GatedActivation(source, nodes, is_hard)
+    return None
+
+
+def gelu_result_of(network: Network, source: str) -> str | None:
+    """Return the result of the GELU that alone reads a tensor, if there is one."""
+    for nodes, result in _elementwise_runs(network, source):
+        if _is_gated_by(ndtr, result):
+            return nodes[-1].output[0]
+    return None
+
+
+def _is_gated_by(gate: Callable[..., np.ndarray], result: np.ndarray) -> bool:
+    return np.allclose(result, _GRID * gate(_GRID), rtol=1e-4, atol=1e-4)
+
+
+def _elementwise_runs(
+    network: Network, source: str
+) -> Iterator[tuple[list[NetworkNode], np.ndarray]]:
+    """Yield each run of elementwise nodes that alone reads a tensor, and its result on the grid."""
     values = {source: _GRID}
     nodes: list[NetworkNode] = []
     while len(nodes) < _MAX_NODES and not any(name in network.outputs for name in values):
@@ -72,7 +97,7 @@ def gated_activation_of(network: Network, source: str) -> GatedActivation | None
         waiting = [node for node in readers if node not in nodes]
         ready = [node for node in waiting if _can_evaluate(network, node, values)]
         if not ready:
-            return None
+            return
         node = ready[0]
         inputs = [_value(network, name, values) for name in node.input]
         with np.errstate(all="ignore"):
@@ -80,10 +105,7 @@ def gated_activation_of(network: Network, source: str) -> GatedActivation | None
         values[node.output[0]] = result
         nodes.append(node)
         if all(other is node for other in waiting):  # Nothing else reads the earlier tensors.
-            for is_hard, gate in ((True, _hard_sigmoid), (False, expit)):
-                if np.allclose(result, _GRID * gate(_GRID), rtol=1e-4, atol=1e-4):
-                    return GatedActivation(source, nodes, is_hard)
-    return None
+            yield list(nodes), result
 
 
 def _can_evaluate(network: Network, node: NetworkNode, values: Mapping[str, Any]) -> bool:

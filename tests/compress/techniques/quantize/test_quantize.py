@@ -1,11 +1,13 @@
 """Rounding against closed forms, and what onnxruntime makes of the graphs that we write."""
 
+import math
 from collections import Counter
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from scipy.special import ndtr
 
 from ndspark.compress import compress
 from ndspark.compress.analysis.ranges import ChannelRanges
@@ -131,6 +133,37 @@ def test_each_format_of_a_matrix(format_name, opset, monkeypatch, tmp_path):
     alone = np.concatenate([zoo.run(result.model, {"x": row[None]})[0] for row in x])
     np.testing.assert_allclose(alone, zoo.run(result.model, {"x": x})[0], rtol=1e-5, atol=1e-4)
     assert zoo.run(result.model, {"x": x[:, :0]})[0].shape == (6, 0, 16)
+
+
+@pytest.mark.parametrize(
+    ("opset", "axes", "gelu"),
+    [
+        (20, "N, T", "a = Gelu(h)"),
+        (17, "N, 5", "s = Div(h, root) e = Erf(s) g = Add(e, one) m = Mul(h, g) a = Mul(m, half)"),
+        (14, "N", "m = Mul(half, h) s = Div(h, root) e = Erf(s) g = Add(one, e) a = Mul(m, g)"),
+    ],
+)
+def test_a_feed_forward_block_runs_on_two_integer_products_and_the_faster_gelu(
+    opset, axes, gelu, tmp_path
+):
+    model = build(
+        f"""g (float[{axes}, 32] x) => (float[{axes}, 32] y)
+        <float root = {{1.4142135}}, float one = {{1}}, float half = {{0.5}}>
+        {{ p = MatMul(x, w1) h = Add(p, b1) {gelu} q = MatMul(a, w2) y = Add(q, x) }}""",
+        opset=opset,
+        w1=(32, 48),
+        b1=(48,),
+        w2=(48, 32),
+    )
+    converted = technique.convert_for_timing("static", prepare(model, 14)).to_model()
+    found = kernels(converted, tmp_path)
+    assert found["MatMulIntegerToFloat"] == 2 and found["FastGelu"] + found["Gelu"] == 1
+
+    converted.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("a", "h"))
+    _, a, h = zoo.run(converted, {"x": 2 * normal(*[5] * len(axes.split()), 32)})
+    tanh_form = h / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)))
+    np.testing.assert_allclose(a, tanh_form, atol=1e-5)
+    np.testing.assert_allclose(a, h * ndtr(h), atol=5e-4)
 
 
 def test_a_channel_of_outliers_does_not_drown_the_others():
