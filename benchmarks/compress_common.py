@@ -65,3 +65,36 @@ def test_accuracy(model):
 def stage_seconds(report):
     """List the seconds of each of a report's stages on one line."""
     return ", ".join(f"{name} {seconds:.1f}" for name, seconds in report["seconds"].items())
+
+
+def training_figures(report):
+    facts, seconds = report["distillation"], report["seconds"]
+    return {
+        "rows": facts["rows"],
+        "answering seconds": seconds["answers"],
+        "training seconds": seconds["distill"],
+        "divergence before": facts["score_before"],
+        "divergence": facts["score"],
+    }
+
+
+def record(folder, name, seed, figures):
+    """Add one run's figures to the folder's `results.jsonl`, and print them."""
+    with (folder / "results.jsonl").open("a") as results:
+        print(json.dumps({"case": name, "seed": seed, **figures}), file=results)
+    print(f"{name}, seed {seed}: {_listed(figures)}", flush=True)
+
+
+def print_means(name, runs):
+    """Print the mean of each number in the figures of several runs."""
+    if len(runs) > 1:
+        numeric = [key for key, value in runs[0].items() if not isinstance(value, str)]
+        means = {key: np.mean([run[key] for run in runs]) for key in numeric}
+        print(f"{name}, mean of {len(runs)}: {_listed(means)}", flush=True)
+
+
+def _listed(figures):
+    return ", ".join(
+        f"{key} {value if isinstance(value, str) else format(value, '.4g')}"
+        for key, value in figures.items()
+    )

@@ -1,21 +1,26 @@
-"""Distil through the command line, on the training splits alone.
+"""Distil the reference model, from a table or from arrays.
 
-    python -m benchmarks.compress_distill --data FOLDER [--rows N] [--seeds 1] CASE...
+    python -m benchmarks.compress_distill [--rows N] [--seeds 1] CASE...
     python -m benchmarks.compress_distill --in-process resnet14-0.05 resnet14-0.02
 
 Each job's figures are added to `results.jsonl` in the working folder, and their means are printed.
 """
 
-import json
+import argparse
 import time
-from functools import partial
+from pathlib import Path
 
-import ndspark as nd
-from benchmarks import other_tools
 from benchmarks.common import MODEL
-from benchmarks.compress_common import ingest, ndspark, results_of, test_accuracy, training_rows
-from benchmarks.compress_pretrained import INT8_LATENCY, CompressionCase, measure_case, repeat
-from benchmarks.pretrained import PretrainedModel, argument_parser, start_spark
+from benchmarks.compress_common import (
+    ingest,
+    ndspark,
+    print_means,
+    record,
+    results_of,
+    test_accuracy,
+    training_figures,
+    training_rows,
+)
 from ndspark.compress import compress
 
 # The rows that each case distils on, which take under 30 minutes on two cores. "resnet14" is the
@@ -23,23 +28,9 @@ from ndspark.compress import compress
 ROWS = {
     "resnet14-0.05": 120_000,
     "resnet14-0.02": 240_000,
-    "minilm": 240_000,
-    "distilbert": 36_000,
     "executors": 120_000,
     "steps": 90_000,
 }
-SPEEDS = {"minilm": 3.7, "distilbert": 4.1}  # the speed-ups asked for, over the int8 baseline
-
-
-def training_figures(report):
-    facts, seconds = report["distillation"], report["seconds"]
-    return {
-        "rows": facts["rows"],
-        "answering seconds": seconds["answers"],
-        "training seconds": seconds["distill"],
-        "divergence before": facts["score_before"],
-        "divergence": facts["score"],
-    }
 
 
 def distil_reference(folder, keep, rows, seed, *extra_flags):
@@ -95,30 +86,12 @@ def compare_executors(folder, rows, seed):
     }
 
 
-def distil_pretrained(options, model, rows, seed):
-    spark = start_spark()
-    pretrained = PretrainedModel(model, options, spark)
-    if model == "minilm":  # Train on both sentences of each pair.
-        sentences = options.work / "stsb-sentences"
-        if not sentences.exists():
-            pairs = nd.read_table(spark, pretrained.fit_table)
-            nd.write_table(pairs.select("a").union(pairs.select("b")), sentences)
-        pretrained.fit_table = sentences
-    case = CompressionCase(model, (*INT8_LATENCY, "--distill", str(rows)), SPEEDS[model])
-    name = f"{model}-distilled"
-    figures = measure_case(pretrained, other_tools.int8_baseline(pretrained), case, name, seed)
-    report = json.loads((options.work / f"{name}-{seed}.json").read_text())
-    return figures | training_figures(report)
-
-
 def measure(options, case, seed):
     rows = options.rows or ROWS[case]
     if case == "steps":
         return compare_steps(rows, seed)
     if case == "executors":
         return compare_executors(options.work, rows, seed)
-    if case in SPEEDS:
-        return distil_pretrained(options, case, rows, seed)
     keep = case.removeprefix("resnet14-")
     if options.in_process:
         return distil_in_process(keep, rows, seed)
@@ -126,7 +99,8 @@ def measure(options, case, seed):
 
 
 def main():
-    parser = argument_parser(__doc__, needs_data=False)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, default=Path("build/distill"))
     parser.add_argument("cases", nargs="+", choices=ROWS)
     parser.add_argument("--rows", type=int, help="to distil on, in place of each case's own")
     parser.add_argument("--seeds", type=int, default=3)
@@ -135,12 +109,13 @@ def main():
     options = parser.parse_args()
     if options.in_process and not all(case.startswith("resnet14") for case in options.cases):
         parser.error("--in-process is for the resnet14 cases")
-    if not options.data and any(case in SPEEDS for case in options.cases):
-        parser.error("minilm and distilbert need --data")
     options.work.mkdir(parents=True, exist_ok=True)
-    seeds = range(options.first_seed, options.seeds)
     for case in options.cases:
-        repeat(options.work, f"distil {case}", partial(measure, options, case), seeds)
+        runs = []
+        for seed in range(options.first_seed, options.seeds):
+            runs.append(measure(options, case, seed))
+            record(options.work, case, seed, runs[-1])
+        print_means(case, runs)
 
 
 if __name__ == "__main__":

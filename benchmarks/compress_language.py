@@ -18,7 +18,8 @@ from onnx import numpy_helper
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from benchmarks.compress_common import ndspark, stage_seconds
-from benchmarks.pretrained import one_thread_session, time_in_turn
+from ndspark.ml.graph.running.runtime import stock_session
+from ndspark.ml.graph.running.timing import time_sessions
 
 
 def ingest_lines(options, split, count=None):
@@ -59,12 +60,12 @@ def onnxruntime_int4(source, out, *, with_table):
 
 def size_and_speed(path):
     """Describe a file's size, and its time on one thread for one token and for 128."""
-    sessions = {"model": one_thread_session(path)}
+    session = stock_session(str(path), threads=1)
     times = []
     for length in (1, 128):
         ids = np.arange(100, 100 + length)[None]
         feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-        times.append(time_in_turn(sessions, feeds, seconds=1)["model"])
+        times.append(1e3 * time_sessions([session], feeds, seconds=1)[0])
     return f"{path.stat().st_size / 1e6:.1f} MB, {times[0]:.1f} and {times[1]:.0f} ms"
 
 

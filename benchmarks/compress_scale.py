@@ -6,19 +6,19 @@
 
 `stages` prints a report's stages, its serial share and its estimates. `executors` runs a job on
 one executor process of one core and then on two, and prints those of each. Its case is one of
-compress_pretrained's, or by default the reference model. `memory` runs the reference model on a
-table of 6,000 rows and on one of 60,000.
+`benchmarks.compression`'s, or by default the reference model. `memory` runs the reference model on
+a table of 6,000 rows and on one of 60,000.
 """
 
 import json
 from collections import Counter
 from pathlib import Path
 
-from benchmarks import other_tools
 from benchmarks.common import MODEL
 from benchmarks.compress_common import ingest, ndspark, stage_seconds, training_rows
-from benchmarks.compress_pretrained import CASES, compress_arguments
-from benchmarks.pretrained import PretrainedModel, argument_parser, start_spark
+from benchmarks.compression.cases import CASES
+from benchmarks.compression.jobs import argument_parser, compress_arguments
+from benchmarks.compression.model import BenchmarkModel
 
 ALL_ROWS = 60_000
 
@@ -74,12 +74,7 @@ def reference_arguments(folder, rows=ALL_ROWS):
 def pretrained_arguments(options):
     """Return the arguments for one of the pretrained cases."""
     case = CASES[options.case]
-    spark = start_spark()
-    pretrained = PretrainedModel(case.model, options, spark)
-    baseline = other_tools.int8_baseline(pretrained) if case.speed else None
-    arguments = compress_arguments(pretrained, baseline, case, seed=0)
-    spark.stop()
-    return arguments
+    return compress_arguments(BenchmarkModel(case.model, options), case)
 
 
 def compare_executors(options):
@@ -113,7 +108,7 @@ def compare_table_sizes(folder):
 
 
 def main():
-    parser = argument_parser(__doc__, needs_data=False)
+    parser = argument_parser(__doc__)
     parser.add_argument("what", choices=["stages", "executors", "memory"])
     parser.add_argument("case", nargs="?", help=f"a report, or one of {list(CASES)}")
     parser.add_argument("--executors", type=int, nargs="+", default=[1, 2])

@@ -1,0 +1,34 @@
+"""The options that say where a benchmark's data is, and the arguments of a case's job."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.compression.model import FLOAT, strongest
+
+
+def argument_parser(description):
+    """Return a parser with the options that `BenchmarkModel` reads."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--data", type=Path, help="holds sst2, stsb, cranfield and photos")
+    parser.add_argument("--photos", type=Path, help="other photos, to fit on")
+    parser.add_argument("--coco", type=Path, help="holds annotations, train2017 and val2017")
+    parser.add_argument("--cifar100", type=Path, help="holds train and test")
+    parser.add_argument("--cifar100-model", type=Path, help="a ResNet-18 that was trained on it")
+    parser.add_argument("--work", type=Path, default=Path("build/compression"))
+    parser.add_argument("--test-rows", type=int, help="measure on only so many")
+    return parser
+
+
+def compress_arguments(model, case, speed=None):
+    """Return the arguments of `ndspark compress`. `speed` replaces the case's own."""
+    dataset = model.dataset
+    arguments = [model.path, "--data", dataset.table("fit"), "--input", dataset.column]
+    arguments += case.flags.split()
+    speed = speed or case.speed
+    if speed:
+        times = model.baseline_times
+        keep = times[strongest(model.baselines, times)] / times[FLOAT] / speed
+        arguments += ["--keep", f"{keep:.3g}"]
+    return arguments
