@@ -18,8 +18,9 @@ def compress(
     model: loading.ModelSource,
     *,
     keep: float | str | None = None,
-    budget: str = "params",
+    budget: str | None = None,
     max_drop: float | None = None,
+    cascade: bool = False,
     metric: Any = None,
     methods: Collection[str] | None = None,
     precision: Collection[str] | None = None,
@@ -59,6 +60,10 @@ def compress(
     "float16", and with nothing else to reach only quantises. Layers then stay in float where
     int8 or float16 would cost more than about a point. `vnni` allows full 8-bit weights.
     `distill` trains the result to match this model, on that many rows of `data`.
+
+    With `cascade` and `max_drop`, a classifier becomes one file in which a deeply cut model answers
+    the rows that it is sure of, and the original the others, in int8 if that is safe. `budget` is
+    then "latency" by default, and otherwise "params".
 
     If the result has collapsed or misses its latency, `CompressionFailed` is raised, and holds it.
 

@@ -29,6 +29,8 @@ from ndspark.spark_ext.errors import UserError, unknown
 Keep = float | str  # a share of the budget's measure, or a size such as "25MB"
 
 _NEED_DATA = ("max_drop", "metric", "int8", "precision", "inputs", "label", "rows", "held_out")
+# With so many held-out rows for a drop of one point, the margin takes about a third of that point.
+_CASCADE_ROWS_FOR_A_POINT, _MOST_CASCADE_ROWS = 3072, 32768
 _AGREEMENT = "agreement"
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])(i?))?b\s*", re.IGNORECASE)
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3}
@@ -50,12 +52,18 @@ def size_in_bytes(keep: Any) -> int | None:
     return int(float(number) * (1024 if binary else 1000) ** _POWERS[prefix.lower()])
 
 
+def held_out_rows_for_cascade(points: float) -> int:
+    """Return the rows that a cascade wants. With fewer, their margin sends more rows on."""
+    return int(min(_CASCADE_ROWS_FOR_A_POINT / points, _MOST_CASCADE_ROWS))
+
+
 @dataclass(frozen=True)
 class CompressionOptions:
     """The keywords of `compress`, other than the model and `keep`. The manual describes each."""
 
     budget: str = "params"
     max_drop: float | None = None
+    cascade: bool = False
     metric: Any = None
     methods: Collection[str] | None = None
     precision: Collection[str] | None = None
@@ -94,7 +102,12 @@ class CompressionOptions:
         for name in keywords:
             if name not in known:
                 raise unknown("option", name, ["keep", *known])
-        return cls(**keywords)
+        settings = dict(keywords)
+        if settings.get("budget") is None:
+            settings["budget"] = "latency" if settings.get("cascade") else cls.budget
+        if settings.get("cascade") and not settings.get("precision"):
+            settings["int8"] = True
+        return cls(**settings)
 
     def __post_init__(self) -> None:
         if self.budget not in BUDGETS:
@@ -103,6 +116,7 @@ class CompressionOptions:
             raise unknown("score", str(self.score), SCORES)
         choosing.check_names(_listed(self.methods))
         self._check_values()
+        self._check_cascade()
         named = self._technique_options(_listed(self.methods))
         for name in _NEED_DATA:
             self._check_needs(name, "data")
@@ -203,6 +217,30 @@ class CompressionOptions:
             raise UserError("label must name a column. Give data as a dict of arrays that has it.")
         if self.eval_func is not None and not callable(self.eval_func):
             raise UserError(f"eval_func is {self.eval_func!r}, expected a function of a model.")
+
+    def _check_cascade(self) -> None:
+        if not isinstance(self.cascade, bool):
+            raise UserError(f"cascade is {self.cascade!r}, expected True or False.")
+        if not self.cascade:
+            return
+        if self.max_drop is None:
+            raise UserError(
+                "cascade needs max_drop, and takes no keep: it finds the fastest model within that "
+                "many points. For 99% of the original's answers, give max_drop 1 and no label."
+            )
+        if not BUDGETS[self.budget].needs_shapes:
+            raise UserError(
+                f"a cascade holds two models, so it saves no {BUDGETS[self.budget].noun}. "
+                "Leave out budget, or give latency or macs."
+            )
+        if self.force:
+            raise UserError("a cascade chooses the depth of its own cut. Leave out force.")
+        if self.search.is_given:
+            raise UserError("cascade is for classifiers, and takes no corpus and no query_key.")
+
+    @property
+    def least_held_out(self) -> int:
+        return held_out_rows_for_cascade(self.max_drop) if self.cascade and self.max_drop else 0
 
     def _check_needs(self, option: str, needed: str) -> None:
         if getattr(self, option) and getattr(self, needed) is None:

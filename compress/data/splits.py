@@ -37,6 +37,7 @@ class SampleOptions:
     query_key: str | None
     needs_fingerprint: bool  # A cache must recognise the rows.
     label_may_be_mask: bool  # Its pixels are then classes, which decoding as colours would lose.
+    least_held_out: int = 0  # unless `held_out` is given, or the data has too few
 
     def scaled(self, usual: int) -> int:
         """Return a usual number of held-out rows or queries, or the more that `max_drop` needs."""
@@ -44,7 +45,7 @@ class SampleOptions:
 
     def held_out_rows(self, usual: int) -> int:
         """Return how many rows to hold out, if the data has enough."""
-        return self.held_out or self.scaled(usual)
+        return self.held_out or max(self.scaled(usual), self.least_held_out)
 
     @property
     def most_rows(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ndspark.compress.evaluate.answers import ClassScores
 from ndspark.compress.evaluate.judged_output import JudgedOutput
 from ndspark.compress.evaluate.measures.base import Measure
 from ndspark.compress.evaluate.searches.held_out import SampleSearch
@@ -28,6 +29,7 @@ class QualityCheck:
     measures: Sequence[Measure] = ()  # These estimate the loss of every output, without labels.
     row_agreement: BoundMetric | None = None  # of a tagger's entities, or of a pair's score
     search: SampleSearch | None = None  # how the rows are searched or ranked among themselves
+    class_scores: Sequence[ClassScores] = ()  # With these, each row's answers are kept too.
 
     @property
     def output_names(self) -> list[str]:
@@ -43,6 +45,11 @@ class QualityCheck:
         if self.evaluator is not None:
             return not self.evaluator_gives_rmse
         return self.search is not None or "agreement" in self.similarities
+
+    @property
+    def drop_metric(self) -> BoundMetric:
+        """The metric that a classifier's drop is in."""
+        return self.evaluator.bound_metric if self.evaluator else self.similarities["agreement"]
 
     @property
     def is_random(self) -> bool:

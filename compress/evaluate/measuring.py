@@ -83,4 +83,5 @@ def _figures(check: QualityCheck, seen: Observations) -> Quality:
     if drop is not None:
         before["drop"], after = 0.0, after | drop_figures(drop)
     collapsed, losses = seen.outputs.collapses(check.measures), seen.outputs.losses(check.measures)
-    return Quality(finite(before), finite(after), collapsed, losses)
+    answers = sorted(seen.answers, key=lambda chunk: chunk.place)
+    return Quality(finite(before), finite(after), collapsed, losses, answers)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ndspark.compress.data.rows import Chunk, Sample
+from ndspark.compress.evaluate.answers import ChunkAnswers
 from ndspark.compress.evaluate.check import QualityCheck
 from ndspark.compress.evaluate.judged_output import JudgedOutput
 from ndspark.compress.evaluate.output_losses import OutputSums
@@ -39,11 +40,13 @@ class Observations:
         default_factory=dict
     )  # by metric
     searched: list[tuple[SearchRows, SearchRows]] = field(default_factory=list)  # by chunk
+    answers: list[ChunkAnswers] = field(default_factory=list)
 
     def merged(self, other: "Observations") -> "Observations":
         self.sums.update(other.sums)
         self.outputs.merge(other.outputs)
         self.searched += other.searched
+        self.answers += other.answers
         for name, pairs in other.pairs.items():
             self.pairs.setdefault(name, []).extend(pairs)
         return self
@@ -66,7 +69,7 @@ def observe_shards(
         should_spill = check.spill_prefix is not None and spilled is None
         seen = Observations()
         with spill.writing() if should_spill else nullcontext() as record:
-            for chunk in shards[number].chunks:
+            for place, chunk in enumerate(shards[number].chunks):
                 batches = chunk.batches()
                 queries = search.query_batches(chunk) if search else []
                 before = run_reference(batches + queries) if spilled is None else next(spilled)
@@ -74,6 +77,9 @@ def observe_shards(
                     record(before)
                 after, count = run_model(batches + queries), len(batches)
                 _observe_chunk(seen, check, chunk, batches, before[:count], after[:count])
+                if check.class_scores:
+                    sides = (_answers(check, chunk, batches, one) for one in (before, after))
+                    seen.answers.append(ChunkAnswers(place * len(shards) + number, *sides))
                 if search is not None:
                     old, new = (
                         search.observe(chunk, batches, queries, one) for one in (before, after)
@@ -109,6 +115,17 @@ def _observe_chunk(
             return
         model = check.evaluator.observe(feeder, batches, after, labels)
         seen.pairs.setdefault(METRIC, []).append((reference, model))
+
+
+def _answers(
+    check: QualityCheck, chunk: Chunk, batches: Sequence[Batch], results: Sequence[Tensors]
+) -> Predictions:
+    """Return all that a classifier's drop and a cascade's gate are computed from."""
+    feeder = chunk.feeder.open()
+    names = {*check.drop_metric.outputs, *(scores.name for scores in check.class_scores)}
+    masked = [{name: _mask_nan(result[name]) for name in names} for result in results]
+    labels = chunk.cells.open().get(feeder.label or "")
+    return gather_predictions(feeder, batches, masked, sorted(names), labels)
 
 
 def _observe_output(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ndspark.compress.evaluate.answers import ChunkAnswers
 from ndspark.compress.evaluate.measures.base import OutputLoss
 from ndspark.ml.metrics.intervals import Drop
 
@@ -37,6 +38,7 @@ class Quality:
     after: Figures
     collapsed: Sequence[str]  # a sentence for each output that no longer follows the reference's
     losses: Sequence[OutputLoss]
+    answers: Sequence[ChunkAnswers] = ()  # in the order of the rows, if the check keeps them
 
     @property
     def worst_loss(self) -> OutputLoss | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ndspark.compress.evaluate.answers import ChunkAnswers
 from ndspark.compress.evaluate.measures.base import OutputLoss
 from ndspark.compress.evaluate.quality import Figures, Quality
 from ndspark.compress.evaluate.searches.outcome import SEARCH_MEASURE
@@ -44,6 +45,8 @@ class Trial:
     distillation: Figures | None = None  # what training did, whether or not that was kept
     returned_to_float: Sequence[str] = ()  # the layers that lost too much when they were quantised
     is_original: bool = False  # It is the user's own file.
+    answers: Sequence[ChunkAnswers] = ()  # on the rows that choose, if the job builds a cascade
+    cascade: "CascadeParts | None" = None  # If it is one, its plan is that of its first model.
 
     @property
     def is_int8_baseline(self) -> bool:
@@ -78,3 +81,19 @@ class Trial:
 
     def with_warning(self, warning: str) -> "Trial":
         return replace(self, warnings=(*self.warnings, warning))
+
+
+@dataclass(frozen=True)
+class CascadeParts:
+    """The two models of a cascade, and which rows go on from the first to the second."""
+
+    first: Trial
+    second: Trial
+    threshold: float  # A row goes on if the gap between its best two scores is less than this.
+    share: float  # of the rows that choose
+    rows_together: int = 1  # With a fixed batch size, one unsure row sends its whole batch on.
+
+    @property
+    def second_runs(self) -> float:
+        """The share of the rows that the second model computes."""
+        return 1 - (1 - self.share) ** self.rows_together

@@ -19,7 +19,7 @@ from ndspark.spark_ext.errors import UserError
 Confirm = Callable[[Trial], Figures]  # It measures a trial's drop on the confirming rows.
 
 # By how many standard errors a drop must stay under the limit, on each set of rows.
-_CHOOSING_ERRORS, _CONFIRMING_ERRORS = 1.5, 1.3
+CHOOSING_ERRORS, CONFIRMING_ERRORS = 1.5, 1.3
 
 _LOSS_PER_POINT = 0.02  # The search starts from this guess at the loss that costs one point.
 _LEAST_STEP = 1.6  # Each try changes the loss by at least this factor.
@@ -115,7 +115,7 @@ def _close_in(search: Search, points: float, tries: int) -> float:
         if len(search.trials) == tries or failing < _CLOSE_ENOUGH * passing:
             break
         plan = planner.cheapest_within_loss(loss)
-        upper = _choosing_drop(search.build(plan))
+        upper = choosing_drop(search.build(plan))
         if upper > points:
             failing = planner.loss(plan)
         elif plan == planner.cheapest:
@@ -145,7 +145,7 @@ def _train_deeper_cuts(
         else:
             tried.add(plan)
             trial = search.trials[plan] = train(search.build(plan))
-            upper = _choosing_drop(trial)
+            upper = choosing_drop(trial)
             factor = _step(points, upper)
             if upper <= points:
                 passing = loss
@@ -182,7 +182,7 @@ def _rows_needed(search: Search, points: float, held_out: HeldOut, uncut: Trial)
     unseen = margin * held_out.unseen_change / (2 * queries if queries else held_out.rows)
     growths = []  # For each model, by what factor the rows must grow.
     for trial in search.trials.values():
-        drop, upper = trial.after["drop"], _upper_drop(trial, trial.after, _CHOOSING_ERRORS)
+        drop, upper = trial.after["drop"], _upper_drop(trial, trial.after, CHOOSING_ERRORS)
         if math.isfinite(upper) and drop < points:
             headroom = points - max(drop, points / 2)
             growths.append(((upper - drop) ** 2 - unseen**2) / headroom**2)
@@ -215,10 +215,10 @@ def _loss(search: Search, trial: Trial) -> float:
 
 
 def _passes_choosing(trial: Trial, points: float) -> bool:
-    return _choosing_drop(trial) <= points
+    return choosing_drop(trial) <= points
 
 
-def _choosing_drop(trial: Trial) -> float:
+def choosing_drop(trial: Trial) -> float:
     """Return the drop that the search goes by. The metric sees one output, but all must hold."""
     if trial.collapsed:
         return math.inf
@@ -228,11 +228,11 @@ def _choosing_drop(trial: Trial) -> float:
         for loss in trial.losses
         if loss.counts_answers and loss.output != judged
     ]
-    return max([_upper_drop(trial, trial.after, _CHOOSING_ERRORS), *of_others])
+    return max([_upper_drop(trial, trial.after, CHOOSING_ERRORS), *of_others])
 
 
 def _confirming_drop(trial: Trial) -> float:
-    return _upper_drop(trial, trial.confirmation, _CONFIRMING_ERRORS)
+    return _upper_drop(trial, trial.confirmation, CONFIRMING_ERRORS)
 
 
 def _is_confirmed(trial: Trial, points: float) -> bool:

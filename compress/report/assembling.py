@@ -54,8 +54,9 @@ def report(
     for index, result in enumerate(results):
         one = copy.deepcopy(job_facts)
         one["keep"] = keeps[index] if keeps else None
-        one |= layers.facts(result)
+        one |= layers.facts(result.cascade.first if result.cascade else result)
         one |= facts.result_facts(result, one["sites"], prevented_fusions, vnni=asked.vnni)
+        one |= facts.cascade_facts(result, options)
         one |= facts.curve_facts(result, results, search, budget.whole)
         one["gains"] = headline.describe_gains(one)
         one["headline"] = headline.describe_losses(one, result.quality.worst_loss)

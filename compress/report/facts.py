@@ -168,6 +168,23 @@ def result_facts(
     }
 
 
+def cascade_facts(result: Trial, options: CompressionOptions) -> Facts:
+    """Describe a cascade's two models, and how many rows go on from the first to the second."""
+    parts = result.cascade
+    if parts is None:
+        return {"asked_for_cascade": options.cascade, "cascade": None}
+    second = parts.second
+    cascade = {
+        "share": parts.share,
+        "threshold": parts.threshold,
+        "first": dict(parts.first.after),
+        "second": dict(second.after),
+        "second_is_original": second.is_original,
+        "second_returned_to_float": list(second.returned_to_float),
+    }
+    return {"asked_for_cascade": True, "cascade": cascade}
+
+
 def _is_onnxruntimes_own(operator: str) -> bool:
     # onnxruntime registers SimplifiedLayerNormalization in ONNX's domain, though ONNX lacks it.
     return operator.startswith("com.microsoft.") or operator == "SimplifiedLayerNormalization"

@@ -66,7 +66,11 @@ def format_metric(report: Report, value: float) -> str:
 def compared_models(report: Report) -> dict[str, Report]:
     """Return the figures of each of the table's columns, by its title."""
     models = {"Before": report["before"], "After": report["after"]}
-    if report["distillation"] and report["distillation"]["kept"]:
+    if cascade := report["cascade"]:
+        models["First model"] = cascade["first"]
+        if not cascade["second_is_original"]:
+            models["Second model"] = cascade["second"]
+    elif report["distillation"] and report["distillation"]["kept"]:
         models["Undistilled"] = report["distillation"]["undistilled"]
     if report["plain_int8"]:
         models["Int8 baseline"] = report["plain_int8"]

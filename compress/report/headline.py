@@ -36,6 +36,9 @@ def describe_gains(report: Report) -> str:
     if speed := speed_change(report):
         times = " to ".join(wording.format_latency(one["latency_ms"]) for one in (before, after))
         text += f" and {speed} ({times} per row)"
+    if cascade := report["cascade"]:
+        text += f". It is a cascade, in which {cascade['share']:.1%} of the rows go on to the "
+        text += "original" if cascade["second_is_original"] else "quantised original"
     return f"{text}."
 
 

@@ -55,6 +55,11 @@ def result_notes(result: Trial, report: Facts, options: CompressionOptions) -> l
         notes.append(
             "Nothing that was tried beat the int8 baseline, so the result is onnxruntime's own."
         )
+    if options.cascade and not (result.cascade or result.is_original):
+        notes.append(
+            "One model alone is within the limit, and no cascade was cheaper. So the result is "
+            "that model, and no row goes on."
+        )
     if options.distill and not (result.distillation and result.distillation["kept"]):
         why = _why_not_distilled(result, report, options)
         notes.append(f"Distilling {why}, so the result is as without it.")

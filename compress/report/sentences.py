@@ -24,6 +24,8 @@ def _goal(report: Report) -> str:
     elif report["max_drop"] is not None:
         points = "1 point" if report["max_drop"] == 1 else f"{report['max_drop']:g} points"
         goal = f"to minimise the {noun}, and lose at most {points}"
+        if report["asked_for_cascade"]:
+            goal = f"a cascade {goal}"
     elif report["methods"]:
         goal = "no size was given, so each layer's weights or forced share decide"
     else:
@@ -35,6 +37,11 @@ def describe_changes(report: Report) -> list[str]:
     """Say what became of the layers, and what the result needs in order to run."""
     layers = report["layers"]
     sentences = []
+    if cascade := report["cascade"]:
+        sentences.append(
+            "A row goes on to the second model if the first one's answer leads by less than "
+            f"{cascade['threshold']:.3g} in its logits. The changes below are the first model's."
+        )
     if report["methods"]:
         reasons = Counter(layer["reason"] for layer in layers if layer["reason"])
         sentences.append(f"Cut {len(layers) - reasons.total()} of {len(layers)} layers.")
@@ -85,6 +92,10 @@ def describe_measurements(report: Report) -> list[str]:
         sentences.append(
             f"Latency is the model's time for {row} on one thread, without preprocessing, in a "
             f"batch of {report['timed_rows']:,}: {shapes}."
+        )
+    if report["cascade"]:
+        sentences.append(
+            "The cascade's latency and MACs are means over held-out rows. Harder rows take longer."
         )
     return sentences
 

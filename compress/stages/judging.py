@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ndspark.compress.cascade import suitability
 from ndspark.compress.data.sampling import SampledRows
 from ndspark.compress.evaluate.check import QualityCheck
 from ndspark.compress.evaluate.evaluation_set import EvaluationSet
@@ -53,6 +54,7 @@ def evaluation_set(
         measures,
         row_agreement,
         search,
+        suitability.class_scores(judged, measures) if options.cascade else (),
     )
     if options.max_drop and not check.measures_a_drop:
         raise UserError(

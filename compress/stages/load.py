@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from ndspark.compress.cascade import suitability
 from ndspark.compress.evaluate.reference import Reference
 from ndspark.compress.graph import storage
 from ndspark.compress.graph.layer_detection import find_layers
@@ -46,6 +47,7 @@ def load(
     size = linked.saved_size(stored.model)
     users_model = LinkedModel(with_current_card(stored.model))  # Every result inherits its card.
     del stored
+    suitability.check_model(users_model, options)
     opset = max((one.least_opset for one in techniques.values()), default=_OLDEST_OPSET)
     network = prepare(users_model.model, opset)
     network.model.graph.metadata_props.update(lineage.record_for(users_model))

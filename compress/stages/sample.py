@@ -108,6 +108,7 @@ def _with_rows(
         query_key=options.query_key,
         needs_fingerprint=options.cache is not None,
         label_may_be_mask=feeder.task.labels_each_pixel or options.metric is not None,
+        least_held_out=options.least_held_out,
     )
     rows = sampling.draw_sample(
         loaded.network, loaded.layers, data.rows, data.corpus, runner, asked

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from ndspark.compress.cascade.search import CascadeSearch
 from ndspark.compress.options import CompressionOptions, Keep
 from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.plan.budgets import Budget, CostBaseline
@@ -81,8 +82,11 @@ def search(
     # With `force` or int4, the user has chosen the size, and no layer may go back to float.
     guard = None
     if asked.precision and not (asked.int4 or options.force):
-        guard = QualityGuard(tried, fitter, verifier, options.max_drop)
-    if options.max_drop:
+        # A cascade may fall back on the original itself, so int8 need only be sound.
+        guard = QualityGuard(tried, fitter, verifier, None if options.cascade else options.max_drop)
+    if options.max_drop and options.cascade:
+        results = [_for_cascade(tried, options.max_drop, verifier, guard, train)]
+    elif options.max_drop:
         results = [_for_drop(tried, options.max_drop, contender, verifier, guard, train)]
     elif keeps:
         results = _for_keeps(tried, keeps, budget, options, contender, train, of_layers=of_layers)
@@ -127,11 +131,7 @@ def _for_drop(
     """Return the cheapest model within `max_drop`."""
     tries = 4 if verifier.original_macs > _HEAVY_MACS else 6
     confirm = verifier.confirm
-
-    def uncut() -> Trial:
-        trial = search.build_least_loss()
-        return trial if guard is None or guard.passes(trial) else guard.with_layers_in_float(trial)
-
+    uncut = functools.partial(_uncut, search, guard)
     held_out = HeldOut(verifier.held_out_rows, verifier.evaluation.unseen_change)
     trial = within_drop(search, points, tries, confirm, held_out, int8_baseline, uncut)
     if train is None:
@@ -139,6 +139,27 @@ def _for_drop(
     return cheaper_by_training(
         search, trial, points, lambda one: train(one, one, math.inf), confirm
     )
+
+
+def _for_cascade(
+    search: Search,
+    points: float,
+    verifier: Verifier,
+    guard: QualityGuard | None,
+    train: Distil | None,
+) -> Trial:
+    """Return the cheapest cascade within `max_drop`, or a plain model if that is as cheap."""
+    cascades = CascadeSearch(search, verifier, points, _uncut(search, guard))
+    cascades.fit_depths(3 if verifier.original_macs > _HEAVY_MACS else 5)
+    if train is not None:
+        cascades.train(lambda one: train(one, one, math.inf))
+    return cascades.result() or cascades.original()
+
+
+def _uncut(search: Search, guard: QualityGuard | None) -> Trial:
+    """Return the model that is only quantised, in the layers where that is safe."""
+    trial = search.build_least_loss()
+    return trial if guard is None or guard.passes(trial) else guard.with_layers_in_float(trial)
 
 
 def _for_keeps(

@@ -63,11 +63,23 @@ class Verifier:
             if self.baseline.costs is not None:
                 macs = Costs.measure(fitted.shaped, self.baseline.row).total_macs
             trial = self._measure(plan, PlannedModel(fitted.shaped, lambda: fitted.final), macs)
+        self._check_valid(trial.model)
+        return replace(trial, refitted=fitted.refitted)
+
+    def verify_cascade(
+        self, plan: Plan | None, model: LinkedModel, macs: int, time_share: float
+    ) -> Trial:
+        """Measure a cascade, whose MACs and share of the original's time are means over rows."""
+        with self.runner.timings.stage("evaluate"):
+            trial = self._figures(plan, model, macs, [time_share])
+        self._check_valid(model)
+        return replace(trial, cost=self.budget.whole * time_share if self.budget.is_timed else macs)
+
+    def _check_valid(self, model: LinkedModel) -> None:
         # Models with onnxruntime's own operators fail ONNX's checker before and after.
-        error = _checker_error(trial.model)
+        error = _checker_error(model)
         if error and not _checker_error(self.reference.model):
             raise UserError(f"the compressed model fails ONNX's checker: {error}")
-        return replace(trial, refitted=fitted.refitted)
 
     def verify_int8_baseline(self, int8_baseline: Int8Baseline | None) -> Trial | None:
         """Measure onnxruntime's own int8, if it was made. It has the layers of the original."""
@@ -89,19 +101,31 @@ class Verifier:
 
     def confirm(self, trial: Trial) -> Figures:
         """Measure a trial's drop again, on rows that took no part in choosing it."""
-        with self._evaluating():
-            after = self.evaluation.measure(trial.model, self.runner, confirming=True).after
+        after = self.held_out_quality(trial.model, confirming=True).after
         keys = ("queries", "drop", "drop_error", "drop_low", "drop_high")
         return {"rows": self.evaluation.confirming.count, **{key: after[key] for key in keys}}
 
+    def held_out_quality(self, model: LinkedModel, *, confirming: bool) -> Quality:
+        """Measure a model on the rows that confirm, or on those that choose."""
+        with self._evaluating():
+            return self.evaluation.measure(model, self.runner, confirming=confirming)
+
     def _measure(self, plan: Plan | None, planned: PlannedModel, macs: int | None) -> Trial:
         model = planned.linked
-        with self._evaluating():
-            quality = self.evaluation.measure(model, self.runner, confirming=False)
-        scores = self._user_scores(model)
         shares = self._relative_times(
             model, decides_budget=self.budget.is_timed and plan is not None
         )
+        trial = self._figures(plan, model, macs, shares)
+        if self.budget.is_timed:  # It has just been timed, so do not let the budget time it again.
+            return replace(trial, cost=self.budget.whole / trial.after["speedup"])
+        return replace(trial, cost=self.budget.cost(planned))
+
+    def _figures(
+        self, plan: Plan | None, model: LinkedModel, macs: int | None, shares: list[float]
+    ) -> Trial:
+        """Return a trial that has no cost yet. `shares` are its timings, over the original's."""
+        quality = self.held_out_quality(model, confirming=False)
+        scores = self._user_scores(model)
         latencies = self._latencies(shares)
         before = {
             "parameters": self.reference.parameters,
@@ -119,13 +143,10 @@ class Verifier:
             "eval_func": scores[1],
             **latencies[1],
         }
-        if self.budget.is_timed:  # It has just been timed, so do not let the budget time it again.
-            cost = self.budget.whole / after["speedup"]
-        else:
-            cost = self.budget.cost(planned)
         collapsed = quality.collapsed or self._collapses_without_rows(model, *scores)
         spread = max(shares) / min(shares) - 1 if shares else 0.0
-        return Trial(plan, model, cost, before, after, collapsed, quality.losses, spread)
+        trial = Trial(plan, model, math.nan, before, after, collapsed, quality.losses, spread)
+        return replace(trial, answers=quality.answers)
 
     def quality(self, model: LinkedModel, rows: Sample, rows_name: str) -> Quality:
         """Measure a model on rows that it was fitted on. Each name stands for one set of rows."""

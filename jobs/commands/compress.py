@@ -51,7 +51,12 @@ def command(
         Texts, _flag("A share, or a size like 25MB. Several sweep.", "SHARE,...")
     ] = None,
     max_drop: Annotated[float | None, _flag("Or the points that may be lost.", "POINTS")] = None,
-    budget: Annotated[str, _flag("What is counted: params, macs, bytes or latency.")] = "params",
+    cascade: Annotated[
+        bool, typer.Option("--cascade", help="A cut classifier answers, the original if in doubt.")
+    ] = False,
+    budget: Annotated[
+        Text, _flag("What is counted: params (default), macs, bytes, latency.")
+    ] = None,
     data: Annotated[Text, _flag("The rows to fit on. Without any, weights alone.", "TABLE")] = None,
     inputs: options.Inputs = None,
     prefix: scoring.Prefix = None,
@@ -100,6 +105,7 @@ def command(
     tables = [table for table in (data, corpus) if table]
     settings: dict[str, Any] = {
         "max_drop": max_drop,
+        "cascade": cascade,
         "budget": budget,
         "int8": int8,
         "vnni": vnni,

@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto
 
 from ndspark.ml.graph.editing.traversal import bodies, model_nodes, tensors
-from ndspark.ml.graph.model import quantised
+from ndspark.ml.graph.model import cascades, quantised
 from ndspark.ml.graph.model.binding import Port, dtype_text, model_inputs, model_outputs
 
 # ONNX packs the types whose names contain these words, with this many bits for each element.
@@ -18,7 +18,8 @@ _VALUE_PRESERVING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze")
 
 def final_node(graph: onnx.GraphProto, output: str) -> onnx.NodeProto | None:
     """Return the last node that computes an output's values, and does not just copy or reshape."""
-    producers = {name: node for node in graph.node for name in node.output}
+    nodes = cascades.nodes_without_second_model(graph)
+    producers = {name: node for node in nodes for name in node.output}
     node = producers.pop(output, None)  # Popping ends the loop even if the graph has a cycle.
     while node is not None and node.op_type in _VALUE_PRESERVING:
         node = producers.pop(node.input[0], None)
@@ -125,6 +126,8 @@ def summary(model: onnx.ModelProto) -> str:
         ("parameters", f"{facts['parameters']:,}"),
         ("nodes", f"{facts['nodes']:,} ({operators})"),
     ]
+    if cascades.is_cascade(model.graph):
+        rows.append(("cascade", "a second model answers the rows that the first is unsure of"))
     return "\n".join(line(label, text) for label, text in rows)
 
 

@@ -39,7 +39,11 @@ class LinkedModel:
     def of(cls, model: onnx.ModelProto, model_file: str | None) -> "LinkedModel":
         """Copy a model's large tensors, wherever they are, to a temporary file, and link them."""
         held = weights.Weights()
-        outline = held.outline(model, model_file)
+        return cls.of_outline(held.outline(model, model_file), held)
+
+    @classmethod
+    def of_outline(cls, outline: onnx.ModelProto, held: weights.Weights) -> "LinkedModel":
+        """Do so for an outline, which is changed in place."""
 
         def write(file: BinaryIO, path: str) -> None:
             held.write_data(outline, file, location_of(path))
@@ -47,6 +51,11 @@ class LinkedModel:
         # This variable keeps the file from being deleted before the new object has views of it.
         _data = mapped.map_temporary_file(write)
         return cls(outline)
+
+    def outline(self, held: weights.Weights) -> onnx.ModelProto:
+        """Return the model's outline. This object must live for as long as `held` is used."""
+        # The locations of linked tensors are relative to the folder of this imagined file.
+        return held.outline(self.model, f"{ROOT}model.onnx")
 
     def __reduce__(self) -> tuple[Any, ...]:
         message = np.frombuffer(self.model.SerializeToString(), np.uint8)

@@ -4,6 +4,7 @@ import math
 
 import onnx
 
+from ndspark.ml.graph.model import cascades
 from ndspark.ml.tasks.probabilities import Scale
 
 # Each of these copies, moves, selects, rounds or averages the values of its first input.
@@ -48,7 +49,8 @@ class _ScaleSearch:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
-        self._producers = {name: node for node in model.graph.node for name in node.output}
+        nodes = cascades.nodes_without_second_model(model.graph)
+        self._producers = {name: node for node in nodes for name in node.output}
         self._found: dict[str, Scale] = {}
         self._factors: dict[str, float | None] = {}
 

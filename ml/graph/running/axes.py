@@ -14,6 +14,7 @@ from onnx import helper, inliner
 from onnx.external_data_helper import uses_external_data
 
 from ndspark.ml.graph.editing.traversal import body_nodes, node_reads, subgraphs, tensors
+from ndspark.ml.graph.model import cascades
 from ndspark.ml.graph.model.binding import Port, model_inputs, model_outputs
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.ml.graph.running.batch_axes import (
@@ -97,6 +98,7 @@ def analyse_model(outline: onnx.ModelProto) -> ModelAxes:
     if not any(map(uses_external_data, tensors(outline))):
         outline = Weights().outline(outline)
     model = inliner.inline_local_functions(outline)
+    cascades.drop_second_model(model.graph)
     _sort_nodes(model.graph)
     layout = find_layout(model)
     inputs = [batch_first(port, layout.axes[port.name]) for port in model_inputs(model)]

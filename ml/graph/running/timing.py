@@ -43,7 +43,7 @@ def time_sessions(
     rounds: list[list[float]] = []
     spent = 0.0
     while len(rounds) < _FEWEST_ROUNDS or (spent < seconds and len(rounds) < _MOST_ROUNDS):
-        rounds.append([_thread_seconds(session, feeds) for session in sessions])
+        rounds.append([thread_seconds(session, feeds) for session in sessions])
         spent += sum(rounds[-1])
     return np.quantile(rounds[1:], 0.2, axis=0).tolist()
 
@@ -58,7 +58,7 @@ def time_kernels(
     """
     with tempfile.TemporaryDirectory() as folder:
         session = runtime.profiling_session(model, f"{folder}/run")
-        thread_seconds = min(_thread_seconds(session, feeds) for _ in range(runs))
+        cpu_seconds = min(thread_seconds(session, feeds) for _ in range(runs))
         events = json.loads(Path(session.end_profiling()).read_text())
     counted: dict[str, float] = {}
     ignored: dict[str, float] = {}
@@ -66,12 +66,13 @@ def time_kernels(
         if event["name"].endswith("_kernel_time"):
             quickest = ignored if event["args"]["op_name"] in ignored_operators else counted
             quickest[event["name"]] = min(quickest.get(event["name"], math.inf), event["dur"] / 1e6)
-    if sum(ignored.values()) < thread_seconds:
-        thread_seconds -= sum(ignored.values())
-    return min(sum(counted.values()), thread_seconds)
+    if sum(ignored.values()) < cpu_seconds:
+        cpu_seconds -= sum(ignored.values())
+    return min(sum(counted.values()), cpu_seconds)
 
 
-def _thread_seconds(session: ort.InferenceSession, feeds: Feeds) -> float:
+def thread_seconds(session: ort.InferenceSession, feeds: Feeds) -> float:
+    """Run a session once, and return the CPU time that this thread spent on it."""
     inputs = {port.name: feeds[port.name] for port in session.get_inputs()}
     start = time.thread_time()
     binding.run(session, inputs, None)
