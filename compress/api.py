@@ -63,7 +63,7 @@ def compress(
 
     With `cascade` and `max_drop`, a classifier becomes one file in which a deeply cut model answers
     the rows that it is sure of, and the original the others, in int8 if that is safe. `budget` is
-    then "latency" by default, and otherwise "params".
+    then "latency" by default, which implies `int8`. Otherwise it is "params" by default.
 
     If the result has collapsed or misses its latency, `CompressionFailed` is raised, and holds it.
 

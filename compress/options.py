@@ -105,7 +105,8 @@ class CompressionOptions:
         settings = dict(keywords)
         if settings.get("budget") is None:
             settings["budget"] = "latency" if settings.get("cascade") else cls.budget
-        if settings.get("cascade") and not settings.get("precision"):
+        wants_speed = settings.get("cascade") and settings["budget"] == "latency"
+        if wants_speed and not settings.get("precision"):
             settings["int8"] = True
         return cls(**settings)
 

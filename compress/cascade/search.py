@@ -84,13 +84,14 @@ class CascadeSearch:
             uncut.before,
             is_original=True,
         )
-        is_safe = choosing_drop(uncut) <= points
-        self._seconds = [] if uncut.is_original else [uncut]
+        is_quantised = uncut.plan != self._original.plan
+        is_safe = is_quantised and choosing_drop(uncut) <= points
+        self._seconds = [uncut] if is_quantised else []
         # MACs cannot show that int8 is faster, and would always favour the original.
-        if uncut.is_original or not is_safe or verifier.budget.is_timed:
+        if not is_safe or verifier.budget.is_timed:
             self._seconds.append(self._original)
         self._second_cost = min(uncut.cost if is_safe else math.inf, self._original.cost)
-        if not uncut.is_original:
+        if is_quantised:
             self._pair(uncut)
 
     def fit_depths(self, tries: int) -> None:
