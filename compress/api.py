@@ -56,7 +56,8 @@ def compress(
     """Return a model with at most `keep` of this one's parameters, MACs, bytes or latency.
 
     `max_drop`, in place of `keep`, gives the cheapest model within that many points of `metric`.
-    `methods` are "prune" and "factorise", by default both. `precision` lists "int8", "int4" or
+    `methods` are "prune" and "factorise" by default, and under a budget of MACs or latency also
+    "merge-tokens" and "resolution", where they apply. `precision` lists "int8", "int4" or
     "float16", and with nothing else to reach only quantises. Layers then stay in float where
     int8 or float16 would cost more than about a point. `vnni` allows full 8-bit weights.
     `distill` trains the result to match this model, on that many rows of `data`.

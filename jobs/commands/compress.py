@@ -81,7 +81,9 @@ def command(
     seed: Annotated[int, _flag("Chooses the rows.")] = 0,
     cache: Annotated[Text, _flag("Save measurements here, and reuse them.", "FOLDER")] = None,
     report: Annotated[Text, _flag("Write a report: .html, or else .json.", "FILE")] = None,
-    methods: Annotated[Texts, _flag("prune, factorise, or by default both.", "METHOD,...")] = None,
+    methods: Annotated[
+        Texts, _flag("Any of prune, factorise, merge-tokens and resolution.", "METHOD,...")
+    ] = None,
     precision: Annotated[Texts, _flag("Any of int8, int4 and float16.", "NAME,...")] = None,
     vnni: Annotated[
         bool, typer.Option("--vnni", help="Full 8-bit weights: x86 needs VNNI.")

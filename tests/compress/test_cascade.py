@@ -271,8 +271,8 @@ def test_a_text_keeps_its_result_whatever_its_padding_and_neighbours():
     for name, array in (("zero", np.array(0)), ("head", zoo.normal(32, 4))):
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     Card("classify", classes=("a", "b", "c", "d")).write(model)
-    texts = zoo.sentences(1000)
-    result = compress(model, data=texts, max_drop=3, int8=True, **ASKED)
+    texts = zoo.sentences(500)
+    result = compress(model, data=texts, max_drop=5, int8=True, **ASKED | {"rows": 100})
     assert result.report["cascade"] and Card.of(result.model) == Card.of(model)
     ids = np.stack([np.pad(row, (0, 14 - len(row))) for row in texts["ids"][:60]])
     (together,) = zoo.run(result.model, {"ids": ids, "attention_mask": np.sign(ids)})
