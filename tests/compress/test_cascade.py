@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import ndspark as nd
@@ -15,6 +16,7 @@ from ndspark.compress.report.html import render
 from ndspark.compress.stages import analyse
 from ndspark.jobs.compress_summary import summary
 from ndspark.ml import graph
+from ndspark.ml.graph.editing.traversal import model_nodes
 from ndspark.ml.graph.model import cascades, linked, mapped
 from ndspark.ml.graph.model.describe import final_node
 from ndspark.ml.graph.model.scales import Scale, scale_of
@@ -90,7 +92,8 @@ def test_the_second_model_sees_no_other_rows():
 
 LAYOUTS = {
     "several inputs and outputs, and a scalar": (
-        """g (float[N, 64] x, float[N, T] z, float t) => (float[N, 5] y, int64[N] c, float[N, T] u) {
+        """g (float[N, 64] x, float[N, T] z, float t)
+        => (float[N, 5] y, int64[N] c, float[N, T] u) {
             product = MatMul(x, w)
             y = Mul(product, t)
             c = ArgMax<axis=1, keepdims=0>(y)
@@ -161,6 +164,24 @@ def test_a_cascade_of_models_whose_weights_stay_in_files(monkeypatch):
     cascade = joined(in_files[0].model, in_files[1].model, 0.5)
     feeds = {"x": zoo.normal(20, 64)}
     assert_mixes(cascade, first, second, feeds, class_gaps(zoo.run(first, feeds)[0]) < 0.5)
+
+
+def test_onnxruntime_optimises_the_second_model_as_it_does_alone(tmp_path):
+    model = zoo.build(
+        """g (float[N, 32, 8, 8] x) => (float[N, 32, 1, 1] y) {
+            features = Conv(x, w, b)
+            positive = Relu(features)
+            y = GlobalAveragePool(positive)
+        }""",
+        w=(32, 32, 3, 3),
+        b=(32,),
+    )
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(joined(model, model, 0.5).SerializeToString(), options)
+    nodes = model_nodes(onnx.load(options.optimized_model_filepath))
+    first, second = ((node.domain, node.op_type) for node in nodes if "Conv" in node.op_type)
+    assert first == second
 
 
 @pytest.mark.parametrize("optimum", [0.07, 0.15, 0.25, 0.4])

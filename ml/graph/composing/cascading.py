@@ -6,8 +6,8 @@
 The second model lies inside an If node, since few models can run on a batch of no rows.
 """
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import TensorProto, helper
@@ -20,7 +20,8 @@ from ndspark.ml.graph.composing.links import PartLink
 from ndspark.ml.graph.composing.parts import load_parts
 from ndspark.ml.graph.editing.traversal import declared_opset, free_names, node_reads
 from ndspark.ml.graph.model import binding, cascades
-from ndspark.ml.graph.model.weights import Weights
+from ndspark.ml.graph.model.describe import tensor_bytes
+from ndspark.ml.graph.model.weights import ONE_FILE_BYTES, Weights, is_large
 from ndspark.ml.graph.running import axes
 from ndspark.ml.graph.running.batch_axes import batch_first, main_input
 from ndspark.spark_ext.errors import UserError
@@ -159,10 +160,7 @@ def _as_matrix(name: str, rows: Expr) -> Expr:
 
 
 def _move_second_model_into_branch(graph: onnx.GraphProto) -> None:
-    """Move every node that only the If's `then_branch` needs into that branch.
-
-    Large weights stay in the main graph, where loading a model can leave them in their file.
-    """
+    """Move every node that only the If's `then_branch` needs into that branch."""
     choice = next(filter(cascades.is_marked, graph.node))
     branch = helper.get_node_attr_value(choice, "then_branch")
     always_needed = {value.name for value in graph.output}
@@ -181,9 +179,27 @@ def _move_second_model_into_branch(graph: onnx.GraphProto) -> None:
     branch.value_info.extend(value for value in graph.value_info if value.name in moved)
     _replace(branch, "node", [*reversed(inner), *branch.node])
     _replace(graph, "value_info", [one for one in graph.value_info if one.name not in moved])
+    _move_constants(graph, branch, always_needed)
     _replace(graph, "node", outer[::-1])
 
 
-def _replace(graph: onnx.GraphProto, field: str, entries: list) -> None:
+def _move_constants(graph: onnx.GraphProto, branch: onnx.GraphProto, staying: set[str]) -> None:
+    """Give the branch its own constants, as onnxruntime optimises a convolution only with those.
+
+    Large matrices do not need that. They stay in the main graph, where loading a model can leave
+    them in their file. So do the kernels of a model that is too large for one file.
+    """
+    fits_one_file = sum(map(tensor_bytes, graph.initializer)) < ONE_FILE_BYTES
+    outer = []
+    for tensor in graph.initializer:
+        suits_branch = not is_large(tensor) or (fits_one_file and len(tensor.dims) != 2)
+        if suits_branch and tensor.name not in staying:
+            branch.initializer.append(tensor)
+        else:
+            outer.append(tensor)
+    _replace(graph, "initializer", outer)
+
+
+def _replace(graph: onnx.GraphProto, field: str, entries: Sequence[Any]) -> None:
     graph.ClearField(field)
     getattr(graph, field).extend(entries)
