@@ -62,8 +62,9 @@ def worth_keeping(
     The bands divide the costs from zero to `spare`.
     """
     affordable = np.flatnonzero(costs <= spare)
-    front = affordable[pareto_front(costs[affordable], losses[affordable])]
-    bands = np.floor(costs[front] / (spare or 1) * band_count)
-    is_kept = np.append(bands[1:] > bands[:-1], True)
-    is_kept[0] = True
-    return front[is_kept]
+    costs, losses = costs[affordable], losses[affordable]
+    bands = (costs * (band_count / (spare or 1))).astype(np.intp)
+    least_in_band = np.full(band_count + 1, np.inf)
+    np.minimum.at(least_in_band, bands, losses)
+    best = np.flatnonzero((losses == least_in_band[bands]) | (costs == costs.min()))
+    return affordable[best[pareto_front(costs[best], losses[best])]]
