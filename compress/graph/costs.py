@@ -83,7 +83,7 @@ class MeanCosts:
     """The mean work for a row, where rows have several lengths."""
 
     by_length: Sequence[Costs]
-    weights: Sequence[float] = (1.0,)  # the share of the rows that each length stands for
+    weights: Sequence[float] = (1.0,)  # how much each length counts in the mean
 
     @property
     def total_macs(self) -> int:

@@ -7,7 +7,7 @@ Prices need only be roughly right, since the search corrects them by the costs.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,11 +16,13 @@ import onnx
 from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.evaluate.kernels import KernelTimer
 from ndspark.compress.evaluate.latency import Stopwatch
+from ndspark.compress.evaluate.lengths import WeightedRow
 from ndspark.compress.graph import footprint, storage
 from ndspark.compress.graph.costs import Costs, MeanCosts
 from ndspark.compress.graph.footprint import Change, Overhead, Passage
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.graph.probing import probe_shapes
 from ndspark.ml.graph.model.describe import count_parameters
 from ndspark.ml.graph.model.linked import LinkedModel, saved_size
 
@@ -67,14 +69,23 @@ class CostBaseline:
     original: Network  # the user's model as it was loaded, with all its layers whole
     network: Network  # the working model, which plans change
     row: Tensors  # a typical row of inputs
-    costs: Costs | None  # of the working model, on that row
+    counted_rows: Sequence[WeightedRow]  # the rows of several lengths that MACs are the mean of
+    costs: MeanCosts | None  # of the working model, on those rows
     stopwatch: Stopwatch | None
     cache: MeasurementCache
 
-    @property
-    def mean_costs(self) -> MeanCosts:
-        assert self.costs
-        return MeanCosts([self.costs])
+    def count_macs(self, network: Network) -> int:
+        """Return a network's MACs for a row, on average."""
+        return mean_costs(network, self.counted_rows).total_macs
+
+
+def mean_costs(network: Network, rows: Sequence[WeightedRow]) -> MeanCosts:
+    """Run a network on rows of several lengths, and count its work on each."""
+    shapes = probe_shapes(network, rows[0].feeds, [row.feeds for row in rows[1:]])
+    if len(shapes) < len(rows):  # It failed on a later row, so run each alone to raise the error.
+        shapes = [probe_shapes(network, row.feeds)[0] for row in rows]
+    by_length = [Costs.from_shapes(network, one) for one in shapes]
+    return MeanCosts(by_length, [row.weight for row in rows])
 
 
 class Budget(ABC):
@@ -170,7 +181,7 @@ class ByteBudget(Budget):
 
 
 class MacBudget(Budget):
-    """The multiply-accumulate operations for one typical row."""
+    """The multiply-accumulate operations for one row, on average."""
 
     name = "macs"
     noun = "MACs"
@@ -186,20 +197,20 @@ class MacBudget(Budget):
         return self.baseline.macs or 0
 
     def cost(self, planned: PlannedModel) -> float:
-        return Costs.measure(planned.shaped, self.baseline.row).total_macs
+        return self.baseline.count_macs(planned.shaped)
 
     def layer(self, layer: Layer, change: Change) -> float:
         return self._costs.layer_macs(layer, change)
 
     def passage(self, passage: Passage) -> float:
-        return sum(self._costs.node_macs.get(name, 0) for name in passage.results)
+        return sum(self._costs.node_macs(name) for name in passage.results)
 
     def overhead(self, overhead: Overhead) -> float:
         return overhead.macs
 
 
 class LatencyBudget(Budget):
-    """The time for one batch on one thread of the driver, in nanoseconds."""
+    """The mean time for a batch's worth of rows, on one thread of the driver, in nanoseconds."""
 
     name = "latency"
     noun = "latency"
@@ -213,6 +224,8 @@ class LatencyBudget(Budget):
         feeds = baseline.stopwatch.feeds
         costs = Costs.measure(baseline.network, feeds)
         self._kernels = KernelTimer(baseline.network, feeds, costs, baseline.cache)
+        # Kernels are timed on one batch, whose rows may be longer or shorter than the mean.
+        self._kernel_scale = _NANOSECONDS * baseline.stopwatch.mean_over_middle
 
     @property
     def whole(self) -> float:
@@ -231,10 +244,10 @@ class LatencyBudget(Budget):
             products = factors[1:] if use.is_lookup else factors
             for product in products:
                 seconds += self._kernels.product_seconds(layer, use, product, change.weight_format)
-        return _NANOSECONDS * seconds * change.share
+        return self._kernel_scale * seconds * change.share
 
     def passage(self, passage: Passage) -> float:
-        return _NANOSECONDS * self._kernels.passage_seconds(passage)
+        return self._kernel_scale * self._kernels.passage_seconds(passage)
 
     def overhead(self, overhead: Overhead) -> float:
         return _NANOSECONDS * self._stopwatch.rows * self._kernels.overhead_seconds(overhead)

@@ -36,8 +36,9 @@ class Planner:
         self._techniques = techniques
         self._scaling_footprints: Mapping[tuple[Site, Candidate], Footprint] = {}
         if scaling := _scaling_sites(techniques, options):
+            assert budget.baseline.costs
             self._scaling_footprints, passages = scaling_footprints(
-                working, scaling, list(self._passages.values()), budget.baseline.mean_costs
+                working, scaling, list(self._passages.values()), budget.baseline.costs
             )
             self._passages |= {passage.name: passage for passage in passages}
         choices = [

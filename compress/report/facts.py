@@ -97,6 +97,10 @@ def measurement_facts(
         "fitted_queries": int(evaluation.fitted_queries) or None,
         "timed_shapes": {name: list(array.shape) for name, array in timed.items()},
         "timed_rows": stopwatch.rows if stopwatch else None,
+        "timed_batches": [
+            {"shapes": {name: list(array.shape) for name, array in feeds.items()}, "weight": weight}
+            for feeds, weight in (stopwatch.batches if stopwatch else ())
+        ],
         "no_gradient": list(analysis.without_gradient),
         "measurements": dict(analysis.counts),
     }

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from ndspark.compress.analysis.offers import SensitivityCurve
 from ndspark.compress.graph import footprint
-from ndspark.compress.graph.costs import Costs
+from ndspark.compress.graph.costs import MeanCosts
 from ndspark.compress.graph.footprint import Candidate, Change, Site, Skipped
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.plan.planner import Planner
@@ -34,7 +34,7 @@ class LayerReporter:
     curves: Mapping[Site, SensitivityCurve]
     skipped: Sequence[Skipped]
     planner: Planner
-    costs: Costs | None  # of the working model, on the row that MACs are counted for
+    costs: MeanCosts | None  # of the working model, on the rows that MACs are counted for
     is_timed: bool  # The budget is latency.
     is_blind: bool  # There were neither rows nor an `eval_func`.
     has_max_drop: bool

@@ -89,9 +89,12 @@ def describe_measurements(report: Report) -> list[str]:
     if report["timed_shapes"]:
         shapes = ", ".join(f"{name} {shape}" for name, shape in report["timed_shapes"].items())
         row = "a document" if report["corpus"] else "a row"
+        batch = f"a batch of {report['timed_rows']:,}"
+        if len(report["timed_batches"]) > 1:
+            batch = f"batches of {len(report['timed_batches'])} of the table's lengths, such as"
         sentences.append(
-            f"Latency is the model's time for {row} on one thread, without preprocessing, in a "
-            f"batch of {report['timed_rows']:,}: {shapes}."
+            f"Latency is the model's time for {row} on one thread, without preprocessing, in "
+            f"{batch}: {shapes}."
         )
     if report["cascade"]:
         sentences.append(

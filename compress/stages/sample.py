@@ -11,21 +11,17 @@ from ndspark.compress.analysis.cache import MeasurementCache, hash_model
 from ndspark.compress.analysis.embeddings import fit_similarity_loss
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data import sampling
-from ndspark.compress.data.rows import RowCounts
-from ndspark.compress.data.sampling import SampledRows
 from ndspark.compress.data.splits import SampleOptions
 from ndspark.compress.evaluate.check import QualityCheck
 from ndspark.compress.evaluate.evaluation_set import EvaluationSet
-from ndspark.compress.evaluate.latency import Stopwatch
 from ndspark.compress.execution.broadcast import Broadcast, BroadcastItem
 from ndspark.compress.execution.runner import Progress, TaskRunner
-from ndspark.compress.graph import example
-from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.footprint import Site, Skipped, explain_skips
-from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.graph.network import Network
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.budgets import BUDGETS, Budget, CostBaseline
 from ndspark.compress.stages import judging, outputs, working_model
+from ndspark.compress.stages.baseline import cost_baseline
 from ndspark.compress.stages.connect import InputData
 from ndspark.compress.stages.load import SourceModel
 from ndspark.compress.techniques.base import WorkingModel
@@ -80,10 +76,11 @@ _Parts = tuple[WorkingModel, Workspace, Broadcast[Network], EvaluationSet, CostB
 
 def _without_rows(loaded: SourceModel, options: CompressionOptions, runner: TaskRunner) -> _Parts:
     working = WorkingModel(loaded.network, loaded.layers, loaded.fixed_layers, None, ())
-    baseline = _cost_baseline(loaded, working, None, options, _cache(loaded, working, "", options))
+    cache = _cache(loaded, working, "", options)
+    baseline = cost_baseline(loaded, working, None, options, cache, runner)
     network = runner.broadcast(loaded.network)
     return (
-        replace(working, costs=baseline.costs),
+        replace(working, costs=baseline.costs.by_length[0] if baseline.costs else None),
         Workspace(network, seed=options.seed),
         network,
         EvaluationSet(QualityCheck(reference=None)),
@@ -144,7 +141,7 @@ def _with_rows(
         fit_similarity_loss(workspace, runner, cache),
         BroadcastItem(both, 0),
         evaluation,
-        _cost_baseline(loaded, working, rows, options, cache),
+        cost_baseline(loaded, working, rows, options, cache, runner),
     )
 
 
@@ -156,60 +153,6 @@ def _cache(
         return MeasurementCache(None, rows_key)
     model_key = hash_model(*working.network.outline(), loaded.pre)
     return MeasurementCache(options.cache, [MEASUREMENT_VERSION, model_key, rows_key, options.seed])
-
-
-def _cost_baseline(
-    loaded: SourceModel,
-    working: WorkingModel,
-    rows: SampledRows | None,
-    options: CompressionOptions,
-    cache: MeasurementCache,
-) -> CostBaseline:
-    """Count the MACs of the user's model, and time it.
-
-    With no rows and no `shape`, the inputs are made up, and the model may not run on them. That is
-    an error only if the budget needs MACs or latency.
-    """
-    original, ports = loaded.network, loaded.network.input_ports
-    macs = costs = stopwatch = None
-    row: Tensors = {}
-    try:
-        typical, batch = example.example_row(
-            ports, options.shape, rows.typical_row if rows else None
-        )
-        if not typical:
-            listed = ", ".join(f"{port.name} ({port})" for port in ports)
-            raise UserError(
-                f"MACs and latency depend on the sizes of the inputs: {listed}. "
-                "Give them with --shape, or give data."
-            )
-        if rows is not None and not options.shape:
-            costs = working.costs
-            macs = Costs.from_shapes(original, rows.probed_shapes[0]).total_macs
-            default_batch = rows.row_counts.batch
-        else:
-            costs = Costs.measure(working.network, typical)
-            is_unchanged = working.network is original
-            macs = (costs if is_unchanged else Costs.measure(original, typical)).total_macs
-            default_batch = RowCounts.affordable(macs).batch
-        row = typical
-        timed_batch = example.repeat_row(row, ports, batch or default_batch)
-        stopwatch = Stopwatch(loaded.reference.model, timed_batch)
-    except UserError:
-        if rows is not None or options.shape or BUDGETS[options.budget].needs_shapes:
-            raise
-    reference = loaded.reference
-    return CostBaseline(
-        reference.parameters,
-        reference.bytes,
-        macs,
-        original,
-        working.network,
-        row,
-        costs,
-        stopwatch,
-        cache,
-    )
 
 
 def _find_sites(working: WorkingModel, techniques: Techniques) -> tuple[list[Site], list[Skipped]]:

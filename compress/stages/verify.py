@@ -17,7 +17,6 @@ from ndspark.compress.evaluate.quality import Figures, Quality
 from ndspark.compress.evaluate.reference import Reference
 from ndspark.compress.evaluate.without_data import collapses_on_noise
 from ndspark.compress.execution.runner import Progress, TaskRunner
-from ndspark.compress.graph.costs import Costs
 from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.plan.budgets import Budget, CostBaseline, PlannedModel
 from ndspark.compress.plan.trial import FittedModel, Trial
@@ -61,7 +60,7 @@ class Verifier:
         with self.runner.timings.stage("evaluate"):
             macs = None
             if self.baseline.costs is not None:
-                macs = Costs.measure(fitted.shaped, self.baseline.row).total_macs
+                macs = self.baseline.count_macs(fitted.shaped)
             trial = self._measure(plan, PlannedModel(fitted.shaped, lambda: fitted.final), macs)
         self._check_valid(trial.model)
         return replace(trial, refitted=fitted.refitted)

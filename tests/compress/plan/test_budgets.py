@@ -38,9 +38,9 @@ def clock(monkeypatch):
     def seconds(model, overhead=500):
         return sum(np.prod(t.dims) + overhead for t in model.graph.initializer if len(t.dims) == 2)
 
-    def start(self, reference, feeds):
-        self.feeds, self.reference_seconds = feeds, seconds(reference.model) * 1e-6
-        self.rows = len(feeds["x"])
+    def start(self, reference, batches):
+        self.batches, self.feeds, self.mean_over_middle = batches, batches[0].feeds, 1
+        self.rows, self.reference_seconds = len(self.feeds["x"]), seconds(reference.model) * 1e-6
 
     monkeypatch.setattr(kernels.timing, "time_kernels", lambda model, *_: seconds(model, 50) * 1e-6)
     monkeypatch.setattr(latency.Stopwatch, "__init__", start)
