@@ -1,5 +1,6 @@
 """Search for the plan that loses least within a budget. This is what `keep` asks for."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ndspark.compress.plan.allocate import Plan
@@ -13,8 +14,11 @@ _MOST_FITS = 6
 _MOST_DRY_RUNS = 12  # for each fit
 _MOST_INTERPOLATIONS = 6  # After this many dry runs, any plan within the aim will do.
 _MOST_RETIMINGS = 4
+_LEAST_SPENT = 0.97  # If its second timing is under this share of the limit, the first was slow.
+_FAR = 1.1  # Plans whose prices differ by this factor differ in cost by more than noise.
 
-_TIMED_MARGIN = 0.98  # Aim this far under a latency, so that it holds when it is timed again.
+_TIMED_MARGIN = 0.995  # Aim this far under a latency, so that it holds when it is timed again.
+_TIMED_NEAR = 0.98  # A plan that takes this share of the aim is near enough, and wastes little.
 _TIMING_NOISE = 1.04  # A model that is timed within this factor of the limit is not fitted again.
 _MOST_NOISE = 1.08  # One that is slower than this, plus the spread of its own timings, has failed.
 
@@ -84,15 +88,23 @@ def judge_latency(trial: Trial, limit: float) -> Trial:
 
 
 def _retimed_plan(search: Search, aim: float, limit: float) -> Plan:
-    """Timings are noisy, so time the chosen plan again before fitting it, which takes longer."""
+    """Timings are noisy, so time the chosen plan again before fitting it, which takes longer.
+
+    If it then proves too slow, or needlessly fast, the search goes on.
+    """
+    retimed = set()
     for _ in range(_MOST_RETIMINGS):
         plan = _plan_by_dry_runs(search, aim, is_timed=True)
-        if plan == search.planner.cheapest:
+        if plan in retimed or plan == search.planner.cheapest:
             return plan
-        cost = search.cost_again(plan)
-        if cost <= limit:
+        first, second = search.cost(plan), search.cost_again(plan)
+        if second > limit:
+            search.costs[plan] = second
+            continue
+        retimed.add(plan)
+        if first < _TIMED_NEAR * aim or second >= _LEAST_SPENT * limit:
             return plan
-        search.costs[plan] = cost
+        search.costs[plan] = second
     return _plan_by_dry_runs(search, aim, is_timed=True)
 
 
@@ -101,6 +113,7 @@ def _plan_by_dry_runs(search: Search, aim: float, *, is_timed: bool) -> Plan:
     planner = search.planner
     if search.cost(planner.least_loss) <= aim:
         return planner.least_loss
+    doubted = set()
     for turn in range(_MOST_DRY_RUNS):
         price = _next_price(search, aim, turn, is_timed=is_timed)
         if price is None:
@@ -108,6 +121,12 @@ def _plan_by_dry_runs(search: Search, aim: float, *, is_timed: bool) -> Plan:
         plan = planner.best_within(price)
         if plan in search.costs and (search.costs[plan] <= aim or plan == planner.cheapest):
             break
+        if is_timed and plan in search.costs and min(search.costs.values()) <= aim:
+            # The other timings say that it should be fast enough, so its own may have been slowed.
+            if plan in doubted:
+                break
+            doubted.add(plan)
+            search.costs[plan] = search.cost_again(plan)
         search.cost(plan)
     within = [plan for plan, cost in search.costs.items() if cost <= aim]
     return min(within, key=planner.allocation.loss, default=planner.cheapest)
@@ -116,22 +135,44 @@ def _plan_by_dry_runs(search: Search, aim: float, *, is_timed: bool) -> Plan:
 def _next_price(search: Search, aim: float, turn: int, *, is_timed: bool) -> float | None:
     """Return the price at which to ask for the next plan, or None if a known plan is near enough.
 
-    Until some plan is within the aim, lower the price by as much as the last plan missed, and by
-    more as the turns pass. After that, interpolate between the nearest plans on either side.
+    Until some plan is within the aim, lower the price by enough to make up for the last miss, and
+    by more as the turns pass. After that, interpolate between the nearest plans on either side.
     """
     known = [(search.planner.price(plan), cost) for plan, cost in search.costs.items()]
+    goal = aim * (1 + _TIMED_NEAR) / 2 if is_timed else aim
     high_price, high_cost = min(point for point in known if point[1] > aim)
     within = [point for point in known if point[1] <= aim]
     if not within:
         # Kernels timed alone can seem much faster than in a model, so limit a timed budget's step.
         largest_step = 0.7 * high_price if is_timed else high_price
-        return high_price - min((high_cost - aim) * (1 + turn // 4), largest_step)
+        step = (high_cost - goal) / (_slope(known) if is_timed else 1)
+        return high_price - min(step * (1 + turn // 4), largest_step)
     low_price, low_cost = max(within)
-    near_enough = (0.96 if is_timed else 0.999) * aim
-    if low_cost >= near_enough or low_price >= high_price or turn > _MOST_INTERPOLATIONS:
+    near_enough = (_TIMED_NEAR if is_timed else 0.999) * aim
+    if low_cost >= near_enough or turn > _MOST_INTERPOLATIONS:
         return None
-    goal = 0.99 * aim if is_timed else aim
+    if is_timed:
+        # A plan that is priced nearly alike, and yet was much slower, was probably disturbed.
+        believable = [
+            (price, cost)
+            for price, cost in known
+            if price > low_price and cost > aim
+            if price > _FAR * low_price or cost < _TIMING_NOISE * aim
+        ]
+        high_price, high_cost = min(believable, default=(high_price, high_cost))
+    if low_price >= high_price:
+        return None
     return low_price + (high_price - low_price) * (goal - low_cost) / (high_cost - low_cost)
+
+
+def _slope(known: Sequence[tuple[float, float]]) -> float:
+    """Return the cost that a unit of price stands for, near the cheapest of these plans."""
+    least_price, its_cost = min(known)
+    far = [point for point in known if point[0] > _FAR * least_price]
+    if not far:
+        return 1.0
+    price, cost = min(far)
+    return min(max((cost - its_cost) / (price - least_price), 0.25), 4.0)
 
 
 def _back_from_cliff(search: Search, plan: Plan) -> Plan:

@@ -33,17 +33,18 @@ def time_models(
 
 
 def time_sessions(
-    sessions: Sequence[ort.InferenceSession], feeds: Feeds, seconds: float
+    sessions: Sequence[ort.InferenceSession], feeds: Feeds | Sequence[Feeds], seconds: float
 ) -> list[float]:
-    """Return each session's seconds for one batch.
+    """Return each session's seconds for one batch. `feeds` is that of all, or a list of each one's.
 
     The sessions run in turn, so that noise affects all alike. The first round only warms them up.
     Other programs can only slow a run down, so the result is a low quantile and not the mean.
     """
+    batches = [feeds] * len(sessions) if isinstance(feeds, Mapping) else feeds
     rounds: list[list[float]] = []
     spent = 0.0
     while len(rounds) < _FEWEST_ROUNDS or (spent < seconds and len(rounds) < _MOST_ROUNDS):
-        rounds.append([thread_seconds(session, feeds) for session in sessions])
+        rounds.append([thread_seconds(*run) for run in zip(sessions, batches, strict=True)])
         spent += sum(rounds[-1])
     return np.quantile(rounds[1:], 0.2, axis=0).tolist()
 

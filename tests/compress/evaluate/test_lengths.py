@@ -9,7 +9,8 @@ from tests.compress.evaluate.test_searches import WORDS, text_embedder
 
 # Most texts are short, and yet the long ones hold most of the tokens.
 LENGTHS = np.random.default_rng(0).permutation(np.repeat([4, 24, 60], [240, 40, 16]))
-TEXTS = {"text": [" ".join(WORDS[3 + row % 99 :][:length]) for row, length in enumerate(LENGTHS)]}
+RANDOM = np.random.default_rng(1)
+TEXTS = {"text": [" ".join(RANDOM.choice(WORDS[3:], length)) for length in LENGTHS]}
 
 
 @pytest.fixture
