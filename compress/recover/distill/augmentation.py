@@ -9,30 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ndspark.compress.data.crops import image_inputs
 from ndspark.compress.graph.network import Tensors
 from ndspark.compress.graph.patches import unpadded_positions
-
-# An input of four axes is taken for images if it has so many channels, and sides of this length.
-_IMAGE_CHANNELS = (1, 3, 4)
-_MIN_IMAGE_SIDE = 16
 
 _MAX_SHIFT = 1 / 28  # This is the furthest that an image moves, as a share of its side.
 
 _TOKEN_INPUT = "input_ids"
 _MAX_REPLACED_SHARE = 0.4  # Each text has a random share of its tokens replaced, up to this.
-
-
-def image_inputs(feeds: Tensors) -> dict[str, int]:
-    """Find the inputs that are batches of images, and return the channel axis of each."""
-    channel_axes = {}
-    for name, array in feeds.items():
-        if array.ndim != 4:
-            continue
-        if array.shape[1] in _IMAGE_CHANNELS and min(array.shape[2:]) >= _MIN_IMAGE_SIDE:
-            channel_axes[name] = 1
-        elif array.shape[3] in _IMAGE_CHANNELS and min(array.shape[1:3]) >= _MIN_IMAGE_SIDE:
-            channel_axes[name] = 3
-    return channel_axes
 
 
 def can_augment(feeds: Tensors) -> bool:

@@ -23,12 +23,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ndspark.compress.data.crops import image_inputs
 from ndspark.compress.data.rows import Cells
 from ndspark.compress.data.spans import add_span_batches
 from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
-from ndspark.compress.recover.distill.augmentation import augment, image_inputs
+from ndspark.compress.recover.distill.augmentation import augment
 from ndspark.compress.recover.distill.targets import DistillationTargets
 from ndspark.ml.data import Reader
 from ndspark.ml.feeding.feeder import Batch, Feeder

@@ -17,6 +17,8 @@ from ndspark.spark_ext.errors import UserError
 _TOLERANCES = {"float16": 0.03, "int8": 0.1}
 _DEFAULT_TOLERANCE = 1e-3
 
+_SEVERAL_OUTPUTS = ("Split", "TopK")  # Every other implementation gives only the first output.
+
 _MASKED = 1e30  # A value of this magnitude or more stands for infinity, as a masked logit does.
 
 
@@ -47,7 +49,7 @@ def _missing_operators(
 ) -> list[str]:
     """Name the operators that a gradient must pass through, and that are not implemented."""
     nodes = gradient_path(network, trainable, scored)
-    read = {*scored, *(name for node in nodes for name in node.reads)}
+    read = {*scored, *(name for node in nodes for name in node.reads)} - {""}
     missing = set()
     for node in nodes:
         if node.op_type in SHAPE_OPERATORS:
@@ -56,8 +58,7 @@ def _missing_operators(
             missing.add(f"{node.domain}.{node.op_type}")
         elif node.op_type not in OPERATORS:
             missing.add(node.op_type)
-        elif node.op_type != "Split" and any(name in read for name in node.output[1:] if name):
-            # Every other implementation gives only the operator's first output.
+        elif node.op_type not in _SEVERAL_OUTPUTS and not read.isdisjoint(node.output[1:]):
             missing.add(f"{node.op_type} with several outputs")
     return sorted(missing)
 

@@ -82,6 +82,35 @@ CASES = [
     ("y = Gather<axis=1>(h, i)", 17, {"i": np.int64(0)}),
     ("y = GatherElements<axis=3>(h, i)", 17, {"i": np.arange(-3, 5).reshape(2, 4, 1, 1)}),
     ("y = GatherND<batch_dims=1>(h, i)", 17, {"i": ints([[0, 1], [3, 2]], [[1, 6], [2, 0]])}),
+    *(  # Rounding makes ties, which must be broken as onnxruntime breaks them.
+        (f"r = Round(h) {choice} f = Cast<to=1>(i) y = Add(f, h)", 18, {"k": ints(1)})
+        for choice in (
+            "i = ArgMax<axis=2>(r)",
+            "i = ArgMin<axis=-1, select_last_index=1, keepdims=1>(r)",
+            "v, i = TopK<axis=1, largest=0>(r, k)",
+        )
+    ),
+    (
+        "r = Round(h) v, i = TopK(r, k) g = GatherElements<axis=3>(h, i) y = Add(g, v)",
+        17,
+        {"k": ints(4)},
+    ),
+    (
+        "r = Round(h) i = Cast<to=7>(r) y = OneHot<axis=1>(i, d, v)",
+        17,
+        {"d": np.int64(2), "v": floats(-1, 3)},
+    ),
+    *(
+        (f"y = CumSum{attributes}(h, a)", 17, {"a": np.int64(2)})
+        for attributes in ("", "<exclusive=1, reverse=1>")
+    ),
+    *(
+        (f'y = ScatterElements<axis=3, reduction="{reduction}">(x, i, h)', 18, {"i": indices})
+        for reduction, indices in (
+            ("none", np.tile(ints(2, -1, 0, 1, 4, 3), (2, 4, 7, 1))),
+            ("add", np.tile(ints(2, 2, 0, -4, 4, 0), (2, 4, 7, 1))),
+        )
+    ),
     ("y = DepthToSpace<blocksize=2>(h)", 17, {}),
     ('y = Pad<mode="reflect">(h, p)', 17, {"p": ints(0, 0, 1, 2, 0, 0, 3, 0)}),
     ("y = Pad(h, p, v, a)", 18, {"p": ints(1, 0, 2, 3), "v": np.float32(2), "a": ints(1, -1)}),

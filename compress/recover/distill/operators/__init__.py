@@ -18,6 +18,7 @@ from ndspark.compress.recover.distill.operators import (
     quantisation,
     reductions,
     resize,
+    selection,
     windows,
 )
 from ndspark.compress.recover.distill.operators.common import Operator
@@ -31,6 +32,7 @@ OPERATORS: dict[str, Operator] = {
     **quantisation.OPERATORS,
     **reductions.OPERATORS,
     **resize.OPERATORS,
+    **selection.OPERATORS,
     **windows.OPERATORS,
 }
 
@@ -45,6 +47,7 @@ TAKE_SIZES = {
     "Split",
     "Squeeze",
     "Tile",
+    "TopK",
     "Unsqueeze",
     *reductions.OPERATORS,
 }
