@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ndspark.compress.analysis.score import ScoredTensor
+from ndspark.compress.data.crops import with_crops
 from ndspark.compress.data.rows import RowCounts, Sample
 from ndspark.compress.data.spans import with_spans
 from ndspark.compress.execution.broadcast import Broadcast
@@ -18,6 +19,7 @@ class Workspace:
     scored_tensors: tuple[ScoredTensor, ...] = ()  # Their losses add up to the score.
     row_counts: RowCounts = field(default_factory=RowCounts)
     seed: int = 0
+    crops: int = 0  # `rows_and_spans` has so many cropped copies of each picture.
 
     @property
     def has_rows(self) -> bool:
@@ -31,7 +33,8 @@ class Workspace:
     @property
     def rows_and_spans(self) -> Sample:
         """The rows to fit on, to which a search adds short spans that stand for its queries."""
-        return with_spans(self.rows) if self.is_for_search else self.rows
+        rows = with_spans(self.rows) if self.is_for_search else self.rows
+        return with_crops(rows, self.crops) if self.crops else rows
 
     @property
     def scored_names(self) -> list[str]:

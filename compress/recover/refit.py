@@ -29,6 +29,7 @@ from ndspark.compress.analysis.moments import Moments, merge_moments
 from ndspark.compress.analysis.moments_collector import MomentsCollector
 from ndspark.compress.analysis.shards import Shard, make_shards
 from ndspark.compress.analysis.workspace import Workspace
+from ndspark.compress.data.crops import copies_needed
 from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
 from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.execution.runner import Progress, TaskRunner
@@ -140,6 +141,8 @@ def refit(
     if not fits or not workspace.has_rows or costs is None:
         blind_edits = [fit.solver(network, fit.layer, None, fit.influence) for fit in fits]
         return apply_edits(network, *blind_edits)
+    crops = copies_needed([fit.layer for fit in fits], costs, workspace.rows.count)
+    workspace = replace(workspace, crops=crops)
     fits_by_step = _group_into_steps(network, fits)
     spill_points = _choose_spill_points(original, network, fits_by_step, costs)
     is_cut = network is not original
@@ -274,7 +277,7 @@ def gather(step: _RefitStep, numbers: range) -> Iterator[tuple[int, int, Moments
 
 def _make_collector(step: _RefitStep, fit: LayerRefit, shard_number: int) -> MomentsCollector:
     workspace = step.workspace
-    patches = max(_PATCHES_PER_VALUE * fit.layer.patch_size, _MIN_PATCHES)
+    patches = max(_PATCHES_PER_VALUE * fit.layer.patch_size, _MIN_PATCHES) / (1 + workspace.crops)
     return MomentsCollector(
         step.compressed.open(),
         fit.layer,

@@ -29,6 +29,10 @@ from ndspark.spark_ext import files
 _MOST_EVALUATIONS = 20  # The held-out rows are scored at most so often in one training run.
 _MACS_PER_THREAD = 5e6  # If a row gives each thread less work, they mostly wait for one another.
 
+_TRIAL_STEPS = 24
+_SHORT_JOB_ROWS = 2**15  # With fewer rows to train on, a trial is in proportion to its run.
+_STEPS_PER_TRIAL_STEP, _FEWEST_TRIAL_STEPS = 20, 4
+
 
 class TrainedNetwork(NamedTuple):
     """The best checkpoint of a training run, and how the run went."""
@@ -101,13 +105,21 @@ class Distiller:
             targets=data.targets,
             training=data.training,
             held_out=data.held_out,
+            mirror_error=data.mirror_error,
             steps=steps,
+            trial_steps=self._trial_steps(steps),
             records_per_step=data.records_per_step,
             evaluations=evaluations,
             seed=self.setup.workspace.seed,
             cache=self.setup.cache,
             checkpoint_name=self.setup.cache.entry_name("checkpoint", ".npz", *key),
         )
+
+    def _trial_steps(self, steps: int) -> int:
+        """Return the length of a learning rate's trial. It must not outweigh a short job."""
+        if self.setup.rows >= _SHORT_JOB_ROWS:
+            return min(_TRIAL_STEPS, steps)
+        return min(max(steps // _STEPS_PER_TRIAL_STEP, _FEWEST_TRIAL_STEPS), _TRIAL_STEPS, steps)
 
     def _execute(self, run: TrainingRun, report: Callable[[int], None]) -> int:
         """Run the training, and return how many processes took part."""

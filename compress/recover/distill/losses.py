@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ndspark.compress.graph.network import Tensors
+from ndspark.compress.recover.distill.pairing import paired_vectors
 from ndspark.compress.recover.distill.process_group import ProcessGroup
 from ndspark.compress.recover.distill.targets import DistillationTargets, HiddenState, vector_axis
 
@@ -27,7 +28,7 @@ def output_loss(
         if axis is None:
             tensor = tensor[..., None]
             axis = -1
-        student, values = _paired_vectors(tensor, axis, teacher_outputs, index)
+        student, values = paired_vectors(tensor, axis, teacher_outputs, index)
         teacher = {"values": values}
         classes = teacher_outputs.get(f"classes{index}")
         if classes is not None:
@@ -50,31 +51,39 @@ class HiddenStateLoss:
 
     The two are not compared directly, since the student may have fewer channels, or may hold the
     same information in another basis. Each of its states goes through a linear adapter, which is
-    trained with the student and then thrown away. A state that the student lacks is left out.
+    trained with the student and then thrown away.
     """
 
     def __init__(
         self,
         targets: DistillationTargets,
+        states: Sequence[HiddenState],
         samples: Sequence[StudentAndTeacher],
         group: ProcessGroup,
     ) -> None:
-        """Start each adapter at its least-squares fit to the samples of all the processes."""
+        """Start each adapter at its least-squares fit to the samples of all the processes.
+
+        The loss is weighted so that on those samples it is as large as the outputs' loss.
+        """
         self._adapters = [
             _fit_adapter(state, index, samples, group)
             for index, state in targets.indexed_hidden_states
-            if all(state.tensor in student_tensors for student_tensors, _ in samples)
+            if state in states
         ]
         self.parameters = [adapter.matrix for adapter in self._adapters]
+        self._weight = 1.0
+        hidden = group.weighted_mean((float(self(*pair)), 1) for pair in samples)
+        output = group.weighted_mean((float(output_loss(targets, *pair)), 1) for pair in samples)
+        self._weight = output / hidden if hidden > 0 else 0.0
 
     def __call__(self, student_tensors: Mapping[str, Tensor], teacher_outputs: Tensors) -> Tensor:
-        """Return the sum of the hidden states' mean squared errors on one batch."""
+        """Return the weighted sum of the hidden states' mean squared errors on one batch."""
         total = 0.0
         for state, index, mean, matrix in self._adapters:
             tensor = student_tensors[state.tensor]
-            student, teacher = _paired_vectors(tensor, state.channel_axis, teacher_outputs, index)
+            student, teacher = paired_vectors(tensor, state.channel_axis, teacher_outputs, index)
             total += ((student - mean) @ matrix - teacher).square().sum() / max(teacher.numel(), 1)
-        return total
+        return self._weight * total
 
 
 def _fit_adapter(
@@ -82,27 +91,16 @@ def _fit_adapter(
 ) -> _LinearAdapter:
     """Fit an adapter by ridge regression. Every process gets the same one."""
     pairs = [
-        _paired_vectors(student_tensors[state.tensor], state.channel_axis, teacher_outputs, index)
+        paired_vectors(student_tensors[state.tensor], state.channel_axis, teacher_outputs, index)
         for student_tensors, teacher_outputs in samples
     ]
     student = torch.cat([student for student, _ in pairs]).double()
     teacher = torch.cat([teacher for _, teacher in pairs]).double()
-    mean = group.sum(student.mean(0)) / group.size
+    count = group.sum(student.new_tensor([len(student)]))
+    mean = group.sum(student.sum(0)) / count.clamp(min=1)
     centred = student - mean
     gram = group.sum(centred.T @ centred)
     cross = group.sum(centred.T @ teacher)
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-12)
     matrix = torch.linalg.solve(gram, cross).float().contiguous()
     return _LinearAdapter(state, index, mean.float(), matrix.requires_grad_())
-
-
-def _paired_vectors(
-    student_tensor: Tensor, axis: int, teacher_outputs: Tensors, index: int
-) -> tuple[Tensor, Tensor]:
-    """Return the student's and the teacher's vectors at the positions stored for one target."""
-    student = student_tensor.movedim(axis, -1).reshape(-1, student_tensor.shape[axis])
-    positions = teacher_outputs[f"at{index}"]
-    if len(positions) != len(student):
-        student = student.index_select(0, torch.tensor(positions, device=student.device))
-    teacher = torch.tensor(teacher_outputs[f"values{index}"], device=student.device)
-    return student, teacher.float()

@@ -9,6 +9,9 @@ which are the covariances between rows and between columns. With their eigenvect
 entries of `Lᵀ G R` are nearly uncorrelated. Adam runs on that rotated gradient, and its update is
 rotated back. Eigenvectors are costly, so they are computed again only from time to time.
 
+A large convolution's matrix has too many columns for that. Its taps and its input channels are then
+two axes, and each has a covariance and a rotation of its own.
+
 Here the learning rate is relative: a step is about that share of the root mean square that the
 tensor had at the start. One rate therefore suits float weights, int8 weights and biases alike.
 """
@@ -41,7 +44,7 @@ class SoapOptimiser:
         root_mean_square = float(tensor.detach().square().mean().sqrt())
         self._scale = _SCALE_OF_ZEROS if root_mean_square == 0 else root_mean_square
 
-        matrix = tensor.detach().reshape(len(tensor), -1)
+        matrix = _with_rotated_axes(tensor.detach())
         # Adam's two running means are held in the rotated basis.
         self._first_moment = torch.zeros_like(matrix)
         self._second_moment = torch.zeros_like(matrix)
@@ -60,7 +63,7 @@ class SoapOptimiser:
         self._step += 1
         step = self._step
         # This is the gradient with respect to the tensor in units of its own scale.
-        gradient = gradient.reshape(self._first_moment.shape) * self._scale
+        gradient = _with_rotated_axes(gradient) * self._scale
         if step < _EARLY_COVARIANCE_STEPS or step % _COVARIANCE_INTERVAL == 0:
             self._update_covariances(gradient)
         if step in _EARLY_BASIS_STEPS or step % _BASIS_INTERVAL == 0:
@@ -73,16 +76,19 @@ class SoapOptimiser:
 
         # The two powers are Adam's correction for running means that started at zero.
         step_scale = self._scale * (1 - _BETA2**step) ** 0.5 / (1 - _BETA1**step)
-        self._tensor.sub_(update.reshape(self._tensor.shape), alpha=learning_rate * step_scale)
+        target = _in_rotated_order(self._tensor)
+        target.sub_(update.reshape(target.shape), alpha=learning_rate * step_scale)
 
     def _update_covariances(self, gradient: Tensor) -> None:
         for axis, covariance in self._covariances.items():
-            vectors = gradient if axis == 0 else gradient.T
+            vectors = gradient.movedim(axis, 0).flatten(1)
             covariance.addmm_(vectors, vectors.T, beta=_COVARIANCE_DECAY)
 
     def _update_bases(self) -> None:
         """Compute the eigenvectors again, and carry Adam's running means over to the new basis."""
         for axis, covariance in self._covariances.items():
+            if not covariance.trace().isfinite():  # A learning rate that was tried has diverged.
+                continue
             # Scaling and damping keep the decomposition stable if the gradients are tiny or zero.
             normalised = covariance / (covariance.trace() + 1e-30)
             normalised.diagonal().add_(1e-8)
@@ -104,6 +110,21 @@ class SoapOptimiser:
         return matrix
 
 
+def _in_rotated_order(tensor: Tensor) -> Tensor:
+    """View a kernel with its input channels last, which is how `TorchModule` holds it in memory."""
+    return tensor.movedim(1, -1) if tensor.ndim > 2 else tensor
+
+
+def _with_rotated_axes(tensor: Tensor) -> Tensor:
+    """Return a tensor as a matrix, or a large kernel as `(outputs, taps, inputs)`."""
+    matrix = _in_rotated_order(tensor).reshape(len(tensor), -1)
+    if tensor.ndim > 2 and matrix.shape[1] > max(_MAX_ROTATED_SIZE, tensor.shape[1]):
+        return matrix.unflatten(1, (-1, tensor.shape[1]))
+    return matrix
+
+
 def _change_basis(matrix: Tensor, axis: int, basis: Tensor) -> Tensor:
-    """Express one axis of a matrix in terms of the columns of `basis`."""
-    return basis.T @ matrix if axis == 0 else matrix @ basis
+    """Express one of two or three axes in terms of the columns of `basis`."""
+    if axis == 0:
+        return (basis.T @ matrix.flatten(1)).view(matrix.shape)
+    return matrix @ basis if axis == matrix.ndim - 1 else basis.T @ matrix

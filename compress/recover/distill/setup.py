@@ -1,6 +1,6 @@
 """All that is settled about a distillation before the teacher has run on any row."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from ndspark.compress.data.rows import Sample
 from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.execution.training import TrainingBackend
 from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.graph.probing import Shape
 from ndspark.compress.recover.distill.torch_check import check_trainable, find_obstacle
 from ndspark.compress.recover.distill.trainable import trainable_constants
 from ndspark.ml.feeding.feeder import Feeder
@@ -31,6 +32,7 @@ class TrainingSetup:
     workspace: Workspace
     sources: Sequence[TrainingSource]  # the data, or a corpus and then its queries
     row: Tensors  # a typical row of inputs
+    shapes: Mapping[str, Shape]  # of the teacher's tensors, on that row
     macs: int  # of the teacher, on that row
     held_out: Sample
     fixed_constants: Collection[str]  # those of the layers that must stay as they are

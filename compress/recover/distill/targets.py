@@ -6,6 +6,7 @@ sample of the positions is stored. For a batch, the target with index `i` gives 
 - `at{i}`: the sampled positions, as indices into the flattened axes other than the vectors'.
 - `values{i}`: the teacher's vector at each of those positions.
 - `classes{i}`: which classes the values belong to, if the loss keeps only the likeliest.
+- `grid{i}`: the sizes of a hidden state's other axes, since a student's may differ.
 
 The scored tensors are numbered first, and then the hidden states. Caches hold these names.
 """
@@ -32,6 +33,7 @@ class HiddenState:
     channel_axis: int
     mean: np.ndarray  # (channels,)
     directions: np.ndarray  # (channels, directions)
+    is_pooled: bool = False  # It is what the model's last pooling reads, and no residual sum.
 
     def project(self, vectors: np.ndarray) -> np.ndarray:
         """Turn `(positions, channels)` into `(positions, directions)`."""
@@ -69,6 +71,7 @@ class DistillationTargets:
             tensor = np.moveaxis(tensors[state.tensor], state.channel_axis, -1)
             positions, vectors = sample_vectors(tensor, mask, _HIDDEN_POSITIONS_PER_ROW)
             stored[f"at{index}"] = positions
+            stored[f"grid{index}"] = np.array(tensor.shape[:-1])
             stored[f"values{index}"] = state.project(vectors).astype(np.float16)
         return stored
 

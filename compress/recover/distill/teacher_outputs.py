@@ -52,6 +52,7 @@ class TrainingBatch(NamedTuple):
     feeds: Tensors
     mask: np.ndarray  # It is `(rows,)` or `(rows, tokens)`, and false where there is padding.
     teacher_outputs: Tensors  # These are the arrays that `DistillationTargets.extract` returned.
+    may_be_mirrored: bool = False  # This is true every other time that training meets these.
 
     @property
     def row_count(self) -> int:
@@ -132,13 +133,14 @@ class TeacherOutputs:
         """
         first_epoch, skip = divmod(skip, len(self) // world_size)
         for epoch in itertools.count(first_epoch):
-            augmentation = epoch % self.augmentations
+            repeats, augmentation = divmod(epoch, self.augmentations)
             reader = self._reader(
                 augmentation, shuffle=True, seed=seed, rank=rank, world_size=world_size
             )
             reader.set_epoch(epoch)
             for record in itertools.islice(reader, skip, None):
-                yield _decode_record(record, augmentation)
+                batches = _decode_record(record, augmentation)
+                yield [batch._replace(may_be_mirrored=repeats % 2 == 1) for batch in batches]
             skip = 0
 
     def _reader(self, augmentation: int, **options: Any) -> Reader:

@@ -11,15 +11,17 @@ import numpy as np
 
 from ndspark.compress.analysis.cache import hash_values
 from ndspark.compress.analysis.influence import Influence
+from ndspark.compress.data.crops import image_inputs
 from ndspark.compress.data.rows import Cells, Chunk
 from ndspark.compress.execution.broadcast import LocalBroadcast
 from ndspark.compress.execution.training import TrainingRows, TrainingRowsRequest
 from ndspark.compress.recover.distill.augmentation import can_augment
 from ndspark.compress.recover.distill.backend import LocalBackend
 from ndspark.compress.recover.distill.hidden_states import (
-    choose_residual_layers,
+    choose_hidden_states,
     measure_hidden_states,
 )
+from ndspark.compress.recover.distill.mirroring import mirror_error
 from ndspark.compress.recover.distill.polling import polling
 from ndspark.compress.recover.distill.setup import TrainingSetup
 from ndspark.compress.recover.distill.targets import DistillationTargets
@@ -27,14 +29,22 @@ from ndspark.compress.recover.distill.teacher_outputs import TeacherOutputs, Tea
 from ndspark.spark_ext import files
 
 # Raise this when a change to the stored outputs or to training outdates those in a cache.
-_VERSION = 1
+_VERSION = 2
 _FOLDER_PREFIX = "lessons"  # The folders of teacher outputs in released caches have this name.
 
 # A step takes 64 rows. If that would mean more than about 2,000 steps, steps grow instead.
 _STEP_ROWS, _STEPS = 64, 2000
 
+# A short run has smaller steps, so that it has enough of them, as long as a step's rows take much
+# longer than the optimiser does.
+_FEWEST_STEPS, _FEWEST_STEP_ROWS, _HEAVY_STEP_MACS = 200, 16, 3e10
+
 # With up to 8 epochs, each has its own augmentation. With more, two epochs share one, up to 32.
 _UNSHARED_AUGMENTATIONS, _MOST_AUGMENTATIONS = 8, 32
+
+# If the teacher has more MACs in a picture, two epochs always share an augmentation. A pass of such
+# a teacher takes longer than it does to train a student with a smaller picture.
+_HEAVY_MACS = 1e9
 
 _MOST_HELD_OUT_ROWS = 2048
 
@@ -53,6 +63,7 @@ class TrainingData:
     held_out_rows: int
     records: int  # in one epoch. A record is a row of the stored table, and holds about one batch.
     records_per_step: int
+    mirror_error: float  # the teacher's own score on mirror images, or infinity if none are used
 
 
 class _Writing(NamedTuple):
@@ -72,7 +83,7 @@ def run_teacher(setup: TrainingSetup, influences: Mapping[str, Influence]) -> Tr
     distinct_rows = sum(rows.distinct_rows for rows in selected)
     targets = _choose_targets(setup, influences)
 
-    step_rows = max(_STEP_ROWS, 2 ** int(math.log2(setup.rows / _STEPS)))
+    step_rows = _count_step_rows(setup)
     # A step has at least two records, so that two processes can share it.
     record_rows = min(step_rows // 2, 2 * counts.batch)
     augmentations = _count_augmentations(setup, distinct_rows)
@@ -103,6 +114,7 @@ def run_teacher(setup: TrainingSetup, influences: Mapping[str, Influence]) -> Tr
         held_out_rows=min(setup.held_out.count, _MOST_HELD_OUT_ROWS),
         records=len(training),
         records_per_step=step_rows // record_rows,
+        mirror_error=_measure_mirror_error(setup, targets, distinct_rows * augmentations),
     )
 
 
@@ -130,13 +142,32 @@ def _select_rows(setup: TrainingSetup) -> list[TrainingRows]:
 def _choose_targets(
     setup: TrainingSetup, influences: Mapping[str, Influence]
 ) -> DistillationTargets:
-    """Match the scored tensors, and the hidden states at the ends of a few residual blocks."""
-    layers = choose_residual_layers(setup.network, setup.scored)
-    if not layers:
+    """Match the scored tensors, and a few hidden states."""
+    chosen = choose_hidden_states(setup.network, setup.scored, setup.shapes, influences)
+    if not chosen:
         return DistillationTargets(setup.workspace.scored_tensors)
-    known = {layer.name: influences[layer.name] for layer in layers if layer.name in influences}
-    measure = functools.partial(measure_hidden_states, setup.workspace, layers, known)
+    measure = functools.partial(measure_hidden_states, setup.workspace, chosen)
     return DistillationTargets(setup.workspace.scored_tensors, setup.runner.run(measure))
+
+
+def _measure_mirror_error(
+    setup: TrainingSetup, targets: DistillationTargets, stored_rows: int
+) -> float:
+    """Measure it only if training will meet some of the stored outputs again."""
+    if setup.rows <= stored_rows or not image_inputs(setup.row):
+        return math.inf
+    return setup.runner.run(functools.partial(mirror_error, setup.workspace, targets.hidden_states))
+
+
+def _count_step_rows(setup: TrainingSetup) -> int:
+    rows = max(_STEP_ROWS, 2 ** int(math.log2(setup.rows / _STEPS)))
+    while (
+        rows > _FEWEST_STEP_ROWS
+        and setup.rows < _FEWEST_STEPS * rows
+        and rows * setup.macs > _HEAVY_STEP_MACS
+    ):
+        rows //= 2
+    return rows
 
 
 def _count_augmentations(setup: TrainingSetup, distinct_rows: int) -> int:
@@ -144,6 +175,8 @@ def _count_augmentations(setup: TrainingSetup, distinct_rows: int) -> int:
     if not can_augment(setup.row):
         return 1
     epochs = max(round(setup.rows / distinct_rows), 1)
+    if image_inputs(setup.row) and setup.macs > _HEAVY_MACS:
+        return min(max(epochs // 2, 1), _MOST_AUGMENTATIONS)
     if epochs <= _UNSHARED_AUGMENTATIONS:
         return epochs
     return min(max(epochs // 2, _UNSHARED_AUGMENTATIONS), _MOST_AUGMENTATIONS)

@@ -58,7 +58,10 @@ class TorchModule:
         self._integer_limits: dict[str, float] = {}  # the largest magnitude that each may reach
         for name in trainable:
             array = network.array(name)
-            self.parameters[name] = as_tensor(array.astype(np.float32), device).requires_grad_()
+            parameter = as_tensor(array.astype(np.float32), device)
+            if parameter.ndim == 4:  # Otherwise each convolution would copy it into this format.
+                parameter = parameter.contiguous(memory_format=torch.channels_last)
+            self.parameters[name] = parameter.requires_grad_()
             if array.dtype.kind == "i":
                 self._integer_limits[name] = _integer_limit(array)
 

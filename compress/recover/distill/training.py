@@ -15,6 +15,8 @@ from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.graph.network import Network
 from ndspark.compress.recover.distill.checkpoint import TrainingCheckpoint
 from ndspark.compress.recover.distill.losses import HiddenStateLoss, StudentAndTeacher, output_loss
+from ndspark.compress.recover.distill.mirroring import mirror, mirror_back
+from ndspark.compress.recover.distill.pairing import matchable_states
 from ndspark.compress.recover.distill.process_group import ProcessGroup, join_process_group
 from ndspark.compress.recover.distill.sharded_optimiser import ShardedOptimiser
 from ndspark.compress.recover.distill.targets import DistillationTargets
@@ -25,7 +27,7 @@ _WARMUP_STEPS = 30
 
 # These learning rates are tried from the highest down. Each is a share of a tensor's own scale.
 _LEARNING_RATES = 0.02 / 2.5 ** np.arange(8)
-_TRIAL_STEPS, _TRIAL_WARMUP_STEPS = 24, 16
+_TRIAL_WARMUP_SHARE = 2 / 3
 _TRIAL_BATCHES = 6  # This many held-out batches score a trial.
 
 # A rate passes if its trial makes the score at most so many times worse. Quantised weights start
@@ -46,7 +48,9 @@ class TrainingRun:
     targets: DistillationTargets
     training: TeacherOutputs
     held_out: TeacherOutputs
+    mirror_error: float  # Mirror images are trained on while the held-out score is above this.
     steps: int
+    trial_steps: int  # Each learning rate is tried for so many steps.
     records_per_step: int  # The processes share them equally.
     evaluations: int  # how often the held-out rows are scored, each time with a checkpoint
     seed: int
@@ -121,19 +125,28 @@ class _StudentTrainer:
     ) -> None:
         self._run = run
         self._group = group
+        self._curve = checkpoint.curve
         self._records_per_process = math.ceil(run.records_per_step / group.size)  # in one step
 
         network = run.student.open()
-        # Compression may have removed some of the teacher's hidden states.
-        wanted = [name for name in run.targets.tensor_names if name in network.producers]
+        self._states = states = matchable_states(run.targets, network)
+        scored = [one.tensor for one in run.targets.scored_tensors]
+        wanted = [*scored, *(state.tensor for state in states)]
         self.student = TorchModule(network, run.trainable, wanted, group.device)
         self.student.load_parameters(checkpoint.last)
 
+        # The residual sums together count as much as what is pooled does alone.
+        sums = [state for state in states if not state.is_pooled]
+        pooled = [state for state in states if state.is_pooled]
         with torch.no_grad():
-            samples = self._sample_hidden_states()
-            self._hidden_loss = HiddenStateLoss(run.targets, samples, group)
-            self._hidden_weight = self._balancing_weight(samples)
-        self._parameters = [*self.student.parameters.values(), *self._hidden_loss.parameters]
+            samples = self._sample_hidden_states() if states else []
+            self._hidden_losses = [
+                HiddenStateLoss(run.targets, kind, samples, group)
+                for kind in (sums, pooled)
+                if kind
+            ]
+        adapters = [matrix for loss in self._hidden_losses for matrix in loss.parameters]
+        self._parameters = [*self.student.parameters.values(), *adapters]
 
     def _records(self, first_step: int) -> Iterator[list[TrainingBatch]]:
         """Yield this process's records, beginning with those of `first_step`."""
@@ -142,23 +155,10 @@ class _StudentTrainer:
         return self._run.training.read_endlessly(skip, group.rank, group.size, self._run.seed)
 
     def _sample_hidden_states(self) -> list[StudentAndTeacher]:
-        """Run the student on the first few records, if there are hidden states to match."""
-        if not self._run.targets.hidden_states:
-            return []
+        """Run the student on the first few records."""
         count = min(max(_ADAPTER_RECORDS // self._group.size, 1), self._run.steps)
         batches = _next_batches(self._records(0), count)
         return [(self.student(batch.feeds), batch.teacher_outputs) for batch in batches]
-
-    def _balancing_weight(self, samples: Sequence[StudentAndTeacher]) -> float:
-        """Return the weight that makes the hidden states' loss as large as the outputs' loss."""
-        if not samples:
-            return 0.0
-        targets = self._run.targets
-        hidden = self._group.weighted_mean((float(self._hidden_loss(*pair)), 1) for pair in samples)
-        output = self._group.weighted_mean(
-            (float(output_loss(targets, *pair)), 1) for pair in samples
-        )
-        return output / hidden if hidden > 0 else 0.0
 
     @torch.no_grad()
     def score(self, batches: Iterable[TrainingBatch]) -> float:
@@ -176,7 +176,7 @@ class _StudentTrainer:
         optimiser = ShardedOptimiser(self._parameters, self._group)
         for step in steps:
             # The hidden states only guide the student. By the end, the outputs alone count.
-            hidden_weight = self._hidden_weight * (1 - step / self._run.steps)
+            hidden_weight = 1 - step / self._run.steps
             batches = _next_batches(records, self._records_per_process)
             self._accumulate_gradients(batches, hidden_weight)
             optimiser.step(rate_at(step))
@@ -186,10 +186,19 @@ class _StudentTrainer:
         """Back-propagate the mean loss of the rows in these batches, one batch at a time."""
         total_rows = max(sum(batch.row_count for batch in batches), 1)
         for batch in batches:
-            tensors = self.student(batch.feeds)
+            if batch.may_be_mirrored and self._learns_from_mirror_images:
+                tensors = mirror_back(self.student(mirror(batch.feeds)), self._states)
+            else:
+                tensors = self.student(batch.feeds)
             loss = output_loss(self._run.targets, tensors, batch.teacher_outputs)
-            loss = loss + hidden_weight * self._hidden_loss(tensors, batch.teacher_outputs)
+            for hidden_loss in self._hidden_losses:
+                loss = loss + hidden_weight * hidden_loss(tensors, batch.teacher_outputs)
             (loss * (batch.row_count / total_rows)).backward()
+
+    @property
+    def _learns_from_mirror_images(self) -> bool:
+        """Whether the student's latest error exceeds that of the teacher's outputs for them."""
+        return bool(self._curve) and self._curve[-1][1] > self._run.mirror_error
 
     def choose_learning_rate(self) -> float:
         """Return the highest rate at which a few steps do the held-out score no great harm.
@@ -208,8 +217,8 @@ class _StudentTrainer:
     def _score_after_trial(self, rate: float, batches: Sequence[TrainingBatch]) -> float:
         """Take a few steps at this rate, score these batches, and then undo the steps."""
         originals = [parameter.detach().clone() for parameter in self._parameters]
-        steps = range(min(_TRIAL_STEPS, self._run.steps))
-        for _ in self.take_steps(steps, functools.partial(_trial_rate, rate)):
+        steps = self._run.trial_steps
+        for _ in self.take_steps(range(steps), functools.partial(_trial_rate, rate, steps)):
             pass
         score = self.score(batches)
         for parameter, original in zip(self._parameters, originals, strict=True):
@@ -217,8 +226,8 @@ class _StudentTrainer:
         return score
 
 
-def _trial_rate(peak_rate: float, step: int) -> float:
-    return peak_rate * min((step + 1) / _TRIAL_WARMUP_STEPS, 1)
+def _trial_rate(peak_rate: float, steps: int, step: int) -> float:
+    return peak_rate * min((step + 1) / (_TRIAL_WARMUP_SHARE * steps), 1)
 
 
 def _next_batches(records: Iterator[list[TrainingBatch]], count: int) -> list[TrainingBatch]:

@@ -125,6 +125,7 @@ CASES = [
         17,
         {"k": (4, 2, 3, 3)},
     ),
+    ("y = MaxPool<kernel_shape=[3, 2], strides=[2, 2], pads=[1, 1, 1, 1]>(h)", 17, {}),
     ("y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1>(h)", 17, {}),
     (
         "y = AveragePool<kernel_shape=[2, 3], strides=[2, 2], pads=[0, 1, 0, 1], ceil_mode=1>(h)",

@@ -106,9 +106,12 @@ def _ceil_mode_pads(attributes: Attributes, x: Tensor, window: _SlidingWindow) -
 
 def _max_pool(attributes: Attributes, x: Tensor) -> Tensor:
     window = _read_window(attributes, x, attributes["kernel_shape"])
-    padded = pad_last_axes(x, window.pads, -math.inf)
-    padded = pad_last_axes(padded, _ceil_mode_pads(attributes, x, window), -math.inf)
     pool = getattr(F, f"max_pool{window.rank}d")
+    ceil_mode_pads = _ceil_mode_pads(attributes, x, window)
+    halves = [size // 2 for size in window.kernel]
+    if list(window.pads) == halves * 2 and not any(ceil_mode_pads):  # This saves a large copy.
+        return pool(x, window.kernel, window.strides, halves, window.dilations)
+    padded = pad_last_axes(pad_last_axes(x, window.pads, -math.inf), ceil_mode_pads, -math.inf)
     return pool(padded, window.kernel, window.strides, 0, window.dilations)
 
 
