@@ -35,7 +35,7 @@ class Planner:
         self._passages = {site.passage.name: site.passage for site in options if site.passage}
         self._techniques = techniques
         self._scaling_footprints: Mapping[tuple[Site, Candidate], Footprint] = {}
-        if scaling := _scaling_sites(techniques, options):
+        if scaling := _scaling_sites(techniques, options, curves):
             assert budget.baseline.costs
             self._scaling_footprints, passages = scaling_footprints(
                 working, scaling, list(self._passages.values()), budget.baseline.costs
@@ -148,15 +148,17 @@ class Planner:
 
 
 def _scaling_sites(
-    techniques: Mapping[str, Technique], options: Mapping[Site, Sequence[Option]]
+    techniques: Mapping[str, Technique],
+    options: Mapping[Site, Sequence[Option]],
+    curves: Mapping[Site, SensitivityCurve] | None,
 ) -> list[ScalingSite]:
+    """Return the sites that change positions. The report also needs their measured candidates."""
     of_positions = position_techniques(techniques)
-    return [
-        ScalingSite(
-            site,
-            of_positions[site.technique],
-            [option.candidate for option in offered if option.candidate is not None],
-        )
-        for site, offered in options.items()
-        if site.technique in of_positions
-    ]
+    sites = []
+    for site, offered in options.items():
+        if site.technique in of_positions:
+            candidates = [option.candidate for option in offered if option.candidate is not None]
+            candidates += curves[site].measured if curves else []
+            technique = of_positions[site.technique]
+            sites.append(ScalingSite(site, technique, list(dict.fromkeys(candidates))))
+    return sites

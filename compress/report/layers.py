@@ -15,7 +15,7 @@ from ndspark.compress.plan.planner import Planner
 from ndspark.compress.plan.trial import Trial
 from ndspark.compress.report.facts import Facts
 from ndspark.compress.techniques.base import Option, WorkingModel
-from ndspark.compress.techniques.choosing import Techniques
+from ndspark.compress.techniques.choosing import Techniques, position_techniques
 
 _PARTICIPLES = {
     "prune": "pruned",
@@ -133,7 +133,7 @@ class LayerReporter:
                 key: next((site[key] for site in own_sites if key in site), None)
                 for key in ("method", "ranks", "precision")
             },
-            "choices": [site["choice"] for site in sites if layer.name in site["layers"]],
+            "choices": self._choices(layer, sites),
             "loss": sum(site["loss"] for site in own_sites),
             "parameters": layer.weight_size,
             "parameters_after": parameters_after,
@@ -142,12 +142,24 @@ class LayerReporter:
             "sensitivity": [point for site in own_sites for point in site["sensitivity"]],
         }
 
+    def _choices(self, layer: Layer, sites: Sequence[Facts]) -> list[str]:
+        """List what was chosen for a layer. Only the last site to take its positions counts."""
+        of_positions = position_techniques(self.techniques)
+        its_sites = [site for site in sites if layer.name in site["layers"]]
+        last = {site["technique"]: site for site in its_sites}
+        return [
+            site["choice"]
+            for site in its_sites
+            if site["technique"] not in of_positions or site is last[site["technique"]]
+        ]
+
     def _why_uncut(self, layer: Layer, deepest_cut: Change, result: Trial) -> str | None:
         """Say why a layer keeps its shape. `deepest_cut` is its change in the cheapest plan."""
         skipped = {one.name: one.reason for one in self.skipped if one.kind == "layer"}
         if reason := self.working.fixed.get(layer.name) or skipped.get(layer.name):
             return reason
-        if not any(technique.refits for technique in self.techniques.values()):
+        methods = {name for name, technique in self.techniques.items() if technique.refits}
+        if methods <= position_techniques(self.techniques).keys():
             return None
         if result.is_int8_baseline:
             return "the int8 baseline did better than any cut"
@@ -211,5 +223,5 @@ def _outcome(layer: Facts, sites: Sequence[Facts]) -> str:
 
 
 def _keeps_shape(change: Change) -> bool:
-    """Say whether a change does nothing to a layer but, perhaps, give it another precision."""
-    return change._replace(weight_format=None) == Change()
+    """Say whether a change does nothing to a layer but, perhaps, to its precision or positions."""
+    return change._replace(weight_format=None, positions=1.0) == Change()

@@ -8,6 +8,8 @@ its subclass of `base.Technique`:
 - `quantize` stores weights in int8 or float16, and computes in int8.
 - `blockwise` adds weights of 4 or 8 bits with a scale for each small block.
 
+A technique that gives the layers fewer tokens or pixels subclasses `positions.PositionTechnique`.
+
 `choosing` selects the techniques that the user's `options` call for, and `applying` builds the
 model that a plan describes.
 """

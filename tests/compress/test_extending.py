@@ -160,6 +160,7 @@ def test_a_toy_technique_with_fewer_positions_is_measured_priced_and_cached(pict
     )
     np.testing.assert_allclose(found, expected, atol=1e-5)  # Nothing was refitted.
     stem = zoo.layers(result)["stem"]
+    assert stem["outcome"] == "skip-pixels (one pixel in 4)"
     assert (stem["macs"], stem["macs_after"]) == (24**2 * 27 * 16, 12**2 * 27 * 16)
     assert zoo.even_if_failed(model, keep=0.2, **options).report["measurements"] == {
         "measured": 0,
