@@ -5,6 +5,7 @@ its subclass of `base.Technique`:
 
 - `prune` removes neurons, attention heads, channels and residual branches.
 - `lowrank` replaces a layer with a product of thinner ones.
+- `merge_tokens` merges similar tokens as they pass through a transformer.
 - `quantize` stores weights in int8 or float16, and computes in int8.
 - `blockwise` adds weights of 4 or 8 bits with a scale for each small block.
 
@@ -17,12 +18,14 @@ model that a plan describes.
 from ndspark.compress.techniques.base import Technique
 from ndspark.compress.techniques.blockwise.technique import QuantiseInBlocks
 from ndspark.compress.techniques.lowrank.technique import Factorise
+from ndspark.compress.techniques.merge_tokens.technique import MergeTokens
 from ndspark.compress.techniques.prune.technique import Prune
 from ndspark.compress.techniques.quantize.technique import Quantise
 
 TECHNIQUES: list[type[Technique]] = [  # in the order in which they are applied
     Prune,
     Factorise,
+    MergeTokens,
     Quantise,
     QuantiseInBlocks,
 ]

@@ -105,6 +105,13 @@ class GraphEditor:
             self.model.graph.insert_before(self._cursor, node)
         return name_of(output)
 
+    def add_output(self, node: NodeRef, name: str) -> str:
+        """Give a node one more output, and return the name that it got."""
+        node = self.node(node)
+        node.resize_outputs(len(node.outputs) + 1)
+        self._rename(node.outputs[-1], self._unused_name(name))
+        return name_of(node.outputs[-1])
+
     def set_input(self, node: NodeRef, slot: int, value: ValueRef) -> None:
         """Make a node read `value` as its input at index `slot`, which may be past its last."""
         node = self.node(node)

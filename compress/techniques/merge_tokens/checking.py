@@ -1,0 +1,177 @@
+"""Run a network to find its padding, and to confirm that its stack was read correctly.
+
+A rewrite drops the masks of the stack's attention, and masks the padding itself. That is right only
+if the masks do nothing else. In the end a real merge is compared with a simulated one, which keeps
+the masks and all shapes. So a graph that is misread in any way is left as it is.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ndspark.compress.graph.editor import Edit, apply_edits
+from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.graph.partial import PartialSession
+from ndspark.compress.techniques.base import WorkingModel
+from ndspark.compress.techniques.merge_tokens import rewriting
+from ndspark.compress.techniques.merge_tokens.attention import CAUSAL, POSITION_BIAS
+from ndspark.compress.techniques.merge_tokens.following import WINDOWS, Obstacle
+from ndspark.compress.techniques.merge_tokens.rewriting import CheckedStack, Padding
+from ndspark.compress.techniques.merge_tokens.stacks import Stack
+from ndspark.spark_ext.errors import UserError
+
+SHORT_ROW = 32  # Where lengths vary, a row of so many tokens is left whole, and none keeps fewer.
+_FEWEST_TOKENS = 4  # the same, where all rows are equally long
+_LEAST_GAIN = 0.05  # At least this share of the rows' tokens must lie beyond that number.
+_TOLERANCES = {2: 2e-2, 4: 2e-4, 8: 2e-4}  # of the outputs, by the bytes of the model's floats
+_UNCLEAR_MASK = "its attention's mask is not just the padding of each row"
+_MISREAD = "a trial merge did not give the outputs that it should"
+
+
+def check_stack(working: WorkingModel, stack: Stack) -> CheckedStack:
+    """Return a stack that is safe to rewrite, or raise an `Obstacle`."""
+    network, states = working.network, stack.blocks[0].states
+    axis = stack.token_axis(states)
+    padding = _find_padding(working, stack)
+    lengths = [probe[states][axis] for probe in working.probes]
+    least = SHORT_ROW if padding or len(set(lengths)) > 1 else _FEWEST_TOKENS
+    batches = [*working.batches] or [working.row]
+    if padding:
+        run = PartialSession(network, [padding.tensor])
+        reals = [_real_tokens(run, padding, batch) for batch in batches]
+        lengths = np.concatenate([real.sum(axis=1) for real in reals]).tolist()
+        feeds = _with_padding(working, run, padding, batches, reals)
+    else:
+        feeds = _some_rows(working, batches[0], [0, -1])
+    if sum(max(length - least, 0) for length in lengths) <= _LEAST_GAIN * sum(lengths):
+        raise Obstacle(f"its rows are short, and one of up to {least} tokens is left whole")
+
+    first_attention = stack.attentions[0].result
+    tensors = PartialSession(network, [states, first_attention, *stack.masks])(working.row)
+    for name in stack.masks:
+        _check_mask(tensors[name], tensors[states].shape[axis], padding)
+    types = tensors[states].dtype, tensors[first_attention].dtype
+    _compare_with_simulation(working, CheckedStack(stack, padding, _FEWEST_TOKENS, *types), feeds)
+    return CheckedStack(stack, padding, least, *types)
+
+
+def _find_padding(working: WorkingModel, stack: Stack) -> Padding | None:
+    """Return the earliest tensor that the masks come from, and that is the same for real tokens.
+
+    That is usually an input, but may be a comparison of the tokens with the padding token.
+    """
+    network, states = working.network, stack.blocks[0].states
+    carriers = _value_carriers(network)
+    sources = {name for name in stack.masks if name in carriers}
+    if not sources:
+        return None
+    for node in reversed(network.nodes):
+        if not sources.isdisjoint(node.output):
+            sources.update(name for name in node.reads if name in carriers)
+    later = network.downstream([states])
+    candidates = [
+        name
+        for name in network.activations
+        if name in sources
+        and name not in later
+        and all(np.prod(one.get(name, 0)) == np.prod(one[states][:2]) for one in working.probes)
+    ]
+    tensors = PartialSession(network, candidates)(working.row)
+    for name in candidates:
+        values = tensors[name].ravel()
+        # A row is padded here only if the model fixes its length, and then at the end.
+        if len(np.unique(values)) <= (2 if _has_fixed_length(working, stack) else 1):
+            return Padding(name, float(values[0]))
+    raise Obstacle(_UNCLEAR_MASK)
+
+
+def _has_fixed_length(working: WorkingModel, stack: Stack) -> bool:
+    states = stack.blocks[0].states
+    return len({probe[states][stack.token_axis(states)] for probe in working.probes}) == 1
+
+
+def _value_carriers(network: Network) -> set[str]:
+    """Name the tensors that depend on the inputs' values, and not just on their shapes."""
+    carriers = {port.name for port in network.input_ports}
+    for node in network.nodes:
+        if node.op_type not in ("Shape", "Size") and not carriers.isdisjoint(node.reads):
+            carriers.update(node.output)
+    return carriers
+
+
+def _real_tokens(run: PartialSession, padding: Padding, feeds: Tensors) -> np.ndarray:
+    """Return whether each token is real, as (rows, tokens)."""
+    rows = max(len(array) for array in feeds.values() if array.ndim)
+    return np.asarray(run(feeds)[padding.tensor] == padding.real_value).reshape(rows, -1)
+
+
+def _some_rows(working: WorkingModel, feeds: Tensors, rows: Sequence[int]) -> Tensors:
+    """Return these rows of a batch, or all of it if the model takes no other number."""
+    if len(working.probes) == 1 or any(port.fixed_batch for port in working.network.input_ports):
+        return feeds
+    return {name: array[list(rows)] if array.ndim else array for name, array in feeds.items()}
+
+
+def _with_padding(
+    working: WorkingModel,
+    run: PartialSession,
+    padding: Padding,
+    batches: Sequence[Tensors],
+    reals: Sequence[np.ndarray],
+) -> Tensors:
+    """Return a long row, and one that has padding. If the sample has none, make some."""
+    padded = [index for index, real in enumerate(reals) if not real.all()]
+    index = max(padded or range(len(reals)), key=lambda index: reals[index].shape[1])
+    lengths, width = reals[index].sum(axis=1), reals[index].shape[1]
+    feeds = _some_rows(working, batches[index], [lengths.argmax(), lengths.argmin()])
+    if padded:
+        return feeds
+    feeds = {name: array.copy() for name, array in feeds.items()}
+    for name, array in feeds.items():
+        if array.ndim == 2 and array.shape[1] == width:
+            tail = array[-1, -max(width // 4, 1) :]
+            tail[:] = np.logical_not(tail) if "mask" in name.lower() else 0
+    if _real_tokens(run, padding, feeds).all():
+        raise Obstacle(_UNCLEAR_MASK)
+    return feeds
+
+
+def _check_mask(mask: np.ndarray, length: int, padding: Padding | None) -> None:
+    """Raise an `Obstacle` that names what a mask does, if it differs from one query to the next."""
+    if mask.shape[-2:] != (length, length):
+        # This one is for a single query, or for all alike. Padding would take two values.
+        if mask.ndim > 1 and len(np.unique(mask)) > (2 if padding else 1):
+            raise Obstacle(POSITION_BIAS)
+        return
+    if (mask == mask[..., :1, :]).all():
+        return
+    if len(np.unique(mask)) > 2:
+        raise Obstacle(POSITION_BIAS)
+    square = mask.reshape(-1, length, length)[0]
+    allowed = square == square[0, 0]
+    if not np.triu(allowed, 1).any():
+        raise Obstacle(CAUSAL)
+    if not padding or not (allowed == np.outer(allowed[:, 0], allowed[0])).all():
+        raise Obstacle(WINDOWS)
+
+
+def _compare_with_simulation(working: WorkingModel, checked: CheckedStack, feeds: Tensors) -> None:
+    network = working.network
+    names = list(working.scored) or network.main_outputs
+
+    def outputs(edit: Edit) -> Tensors:
+        return PartialSession(apply_edits(network, edit), names)(feeds)
+
+    try:
+        expected = outputs(functools.partial(rewriting.simulate_merge, checked, 0.6, "novelty"))
+        found = outputs(functools.partial(rewriting.merge_tokens, checked, {0: 0.6}, "novelty"))
+    except UserError:
+        raise Obstacle(_MISREAD) from None
+    tolerance = _TOLERANCES[min(checked.states_type.itemsize, checked.scores_type.itemsize)]
+    for name in names:
+        one, other = np.float64(found[name]), np.float64(expected[name])
+        if np.shape(one) != np.shape(other):
+            raise Obstacle(_MISREAD)
+        if not np.linalg.norm(one - other) <= tolerance * np.linalg.norm(other):
+            raise Obstacle(_MISREAD)

@@ -1,0 +1,175 @@
+"""Write the nodes that merge tokens. They work on float32 states of (rows, tokens, width).
+
+How many tokens a row keeps depends on its own length alone. A batch has room for what a row with
+no padding would keep, and the places that a row leaves empty have a size of 0, as padding has. So
+no shape depends on any row's values.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ndspark.compress.techniques.merge_tokens.writing import NodeWriter
+
+_LEAST_FACTOR = 1e-4  # Each factor of an importance is kept above this, so that it has a power.
+_PROTECTION = 1e9  # It is added to the importance of a token that must stay as it is.
+_MASKED = -1e4  # the bias of an empty place, which float16 can hold
+
+
+class Rule(NamedTuple):
+    """How tokens are compared and ranked.
+
+    A token's importance is its size, times a power of the attention that it gets for its size,
+    times a power of its novelty, which is its mean cosine distance to the row's tokens.
+    """
+
+    is_centred: bool  # Tokens are compared without the direction that the row's have in common.
+    from_all: float  # the weight of all queries' attention, beside 1 for the protected tokens'
+    attention_power: float
+    novelty_power: float
+
+
+RULES = {
+    "attention": Rule(is_centred=True, from_all=1.0, attention_power=1.0, novelty_power=0.0),
+    "novelty": Rule(is_centred=False, from_all=0.0, attention_power=0.5, novelty_power=3.0),
+}
+
+
+class Places(NamedTuple):
+    """Names the tensors that say what the tokens stand for, at one depth of the network."""
+
+    length: str  # (1,): the number of places in the batch
+    sizes: str  # (rows, places)
+    protected: str  # (rows, places): 1 for a token that nothing is merged with
+    owners: str | None  # (rows, original tokens): the place that each has gone into
+
+
+def kept_count(length: int, share: float, least: int) -> int:
+    """Return how many tokens stay of a row that began with `length`."""
+    return max(min(length, least), math.ceil(np.float32(length) * np.float32(share)))
+
+
+def _add_kept_count(add: NodeWriter, length: str, share: float, least: int) -> str:
+    return add("Max", add("Min", length, least), add("Ceil", add("Mul", length, share)))
+
+
+def first_places(add: NodeWriter, length: str, real: str, read_positions: Sequence[int]) -> Places:
+    """Describe the original tokens. `real` is 1 for each, and 0 for padding.
+
+    The tokens that are read alone are protected. If there are none, the first one is.
+    """
+    if read_positions:
+        wanted = add("Mod", [[position] for position in read_positions], length)
+        is_wanted = add.cast(add("Equal", wanted, add.count_to(length)), np.float32)
+        protected = add("ReduceMax", is_wanted, axes=[0])
+    else:
+        protected = add.cast(add("Less", add("CumSum", real, np.array(1)), 1.5), np.float32)
+    return Places(length, real, add("Mul", protected, real), None)
+
+
+def attention_bias(add: NodeWriter, places: Places) -> str:
+    """Return what to add to each key's scores, as (rows, places)."""
+    return add("Max", add("Log", places.sizes), _MASKED)
+
+
+class Merger:
+    """Writes the merges of one network."""
+
+    def __init__(self, add: NodeWriter, original: Places, rule: Rule, least: int) -> None:
+        self._add, self._original, self._rule, self._least = add, original, rule, least
+        self._row_lengths = add("ReduceSum", original.sizes, axes=[1])  # (rows, 1)
+
+    def merge(
+        self, states: str, weights: str | None, places: Places, share: float
+    ) -> tuple[str, Places]:
+        """Leave a share of the original tokens. `weights` are attention's, if they are at hand."""
+        add = self._add
+        batch_length = add.cast(self._original.length, np.float32)
+        length = add.cast(_add_kept_count(add, batch_length, share, self._least), np.int64)
+        slots = add.count_to(length)
+        row_counts = _add_kept_count(add, self._row_lengths, share, self._least)
+        is_filled = add("Less", add.cast(slots, np.float32), row_counts)  # (rows, kept)
+
+        norms = add.lengths(states)
+        parts = add(
+            "Unsqueeze", add("Div", places.sizes, add("Max", self._row_lengths, 1)), axes=[1]
+        )
+        similarity = self._similarity(add("Div", states, norms), parts)
+        importance = self._importance(similarity, weights, parts, places)
+        kept = add.largest(self._claims(similarity, importance, places), length)
+        protected = add("GatherElements", places.protected, kept, axis=1)
+        owners = self._owners(similarity, kept, slots, is_filled, protected)
+
+        # Each kept token becomes the mean of its members, weighted by their importance. Its length
+        # is the mean of theirs, since a mean of vectors that differ would be shorter than they are.
+        owned = add("Equal", add("Unsqueeze", slots, axes=[1]), add("Unsqueeze", owners, axes=[1]))
+        members = add.cast(owned, np.float32)  # (rows, kept, places)
+        weighted = add("Mul", members, add("Unsqueeze", importance, axes=[1]))
+        sums = add("MatMul", weighted, states)
+        totals = add("Max", add("ReduceSum", weighted, axes=[2]), 1e-20)
+        mean_norms = add("Div", add("MatMul", weighted, norms), totals)
+        merged = add("Mul", sums, add("Div", mean_norms, add.lengths(sums)))
+        sizes = add("MatMul", members, add("Unsqueeze", places.sizes, axes=[2]))
+        if places.owners:
+            owners = add("GatherElements", owners, places.owners, axis=1)
+        return merged, Places(length, add("Squeeze", sizes, axes=[2]), protected, owners)
+
+    def _similarity(self, directions: str, parts: str) -> str:
+        """Return all cosines. `parts` has each token's share of its row, as (rows, 1, places)."""
+        add = self._add
+        if self._rule.is_centred:
+            directions = add("Sub", directions, add("MatMul", parts, directions))
+            directions = add("Div", directions, add.lengths(directions))
+        return add("MatMul", directions, add("Transpose", directions, perm=[0, 2, 1]))
+
+    def _importance(self, similarity: str, weights: str | None, parts: str, places: Places) -> str:
+        """Return each token's importance, as (rows, places). Where it is empty, that is 0."""
+        add, rule = self._add, self._rule
+        importance = places.sizes
+        novelty_power = rule.novelty_power + (0 if weights else 1)
+        if novelty_power:
+            novelty = add("Sub", 1, add("Squeeze", add("MatMul", parts, similarity), axes=[1]))
+            factor = add(
+                "Pow", add("Max", novelty, _LEAST_FACTOR ** (1 / novelty_power)), novelty_power
+            )
+            importance = add("Mul", importance, factor)
+        if weights:
+            queries = add("Unsqueeze", places.protected, axes=[1])
+            if rule.from_all:
+                queries = add("Add", queries, add("Mul", parts, rule.from_all))
+            by_head = add("MatMul", add("Unsqueeze", queries, axes=[1]), weights)
+            received = add("ReduceMean", by_head, axes=[1, 2], keepdims=0)
+            # A token that gets no more than its share of the attention has a factor of about 1.
+            factor = add(
+                "Div", add("Mul", received, self._row_lengths), add("Max", places.sizes, 1)
+            )
+            factor = add("Pow", add("Max", factor, _LEAST_FACTOR), rule.attention_power)
+            importance = add("Mul", importance, factor)
+        return importance
+
+    def _claims(self, similarity: str, importance: str, places: Places) -> str:
+        """Return each token's importance times its distance to the nearest more important one."""
+        add = self._add
+        rank = add("Add", importance, add("Mul", places.protected, _PROTECTION))
+        is_above = add("Less", add("Unsqueeze", rank, axes=[2]), add("Unsqueeze", rank, axes=[1]))
+        above = add("Mul", similarity, add.cast(is_above, np.float32))
+        distances = add("Sub", 1, add("ReduceMax", above, axes=[2], keepdims=0))
+        return add(
+            "Where", add("Greater", places.sizes, 0), add("Mul", rank, distances), -_PROTECTION
+        )
+
+    def _owners(
+        self, similarity: str, kept: str, slots: str, is_filled: str, protected: str
+    ) -> str:
+        """Return the new place of each token: its own if it is kept, or else the most similar."""
+        add = self._add
+        # A cosine is at least -1, so these penalties keep tokens from protected and empty places.
+        penalties = add("Where", is_filled, add("Mul", protected, 4), 8)
+        appeal = add(
+            "Sub", add.take_tokens(similarity, kept), add("Unsqueeze", penalties, axes=[2])
+        )
+        nearest = add("ArgMax", appeal, axis=1, keepdims=0)
+        own = add("Where", is_filled, slots, add("GatherElements", nearest, kept, axis=1))
+        return add("ScatterElements", nearest, kept, own, axis=1)
