@@ -84,7 +84,7 @@ def training_setup(
             workspace=workspace,
             sources=sources,
             row=baseline.row,
-            shapes=baseline.costs.shapes if baseline.costs else {},
+            shapes=working.costs.shapes if working.costs else {},
             macs=baseline.macs or 0,
             held_out=sample.held_out,
             fixed_constants=fixed_constants,

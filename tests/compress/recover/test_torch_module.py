@@ -111,6 +111,8 @@ CASES = [
             ("add", np.tile(ints(2, 2, 0, -4, 4, 0), (2, 4, 7, 1))),
         )
     ),
+    ("y = Mod<fmod=1>(h, m)", 17, {"m": np.float32(0.7)}),
+    ("i = Cast<to=7>(h) r = Mod(i, m) y = Cast<to=1>(r)", 17, {"m": np.int64(2)}),
     ("y = DepthToSpace<blocksize=2>(h)", 17, {}),
     ('y = Pad<mode="reflect">(h, p)', 17, {"p": ints(0, 0, 1, 2, 0, 0, 3, 0)}),
     ("y = Pad(h, p, v, a)", 18, {"p": ints(1, 0, 2, 3), "v": np.float32(2), "a": ints(1, -1)}),

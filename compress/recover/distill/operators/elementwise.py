@@ -107,6 +107,7 @@ OPERATORS: dict[str, Operator] = {
     "Max": lambda _, *inputs: functools.reduce(torch.maximum, inputs),
     "Mean": lambda _, *inputs: functools.reduce(torch.add, inputs) / len(inputs),
     "Min": lambda _, *inputs: functools.reduce(torch.minimum, inputs),
+    "Mod": lambda attributes, a, b: a.fmod(b) if attributes.get("fmod") else a.remainder(b),
     "Pow": _pow,
     "PRelu": lambda _, x, slope: torch.where(x < 0, x * slope, x),
     "Selu": _selu,
