@@ -120,7 +120,7 @@ class Dataset:
 class TextDataset(Dataset):
     column = "text"
     is_text = True
-    timed_batches = 10
+    timed_batches = 6
 
 
 class Sst2(TextDataset):

@@ -136,19 +136,18 @@ class BenchmarkModel:
         return path
 
     def _usable_by_speed(self, paths):
-        """Sort files by their time. Leave out those that ruin the outputs, unless all do."""
+        """Sort files by their time. Leave out the useless ones, but keep one at least."""
         batches = self._timed_batches(self.path)[-1:]
 
         def check():
             runs = {path.name: runtimes.open_model(path, batches) for path in (self.path, *paths)}
             first = {name: next(iter(run(batches[0].feeds).values())) for name, run in runs.items()}
-            expected = first[self.path.name]
-            del runs[self.path.name]
-            times = runtimes.time_in_turn(runs, dict.fromkeys(runs, batches), rounds=2)
-            names = sorted(times, key=times.get)
+            times = runtimes.time_in_turn(runs, dict.fromkeys(runs, batches), duration=1)
+            expected, float_time = first[self.path.name], times.pop(self.path.name)
             limit = UNUSABLE_ERROR * np.linalg.norm(expected)
-            usable = [name for name in names if np.linalg.norm(first[name] - expected) < limit]
-            return usable or names[:1]
+            names = sorted(times, key=times.get)
+            close = [name for name in names if np.linalg.norm(first[name] - expected) < limit]
+            return [name for name in close if times[name] < float_time] or (close or names)[:1]
 
         return [self.folder / name for name in kept_json(self.folder / "usable.json", check)]
 
@@ -167,7 +166,7 @@ class BenchmarkModel:
             else:
                 samples[RESULT] = self._timed_batches(result, batch_size)
         runs = {name: runtimes.open_model(path, samples[name]) for name, path in paths.items()}
-        return runtimes.time_in_turn(runs, samples, rounds=3)
+        return runtimes.time_in_turn(runs, samples, duration=10)
 
     def _timed_batches(self, path, batch_size=None):
         count = self.dataset.timed_batches

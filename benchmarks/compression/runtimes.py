@@ -50,21 +50,29 @@ def timed_sample(batches, count):
     return [owners[index] for index in evenly_spaced(len(owners), count)]
 
 
-def time_in_turn(runs, samples, rounds):
+def _warm_up(run, batches):
+    """Run each shape once, since OpenVINO compiles kernels for it. Return a run's mean seconds."""
+    by_shape = {tuple(feed.shape for feed in batch.feeds.values()): batch for batch in batches}
+    start = time.process_time()
+    for batch in by_shape.values():
+        run(batch.feeds)
+    return (time.process_time() - start) / len(by_shape)
+
+
+def time_in_turn(runs, samples, duration):
     """Return each model's milliseconds for a token, or for a row if the rows are not text.
 
     `runs` and `samples` hold each model's function and its batches. The models take turns after
-    every batch, so that a change in the machine's speed affects all alike. A model with more
-    batches than the others shares them out among the rounds, and so runs each only once.
+    every batch, so that a change in the machine's speed affects all alike. They go through their
+    batches for about `duration` seconds in all, and at least twice. A model with more batches than
+    the others shares them out among its turns, and so runs each only once.
 
     The clock is the whole process's CPU time, since OpenVINO may compute on a thread of its own.
     """
     turns = min(map(len, samples.values()))
-    for name, run in runs.items():
-        for batch in samples[name][:turns]:  # OpenVINO compiles kernels for each new shape.
-            run(batch.feeds)
+    step_seconds = sum(_warm_up(run, samples[name][:turns]) for name, run in runs.items())
+    steps = turns * max(2, round(duration / step_seconds / turns))
     seconds, positions = defaultdict(float), defaultdict(int)
-    steps = rounds * turns
     for step in range(steps):
         for name, run in runs.items():
             sample = samples[name]
