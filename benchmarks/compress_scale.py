@@ -74,7 +74,7 @@ def reference_arguments(folder, rows=ALL_ROWS):
 def pretrained_arguments(options):
     """Return the arguments for one of the pretrained cases."""
     case = CASES[options.case]
-    return compress_arguments(BenchmarkModel(case.model, options), case)
+    return compress_arguments(BenchmarkModel(case.model, options), case, options)
 
 
 def compare_executors(options):

@@ -14,26 +14,27 @@ import shlex
 from pathlib import Path
 
 from benchmarks.compress_common import ndspark, print_means, record, training_figures
+from benchmarks.compression.baselines import files_of, kept_times, make_baselines, strongest
 from benchmarks.compression.cases import CASES, MODELS
 from benchmarks.compression.jobs import argument_parser, compress_arguments
-from benchmarks.compression.model import FLOAT, RESULT, BenchmarkModel, strongest
+from benchmarks.compression.model import FLOAT, RESULT, BenchmarkModel
 
 
-def print_baselines(model):
+def print_baselines(model, options):
     """Print the score of the float model and of each baseline, and its speed over float."""
-    times = model.baseline_times
+    baselines = make_baselines(model, options.nncf)
+    times = kept_times(model, baselines)
     print(f"{model.name}, {FLOAT}: score {model.figures(model.path)['score']:.2f}")
-    for peer, baseline in model.baselines.items():
-        figures = ", ".join(f"{name} {value:.2f}" for name, value in baseline.figures.items())
-        remark = "" if baseline.is_accurate else ", loses over a point"
-        speed = times[FLOAT] / times[peer]
-        print(f"{model.name}, {peer} ({baseline.file}): {figures}, {speed:.2f}x float{remark}")
-    print(f"{model.name}: the baseline is {strongest(model.baselines, times)}", flush=True)
+    for peer, baseline in baselines.items():
+        figures = [f"{name} {value:.2f}" for name, value in baseline.figures.items()]
+        figures.append(f"{times[FLOAT] / times[peer]:.2f}x as fast as float")
+        print(f"{model.name}, {peer} ({baseline.file}): {', '.join(figures)}")
+    print(f"{model.name}: the baseline is {strongest(baselines, times)}", flush=True)
 
 
 def run_job(model, name, seed, options):
     """Return the file and the figures of a case's job. A job with the same flags is not rerun."""
-    arguments = [*compress_arguments(model, CASES[name], options.speed), "--seed", seed]
+    arguments = [*compress_arguments(model, CASES[name], options, options.speed), "--seed", seed]
     arguments += shlex.split(options.flags)
     digest = hashlib.sha256(shlex.join(map(str, arguments)).encode()).hexdigest()[:6]
     out = model.folder / f"{name}-{digest}-{seed}.onnx"
@@ -52,13 +53,16 @@ def run_job(model, name, seed, options):
     return out, figures
 
 
-def measure(model, case, result):
+def measure(model, case, result, options):
     """Return a result's figures on the test, and its speed over each other model."""
     figures = {"float score": model.figures(model.path)["score"], **model.figures(result)}
-    times = model.milliseconds(result, on_all_rows="--cascade" in case.flags)
-    baseline = strongest(model.baselines, times)
+    baselines = make_baselines(model, options.nncf)
+    others = files_of(model, baselines)
+    cascades = [RESULT] if "--cascade" in case.flags else []
+    times = model.milliseconds(others | {RESULT: result}, on_all_rows=cascades)
+    baseline = strongest(baselines, times)
     figures |= {"baseline": baseline, "speed": times[baseline] / times[RESULT]}
-    figures |= {f"over {name}": times[name] / times[RESULT] for name in (*model.baselines, FLOAT)}
+    figures |= {f"over {name}": times[name] / times[RESULT] for name in others}
     return figures | {"MB": result.stat().st_size / 1e6, "file": result.name}
 
 
@@ -68,7 +72,7 @@ def run_case(name, options):
     runs = []
     for seed in [None] if options.result else range(options.first_seed, options.seeds):
         result, job = (options.result, {}) if seed is None else run_job(model, name, seed, options)
-        test = model.figures(result) if options.untimed else measure(model, case, result)
+        test = model.figures(result) if options.untimed else measure(model, case, result, options)
         runs.append(test | job)
         record(options.work, name, seed, runs[-1])
     print_means(name, runs)
@@ -91,7 +95,7 @@ def main():
     if options.result and len(options.cases) != 1:
         parser.error("--result is measured as the result of one case")
     for name in options.baselines:
-        print_baselines(BenchmarkModel(name, options))
+        print_baselines(BenchmarkModel(name, options), options)
     for name in options.cases:
         run_case(name, options)
 
