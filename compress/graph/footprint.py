@@ -44,6 +44,7 @@ class Skipped(NamedTuple):
     name: str
     kind: str  # "layer", or what it is in the plural, such as "heads" or "tokens"
     reason: str
+    technique: str = ""  # The job fills this in.
 
 
 class Factor(NamedTuple):

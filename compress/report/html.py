@@ -216,8 +216,9 @@ def _sensitivity_details(report: Report) -> str:
     if not sites:
         return ""
     text = (
-        "Each row is a layer, or a group of channels that are pruned together. Its colours show "
-        "the loss when it alone keeps a share of its parameters, and its dot is the share that it "
+        "Each row is a layer, a group of channels that are pruned together, or a place where "
+        "positions are dropped. Its colours show the loss when it alone keeps a share of its "
+        "parameters or positions, and its dot is the share that it "
         f"was given. The loss is {_describe_loss(report)}"
     )
     text += ", estimated from gradients." if report["losses"] == "gradients" else "."
@@ -226,11 +227,11 @@ def _sensitivity_details(report: Report) -> str:
 
 
 def _unpruned_details(report: Report) -> str:
-    """List what could not be pruned, with a row for each reason."""
+    """List what could not be pruned, merged or shrunk, with a row for each reason."""
     names_by_reason: dict[tuple[str, str], list[str]] = {}
     for skipped in report["left"]:
         names_by_reason.setdefault((skipped["what"], skipped["reason"]), []).append(skipped["name"])
     if not names_by_reason:
         return ""
     rows = [[", ".join(names), what, reason] for (what, reason), names in names_by_reason.items()]
-    return folded("What could not be pruned", [table(["Where", "What", "Why"], rows)])
+    return folded("What could not be changed", [table(["Where", "What", "Why"], rows)])

@@ -40,7 +40,7 @@ class LayerReporter:
     has_max_drop: bool
 
     def facts(self, result: Trial) -> Facts:
-        """Return the report's `sites`, `layers` and `left`."""
+        """Return the report's `sites`, `layers`, `left` and `positions`."""
         chosen: Mapping[Site, Option] = {}
         changes: Mapping[str, Change] = {}
         if result.plan is not None:
@@ -74,7 +74,19 @@ class LayerReporter:
             for one in self.skipped
             if one.kind != "layer"
         ]
-        return {"layers": layers, "sites": sites, "left": left}
+        return {"layers": layers, "sites": sites, "left": left, "positions": self._positions(sites)}
+
+    def _positions(self, sites: Sequence[Facts]) -> list[Facts]:
+        """Say what each method of fewer positions chose, or why it does not apply."""
+        entries = []
+        for name in position_techniques(self.techniques):
+            choices = [site["choice"] for site in sites if site["technique"] == name]
+            reasons = (one.reason for one in self.skipped if one.technique == name)
+            reason = None if choices else next(reasons, None)
+            entries.append(
+                {"method": name, "choices": list(filter(None, choices)), "reason": reason}
+            )
+        return entries
 
     def _site(self, site: Site, option: Option) -> Facts:
         technique, measured = self.techniques[site.technique], self.curves[site].measured

@@ -42,7 +42,12 @@ def describe_changes(report: Report) -> list[str]:
             "A row goes on to the second model if the first one's answer leads by less than "
             f"{cascade['threshold']:.3g} in its logits. The changes below are the first model's."
         )
-    if report["methods"]:
+    for entry in report["positions"]:
+        if entry["choices"]:
+            sentences.append(f"Used {entry['method']}: {', then '.join(entry['choices'])}.")
+        elif entry["reason"]:
+            sentences.append(f"Did not use {entry['method']}: {entry['reason']}.")
+    if len(report["methods"]) > len(report["positions"]):
         reasons = Counter(layer["reason"] for layer in layers if layer["reason"])
         sentences.append(f"Cut {len(layers) - reasons.total()} of {len(layers)} layers.")
         sentences += [f"Did not cut {count}: {reason}." for reason, count in reasons.items()]

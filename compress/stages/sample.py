@@ -166,5 +166,5 @@ def _find_sites(working: WorkingModel, techniques: Techniques) -> tuple[list[Sit
                 f"{technique.name} cannot be applied to this model.{why} Leave it out of methods."
             )
         sites += its_sites
-        skipped += its_skipped
+        skipped += [one._replace(technique=technique.name) for one in its_skipped]
     return sites, skipped

@@ -12,6 +12,7 @@ from ndspark.compress.graph.editor import apply_edits, set_constants
 from ndspark.compress.graph.footprint import Change, FewerPositions, Overhead, Site, Skipped
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.budgets import BUDGETS, Budget
+from ndspark.compress.report.sentences import describe_changes
 from ndspark.compress.techniques import TECHNIQUES
 from ndspark.compress.techniques.base import Technique
 from ndspark.compress.techniques.positions import PositionTechnique
@@ -159,6 +160,7 @@ def test_a_toy_technique_with_fewer_positions_is_measured_priced_and_cached(pict
         zoo.run(model, {"x": pictures[..., ::2, ::2]})[0],
     )
     np.testing.assert_allclose(found, expected, atol=1e-5)  # Nothing was refitted.
+    assert describe_changes(result.report) == ["Used skip-pixels: one pixel in 4."]
     stem = zoo.layers(result)["stem"]
     assert stem["outcome"] == "skip-pixels (one pixel in 4)"
     assert (stem["macs"], stem["macs_after"]) == (24**2 * 27 * 16, 12**2 * 27 * 16)
@@ -196,5 +198,6 @@ def test_a_model_with_no_site_is_refused_only_if_the_method_was_named(pictures):
     options = {"keep": 0.9, "budget": "macs", "data": zoo.normal(200, 32)}
     with pytest.raises(UserError, match=r"skip-pixels cannot be applied .* input is no picture"):
         compress(zoo.mlp(), methods=["prune", "skip-pixels"], **options)
-    reasons = [one["reason"] for one in compress(zoo.mlp(), **options).report["left"]]
-    assert "the input is no picture" in reasons
+    result = compress(zoo.mlp(), **options)
+    assert "the input is no picture" in [one["reason"] for one in result.report["left"]]
+    assert "Did not use skip-pixels: the input is no picture." in result._repr_html_()
