@@ -6,6 +6,7 @@ its subclass of `base.Technique`:
 - `prune` removes neurons, attention heads, channels and residual branches.
 - `lowrank` replaces a layer with a product of thinner ones.
 - `merge_tokens` merges similar tokens as they pass through a transformer.
+- `resolution` gives a convolutional network a smaller picture.
 - `quantize` stores weights in int8 or float16, and computes in int8.
 - `blockwise` adds weights of 4 or 8 bits with a scale for each small block.
 
@@ -21,10 +22,12 @@ from ndspark.compress.techniques.lowrank.technique import Factorise
 from ndspark.compress.techniques.merge_tokens.technique import MergeTokens
 from ndspark.compress.techniques.prune.technique import Prune
 from ndspark.compress.techniques.quantize.technique import Quantise
+from ndspark.compress.techniques.resolution.technique import Resolution
 
 TECHNIQUES: list[type[Technique]] = [  # in the order in which they are applied
     Prune,
     Factorise,
+    Resolution,
     MergeTokens,
     Quantise,
     QuantiseInBlocks,

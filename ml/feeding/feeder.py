@@ -23,6 +23,7 @@ from ndspark.ml.graph.running import axes
 from ndspark.ml.graph.running.rows import InputAxes, Rows
 from ndspark.ml.hub import card_checks
 from ndspark.ml.hub.card import Card
+from ndspark.ml.hub.shrinking import Shrinking, ShrinkingPrep, accepting_small_pictures
 from ndspark.ml.tasks.inference import UnknownTask
 from ndspark.ml.tasks.zero_shot import ZeroShotClassification
 from ndspark.spark_ext.errors import UserError
@@ -43,6 +44,9 @@ class Feeder:
     `strict` is for a sample that a model is fitted to, where bad data would spoil the result
     unseen. It refuses NaN, infinity and integers for a float input, and takes every input to have
     a batch axis. It also pads sequences of different lengths, if the model has an attention mask.
+
+    With `decodes_small`, photos get the size that the model would shrink them to, if it does that.
+    The session must then be of the graph that `shrinking.accepting_small_pictures` returns.
     """
 
     columns: dict[str, str]
@@ -72,6 +76,7 @@ class Feeder:
         label: str | None = None,
         pre: onnx.ModelProto | None = None,
         strict: bool = False,
+        decodes_small: bool = False,
         options: ScoringOptions | None = None,
     ) -> None:
         self.label = label
@@ -95,6 +100,10 @@ class Feeder:
             card_checks.check_text_fits(routing.text, model, ports_by_name)
         if routing.image:
             card_checks.check_image_fits(routing.image, ports_by_name)
+        if decodes_small and routing.image and (shrinking := Shrinking.of(model)):
+            prep = ShrinkingPrep(**vars(routing.image), shrinking=shrinking)
+            self.routing = routing = replace(routing, image=prep)
+            input_axes = InputAxes(required_inputs(accepting_small_pictures(model)), layout)
         self.columns = routing.bind(columns, inputs, label)
         self.pre = PreprocessingGraph(pre, routing.pre_matches, self.columns) if pre else None
         self._tensor_reader = TensorReader(routing, self.ports, self.card, self.pre, strict)
@@ -139,7 +148,15 @@ class Feeder:
         pre: onnx.ModelProto | None = None,
     ) -> "Feeder":
         """Feed a model as a user's options say. `pre` is the graph that `options.pre` names."""
-        return cls(model, columns, options.inputs, label=label, pre=pre, options=options)
+        return cls(
+            model,
+            columns,
+            options.inputs,
+            label=label,
+            pre=pre,
+            decodes_small=True,
+            options=options,
+        )
 
     def allow_padding(self) -> None:
         """Let texts of different lengths share a batch, unless the card forbids that."""
@@ -162,6 +179,11 @@ class Feeder:
     def pictures(self) -> list[str]:
         """The columns that go to the image preprocessing. Pass those undecoded, to save memory."""
         return [self.columns[self.routing.image_input]] if self.routing.image_input else []
+
+    @property
+    def decodes_small(self) -> bool:
+        """Whether its pictures are smaller than the model's declared input."""
+        return isinstance(self.routing.image, ShrinkingPrep)
 
     @property
     def gives_chunks(self) -> bool:

@@ -11,9 +11,11 @@ from ndspark.ml.feeding.cells import check_finite, is_picture, to_tensors
 from ndspark.ml.feeding.preprocessing import PreprocessingGraph
 from ndspark.ml.feeding.raw import PreparedRows, RawColumn
 from ndspark.ml.feeding.routing import InputRouting
+from ndspark.ml.graph.model import binding
 from ndspark.ml.graph.model.binding import Port
 from ndspark.ml.hub import card_checks
 from ndspark.ml.hub.card import Card
+from ndspark.ml.hub.shrinking import ShrinkingPrep
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class TensorReader:
         if routing.image and routing.image_input:
             column = columns[routing.image_input]
             images = raw.prepare_pictures(routing.image, column)
+            if isinstance(routing.image, ShrinkingPrep):
+                self._check_prepared_pixels(images, routing.image.input, column.name)
             if self.strict:
                 check_finite(images.cells[routing.image.input], f"column {column.name!r}")
             return PreparedRows(cells | images.cells, images.facts)
@@ -56,3 +60,10 @@ class TensorReader:
                 if is_picture(rows[0]):
                     return PreparedRows(cells, [RowFacts(size=np.shape(cell)[:2]) for cell in rows])
         return PreparedRows(cells, [])
+
+    def _check_prepared_pixels(self, images: PreparedRows, name: str, column: str) -> None:
+        """Hold cells of floats to the declared input, though the session takes any size."""
+        port = next(port for port in self.ports if port.name == name)
+        for cell, facts in zip(images.cells[name], images.facts, strict=True):
+            if facts.size is None:
+                binding.conform(cell[None], port, column=column)

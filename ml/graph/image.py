@@ -27,7 +27,7 @@ _CHANNEL_INDICES = {"RGB": [0, 1, 2], "BGR": [2, 1, 0], "L": [0, 1, 2]}
 _LUMA_WEIGHTS = [0.299, 0.587, 0.114]
 _RESIZE_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 # The coefficient of the cubic filter. torchvision uses Pillow's when it antialiases.
-_PILLOW_CUBIC_COEFFICIENT = -0.5
+PILLOW_CUBIC_COEFFICIENT = -0.5
 _TORCH_CUBIC_COEFFICIENT = -0.75
 
 
@@ -190,7 +190,7 @@ def _resize(images: _ImageBatch, size: Size, interpolation: str, antialias: bool
         mode=_RESIZE_MODES[interpolation],
         antialias=int(antialias),
         exclude_outside=int(antialias),
-        cubic_coeff_a=_PILLOW_CUBIC_COEFFICIENT if antialias else _TORCH_CUBIC_COEFFICIENT,
+        cubic_coeff_a=PILLOW_CUBIC_COEFFICIENT if antialias else _TORCH_CUBIC_COEFFICIENT,
     )
     return _ImageBatch(resized, sizes)
 

@@ -16,6 +16,7 @@ from ndspark.ml.feeding.plan import RowPlan
 from ndspark.ml.graph.model.buffered import BufferedModel
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.graph.running.slice_pushdown import push_slices_down
+from ndspark.ml.hub.shrinking import accepting_small_pictures
 from ndspark.spark_ext.spark import ship
 
 MODEL_FILE_NAMES = ("model.onnx", "model.onnx.data")
@@ -41,7 +42,11 @@ class Scorer:
     def session(self) -> ort.InferenceSession:
         """Return this worker's session, which has a thread for each of the task's cores."""
         return _open_session(
-            self.shipped_files, ship.task_cores(), self.options.provider, self.as_stored
+            self.shipped_files,
+            ship.task_cores(),
+            self.options.provider,
+            self.as_stored,
+            self.plan.feeder.decodes_small,
         )
 
     def decoder(self, types: Types) -> Decoder:
@@ -57,12 +62,16 @@ class Scorer:
 
 @functools.lru_cache(maxsize=8)
 def _open_session(
-    shipped_files: tuple[ship.ShippedFile, ...], threads: int, provider: str | None, as_stored: bool
+    shipped_files: tuple[ship.ShippedFile, ...],
+    threads: int,
+    provider: str | None,
+    as_stored: bool,
+    decodes_small: bool,
 ) -> ort.InferenceSession:
     """Open a model once in each worker process, however many tasks and jobs it serves."""
     providers = (provider,) if provider else ()
     # A model whose weights are stored apart is so large that workers should share the mapped file.
-    if not as_stored and len(shipped_files) == 1:
+    if not as_stored and not decodes_small and len(shipped_files) == 1:
         model = BufferedModel.read(shipped_files[0].path())
         outline = push_slices_down(model.outline)
         if outline is not model.outline:
@@ -73,4 +82,8 @@ def _open_session(
         for name, shipped_file in zip(MODEL_FILE_NAMES, shipped_files, strict=False):
             Path(folder, name).symlink_to(shipped_file.path().resolve())
         path = str(Path(folder, MODEL_FILE_NAMES[0]))
+        if decodes_small:
+            model = BufferedModel.read(path)
+            relaxed = replace(model, outline=accepting_small_pictures(model.outline))
+            return runtime.make_session(relaxed, threads=threads, providers=providers)
         return runtime.make_session(path, threads=threads, providers=providers)

@@ -26,6 +26,7 @@ from ndspark.ml.graph.model.describe import count_bytes
 from ndspark.ml.graph.running import runtime
 from ndspark.ml.graph.running.rows import Rows
 from ndspark.ml.graph.running.slice_pushdown import push_slices_down
+from ndspark.ml.hub.shrinking import accepting_small_pictures
 from ndspark.ml.hub.text import TextPrep
 from ndspark.ml.hub.tokenizer_versions import library_errors
 from ndspark.spark_ext.errors import UserError
@@ -60,7 +61,8 @@ class Sessions:
     """The sessions of one model. Any number of threads may use them at once."""
 
     def __init__(self, model: BufferedModel, threads: int, provider: str | None) -> None:
-        self._model = replace(model, outline=push_slices_down(model.outline))
+        outline = accepting_small_pictures(push_slices_down(model.outline))
+        self._model = replace(model, outline=outline)
         self._threads = threads
         providers = (provider,) if provider else ()
         self._is_cpu = runtime.is_cpu(provider)
