@@ -166,9 +166,9 @@ def test_it_joins_pruning_and_int8_by_default_and_a_result_compresses_again():
         assert zoo.relative_error(zoo.run(result.model, {"x": rows})[0], expected) < 0.3
 
 
-def test_an_excluded_head_keeps_its_weights():
+def test_a_skipped_head_keeps_its_weights():
     model = network()
-    result = zoo.even_if_failed(model, keep=0.5, data=smooth(96), exclude=["logits"], **ONLY)
+    result = zoo.even_if_failed(model, keep=0.5, data=smooth(96), skip=["logits"], **ONLY)
     np.testing.assert_array_equal(zoo.stored(result.model)["w2"], zoo.stored(model)["w2"])
 
 
@@ -284,4 +284,4 @@ def test_predict_and_compare_decode_straight_to_the_smaller_size(spark, carded):
     np.testing.assert_allclose(found, expected, atol=0.03)
     agreement = expected.argmax(1) == zoo.run(original, {"x": prepared(pictures)})[0].argmax(1)
     compared = nd.compare(df, original, result.model)
-    assert compared.metrics["agreement"].candidate == pytest.approx(agreement.mean())
+    assert compared.metrics["agreement"]["candidate"] == pytest.approx(agreement.mean())

@@ -61,7 +61,7 @@ def test_a_worker_opens_one_session_on_its_tasks_cores(df):
         scorer.plan.run(scorer.session(), {"x": X})
         opened = executor._open_session.cache_info().misses
         scorer.plan.run(scorer.session(), {"x": X})
-        session = executor._open_session(scorer.shipped_files, 1, None, False)
+        session = executor._open_session(scorer.shipped_files, 1, None, False, False)
         threads = session.get_session_options().intra_op_num_threads
         again = executor._open_session.cache_info().misses - opened
         yield pa.record_batch({"threads": [threads], "again": [again]})
