@@ -284,4 +284,4 @@ def test_predict_and_compare_decode_straight_to_the_smaller_size(spark, carded):
     np.testing.assert_allclose(found, expected, atol=0.03)
     agreement = expected.argmax(1) == zoo.run(original, {"x": prepared(pictures)})[0].argmax(1)
     compared = nd.compare(df, original, result.model)
-    assert compared.metrics["agreement"]["candidate"] == pytest.approx(agreement.mean())
+    assert compared.report["metrics"]["agreement"]["candidate"] == pytest.approx(agreement.mean())

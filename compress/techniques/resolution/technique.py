@@ -29,7 +29,7 @@ _CROPPED_SHARES = (0.71, 0.57)  # These are run with a tighter crop as well.
 _SCORING_MACS = 2.5e11  # what one pass over the rows that score a size may cost
 _RESIZE_COST = 12  # A pixel of the picture takes as long to resize as this many sums of an Add.
 # Training makes up for more of a small picture's loss than of a cut's, since no weight is gone.
-_LOSS_SHARE_IF_DISTILLED = 0.3
+_LOSS_SHARE_IF_DISTILLED = 0.2
 
 
 class Resolution(PositionTechnique):
