@@ -20,9 +20,9 @@ _ROW_EQUALISATION = 0.7
 class GradientSums:
     """Sums over the unpadded positions of some rows. Those of different rows add up."""
 
-    outer_products: (
-        np.ndarray
-    )  # (groups, outputs, outputs), or only the diagonal: (groups, outputs)
+    # They are summed apart for two halves of the rows, 0 and 1, so that each can check the other.
+    # Each sum is (groups, outputs, outputs), or only the diagonal: (groups, outputs).
+    outer_products: dict[int, np.ndarray]
     rows: float
     positions: float
     energy: float
@@ -31,7 +31,7 @@ class GradientSums:
 
     @classmethod
     def of_batch(
-        cls, layer: Layer, gradient: np.ndarray, mask: np.ndarray, *, full_matrix: bool
+        cls, layer: Layer, gradient: np.ndarray, mask: np.ndarray, half: int, *, full_matrix: bool
     ) -> "GradientSums":
         """Sum the gradient of a layer's result on one batch, whose padding the mask shows."""
         gradient = patches.channels_last(layer, gradient)
@@ -53,7 +53,7 @@ class GradientSums:
         else:
             first_token_energy = energy * rows / max(positions, 1)
         return cls(
-            _outer_products(layer, gradient, energies, full_matrix),
+            {half: _outer_products(layer, gradient, energies, full_matrix)},
             float(rows),
             float(positions),
             float(energy),
@@ -63,7 +63,11 @@ class GradientSums:
 
     def merge(self, other: "GradientSums") -> "GradientSums":
         """Add the sums of other rows, in place."""
-        self.outer_products += other.outer_products
+        for half, products in other.outer_products.items():
+            if half in self.outer_products:
+                self.outer_products[half] += products
+            else:
+                self.outer_products[half] = products
         self.rows += other.rows
         self.positions += other.positions
         self.energy += other.energy

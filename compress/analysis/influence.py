@@ -18,10 +18,11 @@ from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.analysis.gradient_sums import GradientSums
 from ndspark.compress.analysis.gradients.backward import BackwardPass
 from ndspark.compress.analysis.shards import Shard, make_shards, read_shards
+from ndspark.compress.analysis.shrinkage import shrink_to_diagonal, unseen_shares
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
 from ndspark.compress.execution.runner import TaskRunner
-from ndspark.compress.graph import branching
+from ndspark.compress.graph import branching, patches
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.graph.partial import PartialSession
@@ -49,6 +50,17 @@ class PositionWeighting:
 
     pooled_share: float = 0.0  # the weight of the sum's cost in that blend
     first_token: float = 1.0  # how many times as much as another the first token matters
+
+    def on(self, unpadded: np.ndarray, mask: np.ndarray) -> "PositionWeighting":
+        """Return the weighting of a batch's positions. They count alike if rows are unknown."""
+        rows_have_positions = len(unpadded) == len(mask) and unpadded.ndim > 1
+        return self if rows_have_positions else PositionWeighting()
+
+    def of_positions(self, unpadded: np.ndarray) -> np.ndarray:
+        """Return the weight of each position's own cost. Padding has none."""
+        weights = unpadded.astype(np.float32)
+        weights[..., 0] *= self.first_token
+        return weights * np.float32((1 - self.pooled_share) * unpadded.sum() / weights.sum())
 
 
 @dataclass(frozen=True)
@@ -92,6 +104,23 @@ class Influence:
             for cholesky, group in zip(self._cholesky, weight, strict=True)
         ]
         return np.stack(groups)
+
+    def loss_of(self, layer: Layer, error: np.ndarray, mask: np.ndarray) -> float:
+        """Return what this error in the layer's result, on one batch, should add to the score."""
+        error = patches.channels_last(layer, error)
+        unpadded = patches.unpadded_positions(error.shape[:-1], mask)
+        weighting = self.position_weighting.on(unpadded, mask)
+        errors = [error[unpadded]]
+        weights = [weighting.of_positions(unpadded)[unpadded]]
+        if weighting.pooled_share:
+            sums = np.where(unpadded[..., None], error, 0).sum(axis=tuple(range(1, unpadded.ndim)))
+            lengths = unpadded.reshape(len(mask), -1).sum(axis=1)
+            errors.append(sums / np.maximum(lengths, 1).astype(np.float32)[:, None])
+            weights.append(weighting.pooled_share * lengths**2)
+        by_group = np.concatenate(errors).T.reshape(layer.groups, layer.outputs, -1)
+        costs = (self.to_loss_basis(by_group) ** 2).sum(axis=(0, 1))
+        mean_cost = np.average(costs, weights=np.concatenate(weights))
+        return float(self.scale * self.pooling_gain * mean_cost)
 
     def select_outputs(self, outputs: np.ndarray) -> "Influence":
         """Return the influence of only these outputs, for a layer with one group."""
@@ -211,6 +240,8 @@ def _sum_gradients(
     for shard, batches in read_shards(shards, shard_numbers):
         random = np.random.default_rng([workspace.seed, _RANDOM_STREAM, shard])
         totals: dict[str, GradientSums] = {}
+        # A half is a run of shards, so that most tasks hold the sums of only one.
+        half = int(full_matrices and 2 * shard >= len(shards))
         for batch in batches:
             values = forward(batch.feeds)
             end_gradients = {
@@ -222,7 +253,7 @@ def _sum_gradients(
                     layer = layer_of[result]
                     full_matrix = _has_full_matrix(layer, full_matrices)
                     sums = GradientSums.of_batch(
-                        layer, gradient, batch.mask, full_matrix=full_matrix
+                        layer, gradient, batch.mask, half, full_matrix=full_matrix
                     )
                     if layer.name in totals:
                         totals[layer.name].merge(sums)
@@ -243,13 +274,16 @@ def _finish_influences(totals: Mapping[str, GradientSums | None]) -> dict[str, A
 
 
 def _influence_from(sums: GradientSums) -> Influence | None:
-    """Normalise and damp the sums in place. Return None if they are zero or not finite."""
-    matrix = sums.outer_products
+    """Normalise and damp the sums. Return None if they are zero or not finite."""
+    halves = list(sums.outer_products.values())
+    matrix = np.sum(halves, axis=0)
     is_full = matrix.ndim == 3
     diagonal = np.einsum("gii->gi", matrix) if is_full else matrix  # This is a view.
     mean_diagonal = diagonal.mean(axis=1, keepdims=True)
     if not (np.isfinite(matrix).all() and mean_diagonal.any()):
         return None
+    if is_full and len(halves) == 2:
+        shrink_to_diagonal(matrix, unseen_shares(*halves))
     # Each group is damped by its own size, since a depthwise layer's differ by orders of magnitude.
     overall_mean = mean_diagonal.mean()
     mean_diagonal = np.maximum(mean_diagonal, _MIN_GROUP_SHARE * overall_mean)

@@ -10,15 +10,48 @@ patches gives the change of weight that cancels most of it.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 
 _SHRINKAGE = 0.2  # With as many patches as dimensions, a covariance's diagonal grows by this share.
+_ROW_SHRINKAGE = 0.2  # It does the same for the patches of which each row has only one.
 _PICKLED_BAND_ROWS = 256
 _MERGED_BAND_ROWS = 32  # So many rows of a scatter matrix stay in the CPU's cache.
+
+
+@dataclass(frozen=True)
+class RowPatchSums:
+    """Weighted sums over a kind of patch of which each row has one, such as its first token's.
+
+    Such patches may carry most of the weight, and are still only as many samples as there are rows.
+    """
+
+    rows: float
+    total_weight: float
+    sums: np.ndarray  # (groups, width), in float64
+    squares: np.ndarray  # (groups, width), in float64
+
+    @classmethod
+    def from_patches(cls, patches: np.ndarray, weights: np.ndarray, rows: float) -> "RowPatchSums":
+        patches = patches.astype(np.float64)
+        total_weight = float(weights.sum(dtype=np.float64))
+        return cls(rows, total_weight, weights @ patches, weights @ patches**2)
+
+    def __add__(self, other: "RowPatchSums") -> "RowPatchSums":
+        return RowPatchSums(
+            self.rows + other.rows,
+            self.total_weight + other.total_weight,
+            self.sums + other.sums,
+            self.squares + other.squares,
+        )
+
+    @property
+    def scatter(self) -> np.ndarray:
+        """The diagonal of these patches' scatter about their own mean."""
+        return np.maximum(self.squares - self.sums**2 / self.total_weight, 0)
 
 
 @dataclass
@@ -36,6 +69,7 @@ class Moments:
     scatter: np.ndarray | None = None  # (groups, width, width): the covariance times `total_weight`
     mean_drift: np.ndarray | None = None  # (groups, outputs)
     drift_scatter: np.ndarray | None = None  # (groups, outputs, width): of drifts with patches
+    row_patches: dict[str, RowPatchSums] = field(default_factory=dict)  # those among them, by kind
 
     @classmethod
     def from_patches(
@@ -78,7 +112,25 @@ class Moments:
         in_proportion = (shrinkage + 1e-4) * diagonal
         for_dead_inputs = (0.05 * shrinkage + 1e-6) * mean_variance
         diagonal += in_proportion + for_dead_inputs + 1e-20
+        diagonal += self._for_few_rows()
         return covariance
+
+    def _for_few_rows(self) -> np.ndarray:
+        """Return the variance to add, so that patches which are one to a row are not memorised.
+
+        Rows span at most as many directions as there are of them, and new rows will vary in the
+        others as well. So at most the patches' own variance is added once more.
+        """
+        added = np.zeros_like(self.mean)
+        for sums in self.row_patches.values():
+            shrinkage = _ROW_SHRINKAGE * added.shape[1] / sums.rows
+            added += shrinkage / (1 + shrinkage) * sums.scatter / self.total_weight
+        return added
+
+    def add_row_patches(self, kind: str, sums: RowPatchSums) -> None:
+        """Note that some of the patches in these moments are one to a row."""
+        known = self.row_patches.get(kind)
+        self.row_patches[kind] = sums if known is None else known + sums
 
     def refit_weight(self, weight: np.ndarray, centred: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the dense weight that best cancels the drift, and the patches' covariance.
@@ -141,6 +193,8 @@ def merge_moments(total: Moments | None, more: Moments | None) -> Moments | None
         between = drift_gap[:, :, None] * (pair_weight * mean_gap[:, None, :])
         total.drift_scatter += more.drift_scatter + between
         total.mean_drift += share * drift_gap
+    for kind, sums in more.row_patches.items():
+        total.add_row_patches(kind, sums)
     total.mean += share * mean_gap
     total.count += more.count
     total.total_weight += more.total_weight

@@ -5,24 +5,22 @@ from typing import NamedTuple
 import numpy as np
 
 from ndspark.compress.analysis.influence import PositionWeighting
-from ndspark.compress.analysis.moments import Moments, merge_moments
+from ndspark.compress.analysis.moments import Moments, RowPatchSums, merge_moments
 from ndspark.compress.graph import patches
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.spark_ext.errors import UserError
 
-_BUFFERED_VALUES = (
-    2**23
-)  # Patches wait until they hold this many, as BLAS is faster on large blocks.
-_MIN_POOLED_WEIGHT = (
-    0.2  # A row's mean patch is left out if it adds less than this share of weight.
-)
+_BUFFERED_VALUES = 2**23  # Patches wait until they hold so many, as BLAS prefers large blocks.
+_MIN_POOLED_WEIGHT = 0.2  # A row's mean patch is left out if it adds a smaller share of weight.
+_MIN_FIRST_TOKEN_WEIGHT = 2  # A first token that weighs less is sampled like the others.
 
 
 class _WeightedPatches(NamedTuple):
     values: np.ndarray  # (groups, count, width)
     drifts: np.ndarray | None  # (groups, count, outputs)
     weights: np.ndarray  # (count,)
+    kind: str | None  # the name of the patches, if each row has only one of them
 
 
 def overflow_error(layer: Layer) -> UserError:
@@ -105,17 +103,25 @@ class MomentsCollector:
     def _sample(self, inputs: patches.Patches, drift: np.ndarray | None, mask: np.ndarray) -> None:
         """Buffer some of a batch's patches, with the weights that their errors have in the cost."""
         unpadded = patches.unpadded_positions(inputs.shape, mask)
-        count = self._patches_per_row * len(mask)
-        chosen = patches.sample_positions(unpadded, count, self._random)
-        if not chosen.size:
+        if not unpadded.any():
             return
-        rows_have_positions = len(unpadded) == len(mask) and unpadded.ndim > 1
-        weighting = self._position_weighting if rows_have_positions else PositionWeighting()
-        indices = np.unravel_index(chosen, unpadded.shape)
-        weights = np.where(indices[-1] == 0, weighting.first_token, 1).astype(np.float32)
-        # Together, the chosen patches stand for all the positions.
-        weights *= (1 - weighting.pooled_share) * unpadded.sum() / weights.sum()
-        self._buffer_patches(inputs.at(chosen), None if drift is None else drift[indices], weights)
+        weighting = self._position_weighting.on(unpadded, mask)
+        weights = weighting.of_positions(unpadded)
+
+        def buffer(chosen: np.ndarray, chosen_weights: np.ndarray, kind: str | None) -> None:
+            drifts = None if drift is None else drift[np.unravel_index(chosen, unpadded.shape)]
+            self._buffer_patches(inputs.at(chosen), drifts, chosen_weights, kind)
+
+        # A first token that weighs much is taken from every row, and not left to chance.
+        others = unpadded.copy()
+        if weighting.first_token > _MIN_FIRST_TOKEN_WEIGHT and unpadded[..., 0].any():
+            others[..., 0] = False
+            firsts = np.flatnonzero(unpadded & ~others)
+            buffer(firsts, weights.ravel()[firsts], "first tokens")
+        chosen = patches.sample_positions(others, self._patches_per_row * len(mask), self._random)
+        if chosen.size:  # Together, the chosen patches stand for all the other positions.
+            chosen_weights = weights.ravel()[chosen]
+            buffer(chosen, chosen_weights * (weights[others].sum() / chosen_weights.sum()), None)
 
         # The layer is linear, so the sum of a row's errors is its length times the error on its
         # mean patch. The cost of that sum goes by the square of the length.
@@ -126,27 +132,32 @@ class MomentsCollector:
                 drift_sums = (drift * unpadded[..., None]).sum(axis=tuple(range(1, unpadded.ndim)))
                 mean_drifts = drift_sums / np.maximum(lengths, 1)[:, None]
             row_weights = np.float32(weighting.pooled_share) * lengths**2
-            self._buffer_patches(inputs.means(unpadded), mean_drifts, row_weights)
+            self._buffer_patches(inputs.means(unpadded), mean_drifts, row_weights, "means")
 
     def _buffer_patches(
-        self, values: np.ndarray, drifts: np.ndarray | None, weights: np.ndarray
+        self, values: np.ndarray, drifts: np.ndarray | None, weights: np.ndarray, kind: str | None
     ) -> None:
         if drifts is not None:  # (count, groups * outputs) -> (groups, count, outputs)
             drifts = drifts.reshape(len(drifts), self._layer.groups, -1).swapaxes(0, 1)
         if self._projection is not None:
             values = values @ self._projection
-        self._buffer.append(_WeightedPatches(values, drifts, weights))
+        self._buffer.append(_WeightedPatches(values, drifts, weights, kind))
 
     def _flush(self) -> None:
         """Add the buffered patches to the total."""
         if not self._buffer:
             return
-        values, drifts, weights = zip(*self._buffer, strict=True)
+        values, drifts, weights, _ = zip(*self._buffer, strict=True)
         all_drifts = None if drifts[0] is None else np.concatenate(drifts, axis=1)
         with np.errstate(over="ignore", invalid="ignore"):
             moments = Moments.from_patches(
                 np.concatenate(values, axis=1), all_drifts, np.concatenate(weights)
             )
+            for part in self._buffer:
+                if part.kind:
+                    rows = np.count_nonzero(part.weights)
+                    sums = RowPatchSums.from_patches(part.values, part.weights, rows)
+                    moments.add_row_patches(part.kind, sums)
         if not _is_finite(moments):
             raise overflow_error(self._layer)
         self._total = merge_moments(self._total, moments)

@@ -2,7 +2,8 @@
 
 A technique estimates the losses from the site's statistics and influence. If the model is light, or
 no gradient reaches the site, a few candidates are also run through the rest of the network, and
-their true losses correct the estimates.
+their true losses correct the estimates. In a heavy model, the candidates of a layer that feeds an
+attention are still run through that attention, as `attention_runs` explains.
 
 Sites are measured in groups, with one task for each. Usually one shared pass over the rows collects
 the statistics of all groups. If the model is light enough to run candidates, each task makes its
@@ -12,8 +13,14 @@ own pass instead, and so needs no shuffle.
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from ndspark.compress.analysis.attention_runs import (
+    AttentionPath,
+    AttentionScorer,
+    Examples,
+    run_examples,
+)
 from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.analysis.influence import Influence, PositionWeighting
 from ndspark.compress.analysis.offers import Evidence, LossEstimator, Offer, SensitivityCurve
@@ -30,7 +37,8 @@ from ndspark.compress.execution.broadcast import Broadcast
 from ndspark.compress.execution.runner import Progress, TaskRunner
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.editor import apply_edits
-from ndspark.compress.graph.footprint import Candidate, Site
+from ndspark.compress.graph.footprint import Site
+from ndspark.compress.graph.network import Network
 
 _MAX_RUN_MACS = 2e12  # what running the candidates of all sites may cost
 _FULL_RUNS_PER_SITE = 4  # About eight candidates each run through half the network, on average.
@@ -51,6 +59,8 @@ class SiteMeasurer:
     influences: Broadcast[Mapping[str, Influence]]
     user_score: UserScore | None
     runs_candidates: bool  # at every site, and not only where no gradient reaches
+    attention_paths: Mapping[str, AttentionPath] = field(default_factory=dict)  # by layer
+    examples: Broadcast[Examples] | None = None  # the inputs of those paths
 
     def requests(self, sites: Sequence[Site]) -> list[StatisticsRequest]:
         return [self.techniques[site.technique].request(site) for site in sites]
@@ -80,16 +90,22 @@ class SiteMeasurer:
         evidence = Evidence(self.workspace.network.open(), statistics, influences, runs_candidates)
         offer = self.techniques[site.technique].offer(site, evidence)
         if runs_candidates and offer.edits_to_run:
-            return SensitivityCurve.from_runs(offer, self._run_candidates(site, offer))
+            loss_of = self.user_score.loss if self.user_score else SiteScorer(self.workspace, site)
+            return self._corrected(offer, loss_of)
+        path = self.attention_paths.get(site.layers[0].name)
+        if path and self.examples and site.covariances and offer.edits_to_run:
+            scorer = AttentionScorer(evidence.network, path, self.examples.open(), influences)
+            return self._corrected(offer, scorer)
         return SensitivityCurve.from_estimates(offer)
 
-    def _run_candidates(self, site: Site, offer: Offer) -> dict[Candidate, float]:
+    def _corrected(self, offer: Offer, loss_of: Callable[[Network], float]) -> SensitivityCurve:
+        """Run an offer's edits, and return the curve that their losses give."""
         network = self.workspace.network.open()
-        loss_of = self.user_score.loss if self.user_score else SiteScorer(self.workspace, site)
-        return {
+        losses = {
             candidate: loss_of(apply_edits(network, make_edit()))
             for candidate, make_edit in offer.edits_to_run.items()
         }
+        return SensitivityCurve.from_runs(offer, losses)
 
 
 def can_afford_runs(workspace: Workspace, sites: Sequence[Site], costs: Costs) -> bool:
@@ -133,6 +149,10 @@ def measure_curves(
                 progress("Measuring", len(curves), len(sites))
 
     progress("Measuring", len(curves), len(sites))
+    if missing and measurer.attention_paths and costs is not None:
+        paths = list(measurer.attention_paths.values())
+        examples = runner.run(functools.partial(run_examples, measurer.workspace, paths, costs))
+        measurer = replace(measurer, examples=runner.broadcast(examples))
     if any(group.shares_pass for group in missing):
         _measure_with_shared_pass(measurer, influences, groups, missing, runner, save)
     else:

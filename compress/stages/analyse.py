@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ndspark.compress.analysis import influence, scorers, sensitivity
+from ndspark.compress.analysis.attention_runs import find_attention_paths
 from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.analysis.offers import SensitivityCurve
 from ndspark.compress.analysis.scorers import UserScore
@@ -91,9 +92,17 @@ def analyse(
             and workspace.has_rows
             and sensitivity.can_afford_runs(workspace, cutting_sites, working.costs)
         )
+        paths = {}
+        if not runs_candidates:
+            paths = find_attention_paths(workspace, cutting_sites, working.layers, influences)
         with runner.broadcast_scope():
             measurer = sensitivity.SiteMeasurer(
-                workspace, techniques, runner.broadcast(influences), user_score, runs_candidates
+                workspace,
+                techniques,
+                runner.broadcast(influences),
+                user_score,
+                runs_candidates,
+                paths,
             )
             curves, counts = sensitivity.measure_curves(
                 measurer, influences, sites, working.costs, runner, cache, progress

@@ -22,6 +22,7 @@ from ndspark.compress.graph.footprint import (
     Skipped,
     is_simd_aligned,
 )
+from ndspark.compress.graph.layer_scales import fold_layer_scales
 from ndspark.compress.graph.layers import MAX_COVARIANCE_WIDTH, Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.recover.refit import Solver
@@ -47,6 +48,9 @@ class Factorise(Technique):
 
     name = "factorise"
     needs_rows = False
+
+    def before_finding_layers(self, network: Network) -> Network:
+        return fold_layer_scales(network)
 
     def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]:
         sites = []
@@ -83,9 +87,7 @@ class Factorise(Technique):
         else:
             errors, best_candidates = estimates.estimate_quickly(decomposer)
             for best in best_candidates:
-                edits[best] = functools.partial(
-                    solve, best, evidence.network, layer, moments, influence
-                )
+                edits[best] = functools.partial(_fit, whitened, decomposer, best)
         return Offer(
             {choice: error * whitened.whole_loss for choice, error in errors.items()}, edits
         )
@@ -143,8 +145,11 @@ def solve(
 ) -> Edit:
     """Fit a layer's factors, and return the edit that puts them in its place."""
     whitened = WhitenedLayer(layer, layer.read_weight(network), moments, influence)
-    fitted = Decomposer(layer, whitened.objective).fit(factorisation, _MAX_STEPS)
-    return _edit_for(whitened, fitted)
+    return _fit(whitened, Decomposer(layer, whitened.objective), factorisation)
+
+
+def _fit(whitened: WhitenedLayer, decomposer: Decomposer, factorisation: Factorisation) -> Edit:
+    return _edit_for(whitened, decomposer.fit(factorisation, _MAX_STEPS))
 
 
 def solve_shape_only(factorisation: Factorisation, network: Network, layer: Layer, *_: Any) -> Edit:

@@ -21,6 +21,7 @@ from ndspark.compress.graph import structure
 from ndspark.compress.graph.editor import Edit, set_constants
 from ndspark.compress.graph.footprint import Candidate, Change, Footprint, Site, Skipped
 from ndspark.compress.graph.layer_detection import find_layers
+from ndspark.compress.graph.layer_scales import fold_layer_scales
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.techniques.base import Option, Pick, Technique, WorkingModel
@@ -42,6 +43,9 @@ class Prune(Technique):
     """
 
     name = "prune"
+
+    def before_finding_layers(self, network: Network) -> Network:
+        return fold_layer_scales(network)
 
     def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]:
         return find_sites(working, self.name)
