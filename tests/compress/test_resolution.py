@@ -211,8 +211,10 @@ def test_the_head_is_the_ridge_regression_around_the_matched_moments():
     random = np.random.default_rng(0)
     small, weight = random.normal(1, 2, (20, 7)), random.normal(size=(3, 7))
     full = small @ random.normal(size=(7, 7)) + 3
-    fitted, shift = correction.refit_head(weight, small, full, has_bias=True)
-    start, x = weight * correction.match_moments(small, full).scale, small - small.mean(0)
+    *_, matched, ridge = correction.fit_corrections(small, full, may_shift=True, may_mix=True)
+    fitted, shift = ridge.fold_into(weight)
+    np.testing.assert_allclose(small @ fitted.T + shift, ridge.apply(small) @ weight.T)
+    start, x = weight * matched.scale, small - small.mean(0)
     errors = (full - full.mean(0)) @ weight.T - x @ start.T
     change = np.linalg.solve(x.T @ x + small.var(0).sum() * np.eye(7), x.T @ errors)
     np.testing.assert_allclose(fitted, start + change.T, rtol=1e-9)

@@ -8,6 +8,6 @@ shrinks the picture itself, just before the first convolution.
 - `maps` follows a picture's height and width through the graph.
 - `sizes` lists the sizes and crops that are offered.
 - `nodes` writes the crop and the resize, and corrects the sizes that the graph states.
-- `correction` fits a map from the small picture's pooled features to the full picture's.
-- `refitting` gathers those features, and puts that map into the network.
+- `correction` fits maps from the small picture's pooled features to the full picture's.
+- `refitting` gathers those features, chooses one of the maps, and puts it into the network.
 """

@@ -5,59 +5,132 @@ and making them imitate the original's statistics or its resampled maps loses mo
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from ndspark.compress.analysis.score import divergence
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.graph.editor import Edit, NetworkEditor, apply_edits, set_constants
 from ndspark.compress.graph.network import Tensors
-from ndspark.compress.graph.partial import PartialSession
-from ndspark.compress.techniques.resolution import correction
+from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
+from ndspark.compress.techniques.resolution.correction import Correction, fit_corrections
 from ndspark.compress.techniques.resolution.trunk import Features
 
 LEAST_ROWS = 8  # Fewer say too little of a channel's variance.
 
+_FOLDS = 4
+_LEAST_GAIN = 0.03  # A richer correction must lower the loss by this share, or it may be luck.
 
-def pooled_features(
+Corrections = Mapping[Features, Correction]
+
+
+class PooledBatch(NamedTuple):
+    """A batch's features, with whatever else the rest of the network reads."""
+
+    tensors: Tensors
+    rows: int  # how many of its rows are real
+    mask: np.ndarray
+
+
+def pooled_batches(
     workspace: Workspace, features: Sequence[Features], rows: int, edits: Sequence[Edit]
-) -> Tensors:
-    """Return the first rows' features in the working model with these edits. This is a task."""
-    names = [one.name for one in features]
-    session = PartialSession(apply_edits(workspace.network.open(), *edits), names)
-    parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
-    for batch in workspace.rows.batches(rows):
-        for name, values in session(batch.feeds).items():
-            parts[name].append(values[: len(batch.rows)])
-    return {name: np.concatenate(arrays)[:rows] for name, arrays in parts.items()}
+) -> list[PooledBatch]:
+    """Run the first rows through the working model with these edits, up to its features."""
+    network, names = workspace.network.open(), [one.name for one in features]
+    later = network.downstream(names).difference(names)
+    earlier = [name for name in network.activations if name not in later]
+    kept = tensors_to_keep(network, [earlier, workspace.scored_names], [(), ()])[0]
+    session = PartialSession(apply_edits(network, *edits), [*names, *kept])
+    return [
+        PooledBatch(session(batch.feeds), len(batch.rows), batch.mask)
+        for batch in workspace.rows.batches(rows)
+    ]
 
 
-def correct(
-    features: Sequence[Features], small: Tensors, full: Tensors, editor: NetworkEditor
-) -> None:
-    """Refit the layer that reads each pooled tensor, or scale and shift it if no layer does."""
+def best_corrections(
+    workspace: Workspace,
+    features: Sequence[Features],
+    small: Sequence[PooledBatch],
+    full: Sequence[PooledBatch],
+) -> Corrections:
+    """Choose the kind of correction by cross-validation, and fit it on all the rows."""
+    pairs = {one: (_stacked(small, one), _stacked(full, one)) for one in features}
+    if not all(np.isfinite(pair).all() for pair in pairs.values()):
+        return {}
+
+    def fit(rows: np.ndarray) -> list[Corrections]:
+        by_feature = [
+            fit_corrections(x[rows], y[rows], may_shift=one.may_shift, may_mix=bool(one.head))
+            for one, (x, y) in pairs.items()
+        ]
+        return [dict(zip(pairs, kind, strict=True)) for kind in zip(*by_feature, strict=True)]
+
+    # Each row is corrected by what the rows of the other folds give.
+    folds = np.arange(sum(batch.rows for batch in small)) % _FOLDS
+    final = fit(folds >= 0)
+    corrected = [{one.name: x.copy() for one, (x, _) in pairs.items()} for _ in final]
+    for fold in range(_FOLDS):
+        for corrections, values in zip(fit(folds != fold), corrected, strict=True):
+            for one, correction in corrections.items():
+                values[one.name][folds == fold] = correction.apply(pairs[one][0][folds == fold])
+
+    losses = _losses(workspace, corrected, small, full)
+    best = 0
+    for kind, loss in enumerate(losses):
+        if loss < (1 - _LEAST_GAIN) * losses[best]:
+            best = kind
+    return final[best] if best else {}
+
+
+def _stacked(batches: Sequence[PooledBatch], features: Features) -> np.ndarray:
+    values = np.concatenate([batch.tensors[features.name][: batch.rows] for batch in batches])
+    return values.reshape(len(values), -1).astype(np.float64)
+
+
+def _losses(
+    workspace: Workspace,
+    variants: Sequence[Tensors],
+    small: Sequence[PooledBatch],
+    full: Sequence[PooledBatch],
+) -> np.ndarray:
+    """Return the score that the network has with each variant of all the rows' features."""
+    run_rest = PartialSession(workspace.network.open(), workspace.scored_names)
+    losses = np.zeros(len(variants))
+    start = 0
+    for batch, original in zip(small, full, strict=True):
+        expected = run_rest(original.tensors)
+        for index, variant in enumerate(variants):
+            tensors = {name: array.copy() for name, array in batch.tensors.items()}
+            for name, values in variant.items():
+                real_rows = tensors[name][: batch.rows]
+                real_rows[...] = values[start : start + batch.rows].reshape(real_rows.shape)
+            loss = divergence(workspace.scored_tensors, expected, run_rest(tensors), batch.mask)
+            losses[index] += batch.rows * loss
+        start += batch.rows
+    return losses
+
+
+def correct(corrections: Corrections, editor: NetworkEditor) -> None:
+    """Fold each correction into the layer that reads its features, or add nodes if none does."""
     network = editor.network
-    for name, head in features:
-        pair = [one[name].reshape(len(one[name]), -1).astype(np.float64) for one in (small, full)]
-        if not np.isfinite(pair).all():
-            continue
-        if head is None:
-            matched = correction.match_moments(*pair)
-            constants = [
-                one.reshape(full[name].shape[1:]).astype(full[name].dtype) for one in matched
-            ]
-            editor.insert_after(name, functools.partial(_scaled_and_shifted, editor, *constants))
-        else:
+    for features, correction in corrections.items():
+        if head := features.head:
             weight = head.read_weight(network).reshape(head.outputs, head.inputs)
-            fitted, shift = correction.refit_head(weight, *pair, has_bias=bool(head.bias))
-            new_weight = {head.weight: head.to_stored_layout(fitted)}
-            set_constants(new_weight | head.shifted_bias(network, shift), editor)
+            weight, shift = correction.fold_into(weight)
+            constants = {head.weight: head.to_stored_layout(weight)}
+            set_constants(constants | head.shifted_bias(network, shift), editor)
+        else:
+            add_nodes = functools.partial(_scaled_and_shifted, editor, features, correction)
+            editor.insert_after(features.name, add_nodes)
 
 
 def _scaled_and_shifted(
-    editor: NetworkEditor, scale: np.ndarray, shift: np.ndarray, name: str
+    editor: NetworkEditor, features: Features, correction: Correction, name: str
 ) -> str:
-    scale_name = editor.add_constant(f"{name}/scale", scale)
-    scaled = editor.add_node("Mul", [name, scale_name], f"{name}/scaled")
-    shift_name = editor.add_constant(f"{name}/shift", shift)
-    return editor.add_node("Add", [scaled, shift_name], f"{name}/shifted")
+    for op_type, values in (("Mul", correction.scale), ("Add", correction.shift)):
+        array = values.reshape(features.row_shape).astype(features.dtype)
+        constant = editor.add_constant(f"{features.name}/correction", array)
+        name = editor.add_node(op_type, [name, constant], f"{features.name}/corrected")
+    return name

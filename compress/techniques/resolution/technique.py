@@ -167,13 +167,16 @@ def _refitted_edits(
     shrinks = [functools.partial(nodes.shrink_picture, trunk, *one) for one in candidates]
     if not trunk.features or rows < refitting.LEAST_ROWS:
         return [*shrinks]
-    task = functools.partial(refitting.pooled_features, fitting.workspace, trunk.features, rows)
+    workspace = fitting.workspace
+    task = functools.partial(refitting.pooled_batches, workspace, trunk.features, rows)
     variants = [[], *([shrink] for shrink in shrinks)]
     full, *smalls = fitting.runner.run_all([functools.partial(task, edits) for edits in variants])
-    corrections = [
-        functools.partial(refitting.correct, trunk.features, one, full) for one in smalls
+    choose = functools.partial(refitting.best_corrections, workspace, trunk.features)
+    chosen = fitting.runner.run_all([functools.partial(choose, small, full) for small in smalls])
+    return [
+        functools.partial(_in_turn, [shrink, functools.partial(refitting.correct, corrections)])
+        for shrink, corrections in zip(shrinks, chosen, strict=True)
     ]
-    return [functools.partial(_in_turn, pair) for pair in zip(shrinks, corrections, strict=True)]
 
 
 def _in_turn(edits: Sequence[Edit], editor: NetworkEditor) -> None:

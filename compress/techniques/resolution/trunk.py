@@ -11,11 +11,13 @@ import numpy as np
 
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network, NetworkNode
+from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.probing import Shape
 from ndspark.compress.techniques.base import WorkingModel
 from ndspark.compress.techniques.resolution import sizes
 from ndspark.compress.techniques.resolution.maps import FixedSizeError, MapFollower, ShrunkenMaps
 from ndspark.compress.techniques.resolution.sizes import Size
+from ndspark.ml.graph.model import binding
 
 OPSET = 18  # the first in which Resize can antialias
 
@@ -39,7 +41,14 @@ class Features(NamedTuple):
     """A pooled tensor that can be corrected, and the dense layer that reads it, if there is one."""
 
     name: str
+    row_shape: Shape
+    dtype: np.dtype
     head: Layer | None
+
+    @property
+    def may_shift(self) -> bool:
+        """Whether a constant can be added to it. A layer with no bias has no place for one."""
+        return self.head is None or bool(self.head.bias)
 
 
 @dataclass(frozen=True)
@@ -179,7 +188,7 @@ def _find_features(working: WorkingModel, whole: ShrunkenMaps) -> list[Features]
     network = working.network
     heads = {layer.uses[0].source: layer for layer in working.free if _can_be_head(network, layer)}
     layer_results = {use.result for layer in working.layers for use in layer.uses}
-    features = []
+    found = []
     for name in whole.pooled:
         later = network.downstream([name])
         if not later.isdisjoint(whole.lengths):  # It is a gate, as in squeeze-and-excitation.
@@ -187,14 +196,17 @@ def _find_features(working: WorkingModel, whole: ShrunkenMaps) -> list[Features]
         while (reader := network.only_reader(name)) and reader.op_type in _PASSING_ON:
             name = reader.output[0]
         shape = working.probes[0][name]
-        if len(shape) < 2 or shape[0] != working.costs.rows:  # type: ignore[union-attr]
+        if len(shape) < 2 or shape[0] != (binding.fixed_batch(network.input_ports) or 1):
             continue
         head = heads.get(name) if network.only_reader(name) else None
-        if head and head.inputs == np.prod(shape[1:]):
-            features.append(Features(name, head))
-        elif later.isdisjoint(layer_results):
-            features.append(Features(name, None))
-    return features
+        if (head and head.inputs == np.prod(shape[1:])) or later.isdisjoint(layer_results):
+            found.append((name, shape[1:], head))
+    values = PartialSession(network, [name for name, *_ in found])(working.row)
+    return [
+        Features(name, row_shape, values[name].dtype, head)
+        for name, row_shape, head in found
+        if values[name].dtype.kind == "f"
+    ]
 
 
 def _can_be_head(network: Network, layer: Layer) -> bool:
