@@ -27,19 +27,23 @@ def check_model(model: LinkedModel, options: CompressionOptions) -> None:
     if not options.cascade:
         return
     card = Card.of(model.model)
-    if card and card.task:
-        _check_task(card.task)
+    if card and card.task and not card.task.answers_each_row:
+        raise UserError(
+            f"cascade is for classifiers, and this model's task is {_task_name(card.task)!r}. "
+            "Leave out cascade."
+        )
     row_layout(model.outline(Weights()))
 
 
 def class_scores(judged: JudgedOutput | None, measures: Sequence[Measure]) -> list[ClassScores]:
     """Return the outputs that show how sure the model is of a row, or refuse the model."""
-    if judged is None or isinstance(judged.task, UnknownTask):
+    if judged is None or not judged.task.answers_each_row:
+        name = _task_name(judged.task if judged else UnknownTask())
         raise UserError(
-            "cascade is for classifiers, and nothing shows that this model is one. Give class "
-            "numbers as label, or first run `ndspark export MODEL --task classify`."
+            f"cascade is for classifiers, and by its outputs this model's task is {name!r}. If it "
+            "is a classifier, give class numbers as label, or first run "
+            "`ndspark export MODEL --task classify`."
         )
-    _check_task(judged.task)
     found = [
         ClassScores(one.output, isinstance(one, LabelRegret), one.holds_probabilities)
         for one in measures
@@ -53,9 +57,6 @@ def class_scores(judged: JudgedOutput | None, measures: Sequence[Measure]) -> li
     return found
 
 
-def _check_task(task: Task) -> None:
-    if not task.answers_each_row:
-        name = task.problem if task.agrees_on_values else task.name
-        raise UserError(
-            f"cascade is for classifiers, and this model's task is {name!r}. Leave out cascade."
-        )
+def _task_name(task: Task) -> str:
+    """Name a task. Regression shares the name of classification, so it goes by its problem."""
+    return task.problem if task.agrees_on_values else task.name

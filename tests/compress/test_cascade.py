@@ -346,7 +346,7 @@ def test_other_tasks_are_refused_by_name_before_spark_starts():
     ("ending", "outputs", "message"),
     [
         ("embedding = Identity(scores)", "float[N, 6] embedding", "task is 'embed'"),
-        ("out = Identity(scores)", "float[N, 6] out", "nothing shows that this model is one"),
+        ("out = Identity(scores)", "float[N, 6] out", "task is 'unknown'"),
         ("c = ArgMax<axis=1, keepdims=0>(scores)", "int64[N] c", "with its logits as an output"),
         (
             "logits = Identity(scores) mean = ReduceMean<keepdims=0>(b)",
