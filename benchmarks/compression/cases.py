@@ -39,6 +39,7 @@ class Case(NamedTuple):
     model: str
     flags: str
     speed: float | None = None
+    split: str = "fit"  # This names the dataset's table that the job is given.
 
 
 FAST = "--int8 --budget latency"
@@ -68,8 +69,9 @@ CASES = {
     #
     "cifar100-distilled": Case("cifar100", f"{FAST} --distill 40000", speed=5),
     # These are cascades, which are given no labels.
-    "distilbert-cascade": Case("distilbert", "--cascade --max-drop 1"),
-    "resnet50-cascade": Case("resnet50", "--cascade --max-drop 1"),
+    "distilbert-cascade": Case("distilbert", "--cascade --max-drop 1", split="unseen"),
+    "distilbert-cascade-train": Case("distilbert", "--cascade --max-drop 1 --held-out 2000"),
+    "resnet50-cascade": Case("resnet50", "--cascade --max-drop 1 --methods resolution"),
     # These only quantise.
     "distilbert-int8": Case("distilbert", "--int8"),
     "minilm-int8": Case("minilm", "--int8"),

@@ -128,7 +128,8 @@ class Sst2(TextDataset):
     column = "sentence"
 
     def make_table(self, split, table):
-        file = {"fit": "train.tsv", "test": "dev.tsv"}[split]
+        # DistilBERT was trained on train.tsv, and is surer of those sentences than of any others.
+        file = {"fit": "train.tsv", "unseen": "test.tsv", "test": "dev.tsv"}[split]
         ndspark("ingest", self.path("data") / "sst2" / file, table)
 
 

@@ -31,7 +31,7 @@ def argument_parser(description):
 def compress_arguments(model, case, options, speed=None):
     """Return the arguments of `ndspark compress`. `speed` replaces the case's own."""
     dataset = model.dataset
-    arguments = [model.path, "--data", dataset.table("fit"), "--input", dataset.column]
+    arguments = [model.path, "--data", dataset.table(case.split), "--input", dataset.column]
     arguments += case.flags.split()
     speed = speed or case.speed
     if speed:

@@ -107,7 +107,9 @@ class RandomSplit:
         held_out = options.held_out_rows(usual_held_out)
         if fit + held_out > available:
             # Unless the user said how many, hold out a third, or all that fitting leaves if more.
-            held_out = options.held_out or max(available // 3, available - fit, 1)
+            # Towards `least_held_out`, hold out up to two thirds.
+            least = min(options.least_held_out, 2 * available // 3)
+            held_out = options.held_out or max(available // 3, available - fit, least, 1)
             held_out = min(held_out, available - 1)
             fit = min(fit, available - held_out)
         confirming = options.confirming(held_out)
