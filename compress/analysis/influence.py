@@ -17,7 +17,7 @@ import scipy.linalg
 from ndspark.compress.analysis.cache import MeasurementCache
 from ndspark.compress.analysis.gradient_sums import GradientSums
 from ndspark.compress.analysis.gradients.backward import BackwardPass
-from ndspark.compress.analysis.shards import Shard, make_shards, read_shards
+from ndspark.compress.analysis.shards import Shard, half_of, make_shards, read_shards
 from ndspark.compress.analysis.shrinkage import shrink_to_diagonal, unseen_shares
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
@@ -240,8 +240,7 @@ def _sum_gradients(
     for shard, batches in read_shards(shards, shard_numbers):
         random = np.random.default_rng([workspace.seed, _RANDOM_STREAM, shard])
         totals: dict[str, GradientSums] = {}
-        # A half is a run of shards, so that most tasks hold the sums of only one.
-        half = int(full_matrices and 2 * shard >= len(shards))
+        half = half_of(shard, shards)
         for batch in batches:
             values = forward(batch.feeds)
             end_gradients = {

@@ -9,12 +9,14 @@ its output. The *drift* is the original's output less the present one. Its covar
 patches gives the change of weight that cancels most of it.
 """
 
+import copy
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import scipy.linalg
+
+from ndspark.compress.analysis.shrinkage import Regression, choose_ridge
 
 _SHRINKAGE = 0.2  # With as many patches as dimensions, a covariance's diagonal grows by this share.
 _ROW_SHRINKAGE = 0.2  # It does the same for the patches of which each row has only one.
@@ -70,6 +72,7 @@ class Moments:
     mean_drift: np.ndarray | None = None  # (groups, outputs)
     drift_scatter: np.ndarray | None = None  # (groups, outputs, width): of drifts with patches
     row_patches: dict[str, RowPatchSums] = field(default_factory=dict)  # those among them, by kind
+    halves: "tuple[Moments, Moments] | None" = None  # of the rows, for cross-validation
 
     @classmethod
     def from_patches(
@@ -102,10 +105,7 @@ class Moments:
         It is regularised, so that it can be inverted. The fewer patches there are for each
         dimension, the more its diagonal is enlarged.
         """
-        assert self.scatter is not None
-        covariance = self.scatter / np.float32(self.total_weight)
-        if not centred:
-            covariance += self.mean[:, :, None] * self.mean[:, None]
+        covariance = self._raw_covariance(centred)
         diagonal = np.einsum("gii->gi", covariance)  # This is a view.
         mean_variance = diagonal.mean(axis=1, keepdims=True)
         shrinkage = _SHRINKAGE * diagonal.shape[1] / self.count
@@ -139,18 +139,32 @@ class Moments:
         near what it was. A layer with a bias is fitted `centred`, as the bias takes up the mean.
         """
         covariance = self.covariance(centred)
-        if self.drift_scatter is None or self.mean_drift is None:
+        if self.drift_scatter is None:
             return weight, covariance
-        cross_covariance = self.drift_scatter / np.float32(self.total_weight)
-        if not centred:
-            cross_covariance += self.mean_drift[:, :, None] * self.mean[:, None]
-        corrections = []
-        for group_covariance, group_cross in zip(covariance, cross_covariance, strict=True):
-            cholesky = scipy.linalg.cho_factor(group_covariance.T)
-            corrections.append(
-                scipy.linalg.cho_solve(cholesky, group_cross.T, check_finite=False).T
+        ridge = 0.0
+        if self.halves:
+            fitted, held_out = self.halves
+            ridge = choose_ridge(
+                Regression(fitted.covariance(centred), fitted._drift_covariance(centred)),
+                Regression(held_out._raw_covariance(centred), held_out._drift_covariance(centred)),
             )
-        return weight + np.stack(corrections), covariance
+            ridge /= 2  # Twice as many rows need half the ridge.
+        correction = Regression(covariance, self._drift_covariance(centred)).solve(ridge)
+        return weight + correction, covariance
+
+    def _raw_covariance(self, centred: bool) -> np.ndarray:
+        assert self.scatter is not None
+        covariance = self.scatter / np.float32(self.total_weight)
+        if not centred:
+            covariance += self.mean[:, :, None] * self.mean[:, None]
+        return covariance
+
+    def _drift_covariance(self, centred: bool) -> np.ndarray:
+        assert self.drift_scatter is not None and self.mean_drift is not None
+        covariance = self.drift_scatter / np.float32(self.total_weight)
+        if not centred:
+            covariance += self.mean_drift[:, :, None] * self.mean[:, None]
+        return covariance
 
     def bias_shift(self, weight_error: np.ndarray) -> np.ndarray:
         """Return what to add to the bias, so that the output has the original's mean.
@@ -199,6 +213,15 @@ def merge_moments(total: Moments | None, more: Moments | None) -> Moments | None
     total.count += more.count
     total.total_weight += more.total_weight
     return total
+
+
+def join_halves(first: Moments | None, second: Moments | None) -> Moments | None:
+    """Return the sum of two halves of the rows. If there is a drift to fit, it keeps them too."""
+    if first is None or second is None or first.drift_scatter is None:
+        return merge_moments(first, second)
+    total = copy.deepcopy(first)
+    total.halves = (first, second)
+    return merge_moments(total, second)
 
 
 def _lower_bands(scatter: np.ndarray) -> list[np.ndarray]:

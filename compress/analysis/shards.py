@@ -46,6 +46,14 @@ def make_shards(workspace: Workspace, rows: int, min_shards: int) -> list[Shard]
     return shards
 
 
+def half_of(number: int, shards: Sequence[Shard]) -> int:
+    """Return 0 or 1: the half of the rows that a shard is in, for cross-validation.
+
+    A half is a run of shards, so that most tasks hold the sums of only one.
+    """
+    return int(number >= len(shards) // 2)
+
+
 def read_shards(
     shards: Sequence[Shard], numbers: Iterable[int]
 ) -> Iterator[tuple[int, Iterator[Batch]]]:

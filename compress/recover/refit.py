@@ -25,9 +25,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ndspark.compress.analysis.influence import Influence, PositionWeighting
-from ndspark.compress.analysis.moments import Moments, merge_moments
+from ndspark.compress.analysis.moments import Moments, join_halves, merge_moments
 from ndspark.compress.analysis.moments_collector import MomentsCollector
-from ndspark.compress.analysis.shards import Shard, make_shards
+from ndspark.compress.analysis.shards import Shard, half_of, make_shards
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.data.crops import copies_needed
 from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
@@ -42,6 +42,8 @@ from ndspark.compress.recover.activations import ShardActivations, SpillPoint
 
 # A solver returns the edit that gives a layer its new weights. With no rows, it gets no moments.
 Solver = Callable[[Network, Layer, Moments | None, Influence | None], Edit]
+
+_HalfKey = tuple[int, int]  # the index of a fit, and a half of the rows
 
 # A patch is the input values that one position of a layer's output is computed from. A layer is
 # fitted on a sample of 48 patches for each value in a patch, and of at least 16,384. Each row gives
@@ -232,7 +234,10 @@ def _run_step(step: _RefitStep, runner: TaskRunner) -> list[Edit]:
     """Gather the moments of a step's layers, and return the edit that solves each layer."""
     shard_count = len(_shards(step.workspace))
     tree = TreeAggregation(shard_count, functools.partial(gather, step), merge_moments)
-    solves = [ResultTask([index], functools.partial(_solve, step, index)) for index in step.indices]
+    solves = [
+        ResultTask([(index, 0), (index, 1)], functools.partial(_solve, step, index))
+        for index in step.indices
+    ]
     return runner.tree_aggregate(tree, solves)
 
 
@@ -240,13 +245,14 @@ def _shards(workspace: Workspace) -> list[Shard]:
     return make_shards(workspace, workspace.rows.count, _MIN_SHARDS)
 
 
-def _solve(step: _RefitStep, index: int, moments: Mapping[int, Moments | None]) -> Edit:
+def _solve(step: _RefitStep, index: int, halves: Mapping[_HalfKey, Moments | None]) -> Edit:
     fit = step.fits.open()[index]
-    return fit.solver(step.compressed.open(), fit.layer, moments[index], fit.influence)
+    moments = join_halves(halves.get((index, 0)), halves.get((index, 1)))
+    return fit.solver(step.compressed.open(), fit.layer, moments, fit.influence)
 
 
-def gather(step: _RefitStep, numbers: range) -> Iterator[tuple[int, int, Moments | None]]:
-    """For each of these shards and each of the step's fits, yield both indices and the moments."""
+def gather(step: _RefitStep, numbers: range) -> Iterator[tuple[int, _HalfKey, Moments | None]]:
+    """For each of these shards and each of the step's fits, yield the moments with their keys."""
     fits = [step.fits.open()[index] for index in step.indices]
     original = step.workspace.network.open()
     shards = _shards(step.workspace)
@@ -270,7 +276,7 @@ def gather(step: _RefitStep, numbers: range) -> Iterator[tuple[int, int, Moments
             for fit, collector in zip(fits, collectors, strict=True):
                 collector.add(tensors, batch.mask, _original_target(fit, original_tensors))
         for index, collector in zip(step.indices, collectors, strict=True):
-            yield number, index, collector.result()
+            yield number, (index, half_of(number, shards)), collector.result()
         if step.is_last:
             activations.delete(number)
 
@@ -290,14 +296,12 @@ def _make_collector(step: _RefitStep, fit: LayerRefit, shard_number: int) -> Mom
 def _position_weighting(fit: LayerRefit, workspace: Workspace) -> PositionWeighting | None:
     """Return how a layer's positions are weighted in its fit.
 
-    An embedding is hurt most by the errors of a row's mean patch. But a row has only one, so a
-    layer with more inputs than there are rows would learn those by heart, at the cost of new rows.
+    A model that pools is hurt most by the errors of a row's mean patch. But a row has only one, so
+    a layer with more inputs than there are rows would learn those by heart, at the cost of others.
     """
     if fit.influence is None:
         return None
     weighting = fit.influence.position_weighting
-    if not workspace.is_for_search:
-        return weighting
     rows = workspace.rows.count
     trust = rows / (rows + _ROWS_PER_VALUE * fit.layer.patch_size)
     return replace(weighting, pooled_share=trust * weighting.pooled_share)
