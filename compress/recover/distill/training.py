@@ -23,7 +23,7 @@ from ndspark.compress.recover.distill.targets import DistillationTargets
 from ndspark.compress.recover.distill.teacher_outputs import TeacherOutputs, TrainingBatch
 from ndspark.compress.recover.distill.torch_module import TorchModule
 
-_WARMUP_STEPS = 30
+_WARMUP_STEPS = 30  # A run whose trials are short warms up for twice their length.
 
 # These learning rates are tried from the highest down. Each is a share of a tensor's own scale.
 _LEARNING_RATES = 0.02 / 2.5 ** np.arange(8)
@@ -99,7 +99,7 @@ def train(run: TrainingRun, group: ProcessGroup, report_step: Callable[[int], No
 
     def scheduled_rate(step: int) -> float:
         """Warm up, and decay linearly to 0. A resumed run's new optimiser warms up again."""
-        warmup = min((step - first_step + 1) / _WARMUP_STEPS, 1)
+        warmup = min((step - first_step + 1) / min(_WARMUP_STEPS, 2 * run.trial_steps), 1)
         return checkpoint.learning_rate * warmup * (1 - step / run.steps)
 
     if not checkpoint.curve:
