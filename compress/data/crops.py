@@ -25,7 +25,7 @@ from ndspark.ml.feeding.feeder import Batch
 _IMAGE_CHANNELS = (1, 3, 4)
 _MIN_IMAGE_SIDE = 16
 
-_SMALLEST_SIDE = 0.6  # A crop keeps at least this share of the height, and of the width.
+_SMALLEST_SIDE = 0.75  # A crop keeps at least this share of the height, and of the width.
 
 _ENOUGH_SAMPLES = 5  # for each unknown. A layer that has so many asks for no copies.
 _MOST_COPIES = 2  # Each copy takes as long to fit on as the rows themselves.
