@@ -65,9 +65,15 @@ CASES = {
     "distilbert-distilled": Case("distilbert", f"{FAST} --distill 36000", speed=3),
     "minilm-distilled": Case("minilm", f"{FAST} --distill 240000", speed=2.7),
     #
-    "minilm-search-distilled": Case("minilm-search", f"{FAST} --distill 20000", speed=2),
+    "minilm-search-distilled": Case(
+        "minilm-search", f"{FAST} --distill 2500 --rows 384 --held-out 128", speed=2
+    ),
     #
-    "cifar100-distilled": Case("cifar100", f"{FAST} --distill 40000", speed=5),
+    "cifar100-distilled": Case(
+        "cifar100",
+        f"{FAST} --methods prune,resolution --distill 9000 --rows 256 --held-out 128",
+        speed=5,
+    ),
     # These are cascades, which are given no labels.
     "distilbert-cascade": Case("distilbert", "--cascade --max-drop 1", split="unseen"),
     "distilbert-cascade-train": Case("distilbert", "--cascade --max-drop 1 --held-out 2000"),

@@ -14,10 +14,12 @@ no labels. This is the only part of the compressor that needs torch.
    (`targets`) is the tensors that the score compares, and small projections of a few hidden states
    (`hidden_states`). If training will pass over the rows several times, the teacher also runs on
    shifted images or on texts with swapped tokens (`augmentation`). One set of files serves every
-   student of a job, and training never runs the teacher again.
+   student of a job, and training never runs the teacher again. Where it is safe, stored outputs
+   serve for mirror images too (`mirroring`).
 
 3. **Train each student** (`distiller`, `training`). The loss (`losses`) is the score that the
-   compressor plans by, plus an error on the hidden states whose weight falls to zero. The optimiser
+   compressor plans by, plus an error on the hidden states whose weight falls to zero. Those are
+   compared where the student's positions correspond to the teacher's (`pairing`). The optimiser
    is SOAP (`optimiser`), and a few trial steps choose its learning rate. Training runs in this
    process for arrays (`backend`), and data-parallel on Spark's executors for a table
    (`process_group`, `sharded_optimiser`). It scores the held-out rows from time to time, and saves

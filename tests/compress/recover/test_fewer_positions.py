@@ -12,6 +12,7 @@ from ndspark.compress.recover.distill import mirroring, optimiser, teaching, tra
 from ndspark.compress.recover.distill.hidden_states import choose_hidden_states
 from ndspark.compress.recover.distill.pairing import matchable_states, paired_vectors
 from ndspark.compress.recover.distill.targets import DistillationTargets, HiddenState
+from ndspark.ml.tasks.probabilities import softmax_divergence
 from ndspark.ml.tasks.smooth_losses import SquaredError
 from tests.compress import zoo
 from tests.compress.recover.test_crops import pictures
@@ -43,8 +44,8 @@ def encoder(ending=MASKED_MEAN):
         for seed, (name, shape) in enumerate(shapes.items())
     }
     graph = f"""g (int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, 16] embedding)
-        <int64[1] one = {{1}}, int64[1] last = {{2}}, int64[2] inner = {{1, 2}}, int64 first = {{0}},
-         int64[4] heads = {{0, 0, 2, 8}}, int64[3] whole = {{0, 0, 16}},
+        <int64[1] one = {{1}}, int64[1] last = {{2}}, int64[2] inner = {{1, 2}},
+         int64[4] heads = {{0, 0, 2, 8}}, int64[3] whole = {{0, 0, 16}}, int64 first = {{0}},
          float big = {{1e9}}, float unit = {{1}}> {{
         x0 = Gather(table, input_ids) real = Cast<to=1>(attention_mask) below = Sub(real, unit)
         low = Mul(below, big) penalty = Unsqueeze(low, inner)
@@ -148,15 +149,12 @@ def test_a_small_picture_learns_from_the_full_one_and_from_mirror_images_if_safe
     model, rows = classifier(symmetric), pictures(400, side=32)
     rows += np.linspace(-1, 1, 32) * 16 * zoo.normal(400, 3, 1, 1) * (not symmetric)
     options = {"keep": 0.3, "budget": "macs", "methods": ["resolution"], "data": rows[:320]}
-    before, result = (
-        zoo.even_if_failed(model, rows=4, held_out=64, distill=n, **options) for n in (0, 1024)
-    )
-    assert result.report["distillation"]["views"] == 2  # for four epochs
+    result = zoo.even_if_failed(model, rows=4, held_out=64, distill=1024, **options)
+    facts = result.report["distillation"]
+    assert facts["views"] == 2  # for four epochs
     assert bool(mirrored) == symmetric
-    new = {"x": rows[320:]}
-    (expected,) = zoo.run(model, new)
-    errors = [np.std(zoo.run(one.model, new)[0] - expected, axis=1) for one in (before, result)]
-    assert errors[1].mean() < 0.9 * errors[0].mean()
+    expected, found = (zoo.run(one, {"x": rows[320:]})[0] for one in (model, result.model))
+    assert softmax_divergence(expected, found, 2).mean() < 0.8 * facts["score_before"]
 
 
 def test_a_mirrored_map_is_turned_back_in_either_layout():
