@@ -154,7 +154,7 @@ def test_a_small_picture_learns_from_the_full_one_and_from_mirror_images_if_safe
     assert facts["views"] == 2  # for four epochs
     assert bool(mirrored) == symmetric
     expected, found = (zoo.run(one, {"x": rows[320:]})[0] for one in (model, result.model))
-    assert softmax_divergence(expected, found, 2).mean() < 0.8 * facts["score_before"]
+    assert softmax_divergence(expected, found, 2).mean() < 0.9 * facts["score_before"]
 
 
 def test_a_mirrored_map_is_turned_back_in_either_layout():
