@@ -15,6 +15,7 @@ _MOST_DRY_RUNS = 12  # for each fit
 _MOST_INTERPOLATIONS = 6  # After this many dry runs, any plan within the aim will do.
 _MOST_RETIMINGS = 4
 _LEAST_SPENT = 0.97  # If its second timing is under this share of the limit, the first was slow.
+_ALIKE = 1.02  # No timing can tell apart the plans between two prices with this ratio.
 _FAR = 1.1  # Plans whose prices differ by this factor differ in cost by more than noise.
 
 _TIMED_MARGIN = 0.995  # Aim this far under a latency, so that it holds when it is timed again.
@@ -111,10 +112,10 @@ def _retimed_plan(search: Search, aim: float, limit: float) -> Plan:
 def _plan_by_dry_runs(search: Search, aim: float, *, is_timed: bool) -> Plan:
     """Return the best plan whose true cost is within the aim, or else the cheapest plan."""
     planner = search.planner
-    if search.cost(planner.least_loss) <= aim:
-        return planner.least_loss
     doubted = set()
     for turn in range(_MOST_DRY_RUNS):
+        if search.cost(planner.least_loss) <= aim:
+            return planner.least_loss
         price = _next_price(search, aim, turn, is_timed=is_timed)
         if price is None:
             break
@@ -160,7 +161,7 @@ def _next_price(search: Search, aim: float, turn: int, *, is_timed: bool) -> flo
             if price > _FAR * low_price or cost < _TIMING_NOISE * aim
         ]
         high_price, high_cost = min(believable, default=(high_price, high_cost))
-    if low_price >= high_price:
+    if low_price * (_ALIKE if is_timed else 1) >= high_price:
         return None
     return low_price + (high_price - low_price) * (goal - low_cost) / (high_cost - low_cost)
 

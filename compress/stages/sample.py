@@ -16,7 +16,7 @@ from ndspark.compress.evaluate.check import QualityCheck
 from ndspark.compress.evaluate.evaluation_set import EvaluationSet
 from ndspark.compress.execution.broadcast import Broadcast, BroadcastItem
 from ndspark.compress.execution.runner import Progress, TaskRunner
-from ndspark.compress.graph.footprint import Site, Skipped, explain_skips
+from ndspark.compress.graph.footprint import Site, Skipped
 from ndspark.compress.graph.network import Network
 from ndspark.compress.options import CompressionOptions
 from ndspark.compress.plan.budgets import BUDGETS, Budget, CostBaseline
@@ -161,9 +161,9 @@ def _find_sites(working: WorkingModel, techniques: Techniques) -> tuple[list[Sit
     for technique in techniques.values():
         its_sites, its_skipped = technique.sites(working)
         if technique.needs_shapes and technique.asked.names_methods and not its_sites:
-            why = explain_skips(one.reason for one in its_skipped)
+            why = f": {its_skipped[0].reason}" if its_skipped else ""
             raise UserError(
-                f"{technique.name} cannot be applied to this model.{why} Leave it out of methods."
+                f"{technique.name} cannot be applied to this model{why}. Leave it out of methods."
             )
         sites += its_sites
         skipped += [one._replace(technique=technique.name) for one in its_skipped]
