@@ -30,6 +30,8 @@ _MOST_CONFIRMATIONS = _MOST_BUILDS = 4
 # Choosing among many on the confirming rows would favour the lucky. So a candidate is confirmed
 # only if it promises to beat the confirmed ones by this factor.
 _WORTH_CONFIRMING = 1.1
+# Confirming can only send more rows on. So of two equal candidates, the shallower cut is tried.
+_SHARE_GROWTH = 0.2
 _WORTH_TWO_MODELS = 1.05  # A cascade must beat a plain model by this factor.
 _CAUTIOUS_FACTOR, _CAUTIOUS_SHARE = 1.3, 0.05  # After a failed build, so many more rows go on.
 
@@ -55,8 +57,11 @@ class _Candidate:
 
     @property
     def priority(self) -> float:
-        factor = 1.0 if self.is_plain else _WORTH_TWO_MODELS
-        return self.cost * factor * (1.0 if self.confirmation else _WORTH_CONFIRMING)
+        cost = self.cost
+        if self.confirmation is None:
+            more_rows = _SHARE_GROWTH * (cost - self.parts.first.cost)
+            cost = _WORTH_CONFIRMING * (cost + more_rows)
+        return cost if self.is_plain else _WORTH_TWO_MODELS * cost
 
     def at(self, threshold: float) -> "_Candidate":
         parts = replace(self.parts, threshold=threshold, share=self.answers.share(threshold))
