@@ -15,6 +15,7 @@ from ndspark.ml.graph.model import describe, external_data, loading
 from ndspark.ml.graph.model.weights import Weights
 from ndspark.ml.hub import summary
 from ndspark.ml.hub.card import Card
+from ndspark.ml.hub.shrinking import Shrinking
 from ndspark.spark_ext import files
 from ndspark.spark_ext.errors import UserError, unknown
 
@@ -29,7 +30,11 @@ def describe_with_card(model: onnx.ModelProto) -> tuple[dict[str, Any], str]:
     card = Card.of(model)
     if card is None:
         return facts, text
-    return facts | summary.as_json(card), "\n".join([*summary.as_lines(card), text])
+    facts, lines = facts | summary.as_json(card), summary.as_lines(card)
+    if shrinking := Shrinking.of(model):
+        facts["preprocessing"]["decoded_size"] = list(shrinking.small)
+        lines.append(describe.line("decoded", "straight to {}×{}".format(*shrinking.small)))
+    return facts, "\n".join([*lines, text])
 
 
 def with_size(facts: dict[str, Any], text: str, paths: Iterable[str]) -> tuple[dict[str, Any], str]:

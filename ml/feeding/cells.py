@@ -21,14 +21,17 @@ def is_picture(cell: Any) -> bool:
     return isinstance(cell, _PICTURE_TYPES)
 
 
-def to_picture(cell: Any) -> PIL.Image:
-    """Decode a cell that `is_picture`. It is turned as its EXIF says, and keeps transparency."""
+def to_picture(cell: Any, least_side: int | None = None) -> PIL.Image:
+    """Decode a cell that `is_picture`. It is turned as its EXIF says, and keeps transparency.
+
+    With `least_side`, a large picture may come out smaller, but with no side shorter than that.
+    """
     if isinstance(cell, np.ndarray):
         return pixels.from_array(cell)
     if isinstance(cell, PIL.Image):
         return pixels.upright(cell)
     image = cell if isinstance(cell, Image) else Image(cell)
-    return pixels.decode(image.to_bytes(), image.uri or repr(image))
+    return pixels.decode(image.to_bytes(), image.uri or repr(image), least_side)
 
 
 def to_tensors(rows: Rows, column: str, *, finite: bool = False) -> Rows:

@@ -51,7 +51,7 @@ def prepare_pictures(prep: ImagePrep, column: RawColumn) -> PreparedRows:
     facts = []
     for cell in column.rows:  # Only one picture at a time is in memory at its full size.
         if cells.is_picture(cell):
-            picture = cells.to_picture(cell)
+            picture = cells.to_picture(cell, prep.least_side)
             row = prep.prepare(picture)
             facts.append(RowFacts(size=(picture.height, picture.width)))
         else:

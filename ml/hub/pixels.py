@@ -78,6 +78,11 @@ class ImagePrep:
             return self.crop
         return self.size if self.rule == "exact" else None
 
+    @property
+    def least_side(self) -> int | None:
+        """The shortest side that a large photo may be decoded at, or None for its full size."""
+        return None
+
     def prepare(self, picture: PIL.Image.Image) -> dict[str, np.ndarray]:
         """Return one row of each input: float32 (channels, height, width), and an int64 mask."""
         picture = self._resize_and_crop(self._convert_colours(picture))

@@ -80,6 +80,14 @@ class ShrinkingPrep(ImagePrep):
 
     shrinking: Shrinking
 
+    @property
+    def least_side(self) -> int | None:
+        """This is twice the size that is needed, so that the resize still decides the sharpness."""
+        if self.rule == "none" or self.resample == "nearest":
+            return None
+        side = self.size[0] if self.rule in ("shortest", "between") else max(self.size)
+        return 2 * side * self.shrinking.small[0] // self.shrinking.crop[0]
+
     def _resize_and_crop(self, picture: PIL.Image.Image) -> PIL.Image.Image:
         (full_height, full_width), (crop_height, crop_width), small = self.shrinking
         top, left = (full_height - crop_height) // 2, (full_width - crop_width) // 2

@@ -70,20 +70,26 @@ def open_header(data: bytes, name: str) -> Iterator[PIL.Image | tiffs.TiffPage]:
         raise UserError(f"{name} is corrupt or truncated: {error}") from None
 
 
-def load(data: bytes, name: str) -> PIL.Image:
-    """Return a file's first frame upright, in its own mode if Pillow has one for it."""
+def load(data: bytes, name: str, least_side: int | None = None) -> PIL.Image:
+    """Return a file's first frame upright, in its own mode if Pillow has one for it.
+
+    With `least_side`, a JPEG may be decoded at a fraction of its size, which is quicker, as long as
+    both sides keep that many pixels.
+    """
     with open_header(data, name) as picture:
         if isinstance(picture, tiffs.TiffPage):
             return picture.to_pil()
         bit_depth.fix_byte_order(picture)
+        if least_side:
+            picture.draft(None, (least_side, least_side))
         picture.load()
         ImageOps.exif_transpose(picture, in_place=True)
         return picture
 
 
-def decode(data: bytes, name: str) -> PIL.Image:
+def decode(data: bytes, name: str, least_side: int | None = None) -> PIL.Image:
     """Return a file's first frame upright, in the smallest of `MODES` that loses no colour."""
-    return to_eight_bit(load(data, name), name)
+    return to_eight_bit(load(data, name, least_side), name)
 
 
 def verify(data: bytes, name: str) -> tuple[int, int]:

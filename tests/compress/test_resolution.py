@@ -10,6 +10,7 @@ import pytest
 
 import ndspark as nd
 from ndspark.compress.techniques.resolution import correction
+from ndspark.jobs.inspect_model import describe_with_card
 from ndspark.ml import graph
 from ndspark.ml.answering.outline import ModelOutline
 from ndspark.ml.feeding.options import ScoringOptions
@@ -265,6 +266,27 @@ def test_load_decodes_straight_to_the_smaller_size_and_takes_the_same_arrays(car
     np.testing.assert_allclose(np.stack(loaded(prepared(pictures))["logits"]), expected, atol=1e-5)
     with pytest.raises(UserError, match="32, 48"):
         loaded(smooth(2, 20, 20))
+
+
+def test_a_large_jpeg_is_decoded_at_a_fraction_of_its_size_to_nearly_the_same_pixels(carded):
+    _, result = carded
+    (photo,) = photos(1, 600, 803)
+    feeder = ModelOutline(result.model).make_feeder(["image"], ScoringOptions())
+    (batch,) = feeder.batches({"image": [file_of(photo, "JPEG")]})
+    assert batch.facts[0].size[0] <= 150
+    expected = inner(result.model, "picture/resized", {"x": prepared([photo])})
+    assert zoo.relative_error(batch.feeds["x"], expected) < 0.04
+    facts, _ = describe_with_card(result.model)
+    assert facts["preprocessing"]["decoded_size"] == list(expected.shape[2:])
+
+
+def test_preprocessing_that_is_included_comes_before_the_resize():
+    pre = graph.image.preprocess((32, 48), mean=0.5, std=0.25)
+    pixels = np.stack(photos(64, 40, 50))
+    options = {"keep": 0.3, "data": pixels, "pre": pre, "include_pre": True, **ONLY}
+    result = zoo.even_if_failed(network(), **options)
+    (expected,) = zoo.run(graph.merge(pre, network()), {"image": pixels})
+    assert zoo.relative_error(zoo.run(result.model, {"image": pixels})[0], expected) < 0.1
 
 
 def test_a_model_merged_with_one_that_reads_the_full_picture_is_fed_that(carded):
