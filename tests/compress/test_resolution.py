@@ -167,6 +167,12 @@ def test_it_joins_pruning_and_int8_by_default_and_a_result_compresses_again():
         assert zoo.relative_error(zoo.run(result.model, {"x": rows})[0], expected) < 0.3
 
 
+def test_no_size_is_offered_at_which_a_pool_would_miss_an_edge():
+    pool = "c = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(b) " + POOL.replace("(b)", "(c)")
+    result = zoo.even_if_failed(network(pool=pool), keep=0.8, data=smooth(48), **ONLY)
+    assert chosen(result)[0] == (16, 24)  # At 24×36, the pool would get a map of 6×9.
+
+
 def test_a_skipped_head_keeps_its_weights():
     model = network()
     result = zoo.even_if_failed(model, keep=0.5, data=smooth(96), skip=["logits"], **ONLY)

@@ -39,6 +39,7 @@ class ShrunkenMaps:
 
     lengths: dict[str, Lengths] = field(default_factory=dict)  # by the name of each map
     pooled: list[str] = field(default_factory=list)  # the tensors in which maps end
+    loses_edges: bool = False  # Some window misses a map's last row or column, and used not to.
 
 
 class MapFollower:
@@ -61,6 +62,7 @@ class MapFollower:
                     f"its {node.op_type} node {node.name!r} needs feature maps of their present "
                     "size"
                 )
+            maps.loses_edges |= self._misses_edge(node, maps.lengths)
             # Only an axis that was longer than 1 can shrink.
             shape = self._shapes[node.output[0]]
             after = {axis: length for axis, length in after.items() if shape[axis] > 1}
@@ -69,6 +71,23 @@ class MapFollower:
             else:
                 maps.pooled.append(node.output[0])
         return maps
+
+    def _misses_edge(self, node: NetworkNode, known: Mapping[str, Lengths]) -> bool:
+        """Windows that tile a map without overlap leave out what does not fill a whole one."""
+        if node.op_type not in _WINDOWS or node.attributes.get("ceil_mode"):
+            return False
+        source = self._shapes[node.input[0]]
+        if is_global_window(node, source):
+            return False
+        window = SlidingWindow.from_node(node, self._kernel(node), source[2:])
+        return any(
+            window.kernel[axis - 2] == (stride := window.strides[axis - 2])
+            and length % stride > source[axis] % stride
+            for axis, length in known[node.input[0]].items()
+        )
+
+    def _kernel(self, node: NetworkNode) -> Sequence[int]:
+        return node.attributes.get("kernel_shape") or self._shapes[node.input[1]][2:]
 
     def _lengths_after(
         self, node: NetworkNode, ir_node: ir.Node, known: Mapping[str, Lengths]
@@ -129,9 +148,8 @@ class MapFollower:
             return None
         if is_global_window(node, source):
             return {}
-        kernel = node.attributes.get("kernel_shape") or self._shapes[node.input[1]][2:]
         sides = [lengths.get(axis, source[axis]) for axis in range(2, len(source))]
-        window = SlidingWindow.from_node(node, kernel, sides)
+        window = SlidingWindow.from_node(node, self._kernel(node), sides)
         return dict(enumerate(window.output_sizes, start=2))
 
     def _after_reshape(self, node: NetworkNode, lengths: Lengths) -> Lengths:

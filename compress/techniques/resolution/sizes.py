@@ -21,7 +21,8 @@ def fitting_sizes(
 
     A side that is a multiple of the network's total stride is halved exactly at every stage. With
     half of that stride as the step, only the last stage gets an odd side. Padding that was worked
-    out for even sides may not allow that, and the step is then the whole stride.
+    out for even sides may not allow that, and the step is then the whole stride. Sizes at which
+    the edge of a map would go unread are left out, if there are others.
     """
     side = min(size)
     stride = 2 ** max(round(math.log2(side / shortest_map)), 0)
@@ -39,7 +40,8 @@ def fitting_sizes(
                 reason = str(error)
         # Sizes may also fail just by being too small, which a larger step would not mend.
         if maps and (step >= stride or all(misfit < min(maps) for misfit in misfits)):
-            return step, maps
+            whole = {smaller: one for smaller, one in maps.items() if not one.loses_edges}
+            return step, whole or maps
         if step >= stride:
             raise FixedSizeError(reason)
         step *= 2
