@@ -293,7 +293,7 @@ class CompressionOptions:
             vnni=self.vnni,
             prefers_fast_widths=BUDGETS[self.budget].is_timed,
             names_methods=self.methods is not None,
-            distill=bool(self.distill),
+            distill=self.distill,
         )
 
     @property

@@ -2,6 +2,7 @@
 
 import io
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,7 +10,12 @@ import PIL.Image
 import pytest
 
 import ndspark as nd
+from ndspark.compress import compress
+from ndspark.compress.analysis.offers import SensitivityCurve
+from ndspark.compress.graph.footprint import Site
+from ndspark.compress.techniques.options import TechniqueOptions
 from ndspark.compress.techniques.resolution import correction
+from ndspark.compress.techniques.resolution.technique import Resolution
 from ndspark.jobs.inspect_model import describe_with_card
 from ndspark.ml import graph
 from ndspark.ml.answering.outline import ModelOutline
@@ -173,6 +179,15 @@ def test_no_size_is_offered_at_which_a_pool_would_miss_an_edge():
     assert chosen(result)[0] == (16, 24)  # At 24×36, the pool would get a map of 6×9.
 
 
+def test_with_distillation_nothing_is_cropped_and_a_loss_counts_less():
+    site = Site("resolution", "x", (), detail=SimpleNamespace(size=(32, 32)))
+    whole, cropped = ((16, 16), (32, 32)), ((16, 16), (22, 22))
+    curve = SensitivityCurve({whole: 0.4, cropped: 0.3}, {}, {})
+    for rows, expected in {0: (cropped, 0.3), 1500: (whole, 0.2)}.items():
+        _, option = Resolution(TechniqueOptions(distill=rows)).options(site, curve, None)
+        assert option[:2] == expected
+
+
 def test_a_skipped_head_keeps_its_weights():
     model = network()
     result = zoo.even_if_failed(model, keep=0.5, data=smooth(96), skip=["logits"], **ONLY)
@@ -200,7 +215,7 @@ REFUSED = {
 @pytest.mark.parametrize("reason", REFUSED)
 def test_other_networks_are_refused_by_name_with_the_reason(reason):
     with pytest.raises(UserError, match=f"resolution cannot be applied.*{reason}"):
-        zoo.compress(network(**REFUSED[reason]), keep=0.5, data=smooth(40), **ONLY)
+        compress(network(**REFUSED[reason]), keep=0.5, data=smooth(40), **ONLY)
 
 
 def test_by_default_the_report_says_why_a_signal_keeps_its_length():

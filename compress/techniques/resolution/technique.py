@@ -29,7 +29,8 @@ _CROPPED_SHARES = (0.71, 0.57)  # These are run with a tighter crop as well.
 _SCORING_MACS = 2.5e11  # what one pass over the rows that score a size may cost
 _RESIZE_COST = 12  # A pixel of the picture takes as long to resize as this many sums of an Add.
 # Training makes up for more of a small picture's loss than of a cut's, since no weight is gone.
-_LOSS_SHARE_IF_DISTILLED = 0.2
+# That advantage grows with the root of the rows that are trained on, up to a limit.
+_DISTILLING_ROWS, _LEAST_DISTILLED_SHARE = 500, 0.15
 
 
 class Resolution(PositionTechnique):
@@ -76,11 +77,12 @@ class Resolution(PositionTechnique):
 
         Training can teach the network that objects look smaller, but not what was cut off.
         """
+        share = max((1 + self.asked.distill / _DISTILLING_ROWS) ** -0.5, _LEAST_DISTILLED_SHARE)
         best: dict[Size, Option] = {}
         for (size, crop), loss in curve.losses.items():
             if self.asked.distill:
                 if crop == site.detail.size:
-                    best[size] = Option((size, crop), loss * _LOSS_SHARE_IF_DISTILLED)
+                    best[size] = Option((size, crop), loss * share)
             elif size not in best or loss < best[size].loss:
                 best[size] = Option((size, crop), loss)
         return [Option(None, 0.0), *best.values()]
