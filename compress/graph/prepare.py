@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx import inliner
 from onnx_ir.passes import common
 
-from ndspark.compress.graph import branching, storage, unblocking, unfusing
+from ndspark.compress.graph import branching, frozen_norms, storage, unblocking, unfusing
 from ndspark.compress.graph.editor import NetworkEditor
 from ndspark.compress.graph.network import Network, NetworkNode
 from ndspark.compress.graph.partial import PartialSession
@@ -23,7 +23,7 @@ def prepare(model: onnx.ModelProto, opset: int = _OLDEST_OPSET) -> Network:
     """Return an equivalent network with at least this opset. The model is not changed."""
     network = flatten(model, max(opset, unblocking.least_opset(model)))
     network = unfusing.unfuse(unblocking.unblock(network))
-    return _fold_batch_norms(_fold_rearranged_weights(network))
+    return _fold_batch_norms(frozen_norms.restore_batch_norms(_fold_rearranged_weights(network)))
 
 
 def flatten(model: onnx.ModelProto, opset: int = _OLDEST_OPSET) -> Network:
