@@ -61,7 +61,7 @@ class ChannelGroup:
 def find_channel_groups(
     network: Network, convolutions: Sequence[Layer], regions: IntegerRegions
 ) -> list[ChannelGroup]:
-    """Return the groups around depthwise convolutions, gated activations and gates."""
+    """Return the groups around depthwise convolutions and gates, and before tokens."""
     tracer = _GroupTracer(network, regions, {one.uses[0].result: one for one in convolutions})
     groups = {}
     for layer in convolutions:
@@ -75,7 +75,8 @@ def find_channel_groups(
     def is_uneven(start: str, group: ChannelGroup) -> bool:
         has_gate = group.gate is not None or start in regions.floors
         feeds_depthwise = any(layer.is_depthwise for layer in group.readers)
-        return has_gate or feeds_depthwise or _follows_depthwise(network, start)
+        ends_region = not group.readers and _is_rearranged(network, start)
+        return has_gate or feeds_depthwise or ends_region or _follows_depthwise(network, start)
 
     return [group for start, group in groups.items() if group and is_uneven(start, group)]
 
@@ -83,6 +84,15 @@ def find_channel_groups(
 def feeds_a_matrix(network: Network, tensor: str) -> bool:
     """Say whether a matrix product reads a tensor, and so takes its last axis for the channels."""
     return any(node.op_type in ("MatMul", "Gemm") for node in network.readers.get(tensor, ()))
+
+
+def _is_rearranged(network: Network, tensor: str) -> bool:
+    """Say whether a feature map is laid out anew, as tokens or as a detector's candidates.
+
+    No norm has evened out the channels of such a map, and no later weight can equalise them.
+    """
+    readers = network.readers.get(tensor, ())
+    return any(node.op_type in ("Reshape", "Transpose") for node in readers)
 
 
 def _follows_depthwise(network: Network, tensor: str) -> bool:
