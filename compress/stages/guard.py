@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ndspark.compress.evaluate.quality import Quality
 from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.plan.search import Search
@@ -18,6 +20,9 @@ _ENOUGH_ROWS, _PLAINLY_WITHIN = 64, 0.6
 _LEAST_CHOOSING_ROWS, _LEAST_ROUGH_ROWS, _LEAST_CALIBRATION_ROWS = 256, 32, 64
 _STANDARD_ERRORS = 1.5  # A metric is coarse, so only a drop that is clear by so many counts.
 _COLLAPSE = 4.0  # A collapse counts as at least so many times the limit.
+# A bolder plan multiplies what each precision is worth by one of these. It is tried if that raises
+# the total worth by the second number, which takes about two fifths of the arithmetic.
+_BOLDNESS, _LEAST_GAIN = (256, 16), 1.25
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,29 @@ class QualityGuard:
         if loss > 1 or (loss <= _PLAINLY_WITHIN and has_enough_rows):
             return loss <= 1
         return self._share_of_limit(self._on_choosing_rows(trial.model)) <= 1
+
+    def first_trial(self) -> Trial:
+        """Build the plan that loses least, or a bolder one that is measured to keep its quality.
+
+        The score can overstate a loss many times, as where it counts the boxes that a detector puts
+        on no object. So a plan that leaves much of the model in float is not taken on trust.
+        """
+        planner = self.search.planner
+
+        def worth(plan: Plan) -> float:
+            return sum(option.worth for option in planner.chosen(plan).values())
+
+        for boldness in _BOLDNESS if self.verifier.evaluation.held_out.count else ():
+            plan = tuple(
+                int(np.argmin([option.loss - boldness * option.worth for option in offered]))
+                for offered in planner.options.values()
+            )
+            if worth(plan) <= _LEAST_GAIN * worth(planner.least_loss):
+                break
+            trial = self.search.build(plan)
+            if self.passes(trial):
+                return trial
+        return self.search.build_least_loss()
 
     def with_layers_in_float(self, failed: Trial) -> Trial:
         """Return a model that passes, in place of one that `failed`. It may be the original."""

@@ -101,7 +101,7 @@ def _for_precision(
     search: Search, int8_baseline: Trial | None, guard: QualityGuard, train: Distil | None
 ) -> Trial:
     """Return the model with the most quantised layers that keeps the original's quality."""
-    ours = search.build_least_loss()
+    ours = guard.first_trial()
     best = _finish(ours, int8_baseline, math.inf, train)
     if guard.passes(best):
         return best

@@ -34,6 +34,7 @@ from ndspark.compress.techniques.quantize.rounding import Int8Weight
 
 _PATCHES_PER_DIMENSION = 6  # A covariance is estimated from so many patches for each of its rows.
 _MIN_ROWS = 64
+_MIN_BATCHES = 16  # Pictures so large that few fit in a batch each give many more values.
 _MAX_WEIGHTS_PER_JOB = 2**27  # A job's rounded weights return through a driver's heap of 1 GB.
 _MIN_GPTQ_INPUTS = 16  # Fewer inputs than this cannot make up for each other's errors.
 
@@ -79,10 +80,11 @@ def calibrate(
 ) -> CalibrationResult:
     """Round the layers that have these integer formats, and find the regions' parameters."""
     workspace = replace(fitting.workspace, network=fitting.runner.broadcast(network))
-    rows = workspace.row_counts.influence
+    rows, min_rows = workspace.row_counts.influence, _MIN_ROWS
     if regions.range_sources:  # The model has convolutions, where each row has many positions.
         rows //= 2
-    rows = min(max(rows, _MIN_ROWS), workspace.rows.count)
+        min_rows = min(min_rows, _MIN_BATCHES * workspace.row_counts.batch)
+    rows = min(max(rows, min_rows), workspace.rows.count)
 
     result = CalibrationResult()
     for job in _split_into_jobs(_work_by_tensor(network, formats, regions, groups)):
