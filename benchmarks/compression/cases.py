@@ -81,7 +81,7 @@ CASES = {
     # These only quantise.
     "distilbert-int8": Case("distilbert", "--int8"),
     "minilm-int8": Case("minilm", "--int8"),
-    "detr-int8": Case("detr", "--int8 --rows 8 --held-out 4"),
+    "detr-int8": Case("detr", "--int8 --rows 8 --held-out 8"),
     "vit-int8": Case("vit", "--int8 --rows 64 --held-out 16"),
     "resnet18-int8": Case("resnet18", "--int8"),
     "mobilenetv2-int8": Case("mobilenetv2", "--int8 --rows 128 --held-out 64"),

@@ -30,6 +30,7 @@ from ndspark.spark_ext.errors import UserError
 
 _PRODUCTS = ["Conv", "Gemm", "MatMul"]
 _CALIBRATION_ROWS = 48
+_MOST_CALIBRATION_VALUES = 2**24
 _COMPARED_BATCHES = 4
 _NOISE_ROWS = 32
 _TIMING_SECONDS = 0.3
@@ -143,7 +144,7 @@ def _better_quantised(
     if count_bytes(outline) >= weights.ONE_FILE_BYTES:
         raise UserError("onnxruntime's quantisers would hold the model in memory many times over.")
     model = original.to_model()
-    batches = [batch.feeds for batch in rows.batches(_CALIBRATION_ROWS)]
+    batches = _calibration_batches(rows)
     calibrations = {"static": batches, "dynamic": None}
     if original.captured_activations:
         # onnxruntime aborts the process if it quantises a tensor that the branch of an `If` reads.
@@ -161,6 +162,17 @@ def _better_quantised(
     if best == "dynamic":
         _record_batch_noise(models[best], sessions[best], rows)
     return Int8Baseline(best, models[best].SerializeToString())
+
+
+def _calibration_batches(rows: Sample) -> list[Tensors]:
+    """Return the first rows' inputs. Of large photos, a few give enough values."""
+    batches, values = [], 0
+    for batch in rows.batches(_CALIBRATION_ROWS):
+        batches.append(batch.feeds)
+        values += sum(np.size(array) for array in batch.feeds.values())
+        if values >= _MOST_CALIBRATION_VALUES:
+            break
+    return batches
 
 
 def _choose(

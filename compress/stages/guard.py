@@ -2,9 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import dataclass, field, replace
 
 from ndspark.compress.evaluate.quality import Quality
 from ndspark.compress.plan.allocate import Plan
@@ -13,6 +11,7 @@ from ndspark.compress.plan.trial import FittedModel, Trial
 from ndspark.compress.plan.within_quality import Experiments, Layers, within_quality
 from ndspark.compress.stages.verify import Verifier
 from ndspark.compress.techniques.applying import Fitter
+from ndspark.compress.techniques.base import Option
 from ndspark.ml.graph.model.linked import LinkedModel
 
 # The held-out rows alone pass a model if there are so many, and it loses this share of the limit.
@@ -23,6 +22,7 @@ _COLLAPSE = 4.0  # A collapse counts as at least so many times the limit.
 # A bolder plan multiplies what each precision is worth by one of these. It is tried if that raises
 # the total worth by the second number, which takes about two fifths of the arithmetic.
 _BOLDNESS, _LEAST_GAIN = (256, 16), 1.25
+_SIMILAR_WORTH = 0.9
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,12 @@ class QualityGuard:
     fitter: Fitter
     verifier: Verifier
     max_drop: float | None = None
+    _passed: list[Trial] = field(default_factory=list, init=False)
 
     def passes(self, trial: Trial) -> bool:
         """Say whether a model keeps its quality. In doubt, it is measured on more rows."""
+        if any(trial is other for other in self._passed):
+            return True
         loss = self._share_of_limit(trial.quality)
         has_enough_rows = self.verifier.evaluation.held_out.count >= _ENOUGH_ROWS
         if loss > 1 or (loss <= _PLAINLY_WITHIN and has_enough_rows):
@@ -57,14 +60,12 @@ class QualityGuard:
             return sum(option.worth for option in planner.chosen(plan).values())
 
         for boldness in _BOLDNESS if self.verifier.evaluation.held_out.count else ():
-            plan = tuple(
-                int(np.argmin([option.loss - boldness * option.worth for option in offered]))
-                for offered in planner.options.values()
-            )
+            plan = tuple(_bold_choice(offered, boldness) for offered in planner.options.values())
             if worth(plan) <= _LEAST_GAIN * worth(planner.least_loss):
                 break
             trial = self.search.build(plan)
             if self.passes(trial):
+                self._passed.append(trial)
                 return trial
         return self.search.build_least_loss()
 
@@ -141,6 +142,14 @@ class QualityGuard:
         shares = [loss.smooth_points / loss.limit for loss in quality.losses]
         share = max(shares, default=0.0) / (self.max_drop or 1.0)
         return share + _COLLAPSE * bool(quality.collapsed)
+
+
+def _bold_choice(offered: Sequence[Option], boldness: float) -> int:
+    """Return the index of an option. Boldness never buys a small gain with a larger loss."""
+    boldest = min(offered, key=lambda option: option.loss - boldness * option.worth)
+    least_worth = _SIMILAR_WORTH * boldest.worth
+    similar = [index for index, option in enumerate(offered) if option.worth >= least_worth]
+    return min(similar, key=lambda index: offered[index].loss - offered[index].worth)
 
 
 def _notes(returned: Sequence[str], failed: Trial) -> list[str]:

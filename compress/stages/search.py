@@ -91,15 +91,13 @@ def search(
     elif keeps:
         results = _for_keeps(tried, keeps, budget, options, contender, train, of_layers=of_layers)
     elif guard is not None:
-        results = [_for_precision(tried, contender, guard, train)]
+        results = [_for_precision(contender, guard, train)]
     else:
         results = [_finish(tried.build_least_loss(), contender, math.inf, train)]
     return SearchOutcome(results, tried, int8_baseline, fusions)
 
 
-def _for_precision(
-    search: Search, int8_baseline: Trial | None, guard: QualityGuard, train: Distil | None
-) -> Trial:
+def _for_precision(int8_baseline: Trial | None, guard: QualityGuard, train: Distil | None) -> Trial:
     """Return the model with the most quantised layers that keeps the original's quality."""
     ours = guard.first_trial()
     best = _finish(ours, int8_baseline, math.inf, train)

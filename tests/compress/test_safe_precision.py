@@ -2,6 +2,7 @@
 
 import functools
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from ndspark.compress.graph.editor import apply_edits, set_constants
 from ndspark.compress.result import ResultWarning
 from ndspark.compress.stages import load
 from ndspark.compress.techniques.applying import Fitter
+from ndspark.compress.techniques.quantize import technique
 from ndspark.spark_ext.errors import UserError
 from tests.compress import zoo
 from tests.compress.zoo import build, normal
@@ -70,6 +72,21 @@ def test_only_the_harmful_layers_return_to_float(spoil, output, card):
     assert sum(layer["precision"] == "int8" for layer in result.report["layers"]) == 7
     assert zoo.relative_error(*outputs(result, model)) < 0.05
     assert "2 layers were returned to float" in " ".join(result.report["notes"])
+
+
+@pytest.mark.parametrize("is_harmed", [False, True])
+def test_a_plan_that_fears_too_much_gives_way_to_a_bolder_one_that_is_measured(
+    is_harmed, spoil, monkeypatch
+):
+    """With a thousandth of the usual worth, no layer's estimated loss is small enough."""
+    monkeypatch.setattr(technique, "_WORTH", technique._WORTH / 1000)
+    spoil(np.negative, *["w2"] * is_harmed)
+    model = chain(layers=3)
+    with warnings.catch_warnings(action="ignore"):
+        result = compress(model, data=X, int8=True)
+    choices = " ".join(site["choice"] or "float" for site in result.report["sites"])
+    assert ("float" in choices) == is_harmed
+    assert zoo.relative_error(*outputs(result, model)) < 0.05
 
 
 def test_a_large_bias_does_not_hide_what_a_regressor_loses(spoil):

@@ -1,6 +1,6 @@
 """The backward pass: from the gradients of some late tensors to those of earlier ones."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -54,13 +54,16 @@ class BackwardPass:
         self.blocking_operators = sorted({node.op_type for node in blocking})
         self.reachable = set(wanted) - unreachable
         used = [name for node in self._nodes for name in (*node.input, *node.output) if name]
-        self.needed_tensors = [name for name in (*used, *ends) if name not in network.constants]
+        self._stand_ins = _relu_stand_ins(network, self._nodes)
+        kept = [name for name in used if name not in self._stand_ins]
+        self.needed_tensors = [name for name in (*kept, *ends) if name not in network.constants]
 
     def __call__(self, values: Tensors, end_gradients: Tensors) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each reachable tensor's name and gradient. `values` holds the `needed_tensors`.
 
         A gradient is yielded as soon as it is complete, and then dropped, to save memory.
         """
+        values = values | {name: values[other] for name, other in self._stand_ins.items()}
         gradients = dict(end_gradients)
         for node in reversed(self._nodes):
             if gradients.keys().isdisjoint(node.output):
@@ -118,6 +121,19 @@ def _pop_output_gradients(
         gradients.pop(name) if name in gradients else np.zeros_like(values[name], np.float32)
         for name in outputs
     ]
+
+
+def _relu_stand_ins(network: Network, nodes: Sequence[NetworkNode]) -> dict[str, str]:
+    """Map a Relu's input to its output, where the rules read no more of the input than its shape.
+
+    Such inputs are a quarter of a ResNet's activations, which then need not be kept.
+    """
+    linear = {node.output[0] for node in nodes if node.op_type in ("Conv", "Add")}
+    return {
+        node.input[0]: node.output[0]
+        for node in nodes
+        if node.op_type == "Relu" and node.input[0] in linear and network.only_reader(node.input[0])
+    }
 
 
 def _single_node_session(network: Network, node: NetworkNode) -> PartialSession:

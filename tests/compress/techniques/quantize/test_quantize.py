@@ -249,6 +249,28 @@ def test_channels_of_very_different_sizes_share_a_scale(monkeypatch):
     assert equalised < 0.6 * error(compress(model, **options), model, {"x": x})
 
 
+def test_a_backbone_with_frozen_norms_stays_in_integers_and_keeps_its_small_tokens(
+    monkeypatch, tmp_path
+):
+    """One channel of the tokens is 50 times as large as the others, and the head ignores it."""
+    sizes = np.float32([50] + [1] * 15)
+    model = build(
+        """g (float[N, 8, 6, 6] x) => (float[N, 36, 8] y) <int64[3] flat = {0, 16, 36}> {
+            c = Conv(x, w1) m = Mul(c, gain) n = Add(m, offset) r = Relu(n) map = Conv(r, w2)
+            f = Reshape(map, flat) t = Transpose<perm=[0, 2, 1]>(f) y = MatMul(t, w3) }""",
+        w1=(16, 8, 1, 1),
+        gain=2 + normal(1, 16, 1, 1) / 4,
+        offset=(1, 16, 1, 1),
+        w2=normal(16, 16, 1, 1) * sizes[:, None, None, None],
+        w3=normal(16, 8) * (sizes == 1)[:, None],
+    )
+    monkeypatch.setattr(technique, "_WORTH", 1e6)
+    result = compress(model, data=normal(100, 8, 6, 6), int8=True, only=["c", "map"])
+    found = kernels(result.model, tmp_path)
+    assert (found["QLinearConv"], found["QuantizeLinear"], found["DequantizeLinear"]) == (2, 1, 1)
+    assert error(result, model, {"x": normal(20, 8, 6, 6, seed=1)}) < 0.08
+
+
 def test_a_shape_only_model_runs_on_the_kernels_of_the_fitted_model(monkeypatch, tmp_path):
     monkeypatch.setattr(technique, "_WORTH", 1e6)
     fitted = compress(zoo.resnet(), data=normal(100, 3, 8, 8), int8=True).model
