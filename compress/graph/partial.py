@@ -1,5 +1,6 @@
 """Run any part of a network on onnxruntime, and work out what to keep from one part to the next."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 
@@ -12,6 +13,9 @@ from ndspark.ml.graph.running import runtime
 
 # The number of cores that the running task may use. Whatever starts a task sets it.
 TASK_CORES = ContextVar("TASK_CORES", default=1)
+
+# With more values in a row, as in a detector's photo, one run's tensors take gigabytes.
+_LARGE_ROW_VALUES = 2**20
 
 # These operators give sequences. Only tensors can be fed to a later part, so none is ever kept.
 _SEQUENCE_PRODUCERS = {"SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceErase"}
@@ -35,7 +39,11 @@ class PartialSession:
             return results
         if self._session is None:
             model = self._network.extract(available, missing)
-            self._session = runtime.low_memory_session(model, threads=TASK_CORES.get())
+            row_sizes = [math.prod(np.shape(array)[1:]) for array in available.values()]
+            has_arena = max(row_sizes, default=0) <= _LARGE_ROW_VALUES
+            self._session = runtime.low_memory_session(
+                model, threads=TASK_CORES.get(), has_arena=has_arena
+            )
         feeds = {port.name: available[port.name] for port in self._session.get_inputs()}
         results.update(zip(missing, binding.run(self._session, feeds, missing), strict=True))
         return results

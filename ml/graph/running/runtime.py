@@ -67,11 +67,16 @@ def check_loads(model: Runnable) -> None:
     _open_without_copying_weights(model, threads=1)
 
 
-def low_memory_session(model: onnx.ModelProto, *, threads: int) -> Any:
-    """Return a session that, for a huge model, takes little more memory than one of its runs."""
+def low_memory_session(model: onnx.ModelProto, *, threads: int, has_arena: bool = True) -> Any:
+    """Return a session that, for a huge model, takes little more memory than one of its runs.
+
+    An arena makes small runs faster, but holds on to about twice the memory that a run needs.
+    """
     if linked.is_huge(model) and linked.is_linked(model):
         return _SessionPerRun(model, threads)
-    return make_session(model, threads=threads)
+    options = _options(threads)
+    options.enable_cpu_mem_arena = has_arena
+    return _open(model, options)
 
 
 class _SessionPerRun:
