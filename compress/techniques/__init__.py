@@ -28,7 +28,7 @@ TECHNIQUES: list[type[Technique]] = [  # in the order in which they are applied
     Prune,
     Factorise,
     Resolution,
-    MergeTokens,
     Quantise,
     QuantiseInBlocks,
+    MergeTokens,  # It finishes last, since it moves nodes into subgraphs.
 ]

@@ -11,5 +11,6 @@ pools or reads the tokens therefore stays as it was.
 - `stacks` finds the run of blocks through which tokens can pass in any number and order.
 - `checking` runs the network to find its padding, and to confirm that it was read correctly.
 - `merging` writes the nodes of a merge, and `rewriting` fits them into a network.
+- `shortcuts` lets short rows pass by the merges.
 - `losses` measures what each site would lose.
 """

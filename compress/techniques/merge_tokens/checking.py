@@ -31,41 +31,52 @@ _MISREAD = "a trial merge did not give the outputs that it should"
 
 def check_stack(working: WorkingModel, stack: Stack) -> CheckedStack:
     """Return a stack that is safe to rewrite, or raise an `Obstacle`."""
+    obstacles = []
+    for padding in _guess_padding(working, stack):
+        try:
+            return _check_with(working, stack, padding)
+        except Obstacle as obstacle:
+            obstacles.append(obstacle)
+    raise obstacles[0]
+
+
+def _check_with(working: WorkingModel, stack: Stack, padding: Padding | None) -> CheckedStack:
     network, states = working.network, stack.blocks[0].states
-    axis = stack.token_axis(states)
-    padding = _find_padding(working, stack)
-    lengths = [probe[states][axis] for probe in working.probes]
+    lengths = [probe[states][stack.token_axis(states)] for probe in working.probes]
     least = SHORT_ROW if padding or len(set(lengths)) > 1 else _FEWEST_TOKENS
-    batches = [*working.batches] or [working.row]
+    is_real = np.ones(lengths[0], bool)  # for each token of the typical row
     if padding:
         run = PartialSession(network, [padding.tensor])
-        reals = [_real_tokens(run, padding, batch) for batch in batches]
-        lengths = np.concatenate([real.sum(axis=1) for real in reals]).tolist()
-        feeds = _with_padding(working, run, padding, batches, reals)
+        is_real = _real_tokens(run, padding, working.row)[0]
+        reals = [_real_tokens(run, padding, batch) for batch in working.batches]
+        feeds = _with_padding(working, run, padding, reals)
+        if is_real.all():  # Otherwise the rows come padded, and merging also drops their padding.
+            lengths = np.concatenate([real.sum(axis=1) for real in reals]).tolist()
     else:
-        feeds = _some_rows(working, batches[0], [0, -1])
+        feeds = _some_rows(working, working.batches[0], [0, -1])
     if sum(max(length - least, 0) for length in lengths) <= _LEAST_GAIN * sum(lengths):
         raise Obstacle(f"its rows are short, and one of up to {least} tokens is left whole")
 
     first_attention = stack.attentions[0].result
     tensors = PartialSession(network, [states, first_attention, *stack.masks])(working.row)
     for name in stack.masks:
-        _check_mask(tensors[name], tensors[states].shape[axis], padding)
+        _check_mask(tensors[name], is_real)
     types = tensors[states].dtype, tensors[first_attention].dtype
     _compare_with_simulation(working, CheckedStack(stack, padding, _FEWEST_TOKENS, *types), feeds)
     return CheckedStack(stack, padding, least, *types)
 
 
-def _find_padding(working: WorkingModel, stack: Stack) -> Padding | None:
-    """Return the earliest tensor that the masks come from, and that is the same for real tokens.
+def _guess_padding(working: WorkingModel, stack: Stack) -> list[Padding | None]:
+    """Find the earliest tensor that the masks come from, and that has one value for real tokens.
 
-    That is usually an input, but may be a comparison of the tokens with the padding token.
+    That is usually an input, but may be a comparison of the tokens with the padding token. If the
+    typical row comes padded, either of its two values may be the one.
     """
     network, states = working.network, stack.blocks[0].states
     carriers = _value_carriers(network)
     sources = {name for name in stack.masks if name in carriers}
     if not sources:
-        return None
+        return [None]
     for node in reversed(network.nodes):
         if not sources.isdisjoint(node.output):
             sources.update(name for name in node.reads if name in carriers)
@@ -79,16 +90,10 @@ def _find_padding(working: WorkingModel, stack: Stack) -> Padding | None:
     ]
     tensors = PartialSession(network, candidates)(working.row)
     for name in candidates:
-        values = tensors[name].ravel()
-        # A row is padded here only if the model fixes its length, and then at the end.
-        if len(np.unique(values)) <= (2 if _has_fixed_length(working, stack) else 1):
-            return Padding(name, float(values[0]))
+        values = dict.fromkeys(tensors[name].ravel().tolist())
+        if len(values) <= 2:
+            return [Padding(name, float(value)) for value in values]
     raise Obstacle(_UNCLEAR_MASK)
-
-
-def _has_fixed_length(working: WorkingModel, stack: Stack) -> bool:
-    states = stack.blocks[0].states
-    return len({probe[states][stack.token_axis(states)] for probe in working.probes}) == 1
 
 
 def _value_carriers(network: Network) -> set[str]:
@@ -117,14 +122,13 @@ def _with_padding(
     working: WorkingModel,
     run: PartialSession,
     padding: Padding,
-    batches: Sequence[Tensors],
     reals: Sequence[np.ndarray],
 ) -> Tensors:
     """Return a long row, and one that has padding. If the sample has none, make some."""
     padded = [index for index, real in enumerate(reals) if not real.all()]
     index = max(padded or range(len(reals)), key=lambda index: reals[index].shape[1])
     lengths, width = reals[index].sum(axis=1), reals[index].shape[1]
-    feeds = _some_rows(working, batches[index], [lengths.argmax(), lengths.argmin()])
+    feeds = _some_rows(working, working.batches[index], [lengths.argmax(), lengths.argmin()])
     if padded:
         return feeds
     feeds = {name: array.copy() for name, array in feeds.items()}
@@ -137,23 +141,20 @@ def _with_padding(
     return feeds
 
 
-def _check_mask(mask: np.ndarray, length: int, padding: Padding | None) -> None:
-    """Raise an `Obstacle` that names what a mask does, if it differs from one query to the next."""
-    if mask.shape[-2:] != (length, length):
-        # This one is for a single query, or for all alike. Padding would take two values.
-        if mask.ndim > 1 and len(np.unique(mask)) > (2 if padding else 1):
-            raise Obstacle(POSITION_BIAS)
-        return
-    if (mask == mask[..., :1, :]).all():
-        return
+def _check_mask(mask: np.ndarray, is_real: np.ndarray) -> None:
+    """Raise an `Obstacle` that names what a mask does, unless it treats all real keys alike."""
+    if mask.ndim < 2 or mask.shape[-1] != len(is_real):
+        return  # It gives each row's length, or has one value for each query.
+    mask = mask[..., is_real]
+    # A matrix that is not square has a line for each row of the batch, and the first is checked.
+    mask = mask[..., is_real, :] if mask.shape[-2] == len(is_real) else mask[..., :1, :]
     if len(np.unique(mask)) > 2:
         raise Obstacle(POSITION_BIAS)
-    square = mask.reshape(-1, length, length)[0]
-    allowed = square == square[0, 0]
-    if not np.triu(allowed, 1).any():
-        raise Obstacle(CAUSAL)
-    if not padding or not (allowed == np.outer(allowed[:, 0], allowed[0])).all():
-        raise Obstacle(WINDOWS)
+    first = mask.reshape(-1, *mask.shape[-2:])[0]
+    is_allowed = first == first[0, 0]
+    if not is_allowed.all():
+        is_causal = len(first) > 1 and not np.triu(is_allowed, 1).any()
+        raise Obstacle(CAUSAL if is_causal else WINDOWS)
 
 
 def _compare_with_simulation(working: WorkingModel, checked: CheckedStack, feeds: Tensors) -> None:

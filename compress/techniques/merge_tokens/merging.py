@@ -7,7 +7,7 @@ no shape depends on any row's values.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,14 +26,18 @@ class Rule(NamedTuple):
     """
 
     is_centred: bool  # Tokens are compared without the direction that the row's have in common.
-    from_all: float  # the weight of all queries' attention, beside 1 for the protected tokens'
+    hears_all_queries: bool  # Their mean attention counts, besides that of the protected tokens.
     attention_power: float
     novelty_power: float
 
 
 RULES = {
-    "attention": Rule(is_centred=True, from_all=1.0, attention_power=1.0, novelty_power=0.0),
-    "novelty": Rule(is_centred=False, from_all=0.0, attention_power=0.5, novelty_power=3.0),
+    "attention": Rule(
+        is_centred=True, hears_all_queries=True, attention_power=1.0, novelty_power=0.0
+    ),
+    "novelty": Rule(
+        is_centred=False, hears_all_queries=False, attention_power=0.5, novelty_power=3.0
+    ),
 }
 
 
@@ -43,7 +47,7 @@ class Places(NamedTuple):
     length: str  # (1,): the number of places in the batch
     sizes: str  # (rows, places)
     protected: str  # (rows, places): 1 for a token that nothing is merged with
-    owners: str | None  # (rows, original tokens): the place that each has gone into
+    owners: str = ""  # (rows, original tokens): the place that each has gone into, after a merge
 
 
 def kept_count(length: int, share: float, least: int) -> int:
@@ -66,20 +70,22 @@ def first_places(add: NodeWriter, length: str, real: str, read_positions: Sequen
         protected = add("ReduceMax", is_wanted, axes=[0])
     else:
         protected = add.cast(add("Less", add("CumSum", real, np.array(1)), 1.5), np.float32)
-    return Places(length, real, add("Mul", protected, real), None)
-
-
-def attention_bias(add: NodeWriter, places: Places) -> str:
-    """Return what to add to each key's scores, as (rows, places)."""
-    return add("Max", add("Log", places.sizes), _MASKED)
+    return Places(length, real, add("Mul", protected, real))
 
 
 class Merger:
     """Writes the merges of one network."""
 
-    def __init__(self, add: NodeWriter, original: Places, rule: Rule, least: int) -> None:
+    def __init__(
+        self, add: NodeWriter, original: Places, rule: Rule, least: int, has_padding: bool
+    ) -> None:
         self._add, self._original, self._rule, self._least = add, original, rule, least
+        self._has_padding = has_padding
         self._row_lengths = add("ReduceSum", original.sizes, axes=[1])  # (rows, 1)
+
+    def attention_bias(self, places: Places) -> str:
+        """Return what to add to each key's scores, as (rows, places)."""
+        return self._add("Max", self._whatever_padding("Log", places.sizes), _MASKED)
 
     def merge(
         self, states: str, weights: str | None, places: Places, share: float
@@ -93,61 +99,89 @@ class Merger:
         is_filled = add("Less", add.cast(slots, np.float32), row_counts)  # (rows, kept)
 
         norms = add.lengths(states)
-        parts = add(
-            "Unsqueeze", add("Div", places.sizes, add("Max", self._row_lengths, 1)), axes=[1]
-        )
-        similarity = self._similarity(add("Div", states, norms), parts)
-        importance = self._importance(similarity, weights, parts, places)
+        directions = self._centred(add("Div", states, norms), places)
+        similarity = add("MatMul", directions, add("Transpose", directions, perm=[0, 2, 1]))
+        importance = self._importance(directions, weights, places)
         kept = add.largest(self._claims(similarity, importance, places), length)
         protected = add("GatherElements", places.protected, kept, axis=1)
         owners = self._owners(similarity, kept, slots, is_filled, protected)
 
-        # Each kept token becomes the mean of its members, weighted by their importance. Its length
-        # is the mean of theirs, since a mean of vectors that differ would be shorter than they are.
         owned = add("Equal", add("Unsqueeze", slots, axes=[1]), add("Unsqueeze", owners, axes=[1]))
         members = add.cast(owned, np.float32)  # (rows, kept, places)
-        weighted = add("Mul", members, add("Unsqueeze", importance, axes=[1]))
-        sums = add("MatMul", weighted, states)
-        totals = add("Max", add("ReduceSum", weighted, axes=[2]), 1e-20)
-        mean_norms = add("Div", add("MatMul", weighted, norms), totals)
-        merged = add("Mul", sums, add("Div", mean_norms, add.lengths(sums)))
         sizes = add("MatMul", members, add("Unsqueeze", places.sizes, axes=[2]))
+        merged = self._means(states, norms, members, importance)
         if places.owners:
             owners = add("GatherElements", owners, places.owners, axis=1)
         return merged, Places(length, add("Squeeze", sizes, axes=[2]), protected, owners)
 
-    def _similarity(self, directions: str, parts: str) -> str:
-        """Return all cosines. `parts` has each token's share of its row, as (rows, 1, places)."""
-        add = self._add
-        if self._rule.is_centred:
-            directions = add("Sub", directions, add("MatMul", parts, directions))
-            directions = add("Div", directions, add.lengths(directions))
-        return add("MatMul", directions, add("Transpose", directions, perm=[0, 2, 1]))
+    def _whatever_padding(self, op_type: str, *operands: str, **attributes: Any) -> str:
+        """Add an operator whose kernel's rounding depends on the length of the tokens' axis.
 
-    def _importance(self, similarity: str, weights: str | None, parts: str, places: Places) -> str:
+        In int8, a change in the last bit can move a rounding, and that can change what a later
+        merge keeps. The digits in which float64's results differ are lost in float32.
+        """
+        add = self._add
+        if not self._has_padding:
+            return add(op_type, *operands, **attributes)
+        result = add(
+            op_type, *(add.cast(operand, np.float64) for operand in operands), **attributes
+        )
+        return add.cast(result, np.float32)
+
+    def _centred(self, directions: str, places: Places) -> str:
+        """Sizes do not count in the centre, or a large background would stand for the whole row."""
+        add = self._add
+        if not self._rule.is_centred:
+            return directions
+        filled = add("Unsqueeze", add("Min", places.sizes, 1), axes=[1])
+        parts = add("Div", filled, add("Max", add("ReduceSum", filled, axes=[2]), 1))
+        directions = add("Sub", directions, self._whatever_padding("MatMul", parts, directions))
+        return add("Div", directions, add.lengths(directions))
+
+    def _importance(self, directions: str, weights: str | None, places: Places) -> str:
         """Return each token's importance, as (rows, places). Where it is empty, that is 0."""
         add, rule = self._add, self._rule
+        parts = add("Div", places.sizes, add("Max", self._row_lengths, 1))
+        parts = add("Unsqueeze", parts, axes=[1])
         importance = places.sizes
-        novelty_power = rule.novelty_power + (0 if weights else 1)
-        if novelty_power:
-            novelty = add("Sub", 1, add("Squeeze", add("MatMul", parts, similarity), axes=[1]))
-            factor = add(
-                "Pow", add("Max", novelty, _LEAST_FACTOR ** (1 / novelty_power)), novelty_power
+        if novelty_power := rule.novelty_power + (0 if weights else 1):
+            mean = add(
+                "Transpose", self._whatever_padding("MatMul", parts, directions), perm=[0, 2, 1]
             )
-            importance = add("Mul", importance, factor)
+            cosines = add("Squeeze", self._whatever_padding("MatMul", directions, mean), axes=[2])
+            novelty = add("Max", add("Sub", 1, cosines), _LEAST_FACTOR ** (1 / novelty_power))
+            importance = add("Mul", importance, add("Pow", novelty, novelty_power))
         if weights:
-            queries = add("Unsqueeze", places.protected, axes=[1])
-            if rule.from_all:
-                queries = add("Add", queries, add("Mul", parts, rule.from_all))
-            by_head = add("MatMul", add("Unsqueeze", queries, axes=[1]), weights)
-            received = add("ReduceMean", by_head, axes=[1, 2], keepdims=0)
-            # A token that gets no more than its share of the attention has a factor of about 1.
-            factor = add(
-                "Div", add("Mul", received, self._row_lengths), add("Max", places.sizes, 1)
-            )
-            factor = add("Pow", add("Max", factor, _LEAST_FACTOR), rule.attention_power)
-            importance = add("Mul", importance, factor)
+            # A token that gets just its share of the attention has a factor of about 1.
+            received = add("Mul", self._received(weights, parts, places), self._row_lengths)
+            factor = add("Max", add("Div", received, add("Max", places.sizes, 1)), _LEAST_FACTOR)
+            importance = add("Mul", importance, add("Pow", factor, rule.attention_power))
         return importance
+
+    def _received(self, weights: str, parts: str, places: Places) -> str:
+        """Return the attention that each token gets, as the mean over the heads."""
+        add = self._add
+        queries = add("Unsqueeze", places.protected, axes=[1, 2])
+        if self._rule.hears_all_queries:
+            queries = add("Add", queries, add("Unsqueeze", parts, axes=[1]))
+            by_head = self._whatever_padding("MatMul", queries, weights)
+        else:
+            by_head = add("MatMul", queries, weights)  # All its terms are 0 but for a few.
+        return self._whatever_padding("ReduceMean", by_head, axes=[1, 2], keepdims=0)
+
+    def _means(self, states: str, norms: str, members: str, importance: str) -> str:
+        """Return the mean of each kept token's members, weighted by their importance.
+
+        A mean of vectors that differ is shorter than they are, so it gets the mean of their norms.
+        """
+        add = self._add
+        weighted = add("Mul", members, add("Unsqueeze", importance, axes=[1]))
+        sums = add("MatMul", weighted, states)
+        totals = self._whatever_padding("MatMul", members, add("Unsqueeze", importance, axes=[2]))
+        weighted_norms = add("Mul", norms, add("Unsqueeze", importance, axes=[2]))
+        norm_sums = self._whatever_padding("MatMul", members, weighted_norms)
+        mean_norms = add("Div", norm_sums, add("Max", totals, 1e-20))
+        return add("Mul", sums, add("Div", mean_norms, add.lengths(sums)))
 
     def _claims(self, similarity: str, importance: str, places: Places) -> str:
         """Return each token's importance times its distance to the nearest more important one."""

@@ -16,8 +16,8 @@ from ndspark.compress.graph.structure.shapes import shape_slice
 from ndspark.compress.techniques.merge_tokens import merging
 from ndspark.compress.techniques.merge_tokens.attention import FUSED_FORMS
 from ndspark.compress.techniques.merge_tokens.merging import Merger, Places
+from ndspark.compress.techniques.merge_tokens.shortcuts import through_ports
 from ndspark.compress.techniques.merge_tokens.stacks import (
-    Block,
     Stack,
     StackAttention,
     TokenTensor,
@@ -85,6 +85,7 @@ class _Rewrite:
             for name in self._stack.tensors
             if name in self._present
         }
+        self._merged_states: dict[str, str] = {}
         states = self._stack.blocks[first].states
         axis = self._stack.token_axis(states)
         self._rows, length = add.size(states, 1 - axis), add.size(states, axis)
@@ -95,70 +96,73 @@ class _Rewrite:
         else:
             real = add("Expand", 1, shape)
         self._original = merging.first_places(add, length, real, self._stack.read_positions)
-        self._merger = Merger(add, self._original, merging.RULES[rule], checked.least)
+        self._merger = Merger(
+            add, self._original, merging.RULES[rule], checked.least, bool(padding)
+        )
 
     def simulate(self, share: float) -> None:
-        block = self._stack.blocks[0]
-        merged, places = self._merge(block, self._original, share)
-        self._redirect(
-            block.states, self._spread(merged, places, self._stack.tensors[block.states])
-        )
+        states = self._stack.blocks[0].states
+        places = self._merge(0, self._original, share)
+        self._redirect(states, self._spread(states, places))
         self._editor.model.graph.sort()
 
     def shorten(self, shares: Mapping[int, float]) -> None:
         stack, editor = self._stack, self._editor
-        places_at: list[Places | None] = [None]  # by depth
-        merged_states = {}
-        for index, block in enumerate(stack.blocks):
+        places_at: list[Places | None] = [None]  # by depth, with None before the first merge
+        for index in range(len(stack.blocks)):
             places = places_at[-1]
             if index in shares:
-                merged, places = self._merge(block, places or self._original, shares[index])
-                self._redirect(block.states, merged)
-                merged_states[block.states] = merged
+                places = self._merge(index, places or self._original, shares[index])
             places_at.append(places)
 
-        attentions = {one.result: one for one in stack.attentions}
-        shape_readers = []
-        spread_states = {}
-        for name, its_uses in self._uses.items():
+        shortened = {}  # the places of each tensor that is shorter than it was, for its readers
+        for name in self._uses:
             tensor = stack.tensors[name]
             if places := places_at[tensor.depth]:
                 self._resize(editor.node(name), tensor, places)
-            if (places := places_at[tensor.depth + (name in merged_states)]) is None:
-                continue
-            for node, slot in its_uses:
-                result = name_of(node.outputs[0])
-                if qualified_op(node) == "Shape":
-                    shape_readers.append((node, tensor))
-                elif result in stack.exits:
-                    spread = self._spread(merged_states.get(name, name), places, tensor)
-                    editor.set_input(node, slot, spread)
-                    spread_states[name] = spread
-                elif result in attentions:
-                    self._weigh_keys(node, attentions.pop(result), places)
-        for name, slot in stack.masking.items():
-            if name in self._present and places_at[stack.tensors[name].depth]:
-                editor.value(name).replace_all_uses_with(editor.node(name).inputs[slot])
-        self._restore_shapes(shape_readers)
-        self._hand_over_names(spread_states)
+            if places := places_at[tensor.depth + (name in self._merged_states)]:
+                shortened[name] = places
+        self._replace_masks(shortened)
+        for name in shortened:
+            self._restore_shapes(name)
+        for name, places in shortened.items():
+            self._spread_for_exits(name, places)
         editor.model.graph.sort()
 
-    def _merge(self, block: Block, places: Places, share: float) -> tuple[str, Places]:
-        """Return a block's merged states, in the layout and the type that it has."""
-        add, checked = self._add, self._checked
-        weights = None
-        if block.weights in self._present:
-            shape = add("Concat", self._rows, [-1], places.length, places.length, axis=0)
-            weights = add(
-                "Reshape", self._convert(block.weights, checked.scores_type, np.float32), shape
-            )
+    def _replace_masks(self, shortened: Mapping[str, Places]) -> None:
+        """Give each attention over merged tokens their sizes, in place of its own masks."""
+        editor = self._editor
+        places_read = {
+            name_of(node.outputs[0]): places
+            for name, places in shortened.items()
+            for node, _ in self._uses[name]
+        }
+        for attention in self._stack.attentions:
+            if attention.result in places_read:
+                node = editor.node(attention.result)
+                self._weigh_keys(node, attention, places_read[attention.result])
+        for name, slot in self._stack.masking.items():
+            if name in shortened:
+                editor.value(name).replace_all_uses_with(editor.node(name).inputs[slot])
+
+    def _merge(self, index: int, places: Places, share: float) -> Places:
+        """Let a block's readers read its merged states, which keep their layout and type."""
+        add, checked, block = self._add, self._checked, self._stack.blocks[index]
         tensor = self._stack.tensors[block.states]
-        states = self._convert(
-            self._rows_first(block.states, tensor), checked.states_type, np.float32
-        )
+        states, places = through_ports(self._editor, index, "in", block.states, places)
+        states = self._convert(self._rows_first(states, tensor), checked.states_type, np.float32)
+        weights = None
+        if block.weights and block.weights in self._present:
+            shape = add("Concat", self._rows, [-1], places.length, places.length, axis=0)
+            weights = self._convert(block.weights, checked.scores_type, np.float32)
+            weights = add("Reshape", weights, shape)
         merged, places = self._merger.merge(states, weights, places, share)
         merged = self._convert(merged, np.float32, checked.states_type)
-        return self._rows_first(merged, tensor, undo=True), places
+        merged = self._rows_first(merged, tensor, undo=True)
+        merged, places = through_ports(self._editor, index, "out", merged, places)
+        self._merged_states[block.states] = merged
+        self._redirect(block.states, merged)
+        return places
 
     def _convert(self, name: str, source: DTypeLike, target: DTypeLike) -> str:
         return name if np.dtype(source) == target else self._add.cast(name, target)
@@ -175,10 +179,11 @@ class _Rewrite:
         for node, slot in self._uses[states]:
             self._editor.set_input(node, slot, replacement)
 
-    def _spread(self, states: str, places: Places, tensor: TokenTensor) -> str:
-        """Give each original token the state of the token that it went into."""
-        assert places.owners
-        spread = self._add.take_tokens(self._rows_first(states, tensor), places.owners, tensor.rank)
+    def _spread(self, name: str, places: Places) -> str:
+        """Give each original token what a tensor has for the token that it went into."""
+        tensor = self._stack.tensors[name]
+        merged = self._rows_first(self._merged_states.get(name, name), tensor)
+        spread = self._add.take_tokens(merged, places.owners, tensor.rank)
         return self._rows_first(spread, tensor, undo=True)
 
     def _resize(self, node: ir.Node, tensor: TokenTensor, places: Places) -> None:
@@ -202,7 +207,7 @@ class _Rewrite:
         """Make an attention count each key by its size, which also masks the empty places."""
         add, editor = self._add, self._editor
         bias = self._convert(
-            merging.attention_bias(add, places), np.float32, self._checked.scores_type
+            self._merger.attention_bias(places), np.float32, self._checked.scores_type
         )
         first_input = name_of(node.inputs[0])
         if form := FUSED_FORMS.get(qualified_op(node)):
@@ -223,20 +228,26 @@ class _Rewrite:
             )
             editor.set_input(node, 0, add("Reshape", biased, add("Shape", first_input)))
 
-    def _restore_shapes(self, readers: list[tuple[ir.Node, TokenTensor]]) -> None:
-        """Let each Shape node give the original length, which nodes outside the stack may need."""
-        for node, tensor in readers:
-            result = node.outputs[0]
-            uses = list(result.uses())
-            sizes = self._with_length(
-                name_of(result), tensor, shape_slice(node), self._original.length
-            )
-            for reader, slot in uses:
-                self._editor.set_input(reader, slot, sizes)
+    def _restore_shapes(self, name: str) -> None:
+        """Let a tensor's Shape nodes give its original length, for the nodes outside the stack."""
+        tensor, length = self._stack.tensors[name], self._original.length
+        for node, _ in self._uses[name]:
+            if qualified_op(node) == "Shape":
+                uses = list(node.outputs[0].uses())
+                sizes = self._with_length(
+                    name_of(node.outputs[0]), tensor, shape_slice(node), length
+                )
+                for reader, slot in uses:
+                    self._editor.set_input(reader, slot, sizes)
 
-    def _hand_over_names(self, spread_states: Mapping[str, str]) -> None:
-        """Give the last states' name to their spread form, which lines up with the original's."""
-        for name, spread in spread_states.items():
-            readers = (name_of(node.outputs[0]) for node, _ in self._uses[name])
-            if not any(reader in self._stack.tensors for reader in readers):
-                self._editor.value(name).name, self._editor.value(spread).name = spread, name
+    def _spread_for_exits(self, name: str, places: Places) -> None:
+        """If only exits read a tensor, its spread form takes its name, as it has its shape."""
+        uses = [(node, slot) for node, slot in self._uses[name] if qualified_op(node) != "Shape"]
+        exits = [(node, slot) for node, slot in uses if node.outputs[0].name in self._stack.exits]
+        if not exits:
+            return
+        spread = self._spread(name, places)
+        for node, slot in exits:
+            self._editor.set_input(node, slot, spread)
+        if exits == uses:
+            self._editor.value(name).name, self._editor.value(spread).name = spread, name

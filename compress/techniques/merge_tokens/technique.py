@@ -13,10 +13,11 @@ from ndspark.compress.graph.structure.shapes import ProbedShapes
 from ndspark.compress.techniques.base import Fitting, Pick, WorkingModel
 from ndspark.compress.techniques.merge_tokens import losses, writing
 from ndspark.compress.techniques.merge_tokens.attention import Attention, find_attention
-from ndspark.compress.techniques.merge_tokens.checking import check_stack
+from ndspark.compress.techniques.merge_tokens.checking import SHORT_ROW, check_stack
 from ndspark.compress.techniques.merge_tokens.following import Obstacle
 from ndspark.compress.techniques.merge_tokens.merging import RULES, kept_count
 from ndspark.compress.techniques.merge_tokens.rewriting import CheckedStack, merge_tokens
+from ndspark.compress.techniques.merge_tokens.shortcuts import add_shortcuts
 from ndspark.compress.techniques.merge_tokens.stacks import Stack, find_stack
 from ndspark.compress.techniques.positions import Measuring, PositionTechnique
 from ndspark.ml.graph.editing.ir_nodes import name_of
@@ -96,6 +97,14 @@ class MergeTokens(PositionTechnique):
         rule = picks[0].facts.get("rule", next(iter(RULES)))
         checked = picks[0].site.detail.checked
         return apply_edits(network, functools.partial(merge_tokens, checked, shares, rule))
+
+    def finish(self, network: Network, picks: Sequence[Pick], fitting: Fitting | None) -> Network:
+        """Let short rows pass by the merges, unless the network has yet to be trained through."""
+        least = picks[0].site.detail.checked.least
+        if least != SHORT_ROW or (self.asked.distill and self.asked.trainable_precision):
+            return network
+        blocks = [pick.site.detail.block for pick in picks]
+        return apply_edits(network, functools.partial(add_shortcuts, blocks, least))
 
 
 def _first_stack(
