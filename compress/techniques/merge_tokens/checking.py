@@ -25,6 +25,7 @@ SHORT_ROW = 32  # Where lengths vary, a row of so many tokens is left whole, and
 _FEWEST_TOKENS = 4  # the same, where all rows are equally long
 _LEAST_GAIN = 0.05  # At least this share of the rows' tokens must lie beyond that number.
 _TOLERANCES = {2: 2e-2, 4: 2e-4, 8: 2e-4}  # of the outputs, by the bytes of the model's floats
+_TRIAL_RULE, _TRIAL_SHARE = "novelty", 0.6
 _UNCLEAR_MASK = "its attention's mask is not just the padding of each row"
 _MISREAD = "a trial merge did not give the outputs that it should"
 
@@ -160,19 +161,23 @@ def _check_mask(mask: np.ndarray, is_real: np.ndarray) -> None:
 def _compare_with_simulation(working: WorkingModel, checked: CheckedStack, feeds: Tensors) -> None:
     network = working.network
     names = list(working.scored) or network.main_outputs
-
-    def outputs(edit: Edit) -> Tensors:
-        return PartialSession(apply_edits(network, edit), names)(feeds)
-
-    try:
-        expected = outputs(functools.partial(rewriting.simulate_merge, checked, 0.6, "novelty"))
-        found = outputs(functools.partial(rewriting.merge_tokens, checked, {0: 0.6}, "novelty"))
-    except UserError:
-        raise Obstacle(_MISREAD) from None
     tolerance = _TOLERANCES[min(checked.states_type.itemsize, checked.scores_type.itemsize)]
-    for name in names:
-        one, other = np.float64(found[name]), np.float64(expected[name])
-        if np.shape(one) != np.shape(other):
-            raise Obstacle(_MISREAD)
-        if not np.linalg.norm(one - other) <= tolerance * np.linalg.norm(other):
-            raise Obstacle(_MISREAD)
+
+    def outputs(*edits: Edit) -> np.ndarray:
+        try:
+            tensors = PartialSession(apply_edits(network, *edits), names)(feeds)
+        except UserError:
+            raise Obstacle(_MISREAD) from None
+        return np.concatenate([np.ravel(tensors[name]) for name in names]).astype(np.float64)
+
+    def check(found: np.ndarray, expected: np.ndarray, reason: str) -> None:
+        limit = tolerance * np.linalg.norm(expected)
+        if found.shape != expected.shape or not np.linalg.norm(found - expected) <= limit:
+            raise Obstacle(reason)
+
+    simulate = functools.partial(rewriting.simulate_merge, checked, _TRIAL_RULE)
+    if checked.padding:  # With a share of 1, only the states of the padding change.
+        unchanged = outputs(functools.partial(simulate, 1.0))
+        check(unchanged, outputs(), "its outputs depend on the padding of a row")
+    merge = functools.partial(rewriting.merge_tokens, checked, {0: _TRIAL_SHARE}, _TRIAL_RULE)
+    check(outputs(merge), outputs(functools.partial(simulate, _TRIAL_SHARE)), _MISREAD)

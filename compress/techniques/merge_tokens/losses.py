@@ -19,7 +19,8 @@ _RUN_SHARES = (0.7, 0.4, 0.15)
 _MOST_RUN_BLOCKS = 6
 _MOST_MACS = 2e12  # for all runs together
 _RUN_COST = 1 / 4  # On average, a run costs this share of the whole model.
-_ROWS = (8, 32)  # the fewest and the most
+_FEWEST_ROWS, _MOST_ROWS = 8, 32
+_MOST_EMBEDDED_ROWS = 16  # An embedding's loss varies far less from row to row than a class's.
 _LEAST_LOSS = 1e-9
 _SLOPES = (1.5, 4.0)  # Beyond the runs, a loss goes by such a power of the log of the share.
 
@@ -29,9 +30,11 @@ def measure_curves(
 ) -> list[SensitivityCurve]:
     """Return each block's curve, for the rule that loses least. `macs` are those of a row."""
     depth = len(checked.stack.blocks)
-    blocks = np.unique(np.linspace(0, depth - 1, _MOST_RUN_BLOCKS).round().astype(int)).tolist()
+    count = min(2 + depth // 3, _MOST_RUN_BLOCKS)
+    blocks = np.unique(np.linspace(0, depth - 1, count).round().astype(int)).tolist()
     runs = len(blocks) * len(_RUN_SHARES) + len(RULES)
-    rows = int(np.clip(_MOST_MACS / (runs * _RUN_COST * max(macs, 1)), *_ROWS))
+    most_rows = _MOST_EMBEDDED_ROWS if measuring.fitting.workspace.is_for_search else _MOST_ROWS
+    rows = int(np.clip(_MOST_MACS / (runs * _RUN_COST * max(macs, 1)), _FEWEST_ROWS, most_rows))
 
     # The rules are compared on two merges in a row, since only the second meets tokens with sizes.
     schedule = {depth // 2: 0.3, depth // 5: 0.6}

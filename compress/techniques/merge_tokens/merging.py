@@ -14,7 +14,8 @@ import numpy as np
 from ndspark.compress.techniques.merge_tokens.writing import NodeWriter
 
 _LEAST_FACTOR = 1e-4  # Each factor of an importance is kept above this, so that it has a power.
-_PROTECTION = 1e9  # It is added to the importance of a token that must stay as it is.
+_HIGHEST_CLAIM = 1e9  # that of a token which must stay as it is
+_TIE_BREAK = 2.0**-21  # It is a few of float32's least steps.
 _MASKED = -1e4  # the bias of an empty place, which float16 can hold
 
 
@@ -184,15 +185,21 @@ class Merger:
         return add("Mul", sums, add("Div", mean_norms, add.lengths(sums)))
 
     def _claims(self, similarity: str, importance: str, places: Places) -> str:
-        """Return each token's importance times its distance to the nearest more important one."""
+        """Return each token's importance times its distance to the nearest more important one.
+
+        Of equally important tokens, the earlier counts as the more important. A protected token
+        takes in no other, and so is nobody's nearest.
+        """
         add = self._add
-        rank = add("Add", importance, add("Mul", places.protected, _PROTECTION))
+        lateness = add("Mul", add("CumSum", places.sizes, np.array(1)), _TIE_BREAK)
+        rank = add("Mul", importance, add("Sub", add("Sub", 1, lateness), places.protected))
         is_above = add("Less", add("Unsqueeze", rank, axes=[2]), add("Unsqueeze", rank, axes=[1]))
         above = add("Mul", similarity, add.cast(is_above, np.float32))
         distances = add("Sub", 1, add("ReduceMax", above, axes=[2], keepdims=0))
-        return add(
-            "Where", add("Greater", places.sizes, 0), add("Mul", rank, distances), -_PROTECTION
+        claims = add(
+            "Add", add("Mul", rank, distances), add("Mul", places.protected, _HIGHEST_CLAIM)
         )
+        return add("Where", add("Greater", places.sizes, 0), claims, -_HIGHEST_CLAIM)
 
     def _owners(
         self, similarity: str, kept: str, slots: str, is_filled: str, protected: str

@@ -54,7 +54,7 @@ def merge_tokens(
         _Rewrite(checked, rule, min(present), editor).shorten(present)
 
 
-def simulate_merge(checked: CheckedStack, share: float, rule: str, editor: NetworkEditor) -> None:
+def simulate_merge(checked: CheckedStack, rule: str, share: float, editor: NetworkEditor) -> None:
     """Give each token of the first block the state of the merged token that it would go into.
 
     That changes no shape and no later node. A correct rewrite gives the same outputs.
