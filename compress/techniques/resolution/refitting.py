@@ -13,13 +13,15 @@ import numpy as np
 from ndspark.compress.analysis.score import divergence
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.graph.editor import Edit, NetworkEditor, apply_edits, set_constants
+from ndspark.compress.graph.footprint import Candidate
 from ndspark.compress.graph.network import Tensors
 from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
+from ndspark.compress.techniques.base import Fitting
 from ndspark.compress.techniques.resolution.correction import Correction, fit_corrections
-from ndspark.compress.techniques.resolution.trunk import Features
+from ndspark.compress.techniques.resolution.nodes import shrink_picture
+from ndspark.compress.techniques.resolution.trunk import Features, Trunk
 
-LEAST_ROWS = 8  # Fewer say too little of a channel's variance.
-
+_LEAST_ROWS = 8  # Fewer say too little of a channel's variance.
 _FOLDS = 4
 _LEAST_GAIN = 0.03  # A richer correction must lower the loss by this share, or it may be luck.
 
@@ -34,22 +36,51 @@ class PooledBatch(NamedTuple):
     mask: np.ndarray
 
 
-def pooled_batches(
-    workspace: Workspace, features: Sequence[Features], rows: int, edits: Sequence[Edit]
+class Refitter:
+    """Refits candidates on the first so many rows, and runs no size of the picture twice."""
+
+    def __init__(self, trunk: Trunk, rows: int) -> None:
+        self._trunk = trunk
+        self._rows = rows
+        self._batches: dict[Candidate | None, list[PooledBatch]] = {}  # None is the full size.
+
+    def edits(self, candidates: Sequence[Candidate], fitting: Fitting) -> list[Edit]:
+        """Return for each candidate the edit that shrinks the picture and corrects the features."""
+        workspace, runner, _ = fitting
+        trunk, batches = self._trunk, self._batches
+        chosen: Sequence[Corrections] = [{}] * len(candidates)
+        if trunk.features and self._rows >= _LEAST_ROWS:
+            missing = [one for one in (None, *candidates) if one not in batches]
+            run = functools.partial(_pooled_batches, workspace, trunk, self._rows)
+            if missing:
+                results = runner.run_all([functools.partial(run, one) for one in missing])
+                batches.update(zip(missing, results, strict=True))
+            choose = functools.partial(_best_corrections, workspace, trunk.features)
+            chosen = runner.run_all(
+                [functools.partial(choose, batches[one], batches[None]) for one in candidates]
+            )
+        pairs = zip(candidates, chosen, strict=True)
+        return [functools.partial(_shrink_and_correct, trunk, *pair) for pair in pairs]
+
+
+def _pooled_batches(
+    workspace: Workspace, trunk: Trunk, rows: int, candidate: Candidate | None
 ) -> list[PooledBatch]:
-    """Run the first rows through the working model with these edits, up to its features."""
-    network, names = workspace.network.open(), [one.name for one in features]
+    """Run the first rows up to the features, at a candidate's size or at the full one."""
+    network, names = workspace.network.open(), [one.name for one in trunk.features]
     later = network.downstream(names).difference(names)
     earlier = [name for name in network.activations if name not in later]
     kept = tensors_to_keep(network, [earlier, workspace.scored_names], [(), ()])[0]
-    session = PartialSession(apply_edits(network, *edits), [*names, *kept])
+    if candidate is not None:
+        network = apply_edits(network, functools.partial(shrink_picture, trunk, *candidate))
+    session = PartialSession(network, [*names, *kept])
     return [
         PooledBatch(session(batch.feeds), len(batch.rows), batch.mask)
         for batch in workspace.rows.batches(rows)
     ]
 
 
-def best_corrections(
+def _best_corrections(
     workspace: Workspace,
     features: Sequence[Features],
     small: Sequence[PooledBatch],
@@ -112,8 +143,12 @@ def _losses(
     return losses
 
 
-def correct(corrections: Corrections, editor: NetworkEditor) -> None:
+def _shrink_and_correct(
+    trunk: Trunk, candidate: Candidate, corrections: Corrections, editor: NetworkEditor
+) -> None:
     """Fold each correction into the layer that reads its features, or add nodes if none does."""
+    size, crop = candidate
+    shrink_picture(trunk, size, crop, editor)
     network = editor.network
     for features, correction in corrections.items():
         if head := features.head:

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from ndspark.compress.analysis.offers import SensitivityCurve
-from ndspark.compress.graph.editor import Edit, NetworkEditor, apply_edits
+from ndspark.compress.graph.editor import apply_edits
 from ndspark.compress.graph.footprint import Candidate, FewerPositions, Overhead, Site, Skipped
 from ndspark.compress.graph.network import Network
 from ndspark.compress.graph.prepare import flatten
 from ndspark.compress.graph.probing import Shape
 from ndspark.compress.techniques.base import Fitting, Option, Pick, WorkingModel
 from ndspark.compress.techniques.positions import Measuring, PositionTechnique
-from ndspark.compress.techniques.resolution import nodes, refitting, sizes
+from ndspark.compress.techniques.resolution import nodes, sizes
 from ndspark.compress.techniques.resolution.maps import FixedSizeError
+from ndspark.compress.techniques.resolution.refitting import Refitter
 from ndspark.compress.techniques.resolution.sizes import Size
 from ndspark.compress.techniques.resolution.trunk import OPSET, Trunk, find_trunk, first_convolution
 from ndspark.ml.graph.model.binding import Port
@@ -37,6 +38,8 @@ class Resolution(PositionTechnique):
     """Shrinks the picture. It has one site, and a candidate is `(new size, size of the crop)`."""
 
     name = "resolution"
+
+    _refitter: Refitter | None = None  # A search fits several plans, which share it.
 
     def before_finding_layers(self, network: Network) -> Network:
         """Raise the opset of what may be a convolutional classifier or embedder."""
@@ -64,7 +67,7 @@ class Resolution(PositionTechnique):
             candidates = list(dict.fromkeys(candidates + cropped))
         available = measuring.fitting.workspace.rows.count
         fit_rows = min(_scoring_rows(trunk) // 2, available // 2)
-        edits = _refitted_edits(trunk, candidates, measuring.fitting, fit_rows)
+        edits = Refitter(trunk, fit_rows).edits(candidates, measuring.fitting)
         losses = measuring.losses(edits, min(_scoring_rows(trunk), available - fit_rows))
         measured: dict[Candidate, float] = dict(zip(candidates, losses, strict=True))
         return [SensitivityCurve(_all_losses(trunk, measured), measured, {})]
@@ -116,7 +119,8 @@ class Resolution(PositionTechnique):
         if fitting is None:
             return apply_edits(network, functools.partial(nodes.shrink_picture, trunk, *candidate))
         rows = min(2 * _scoring_rows(trunk), fitting.workspace.rows.count)
-        return apply_edits(network, *_refitted_edits(trunk, [candidate], fitting, rows))
+        self._refitter = self._refitter or Refitter(trunk, rows)
+        return apply_edits(network, *self._refitter.edits([candidate], fitting))
 
 
 def _scoring_rows(trunk: Trunk) -> int:
@@ -160,27 +164,3 @@ def _all_losses(trunk: Trunk, measured: Mapping[Candidate, float]) -> dict[Candi
         for size in trunk.maps:
             result.setdefault(_cropped(trunk, size), factor * result[size, trunk.size])
     return result
-
-
-def _refitted_edits(
-    trunk: Trunk, candidates: Sequence[Candidate], fitting: Fitting, rows: int
-) -> list[Edit]:
-    """Return for each candidate the edit that applies it, with its refit on the first rows."""
-    shrinks = [functools.partial(nodes.shrink_picture, trunk, *one) for one in candidates]
-    if not trunk.features or rows < refitting.LEAST_ROWS:
-        return [*shrinks]
-    workspace = fitting.workspace
-    task = functools.partial(refitting.pooled_batches, workspace, trunk.features, rows)
-    variants = [[], *([shrink] for shrink in shrinks)]
-    full, *smalls = fitting.runner.run_all([functools.partial(task, edits) for edits in variants])
-    choose = functools.partial(refitting.best_corrections, workspace, trunk.features)
-    chosen = fitting.runner.run_all([functools.partial(choose, small, full) for small in smalls])
-    return [
-        functools.partial(_in_turn, [shrink, functools.partial(refitting.correct, corrections)])
-        for shrink, corrections in zip(shrinks, chosen, strict=True)
-    ]
-
-
-def _in_turn(edits: Sequence[Edit], editor: NetworkEditor) -> None:
-    for edit in edits:
-        edit(editor)
