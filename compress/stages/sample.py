@@ -156,15 +156,18 @@ def _cache(
 
 
 def _find_sites(working: WorkingModel, techniques: Techniques) -> tuple[list[Site], list[Skipped]]:
-    """Return the sites of all techniques, and what they must skip."""
-    sites, skipped = [], []
+    """Return the sites of all techniques, and what they must skip.
+
+    A method that does not suit the model is only reported, unless no other named method does.
+    """
+    sites, skipped, unsuited = [], [], []
     for technique in techniques.values():
         its_sites, its_skipped = technique.sites(working)
         if technique.needs_shapes and technique.asked.names_methods and not its_sites:
             why = f": {its_skipped[0].reason}" if its_skipped else ""
-            raise UserError(
-                f"{technique.name} cannot be applied to this model{why}. Leave it out of methods."
-            )
+            unsuited.append(f"{technique.name} cannot be applied to this model{why}.")
         sites += its_sites
         skipped += [one._replace(technique=technique.name) for one in its_skipped]
+    if unsuited and not any(techniques[site.technique].refits for site in sites):
+        raise UserError(f"{' '.join(unsuited)} Name other methods, or leave methods out.")
     return sites, skipped

@@ -15,7 +15,7 @@ class TechniqueOptions:
     precision: Sequence[str] = ()
     vnni: bool = False  # Weights may use all 8 bits, which x86 needs VNNI for.
     prefers_fast_widths: bool = False  # Latency is the budget, so sizes should suit the kernels.
-    names_methods: bool = False  # The user chose the methods, so one with no site is refused.
+    names_methods: bool = False  # The user chose the methods, so some of them must have a site.
     distill: int = 0  # the rows to train on, which mends some losses more than others
 
     @property

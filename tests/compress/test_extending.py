@@ -194,10 +194,11 @@ def test_fewer_positions_are_a_default_only_where_they_lower_the_budget(pictures
         methods("bytes", methods=["skip-pixels"])
 
 
-def test_a_model_with_no_site_is_refused_only_if_the_method_was_named(pictures):
+def test_a_model_with_no_site_is_refused_only_if_no_other_method_is_left(pictures):
     options = {"keep": 0.9, "budget": "macs", "data": zoo.normal(200, 32)}
     with pytest.raises(UserError, match=r"skip-pixels cannot be applied .* input is no picture"):
-        compress(zoo.mlp(), methods=["prune", "skip-pixels"], **options)
-    result = compress(zoo.mlp(), **options)
-    assert "the input is no picture" in [one["reason"] for one in result.report["left"]]
-    assert "Did not use skip-pixels: the input is no picture." in result._repr_html_()
+        compress(zoo.mlp(), methods=["skip-pixels"], **options)
+    for methods in (None, ["prune", "skip-pixels"]):
+        result = compress(zoo.mlp(), methods=methods, **options)
+        assert "the input is no picture" in [one["reason"] for one in result.report["left"]]
+        assert "Did not use skip-pixels: the input is no picture." in result._repr_html_()
