@@ -9,6 +9,7 @@ pools or reads the tokens therefore stays as it was.
 
 - `attention` finds attention in its several forms, and `following` follows tokens through a node.
 - `stacks` finds the run of blocks through which tokens can pass in any number and order.
+  `pooling` makes sure that no output needs each of them.
 - `checking` runs the network to find its padding, and to confirm that it was read correctly.
 - `merging` writes the nodes of a merge, and `rewriting` fits them into a network.
 - `shortcuts` lets short rows pass by the merges.

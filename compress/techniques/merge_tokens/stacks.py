@@ -13,19 +13,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ndspark.compress.graph.network import Network
-from ndspark.compress.graph.structure.operators import POOLS, REDUCTIONS, layer_weight
 from ndspark.compress.graph.structure.positions import selected_position
 from ndspark.compress.graph.structure.shapes import ProbedShapes
 from ndspark.compress.techniques.merge_tokens import following
 from ndspark.compress.techniques.merge_tokens.attention import POSITION_BIAS, Attention
 from ndspark.compress.techniques.merge_tokens.following import Obstacle, Tokens
-from ndspark.ml.graph.editing.ir_nodes import is_constant, name_of, qualified_op, values_read
-
-_POOLING = POOLS | REDUCTIONS | {"Gather", "GatherElements", "GatherND", "Slice"}
-_POOLING |= {"Attention", "Einsum", "MatMul", "GRU", "LSTM"}
-_MOST_SPECIAL_TOKENS = (
-    8  # An axis that lacks only a class token and registers is still the tokens'.
-)
+from ndspark.compress.techniques.merge_tokens.pooling import check_pooled
+from ndspark.ml.graph.editing.ir_nodes import is_constant, name_of, values_read
 
 
 class AxisSize(NamedTuple):
@@ -110,7 +104,7 @@ def find_stack(
     if start is None:
         raise Obstacle("its attention is followed by no residual sum")
     flow = _follow_from(network, start, _token_axis(start, first, shapes), later, shapes)
-    _check_outputs(network, flow, shapes)
+    check_pooled(network.model.graph, flow.tokens, flow.exits, flow.lengths, shapes)
 
     inside = [one for one in later if _has_stack_keys(one, flow)]
     sums = {_residual_sum(network, one, shapes): one for one in reversed([first, *inside])}
@@ -236,41 +230,6 @@ def _row_axis(value: ir.Value, flow: _Flow, shapes: ProbedShapes) -> int | None:
 def _has_stack_keys(attention: Attention, flow: _Flow) -> bool:
     tokens = flow.passed.get(attention.softmax)
     return tokens is not None and (tokens.role == "weights" or attention.is_fused)
-
-
-def _check_outputs(network: Network, flow: _Flow, shapes: ProbedShapes) -> None:
-    """Raise an `Obstacle` if an output has something for each token."""
-    per_token = set(flow.tokens)
-    for node in network.model.graph:
-        reads = (node.inputs[slot] for slot in following.value_slots(node))
-        sources = [value for value in reads if value and value in per_token]
-        if sources and node not in flow.passed and not _pools(node, sources, flow, shapes):
-            per_token.update(node.outputs)
-    for output in network.model.graph.outputs:
-        if output in per_token:
-            raise Obstacle(
-                f"its output {output.name!r} has values for each token, "
-                "and merging needs outputs that are pooled or read from one token"
-            )
-
-
-def _pools(node: ir.Node, sources: Sequence[ir.Value], flow: _Flow, shapes: ProbedShapes) -> bool:
-    """Say whether a node does away with the tokens, which by now may lie on a grid."""
-    if qualified_op(node) not in _POOLING or layer_weight(node) or not shapes.are_known_for(node):
-        return False
-
-    def count_token_axes(value: ir.Value) -> int:
-        lengths = (shapes.lengths(value, axis) for axis in range(shapes.rank(value)))
-        gaps = (
-            {whole - one for whole, one in zip(flow.lengths, ones, strict=True)} for ones in lengths
-        )
-        most = min(_MOST_SPECIAL_TOKENS, min(flow.lengths) // 2)
-        return sum(len(gap) == 1 and 0 <= min(gap) <= most for gap in gaps)
-
-    source, result = sources[-1], node.outputs[0]
-    if count_token_axes(source):
-        return count_token_axes(result) < count_token_axes(source)
-    return math.prod(shapes.of(result)) * min(flow.lengths) <= 2 * math.prod(shapes.of(source))
 
 
 def _points_in_line(
