@@ -1,17 +1,18 @@
-"""Join two finished models into a cascade, and measure it by its means over real rows."""
+"""Join two finished models into a cascade, and time it on real rows."""
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from ndspark.compress.cascade.gate import gap
 from ndspark.compress.data.rows import Sample
 from ndspark.compress.evaluate.answers import ClassScores
+from ndspark.compress.evaluate.evaluation_set import EvaluationSet
+from ndspark.compress.evaluate.latency import Stopwatch
 from ndspark.compress.execution.broadcast import Broadcast
-from ndspark.compress.plan.trial import CascadeParts, Trial
-from ndspark.compress.stages.verify import Verifier
+from ndspark.compress.execution.runner import TaskRunner
+from ndspark.compress.plan.trial import CascadeParts
 from ndspark.ml.graph.authoring.expression import Expr
 from ndspark.ml.graph.authoring.operators import op
 from ndspark.ml.graph.composing.cascading import cascade_outline
@@ -40,25 +41,19 @@ def join(parts: CascadeParts, reference: LinkedModel, scores: Sequence[ClassScor
     return LinkedModel(weights.fill(outline))
 
 
-def build(parts: CascadeParts, gaps: np.ndarray, verifier: Verifier) -> Trial:
-    """Build and measure a cascade. `gaps` are the first model's, for the rows that choose."""
-    first, second, evaluation = parts.first, parts.second, verifier.evaluation
-    with verifier.runner.timings.stage("evaluate"):
-        model = join(parts, verifier.reference.model, evaluation.check.class_scores)
-        time_share = _relative_time(model, gaps < parts.threshold, verifier)
-    macs = round(first.after["macs"] + parts.second_runs * second.after["macs"])
-    trial = verifier.verify_cascade(first.plan, model, macs, time_share)
-    return replace(trial, cascade=parts, distillation=first.distillation, notes=first.notes)
-
-
-def _relative_time(model: LinkedModel, goes_on: np.ndarray, verifier: Verifier) -> float:
+def relative_time(
+    model: LinkedModel,
+    goes_on: np.ndarray,
+    evaluation: EvaluationSet,
+    stopwatch: Stopwatch,
+    runner: TaskRunner,
+) -> float:
     """Return a cascade's share of the reference's time, on some of the rows that choose.
 
     Timing all of them would take long. So it takes as many of the first as give the share of rows
     that go on which is nearest to that of all.
     """
-    evaluation, runner, stopwatch = verifier.evaluation, verifier.runner, verifier.stopwatch
-    assert stopwatch is not None and evaluation.check.reference is not None
+    assert evaluation.check.reference is not None
     affordable = int(_TIMED_SECONDS * stopwatch.rows / stopwatch.reference_seconds)
     fewest = min(max(affordable, _FEWEST_TIMED_ROWS), len(goes_on))
     counts = np.arange(fewest, min(3 * fewest, len(goes_on)) + 1)

@@ -12,16 +12,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ndspark.compress.cascade import building, depths
+from ndspark.compress.cascade import depths
 from ndspark.compress.cascade.thresholds import MixedAnswers
 from ndspark.compress.evaluate.answers import ChunkAnswers
+from ndspark.compress.evaluate.check import QualityCheck
 from ndspark.compress.evaluate.quality import Figures
-from ndspark.compress.options import held_out_rows_for_cascade
 from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.plan.search import Search
 from ndspark.compress.plan.trial import CascadeParts, Trial
 from ndspark.compress.plan.within_drop import CHOOSING_ERRORS, CONFIRMING_ERRORS, choosing_drop
-from ndspark.compress.stages.verify import Verifier
 from ndspark.ml.graph.composing.cascading import row_layout
 from ndspark.ml.graph.model.weights import Weights
 
@@ -34,6 +33,16 @@ _WORTH_CONFIRMING = 1.1
 _SHARE_GROWTH = 0.2
 _WORTH_TWO_MODELS = 1.05  # A cascade must beat a plain model by this factor.
 _CAUTIOUS_FACTOR, _CAUTIOUS_SHARE = 1.3, 0.05  # After a failed build, so many more rows go on.
+
+
+@dataclass(frozen=True)
+class Experiments:
+    """How the search has models run."""
+
+    confirming_answers: Callable[[Trial], Sequence[ChunkAnswers]]
+    # It builds and measures a cascade, given its first model's gaps on the rows that choose.
+    build: Callable[[CascadeParts, np.ndarray], Trial]
+    is_timed: bool  # A trial's cost is its time, and not its MACs.
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,29 +80,28 @@ class _Candidate:
 class CascadeSearch:
     """Finds the cascade for one limit. `uncut` is the original in int8, as far as that is safe."""
 
-    def __init__(self, search: Search, verifier: Verifier, points: float, uncut: Trial) -> None:
-        self._search, self._verifier, self._points, self._uncut = search, verifier, points, uncut
-        self._check = verifier.evaluation.check
-        layout = row_layout(verifier.reference.model.outline(Weights()))
-        self._rows_together = layout.fixed_rows or 1
+    def __init__(
+        self,
+        search: Search,
+        experiments: Experiments,
+        check: QualityCheck,
+        points: float,
+        original: Trial,
+        uncut: Trial,
+    ) -> None:
+        self._search, self._experiments = search, experiments
+        self._points, self._uncut, self._original = points, uncut, original
+        self._check = check
+        self._rows_together = row_layout(original.model.outline(Weights())).fixed_rows or 1
         self._confirming_answers: dict[int, Sequence[ChunkAnswers]] = {}  # by the id of a model
         self._candidates: list[_Candidate] = []
         self._firsts: list[tuple[Trial, float]] = []  # each cut, with its best cascade's cost
 
-        # The original is not measured again, since every trial has its answers.
-        self._original = Trial(
-            search.planner.only_at(search.planner.least_loss, ()),
-            verifier.reference.model,
-            verifier.budget.whole,
-            uncut.before,
-            uncut.before,
-            is_original=True,
-        )
         is_quantised = uncut.plan != self._original.plan
         is_safe = is_quantised and choosing_drop(uncut) <= points
         self._seconds = [uncut] if is_quantised else []
         # MACs cannot show that int8 is faster, and would always favour the original.
-        if not is_safe or verifier.budget.is_timed:
+        if not is_safe or experiments.is_timed:
             self._seconds.append(self._original)
         self._second_cost = min(uncut.cost if is_safe else math.inf, self._original.cost)
         if is_quantised:
@@ -142,19 +150,6 @@ class CascadeSearch:
                 builds += 1
                 waiting += self._built(best)
         return None
-
-    def original(self) -> Trial:
-        """Return the user's own model as the result, with a warning that says why."""
-        assert self._original.plan is not None
-        rows, points = self._verifier.held_out_rows, self._points
-        warning = (
-            f"{rows} held-out rows confirm no cheaper model within {points} points, so the result "
-            "is the original. Raise max_drop"
-        )
-        wanted = held_out_rows_for_cascade(points)
-        if rows < wanted:
-            warning += f", or hold out about {wanted:,} rows: give a larger table, or --held-out"
-        return self._verifier.verify_original(self._original.plan).with_warning(f"{warning}.")
 
     def _next_plan(self) -> Plan | None:
         """Return the plan of the next first model, or None if no other depth is worth a fit."""
@@ -208,13 +203,12 @@ class CascadeSearch:
 
     def _answers_to_confirm(self, trial: Trial) -> Sequence[ChunkAnswers]:
         if id(trial.model) not in self._confirming_answers:
-            quality = self._verifier.held_out_quality(trial.model, confirming=True)
-            self._confirming_answers[id(trial.model)] = quality.answers
+            self._confirming_answers[id(trial.model)] = self._experiments.confirming_answers(trial)
         return self._confirming_answers[id(trial.model)]
 
     def _built(self, candidate: _Candidate) -> list[_Candidate]:
         """Build a cascade. If it fails, as its other outputs may, try a higher threshold."""
-        trial = building.build(candidate.parts, candidate.answers.gaps, self._verifier)
+        trial = self._experiments.build(candidate.parts, candidate.answers.gaps)
         if choosing_drop(trial) <= self._points:
             return [replace(candidate, built=trial)]
         threshold = _more_cautious(candidate.answers, candidate.parts.threshold)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from ndspark.compress.cascade.search import CascadeSearch
 from ndspark.compress.options import CompressionOptions, Keep
 from ndspark.compress.plan.allocate import Plan
 from ndspark.compress.plan.budgets import Budget, CostBaseline
@@ -16,6 +15,7 @@ from ndspark.compress.plan.trial import Trial
 from ndspark.compress.plan.within_budget import judge_latency, within_budget
 from ndspark.compress.plan.within_drop import HeldOut, cheaper_by_training, within_drop
 from ndspark.compress.stages.analyse import Analysis
+from ndspark.compress.stages.cascade import find_cascade
 from ndspark.compress.stages.distil import distil, make_distiller
 from ndspark.compress.stages.fit import dry_run, fit, slow_fusions
 from ndspark.compress.stages.guard import QualityGuard
@@ -147,11 +147,9 @@ def _for_cascade(
     train: Distil | None,
 ) -> Trial:
     """Return the cheapest cascade within `max_drop`, or a plain model if that is as cheap."""
-    cascades = CascadeSearch(search, verifier, points, _uncut(search, guard))
-    cascades.fit_depths(3 if verifier.original_macs > _HEAVY_MACS else 5)
-    if train is not None:
-        cascades.train(lambda one: train(one, one, math.inf))
-    return cascades.result() or cascades.original()
+    tries = 3 if verifier.original_macs > _HEAVY_MACS else 5
+    train_alone = None if train is None else lambda one: train(one, one, math.inf)
+    return find_cascade(search, verifier, points, _uncut(search, guard), tries, train_alone)
 
 
 def _uncut(search: Search, guard: QualityGuard | None) -> Trial:
