@@ -47,9 +47,10 @@ def find_attention_paths(
     workspace: Workspace,
     sites: Sequence[Site],
     layers: Sequence[Layer],
-    influences: Mapping[str, Influence],
-) -> dict[str, AttentionPath]:
-    """Return, by its name, the path of each layer that is a site and feeds an attention."""
+) -> dict[tuple[str, str], AttentionPath]:
+    """Return the path of each site whose one layer feeds an attention, by technique and name."""
+    if not workspace.has_rows:
+        return {}
     network = workspace.network.open()
     by_result = {use.result: layer for layer in layers for use in layer.uses}
     paths = {}
@@ -58,10 +59,10 @@ def find_attention_paths(
         if len(site.layers) > 1 or len(layer.uses) > 1 or layer.kind == "table":
             continue
         readers = _readers_after_attention(network, layer, by_result, workspace.scored_names)
-        if readers and all(one.name in influences and len(one.uses) == 1 for one in readers):
+        if readers and all(len(one.uses) == 1 and not one.skip_reason for one in readers):
             ends = [reader.uses[0].result for reader in readers]
             inputs = _inputs_between(network, layer.sources, ends, unchanged=layer.sources)
-            paths[layer.name] = AttentionPath(layer, readers, inputs)
+            paths[site.technique, site.name] = AttentionPath(layer, readers, inputs)
     return paths
 
 

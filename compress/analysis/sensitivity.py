@@ -59,7 +59,7 @@ class SiteMeasurer:
     influences: Broadcast[Mapping[str, Influence]]
     user_score: UserScore | None
     runs_candidates: bool  # at every site, and not only where no gradient reaches
-    attention_paths: Mapping[str, AttentionPath] = field(default_factory=dict)  # by layer
+    attention_paths: Mapping[tuple[str, str], AttentionPath] = field(default_factory=dict)
     examples: Broadcast[Examples] | None = None  # the inputs of those paths
 
     def requests(self, sites: Sequence[Site]) -> list[StatisticsRequest]:
@@ -92,8 +92,8 @@ class SiteMeasurer:
         if runs_candidates and offer.edits_to_run:
             loss_of = self.user_score.loss if self.user_score else SiteScorer(self.workspace, site)
             return self._corrected(offer, loss_of)
-        path = self.attention_paths.get(site.layers[0].name)
-        if path and self.examples and site.covariances and offer.edits_to_run:
+        path = self.attention_paths.get((site.technique, site.name))
+        if path and self.examples and offer.edits_to_run:
             scorer = AttentionScorer(evidence.network, path, self.examples.open(), influences)
             return self._corrected(offer, scorer)
         return SensitivityCurve.from_estimates(offer)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ndspark.compress.analysis import influence, scorers, sensitivity
+from ndspark.compress.analysis import influence_pass, scorers, sensitivity
 from ndspark.compress.analysis.attention_runs import find_attention_paths
 from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.analysis.offers import SensitivityCurve
@@ -66,17 +66,25 @@ def analyse(
     of_positions = position_techniques(techniques)
     sites = [site for site in sampled.sites if site.technique not in of_positions]
     cutting_sites = [site for site in sites if techniques[site.technique].refits]
+    paths = find_attention_paths(workspace, cutting_sites, working.layers)
     influences: Mapping[str, Influence] = {}
     without_gradient: Sequence[str] = []
     if workspace.has_rows and (sites or options.distill):
         with runner.timings.stage("influence"):
             progress("Weighing", 0, 1)
-            without_gradient = influence.operators_without_gradient(
+            without_gradient = influence_pass.operators_without_gradient(
                 working.network, working.free, workspace
             )
             refits = any(technique.refits for technique in techniques.values())
-            influences = influence.measure_influences(
-                workspace, working.free, runner, cache, full_matrices=refits
+            # An attention's reader prices the cuts before it, even if it may not change itself.
+            readers = {reader.name for path in paths.values() for reader in path.readers}
+            layers = [
+                one
+                for one in working.layers
+                if one.name in readers or one.name not in working.fixed
+            ]
+            influences = influence_pass.measure_influences(
+                workspace, layers, runner, cache, full_matrices=refits
             )
             progress("Weighing", 1, 1)
 
@@ -92,9 +100,11 @@ def analyse(
             and workspace.has_rows
             and sensitivity.can_afford_runs(workspace, cutting_sites, working.costs)
         )
-        paths = {}
-        if not runs_candidates:
-            paths = find_attention_paths(workspace, cutting_sites, working.layers, influences)
+        paths = {
+            site: path
+            for site, path in paths.items()
+            if not runs_candidates and all(reader.name in influences for reader in path.readers)
+        }
         with runner.broadcast_scope():
             measurer = sensitivity.SiteMeasurer(
                 workspace,
