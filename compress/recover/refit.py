@@ -296,12 +296,14 @@ def _make_collector(step: _RefitStep, fit: LayerRefit, shard_number: int) -> Mom
 def _position_weighting(fit: LayerRefit, workspace: Workspace) -> PositionWeighting | None:
     """Return how a layer's positions are weighted in its fit.
 
-    A model that pools is hurt most by the errors of a row's mean patch. But a row has only one, so
-    a layer with more inputs than there are rows would learn those by heart, at the cost of others.
+    An embedding is hurt most by the errors of a row's mean patch. But a row has only one, so a
+    layer with more inputs than there are rows would learn those by heart, at the cost of new rows.
     """
     if fit.influence is None:
         return None
     weighting = fit.influence.position_weighting
+    if not workspace.is_for_search:
+        return weighting
     rows = workspace.rows.count
     trust = rows / (rows + _ROWS_PER_VALUE * fit.layer.patch_size)
     return replace(weighting, pooled_share=trust * weighting.pooled_share)
