@@ -66,7 +66,7 @@ CASES = {
     "minilm-distilled": Case("minilm", f"{FAST} --distill 240000", speed=2.7),
     #
     "minilm-search-distilled": Case(
-        "minilm-search", f"{FAST} --distill 2500 --rows 384 --held-out 128", speed=2
+        "minilm-search", f"{FAST} --distill 2400 --rows 384 --held-out 128", speed=2
     ),
     #
     "cifar100-distilled": Case(

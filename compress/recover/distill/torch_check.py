@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
+from ndspark.compress.analysis.score import selected_by_value
 from ndspark.compress.graph.network import Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.recover.distill.operators import OPERATORS
@@ -16,6 +17,7 @@ from ndspark.spark_ext.errors import UserError
 # precision, one value that happens to round the other way changes many values after it.
 _TOLERANCES = {"float16": 0.03, "int8": 0.1}
 _DEFAULT_TOLERANCE = 1e-3
+_SELECTING_TOLERANCE = 0.1  # So does a near tie that a choice of positions breaks the other way.
 
 _SEVERAL_OUTPUTS = ("Split", "TopK")  # Every other implementation gives only the first output.
 
@@ -84,6 +86,8 @@ def _differing_tensors(
     """Return those of the named tensors on which torch and onnxruntime disagree."""
     dtypes = {network.array(name).dtype.name for name in trainable}
     tolerance = max((_TOLERANCES.get(dtype, _DEFAULT_TOLERANCE) for dtype in dtypes), default=0)
+    if not selected_by_value(network, network.activations).isdisjoint(names):
+        tolerance = max(tolerance, _SELECTING_TOLERANCE)
     expected = PartialSession(network, names)(feeds)
     with torch.no_grad():
         actual = TorchModule(network, trainable, names)(feeds)

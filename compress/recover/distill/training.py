@@ -1,5 +1,6 @@
 """The training loop. Every process of a group runs it, on its own share of the records."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -25,7 +26,7 @@ from ndspark.compress.recover.distill.torch_module import TorchModule
 
 _WARMUP_STEPS = 30  # A run whose trials are short warms up for twice their length.
 
-# These learning rates are tried from the highest down. Each is a share of a tensor's own scale.
+# The learning rate is one of these. Each is a share of a tensor's own scale.
 _LEARNING_RATES = 0.02 / 2.5 ** np.arange(8)
 _TRIAL_WARMUP_SHARE = 2 / 3
 _TRIAL_BATCHES = 6  # This many held-out batches score a trial.
@@ -209,10 +210,14 @@ class _StudentTrainer:
         batches = list(itertools.islice(held_out, math.ceil(_TRIAL_BATCHES / self._group.size)))
         harm = _TOLERATED_HARM_QUANTISED if self.student.is_quantised else _TOLERATED_HARM
         worst_score = harm * self.score(batches)
-        for rate in map(float, _LEARNING_RATES):
-            if self._score_after_trial(rate, batches) <= worst_score:
-                return rate
-        return float(_LEARNING_RATES[-1])
+
+        def passes(rate: float) -> bool:
+            return self._score_after_trial(rate, batches) <= worst_score
+
+        highest, *lower = map(float, _LEARNING_RATES)
+        if not lower or passes(highest):  # It usually passes after a deep cut.
+            return highest
+        return lower[bisect.bisect_left(lower[:-1], True, key=passes)]
 
     def _score_after_trial(self, rate: float, batches: Sequence[TrainingBatch]) -> float:
         """Take a few steps at this rate, score these batches, and then undo the steps."""
