@@ -179,7 +179,7 @@ def test_weights_take_the_place_of_a_bias_only_where_that_adds_little_noise(
         f"""g (float[N, 8, 384] x) => (float[N, 8, 384] y) {{
             n = {source} p = MatMul(n, w) h = Add(p, b) y = Add(h, x) }}""",
         opset=17,
-        gain=np.linspace(0.8, 1.2, 384, dtype="f4"),
+        gain=np.linspace(0.2, 1.8, 384, dtype="f4"),
         w=normal(384, 384) / 20,
         b=bias_size * normal(384, seed=2),
     )
@@ -191,7 +191,7 @@ def test_weights_take_the_place_of_a_bias_only_where_that_adds_little_noise(
     assert (found["MatMulIntegerToFloat"], found["Sum"] + found["Add"]) == (1, sums)
     feeds = {"x": normal(200, 8, 384, seed=1)}
     errors = zoo.run(result.model, feeds)[0] - zoo.run(model, feeds)[0]
-    assert errors.std() < 0.022 and np.abs(errors.mean(axis=(0, 1))).max() < 0.01
+    assert errors.std() < 0.025 and np.abs(errors.mean(axis=(0, 1))).max() < 0.01
 
 
 def test_a_channel_of_outliers_does_not_drown_the_others():
