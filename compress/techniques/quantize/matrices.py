@@ -59,10 +59,15 @@ class MatrixWriter:
             replaced = builder.network.readers[use.result][0].output[0]
         else:
             result = self._add_matmul(layer, weight, params)
+        reader = builder.network.only_reader(replaced)
+        if not bias and reader and reader.op_type in ("Relu", "Clip"):
+            # This Reshape changes nothing. Without it, onnxruntime would take the activation for a
+            # part of the product, and run the two in float.
+            result = builder.node("Reshape", result, builder.node("Shape", result), allowzero=1)
         builder.editor.replace_value(replaced, result)
         # onnxruntime would fuse a MatMul and an Add into a Gemm that runs in float, but not a Sum.
-        if (add := builder.network.only_reader(replaced)) and add.op_type == "Add":
-            builder.editor.replace_operation(add.output[0], "Sum", add.input)
+        if reader and reader.op_type == "Add":
+            builder.editor.replace_operation(reader.output[0], "Sum", reader.input)
         approximate_gelu_after(builder, layer)
 
     def _add_matmul(self, layer: Layer, weight: str, params: QuantisationParams | None) -> str:

@@ -47,6 +47,8 @@ _WORTH = 0.1
 _CONVERSION_TIME = 0.5
 # Undoing its input's divisors for a gated activation takes this share of a convolution's time.
 _UNDIVIDING_TIME = 0.15
+# Dividing the input of a matrix takes as long as computing so many of its outputs in float.
+_SMOOTHING_OUTPUTS = 10
 # A layer upsets a later choice if a run loses this many times what was predicted. A format is then
 # worth nothing if it loses more than the second number, which is an error of about 3%.
 _UPSETTING_FACTOR = 10
@@ -148,7 +150,7 @@ class Quantise(Technique):
         for candidate, loss in curve.losses.items():
             (name,) = candidate
             if self.allows(name):
-                time_saved = time_share * (1 - _relative_time(name, site.detail))
+                time_saved = time_share * (1 - _relative_time(name, layer, site.detail))
                 size_saved = size_share * (1 - FORMATS[name].weight_bytes / layer.itemsize)
                 worth = _WORTH * (time_saved + size_saved) / 2
                 is_worthless = upsets_a_choice and loss > _MOST_LOSS_BY_CHOICES
@@ -219,8 +221,11 @@ def _count_values_moved(layer: Layer, costs: Costs) -> int:
     return costs.count_values([name for use in layer.uses for name in (use.source, use.result)])
 
 
-def _relative_time(format_name: str, around: Surroundings) -> float:
+def _relative_time(format_name: str, layer: Layer, around: Surroundings) -> float:
     """Return a format's time as a share of float32's. Most divisors of convolutions are free."""
+    if format_name == "smoothed" and layer.kind == "matrix":
+        smoothed_time = FORMATS["static"].relative_time + _SMOOTHING_OUTPUTS / layer.outputs
+        return min(smoothed_time, FORMATS["smoothed"].relative_time)
     if format_name != "smoothed" or around.source_group is None:
         return FORMATS[format_name].relative_time
     undividing_time = _UNDIVIDING_TIME if around.source_group.has_activation else 0

@@ -259,6 +259,18 @@ def test_a_layer_before_an_activation_and_a_float_layer_runs_in_integers(tmp_pat
     assert kernels(result.model, tmp_path)["QGemm"] == 1
 
 
+@pytest.mark.parametrize("format_name", ["static", "smoothed", "dynamic"])
+def test_a_product_with_no_bias_before_a_relu_runs_in_integers(format_name, tmp_path):
+    model = build(
+        """g (float[N, T, 32] x) => (float[N, T, 32] y) {
+            h = MatMul(x, w1) r = Relu(h) y = MatMul(r, w2) }""",
+        w1=(32, 32),
+        w2=(32, 32),
+    )
+    converted = technique.convert_for_timing(format_name, prepare(model, 14)).to_model()
+    assert kernels(converted, tmp_path)["MatMulIntegerToFloat"] == 2
+
+
 def test_channels_of_very_different_sizes_share_a_scale(monkeypatch):
     """The channels that pass through the residual sum are rescaled, to an equivalent model."""
     model, x = zoo.resnet(), normal(200, 3, 8, 8)
