@@ -79,7 +79,7 @@ CASES = {
     "distilbert-cascade-train": Case("distilbert", "--cascade --max-drop 1 --held-out 2000"),
     "resnet50-cascade": Case("resnet50", "--cascade --max-drop 1 --methods resolution"),
     # These only quantise.
-    "distilbert-int8": Case("distilbert", "--int8"),
+    "distilbert-int8": Case("distilbert", "--int8 --rows 512 --held-out 256"),
     "minilm-int8": Case("minilm", "--int8"),
     "detr-int8": Case("detr", "--int8 --rows 8 --held-out 8"),
     "vit-int8": Case("vit", "--int8 --rows 64 --held-out 16"),
