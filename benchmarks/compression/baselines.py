@@ -141,6 +141,9 @@ def kept_times(model, baselines):
 
 
 def strongest(baselines, times):
-    """Name the fastest of the accurate baselines. The float model is one, as a last resort."""
+    """Name the fastest of the accurate baselines, or the float model if that is faster.
+
+    If no baseline is accurate they all count, since a speed over float would flatter any int8.
+    """
     accurate = [name for name, baseline in baselines.items() if baseline.is_accurate]
-    return min([FLOAT, *accurate], key=times.get)
+    return min([FLOAT, *(accurate or baselines)], key=times.get)

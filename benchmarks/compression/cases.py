@@ -54,21 +54,16 @@ CASES = {
     "resnet18": Case("resnet18", FAST, speed=1.4),
     "resnet50-half": Case("resnet50", "--keep 0.5"),
     "resnet14": Case("resnet14", f"{FAST} --keep 0.2 --label label"),
-    #
     "vit": Case("vit", FAST, speed=2),
-    #
     "resnet50": Case("resnet50", FAST, speed=2),
-    #
     "dinov2": Case("dinov2", "--budget macs --keep 0.7 --methods prune,factorise"),
     "dinov2-half": Case("dinov2", "--budget macs --keep 0.5"),
     # These train the cut model too.
     "distilbert-distilled": Case("distilbert", f"{FAST} --distill 36000", speed=3),
     "minilm-distilled": Case("minilm", f"{FAST} --distill 240000", speed=2.7),
-    #
     "minilm-search-distilled": Case(
         "minilm-search", f"{FAST} --distill 2400 --rows 384 --held-out 128", speed=2
     ),
-    #
     "cifar100-distilled": Case(
         "cifar100",
         f"{FAST} --methods prune,resolution --distill 9000 --rows 256 --held-out 128",
