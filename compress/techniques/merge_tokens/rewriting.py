@@ -153,7 +153,8 @@ class _Rewrite:
         states = self._convert(self._rows_first(states, tensor), checked.states_type, np.float32)
         weights = None
         if block.weights and block.weights in self._present:
-            shape = add("Concat", self._rows, [-1], places.length, places.length, axis=0)
+            length = add.size(places.sizes, 1)
+            shape = add("Concat", self._rows, [-1], length, length, axis=0)
             weights = self._convert(block.weights, checked.scores_type, np.float32)
             weights = add("Reshape", weights, shape)
         merged, places = self._merger.merge(states, weights, places, share)

@@ -59,6 +59,10 @@ def _add_shortcut(editor: NetworkEditor, block: int, parts: Sequence[str], least
     for name, outputs in (("then_branch", merged), ("else_branch", unmerged)):
         branch = _move_to_branch(editor.model.graph, outputs, f"{choice.name}/{name}")
         choice.attributes[name] = ir.AttrGraph(name, branch)
+    # onnxruntime logs a warning for a port that it cannot remove because a branch reads it.
+    for part in _PARTS:
+        if _port(block, "in", part) in editor.network.producers:
+            editor.bypass(_port(block, "in", part))
     editor.model.graph.sort()
 
 

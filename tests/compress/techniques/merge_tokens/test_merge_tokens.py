@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 
 from ndspark.compress.analysis.offers import SensitivityCurve
@@ -80,6 +81,13 @@ def test_each_row_of_a_padded_batch_gives_what_numpy_gives_for_it_alone(encoder,
             np.testing.assert_allclose(found, expected, atol=5e-5)
     whole = encoder.expected(long_rows[0], {}, rule)
     assert zoo.relative_error(encoder.expected(long_rows[0], SHARES, rule), whole) > 1e-3
+
+
+def test_plain_onnxruntime_opens_the_result_without_a_warning(capfd):
+    model = merged(working_model(Encoder().model()))
+    capfd.readouterr()
+    onnxruntime.InferenceSession(model.SerializeToString())
+    assert not capfd.readouterr().err
 
 
 def test_an_empty_row_and_equal_tokens_upset_nothing():
