@@ -34,20 +34,27 @@ def find_layers(network: Network) -> list[Layer]:
     """Return the layers in running order. A weight that several nodes share is one layer."""
     by_weight: dict[str, list[Layer]] = defaultdict(list)
     for position, node in enumerate(network.nodes):
-        for layer in (*_layers_in_subgraphs(node, position), _layer_of(network, node, position)):
+        inner_layers = _layers_in_subgraphs(network, node, position)
+        for layer in (*inner_layers, _layer_of(network, node, position)):
             if layer is not None:
                 by_weight[layer.weight or f"{position}/{layer.name}"].append(layer)
     return [_merge_uses(network, sharing) for sharing in by_weight.values()]
 
 
-def _layers_in_subgraphs(node: NetworkNode, position: int) -> list[Layer]:
+def _layers_in_subgraphs(network: Network, node: NetworkNode, position: int) -> list[Layer]:
+    """A product of two activations has no weight, and so is no layer here either."""
     reason = f"it is inside the body of {node.op_type}"
-    return [
-        Layer(inner.name or "", inner.op_type, (LayerUse("", ""),), position, skip_reason=reason)
-        for subgraph in node.subgraphs
-        for inner in subgraph
-        if inner.op_type in ("Conv", "Gemm", "MatMul")
-    ]
+    layers = []
+    for subgraph in node.subgraphs:
+        activations = {*network.activations, *(value.name for value in subgraph.inputs)}
+        for inner in subgraph:
+            are_activations = [value.name in activations for value in inner.inputs if value]
+            if any(are_activations):
+                activations.update(value.name for value in inner.outputs)
+            if inner.op_type in ("Conv", "Gemm", "MatMul") and not all(are_activations):
+                name, uses = inner.name or "", (LayerUse("", ""),)
+                layers.append(Layer(name, inner.op_type, uses, position, skip_reason=reason))
+    return layers
 
 
 def _layer_of(network: Network, node: NetworkNode, position: int) -> Layer | None:

@@ -74,15 +74,20 @@ class LayerReporter:
             for one in self.skipped
             if one.kind != "layer"
         ]
-        return {"layers": layers, "sites": sites, "left": left, "positions": self._positions(sites)}
+        positions = self._positions(sites, result)
+        return {"layers": layers, "sites": sites, "left": left, "positions": positions}
 
-    def _positions(self, sites: Sequence[Facts]) -> list[Facts]:
-        """Say what each method of fewer positions chose, or why it does not apply."""
+    def _positions(self, sites: Sequence[Facts], result: Trial) -> list[Facts]:
+        """Say what each method of fewer positions chose, or why it was not used."""
         entries = []
         for name in position_techniques(self.techniques):
             choices = [site["choice"] for site in sites if site["technique"] == name]
             reasons = (one.reason for one in self.skipped if one.technique == name)
-            reason = None if choices else next(reasons, None)
+            reason = None
+            if not choices:
+                reason = next(reasons, None)
+            elif not any(choices):
+                reason = self._why_unchosen(result)
             entries.append(
                 {"method": name, "choices": list(filter(None, choices)), "reason": reason}
             )
@@ -173,10 +178,14 @@ class LayerReporter:
         methods = {name for name, technique in self.techniques.items() if technique.refits}
         if methods <= position_techniques(self.techniques).keys():
             return None
+        if _keeps_shape(deepest_cut) and not result.is_int8_baseline:
+            return "no cut of it is faster" if self.is_timed else "no cut of it costs less"
+        return self._why_unchosen(result)
+
+    def _why_unchosen(self, result: Trial) -> str:
+        """Say why a result does without a cut that it could have had."""
         if result.is_int8_baseline:
             return "the int8 baseline did better than any cut"
-        if _keeps_shape(deepest_cut):
-            return "no cut of it is faster" if self.is_timed else "no cut of it costs less"
         if self.is_blind:
             return "VBMF finds no low rank in it, and the budget does not need it"
         if self.has_max_drop:

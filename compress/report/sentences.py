@@ -96,7 +96,7 @@ def describe_measurements(report: Report) -> list[str]:
         row = "a document" if report["corpus"] else "a row"
         batch = f"a batch of {report['timed_rows']:,}"
         if len(report["timed_batches"]) > 1:
-            batch = f"batches of {len(report['timed_batches'])} of the table's lengths, such as"
+            batch = f"batches at {len(report['timed_batches'])} of the table's lengths, such as"
         sentences.append(
             f"Latency is the model's time for {row} on one thread, without preprocessing, in "
             f"{batch}: {shapes}."

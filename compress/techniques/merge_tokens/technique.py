@@ -32,6 +32,7 @@ class _BlockSite(NamedTuple):
 
     checked: CheckedStack
     block: int
+    number: int  # the block's place among all the model's, from 1
     macs: int  # those of the whole model, for a row
 
 
@@ -46,22 +47,23 @@ class MergeTokens(PositionTechnique):
     def sites(self, working: WorkingModel) -> tuple[list[Site], list[Skipped]]:
         attentions = find_attention(working.network.model.graph)
         if not attentions:
-            reasons = ["it has no attention"] if self.asked.names_methods else []
-            return [], [Skipped("the model", "tokens", reason) for reason in reasons]
+            return [], [Skipped("the model", "tokens", "it has no attention")]
         checked, reasons = _first_stack(working, attentions)
         skipped = [Skipped(name_of(attentions[0].softmax), "tokens", why) for why in reasons[:1]]
         if checked is None:
             return [], skipped
         assert working.costs
         sites = []
-        for number, block in enumerate(checked.stack.blocks):
-            detail = _BlockSite(checked, number, working.costs.total_macs)
+        positions = working.network.activations
+        for index, block in enumerate(checked.stack.blocks):
+            ends = (positions[name_of(one.product.outputs[0])] for one in attentions)
+            number = sum(end < positions[block.states] for end in ends)
+            detail = _BlockSite(checked, index, number, working.costs.total_macs)
             sites.append(Site(self.name, f"the tokens after {block.name}", (), detail=detail))
         return sites, skipped
 
     def measure(self, sites: Sequence[Site], measuring: Measuring) -> list[SensitivityCurve]:
-        checked, _, macs = sites[0].detail
-        return losses.measure_curves(checked, macs, measuring)
+        return losses.measure_curves(sites[0].detail.checked, sites[0].detail.macs, measuring)
 
     def smallest(self, site: Site) -> list[Candidate]:
         return [(losses.SHARES[-1],)]
@@ -74,7 +76,7 @@ class MergeTokens(PositionTechnique):
     def positions(
         self, site: Site, candidate: Candidate, shapes: Mapping[str, Shape]
     ) -> FewerPositions:
-        checked, block, _ = site.detail
+        checked, block = site.detail.checked, site.detail.block
         stack: Stack = checked.stack
         states = stack.blocks[block].states
         length, width = shapes[states][stack.token_axis(states)], shapes[states][2]
@@ -88,7 +90,7 @@ class MergeTokens(PositionTechnique):
         return FewerPositions(shares, Overhead(states, (length + kept) * length * width, values))
 
     def describe(self, site: Site, candidate: Candidate) -> dict[str, Any]:
-        return {"choice": f"{candidate[0]:.0%} of the tokens"}
+        return {"choice": f"{candidate[0]:.0%} of the tokens from block {site.detail.number}"}
 
     def after_cuts(
         self, network: Network, picks: Sequence[Pick], fitting: Fitting | None

@@ -90,6 +90,11 @@ def test_plain_onnxruntime_opens_the_result_without_a_warning(capfd):
     assert not capfd.readouterr().err
 
 
+def test_a_merged_model_has_no_more_layers_than_the_original():
+    working = working_model(Encoder().model())
+    assert len(find_layers(prepare(merged(working)))) == len(working.layers)
+
+
 def test_an_empty_row_and_equal_tokens_upset_nothing():
     model = Encoder().model()
     places = next(one for one in model.graph.initializer if one.name == "places")
@@ -192,6 +197,8 @@ def test_a_job_merges_in_int8_and_a_rows_result_is_its_own():
     chosen = [site for site in result.report["sites"] if site["technique"] == "merge-tokens"]
     assert len(chosen) == 3
     assert any(site["choice"] for site in chosen)
+    for number, site in enumerate(chosen, start=1):
+        assert not site["choice"] or site["choice"].endswith(f"tokens from block {number}")
     assert zoo.layers(result)["back2"]["precision"] == "int8"
 
     rows = texts([140, 90, 50, 12], seed=3)
@@ -199,6 +206,17 @@ def test_a_job_merges_in_int8_and_a_rows_result_is_its_own():
     alone = [zoo.run(result.model, padded([row]))[0][0] for row in rows]
     np.testing.assert_allclose(together, alone, atol=1e-5)
     assert zoo.relative_error(together, zoo.run(model, padded(rows))[0]) < 0.2
+
+
+def test_the_report_says_why_a_default_job_merged_nothing():
+    def reason(model, **options):
+        report = zoo.even_if_failed(model, budget="macs", **options).report
+        return {one["method"]: one["reason"] for one in report["positions"]}["merge-tokens"]
+
+    assert reason(zoo.mlp(), data=zoo.normal(100, 32), keep=0.9) == "it has no attention"
+    # Computing only the first token in the last block is enough for this budget.
+    options = {"data": table(), "rows": 16, "held_out": 8, "methods": ["merge-tokens"]}
+    assert "without it" in reason(Encoder(ending="first").model(), keep=0.9, **options)
 
 
 def test_naming_it_for_a_model_that_it_does_not_suit_is_refused():
