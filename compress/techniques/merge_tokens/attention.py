@@ -14,7 +14,7 @@ from ndspark.ml.graph.editing.ir_nodes import (
 )
 
 CAUSAL = "its attention is causal, and merged tokens have no order"
-POSITION_BIAS = "its attention has a bias for each position, such as a relative one"
+POSITION_BIAS = "its attention has a bias for each position that is not just added to its scores"
 ROTARY = "its blocks give each token its position again, as rotary positions do"
 
 

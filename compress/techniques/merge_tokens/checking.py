@@ -1,12 +1,14 @@
 """Run a network to find its padding, and to confirm that its stack was read correctly.
 
 A rewrite drops the masks of the stack's attention, and masks the padding itself. That is right only
-if the masks do nothing else. In the end a real merge is compared with a simulated one, which keeps
-the masks and all shapes. So a graph that is misread in any way is left as it is.
+if the masks do nothing else, so those that are a bias for each position are told apart, and kept.
+In the end a real merge is compared with a simulated one, which keeps the masks and all shapes. So a
+graph that is misread in any way is left as it is.
 """
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,6 +27,7 @@ SHORT_ROW = 32  # Where lengths vary, a row of so many tokens is left whole, and
 _FEWEST_TOKENS = 4  # the same, where all rows are equally long
 _LEAST_GAIN = 0.05  # At least this share of the rows' tokens must lie beyond that number.
 _TOLERANCES = {2: 2e-2, 4: 2e-4, 8: 2e-4}  # of the outputs, by the bytes of the model's floats
+_HIDDEN = -1e3  # A key whose bias is lower than this gets no attention.
 _TRIAL_RULE, _TRIAL_SHARE = "novelty", 0.6
 _UNCLEAR_MASK = "its attention's mask is not just the padding of each row"
 _MISREAD = "a trial merge did not give the outputs that it should"
@@ -60,11 +63,12 @@ def _check_with(working: WorkingModel, stack: Stack, padding: Padding | None) ->
 
     first_attention = stack.attentions[0].result
     tensors = PartialSession(network, [states, first_attention, *stack.masks])(working.row)
-    for name in stack.masks:
-        _check_mask(tensors[name], is_real)
+    biases = [name for name in stack.masks if _is_position_bias(tensors[name], is_real)]
+    biasing = _nodes_that_add(biases, network, stack)
     types = tensors[states].dtype, tensors[first_attention].dtype
-    _compare_with_simulation(working, CheckedStack(stack, padding, _FEWEST_TOKENS, *types), feeds)
-    return CheckedStack(stack, padding, least, *types)
+    checked = CheckedStack(stack, padding, least, *types, biasing)
+    _compare_with_simulation(working, replace(checked, least=_FEWEST_TOKENS), feeds)
+    return checked
 
 
 def _guess_padding(working: WorkingModel, stack: Stack) -> list[Padding | None]:
@@ -142,20 +146,32 @@ def _with_padding(
     return feeds
 
 
-def _check_mask(mask: np.ndarray, is_real: np.ndarray) -> None:
-    """Raise an `Obstacle` that names what a mask does, unless it treats all real keys alike."""
+def _is_position_bias(mask: np.ndarray, is_real: np.ndarray) -> bool:
+    """Say whether a mask treats real keys differently. Raise an `Obstacle` if it hides any."""
     if mask.ndim < 2 or mask.shape[-1] != len(is_real):
-        return  # It gives each row's length, or has one value for each query.
+        return False  # It gives each row's length, or has one value for each query.
     mask = mask[..., is_real]
     # A matrix that is not square has a line for each row of the batch, and the first is checked.
     mask = mask[..., is_real, :] if mask.shape[-2] == len(is_real) else mask[..., :1, :]
-    if len(np.unique(mask)) > 2:
-        raise Obstacle(POSITION_BIAS)
+    is_bias = len(np.unique(mask)) > 2
     first = mask.reshape(-1, *mask.shape[-2:])[0]
-    is_allowed = first == first[0, 0]
+    is_allowed = first > _HIDDEN if is_bias else first == first[0, 0]
     if not is_allowed.all():
         is_causal = len(first) > 1 and not np.triu(is_allowed, 1).any()
         raise Obstacle(CAUSAL if is_causal else WINDOWS)
+    return is_bias
+
+
+def _nodes_that_add(biases: Sequence[str], network: Network, stack: Stack) -> frozenset[str]:
+    """Name the results of the nodes that add these biases to scores whose first axis has rows."""
+    readers = [node for name in biases for node in network.readers[name]]
+    adding = [node for node in readers if node.output[0] in stack.masking]
+    are_plain = all(one.has_row_axis for one in stack.attentions) and all(
+        node.op_type in ("Add", "Sub") for node in adding
+    )
+    if biases and (not are_plain or any(node.op_type.endswith("Attention") for node in readers)):
+        raise Obstacle(POSITION_BIAS)
+    return frozenset(node.output[0] for node in adding)
 
 
 def _compare_with_simulation(working: WorkingModel, checked: CheckedStack, feeds: Tensors) -> None:

@@ -49,6 +49,7 @@ class Places(NamedTuple):
     sizes: str  # (rows, places)
     protected: str  # (rows, places): 1 for a token that nothing is merged with
     owners: str = ""  # (rows, original tokens): the place that each has gone into, after a merge
+    origins: str = ""  # (rows, places): where the token that stayed there began, after a merge
 
 
 def kept_count(length: int, share: float, least: int) -> int:
@@ -111,9 +112,11 @@ class Merger:
         members = add.cast(owned, np.float32)  # (rows, kept, places)
         sizes = add("MatMul", members, add("Unsqueeze", places.sizes, axes=[2]))
         merged = self._means(states, norms, members, importance)
+        origins = kept
         if places.owners:
             owners = add("GatherElements", owners, places.owners, axis=1)
-        return merged, Places(length, add("Squeeze", sizes, axes=[2]), protected, owners)
+            origins = add("GatherElements", places.origins, kept, axis=1)
+        return merged, Places(length, add("Squeeze", sizes, axes=[2]), protected, owners, origins)
 
     def _whatever_padding(self, op_type: str, *operands: str, **attributes: Any) -> str:
         """Add an operator whose kernel's rounding depends on the length of the tokens' axis.

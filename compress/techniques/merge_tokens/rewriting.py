@@ -3,7 +3,7 @@
 The network may have been cut since the stack was found, so any of its tensors may be gone.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class CheckedStack:
     least: int  # the number of tokens that any row keeps, if it has as many
     states_type: np.dtype
     scores_type: np.dtype
+    biasing: Collection[str] = ()  # those of `stack.masking` that add a bias for each position
 
 
 def merge_tokens(
@@ -57,7 +58,8 @@ def merge_tokens(
 def simulate_merge(checked: CheckedStack, rule: str, share: float, editor: NetworkEditor) -> None:
     """Give each token of the first block the state of the merged token that it would go into.
 
-    That changes no shape and no later node. A correct rewrite gives the same outputs.
+    Where scores have a position bias, it gets that token's position too. That changes no shape and
+    no mask. A correct rewrite gives the same outputs.
     """
     _Rewrite(checked, rule, 0, editor).simulate(share)
 
@@ -104,6 +106,12 @@ class _Rewrite:
         states = self._stack.blocks[0].states
         places = self._merge(0, self._original, share)
         self._redirect(states, self._spread(states, places))
+        add, original = self._add, self._original
+        merged = add("GatherElements", places.origins, places.owners, axis=1)
+        own = add.count_to(original.length)
+        positions = add("Where", add("Greater", original.sizes, 0), merged, own)
+        for name in self._checked.biasing:
+            self._take_bias_at(name, positions)
         self._editor.model.graph.sort()
 
     def shorten(self, shares: Mapping[int, float]) -> None:
@@ -142,8 +150,20 @@ class _Rewrite:
                 node = editor.node(attention.result)
                 self._weigh_keys(node, attention, places_read[attention.result])
         for name, slot in self._stack.masking.items():
-            if name in shortened:
+            if name in shortened and name in self._checked.biasing:
+                self._take_bias_at(name, shortened[name].origins)
+            elif name in shortened:
                 editor.value(name).replace_all_uses_with(editor.node(name).inputs[slot])
+
+    def _take_bias_at(self, name: str, positions: str) -> None:
+        """Let a node add its bias for the tokens at these positions, as (rows, places)."""
+        add, node, tensor = self._add, self._editor.node(name), self._stack.tensors[name]
+        slot, axes = 1 - self._stack.masking[name], [size.axis for size in tensor.sizes]
+        sizes = [self._original.length if axis in axes else [1] for axis in range(1, tensor.rank)]
+        bias = add("Expand", name_of(node.inputs[slot]), add("Concat", self._rows, *sizes, axis=0))
+        for axis in axes:
+            bias = add.take_along(bias, positions, axis, tensor.rank)
+        self._editor.set_input(node, slot, bias)
 
     def _merge(self, index: int, places: Places, share: float) -> Places:
         """Let a block's readers read its merged states, which keep their layout and type."""

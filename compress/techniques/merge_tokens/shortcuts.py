@@ -46,9 +46,13 @@ def _add_shortcut(editor: NetworkEditor, block: int, parts: Sequence[str], least
     length = add.size(sizes, 1)
     is_long = add("Greater", length, [least])
     whole = {part: _port(block, "in", part) for part in parts} | {"length": length}
-    if whole.get("owners") not in editor.network.producers:  # Each token is still in its own place.
-        whole["owners"] = add("Expand", add.count_to(length), add("Shape", sizes))
-    unmerged = [editor.value(add("Identity", whole[part])) for part in parts]
+    for part in ("owners", "origins"):
+        if whole.get(part) not in editor.network.producers:  # Each token is still in its own place.
+            whole[part] = add("Expand", add.count_to(length), add("Shape", sizes))
+    unmerged = [
+        editor.value(editor.add_node("Identity", [whole[part]], _port(block, "whole", part)))
+        for part in parts
+    ]
     merged = [editor.value(_port(block, "out", part)) for part in parts]
 
     results = [ir.Value(name=_port(block, "chosen", part)) for part in parts]

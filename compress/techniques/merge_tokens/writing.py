@@ -68,6 +68,11 @@ class NodeWriter:
         """Index the second axis of (rows, tokens, ...) with each row's own indices."""
         if self.editor.opset >= _BATCHED_GATHER_SINCE:
             return self("GatherND", tensor, self("Unsqueeze", indices, axes=[2]), batch_dims=1)
-        indices = self("Unsqueeze", indices, axes=list(range(2, rank)))
-        shape = self("Where", np.arange(rank) < 2, [1], self("Shape", tensor))
-        return self("GatherElements", tensor, self("Expand", indices, shape), axis=1)
+        return self.take_along(tensor, indices, 1, rank)
+
+    def take_along(self, tensor: str, indices: str, axis: int, rank: int) -> str:
+        """Index any later axis of (rows, ...) with each row's own indices."""
+        others = [other for other in range(1, rank) if other != axis]
+        indices = self("Unsqueeze", indices, axes=others)
+        shape = self("Where", np.isin(np.arange(rank), others), self("Shape", tensor), [1])
+        return self("GatherElements", tensor, self("Expand", indices, shape), axis=axis)

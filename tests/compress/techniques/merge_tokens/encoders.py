@@ -33,7 +33,10 @@ MASKINGS = {
         m# = Where(hidden#, lowest, s#)""",
     "windowed": """far# = Greater(distance, nine) hidden# = Or(far#, is_padding)
         m# = Where(hidden#, lowest, s#)""",
-    "biased": "near# = Sub(s#, distance) m# = Add(near#, penalty)",
+    "biased": "near# = Sub(s#, bias) m# = Add(near#, penalty)",
+    "biased mask": "both# = Sub(penalty, bias) m# = Add(both#, s#)",
+    "biased window": """far# = Greater(distance, nine) near# = Where(far#, lowest, bias)
+        both# = Add(penalty, near#) m# = Add(both#, s#)""",
     # No row of up to 81 tokens shows this window.
     "wide": """far# = Greater(distance, eighty) hidden# = Or(far#, is_padding)
         m# = Where(hidden#, lowest, s#)""",
@@ -116,7 +119,7 @@ class Encoder:
                 below = Sub(real_keys, unit) penalty = Mul(below, big)
                 count = Gather(sizes, one) steps = Range(zero, count, one)
                 across = Cast<to=1>(steps) down = Reshape(across, upright)
-                offsets = Sub(across, down) distance = Abs(offsets)
+                offsets = Sub(across, down) distance = Abs(offsets) bias = Div(distance, eighty)
                 numbers = CumSum(attention_mask, one) at = Gather(places, numbers)
                 embedded = Gather(words, ids) x0 = Add(embedded, at)
                 {" ".join(blocks)} {ENDINGS[self.ending]}
@@ -130,7 +133,7 @@ class Encoder:
         """Run one row with no padding. After a block in `shares`, that share of it stays."""
         weights = {name: array.astype(np.float64) for name, array in WEIGHTS.items()}
         x = weights["words"][ids] + weights["places"][1 : len(ids) + 1]
-        sizes = np.ones(len(ids))
+        sizes, positions = np.ones(len(ids)), np.arange(len(ids))
         protected = len(ids) - 1 if self.ending == "last" else 0
         for block in range(BLOCKS):
             source = _rms_norm(x) if self.pre_norm else x
@@ -138,14 +141,15 @@ class Encoder:
                 (source @ weights[f"w{name}{block}"]).reshape(len(x), HEADS, -1).swapaxes(0, 1)
                 for name in "qkv"
             )
-            attention = np.exp(q @ k.swapaxes(1, 2) / 4) * sizes
+            bias = -np.abs(positions[:, None] - positions) / 80 * self.masking.startswith("biased")
+            attention = np.exp(q @ k.swapaxes(1, 2) / 4 + bias) * sizes
             attention /= attention.sum(axis=2, keepdims=True)
             x = x + np.hstack(attention @ v) @ weights[f"wo{block}"]
             if block in shares:
                 count = max(min(len(ids), 32), math.ceil(shares[block] * len(ids)))
                 seen = None if self.attention in ("fused", "onnxruntime") else attention.mean(0)
-                x, sizes = _merged(x, sizes, seen, protected, count, rule)
-                protected = 0
+                x, sizes, kept = _merged(x, sizes, seen, protected, count, rule)
+                positions, protected = positions[kept], 0
             normed = _rms_norm(x)
             change = np.maximum(normed @ weights[f"up{block}"], 0) @ weights[f"down{block}"]
             x = x + change if self.pre_norm else _rms_norm(normed + change)
@@ -188,7 +192,8 @@ def _merged(x, sizes, attention, protected, count, rule):
         _unit(importance[group] @ x[group]) * np.average(norms[group], weights=importance[group])
         for group in members
     ]
-    return np.array(means), np.array([sizes[group].sum() for group in members])
+    merged_sizes = np.array([sizes[group].sum() for group in members])
+    return np.array(means), merged_sizes, [group[0] for group in members]
 
 
 def texts(lengths, seed=0):

@@ -64,6 +64,8 @@ def reasons(working):
         (Encoder("einsum", pre_norm=True, opset=20), "attention"),
         (Encoder("fused", ending="first", opset=23), "attention"),
         (Encoder("onnxruntime"), "novelty"),
+        (Encoder(masking="biased", ending="first"), "novelty"),
+        (Encoder(masking="biased mask", opset=11), "attention"),
     ],
     ids=str,
 )
@@ -126,7 +128,7 @@ def test_a_sample_with_no_padding_still_gives_a_model_that_masks_it():
         (Encoder(ending="tokens"), "'out' has values for each token"),
         (Encoder(masking="causal"), "causal"),
         (Encoder(masking="windowed", ending="first"), "windows"),
-        (Encoder(masking="biased"), "a bias for each position"),
+        (Encoder(masking="biased window"), "windows"),
         (Encoder("rotary"), "rotary"),
         (Encoder(masking="softened"), "depend on the padding"),
     ],
@@ -208,15 +210,12 @@ def test_a_job_merges_in_int8_and_a_rows_result_is_its_own():
     assert zoo.relative_error(together, zoo.run(model, padded(rows))[0]) < 0.2
 
 
-def test_the_report_says_why_a_default_job_merged_nothing():
-    def reason(model, **options):
-        report = zoo.even_if_failed(model, budget="macs", **options).report
-        return {one["method"]: one["reason"] for one in report["positions"]}["merge-tokens"]
-
-    assert reason(zoo.mlp(), data=zoo.normal(100, 32), keep=0.9) == "it has no attention"
+def test_the_report_says_why_nothing_was_merged():
+    assert reasons(working_model(zoo.mlp(), {"x": zoo.normal(2, 32)})) == "it has no attention"
     # Computing only the first token in the last block is enough for this budget.
-    options = {"data": table(), "rows": 16, "held_out": 8, "methods": ["merge-tokens"]}
-    assert "without it" in reason(Encoder(ending="first").model(), keep=0.9, **options)
+    options = {"budget": "macs", "keep": 0.9, "methods": ["merge-tokens"], "rows": 16}
+    result = zoo.even_if_failed(Encoder(ending="first").model(), data=table(), **options)
+    assert "without it" in result.report["positions"][0]["reason"]
 
 
 def test_naming_it_for_a_model_that_it_does_not_suit_is_refused():
