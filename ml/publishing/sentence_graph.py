@@ -7,8 +7,9 @@ there, and `last_hidden_state` is the finished embedding, as a sequence of one t
 
 import numpy as np
 import onnx
-from onnx import TensorProto, compose, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
+from ndspark.ml.graph.composing.naming import with_prefix
 from ndspark.ml.graph.model.binding import model_inputs
 from ndspark.ml.graph.running import axes
 from ndspark.ml.hub.text import TextPrep
@@ -22,7 +23,7 @@ _PREFIX = "model/"  # It keeps the embedder's own names apart from those that ar
 
 def for_backend(outline: onnx.ModelProto, text: TextPrep, width: int) -> onnx.ModelProto:
     """Return the graph for the backend, with no card. An embedding has `width` features."""
-    embedder = compose.add_prefix_graph(outline.graph, _PREFIX)
+    embedder = with_prefix(outline.graph, _PREFIX)
     inputs = {
         name: helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", "length"])
         for name in (*text.inputs, _MASK)

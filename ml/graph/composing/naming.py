@@ -100,6 +100,18 @@ def rename(
     return weights.fill(result)
 
 
+def with_prefix(graph: onnx.GraphProto, prefix: str) -> onnx.GraphProto:
+    """Return a copy in which the name of every value starts with a prefix, inside subgraphs too.
+
+    onnx's `add_prefix_graph` would break a subgraph that reads an initialiser from outside.
+    """
+    result = onnx.GraphProto()
+    result.CopyFrom(graph)
+    graphs = [result, *nested_graphs(result)]
+    _rename_values(graphs, {name: prefix + name for name in _value_names(graphs) if name})
+    return result
+
+
 def _short_value_names(graphs: Sequence[onnx.GraphProto]) -> dict[str, str]:
     """Name each inner value after what makes it: `conv_1`, `relu_1`, `weight_1`."""
     stems = {}
@@ -133,12 +145,17 @@ def _declarations(graphs: Sequence[onnx.GraphProto]) -> list[Any]:
     return declarations
 
 
+def _value_names(graphs: Sequence[onnx.GraphProto]) -> list[str]:
+    names = [declaration.name for declaration in _declarations(graphs)]
+    nodes = [node for graph in graphs for node in graph.node]
+    return names + [name for node in nodes for name in (*node.input, *node.output)]
+
+
 def _check_new_names(
     names: Mapping[str, str], graphs: Sequence[onnx.GraphProto], nodes: Sequence[onnx.NodeProto]
 ) -> None:
     """Refuse unknown old names, empty new ones, and two values or two nodes getting one name."""
-    value_names = [declaration.name for declaration in _declarations(graphs)]
-    value_names += [name for node in nodes for name in (*node.input, *node.output)]
+    value_names = _value_names(graphs)
     node_names = [node.name for node in nodes]
     known = dict.fromkeys(name for name in value_names + node_names if name)
     for old, new in names.items():

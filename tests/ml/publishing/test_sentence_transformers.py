@@ -53,6 +53,11 @@ def bare(nodes, inputs="int64[N,T] input_ids", outputs="float[N,5] embedding"):
 
 MEAN = """last_hidden_state = Gather(table, input_ids)
     embedding = ReduceMean<axes = [1], keepdims = 0>(last_hidden_state)"""
+IN_A_BRANCH = """size = Size(input_ids) few = Constant<value_int = 4>() is_long = Greater(size, few)
+    states = If(is_long) <
+        then_branch = long () => (float[N,T,5] plain) { plain = Gather(table, input_ids) },
+        else_branch = short () => (float[N,T,5] same) { same = Gather(table, input_ids) }>
+    embedding = ReduceMean<axes = [1], keepdims = 0>(states)"""
 IGNORES_MASK = "ones = Equal(input_ids, input_ids) real = Cast<to = 1>(ones)"
 ACROSS_ROWS = """ids = Cast<to = 1>(input_ids) top = ReduceMax(ids) raised = Add(ids, top)
     mask = Cast<to = 1>(attention_mask) real = Mul(raised, mask)"""
@@ -64,6 +69,7 @@ BY_HAND = {
     "rows affect each other": lambda: models.text("embed", weight=ACROSS_ROWS),
     "one row": lambda: models.text("embed", shape="1,T"),
     "no mask": lambda: bare(MEAN),
+    "a branch reads a weight": lambda: bare(IN_A_BRANCH),
     "loose types": lambda: bare(
         MEAN, "int32[N,T] input_ids", "float[N,?] embedding, float[N,T,5] last_hidden_state"
     ),
