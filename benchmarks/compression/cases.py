@@ -46,12 +46,12 @@ FAST = "--int8 --budget latency"
 
 CASES = {
     # These cut a model to a speed, or to a size, with no training.
-    "distilbert": Case("distilbert", FAST, speed=2),
+    "distilbert": Case("distilbert", FAST, speed=2.7),
     "distilbert-drop": Case("distilbert", f"{FAST} --max-drop 1 --label label"),
     "distilbert-bytes": Case("distilbert", "--int8 --budget bytes --keep 25MB"),
-    "minilm": Case("minilm", FAST, speed=2),
-    "minilm-search": Case("minilm-search", FAST, speed=1.6),
-    "resnet18": Case("resnet18", FAST, speed=1.4),
+    "minilm": Case("minilm", FAST, speed=2.4),
+    "minilm-search": Case("minilm-search", FAST, speed=2),
+    "resnet18": Case("resnet18", FAST, speed=1.5),
     "resnet50-half": Case("resnet50", "--keep 0.5"),
     "resnet14": Case("resnet14", f"{FAST} --keep 0.2 --label label"),
     "vit": Case("vit", FAST, speed=2),
@@ -59,8 +59,8 @@ CASES = {
     "dinov2": Case("dinov2", "--budget macs --keep 0.7 --methods prune,factorise"),
     "dinov2-half": Case("dinov2", "--budget macs --keep 0.5"),
     # These train the cut model too.
-    "distilbert-distilled": Case("distilbert", f"{FAST} --distill 36000", speed=3),
-    "minilm-distilled": Case("minilm", f"{FAST} --distill 240000", speed=2.7),
+    "distilbert-distilled": Case("distilbert", f"{FAST} --distill 36000", speed=4.1),
+    "minilm-distilled": Case("minilm", f"{FAST} --distill 240000", speed=3.7),
     "minilm-search-distilled": Case(
         "minilm-search", f"{FAST} --distill 2400 --rows 384 --held-out 128", speed=2
     ),
