@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ndspark.ml.graph.composing.naming import with_prefix
+from ndspark.ml.graph.editing.renaming import with_prefix
 from ndspark.ml.graph.model.binding import model_inputs
 from ndspark.ml.graph.running import axes
 from ndspark.ml.hub.text import TextPrep

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import onnx
 
 from ndspark.ml.graph.composing import cards
+from ndspark.ml.graph.editing.renaming import rename_values, value_names
 from ndspark.ml.graph.editing.traversal import model_nodes, nested_graphs, operator_nodes
 from ndspark.ml.graph.model.loading import ModelSource, load_outline
 from ndspark.ml.graph.model.opsets import reconcile
@@ -94,22 +95,10 @@ def rename(
             if node.name:
                 node.name = names.get(node.name, node.name)
     cards.rename(result, names)
-    _rename_values(graphs, names)
+    rename_values(graphs, names)
     if not result.opset_import:
         result = reconcile({"the model": result})["the model"]
     return weights.fill(result)
-
-
-def with_prefix(graph: onnx.GraphProto, prefix: str) -> onnx.GraphProto:
-    """Return a copy in which the name of every value starts with a prefix, inside subgraphs too.
-
-    onnx's `add_prefix_graph` would break a subgraph that reads an initialiser from outside.
-    """
-    result = onnx.GraphProto()
-    result.CopyFrom(graph)
-    graphs = [result, *nested_graphs(result)]
-    _rename_values(graphs, {name: prefix + name for name in _value_names(graphs) if name})
-    return result
 
 
 def _short_value_names(graphs: Sequence[onnx.GraphProto]) -> dict[str, str]:
@@ -136,34 +125,19 @@ def _number_nodes(nodes: Sequence[onnx.NodeProto]) -> None:
         nodes[index].name = name
 
 
-def _declarations(graphs: Sequence[onnx.GraphProto]) -> list[Any]:
-    """Return the messages that declare a value under their `name`, apart from the nodes."""
-    declarations: list[Any] = []
-    for graph in graphs:
-        declarations += [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
-    declarations += [sparse.values for graph in graphs for sparse in graph.sparse_initializer]
-    return declarations
-
-
-def _value_names(graphs: Sequence[onnx.GraphProto]) -> list[str]:
-    names = [declaration.name for declaration in _declarations(graphs)]
-    nodes = [node for graph in graphs for node in graph.node]
-    return names + [name for node in nodes for name in (*node.input, *node.output)]
-
-
 def _check_new_names(
     names: Mapping[str, str], graphs: Sequence[onnx.GraphProto], nodes: Sequence[onnx.NodeProto]
 ) -> None:
     """Refuse unknown old names, empty new ones, and two values or two nodes getting one name."""
-    value_names = _value_names(graphs)
+    values = value_names(graphs)
     node_names = [node.name for node in nodes]
-    known = dict.fromkeys(name for name in value_names + node_names if name)
+    known = dict.fromkeys(name for name in values + node_names if name)
     for old, new in names.items():
         if old not in known:
             raise unknown("value or node", old, known)
         if not new or not isinstance(new, str):
             raise UserError(f"the new name for {old!r} is {new!r}, expected some text.")
-    for namespace in (value_names, node_names):
+    for namespace in (values, node_names):
         old_by_new: dict[str, str] = {}
         for old in namespace:
             new = names.get(old, old)
@@ -172,19 +146,3 @@ def _check_new_names(
                 raise UserError(
                     f"{other!r} and {old!r} would both be named {new!r}. Choose another name."
                 )
-
-
-def _rename_values(graphs: Sequence[onnx.GraphProto], names: Mapping[str, str]) -> None:
-    def renamed(name: str) -> str:
-        return names.get(name, name)
-
-    for declaration in _declarations(graphs):
-        declaration.name = renamed(declaration.name)
-    for graph in graphs:
-        for node in graph.node:
-            node.input[:] = [renamed(name) for name in node.input]
-            node.output[:] = [renamed(name) for name in node.output]
-        for annotation in graph.quantization_annotation:
-            annotation.tensor_name = renamed(annotation.tensor_name)
-            for entry in annotation.quant_parameter_tensor_names:
-                entry.value = renamed(entry.value)
