@@ -21,6 +21,6 @@ before can absorb the division.
 - `channel_groups` finds the tensors whose channels get `divisors`.
 - `gating` recognises hard-swish, SiLU, GELU and squeeze-and-excitation, and `choices` finds the
   operators that turn a small error into a large one.
-- `activations`, `rounding`, `gptq` and `absorbing` have the arithmetic.
+- `activations`, `rounding` and `gptq` have the arithmetic.
 - `qdq`, `matrices`, `gelu` and `weight_only` write the nodes.
 """

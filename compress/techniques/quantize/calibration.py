@@ -21,7 +21,6 @@ from ndspark.compress.graph.layers import Layer
 from ndspark.compress.graph.network import Network
 from ndspark.compress.techniques.base import Fitting
 from ndspark.compress.techniques.quantize import rounding
-from ndspark.compress.techniques.quantize.absorbing import absorb_bias, biased_result
 from ndspark.compress.techniques.quantize.activations import (
     QuantisationParams,
     clipping_params,
@@ -47,8 +46,6 @@ class CalibratedLayer(NamedTuple):
     bias_shift: np.ndarray  # (groups, outputs): it cancels the mean error of the rounded weight
     # A matrix's input has these, unless its format is dynamic. A convolution's has its tensor's.
     input_params: QuantisationParams | None
-    # If the weight does the work of the bias too, it reads its input with this zero point.
-    absorbing_zero_point: int | None = None
 
 
 @dataclass(frozen=True)
@@ -177,9 +174,6 @@ def _calibrate_tensor(
             )
         moments = statistics.moments.get(layer.name)
         params = params_by_format[format_name] if layer.kind == "matrix" else None
-        if absorbing := _absorbing_layer(network, layer, moments, params, max_integer):
-            result.layers[layer.name] = absorbing
-            continue
         smoothing = params.smoothing if params else input_divisors.get(layer)
         rounded, bias_shift = _round_layer(network, layer, moments, smoothing, max_integer)
         result.layers[layer.name] = CalibratedLayer(rounded, bias_shift, params)
@@ -218,31 +212,6 @@ def _matrix_input_params(
         equal_importance = np.ones((1, layer.outputs), np.float32)
         readers.append(NoiseModel.of(layer, layer.read_weight(network), ranges, equal_importance))
     return smoothquant_params(readers, ranges, max_integer)
-
-
-def _absorbing_layer(
-    network: Network,
-    layer: Layer,
-    moments: Moments | None,
-    params: QuantisationParams | None,
-    max_integer: int,
-) -> CalibratedLayer | None:
-    """Round a static matrix so that it needs no bias, if that loses next to nothing."""
-    if not (moments and params and layer.bias and biased_result(network, layer)):
-        return None
-    divisors = np.float32(1) if params.smoothing is None else params.smoothing
-    absorbed = absorb_bias(
-        layer.read_weight(network)[0, :, 0] * divisors,
-        network.array(layer.bias),
-        moments.mean[0] / divisors,
-        moments.covariance(centred=True)[0] / np.outer(divisors, divisors),
-        params,
-        max_integer,
-    )
-    if absorbed is None:
-        return None
-    no_shift = np.zeros((1, layer.outputs), np.float32)
-    return CalibratedLayer(absorbed.weight, no_shift, params, absorbed.zero_point)
 
 
 def _round_layer(

@@ -1,6 +1,5 @@
 """Write MatMul and Gemm layers that multiply in integers, and give their result in float."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +35,7 @@ class MatrixWriter:
         """Replace a layer's node, and give a GELU that follows it its faster form."""
         builder = self._builder
         (use,) = layer.uses
-        rounded, bias_shift, params, absorbing_zero_point = calibrated
+        rounded, bias_shift, params = calibrated
         shifted_bias = layer.shifted_bias(builder.network, bias_shift)
         set_constants(shifted_bias, builder.editor)
         builder.editor.move_before(use.result)
@@ -49,22 +48,16 @@ class MatrixWriter:
         bias = None
         if params and layer.bias and layer.bias in builder.network.producers[use.result].input:
             bias = builder.dequantised_bias(shifted_bias[layer.bias], rounded.scales, params)
-        replaced = use.result
         if params and bias:
             result = self._add_gemm(layer, weight, bias, params)
-        elif params and absorbing_zero_point is not None:
-            integers = self._quantised_input(layer, params).operands[0]
-            source = builder.dequantise(integers, replace(params, zero_point=absorbing_zero_point))
-            result = builder.node("MatMul", source, weight)
-            replaced = builder.network.readers[use.result][0].output[0]
         else:
             result = self._add_matmul(layer, weight, params)
-        reader = builder.network.only_reader(replaced)
+        reader = builder.network.only_reader(use.result)
         if not bias and reader and reader.op_type in ("Relu", "Clip"):
             # This Reshape changes nothing. Without it, onnxruntime would take the activation for a
             # part of the product, and run the two in float.
             result = builder.node("Reshape", result, builder.node("Shape", result), allowzero=1)
-        builder.editor.replace_value(replaced, result)
+        builder.editor.replace_value(use.result, result)
         # onnxruntime would fuse a MatMul and an Add into a Gemm that runs in float, but not a Sum.
         if reader and reader.op_type == "Add":
             builder.editor.replace_operation(reader.output[0], "Sum", reader.input)

@@ -14,8 +14,9 @@ from ndspark.compress.analysis.moments_collector import overflow_error
 from ndspark.compress.analysis.ranges import ChannelRanges
 from ndspark.compress.graph.layers import Layer
 from ndspark.compress.techniques.quantize.activations import QuantisationParams, min_max_params
-from ndspark.compress.techniques.quantize.rounding import INT8_MAX, LEFT_BY_GPTQ, channel_scales
+from ndspark.compress.techniques.quantize.rounding import INT8_MAX, channel_scales
 
+_LEFT_BY_GPTQ = 0.5  # GPTQ cancels about half of the loss of rounding the weights.
 # At a strength of 0 nothing is smoothed, and at 1 all the channels get the same peak.
 _SMOOTHING_STRENGTHS = (0.3, 0.5, 0.7, 0.9)
 
@@ -62,12 +63,12 @@ class NoiseModel:
         `inherited` is the variance of the noise that each input channel already has.
         """
         weight_loss = self.weight_loss(max_integer, params.smoothing)
-        return self._input_loss(params.variances + inherited) + LEFT_BY_GPTQ * weight_loss
+        return self._input_loss(params.variances + inherited) + _LEFT_BY_GPTQ * weight_loss
 
     def dynamic_loss(self, ranges: ChannelRanges, max_integer: int) -> float:
         """Return the loss of integer arithmetic, where each position's peak sets its own scale."""
         variance = ranges.mean_square_peak / INT8_MAX**2 / 12
-        return self._input_loss(variance) + LEFT_BY_GPTQ * self.weight_loss(max_integer)
+        return self._input_loss(variance) + _LEFT_BY_GPTQ * self.weight_loss(max_integer)
 
     def _input_loss(self, variances: np.ndarray | float) -> float:
         # A channel that is so small that it rounds to zero loses no more than itself.

@@ -16,7 +16,6 @@ INT8_MAX = 127
 # The largest integer weight that every CPU can multiply by. Without VNNI, x86 adds pairs of
 # products in 16 bits, which larger weights would overflow.
 SAFE_MAX = 63
-LEFT_BY_GPTQ = 0.5  # GPTQ cancels about half of the loss of rounding the weights.
 
 _MAX_GPTQ_INPUTS = 1200  # A longer patch is rounded in parts, as time grows with this squared.
 _DAMPING = 0.01  # of the median input's variance, added to a covariance's diagonal

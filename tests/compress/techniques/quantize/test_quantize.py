@@ -12,7 +12,6 @@ from scipy.special import ndtr
 from ndspark.compress import compress
 from ndspark.compress.analysis.ranges import ChannelRanges
 from ndspark.compress.graph.prepare import prepare
-from ndspark.compress.stages import analyse
 from ndspark.compress.techniques.quantize import rounding, technique
 from ndspark.compress.techniques.quantize.activations import min_max_params
 from ndspark.compress.techniques.quantize.noise import NoiseModel, smoothquant_params
@@ -165,33 +164,6 @@ def test_a_feed_forward_block_runs_on_two_integer_products_and_the_faster_gelu(
     tanh_form = h / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)))
     np.testing.assert_allclose(a, tanh_form, atol=1e-5)
     np.testing.assert_allclose(a, h * ndtr(h), atol=5e-4)
-
-
-@pytest.mark.parametrize(
-    ("source", "bias_size", "sums"),
-    [("LayerNormalization(x, gain)", 0.5, 1), ("Mul(x, gain)", 20, 2)],
-)
-def test_weights_take_the_place_of_a_bias_only_where_that_adds_little_noise(
-    source, bias_size, sums, monkeypatch, tmp_path
-):
-    """A norm's output lies in a plane, whereas the other input varies in every direction."""
-    model = build(
-        f"""g (float[N, 8, 384] x) => (float[N, 8, 384] y) {{
-            n = {source} p = MatMul(n, w) h = Add(p, b) y = Add(h, x) }}""",
-        opset=17,
-        gain=np.linspace(0.2, 1.8, 384, dtype="f4"),
-        w=normal(384, 384) / 20,
-        b=bias_size * normal(384, seed=2),
-    )
-    monkeypatch.setattr(technique.Quantise, "allows", lambda self, name: name == "static")
-    monkeypatch.setattr(technique, "_WORTH", 1e3)
-    monkeypatch.setattr(analyse, "make_int8_baseline", lambda *_: analyse.Int8Baseline(None, None))
-    result = compress(model, data=normal(1100, 8, 384), rows=1024, held_out=64, int8=True)
-    found = kernels(result.model, tmp_path)
-    assert (found["MatMulIntegerToFloat"], found["Sum"] + found["Add"]) == (1, sums)
-    feeds = {"x": normal(200, 8, 384, seed=1)}
-    errors = zoo.run(result.model, feeds)[0] - zoo.run(model, feeds)[0]
-    assert errors.std() < 0.025 and np.abs(errors.mean(axis=(0, 1))).max() < 0.01
 
 
 def test_a_channel_of_outliers_does_not_drown_the_others():
