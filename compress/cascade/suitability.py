@@ -58,5 +58,5 @@ def class_scores(judged: JudgedOutput | None, measures: Sequence[Measure]) -> li
 
 
 def _task_name(task: Task) -> str:
-    """Name a task. Regression shares the name of classification, so it goes by its problem."""
-    return task.problem if task.agrees_on_values else task.name
+    """Name a task. A model that gives a score has a classifier's name in its card."""
+    return "regression" if task.agrees_on_values else task.name

@@ -11,7 +11,6 @@ import pytest
 
 from ndspark.compress import compress
 from ndspark.compress.analysis.cache import MeasurementCache
-from ndspark.compress.analysis.offers import SensitivityCurve
 from tests.servers import ROOT
 
 FROZEN = ROOT / "tests/frozen/compress_cache_v1"
@@ -26,21 +25,10 @@ def test_an_old_cache_opens_and_changes_no_result(release, tmp_path):
     folder = shutil.copytree(FROZEN / release, tmp_path / "cache")
     entries = {path.name: path.read_bytes() for path in folder.iterdir()}
     assert entries and all(MeasurementCache(folder).get(name) is not None for name in entries)
-    assert compressed(folder).model == compressed(None).model
+    result = compressed(folder)
+    assert result.report["measurements"]["cached"] == 0  # Losses are now estimated differently.
+    assert result.model == compressed(None).model
     assert {name: (folder / name).read_bytes() for name in entries} == entries
-
-
-def test_the_curves_that_the_last_release_cached_mean_what_todays_do(tmp_path):
-    def losses(folder):
-        entries = (MeasurementCache(folder).get(path.name) for path in folder.glob("site-*"))
-        curves = [SensitivityCurve.from_json(entry).losses for entry in entries]
-        return sorted(curves, key=lambda curve: (len(curve), max(curve.values(), default=0)))
-
-    compressed(tmp_path)
-    old, new = losses(FROZEN / "0.2"), losses(tmp_path)
-    assert len(old) == len(new) > 1
-    for before, now in zip(old, new, strict=True):
-        assert now == pytest.approx(before, rel=1e-3, abs=1e-6)
 
 
 def test_an_entry_of_a_newer_version_is_measured_again(tmp_path):

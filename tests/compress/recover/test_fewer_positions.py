@@ -133,7 +133,7 @@ def test_merged_tokens_are_trained_through_in_float_and_in_int8():
     # Only the sums before the first merge, and what is pooled, have the teacher's positions.
     states = [HiddenState(name, -1, 0, 0, name == "kept") for name in ("x0", "x3", "kept")]
     targets = DistillationTargets([ScoredTensor("embedding", 1, SquaredError())], states)
-    matched = matchable_states(targets, flatten(before.model))
+    matched = matchable_states(targets, flatten(result.model))
     assert [state.tensor for state in matched] == ["x0", "kept"]
 
 

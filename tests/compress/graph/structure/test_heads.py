@@ -202,7 +202,8 @@ def test_heads_under_a_mask_that_the_caller_gives_for_each_are_left():
     )
     found, left = find_units(model, probe(model))
     reason = "Add 'b' ties them to 'given', which cannot be cut"
-    assert (found, left[:3]) == ([], [(name, "heads", reason) for name in ("q0", "k0", "v0")])
+    assert found == []
+    assert [one[:3] for one in left[:3]] == [(name, "heads", reason) for name in ("q0", "k0", "v0")]
 
 
 def test_heads_with_a_cache_are_left():
