@@ -54,7 +54,7 @@ CASES = {
     "resnet18": Case("resnet18", FAST, speed=1.5),
     "resnet50-half": Case("resnet50", "--keep 0.5"),
     "resnet14": Case("resnet14", f"{FAST} --keep 0.2 --label label"),
-    "vit": Case("vit", FAST, speed=2),
+    "vit": Case("vit", f"{FAST} --methods merge-tokens --rows 96 --held-out 16", speed=2.04),
     "resnet50": Case("resnet50", FAST, speed=2),
     "dinov2": Case("dinov2", "--budget macs --keep 0.7 --methods prune,factorise"),
     "dinov2-half": Case("dinov2", "--budget macs --keep 0.5"),
