@@ -155,7 +155,7 @@ class MomentsCollector:
             )
             for part in self._buffer:
                 if part.kind:
-                    rows = np.count_nonzero(part.weights)
+                    rows = int(np.count_nonzero(part.weights))
                     sums = RowPatchSums.from_patches(part.values, part.weights, rows)
                     moments.add_row_patches(part.kind, sums)
         if not _is_finite(moments):

@@ -34,8 +34,8 @@ def restore_batch_norms(network: Network) -> Network:
             for array in (gain, offset, mean, variance)
         ]
         editor.move_before(result)
-        norm = editor.add_node("BatchNormalization", [source, *parameters], epsilon=0.0)
-        editor.replace_value(result, norm)
+        normalised = editor.add_node("BatchNormalization", [source, *parameters], epsilon=0.0)
+        editor.replace_value(result, normalised)
     return editor.to_network()
 
 

@@ -153,7 +153,9 @@ class _Rewrite:
             if name in shortened and name in self._checked.biasing:
                 self._take_bias_at(name, shortened[name].origins)
             elif name in shortened:
-                editor.value(name).replace_all_uses_with(editor.node(name).inputs[slot])
+                unmasked = editor.node(name).inputs[slot]
+                assert unmasked is not None
+                editor.value(name).replace_all_uses_with(unmasked)
 
     def _take_bias_at(self, name: str, positions: str) -> None:
         """Let a node add its bias for the tokens at these positions, as (rows, places)."""

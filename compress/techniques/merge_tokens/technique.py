@@ -122,7 +122,7 @@ def _first_stack(
     if any(node.name.startswith(f"{writing.SCOPE}/") for node in network.nodes):
         return None, ["its tokens are merged already"]
     shapes = ProbedShapes(network.model, shapes_by_tensor(working.probes))
-    reasons = []
+    reasons: list[str] = []
     for first in range(len(attentions)):
         stack = None
         try:
