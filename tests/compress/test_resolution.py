@@ -243,6 +243,13 @@ def test_the_head_is_the_ridge_regression_around_the_matched_moments():
     np.testing.assert_allclose((small @ fitted.T + shift).mean(0), (full @ weight.T).mean(0))
 
 
+def test_every_correction_restores_the_mean_which_a_softmax_would_not_miss():
+    full = np.abs(zoo.normal(20, 7)).astype(np.float64)
+    small = 1.5 * full + 0.1 * zoo.normal(20, 7, seed=1)
+    for one in correction.fit_corrections(small, full, may_shift=True, may_mix=True):
+        np.testing.assert_allclose(one.apply(small).mean(0), full.mean(0), rtol=1e-9)
+
+
 PREP = ImagePrep(
     "shortest", (56, 0), "bicubic", (32, 48), mean=(0.5,) * 3, std=(0.25,) * 3, input="x"
 )

@@ -39,11 +39,12 @@ class Correction(NamedTuple):
 def fit_corrections(
     small: np.ndarray, full: np.ndarray, *, may_shift: bool, may_mix: bool
 ) -> list[Correction]:
-    """Return the corrections to choose from, from the simplest on. The first changes nothing.
+    """Return the corrections to choose from, from the simplest on.
 
-    Then come one scale for all channels, which keeps a classifier's answers, each channel's own
-    mean and variance, and a ridge regression on top of those. The richer ones need more rows, and
-    overfit where a channel responds to only a few of them.
+    All restore each channel's mean, since a softmax would hide logits that have all moved together.
+    The first does no more. Then come one scale for all channels, each channel's own scale, and a
+    ridge regression on top of that. The richer ones need more rows, and overfit where a channel
+    responds to only a few of them.
     """
     ones, zeros = np.ones(small.shape[1]), np.zeros(small.shape[1])
     small_variance, full_variance = (
@@ -52,9 +53,11 @@ def fit_corrections(
     )
     common_scale = np.sqrt(full_variance.sum() / small_variance.sum())
     scales = [1.0, *(factor * common_scale for factor in _SCALE_FACTORS)]
-    corrections = [Correction.by_channel(scale * ones, zeros) for scale in scales]
-
     small_mean, full_mean = (one.mean(axis=0) if may_shift else zeros for one in (small, full))
+    corrections = [
+        Correction.by_channel(scale * ones, full_mean - scale * small_mean) for scale in scales
+    ]
+
     scale = np.sqrt(full_variance / small_variance)
     matched = Correction.by_channel(scale, full_mean - scale * small_mean)
     if not may_mix:

@@ -112,7 +112,7 @@ def _best_corrections(
     for kind, loss in enumerate(losses):
         if loss < (1 - _LEAST_GAIN) * losses[best]:
             best = kind
-    return final[best] if best else {}
+    return final[best]
 
 
 def _stacked(batches: Sequence[PooledBatch], features: Features) -> np.ndarray:
