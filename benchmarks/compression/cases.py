@@ -56,6 +56,7 @@ CASES = {
     "resnet14": Case("resnet14", f"{FAST} --keep 0.2 --label label"),
     "vit": Case("vit", f"{FAST} --methods merge-tokens --rows 96 --held-out 16", speed=2.04),
     "resnet50": Case("resnet50", FAST, speed=2),
+    "resnet50-resolution": Case("resnet50", f"{FAST} --methods resolution", speed=2.03),
     "dinov2": Case("dinov2", "--budget macs --keep 0.7 --methods prune,factorise"),
     "dinov2-half": Case("dinov2", "--budget macs --keep 0.5"),
     # These train the cut model too.
