@@ -22,8 +22,12 @@ LINES = (ROOT / "tests/frozen/public_names.txt").read_text().splitlines()
 CALLS = [line for line in LINES if not line.startswith("ndspark ")]
 JOBS = [line for line in LINES if line.startswith("ndspark ")]
 
-# None means the exported task's metric, and still accuracy for any other model.
-NEW_DEFAULTS = {"ml.inference.evaluate": {"metrics": "None"}}
+NEW_DEFAULTS = {
+    # None means the exported task's metric, and still accuracy for any other model.
+    "ml.inference.evaluate": {"metrics": "None"},
+    # None still means "params", except in a cascade.
+    "compress.compress": {"budget": "None"},
+}
 NOW_OPTIONAL = {"ml.inference.evaluate": {"label"}}
 # What the release took through **options, which are spelled out now.
 SPELLED_OUT = {

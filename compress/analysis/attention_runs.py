@@ -44,6 +44,7 @@ class AttentionPath:
 
 
 def find_attention_paths(
+    network: Network,
     workspace: Workspace,
     sites: Sequence[Site],
     layers: Sequence[Layer],
@@ -51,7 +52,6 @@ def find_attention_paths(
     """Return the path of each site whose one layer feeds an attention, by technique and name."""
     if not workspace.has_rows:
         return {}
-    network = workspace.network.open()
     by_result = {use.result: layer for layer in layers for use in layer.uses}
     paths = {}
     for site in sites:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ndspark.compress.analysis.shrinkage import Regression, choose_ridge
+from ndspark.compress.analysis.shrinkage import LeastSquares, choose_ridge
 
 _SHRINKAGE = 0.2  # With as many patches as dimensions, a covariance's diagonal grows by this share.
 _ROW_SHRINKAGE = 0.2  # It does the same for the patches of which each row has only one.
@@ -145,11 +145,13 @@ class Moments:
         if self.halves:
             fitted, held_out = self.halves
             ridge = choose_ridge(
-                Regression(fitted.covariance(centred), fitted._drift_covariance(centred)),
-                Regression(held_out._raw_covariance(centred), held_out._drift_covariance(centred)),
+                LeastSquares(fitted.covariance(centred), fitted._drift_covariance(centred)),
+                LeastSquares(
+                    held_out._raw_covariance(centred), held_out._drift_covariance(centred)
+                ),
             )
             ridge /= 2  # Twice as many rows need half the ridge.
-        correction = Regression(covariance, self._drift_covariance(centred)).solve(ridge)
+        correction = LeastSquares(covariance, self._drift_covariance(centred)).solve(ridge)
         return weight + correction, covariance
 
     def _raw_covariance(self, centred: bool) -> np.ndarray:

@@ -22,7 +22,7 @@ _RIDGES = (0.0, 0.05, 0.2, 0.8, 3.2, 12.8, 51.2, 1000.0)
 _VALIDATED_OUTPUTS = 128  # So many of a layer's outputs are enough to choose its ridge.
 
 
-class Regression(NamedTuple):
+class LeastSquares(NamedTuple):
     """The moments from which some targets are regressed on some inputs."""
 
     covariance: np.ndarray  # (groups, inputs, inputs)
@@ -43,12 +43,12 @@ class Regression(NamedTuple):
         gains = coefficients * (2 * self.cross_covariance - coefficients @ self.covariance)
         return float(gains.sum(dtype=np.float64))
 
-    def of_some_targets(self) -> "Regression":
+    def of_some_targets(self) -> "LeastSquares":
         step = max(self.cross_covariance.shape[1] // _VALIDATED_OUTPUTS, 1)
-        return Regression(self.covariance, np.ascontiguousarray(self.cross_covariance[:, ::step]))
+        return LeastSquares(self.covariance, np.ascontiguousarray(self.cross_covariance[:, ::step]))
 
 
-def choose_ridge(fitted: Regression, held_out: Regression) -> float:
+def choose_ridge(fitted: LeastSquares, held_out: LeastSquares) -> float:
     """Raise the ridge for as long as the fit to one half explains more of the other."""
     fitted, held_out = fitted.of_some_targets(), held_out.of_some_targets()
     best_ridge, most_explained = 0.0, -np.inf

@@ -36,7 +36,7 @@ _CAUTIOUS_FACTOR, _CAUTIOUS_SHARE = 1.3, 0.05  # After a failed build, so many m
 
 
 @dataclass(frozen=True)
-class Experiments:
+class CascadeRuns:
     """How the search has models run."""
 
     confirming_answers: Callable[[Trial], Sequence[ChunkAnswers]]
@@ -83,7 +83,7 @@ class CascadeSearch:
     def __init__(
         self,
         search: Search,
-        experiments: Experiments,
+        experiments: CascadeRuns,
         check: QualityCheck,
         points: float,
         original: Trial,

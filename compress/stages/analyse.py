@@ -66,7 +66,7 @@ def analyse(
     of_positions = position_techniques(techniques)
     sites = [site for site in sampled.sites if site.technique not in of_positions]
     cutting_sites = [site for site in sites if techniques[site.technique].refits]
-    paths = find_attention_paths(workspace, cutting_sites, working.layers)
+    paths = find_attention_paths(working.network, workspace, cutting_sites, working.layers)
     influences: Mapping[str, Influence] = {}
     without_gradient: Sequence[str] = []
     if workspace.has_rows and (sites or options.distill):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ndspark.compress.cascade import building
-from ndspark.compress.cascade.search import CascadeSearch, Experiments
+from ndspark.compress.cascade.search import CascadeSearch, CascadeRuns
 from ndspark.compress.options import held_out_rows_for_cascade
 from ndspark.compress.plan.search import Search
 from ndspark.compress.plan.trial import CascadeParts, Trial
@@ -32,7 +32,7 @@ def find_cascade(
     original = Trial(
         unchanged, verifier.reference.model, budget.whole, figures, figures, is_original=True
     )
-    experiments = Experiments(
+    experiments = CascadeRuns(
         lambda trial: verifier.held_out_quality(trial.model, confirming=True).answers,
         functools.partial(_build, verifier),
         budget.is_timed,

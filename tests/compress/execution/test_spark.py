@@ -13,12 +13,15 @@ from ndspark.compress.execution import shuffle
 from ndspark.compress.execution.aggregation import ResultTask, TreeAggregation
 from ndspark.compress.execution.runner import TaskRunner
 from ndspark.compress.execution.spark import SparkRunner
+from ndspark.compress.execution.spark_broadcast import SparkBroadcast
 from ndspark.compress.execution.spill_file import ActivationSpillFile
 from ndspark.compress.execution.table import UserTable
 from ndspark.spark_ext import read_table, view, write_table
 from ndspark.spark_ext.errors import UserError
 from ndspark.spark_ext.spark import ship
 from tests.compress import zoo
+from tests.compress.recover.test_crops import pictures
+from tests.compress.recover.test_fewer_positions import classifier, encoder, texts
 
 MODEL = zoo.mlp()
 DATA = zoo.labelled(MODEL)
@@ -145,3 +148,25 @@ def test_what_was_broadcast_is_released_on_both_sides(spark):
     with closing(SparkRunner(spark)) as other:
         assert held(kept, other) == (False, False)
     assert not spill.parent.exists()
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"model": "texts", "keep": 0.5, "distill": 64},
+        {"model": "pictures", "keep": 0.3, "distill": 64},
+        {"model": "pictures", "cascade": True, "max_drop": 30},
+    ],
+    ids=["merge-tokens", "resolution", "cascade"],
+)
+def test_only_tasks_open_broadcast_values(job, spark, monkeypatch):
+    """Over Spark Connect the driver cannot read them. The workers do not see this patch."""
+    monkeypatch.setattr(SparkBroadcast, "open", lambda _: pytest.fail("the driver opened a value"))
+    options = {name: value for name, value in job.items() if name != "model"}
+    model, data = classifier(), pictures(48, side=32)
+    if job["model"] == "texts":
+        model, data = encoder(), texts(48)
+    result = zoo.even_if_failed(
+        model, data=data, budget="macs", rows=16, held_out=32, spark=spark, **options
+    )
+    assert result.report["after"]["macs"] <= job.get("keep", 1) * result.report["before"]["macs"]
