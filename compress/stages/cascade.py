@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ndspark.compress.cascade import building
-from ndspark.compress.cascade.search import CascadeSearch, CascadeRuns
+from ndspark.compress.cascade.search import CascadeRuns, CascadeSearch
 from ndspark.compress.options import held_out_rows_for_cascade
 from ndspark.compress.plan.search import Search
 from ndspark.compress.plan.trial import CascadeParts, Trial

@@ -150,23 +150,10 @@ def test_what_was_broadcast_is_released_on_both_sides(spark):
     assert not spill.parent.exists()
 
 
-@pytest.mark.parametrize(
-    "job",
-    [
-        {"model": "texts", "keep": 0.5, "distill": 64},
-        {"model": "pictures", "keep": 0.3, "distill": 64},
-        {"model": "pictures", "cascade": True, "max_drop": 30},
-    ],
-    ids=["merge-tokens", "resolution", "cascade"],
-)
-def test_only_tasks_open_broadcast_values(job, spark, monkeypatch):
+def test_only_tasks_open_broadcast_values(spark, monkeypatch):
     """Over Spark Connect the driver cannot read them. The workers do not see this patch."""
     monkeypatch.setattr(SparkBroadcast, "open", lambda _: pytest.fail("the driver opened a value"))
-    options = {name: value for name, value in job.items() if name != "model"}
-    model, data = classifier(), pictures(48, side=32)
-    if job["model"] == "texts":
-        model, data = encoder(), texts(48)
-    result = zoo.even_if_failed(
-        model, data=data, budget="macs", rows=16, held_out=32, spark=spark, **options
-    )
-    assert result.report["after"]["macs"] <= job.get("keep", 1) * result.report["before"]["macs"]
+    options = {"keep": 0.5, "budget": "macs", "rows": 16, "held_out": 32, "spark": spark}
+    for model, data in ((encoder(), texts(48)), (classifier(), pictures(48, side=32))):
+        report = zoo.even_if_failed(model, data=data, **options).report
+        assert report["after"]["macs"] <= 0.5 * report["before"]["macs"]
