@@ -76,7 +76,8 @@ def analyse(
                 working.network, working.free, workspace
             )
             refits = any(technique.refits for technique in techniques.values())
-            # An attention's reader prices the cuts before it, even if it may not change itself.
+            # Cuts of queries and keys are judged at the layer after their attention, so that layer
+            # needs an influence even if it may not change.
             readers = {reader.name for path in paths.values() for reader in path.readers}
             layers = [
                 one

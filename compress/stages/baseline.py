@@ -22,7 +22,8 @@ from ndspark.ml.feeding import batch_sizes
 from ndspark.spark_ext.errors import UserError
 
 _COUNTED_LENGTHS, _TIMED_LENGTHS = 6, 3
-_HEAVY_MACS = 4e10  # With more in a row, the lengths are told apart only if the budget needs that.
+# A model with more MACs in a row is measured at one length, unless the budget is MACs or latency.
+_HEAVY_MACS = 4e10
 _TIMED_MACS = 4e10  # A timed batch has fewer rows than `predict`'s, if it would have more MACs.
 
 

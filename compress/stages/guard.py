@@ -19,10 +19,12 @@ _ENOUGH_ROWS, _PLAINLY_WITHIN = 64, 0.6
 _LEAST_CHOOSING_ROWS, _LEAST_ROUGH_ROWS, _LEAST_CALIBRATION_ROWS = 256, 32, 64
 _STANDARD_ERRORS = 1.5  # A metric is coarse, so only a drop that is clear by so many counts.
 _COLLAPSE = 4.0  # A collapse counts as at least so many times the limit.
-# A bolder plan multiplies what each precision is worth by one of these. It is tried if that raises
-# the total worth by the second number, which takes about two fifths of the arithmetic.
-_BOLDNESS, _LEAST_GAIN = (256, 16), 1.25
-_SIMILAR_WORTH = 0.9
+# An option's worth is the loss that is accepted for the time and size that it saves. A bolder plan
+# accepts so many times that loss, and therefore quantises more layers.
+_BOLDNESS = (256, 16)
+# It is tried only if its total worth is this many times that of the plan that loses least.
+_LEAST_GAIN = 1.25
+_SIMILAR_WORTH = 0.9  # An option with this share of another's worth saves about as much.
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from ndspark.compress.techniques.quantize.rounding import Int8Weight
 
 _PATCHES_PER_DIMENSION = 6  # A covariance is estimated from so many patches for each of its rows.
 _MIN_ROWS = 64
-_MIN_BATCHES = 16  # Pictures so large that few fit in a batch each give many more values.
+_MIN_BATCHES = 16  # A large picture gives many values, so this many batches may replace _MIN_ROWS.
 _MAX_WEIGHTS_PER_JOB = 2**27  # A job's rounded weights return through a driver's heap of 1 GB.
 _MIN_GPTQ_INPUTS = 16  # Fewer inputs than this cannot make up for each other's errors.
 
