@@ -21,7 +21,7 @@ from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.graph.costs import Costs
 from ndspark.compress.graph.footprint import Site
 from ndspark.compress.graph.layers import Layer
-from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.graph.network import SHAPE_OPERATORS, Network, Tensors
 from ndspark.compress.graph.partial import PartialSession, tensors_to_keep
 
 _ATTENDING_OPERATORS = {"Softmax", "Attention"}
@@ -74,7 +74,7 @@ def _readers_after_attention(
     readers = []
     for node in network.nodes[layer.position + 1 :]:
         reads_after = not after.isdisjoint(node.reads)
-        if node.op_type in ("Shape", "Size") or (before.isdisjoint(node.reads) and not reads_after):
+        if node.op_type in SHAPE_OPERATORS or (before.isdisjoint(node.reads) and not reads_after):
             continue
         if node.output[0] in by_result:
             if not reads_after:

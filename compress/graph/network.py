@@ -17,6 +17,8 @@ from ndspark.ml.graph.model.linked import LinkedModel
 
 Tensors = dict[str, np.ndarray]
 
+SHAPE_OPERATORS = ("Shape", "Size")  # They read the shape of a tensor, and none of its values.
+
 
 @dataclass(frozen=True, eq=False)
 class NetworkNode:

@@ -18,11 +18,10 @@ from ndspark.compress.analysis.influence import Influence
 from ndspark.compress.analysis.workspace import Workspace
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
-from ndspark.compress.graph.network import Network, NetworkNode
+from ndspark.compress.graph.network import SHAPE_OPERATORS, Network, NetworkNode
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.graph.probing import Shape
 from ndspark.compress.recover.distill.targets import HiddenState, sample_vectors
-from ndspark.compress.recover.distill.trainable import SHAPE_OPERATORS
 
 _POOLINGS = ("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
 

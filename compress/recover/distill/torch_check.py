@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from ndspark.compress.analysis.score import selected_by_value
-from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.graph.network import SHAPE_OPERATORS, Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.recover.distill.operators import OPERATORS
 from ndspark.compress.recover.distill.torch_module import TorchModule
-from ndspark.compress.recover.distill.trainable import SHAPE_OPERATORS, gradient_path
+from ndspark.compress.recover.distill.trainable import gradient_path
 from ndspark.spark_ext.errors import UserError
 
 # The relative error that is allowed between the two, by the type of the trained constants. In a low

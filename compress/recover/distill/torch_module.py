@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ndspark.compress.graph.network import Network, NetworkNode, Tensors
+from ndspark.compress.graph.network import SHAPE_OPERATORS, Network, NetworkNode, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.recover.distill.operators import OPERATORS, TAKE_SIZES
 from ndspark.compress.recover.distill.operators.common import Attributes
 from ndspark.compress.recover.distill.operators.quantisation import round_straight_through
-from ndspark.compress.recover.distill.trainable import SHAPE_OPERATORS, gradient_path
+from ndspark.compress.recover.distill.trainable import gradient_path
 from ndspark.spark_ext.errors import UserError
 
 _INT32_LIMIT = 2.0**30  # A quantised bias stays within this, which is safely inside int32.

@@ -6,10 +6,9 @@ import numpy as np
 
 from ndspark.compress.graph.layer_detection import find_layers
 from ndspark.compress.graph.layers import Layer
-from ndspark.compress.graph.network import Network, NetworkNode
+from ndspark.compress.graph.network import SHAPE_OPERATORS, Network, NetworkNode
 
 # These operators read only the shape of a tensor, so no gradient passes through them.
-SHAPE_OPERATORS = ("Shape", "Size")
 
 # For each operator, the indices of the inputs that may hold a bias or a gain for each channel.
 _BIAS_OR_GAIN_INPUTS = {

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from ndspark.compress.graph.editor import Edit, apply_edits
-from ndspark.compress.graph.network import Network, Tensors
+from ndspark.compress.graph.network import SHAPE_OPERATORS, Network, Tensors
 from ndspark.compress.graph.partial import PartialSession
 from ndspark.compress.techniques.base import WorkingModel
 from ndspark.compress.techniques.merge_tokens import rewriting
@@ -105,7 +105,7 @@ def _value_carriers(network: Network) -> set[str]:
     """Name the tensors that depend on the inputs' values, and not just on their shapes."""
     carriers = {port.name for port in network.input_ports}
     for node in network.nodes:
-        if node.op_type not in ("Shape", "Size") and not carriers.isdisjoint(node.reads):
+        if node.op_type not in SHAPE_OPERATORS and not carriers.isdisjoint(node.reads):
             carriers.update(node.output)
     return carriers
 

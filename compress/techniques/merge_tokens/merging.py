@@ -87,7 +87,7 @@ class Merger:
 
     def attention_bias(self, places: Places) -> str:
         """Return what to add to each key's scores, as (rows, places)."""
-        return self._add("Max", self._whatever_padding("Log", places.sizes), _MASKED)
+        return self._add("Max", self._add_in_float64("Log", places.sizes), _MASKED)
 
     def merge(
         self, states: str, weights: str | None, places: Places, share: float
@@ -118,8 +118,8 @@ class Merger:
             origins = add("GatherElements", places.origins, kept, axis=1)
         return merged, Places(length, add("Squeeze", sizes, axes=[2]), protected, owners, origins)
 
-    def _whatever_padding(self, op_type: str, *operands: str, **attributes: Any) -> str:
-        """Add an operator whose kernel's rounding depends on the length of the tokens' axis.
+    def _add_in_float64(self, op_type: str, *operands: str, **attributes: Any) -> str:
+        """Add an operator in float64 if rows are padded, since padding changes its rounding.
 
         In int8, a change in the last bit can move a rounding, and that can change what a later
         merge keeps. The digits in which float64's results differ are lost in float32.
@@ -139,7 +139,7 @@ class Merger:
             return directions
         filled = add("Unsqueeze", add("Min", places.sizes, 1), axes=[1])
         parts = add("Div", filled, add("Max", add("ReduceSum", filled, axes=[2]), 1))
-        directions = add("Sub", directions, self._whatever_padding("MatMul", parts, directions))
+        directions = add("Sub", directions, self._add_in_float64("MatMul", parts, directions))
         return add("Div", directions, add.lengths(directions))
 
     def _importance(self, directions: str, weights: str | None, places: Places) -> str:
@@ -150,9 +150,9 @@ class Merger:
         importance = places.sizes
         if novelty_power := rule.novelty_power + (0 if weights else 1):
             mean = add(
-                "Transpose", self._whatever_padding("MatMul", parts, directions), perm=[0, 2, 1]
+                "Transpose", self._add_in_float64("MatMul", parts, directions), perm=[0, 2, 1]
             )
-            cosines = add("Squeeze", self._whatever_padding("MatMul", directions, mean), axes=[2])
+            cosines = add("Squeeze", self._add_in_float64("MatMul", directions, mean), axes=[2])
             novelty = add("Max", add("Sub", 1, cosines), _LEAST_FACTOR ** (1 / novelty_power))
             importance = add("Mul", importance, add("Pow", novelty, novelty_power))
         if weights:
@@ -168,10 +168,10 @@ class Merger:
         queries = add("Unsqueeze", places.protected, axes=[1, 2])
         if self._rule.hears_all_queries:
             queries = add("Add", queries, add("Unsqueeze", parts, axes=[1]))
-            by_head = self._whatever_padding("MatMul", queries, weights)
+            by_head = self._add_in_float64("MatMul", queries, weights)
         else:
             by_head = add("MatMul", queries, weights)  # All its terms are 0 but for a few.
-        return self._whatever_padding("ReduceMean", by_head, axes=[1, 2], keepdims=0)
+        return self._add_in_float64("ReduceMean", by_head, axes=[1, 2], keepdims=0)
 
     def _means(self, states: str, norms: str, members: str, importance: str) -> str:
         """Return the mean of each kept token's members, weighted by their importance.
@@ -181,9 +181,9 @@ class Merger:
         add = self._add
         weighted = add("Mul", members, add("Unsqueeze", importance, axes=[1]))
         sums = add("MatMul", weighted, states)
-        totals = self._whatever_padding("MatMul", members, add("Unsqueeze", importance, axes=[2]))
+        totals = self._add_in_float64("MatMul", members, add("Unsqueeze", importance, axes=[2]))
         weighted_norms = add("Mul", norms, add("Unsqueeze", importance, axes=[2]))
-        norm_sums = self._whatever_padding("MatMul", members, weighted_norms)
+        norm_sums = self._add_in_float64("MatMul", members, weighted_norms)
         mean_norms = add("Div", norm_sums, add("Max", totals, 1e-20))
         return add("Mul", sums, add("Div", mean_norms, add.lengths(sums)))
 

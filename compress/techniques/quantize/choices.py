@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from ndspark.compress.graph.layers import Layer
-from ndspark.compress.graph.network import Network, NetworkNode
+from ndspark.compress.graph.network import SHAPE_OPERATORS, Network, NetworkNode
 
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _FROM_FIRST_INPUT = {
@@ -75,7 +75,7 @@ def layers_before_choices(network: Network, layers: Sequence[Layer]) -> set[str]
         if chosen_from and _is_computed_with(network, node, computed, sources):
             deciding |= chosen_from
     for node in reversed(network.nodes):
-        if node.op_type not in ("Shape", "Size") and not deciding.isdisjoint(node.output):
+        if node.op_type not in SHAPE_OPERATORS and not deciding.isdisjoint(node.output):
             deciding.update(node.reads)
     return {layer.name for layer in layers if any(use.result in deciding for use in layer.uses)}
 
@@ -84,7 +84,7 @@ def _computed_from(network: Network, tensors: Collection[str]) -> set[str]:
     """Return these tensors, and all that depend on their values and not just on their shapes."""
     reached = set(tensors)
     for node in network.nodes:
-        if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(node.reads):
+        if node.op_type not in SHAPE_OPERATORS and not reached.isdisjoint(node.reads):
             reached.update(name for name in node.output if name)
     return reached
 

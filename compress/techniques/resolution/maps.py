@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ndspark.compress.graph.network import Network, NetworkNode
+from ndspark.compress.graph.network import SHAPE_OPERATORS, Network, NetworkNode
 from ndspark.compress.graph.patches import SlidingWindow
 from ndspark.compress.graph.probing import Shape, shapes_by_tensor
 from ndspark.compress.graph.structure import operators
@@ -54,7 +54,7 @@ class MapFollower:
         """Return the maps that come from a picture of this size, or raise `FixedSizeError`."""
         maps = ShrunkenMaps({picture: lengths})
         for node, ir_node in zip(self._network.nodes, self._network.model.graph, strict=True):
-            if node.op_type in ("Shape", "Size") or maps.lengths.keys().isdisjoint(node.reads):
+            if node.op_type in SHAPE_OPERATORS or maps.lengths.keys().isdisjoint(node.reads):
                 continue
             after = self._lengths_after(node, ir_node, maps.lengths)
             if after is None or any(length < 1 for length in after.values()):
